@@ -1,0 +1,155 @@
+//! The fixed layouts of the records in the two rings.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::state::Tally;
+
+/// Values of [`Header::kind`], each with the layout that it announces.
+pub mod kind {
+    /// [`Alloc`](super::Alloc): a sampled block.
+    pub const ALLOC: u16 = 1;
+    /// [`Block`](super::Block): a block is about to be freed.
+    pub const FREE: u16 = 2;
+    /// [`Block`](super::Block): a block entered `realloc`. `COMMIT` or `RESTORE` follows.
+    pub const RELEASE: u16 = 3;
+    /// [`Block`](super::Block): the `realloc` freed the released block.
+    pub const COMMIT: u16 = 4;
+    /// [`Block`](super::Block): the `realloc` failed, and the released block lives on.
+    pub const RESTORE: u16 = 5;
+    /// [`Block`](super::Block): a free that found the ring full, replayed with its own time.
+    pub const LATE_FREE: u16 = 6;
+    /// [`Block`](super::Block): the kernel no longer watches for this block's free.
+    pub const FORGET: u16 = 7;
+    /// [`Block`](super::Block): frees up to this time may have gone unseen. Process 0 means all.
+    pub const WRITE_OFF: u16 = 8;
+    /// [`Block`](super::Block): the process's heap probes come off here.
+    pub const HEAP_END: u16 = 9;
+    /// [`Task`](super::Task): a thread was created, or seen for the first time.
+    pub const THREAD_START: u16 = 10;
+    /// [`Task`](super::Task): a thread has a new name.
+    pub const THREAD_NAME: u16 = 11;
+    /// [`Task`](super::Task): a thread called `exit` while its process lives on.
+    pub const THREAD_EXIT: u16 = 12;
+    /// [`ThreadEnd`](super::ThreadEnd): a thread is gone, for whatever reason.
+    pub const THREAD_END: u16 = 13;
+    /// [`Task`](super::Task): a process was forked from `parent`.
+    pub const FORK: u16 = 14;
+    /// [`Task`](super::Task): a new program replaced `parent`.
+    pub const EXEC: u16 = 15;
+    /// [`ProcessEnd`](super::ProcessEnd).
+    pub const PROCESS_END: u16 = 16;
+    /// [`FileMap`](super::FileMap): part of a file was mapped as code.
+    pub const MAP: u16 = 17;
+    /// [`Range`](super::Range): addresses no longer hold what they held.
+    pub const UNMAP: u16 = 18;
+}
+
+/// Bits of [`Header::flags`].
+pub mod flag {
+    /// A [`Stack`](super::Stack) for this event is in the stack ring.
+    pub const HAS_STACK: u16 = 1;
+    /// The thread stops for the tracer before it runs on.
+    pub const HELD: u16 = 2;
+}
+
+/// A thread name as the kernel keeps it, padded with NULs.
+pub type Name = [u8; 16];
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Header {
+    pub kind: u16,
+    pub flags: u16,
+    pub thread: u32,
+    /// `CLOCK_MONOTONIC`, in nanoseconds.
+    pub time: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Block {
+    pub header: Header,
+    pub address: u64,
+    pub process: u32,
+    /// How many allocations the thread has made, sampled or not.
+    pub calls: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Alloc {
+    pub block: Block,
+    pub size: u64,
+    /// The raw [`Mean`](crate::sampler::Mean) that this sample's gap was drawn with.
+    pub mean: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Task {
+    pub header: Header,
+    pub process: u32,
+    pub parent: u32,
+    pub pid: u32,
+    pub tid: u32,
+    pub name: Name,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct ThreadEnd {
+    pub header: Header,
+    pub process: u64,
+    pub tally: Tally,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct ProcessEnd {
+    pub header: Header,
+    pub process: u32,
+    /// As `wait` reports it.
+    pub status: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Range {
+    pub header: Header,
+    pub process: u32,
+    pub pid: u32,
+    pub start: u64,
+    pub len: u64,
+}
+
+/// A path component may start anywhere below this offset in [`FileMap::path`].
+pub const PATH_STARTS: usize = 768;
+/// The longest path component, with its NUL.
+pub const PATH_COMPONENT: usize = 256;
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct FileMap {
+    pub range: Range,
+    pub offset: u64,
+    pub inode: u64,
+    /// In the kernel's encoding: the major number above 20 bits of minor.
+    pub device: u32,
+    pub path_len: u32,
+    /// The components from the file's name up to the root, each ended by a NUL.
+    pub path: [u8; PATH_STARTS + PATH_COMPONENT],
+}
+
+/// Opens each record of the stack ring. `len` bytes of stack follow, copied from `base` on.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Stack {
+    pub thread: u32,
+    pub len: u32,
+    pub base: u64,
+    /// Where the thread's stack begins, as far as the kernel side knows.
+    pub top: u64,
+    pub ip: u64,
+    pub sp: u64,
+    pub fp: u64,
+}

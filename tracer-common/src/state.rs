@@ -1,0 +1,154 @@
+//! The contents of the maps, the settings fixed at load time, and the commands that the loader runs.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::sampler::Sampler;
+
+/// Read-only settings. The verifier treats them as constants and drops the branches not taken.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Config {
+    pub seed: u64,
+    /// The raw [`Mean`](crate::sampler::Mean) of a process that has none in `MEANS`.
+    pub mean: u64,
+    pub event_ring: u64,
+    pub stack_ring: u64,
+    /// Every block is reported, so there is no set of sampled ones and every free is too.
+    pub every_block: u32,
+    /// The tracer is the ptracer of its targets.
+    pub hold: u32,
+    /// The loader fills in the [`PREEMPT_DISABLE`] and [`PREEMPT_ENABLE`] calls.
+    pub preempt_calls: u32,
+    pub reserved: u32,
+    pub offsets: Offsets,
+}
+
+/// Stand-ins for helper numbers. The loader turns them into calls of kernel functions.
+pub const PREEMPT_DISABLE: usize = 0x7ace_0001;
+pub const PREEMPT_ENABLE: usize = 0x7ace_0002;
+
+/// Where fields lie in the running kernel's structures, from its BTF.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Offsets {
+    pub task_blocked: u32,
+    pub task_comm: u32,
+    pub task_files: u32,
+    pub task_leader: u32,
+    pub task_mm: u32,
+    pub task_pid: u32,
+    pub task_ptrace: u32,
+    pub task_signal: u32,
+    pub task_thread_pointer: u32,
+    pub pid_level: u32,
+    pub pid_numbers: u32,
+    pub signal_exit_code: u32,
+    pub signal_live: u32,
+    pub mm_start_stack: u32,
+    pub files_table: u32,
+    pub table_files: u32,
+    pub file_dentry: u32,
+    pub file_inode: u32,
+    pub file_mount: u32,
+    pub inode_number: u32,
+    pub inode_super: u32,
+    pub super_device: u32,
+    pub dentry_name: u32,
+    pub dentry_parent: u32,
+    pub mount_inner: u32,
+    pub mount_parent: u32,
+    pub mount_point: u32,
+    pub mount_root: u32,
+}
+
+/// A thread's exact counters.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Tally {
+    /// Allocations and their requested bytes, sampled or not.
+    pub calls: u64,
+    pub bytes: u64,
+    /// Traps taken: on emulated instructions, on single-stepped ones, and through return probes.
+    pub emulated: u64,
+    pub stepped: u64,
+    pub returns: u64,
+    /// A bit for each allocator that served the thread.
+    pub allocators: u64,
+}
+
+/// The outermost allocator call that a thread is in.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Call {
+    /// The stack pointer at entry. Zero outside a call.
+    pub sp: u64,
+    pub return_address: u64,
+    pub cookie: u64,
+    pub pointer: u64,
+    pub size: u64,
+    pub mean: u64,
+    pub sampled: u32,
+    /// `pointer` was reported as released.
+    pub released: u32,
+}
+
+/// The value of `THREADS`, whose key is the address of the kernel's task.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Thread {
+    pub serial: u32,
+    pub process: u32,
+    pub pid: u32,
+    /// Its start has reached the ring.
+    pub announced: u32,
+    pub stack_top: u64,
+    pub sampler: Sampler,
+    pub call: Call,
+    pub tally: Tally,
+}
+
+/// The key of `BLOCKS` and `LATE_FREES`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct BlockKey {
+    pub address: u64,
+    pub process: u64,
+}
+
+/// Indices into `COUNTERS`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Counter {
+    /// Sampled blocks that found the event ring full.
+    LostAllocations,
+    /// Frees that found the ring full and wait in `LATE_FREES`.
+    LateFrees,
+    /// Frees that found `LATE_FREES` full too.
+    LostFrees,
+    /// Thread, process and mapping events that found the ring full.
+    LostLifecycle,
+    /// Sampled blocks that found `BLOCKS` full.
+    UntrackedBlocks,
+    /// Events of threads and processes that found their map full, or could not be announced.
+    UntrackedTasks,
+    /// Runs of the `hit` program.
+    Hits,
+}
+
+impl Counter {
+    pub const COUNT: u32 = Self::Hits as u32 + 1;
+}
+
+/// The first argument of the `command` program, which the loader runs by a system call.
+pub mod command {
+    /// Note the caller's pid namespace: all ids are given as seen from it.
+    pub const INIT: u64 = 1;
+    /// `(pid)`: start to trace a process. Returns its serial, or zero if the map is full.
+    pub const ENROLL: u64 = 2;
+    /// `(kind, process, address, time)`: put a [`Block`](crate::event::Block) in the ring, which
+    /// orders it among the events. Returns zero if the ring is full.
+    pub const EMIT: u64 = 3;
+    /// `(process, address)`: stop watching a block and say so in the ring. Returns as `EMIT` does.
+    pub const FORGET: u64 = 4;
+    /// End the window: every program falls silent at once.
+    pub const STOP: u64 = 5;
+}

@@ -1,0 +1,290 @@
+//! The probes on the allocator.
+//!
+//! A free is reported at entry and an allocation at return, so an address is never seen reused
+//! before it is seen freed.
+
+use aya_ebpf::{
+    EbpfContext,
+    helpers::generated as helper,
+    macros::{uprobe, uretprobe},
+    programs::ProbeContext,
+};
+use tracer_common::{
+    event::{Alloc, Block, flag, kind},
+    site::{Cookie, Op},
+    state::{BlockKey, Call, Counter, Thread},
+};
+
+use crate::{
+    arch::{RETURN_ADDRESS_SIZE, Registers},
+    kernel::read_user,
+    maps::{BLOCKS, LATE_FREES, config, count},
+    ring::{emit_block, header, unpreempted},
+    stack::{self, Start},
+    threads,
+};
+
+/// On a function's entry, or the first emulated instruction after it.
+#[uprobe]
+pub fn call_entry(context: ProbeContext) -> u32 {
+    if let Some((thread, cookie)) = subject(&context) {
+        enter(thread, cookie, Registers::of(&context), false);
+    }
+    0
+}
+
+/// As a return probe.
+#[uretprobe]
+pub fn call_return(context: aya_ebpf::programs::RetProbeContext) -> u32 {
+    returned(&ProbeContext::new(context.as_ptr()));
+    0
+}
+
+/// On an instruction that returns, where a return probe would be unsafe.
+#[uprobe]
+pub fn call_exit(context: ProbeContext) -> u32 {
+    if let Some((thread, cookie)) = subject(&context) {
+        count_trap(thread, cookie);
+        let registers = Registers::of(&context);
+        leave(thread, registers.sp(), registers.result(), registers.fp());
+    }
+    0
+}
+
+/// Entry and return in one (Linux 6.13). Returning 1 from the entry spares the return trap.
+#[uprobe]
+pub fn call_session(context: ProbeContext) -> u32 {
+    let registers = Registers::of(&context);
+    // SAFETY: the helper takes the context.
+    if registers.ip() != unsafe { helper::bpf_get_func_ip(context.as_ptr()) } {
+        returned(&context);
+        return 0;
+    }
+    match subject(&context) {
+        Some((thread, cookie)) => u32::from(!enter(thread, cookie, registers, true)),
+        None => 1,
+    }
+}
+
+/// Counts its runs, for the loader's tests of the kernel.
+#[uprobe]
+pub fn hit(_: ProbeContext) -> u32 {
+    count(Counter::Hits);
+    0
+}
+
+/// The cheapest probe there can be.
+#[uprobe]
+pub fn empty_entry(_: ProbeContext) -> u32 {
+    0
+}
+
+#[uretprobe]
+pub fn empty_return(_: aya_ebpf::programs::RetProbeContext) -> u32 {
+    0
+}
+
+#[inline(always)]
+fn subject(context: &ProbeContext) -> Option<(&'static mut Thread, Cookie)> {
+    // SAFETY: the helper takes the context.
+    let cookie = Cookie(unsafe { helper::bpf_get_attach_cookie(context.as_ptr()) });
+    let thread = threads::current()?;
+    (thread.process == cookie.process()).then_some((thread, cookie))
+}
+
+#[inline(always)]
+fn count_trap(thread: &mut Thread, cookie: Cookie) {
+    let stepped = u64::from(cookie.stepped());
+    thread.tally.stepped += stepped;
+    thread.tally.emulated += 1 - stepped;
+}
+
+#[inline(always)]
+fn returned(context: &ProbeContext) {
+    if let Some((thread, _)) = subject(context) {
+        thread.tally.returns += 1;
+        let registers = Registers::of(context);
+        let entry_sp = registers.sp().wrapping_sub(RETURN_ADDRESS_SIZE);
+        leave(thread, entry_sp, registers.result(), registers.fp());
+    }
+}
+
+/// Returns whether the call's return has to be seen.
+#[inline(always)]
+fn enter(thread: &mut Thread, cookie: Cookie, registers: Registers, may_skip: bool) -> bool {
+    count_trap(thread, cookie);
+    let arguments = registers.arguments();
+    let pointer = arguments[cookie.pointer()];
+    if cookie.is(Op::Free) {
+        // Also inside another call, where a new-handler may be giving up its reserve. An
+        // allocator's own inner free names a block that is already gone, and so does no harm.
+        release(thread, pointer, kind::FREE);
+        return false;
+    }
+    let sp = registers.sp();
+    if is_nested(&thread.call, sp) {
+        return false;
+    }
+    let mut size = arguments[cookie.size()];
+    if cookie.counted() {
+        size = product(size, arguments[cookie.count()]);
+    }
+    let process = thread.process;
+    let sample = thread.sampler.sample(size, || threads::mean_of(process));
+    if may_skip && cookie.leaf() && sample.is_none() {
+        thread.call.sp = 0;
+        count_block(thread, cookie, size);
+        return false;
+    }
+    let replaces = !cookie.is(Op::Alloc) && !cookie.is(Op::AllocInto);
+    let released = replaces && release(thread, pointer, kind::RELEASE);
+    thread.call = Call {
+        sp,
+        return_address: read_user(sp),
+        cookie: cookie.0,
+        pointer,
+        size,
+        mean: sample.map_or(0, |mean| mean.0),
+        sampled: sample.is_some().into(),
+        released: released.into(),
+    };
+    true
+}
+
+/// A product too large for any allocator to grant comes out as the largest size.
+#[inline(always)]
+fn product(left: u64, right: u64) -> u64 {
+    let (small, large) = (left.min(right), left.max(right));
+    let too_large = small >> 32 != 0 || ((large >> 32) * small) >> 30 != 0;
+    if too_large { u64::MAX } else { small * large }
+}
+
+/// Whether a call at `sp` comes from inside the pending one. A tail call has the same `sp`.
+///
+/// A call left by `longjmp` stays pending, so its frame must still hold its return address, or the
+/// kernel's trampoline, which begins a page.
+#[inline(always)]
+fn is_nested(outer: &Call, sp: u64) -> bool {
+    if sp > outer.sp || Cookie(outer.cookie).yields() {
+        return false;
+    }
+    let word = read_user(outer.sp);
+    word == outer.return_address || (word != 0 && word & 0xfff == 0)
+}
+
+#[inline(always)]
+fn count_block(thread: &mut Thread, cookie: Cookie, size: u64) {
+    thread.tally.calls += 1;
+    thread.tally.bytes += size;
+    thread.tally.allocators |= 1 << cookie.allocator();
+}
+
+#[inline(always)]
+fn key(thread: &Thread, address: u64) -> BlockKey {
+    BlockKey { address, process: thread.process.into() }
+}
+
+#[inline(always)]
+fn block(thread: &Thread, kind: u16, flags: u16, address: u64) -> Block {
+    let header = header(kind, flags, thread.serial);
+    Block { header, address, process: thread.process, calls: thread.tally.calls as u32 }
+}
+
+/// Reports the free of a block if it was sampled. Returns whether the report is in the ring.
+#[inline(always)]
+fn release(thread: &Thread, address: u64, kind: u16) -> bool {
+    if address == 0 {
+        return false;
+    }
+    if config!(every_block) == 0 {
+        // Deleting takes a lock, and looking does not.
+        if BLOCKS.get_ptr(key(thread, address)).is_none() {
+            return false;
+        }
+        let _ = BLOCKS.remove(key(thread, address));
+    }
+    report_free(thread, address, kind)
+}
+
+#[inline(never)]
+fn report_free(thread: &Thread, address: u64, kind: u16) -> bool {
+    let event = block(thread, kind, 0, address);
+    if unpreempted(|| emit_block(&event)) {
+        return true;
+    }
+    let kept = LATE_FREES.insert(key(thread, address), event.header.time, 0).is_ok();
+    count(if kept { Counter::LateFrees } else { Counter::LostFrees });
+    false
+}
+
+#[inline(always)]
+fn watch(thread: &Thread, address: u64) -> bool {
+    let watched = config!(every_block) != 0 || BLOCKS.insert(key(thread, address), 0, 0).is_ok();
+    if !watched {
+        count(Counter::UntrackedBlocks);
+    }
+    watched
+}
+
+/// Ends the pending call, if it is the one that was entered with `entry_sp`.
+#[inline(always)]
+fn leave(thread: &mut Thread, entry_sp: u64, result: u64, fp: u64) {
+    if entry_sp != thread.call.sp {
+        return;
+    }
+    let cookie = Cookie(thread.call.cookie);
+    let address = if cookie.is(Op::AllocInto) {
+        if result as u32 == 0 { read_user(thread.call.pointer) } else { 0 }
+    } else if cookie.is(Op::Resize) {
+        if result >= thread.call.size { thread.call.pointer } else { 0 }
+    } else {
+        result
+    };
+    if thread.call.released != 0 {
+        settle(thread, address != 0 || thread.call.size == 0 || cookie.is(Op::ReallocOrFree));
+    }
+    if address != 0 {
+        count_block(thread, cookie, thread.call.size);
+        if thread.call.sampled != 0 {
+            report_alloc(thread, address, fp);
+        }
+    }
+    thread.call.sp = 0;
+}
+
+/// Says what became of the block that `realloc` released. Without this word it counts as freed.
+#[inline(never)]
+fn settle(thread: &Thread, freed: bool) {
+    let address = thread.call.pointer;
+    let lives = !freed && watch(thread, address);
+    let event = block(thread, if lives { kind::RESTORE } else { kind::COMMIT }, 0, address);
+    if !unpreempted(|| emit_block(&event)) && lives {
+        count(Counter::LostAllocations);
+    }
+}
+
+#[inline(never)]
+fn report_alloc(thread: &Thread, address: u64, fp: u64) {
+    if !watch(thread, address) {
+        return;
+    }
+    let call = &thread.call;
+    let start = Start { ip: call.return_address, sp: call.sp + RETURN_ADDRESS_SIZE, fp };
+    let emit = |flags| {
+        let block = block(thread, kind::ALLOC, flags, address);
+        emit_block(&Alloc { block, size: call.size, mean: call.mean })
+    };
+    let written = unpreempted(|| match stack::copy(thread.serial, thread.stack_top, &start) {
+        // The stack is submitted only with its event, so each thread's pair up in order.
+        Some(stack) => {
+            let written = emit(flag::HAS_STACK);
+            stack.submit_if(written);
+            written
+        }
+        None => emit(0),
+    });
+    if !written {
+        let _ = BLOCKS.remove(key(thread, address));
+        count(Counter::LostAllocations);
+    }
+}

@@ -1,0 +1,133 @@
+//! Code that comes and goes, so that a frame is named from the file that was mapped at its time.
+
+use aya_ebpf::{
+    helpers::generated as helper, macros::raw_tracepoint, programs::RawTracePointContext,
+};
+use tracer_common::{
+    event::{FileMap, PATH_COMPONENT, PATH_STARTS, Range, flag, kind},
+    state::{Counter, Thread},
+};
+
+use crate::{
+    arch::{SYS_MMAP, SYS_MUNMAP, Syscall},
+    kernel::{Task, read},
+    maps::{EVENTS, HOLDS, config, count},
+    ring::{WAKE, emit_block, header},
+    threads,
+};
+
+const PROT_EXEC: u64 = 4;
+const MAP_ANONYMOUS: u64 = 0x20;
+const SIGURG: u32 = 23;
+const SIGWINCH: u32 = 28;
+const MAX_PATH_STEPS: usize = 40;
+
+#[raw_tracepoint]
+pub fn sys_exit(context: RawTracePointContext) {
+    let (call, result) = (Syscall(context.arg(0)), context.arg::<i64>(1));
+    let number = call.number();
+    let maps_code = number == SYS_MMAP && call.argument(2) & PROT_EXEC != 0;
+    if result < 0 || !(maps_code || number == SYS_MUNMAP) {
+        return;
+    }
+    let Some(thread) = threads::current() else { return };
+    if maps_code && call.argument(3) & MAP_ANONYMOUS == 0 {
+        return report_file(thread, call, result as u64);
+    }
+    let start = if maps_code { result as u64 } else { call.argument(0) };
+    if !emit_block(&range(thread, kind::UNMAP, 0, start, call)) {
+        count(Counter::LostLifecycle);
+    }
+}
+
+#[inline(always)]
+fn range(thread: &Thread, kind: u16, flags: u16, start: u64, call: Syscall) -> Range {
+    let header = header(kind, flags, thread.serial);
+    Range { header, process: thread.process, pid: thread.pid, start, len: call.argument(1) }
+}
+
+#[inline(always)]
+fn report_file(thread: &Thread, call: Syscall, start: u64) {
+    let task = Task::current();
+    let flags = if task.held() && hold(task) { flag::HELD } else { 0 };
+    let table: u64 = read(read(task.0, config!(offsets.task_files)), config!(offsets.files_table));
+    let files: u64 = read(table, config!(offsets.table_files));
+    let file: u64 = read(files, (call.argument(4) as u32).wrapping_mul(8));
+    let inode: u64 = read(file, config!(offsets.file_inode));
+
+    let Some(mut entry) = EVENTS.reserve::<FileMap>(0) else {
+        return count(Counter::LostLifecycle);
+    };
+    // SAFETY: the record is plain integers, and ring memory is never uninitialised.
+    let event = unsafe { entry.assume_init_mut() };
+    event.range = range(thread, kind::MAP, flags, start, call);
+    event.offset = call.argument(5);
+    event.inode = read(inode, config!(offsets.inode_number));
+    event.device = read(read(inode, config!(offsets.inode_super)), config!(offsets.super_device));
+    write_path(file, event);
+    entry.submit(WAKE);
+}
+
+/// Stops the thread for its ptracer, which probes any allocator in the new file before it runs.
+///
+/// The signals used are ignored by default. Should the tracer die, one does no harm, which cannot
+/// be said of a breakpoint or of SIGSTOP.
+#[inline(always)]
+fn hold(task: Task) -> bool {
+    let blocked: u64 = read(task.0, config!(offsets.task_blocked));
+    let open = |signal: u32| blocked >> (signal - 1) & 1 == 0;
+    let signal = if open(SIGURG) { SIGURG } else { SIGWINCH };
+    let tid = task.tid();
+    if !open(signal) || HOLDS.insert(tid, signal, 0).is_err() {
+        return false;
+    }
+    // SAFETY: the helper takes a number.
+    let sent = unsafe { helper::bpf_send_signal_thread(signal) } == 0;
+    if !sent {
+        let _ = HOLDS.remove(tid);
+    }
+    sent
+}
+
+/// Walks up from the file, across mounts. The path finds a file that was unmapped again before the
+/// loader could reach it through the process.
+#[inline(always)]
+fn write_path(file: u64, event: &mut FileMap) {
+    let inner = u64::from(config!(offsets.mount_inner));
+    let mut dentry: u64 = read(file, config!(offsets.file_dentry));
+    let mut mount = read::<u64>(file, config!(offsets.file_mount)).wrapping_sub(inner);
+    event.path_len = 0;
+    for _ in 0..MAX_PATH_STEPS {
+        if dentry == read(mount, config!(offsets.mount_root)) {
+            let parent: u64 = read(mount, config!(offsets.mount_parent));
+            if parent == mount {
+                return;
+            }
+            dentry = read(mount, config!(offsets.mount_point));
+            mount = parent;
+            continue;
+        }
+        // Going through the record hides the length from the verifier, which would otherwise walk
+        // the loop once for each range that it could have.
+        // SAFETY: it is a reference.
+        let at = unsafe { core::ptr::read_volatile(&event.path_len) } as usize;
+        if at >= PATH_STARTS {
+            return;
+        }
+        let name: u64 = read(dentry, config!(offsets.dentry_name));
+        // SAFETY: a whole component fits after any start below `PATH_STARTS`.
+        let written = unsafe {
+            let target = event.path.as_mut_ptr().add(at).cast();
+            helper::bpf_probe_read_kernel_str(target, PATH_COMPONENT as u32, name as *const _)
+        };
+        let parent: u64 = read(dentry, config!(offsets.dentry_parent));
+        if written <= 0 {
+            return;
+        }
+        event.path_len = at as u32 + written as u32;
+        if parent == dentry {
+            return;
+        }
+        dentry = parent;
+    }
+}

@@ -1,0 +1,123 @@
+//! Everything that outlasts one run of a program. The loader sets the sizes given as 1.
+
+use core::intrinsics::{AtomicOrdering, atomic_xadd};
+
+use aya_ebpf::{
+    bindings::BPF_F_NO_PREALLOC,
+    macros::map,
+    maps::{Array, HashMap, RingBuf},
+};
+use tracer_common::state::{BlockKey, Config, Counter, Thread};
+
+/// Block and lifecycle events, in one order.
+#[map]
+pub static EVENTS: RingBuf = RingBuf::with_byte_size(1, 0);
+
+/// Stack copies. They have their own ring so that they are given up first.
+#[map]
+pub static STACKS: RingBuf = RingBuf::with_byte_size(1, 0);
+
+/// The serial of each traced process, by its pid in the tracer's namespace. Zero marks a process
+/// that is traced from its next `exec` on.
+#[map]
+pub static PROCESSES: HashMap<u32, u32> = HashMap::with_max_entries(1, 0);
+
+#[map]
+pub static THREADS: HashMap<u64, Thread> = HashMap::with_max_entries(1, 0);
+
+/// The sampling mean of each process whose mean the loader has changed, by serial.
+#[map]
+pub static MEANS: HashMap<u32, u64> = HashMap::with_max_entries(1, 0);
+
+/// The sampled blocks that are live.
+#[map]
+pub static BLOCKS: HashMap<BlockKey, u8> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
+
+/// The time of each free that found the ring full, until the loader replays it.
+#[map]
+pub static LATE_FREES: HashMap<BlockKey, u64> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
+
+/// The signal that was sent to stop a thread for the tracer, by thread id.
+#[map]
+pub static HOLDS: HashMap<u32, u32> = HashMap::with_max_entries(1024, 0);
+
+#[map]
+static COUNTERS: Array<u64> = Array::with_max_entries(Counter::COUNT, 0);
+
+#[unsafe(no_mangle)]
+// SAFETY: `Config` is plain integers.
+pub static CONFIG: Config = unsafe { core::mem::zeroed() };
+
+/// Reads a field of [`CONFIG`].
+macro_rules! config {
+    ($($field:ident).+) => {
+        $crate::maps::setting(&$crate::maps::CONFIG.$($field).+)
+    };
+}
+pub(crate) use config;
+
+/// The loader overwrites [`CONFIG`], so the compiler must not fold its zeros in.
+#[inline(always)]
+pub fn setting<T: Copy>(field: &T) -> T {
+    // SAFETY: it is a reference.
+    unsafe { core::ptr::read_volatile(field) }
+}
+
+/// A word of global state.
+#[repr(transparent)]
+pub struct Word(core::cell::UnsafeCell<u64>);
+
+// SAFETY: every access is one aligned load, store or atomic add.
+unsafe impl Sync for Word {}
+
+impl Word {
+    const fn new() -> Self {
+        Self(core::cell::UnsafeCell::new(0))
+    }
+
+    #[inline(always)]
+    pub fn get(&self) -> u64 {
+        // SAFETY: the cell is a static.
+        unsafe { self.0.get().read_volatile() }
+    }
+
+    #[inline(always)]
+    pub fn set(&self, value: u64) {
+        // SAFETY: the cell is a static.
+        unsafe { self.0.get().write_volatile(value) }
+    }
+}
+
+/// Set when the window has ended.
+#[unsafe(no_mangle)]
+pub static STOPPED: Word = Word::new();
+/// The tracer's pid namespace, and how deeply it is nested.
+#[unsafe(no_mangle)]
+pub static NAMESPACE: Word = Word::new();
+#[unsafe(no_mangle)]
+pub static NAMESPACE_LEVEL: Word = Word::new();
+#[unsafe(no_mangle)]
+static LAST_SERIAL: Word = Word::new();
+
+#[inline(always)]
+pub fn next_serial() -> u32 {
+    // SAFETY: the cell is a static.
+    unsafe {
+        atomic_xadd::<u64, u64, { AtomicOrdering::SeqCst }>(LAST_SERIAL.0.get(), 1) as u32 + 1
+    }
+}
+
+#[inline(always)]
+pub fn count(counter: Counter) {
+    if let Some(value) = COUNTERS.get_ptr_mut(counter as u32) {
+        // SAFETY: the pointer is to a map value.
+        unsafe { atomic_xadd::<u64, u64, { AtomicOrdering::Relaxed }>(value, 1) };
+    }
+}
+
+/// A copy of a map's value.
+#[inline(always)]
+pub fn lookup<K, V: Copy>(map: &HashMap<K, V>, key: &K) -> Option<V> {
+    // SAFETY: an element's memory stays valid while the program runs, even if it is deleted.
+    unsafe { map.get(key).copied() }
+}

@@ -1,0 +1,116 @@
+//! Registers and system call numbers of x86-64.
+
+use core::mem::offset_of;
+
+use aya_ebpf::{bindings::pt_regs, helpers::generated as helper, programs::ProbeContext};
+use tracer_common::site::REGISTERS;
+
+use crate::kernel::{read, read_user};
+
+pub const SYS_MMAP: u64 = 9;
+pub const SYS_MUNMAP: u64 = 11;
+pub const SYS_EXIT: u64 = 60;
+const SYS_CLONE: u64 = 56;
+const SYS_EXECVE: u64 = 59;
+const SYS_EXECVEAT: u64 = 322;
+const SYS_CLONE3: u64 = 435;
+
+/// What a `call` pushes.
+pub const RETURN_ADDRESS_SIZE: u64 = 8;
+
+/// The target's registers at a probe.
+#[derive(Clone, Copy)]
+pub struct Registers<'a>(&'a pt_regs);
+
+impl<'a> Registers<'a> {
+    #[inline(always)]
+    pub fn of(context: &'a ProbeContext) -> Self {
+        // SAFETY: a probe's context is its registers.
+        Self(unsafe { &*context.regs })
+    }
+
+    /// In the order that the loader's site selection numbers them.
+    #[inline(always)]
+    pub fn arguments(self) -> [u64; REGISTERS] {
+        let all = self.0;
+        [all.rdi, all.rsi, all.rdx, all.rcx, all.r8, all.r9, all.rax, all.r10]
+    }
+
+    #[inline(always)]
+    pub fn result(self) -> u64 {
+        self.0.rax
+    }
+
+    #[inline(always)]
+    pub fn ip(self) -> u64 {
+        self.0.rip
+    }
+
+    #[inline(always)]
+    pub fn sp(self) -> u64 {
+        self.0.rsp
+    }
+
+    #[inline(always)]
+    pub fn fp(self) -> u64 {
+        self.0.rbp
+    }
+}
+
+/// The registers that a thread entered the kernel with.
+#[derive(Clone, Copy)]
+pub struct Syscall(pub u64);
+
+impl Syscall {
+    #[inline(always)]
+    pub fn current() -> Self {
+        // SAFETY: the second helper takes what the first returns.
+        Self(unsafe { helper::bpf_task_pt_regs(helper::bpf_get_current_task_btf()) } as u64)
+    }
+
+    #[inline(always)]
+    fn register(self, offset: usize) -> u64 {
+        read(self.0, offset as u32)
+    }
+
+    #[inline(always)]
+    pub fn number(self) -> u64 {
+        self.register(offset_of!(pt_regs, orig_rax))
+    }
+
+    #[inline(always)]
+    pub fn sp(self) -> u64 {
+        self.register(offset_of!(pt_regs, rsp))
+    }
+
+    #[inline(always)]
+    pub fn argument(self, index: usize) -> u64 {
+        self.register(match index {
+            0 => offset_of!(pt_regs, rdi),
+            1 => offset_of!(pt_regs, rsi),
+            2 => offset_of!(pt_regs, rdx),
+            3 => offset_of!(pt_regs, r10),
+            4 => offset_of!(pt_regs, r8),
+            _ => offset_of!(pt_regs, r9),
+        })
+    }
+
+    #[inline(always)]
+    pub fn is_exec(self) -> bool {
+        matches!(self.number(), SYS_EXECVE | SYS_EXECVEAT)
+    }
+
+    /// The top of the stack that a `clone` gives its child, or zero if it gives none.
+    #[inline(always)]
+    pub fn child_stack(self) -> u64 {
+        const STACK: u64 = 40; // in `struct clone_args`, followed by its size
+        match self.number() {
+            SYS_CLONE => self.argument(1),
+            SYS_CLONE3 => {
+                let field = self.argument(0).wrapping_add(STACK);
+                read_user(field).wrapping_add(read_user(field.wrapping_add(8)))
+            }
+            _ => 0,
+        }
+    }
+}

@@ -1,0 +1,187 @@
+//! Finds the allocators in a binary, and plans where their probes go.
+
+mod catalog;
+mod x86_64;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use tracer_common::site::{Op, Site};
+
+use self::{
+    catalog::{Owner, Signature},
+    x86_64 as arch,
+};
+use crate::{
+    binary::{Binary, Function},
+    recording::{Allocator, Limit},
+};
+
+/// A probe's place in its file.
+#[derive(Clone, Debug)]
+pub struct Probe {
+    /// The function that it is for.
+    pub name: String,
+    pub offset: u64,
+    pub site: Site,
+}
+
+/// The probes of one binary. Attached in the order of these fields, and each list in its own order,
+/// no block can be seen allocated before its free could be.
+#[derive(Default)]
+pub struct Plan {
+    /// Instructions that return from the functions that must not get a return probe.
+    pub exits: Vec<Probe>,
+    /// The entries of those functions, and of the ones that only free.
+    pub entries: Vec<Probe>,
+    /// Entries that get a return probe too.
+    pub calls: Vec<Probe>,
+    pub allocators: BTreeSet<Allocator>,
+    pub limits: Vec<Limit>,
+}
+
+impl Plan {
+    pub fn probes(&self) -> impl Iterator<Item = &Probe> {
+        self.exits.iter().chain(&self.entries).chain(&self.calls)
+    }
+}
+
+struct Found {
+    name: String,
+    function: Function,
+    signature: Signature,
+    allocator: Allocator,
+}
+
+/// `return_probes` says whether the kernel's can be used at all.
+pub fn plan(binary: &Binary, return_probes: bool) -> Plan {
+    let mut plan = Plan::default();
+    let mut found = find(binary);
+    // What frees comes first, and `realloc` frees too.
+    found.sort_by_key(|it| {
+        (it.signature.op != Op::Free, matches!(it.signature.op, Op::Alloc | Op::AllocInto))
+    });
+    for function in &found {
+        if add(&mut plan, binary, function, return_probes).is_some() {
+            plan.allocators.insert(function.allocator);
+        } else {
+            // With some of its functions missing, an allocator's figures would be wrong.
+            let reason = format!(
+                "the code of {} in {} cannot be read",
+                function.name,
+                binary.path.display()
+            );
+            return Plan { limits: vec![Limit::NotProbed(reason)], ..Plan::default() };
+        }
+    }
+    plan.exits.sort_by_key(|exit| exit.offset);
+    plan.exits.dedup_by_key(|exit| exit.offset);
+    let elf = &binary.elf;
+    if elf.has_section(".go.buildinfo") || elf.has_section(".note.go.buildid") {
+        plan.limits.push(Limit::GoHeap);
+    } else if found.is_empty()
+        && elf.is_static
+        && !elf.has_section(".symtab")
+        && binary.debug.is_none()
+    {
+        plan.limits.push(Limit::NoSymbols);
+    }
+    plan
+}
+
+/// One entry for each function, however many names it has.
+fn find(binary: &Binary) -> Vec<Found> {
+    let (mut named, mut present, mut loader) = (Vec::new(), BTreeSet::new(), false);
+    for elf in [Some(&binary.elf), binary.debug.as_ref()].into_iter().flatten() {
+        elf.symbols(|name, function| {
+            let Ok(name) = str::from_utf8(name) else { return };
+            present.extend(catalog::marker(name));
+            loader |= name == "_rtld_global";
+            if let (Some(function), Some((signature, owner))) = (function, catalog::look_up(name)) {
+                named.push((name.to_owned(), function, signature, owner));
+            }
+        });
+    }
+    // glibc's loader has a small allocator of its own for the time before libc is ready.
+    if loader {
+        return Vec::new();
+    }
+    let defines = |wanted: &str| named.iter().find(|it| it.0 == wanted).map(|it| it.1);
+    let is_malloc = |name| defines(name).is_some() && defines(name) == defines("malloc");
+    let replacement = [Allocator::Jemalloc, Allocator::Tcmalloc, Allocator::Mimalloc];
+    let replacement = replacement.into_iter().find(|it| present.contains(it));
+    let libc = [Allocator::Glibc, Allocator::Musl].into_iter().find(|it| present.contains(it));
+    // Both are in one file where a static program links a prefixed allocator beside its libc's.
+    let takes_over = libc.is_none()
+        || defines("mallocx").is_some()
+        || is_malloc("tc_malloc")
+        || is_malloc("mi_malloc");
+    let of_file = replacement.filter(|_| takes_over).or(libc).unwrap_or(Allocator::Custom);
+    let has_pair = defines("malloc").is_some() && defines("free").is_some();
+
+    let mut found: BTreeMap<u64, Found> = BTreeMap::new();
+    for (name, function, signature, owner) in named {
+        let allocator = match owner {
+            Owner::Named(allocator) => Some(allocator).filter(|it| present.contains(it)),
+            Owner::Operator => replacement,
+            // A libc's `reallocarray` calls its `realloc`.
+            Owner::File if name == "reallocarray" && Some(of_file) == libc => None,
+            // Alone, these names are a compatibility layer or a function that means something else.
+            Owner::File => Some(of_file).filter(|&it| it != Allocator::Custom || has_pair),
+        };
+        let Some(allocator) = allocator else { continue };
+        let known = found.entry(function.address).or_insert(Found {
+            name: name.clone(),
+            function,
+            signature,
+            allocator,
+        });
+        known.signature.throws |= signature.throws;
+        if name.len() < known.name.len() {
+            known.name = name;
+        }
+    }
+    found.into_values().collect()
+}
+
+fn add(plan: &mut Plan, binary: &Binary, found: &Found, return_probes: bool) -> Option<()> {
+    const LONGEST_FUNCTION: u64 = 1 << 20;
+    let Found { name, function, signature, allocator } = found;
+    let code = binary.elf.loaded(function.address, function.size.min(LONGEST_FUNCTION))?;
+    let entry = arch::entry_site(
+        &code,
+        function.address,
+        [signature.pointer, signature.size, signature.count],
+    );
+    let [pointer, size, count] = entry.registers;
+    let mut site = Site {
+        pointer,
+        size,
+        count,
+        counted: signature.count.is_some(),
+        stepped: entry.stepped,
+        allocator: *allocator as u8,
+        ..Site::new(signature.op)
+    };
+    let probe = |address, site| {
+        Some(Probe { name: name.clone(), offset: binary.elf.offset_of(address)?, site })
+    };
+    // A return probe replaces the return address. An exception that meets it aborts the program,
+    // and we cannot know that an unfamiliar allocator throws none.
+    if signature.op == Op::Free {
+        plan.entries.push(probe(entry.address, site)?);
+    } else if return_probes && !signature.throws && *allocator != Allocator::Custom {
+        site.leaf = matches!(
+            name.as_str(),
+            "malloc" | "je_malloc" | "_rjem_malloc" | "tc_malloc" | "mi_malloc"
+        ) || (name == "calloc" && *allocator == Allocator::Glibc);
+        plan.calls.push(probe(entry.address, site)?);
+    } else {
+        let exits = arch::exits(binary, function.address)?;
+        site.yields = signature.throws || exits.escapes;
+        plan.entries.push(probe(entry.address, site)?);
+        for address in exits.returns {
+            plan.exits.push(probe(address, Site { stepped: true, ..Site::new(Op::Return) })?);
+        }
+    }
+    Some(())
+}

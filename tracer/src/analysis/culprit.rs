@@ -1,0 +1,62 @@
+//! Ranks stacks by what they hold.
+
+use std::{cmp::Reverse, collections::BTreeMap};
+
+use rustc_hash::FxHashMap;
+
+use super::view::{Row, Unit};
+use crate::{
+    amount::Amount,
+    ids::ThreadId,
+    model::{Model, Place},
+};
+
+/// A stack and its share of a view. Stacks that read the same are one, as an unrolled loop's are.
+pub struct Culprit<'a> {
+    /// From root to leaf.
+    pub places: Vec<&'a Place>,
+    pub amount: Amount,
+    /// The allocating threads, the one with the most bytes first.
+    pub threads: Vec<ThreadId>,
+}
+
+/// The largest first. With `per_thread`, each thread's share of a stack stands alone.
+pub fn rank(
+    model: &Model,
+    rows: impl Iterator<Item = Row>,
+    unit: Unit,
+    per_thread: bool,
+) -> Vec<Culprit<'_>> {
+    let mut groups: FxHashMap<_, Vec<Row>> = FxHashMap::default();
+    for row in rows {
+        // Places are interned, so their addresses tell them apart.
+        let places = model.stacks.places(row.stack).into_iter().map(std::ptr::from_ref);
+        let key = (per_thread.then_some(row.thread), places.collect::<Vec<_>>());
+        groups.entry(key).or_default().push(row);
+    }
+    let mut groups: Vec<_> = groups.into_values().collect();
+    groups
+        .sort_by_cached_key(|rows| (Reverse(unit.of(total(rows))), rows[0].stack, rows[0].thread));
+    groups
+        .iter()
+        .map(|rows| Culprit {
+            places: model.stacks.places(rows[0].stack),
+            amount: total(rows),
+            threads: threads(rows),
+        })
+        .collect()
+}
+
+fn total(rows: &[Row]) -> Amount {
+    rows.iter().map(|row| row.amount).sum()
+}
+
+fn threads(rows: &[Row]) -> Vec<ThreadId> {
+    let mut shares: BTreeMap<ThreadId, Amount> = BTreeMap::new();
+    for row in rows {
+        *shares.entry(row.thread).or_default() += row.amount;
+    }
+    let mut threads: Vec<_> = shares.keys().copied().collect();
+    threads.sort_by_key(|thread| Reverse(shares[thread].bytes));
+    threads
+}

@@ -1,0 +1,142 @@
+//! A binary's call frame information: which code it covers, and what kind of frame is there.
+
+use std::{ops::Range, sync::Arc};
+
+use gimli::{
+    BaseAddresses, CfaRule, CieOrFde, DebugFrame, EhFrame, EhFrameHdr, EndianSlice, LittleEndian,
+    RegisterRule, UnwindContext, UnwindSection, X86_64,
+};
+
+use super::Elf;
+
+type Slice<'a> = EndianSlice<'a, LittleEndian>;
+
+/// How the caller of the code at an address is found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rule {
+    /// From the stack or frame pointer. `bare` means that nothing lies above the return address.
+    Plain { bare: bool },
+    /// It has none: this is a thread's first frame.
+    Root,
+    /// From the context that the kernel saved for a signal handler.
+    Signal,
+    /// By an expression or through another register, which the unwinder cannot follow.
+    Exotic,
+}
+
+/// A loaded section and its address.
+pub type Table = (u64, Arc<[u8]>);
+
+#[derive(Default)]
+pub struct Cfi {
+    pub eh_frame: Option<Table>,
+    pub eh_frame_hdr: Option<Table>,
+    /// Present only if `.eh_frame` is absent or covers less, as in code built without unwind tables.
+    pub debug_frame: Option<Arc<[u8]>>,
+    /// The start and section offset of each entry, sorted, where no `.eh_frame_hdr` has them.
+    index: Vec<(u64, usize)>,
+}
+
+impl Cfi {
+    pub(super) fn read(elf: &Elf, debug: Option<&Elf>) -> Self {
+        let table = |(address, bytes): (u64, Vec<u8>)| (address, Arc::from(bytes));
+        let hdr =
+            elf.eh_frame_hdr.and_then(|(address, len)| Some((address, elf.loaded(address, len)?)));
+        let mut cfi = Self { eh_frame_hdr: hdr.map(table), ..Self::default() };
+        let through_hdr = || {
+            let address = cfi.header()?.eh_frame_ptr().direct().ok()?;
+            Some((address, elf.loaded(address, u64::MAX)?))
+        };
+        cfi.eh_frame = elf.section(".eh_frame").or_else(through_hdr).map(table);
+        let debug_frame = elf.section(".debug_frame").or_else(|| debug?.section(".debug_frame"));
+        let eh_len = cfi.eh_frame.as_ref().map_or(0, |table| table.1.len());
+        if let Some((_, bytes)) = debug_frame.filter(|table| table.1.len() > eh_len) {
+            cfi = Self {
+                index: index(&debug_section(&bytes), &BaseAddresses::default()),
+                ..Self::default()
+            };
+            cfi.debug_frame = Some(bytes.into());
+        } else if let Some((_, bytes)) = &cfi.eh_frame
+            && cfi.header().is_none_or(|header| header.table().is_none())
+        {
+            cfi.index = index(&EhFrame::new(bytes, LittleEndian), &cfi.bases());
+            cfi.eh_frame_hdr = None;
+        }
+        cfi
+    }
+
+    fn bases(&self) -> BaseAddresses {
+        let address = |table: &Option<Table>| table.as_ref().map_or(0, |table| table.0);
+        BaseAddresses::default()
+            .set_eh_frame(address(&self.eh_frame))
+            .set_eh_frame_hdr(address(&self.eh_frame_hdr))
+    }
+
+    fn header(&self) -> Option<gimli::ParsedEhFrameHdr<Slice<'_>>> {
+        EhFrameHdr::new(&self.eh_frame_hdr.as_ref()?.1, LittleEndian).parse(&self.bases(), 8).ok()
+    }
+
+    /// The function that covers `address`, and the rule there.
+    pub fn at(&self, address: u64) -> Option<(Range<u64>, Rule)> {
+        let bases = self.bases();
+        let offset = match self.header() {
+            Some(header) => {
+                let entry = header.table()?.lookup(address, &bases).ok()?.direct().ok()?;
+                entry.checked_sub(self.eh_frame.as_ref()?.0)? as usize
+            }
+            None => self.index[self.index.partition_point(|it| it.0 <= address).checked_sub(1)?].1,
+        };
+        match &self.debug_frame {
+            Some(bytes) => rule(&debug_section(bytes), &bases, offset, address),
+            None => rule(
+                &EhFrame::new(&self.eh_frame.as_ref()?.1, LittleEndian),
+                &bases,
+                offset,
+                address,
+            ),
+        }
+    }
+}
+
+fn debug_section(bytes: &[u8]) -> DebugFrame<Slice<'_>> {
+    let mut section = DebugFrame::new(bytes, LittleEndian);
+    section.set_address_size(8);
+    section
+}
+
+fn index<'a, S: UnwindSection<Slice<'a>>>(section: &S, bases: &BaseAddresses) -> Vec<(u64, usize)> {
+    let (mut entries, mut index) = (section.entries(bases), Vec::new());
+    while let Ok(Some(entry)) = entries.next() {
+        if let CieOrFde::Fde(partial) = entry {
+            index.extend(
+                partial.parse(S::cie_from_offset).map(|fde| (fde.initial_address(), fde.offset())),
+            );
+        }
+    }
+    index.sort_unstable();
+    index
+}
+
+fn rule<'a, S: UnwindSection<Slice<'a>>>(
+    section: &S,
+    bases: &BaseAddresses,
+    offset: usize,
+    address: u64,
+) -> Option<(Range<u64>, Rule)> {
+    let fde = section.fde_from_offset(bases, offset.into(), S::cie_from_offset).ok()?;
+    let mut context = UnwindContext::new();
+    let row = fde.unwind_info_for_address(section, bases, &mut context, address).ok()?;
+    let rule = match (row.register(X86_64::RA), row.cfa()) {
+        _ if fde.is_signal_trampoline() => Rule::Signal,
+        (None | Some(RegisterRule::Undefined), _) => Rule::Root,
+        (
+            _,
+            &CfaRule::RegisterAndOffset {
+                register: register @ (X86_64::RSP | X86_64::RBP),
+                offset,
+            },
+        ) => Rule::Plain { bare: register == X86_64::RSP && offset == 8 },
+        _ => Rule::Exotic,
+    };
+    Some((fde.initial_address()..fde.end_address(), rule))
+}

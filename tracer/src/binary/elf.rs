@@ -1,0 +1,211 @@
+//! Reads an ELF file by position, never through a mapping that a truncation could turn into SIGBUS.
+
+use std::{
+    fs::File,
+    io::{self, Read, Seek, SeekFrom},
+    ops::Range,
+    os::unix::fs::FileExt,
+    time::SystemTime,
+};
+
+use object::{
+    LittleEndian as LE, ReadCache, StringTable,
+    elf::{self, FileHeader64, Rela64, Sym64},
+    read::elf::{FileHeader, ProgramHeader, SectionHeader, Sym},
+};
+
+/// No table that we read is larger in an honest file.
+const MAX_READ: u64 = 1 << 30;
+
+struct Segment {
+    address: u64,
+    offset: u64,
+    len: u64,
+}
+
+struct Section {
+    name: Vec<u8>,
+    kind: u32,
+    address: u64,
+    /// Empty if its bytes are absent or compressed.
+    bytes: Range<u64>,
+    link: usize,
+}
+
+/// A function that a file defines.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Function {
+    pub address: u64,
+    pub size: u64,
+}
+
+pub struct Elf {
+    pub file: File,
+    pub build_id: Vec<u8>,
+    /// It is a program that needs no dynamic loader.
+    pub is_static: bool,
+    stamp: Option<(u64, SystemTime)>,
+    segments: Vec<Segment>,
+    sections: Vec<Section>,
+    /// The address and size of `.eh_frame_hdr`, which is known even without section headers.
+    pub(super) eh_frame_hdr: Option<(u64, u64)>,
+}
+
+/// A reader with a position of its own, since threads share the file.
+struct Cursor<'a>(&'a File, u64);
+
+impl Read for Cursor<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read_at(buffer, self.1).inspect(|&read| self.1 += read as u64)
+    }
+}
+
+impl Seek for Cursor<'_> {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        self.1 = match to {
+            SeekFrom::Start(position) => position,
+            SeekFrom::End(step) => self.0.metadata()?.len().saturating_add_signed(step),
+            SeekFrom::Current(step) => self.1.saturating_add_signed(step),
+        };
+        Ok(self.1)
+    }
+}
+
+fn stamp(file: &File) -> Option<(u64, SystemTime)> {
+    let metadata = file.metadata().ok()?;
+    Some((metadata.len(), metadata.modified().ok()?))
+}
+
+impl Elf {
+    /// `None` unless it is an ELF file of our architecture.
+    pub fn new(file: File) -> Option<Self> {
+        let data = &ReadCache::new(Cursor(&file, 0));
+        let header =
+            FileHeader64::<LE>::parse(data).ok().filter(|it| it.e_machine(LE) == elf::EM_X86_64)?;
+        let programs = header.program_headers(LE, data).ok()?;
+        let of_type = |kind| programs.iter().filter(move |program| program.p_type(LE) == kind);
+        let segments = of_type(elf::PT_LOAD)
+            .map(|it| Segment {
+                address: it.p_vaddr(LE),
+                offset: it.p_offset(LE),
+                len: it.p_filesz(LE),
+            })
+            .collect();
+        let table = header.sections(LE, data).unwrap_or_default();
+        let sections = table.iter().map(|section| {
+            let plain = section.sh_flags(LE) & u64::from(elf::SHF_COMPRESSED) == 0;
+            let (offset, len) = section.file_range(LE).filter(|_| plain).unwrap_or_default();
+            Section {
+                name: table.section_name(LE, section).unwrap_or_default().to_vec(),
+                kind: section.sh_type(LE),
+                address: section.sh_addr(LE),
+                bytes: offset..offset.saturating_add(len),
+                link: section.sh_link(LE) as usize,
+            }
+        });
+        let sections = sections.collect();
+        let notes = table.iter().filter_map(|it| it.notes(LE, data).ok()?);
+        let notes = notes.chain(programs.iter().filter_map(|it| it.notes(LE, data).ok()?));
+        let build_id = notes.flat_map(|notes| notes.map_while(Result::ok)).find_map(|note| {
+            (note.name() == elf::ELF_NOTE_GNU && note.n_type(LE) == elf::NT_GNU_BUILD_ID)
+                .then(|| note.desc().to_vec())
+        });
+        let dynamic = programs.iter().filter_map(|it| it.dynamic(LE, data).ok()?).flatten();
+        let mut flags =
+            dynamic.filter(|it| it.d_tag.get(LE) == elf::DT_FLAGS_1).map(|it| it.d_val.get(LE));
+        let program =
+            header.e_type(LE) == elf::ET_EXEC || flags.any(|it| it & u64::from(elf::DF_1_PIE) != 0);
+        let is_static = program && of_type(elf::PT_INTERP).next().is_none();
+        let eh_frame_hdr =
+            of_type(elf::PT_GNU_EH_FRAME).next().map(|it| (it.p_vaddr(LE), it.p_filesz(LE)));
+        let (stamp, build_id) = (stamp(&file), build_id.unwrap_or_default());
+        Some(Self { file, build_id, is_static, stamp, segments, sections, eh_frame_hdr })
+    }
+
+    /// False once the file has been overwritten in place with something else.
+    pub fn is_unchanged(&self) -> bool {
+        let again = || self.file.try_clone().ok().and_then(Self::new);
+        stamp(&self.file) == self.stamp
+            || (!self.build_id.is_empty()
+                && again().is_some_and(|now| now.build_id == self.build_id))
+    }
+
+    pub fn address_of(&self, offset: u64) -> Option<u64> {
+        let segment = self.segments.iter().find(|it| offset.wrapping_sub(it.offset) < it.len)?;
+        segment.address.checked_add(offset.wrapping_sub(segment.offset))
+    }
+
+    pub fn offset_of(&self, address: u64) -> Option<u64> {
+        self.locate(address).map(|bytes| bytes.start)
+    }
+
+    /// From `address` to the end of its segment.
+    fn locate(&self, address: u64) -> Option<Range<u64>> {
+        let segment = self.segments.iter().find(|it| address.wrapping_sub(it.address) < it.len)?;
+        let start = segment.offset.checked_add(address.wrapping_sub(segment.address))?;
+        Some(start..segment.offset.checked_add(segment.len)?)
+    }
+
+    fn read(&self, bytes: Range<u64>) -> Option<Vec<u8>> {
+        let len = bytes
+            .end
+            .checked_sub(bytes.start)
+            .filter(|&len| len <= MAX_READ && bytes.end <= self.stamp.map_or(0, |it| it.0))?;
+        let mut buffer = vec![0; len as usize];
+        self.file.read_exact_at(&mut buffer, bytes.start).ok().map(|()| buffer)
+    }
+
+    /// Up to `len` of the bytes that are loaded at `address`.
+    pub fn loaded(&self, address: u64, len: u64) -> Option<Vec<u8>> {
+        let bytes = self.locate(address)?;
+        self.read(bytes.start..bytes.end.min(bytes.start.saturating_add(len)))
+    }
+
+    pub fn has_section(&self, name: &str) -> bool {
+        self.sections.iter().any(|section| section.name == name.as_bytes())
+    }
+
+    /// Its address and its bytes.
+    pub fn section(&self, name: &str) -> Option<(u64, Vec<u8>)> {
+        let section =
+            self.sections.iter().find(|it| it.name == name.as_bytes() && !it.bytes.is_empty())?;
+        Some((section.address, self.read(section.bytes.clone())?))
+    }
+
+    /// Calls `visit` with each defined symbol of both tables. Data objects come with no function.
+    pub fn symbols(&self, mut visit: impl FnMut(&[u8], Option<Function>)) {
+        for table in
+            self.sections.iter().filter(|it| matches!(it.kind, elf::SHT_SYMTAB | elf::SHT_DYNSYM))
+        {
+            let names =
+                self.sections.get(table.link).and_then(|names| self.read(names.bytes.clone()));
+            let (Some(symbols), Some(names)) = (self.read(table.bytes.clone()), names) else {
+                continue;
+            };
+            let names = StringTable::new(&names[..], 0, names.len() as u64);
+            for symbol in entries::<Sym64<LE>>(&symbols).iter().filter(|it| !it.is_undefined(LE)) {
+                let function = Function { address: symbol.st_value(LE), size: symbol.st_size(LE) };
+                let function = (symbol.st_type() == elf::STT_FUNC).then_some(function);
+                visit(symbol.name(LE, names).unwrap_or_default(), function);
+            }
+        }
+    }
+
+    /// The function of this file that the loader puts in the GOT slot at `slot`, if it is its own.
+    pub fn slot_target(&self, slot: u64) -> Option<u64> {
+        self.sections.iter().filter(|it| it.kind == elf::SHT_RELA).find_map(|table| {
+            let relocations = self.read(table.bytes.clone())?;
+            let relocation = entries::<Rela64<LE>>(&relocations)
+                .iter()
+                .find(|it| it.r_offset.get(LE) == slot)?;
+            let symbols = self.read(self.sections.get(table.link)?.bytes.clone())?;
+            let symbol = entries::<Sym64<LE>>(&symbols).get(relocation.r_sym(LE, false) as usize)?;
+            (!symbol.is_undefined(LE) && symbol.st_type() == elf::STT_FUNC)
+                .then(|| symbol.st_value(LE))
+        })
+    }
+}
+
+fn entries<T: object::Pod>(bytes: &[u8]) -> &[T] {
+    object::slice_from_all_bytes(bytes).unwrap_or_default()
+}

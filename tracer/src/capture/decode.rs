@@ -1,0 +1,123 @@
+//! Turns the records of the rings into events.
+
+use std::{ffi::OsStr, os::unix::ffi::OsStrExt, path::PathBuf};
+
+use bytemuck::Pod;
+use tracer_common::{
+    event::{self as raw, flag, kind},
+    sampler::Mean,
+    state::Tally,
+};
+
+use crate::{
+    event::{Caller, Counts, Event, HeapEvent, Kind, Sample},
+    ids::{ProcessId, ThreadId},
+    inert,
+    procfs::{FileKey, Mapping, PAGE},
+};
+
+pub fn read<T: Pod>(bytes: &[u8]) -> Option<T> {
+    bytes.get(..size_of::<T>()).map(bytemuck::pod_read_unaligned)
+}
+
+/// The event, and whether a stack copy belongs to it. `epoch` is when the window began.
+pub fn event(bytes: &[u8], epoch: u64) -> Option<(Event, bool)> {
+    let header: raw::Header = read(bytes)?;
+    let (thread, held) = (ThreadId(header.thread), header.flags & flag::HELD != 0);
+    let (process, kind) = match header.kind {
+        kind::ALLOC => {
+            let raw::Alloc { block, size, mean } = read(bytes)?;
+            let by = Caller { thread, calls: block.calls };
+            (
+                block.process,
+                Kind::Alloc(
+                    Sample { by, address: block.address, size, mean: Mean(mean).bytes() },
+                    None,
+                ),
+            )
+        }
+        kind::FREE..=kind::HEAP_END => {
+            let block: raw::Block = read(bytes)?;
+            (block.process, of_block(&block)?)
+        }
+        kind::THREAD_END => {
+            let end: raw::ThreadEnd = read(bytes)?;
+            (end.process as u32, Kind::ThreadEnd(thread, counts(&end.tally)))
+        }
+        kind::PROCESS_END => {
+            let end: raw::ProcessEnd = read(bytes)?;
+            (end.process, Kind::ProcessEnd(end.status as i32))
+        }
+        kind::MAP => {
+            let map: raw::FileMap = read(bytes)?;
+            (map.range.process, Kind::Map { pid: map.range.pid, mapping: mapping(&map)?, held })
+        }
+        kind::UNMAP => {
+            let range: raw::Range = read(bytes)?;
+            (range.process, Kind::Unmap(pages(&range)?))
+        }
+        _ => {
+            let task: raw::Task = read(bytes)?;
+            (task.process, of_task(&task, held)?)
+        }
+    };
+    let event =
+        Event { time: header.time.saturating_sub(epoch), process: ProcessId(process), kind };
+    Some((event, header.flags & flag::HAS_STACK != 0))
+}
+
+fn of_block(block: &raw::Block) -> Option<Kind> {
+    let (thread, address) = (ThreadId(block.header.thread), block.address);
+    let by = Caller { thread, calls: block.calls };
+    Some(Kind::Heap(match block.header.kind {
+        kind::FREE => HeapEvent::Free(by, address),
+        kind::RELEASE => HeapEvent::Release(by, address),
+        kind::COMMIT => HeapEvent::Commit(thread),
+        kind::RESTORE => HeapEvent::Restore(thread, address),
+        kind::LATE_FREE => HeapEvent::LateFree(address),
+        kind::FORGET => HeapEvent::Forget(address),
+        kind::WRITE_OFF => return Some(Kind::WriteOff { all: block.process == 0 }),
+        kind::HEAP_END => return Some(Kind::HeapEnd),
+        _ => return None,
+    }))
+}
+
+fn of_task(task: &raw::Task, held: bool) -> Option<Kind> {
+    let &raw::Task { header, parent, pid, tid, .. } = task;
+    let name = inert::bytes(task.name.split(|&byte| byte == 0).next()?);
+    let thread = ThreadId(header.thread);
+    Some(match header.kind {
+        kind::THREAD_START => Kind::ThreadStart { thread, pid, tid, name },
+        kind::THREAD_NAME => Kind::ThreadName(thread, name),
+        kind::THREAD_EXIT => Kind::ThreadExit { thread, pid, tid },
+        kind::FORK => Kind::Fork { parent: ProcessId(parent), pid, name, held },
+        kind::EXEC => {
+            Kind::Exec { replaced: (parent != 0).then_some(ProcessId(parent)), pid, name, held }
+        }
+        _ => return None,
+    })
+}
+
+pub fn counts(tally: &Tally) -> Counts {
+    let &Tally { calls, bytes, emulated, stepped, returns, allocators } = tally;
+    Counts {
+        calls,
+        bytes,
+        emulated_traps: emulated,
+        stepped_traps: stepped,
+        return_traps: returns,
+        allocators,
+    }
+}
+
+fn pages(range: &raw::Range) -> Option<std::ops::Range<u64>> {
+    Some(range.start..range.start.checked_add(range.len.checked_next_multiple_of(PAGE)?)?)
+}
+
+fn mapping(map: &raw::FileMap) -> Option<Mapping> {
+    let components = map.path.get(..map.path_len as usize)?.rsplit(|&byte| byte == 0);
+    let mut path = PathBuf::from("/");
+    path.extend(components.filter(|name| !name.is_empty()).map(OsStr::from_bytes));
+    let file = FileKey { major: map.device >> 20, minor: map.device & 0xf_ffff, inode: map.inode };
+    Some(Mapping { range: pages(&map.range)?, offset: map.offset, file, path })
+}

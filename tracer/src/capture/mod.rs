@@ -1,0 +1,245 @@
+//! The probe engine: loads the eBPF programs, attaches them, drains their rings, and counts what
+//! was lost. The only user of aya.
+
+mod btf;
+mod decode;
+mod drain;
+mod kernel;
+mod mailbox;
+mod prober;
+mod programs;
+mod steward;
+mod supervisor;
+mod targets;
+mod trial;
+
+use std::{
+    ffi::CString,
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicBool, Ordering::SeqCst},
+        mpsc::{self, Sender},
+    },
+    thread::{Builder, JoinHandle},
+};
+
+use anyhow::{Context, Result};
+use nix::time::{ClockId, clock_gettime};
+
+use self::{
+    drain::Drain,
+    kernel::{Kernel, Rings},
+    prober::Prober,
+    programs::Link,
+    steward::Steward,
+    supervisor::Supervisor,
+    targets::Targets,
+};
+pub use self::{
+    kernel::check_privilege,
+    programs::Mechanism,
+    supervisor::{Progress, can_hold},
+    trial::Features,
+};
+use crate::{
+    binary::Library,
+    event::Input,
+    ids::{Nanos, ProcessId},
+    ledger::Request,
+    recording::Sampling,
+    sys::process::Inheritance,
+};
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub sampling: Sampling,
+    /// The bytes of the stack ring. The other buffers are sized from it.
+    pub buffer: u32,
+    pub max_tracked: u32,
+    pub max_threads: u32,
+    pub seed: u64,
+    /// The targets will be started by [`Capture::launch`].
+    pub hold: bool,
+    /// Attach as on a kernel without multi-uprobe links.
+    pub perf_links: bool,
+    /// Do without return probes, as on a kernel where they are unsafe.
+    pub no_return_probes: bool,
+    /// Attach programs that do nothing.
+    pub empty_probes: bool,
+}
+
+impl Settings {
+    fn stack_ring(&self) -> u32 {
+        self.buffer.next_power_of_two()
+    }
+
+    fn event_ring(&self) -> u32 {
+        self.stack_ring() / 2
+    }
+}
+
+/// What the other stages can ask of the capture.
+pub enum Order {
+    /// This pid may be new, or have mapped an allocator.
+    Refresh(u32),
+    /// A process or its main thread has ended.
+    Review,
+    Ledger(Request),
+    /// Take the heap probes off this process, which they cost this share of a core.
+    Relieve(ProcessId, f64),
+    Stop,
+}
+
+/// The kernel's monotonic clock, and the moment on it at which the window began.
+#[derive(Clone, Copy)]
+struct Clock {
+    epoch: u64,
+}
+
+impl Clock {
+    fn start() -> Self {
+        Self { epoch: Self { epoch: 0 }.monotonic() }
+    }
+
+    fn monotonic(self) -> u64 {
+        clock_gettime(ClockId::CLOCK_MONOTONIC)
+            .map_or(0, |now| std::time::Duration::from(now).as_nanos() as u64)
+    }
+
+    fn now(self) -> Nanos {
+        self.monotonic().saturating_sub(self.epoch)
+    }
+}
+
+#[derive(Clone)]
+struct Shared(Arc<Mutex<Targets>>);
+
+impl Shared {
+    fn lock(&self) -> MutexGuard<'_, Targets> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// The engine, loaded and tried on ourselves, but attached to nothing else yet.
+pub struct Engine {
+    pub features: Features,
+    settings: Settings,
+    kernel: Kernel,
+    rings: Rings,
+    trial_links: Vec<Link>,
+}
+
+impl Engine {
+    pub fn load(settings: Settings) -> Result<Self> {
+        let (mut kernel, rings) = Kernel::load(&settings)?;
+        let mut trial_links = Vec::new();
+        let features = trial::run(&mut kernel, &settings, &mut trial_links)?;
+        kernel.attach_tracepoints()?;
+        Ok(Self { features, settings, kernel, rings, trial_links })
+    }
+
+    /// Opens the window.
+    pub fn start(self, library: Arc<Library>, inputs: Sender<Input>) -> Result<Capture> {
+        let Self { features, settings, kernel, rings, trial_links } = self;
+        let (clock, (orders, inbox)) = (Clock::start(), mpsc::channel());
+        let drain = Drain::new(
+            rings,
+            clock,
+            settings.stack_ring() as usize,
+            inputs.clone(),
+            orders.clone(),
+        )?;
+        let prober = Prober::new(features, settings.empty_probes);
+        let heap = settings.sampling != Sampling::Off;
+        let targets = Shared(Arc::new(Mutex::new(Targets::new(
+            kernel, prober, library, inputs, clock, heap,
+        ))));
+        let (steward, stop) =
+            (Steward::new(targets.clone(), clock), Arc::new(AtomicBool::new(false)));
+        let drain = {
+            let stop = stop.clone();
+            Builder::new().name("drain".into()).spawn(move || drain.run(stop))?
+        };
+        let steward = Builder::new().name("steward".into()).spawn(move || steward.run(inbox))?;
+        Ok(Capture { targets, orders, stop, drain, steward, trial_links })
+    }
+
+    /// Unloads it without having traced anything.
+    pub fn discard(self) {
+        let mut closer = programs::Closer::default();
+        closer.close(self.trial_links);
+        closer.wait();
+    }
+}
+
+pub struct Capture {
+    targets: Shared,
+    orders: Sender<Order>,
+    stop: Arc<AtomicBool>,
+    drain: JoinHandle<()>,
+    steward: JoinHandle<Nanos>,
+    /// Closing a perf probe holds up the attaching of others, so these wait until that is done.
+    trial_links: Vec<Link>,
+}
+
+impl Capture {
+    pub fn orders(&self) -> Sender<Order> {
+        self.orders.clone()
+    }
+
+    /// Returns once every probe is in place.
+    pub fn attach(&mut self, pids: &[u32]) -> Result<()> {
+        let mut targets = self.targets.lock();
+        let attached = pids.iter().try_for_each(|&pid| {
+            targets.attach(pid).with_context(|| format!("cannot attach to {pid}"))
+        });
+        targets.closer.close(self.trial_links.drain(..));
+        attached
+    }
+
+    /// Starts a command, and traces it and all that it starts.
+    pub fn launch(
+        &self,
+        arguments: Vec<CString>,
+        inheritance: Inheritance,
+        tell: impl Fn(Progress) + Send + 'static,
+    ) -> Result<()> {
+        let (targets, (started, outcome)) = (self.targets.clone(), mpsc::channel());
+        Builder::new().name("supervisor".into()).spawn(move || {
+            match Supervisor::start(targets, &arguments, inheritance) {
+                Ok(supervisor) => {
+                    drop(started.send(Ok(())));
+                    supervisor.run(tell);
+                }
+                Err(error) => drop(started.send(Err(error))),
+            }
+        })?;
+        outcome.recv()?
+    }
+
+    /// Whether the process that was attached to under this pid still runs.
+    pub fn is_running(&self, pid: u32) -> bool {
+        self.targets.lock().kernel.process(pid).is_some()
+    }
+
+    /// Ends the window, and sends the last inputs. The probes may still be coming off.
+    pub fn stop(self) -> Detaching {
+        drop(self.orders.send(Order::Stop));
+        let end = self.steward.join().unwrap_or_default();
+        self.stop.store(true, SeqCst);
+        drop(self.drain.join());
+        let mut targets = self.targets.lock();
+        targets.closer.close(self.trial_links);
+        targets.send(Input::End(end));
+        Detaching(std::mem::take(&mut targets.closer))
+    }
+}
+
+/// Waits, when dropped, until no probe is left.
+pub struct Detaching(programs::Closer);
+
+impl Drop for Detaching {
+    fn drop(&mut self) {
+        self.0.wait();
+    }
+}

@@ -1,0 +1,104 @@
+//! Puts a binary's planned probes into one process.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use rustc_hash::FxHashMap;
+
+use super::{
+    programs::{Link, Mechanism, Places, Programs},
+    trial::Features,
+};
+use crate::{
+    allocator::{self, Plan, Probe},
+    binary::Binary,
+    ids::ProcessId,
+    procfs::path_of,
+};
+
+/// A process as probes know it.
+#[derive(Clone, Copy)]
+pub struct Subject {
+    pub id: ProcessId,
+    pub pid: u32,
+    /// The live thread that its probes hang on: the main thread, until that exits.
+    pub anchor: u32,
+}
+
+pub struct Prober {
+    pub features: Features,
+    /// Attach programs that do nothing, to measure what the traps alone cost.
+    empty: bool,
+    plans: FxHashMap<usize, Arc<Plan>>,
+}
+
+impl Prober {
+    pub fn new(features: Features, empty: bool) -> Self {
+        Self { features, empty, plans: FxHashMap::default() }
+    }
+
+    pub fn plan(&mut self, binary: &Binary) -> Arc<Plan> {
+        let plan = self.plans.entry(binary.number).or_insert_with(|| {
+            let plan = allocator::plan(binary, self.features.return_probes);
+            for Probe { name, offset, site } in plan.probes() {
+                log::debug!("{}+{offset:#x}: {name} {site:?}", binary.path.display());
+            }
+            Arc::new(plan)
+        });
+        plan.clone()
+    }
+
+    /// After a failure, `links` holds what was attached before it.
+    pub fn attach(
+        &mut self,
+        programs: &mut Programs,
+        binary: &Binary,
+        to: Subject,
+        links: &mut Vec<Link>,
+    ) -> Result<()> {
+        let (plan, plain) = (self.plan(binary), self.features.plain());
+        let [entry, on_return, exit] = match self.empty {
+            true => ["empty_entry", "empty_return", "empty_entry"],
+            false => ["call_entry", "call_return", "call_exit"],
+        };
+        let mut steps = vec![(exit, plain, &plan.exits), (entry, plain, &plan.entries)];
+        if self.features.mechanism == Mechanism::Session && !self.empty {
+            steps.push(("call_session", Mechanism::Session, &plan.calls));
+        } else {
+            // Returns first, so that no call is seen to begin without being seen to end.
+            steps.extend([(on_return, plain, &plan.calls), (entry, plain, &plan.calls)]);
+        }
+        let task = if plain == Mechanism::Perf { to.anchor } else { to.pid };
+        for (program, by, probes) in steps {
+            let sites: Vec<_> =
+                probes.iter().map(|it| (it.offset, it.site.cookie(to.id.0).0)).collect();
+            programs.attach(
+                program,
+                by,
+                Places { file: &path_of(&binary.elf.file), sites: &sites, task },
+                links,
+            )?;
+        }
+        Ok(())
+    }
+
+    /// Keeps the breakpoints of a link whose main thread has exited.
+    ///
+    /// The link's programs still run, but the kernel no longer counts the process as its own: it
+    /// sets no new breakpoint there, and takes the old ones out when anyone else detaches from the
+    /// same instruction. An empty perf probe on a live thread claims them.
+    pub fn pin(
+        &mut self,
+        programs: &mut Programs,
+        binary: &Binary,
+        to: Subject,
+        links: &mut Vec<Link>,
+    ) -> Result<()> {
+        if self.features.mechanism == Mechanism::Perf || to.anchor == to.pid {
+            return Ok(());
+        }
+        let sites: Vec<_> = self.plan(binary).probes().map(|it| (it.offset, 0)).collect();
+        let places = Places { file: &path_of(&binary.elf.file), sites: &sites, task: to.anchor };
+        programs.attach("empty_entry", Mechanism::Perf, places, links)
+    }
+}

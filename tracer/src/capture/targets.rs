@@ -1,0 +1,294 @@
+//! The traced processes, and keeping probes on whatever allocators they map.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, mpsc::Sender},
+};
+
+use anyhow::{Context, Result};
+use rustc_hash::FxHashSet;
+use tracer_common::{event::kind, state::command};
+
+use super::{
+    Clock,
+    kernel::{Kernel, refusal},
+    mailbox::Mailbox,
+    prober::{Prober, Subject},
+    programs::{Closer, Link, Mechanism},
+};
+use crate::{
+    binary::{Binary, Library},
+    event::Input,
+    ids::ProcessId,
+    procfs::{self, Root},
+    recording::{Caveat, Limit, Memory, Probed, Record},
+};
+
+/// Whether a process can have run the code that is about to be probed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Timing {
+    /// No: it is stopped. Or its window only begins with the probes.
+    InTime,
+    /// It is stopped, and will be after each system call, so word of its mappings can be ignored.
+    Stepped,
+    Late,
+}
+
+struct Target {
+    subject: Subject,
+    /// The binaries that have been looked at.
+    examined: FxHashSet<usize>,
+    /// Those with an allocator.
+    probed: Vec<Arc<Binary>>,
+    links: Vec<Link>,
+    /// The links that die with the anchor.
+    anchored: Vec<Link>,
+    wants_probes: bool,
+    stepped: bool,
+}
+
+pub struct Targets {
+    pub kernel: Kernel,
+    pub prober: Prober,
+    pub mailbox: Mailbox,
+    pub closer: Closer,
+    library: Arc<Library>,
+    inputs: Sender<Input>,
+    clock: Clock,
+    heap: bool,
+    by_pid: BTreeMap<u32, Target>,
+    stopped: bool,
+}
+
+impl Targets {
+    pub fn new(
+        kernel: Kernel,
+        prober: Prober,
+        library: Arc<Library>,
+        inputs: Sender<Input>,
+        clock: Clock,
+        heap: bool,
+    ) -> Self {
+        let (mailbox, closer, by_pid) = Default::default();
+        Self {
+            kernel,
+            prober,
+            mailbox,
+            closer,
+            library,
+            inputs,
+            clock,
+            heap,
+            by_pid,
+            stopped: false,
+        }
+    }
+
+    /// Starts on a process that is running.
+    pub fn attach(&mut self, pid: u32) -> Result<()> {
+        let process = self.kernel.command([command::ENROLL, pid.into()]);
+        anyhow::ensure!(process != 0, "too many processes; raise --max-threads");
+        let (process, time) = (ProcessId(process), self.clock.now());
+        self.send(Input::Attached { process, time, pid, name: procfs::name(pid) });
+        self.update(pid, process, Timing::InTime)
+    }
+
+    /// Looks at a process that may be new, have called `exec` or have mapped a library.
+    pub fn refresh(&mut self, pid: u32, timing: Timing) {
+        let Some(process) = self.kernel.process(pid).filter(|_| !self.stopped) else { return };
+        if timing == Timing::Late && self.by_pid.get(&pid).is_some_and(|it| it.stepped) {
+            return;
+        }
+        if let Err(error) = self.update(pid, process, timing) {
+            log::debug!("process {pid}: {error:#}");
+            let gone = procfs::live_thread(pid, |_| false).is_none()
+                || self.kernel.process(pid) != Some(process);
+            self.caveat(
+                process,
+                if gone { Limit::ProbedLate } else { Limit::NotProbed(format!("{error:#}")) },
+            );
+        }
+    }
+
+    fn update(&mut self, pid: u32, id: ProcessId, timing: Timing) -> Result<()> {
+        self.drop_if(|target| target.subject.pid == pid && target.subject.id != id);
+        let mut target = match self.by_pid.remove(&pid) {
+            Some(target) => target,
+            None => {
+                let anchor = procfs::live_thread(pid, |_| false).context("it has exited")?;
+                let (examined, probed, links, anchored) = Default::default();
+                let subject = Subject { id, pid, anchor };
+                self.sample_memory(subject);
+                Target {
+                    subject,
+                    examined,
+                    probed,
+                    links,
+                    anchored,
+                    wants_probes: self.heap,
+                    stepped: false,
+                }
+            }
+        };
+        target.stepped = timing == Timing::Stepped;
+        let result = self.examine(&mut target, timing);
+        self.by_pid.insert(pid, target);
+        result
+    }
+
+    fn examine(&mut self, target: &mut Target, timing: Timing) -> Result<()> {
+        let Subject { id, pid, anchor } = target.subject;
+        let unreadable = "its files cannot be read; run as root, or add CAP_SYS_PTRACE";
+        let root = Arc::new(Root::of(anchor).context(unreadable)?);
+        let mappings = procfs::mappings(anchor).context(unreadable)?;
+        anyhow::ensure!(
+            self.kernel.process(pid) == Some(id) && !mappings.is_empty(),
+            "it has exited"
+        );
+        let binaries = mappings.iter().filter_map(|mapping| {
+            let opened = self.library.open(&root, mapping);
+            opened.inspect_err(|error| log::debug!("{}: {error}", mapping.path.display())).ok()?
+        });
+        let binaries: Vec<_> =
+            binaries.filter(|binary| target.examined.insert(binary.number)).collect();
+        self.send(Input::Snapshot { process: id, root, mappings });
+        if !self.heap {
+            return Ok(());
+        }
+        for binary in binaries {
+            let plan = self.prober.plan(&binary);
+            plan.limits.iter().for_each(|limit| self.caveat(id, limit.clone()));
+            if plan.allocators.is_empty() || !target.wants_probes {
+                continue;
+            }
+            if let Err(error) = self.probe(target, &binary, true) {
+                self.stop_heap(target);
+                return Err(refusal(&format!("the probes on {}", binary.path.display()), error));
+            }
+            target.probed.push(binary);
+            plan.allocators
+                .iter()
+                .for_each(|&allocator| self.note(id, Probed { process: id, allocator }));
+            if timing == Timing::Late {
+                self.caveat(id, Limit::ProbedLate);
+            }
+        }
+        Ok(())
+    }
+
+    /// Unless the binary is `new` to the target, only what hangs on the anchor is attached.
+    fn probe(&mut self, target: &mut Target, binary: &Binary, new: bool) -> Result<()> {
+        let programs = &mut self.kernel.programs;
+        if self.prober.features.mechanism == Mechanism::Perf {
+            return self.prober.attach(programs, binary, target.subject, &mut target.anchored);
+        }
+        self.prober.pin(programs, binary, target.subject, &mut target.anchored)?;
+        if new {
+            self.prober.attach(programs, binary, target.subject, &mut target.links)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Moves the probes that hang on `task` to another thread, which is not one that is `leaving`.
+    pub fn move_from(&mut self, task: u32, leaving: &dyn Fn(u32) -> bool, timing: Timing) {
+        let Some(pid) =
+            self.by_pid.values().find(|it| it.subject.anchor == task).map(|it| it.subject.pid)
+        else {
+            return;
+        };
+        let Some(next) = procfs::live_thread(pid, |other| other == task || leaving(other)) else {
+            return;
+        };
+        let Some(mut target) = self.by_pid.remove(&pid) else { return };
+        let (id, old) = (target.subject.id, std::mem::take(&mut target.anchored));
+        target.subject.anchor = next;
+        let moved = target
+            .probed
+            .clone()
+            .iter()
+            .try_for_each(|binary| self.probe(&mut target, binary, false));
+        self.closer.close(old);
+        let blind = self.prober.features.mechanism == Mechanism::Perf
+            && (timing == Timing::Late || moved.is_err());
+        if blind && !target.probed.is_empty() {
+            self.mailbox.post(kind::WRITE_OFF, id, 0, self.clock.monotonic());
+            self.caveat(id, Limit::ProbesMoved);
+        }
+        self.by_pid.insert(pid, target);
+    }
+
+    /// Lets go of the processes that have ended, and moves probes off threads that have.
+    pub fn review(&mut self) {
+        let current: FxHashSet<_> =
+            self.by_pid.keys().filter_map(|&pid| self.kernel.process(pid)).collect();
+        self.drop_if(|target| !current.contains(&target.subject.id));
+        let anchors = self.by_pid.values().map(|target| target.subject.anchor);
+        for anchor in anchors.filter(|&anchor| procfs::usage(anchor).is_none()).collect::<Vec<_>>()
+        {
+            self.move_from(anchor, &|_| false, Timing::Late);
+        }
+    }
+
+    pub fn sample_all_memory(&self) {
+        self.by_pid.values().for_each(|target| self.sample_memory(target.subject));
+    }
+
+    fn sample_memory(&self, Subject { id, pid, anchor }: Subject) {
+        // After an `exec`, the figures are another program's.
+        if let Some(usage) = procfs::usage(anchor).filter(|_| self.kernel.process(pid) == Some(id))
+        {
+            let procfs::Usage { resident, anonymous, data } = usage;
+            self.note(
+                id,
+                Memory { process: id, time: self.clock.now(), resident, anonymous, data },
+            );
+        }
+    }
+
+    /// Takes the heap probes off a process that they cost `share` of a core.
+    pub fn relieve(&mut self, process: ProcessId, share: f64) {
+        let pid = self.by_pid.values().find(|it| it.subject.id == process).map(|it| it.subject.pid);
+        if let Some(mut target) = pid.and_then(|pid| self.by_pid.remove(&pid)) {
+            self.caveat(process, Limit::TooCostly(share));
+            self.stop_heap(&mut target);
+            self.by_pid.insert(target.subject.pid, target);
+        }
+    }
+
+    /// The mark goes into the ring first. After it, frees would be missed before allocations are.
+    fn stop_heap(&mut self, target: &mut Target) {
+        self.mailbox.post(kind::HEAP_END, target.subject.id, 0, self.clock.monotonic());
+        self.mailbox.deliver_all(&mut self.kernel);
+        target.wants_probes = false;
+        target.probed.clear();
+        self.closer.close(target.links.drain(..).chain(target.anchored.drain(..)));
+    }
+
+    /// Silences every program at once, and starts to take all probes off.
+    pub fn stop(&mut self) {
+        self.sample_all_memory();
+        self.kernel.command([command::STOP]);
+        self.stopped = true;
+        self.drop_if(|_| true);
+    }
+
+    fn drop_if(&mut self, gone: impl Fn(&Target) -> bool) {
+        for (_, target) in self.by_pid.extract_if(.., |_, target| gone(target)) {
+            self.closer.close(target.links.into_iter().chain(target.anchored));
+        }
+    }
+
+    fn caveat(&self, process: ProcessId, limit: Limit) {
+        self.note(process, Caveat { process, time: self.clock.now(), limit });
+    }
+
+    fn note(&self, process: ProcessId, record: impl Into<Record>) {
+        self.send(Input::Note(process, record.into()));
+    }
+
+    pub fn send(&self, input: Input) {
+        // The pipeline is gone only once the window has ended.
+        let _ = self.inputs.send(input);
+    }
+}

@@ -1,0 +1,149 @@
+//! Where reports and recordings go.
+//!
+//! A file is opened before anything is attached, so that a bad path fails early, and is emptied
+//! only when there is something to put in it.
+
+use std::{
+    fs::{self, File, OpenOptions},
+    io::{self, BufWriter, IsTerminal, Write},
+    os::{fd::AsFd, unix::fs::MetadataExt},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Result, anyhow, ensure};
+
+use super::{args::Capture, cause};
+
+pub struct Destination {
+    file: File,
+    /// `None` for a standard stream.
+    pub path: Option<PathBuf>,
+    /// We made the file and have put nothing in it, so it goes again if the command fails.
+    unused: bool,
+}
+
+fn unwritable(path: &Path, error: &io::Error, fix: &str) -> anyhow::Error {
+    anyhow!("cannot write {}: {}; {fix}", path.display(), cause(error))
+}
+
+impl Destination {
+    pub fn stream(stream: impl AsFd) -> Result<Self> {
+        Ok(Self { file: stream.as_fd().try_clone_to_owned()?.into(), path: None, unused: false })
+    }
+
+    /// `-` is standard output.
+    pub fn named(path: &Path, option: &str) -> Result<Self> {
+        if path == Path::new("-") {
+            return Self::stream(io::stdout());
+        }
+        let opened = Self::create(path).or_else(|error| match error.kind() {
+            io::ErrorKind::AlreadyExists => {
+                let file = OpenOptions::new().write(true).open(path)?;
+                Ok(Self { file, path: Some(path.into()), unused: false })
+            }
+            _ => Err(error),
+        });
+        opened.map_err(|error| {
+            unwritable(path, &error, &format!("give {option} a file in a writable folder"))
+        })
+    }
+
+    /// Under sudo, the new file belongs to the user who called it.
+    fn create(path: &Path) -> io::Result<Self> {
+        let file = File::create_new(path)?;
+        let [user, group] =
+            ["SUDO_UID", "SUDO_GID"].map(|name| std::env::var(name).ok()?.parse().ok());
+        let _ = std::os::unix::fs::fchown(&file, user, group);
+        Ok(Self { file, path: Some(path.into()), unused: true })
+    }
+
+    /// The recording that the options ask for. One that was not named never replaces a file.
+    pub fn recording(options: &Capture, name: &str) -> Result<Option<Self>> {
+        if let Some(path) = &options.record {
+            let recording = Self::named(path, "--record")?;
+            ensure!(
+                !recording.file.is_terminal(),
+                "a recording is not text; redirect it, or give --record a file"
+            );
+            return Ok(Some(recording));
+        }
+        if options.no_record {
+            return Ok(None);
+        }
+        let plain = |letter: char| {
+            if letter.is_ascii_alphanumeric() || "-_.".contains(letter) { letter } else { '_' }
+        };
+        let name: String = name.chars().take(40).map(plain).collect();
+        let stem =
+            format!("tracer-{name}-{}", jiff::ZonedDateTime::now().strftime("%Y%m%d-%H%M%S"));
+        let mut path = PathBuf::from(format!("{stem}.trace"));
+        for copy in 2.. {
+            match Self::create(&path) {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                    path = format!("{stem}-{copy}.trace").into()
+                }
+                Err(error) => {
+                    return Err(unwritable(&path, &error, "pass --record FILE or --no-record"));
+                }
+                Ok(recording) => return Ok(Some(recording)),
+            }
+        }
+        Ok(None)
+    }
+
+    pub fn is_stdout(&self) -> bool {
+        self.path.as_ref().is_none_or(|path| path.starts_with("/dev")) && self.is(io::stdout())
+    }
+
+    /// Whether writing here would write into `other`. Many may write to a device.
+    pub fn is(&self, other: impl AsFd) -> bool {
+        use std::os::unix::fs::FileTypeExt;
+        let other = other.as_fd().try_clone_to_owned().and_then(|fd| File::from(fd).metadata());
+        let (Ok(ours), Ok(other)) = (self.file.metadata(), other) else { return false };
+        (ours.dev(), ours.ino()) == (other.dev(), other.ino()) && !ours.file_type().is_char_device()
+    }
+
+    /// Empties the file and returns a handle to write it by.
+    pub fn begin(&mut self) -> io::Result<File> {
+        if self.path.as_ref().is_some_and(|path| !path.starts_with("/dev/std"))
+            && self.file.metadata()?.is_file()
+        {
+            self.file.set_len(0)?;
+        }
+        self.file.try_clone()
+    }
+
+    pub fn keep(&mut self) {
+        self.unused = false;
+    }
+
+    /// A reader that stops reading, as `head` does, is no error.
+    pub fn write(mut self, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+        self.keep();
+        let written = self.begin().and_then(|file| {
+            let mut out = BufWriter::new(file);
+            write(&mut out).and_then(|()| out.flush())
+        });
+        match written {
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+                let path = self.path.as_deref().unwrap_or(Path::new("the report"));
+                Err(unwritable(path, &error, "make room, or run `tracer report` with another -o"))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl AsFd for Destination {
+    fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
+impl Drop for Destination {
+    fn drop(&mut self) {
+        if let Some(path) = self.path.as_ref().filter(|_| self.unused) {
+            let _ = fs::remove_file(path);
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! The status line, on a terminal only.
+
+use std::{
+    io::{self, Write},
+    time::{Duration, Instant},
+};
+
+use super::say;
+use crate::{
+    session::Status,
+    sys::terminal::{self, Terminal},
+    units::{counted, size},
+};
+
+const REFRESH: Duration = Duration::from_millis(500);
+
+pub struct StatusLine {
+    wanted: bool,
+    /// A command writes to the same terminal, so the line gets the bottom row to itself.
+    shared: bool,
+    started: Instant,
+    drawn: Instant,
+    /// The height of the terminal, while the line is on it.
+    rows: Option<u16>,
+    alerts: usize,
+}
+
+impl StatusLine {
+    pub fn new(wanted: bool, shared: bool) -> Self {
+        let wanted = wanted && std::env::var_os("TERM").is_none_or(|kind| kind != "dumb");
+        Self {
+            wanted,
+            shared,
+            started: Instant::now(),
+            drawn: Instant::now(),
+            rows: None,
+            alerts: 0,
+        }
+    }
+
+    /// Says something that stays.
+    pub fn say(&mut self, message: &str) {
+        self.erase();
+        say(message);
+    }
+
+    pub fn update(&mut self, status: &Status) {
+        status.alerts[self.alerts..].iter().for_each(|alert| self.say(alert));
+        self.alerts = status.alerts.len();
+        if !self.wanted || self.drawn.elapsed() < REFRESH {
+            return;
+        }
+        self.drawn = Instant::now();
+        let Some(Terminal { rows, columns, .. }) =
+            terminal::current().filter(|it| it.plain && it.rows > 2)
+        else {
+            return self.erase();
+        };
+        let mut line = format!(
+            "{} s | live {}{} | {} | probes cost {:.0}% of a core",
+            self.started.elapsed().as_secs(),
+            if status.sampled { "~" } else { "" },
+            size(status.live),
+            counted(status.allocations, "allocation"),
+            status.overhead * 100.0
+        );
+        if status.lost > 0 {
+            line += &format!(" | {} lost", counted(status.lost, "event"));
+        }
+        line.truncate(usize::from(columns) - 1);
+        if !self.shared {
+            draw(&format!("\r{line}\x1b[K"));
+        } else {
+            // Make sure of a row below the cursor, then keep scrolling to the rows above the last.
+            let claim = if self.rows == Some(rows) { "" } else { "\x1bD\x1bM" };
+            draw(&format!(
+                "{claim}\x1b7\x1b[1;{}r\x1b[{rows};1H\x1b[7m{line}\x1b[m\x1b[K\x1b8",
+                rows - 1
+            ));
+        }
+        self.rows = Some(rows);
+    }
+
+    fn erase(&mut self) {
+        match self.rows.take() {
+            Some(rows) if self.shared => draw(&format!("\x1b7\x1b[r\x1b[{rows};1H\x1b[K\x1b8")),
+            Some(_) => draw("\r\x1b[K"),
+            None => {}
+        }
+    }
+}
+
+impl Drop for StatusLine {
+    fn drop(&mut self) {
+        self.erase();
+    }
+}
+
+/// In one write, so that the command's output cannot land inside it.
+fn draw(codes: &str) {
+    let _ = io::stderr().write_all(codes.as_bytes());
+}

@@ -1,0 +1,132 @@
+//! What `run` and `attach` share: setting a trace up, waiting on it, and ending it with a report.
+
+use std::{io, time::Duration};
+
+use anyhow::{Result, anyhow, ensure};
+use nix::sys::{
+    resource::{Resource, getrlimit, setrlimit},
+    signal::{SigSet, SigmaskHow, Signal},
+    signalfd::{SignalFd, siginfo},
+};
+use tokio::{io::unix::AsyncFd, time::Interval};
+
+use super::{args, cause, files::Destination, report, say, status::StatusLine};
+use crate::{
+    capture::Engine,
+    report::{Format, Options},
+    session::Session,
+    sys::{
+        process::Inheritance,
+        signal::{is_ignored, watch_signals},
+    },
+};
+
+pub struct Trace {
+    pub session: Session,
+    /// What a command that we start must be given back.
+    pub inheritance: Inheritance,
+    pub status: StatusLine,
+    signals: AsyncFd<SignalFd>,
+    beat: Interval,
+    recording: Option<Destination>,
+    output: Destination,
+    options: Options,
+}
+
+pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
+}
+
+impl Trace {
+    /// Fails before anything is attached if it is going to. `launching` is true for `run`.
+    pub fn start(
+        name: &str,
+        capture: &args::Capture,
+        output: &args::Output,
+        launching: bool,
+    ) -> Result<Self> {
+        let (settings, options) = (capture.settings(launching), output.options());
+        crate::capture::check_privilege()?;
+        let mut recording = Destination::recording(capture, name)?;
+        let divert_stdout = recording.as_ref().is_some_and(Destination::is_stdout);
+        let output = match &output.output {
+            Some(path) => Destination::named(path, "-o")?,
+            None if launching || divert_stdout => Destination::stream(io::stderr())?,
+            None => Destination::stream(io::stdout())?,
+        };
+        let clash = recording.as_ref().is_some_and(|recording| recording.is(&output));
+        ensure!(
+            !clash,
+            "the report would overwrite the recording; give -o and --record different files"
+        );
+
+        // Every binary of every target is held open.
+        let open_files = getrlimit(Resource::RLIMIT_NOFILE)?;
+        setrlimit(Resource::RLIMIT_NOFILE, open_files.1, open_files.1)?;
+        // Blocked before any thread starts, so that all inherit it.
+        let mut wanted: SigSet =
+            [Signal::SIGINT, Signal::SIGTERM, Signal::SIGQUIT].into_iter().collect();
+        wanted.extend((!is_ignored(libc::SIGHUP)).then_some(Signal::SIGHUP));
+        wanted.extend([Signal::SIGUSR1, Signal::SIGUSR2].into_iter().filter(|_| launching));
+        let blocked_signals = wanted.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+        let signals = watch_signals(&wanted)?;
+
+        let engine = Engine::load(settings.capture.clone())?;
+        let sink: Box<dyn io::Write + Send> = match &mut recording {
+            Some(recording) => Box::new(recording.begin()?),
+            None => Box::new(io::sink()),
+        };
+        Ok(Self {
+            session: Session::start(engine, &settings, sink)?,
+            inheritance: Inheritance { blocked_signals, open_files, divert_stdout },
+            status: StatusLine::new(!capture.quiet, launching),
+            signals,
+            beat: tokio::time::interval(Duration::from_millis(20)),
+            recording,
+            output,
+            options,
+        })
+    }
+
+    /// Waits for a signal, but only for a moment, and keeps the status line current.
+    pub async fn wait(&mut self) -> Result<Option<siginfo>> {
+        tokio::select! {
+            ready = self.signals.readable() => {
+                let mut ready = ready?;
+                let signal = ready.get_inner().read_signal()?;
+                if signal.is_none() {
+                    ready.clear_ready();
+                }
+                Ok(signal)
+            }
+            _ = self.beat.tick() => {
+                self.status.update(&self.session.status());
+                Ok(None)
+            }
+        }
+    }
+
+    /// Ends the window and writes the report.
+    pub fn finish(self) -> Result<()> {
+        let Self { session, status, mut recording, output, options, .. } = self;
+        drop(status);
+        recording.iter_mut().for_each(Destination::keep);
+        let outcome = session.finish()?;
+        // Anything more on that stream would spoil a report for a program to read.
+        let crowded =
+            options.format != Format::Text && output.path.is_none() && output.is(io::stderr());
+        let reported = report::write(&outcome.model, &options, output);
+        let path = recording.as_ref().and_then(|recording| recording.path.as_ref());
+        if let Some(path) = path.filter(|_| outcome.recorded.is_ok() && !crowded) {
+            say(format!("recorded in {}; `tracer report` shows other views of it", path.display()));
+        }
+        reported?;
+        outcome.recorded.as_ref().map_err(|error| {
+            anyhow!(
+                "the recording is incomplete: {}; give --record a place with room",
+                cause(error)
+            )
+        })?;
+        Ok(())
+    }
+}

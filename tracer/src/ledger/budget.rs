@@ -1,0 +1,84 @@
+//! Chooses the sampling mean under `--sample auto`.
+//!
+//! A process is traced exactly until it has used up a burst of samples faster than they are
+//! refilled. From then on the mean is the one at which its recent allocations would have given the
+//! refill rate.
+
+use super::chance;
+use crate::ids::{Nanos, SECOND};
+
+const BURST: f64 = 10_000.0;
+const PER_SECOND: f64 = 10_000.0;
+/// The fewest samples that a rise of the mean is based on.
+const EVIDENCE: u32 = 500;
+/// Below this mean nearly every block is sampled anyway.
+const SMALLEST_MEAN: f64 = 2.0;
+
+pub struct Budget {
+    mean: f64,
+    tokens: f64,
+    refilled: Nanos,
+    since: Nanos,
+    samples: u32,
+    /// The estimated blocks and bytes allocated since `since`, by the size's power of two.
+    classes: [(f64, f64); 64],
+}
+
+impl Budget {
+    pub fn new(time: Nanos) -> Self {
+        Self {
+            mean: 0.0,
+            tokens: BURST,
+            refilled: time,
+            since: time,
+            samples: 0,
+            classes: [(0.0, 0.0); 64],
+        }
+    }
+
+    /// Counts a sample, and returns the new mean if it has to change.
+    pub fn spend(&mut self, time: Nanos, size: u64, weight: f64) -> Option<f64> {
+        let refill = seconds(self.refilled, time) * PER_SECOND;
+        self.tokens = ((self.tokens + refill).min(BURST) - 1.0).max(-1.0);
+        self.refilled = self.refilled.max(time);
+        let class = &mut self.classes[size.max(1).ilog2() as usize];
+        *class = (class.0 + weight, class.1 + weight * size as f64);
+        self.samples += 1;
+        if self.tokens >= 0.0 || self.samples < EVIDENCE {
+            return None;
+        }
+        let fitting = self.fit(time);
+        self.adopt(fitting.max(self.mean))
+    }
+
+    /// Lets the mean follow the program, falling by no more than half at a time.
+    pub fn review(&mut self, time: Nanos) -> Option<f64> {
+        let fitting = self.fit(time);
+        self.adopt(fitting.clamp(self.mean / 2.0, self.mean))
+    }
+
+    fn adopt(&mut self, mean: f64) -> Option<f64> {
+        let mean = if mean < SMALLEST_MEAN { 0.0 } else { mean };
+        (std::mem::replace(&mut self.mean, mean) != mean).then_some(mean)
+    }
+
+    /// The smallest mean that would have kept to the rate since the last call.
+    fn fit(&mut self, time: Nanos) -> f64 {
+        let allowed = (seconds(self.since, time) * PER_SECOND).max(1.0);
+        let classes = std::mem::replace(&mut self.classes, [(0.0, 0.0); 64]);
+        (self.since, self.samples) = (self.since.max(time), 0);
+        let used = classes.iter().filter(|class| class.0 > 0.0);
+        let samples = |mean| -> f64 {
+            used.clone().map(|(blocks, bytes)| blocks * chance(bytes / blocks, mean)).sum()
+        };
+        let mut mean = 0.0;
+        while samples(mean) > allowed {
+            mean = (mean * 1.1).max(SMALLEST_MEAN);
+        }
+        mean
+    }
+}
+
+fn seconds(from: Nanos, to: Nanos) -> f64 {
+    to.saturating_sub(from) as f64 / SECOND as f64
+}

@@ -1,0 +1,192 @@
+//! Matches frees to blocks and threads, and sums the outcome by tick. Addresses end here.
+
+mod budget;
+mod heap;
+mod journal;
+#[cfg(test)]
+mod tests;
+
+use rustc_hash::FxHashMap;
+use tracer_common::sampler::Random;
+
+use self::{budget::Budget, heap::Heap};
+use crate::{
+    event::{HeapEvent, Sample},
+    ids::{Nanos, ProcessId, StackId, ThreadId},
+    recording::{Losses, Mean, Record, Sampling},
+};
+
+/// What the ledger asks of the source of events.
+#[derive(Debug, PartialEq)]
+pub enum Request {
+    /// Draw the process's gaps with this mean from now on.
+    SetMean(ProcessId, f64),
+    /// Stop watching these blocks, and answer with [`HeapEvent::Forget`] for each that was watched.
+    Forget(ProcessId, Vec<u64>),
+}
+
+/// The probability that a block is sampled.
+fn chance(size: f64, mean: f64) -> f64 {
+    if mean > 0.0 { -(-size.max(1.0) / mean).exp_m1() } else { 1.0 }
+}
+
+/// Uniform in [0, 1).
+fn uniform(random: &mut Random) -> f64 {
+    (random.draw() >> 11) as f64 / (1u64 << 53) as f64
+}
+
+struct Account {
+    heap: Heap,
+    /// Present under `--sample auto`.
+    budget: Option<Budget>,
+}
+
+pub struct Ledger {
+    sampling: Sampling,
+    /// How many blocks may be live before they are thinned.
+    capacity: usize,
+    accounts: FxHashMap<ProcessId, Account>,
+    /// Counts allocations down to the next one that could fill the tracked set.
+    room: usize,
+    random: Random,
+    losses: Losses,
+    records: Vec<Record>,
+    requests: Vec<Request>,
+}
+
+impl Ledger {
+    /// `tracked` is the most blocks that the source can watch while it samples.
+    pub fn new(sampling: Sampling, tracked: usize, seed: u64) -> Self {
+        // The rest is for the samples that arrive while a thinning is carried out.
+        let capacity =
+            if sampling == Sampling::All { usize::MAX } else { (tracked / 4 * 3).max(2) };
+        Self {
+            sampling,
+            capacity,
+            accounts: FxHashMap::default(),
+            room: capacity,
+            random: Random::new(seed),
+            losses: Losses::default(),
+            records: Vec::new(),
+            requests: Vec::new(),
+        }
+    }
+
+    pub fn open(&mut self, process: ProcessId, time: Nanos) {
+        let budget = (self.sampling == Sampling::Auto).then(|| Budget::new(time));
+        self.accounts.insert(process, Account { heap: Heap::default(), budget });
+    }
+
+    /// Ends a process's heap figures. Its later events are ignored.
+    pub fn close(&mut self, process: ProcessId, time: Nanos) {
+        let Some(Account { mut heap, .. }) = self.accounts.remove(&process) else { return };
+        heap.commit_all();
+        self.records.extend(heap.tick(process, time).map(Record::from));
+        self.forget(process, heap.addresses());
+        if self.sampling == Sampling::Auto {
+            self.requests.push(Request::SetMean(process, 0.0));
+        }
+    }
+
+    pub fn close_all(&mut self, time: Nanos) {
+        let mut open: Vec<_> = self.accounts.keys().copied().collect();
+        open.sort();
+        open.into_iter().for_each(|process| self.close(process, time));
+    }
+
+    pub fn alloc(&mut self, process: ProcessId, time: Nanos, sample: Sample, stack: StackId) {
+        let Some(account) = self.accounts.get_mut(&process) else { return };
+        let weight = 1.0 / chance(sample.size as f64, sample.mean);
+        let dither = self.random.draw() as u32;
+        self.losses.unseen_frees +=
+            u64::from(account.heap.alloc(time, sample, stack, weight, dither));
+        let budget = account.budget.as_mut();
+        if let Some(mean) = budget.and_then(|budget| budget.spend(time, sample.size, weight)) {
+            self.set_mean(process, mean);
+        }
+        self.room -= 1;
+        if self.room == 0 {
+            self.make_room(time);
+        }
+    }
+
+    pub fn apply(&mut self, process: ProcessId, time: Nanos, event: HeapEvent) {
+        let Some(Account { heap, .. }) = self.accounts.get_mut(&process) else { return };
+        match event {
+            HeapEvent::Free(by, address) => heap.free(by, address),
+            HeapEvent::Release(by, address) => heap.release(by, address),
+            HeapEvent::Commit(thread) => heap.commit(thread),
+            HeapEvent::Restore(thread, address) => heap.restore(thread, address),
+            HeapEvent::LateFree(address) => heap.free_unseen(address, time),
+            // Thinned blocks are gone already, so this one took the address of one in the meantime.
+            HeapEvent::Forget(address) => {
+                self.losses.untracked_blocks += u64::from(heap.withdraw(address))
+            }
+        }
+    }
+
+    pub fn thread_exit(&mut self, process: ProcessId, thread: ThreadId) {
+        if let Some(account) = self.accounts.get_mut(&process) {
+            account.heap.thread_exit(thread);
+        }
+    }
+
+    /// Counts the blocks allocated up to `time` as freed: their frees may have been lost, and a lost
+    /// free must not show as a leak.
+    pub fn write_off(&mut self, only: Option<ProcessId>, time: Nanos) {
+        for (&process, account) in &mut self.accounts {
+            if only.is_none_or(|only| only == process) {
+                self.losses.written_off += account.heap.write_off(time);
+            }
+        }
+    }
+
+    /// Closes the tick of every process.
+    pub fn tick(&mut self, time: Nanos) {
+        let mut means = Vec::new();
+        for (&process, account) in &mut self.accounts {
+            self.records.extend(account.heap.tick(process, time).map(Record::from));
+            let mean = account.budget.as_mut().and_then(|budget| budget.review(time));
+            means.extend(mean.map(|mean| (process, mean)));
+        }
+        means.into_iter().for_each(|(process, mean)| self.set_mean(process, mean));
+    }
+
+    pub fn take_records(&mut self) -> Vec<Record> {
+        if self.losses != Losses::default() {
+            self.records.push(std::mem::take(&mut self.losses).into());
+        }
+        std::mem::take(&mut self.records)
+    }
+
+    pub fn take_requests(&mut self) -> Vec<Request> {
+        std::mem::take(&mut self.requests)
+    }
+
+    fn set_mean(&mut self, process: ProcessId, bytes: f64) {
+        self.records.push(Mean { process, bytes }.into());
+        self.requests.push(Request::SetMean(process, bytes));
+    }
+
+    fn forget(&mut self, process: ProcessId, addresses: Vec<u64>) {
+        if self.sampling != Sampling::All && !addresses.is_empty() {
+            self.requests.push(Request::Forget(process, addresses));
+        }
+    }
+
+    fn live_samples(&self) -> usize {
+        self.accounts.values().map(|account| account.heap.len()).sum()
+    }
+
+    /// Halves the largest heap's samples for as long as the tracked set is nearly full.
+    fn make_room(&mut self, time: Nanos) {
+        while self.live_samples() >= self.capacity - self.capacity / 8 {
+            let largest = self.accounts.iter_mut().max_by_key(|(_, account)| account.heap.len());
+            let Some((&process, account)) = largest else { break };
+            let (bytes, dropped) = account.heap.thin(time, &mut self.random);
+            self.records.push(Mean { process, bytes }.into());
+            self.forget(process, dropped);
+        }
+        self.room = self.capacity - self.live_samples();
+    }
+}

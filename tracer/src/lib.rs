@@ -1,0 +1,26 @@
+//! A memory tracer for Linux: which stacks and threads hold a growing process's memory.
+//!
+//! The interfaces that stay stable are the command line, the JSON report and the recording, so
+//! [`main`] is all that this library offers. `ARCHITECTURE.md` describes what is behind it.
+
+mod allocator;
+mod amount;
+mod analysis;
+mod binary;
+mod capture;
+mod cli;
+mod event;
+mod ids;
+mod inert;
+mod ledger;
+mod model;
+mod procfs;
+mod recording;
+mod report;
+mod session;
+mod symbolize;
+mod sys;
+mod units;
+mod unwind;
+
+pub use cli::main;

@@ -1,0 +1,216 @@
+//! Processes, threads and stacks over time, built from records alone.
+//!
+//! A live report and a report from a recording both come from here, so they are the same. Every
+//! name is made inert on the way in, and every reference is checked, since a recording is input.
+
+mod process;
+mod stacks;
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, ensure};
+
+pub use self::{
+    process::Process,
+    stacks::{Place, Stacks},
+};
+use crate::{
+    amount::Amount,
+    ids::{Nanos, ProcessId, ThreadId},
+    inert,
+    recording::{self, Ending, Fate, Losses, Origin, Reader, Record, Sampling, Start},
+};
+
+pub struct Thread {
+    pub id: ThreadId,
+    pub process: ProcessId,
+    pub tid: u32,
+    /// The last one that it had.
+    pub name: String,
+    pub exited: bool,
+    /// Its allocations, sampled or not.
+    pub counted: Amount,
+}
+
+impl Thread {
+    pub fn label(&self) -> String {
+        format!("{} ({})", self.name, self.tid)
+    }
+}
+
+pub struct Model {
+    pub start: Start,
+    /// The latest time in any record.
+    pub now: Nanos,
+    /// The tracer ended the window. If not, the recording was cut.
+    pub complete: bool,
+    pub losses: Losses,
+    pub stacks: Stacks,
+    processes: BTreeMap<ProcessId, Process>,
+    threads: BTreeMap<ThreadId, Thread>,
+}
+
+impl Model {
+    pub fn new(start: Start) -> Self {
+        Self {
+            stacks: Stacks::new(start.depth as usize),
+            start,
+            now: 0,
+            complete: false,
+            losses: Losses::default(),
+            processes: BTreeMap::new(),
+            threads: BTreeMap::new(),
+        }
+    }
+
+    /// Reads a recording, and says how its bytes ended.
+    pub fn read(source: impl std::io::Read) -> Result<(Self, Ending)> {
+        let mut model = None;
+        let ending = Reader::new(source)?.read(|record| {
+            match (&mut model, record) {
+                (None, Record::Start(start)) => model = Some(Self::new(start)),
+                (None, _) => anyhow::bail!("it does not begin with its start"),
+                (Some(model), record) => model.apply(record)?,
+            }
+            Ok(())
+        })?;
+        Ok((model.context("it ends before its first record; record it again")?, ending))
+    }
+
+    /// In the order of their starts, without the forks that did nothing but call `exec`.
+    pub fn processes(&self) -> impl Iterator<Item = &Process> {
+        self.processes.values().filter(|process| {
+            let launcher =
+                matches!(process.origin, Origin::Forked(_)) && process.fate == Some(Fate::Replaced);
+            !(launcher && process.cells.is_empty())
+        })
+    }
+
+    pub fn process(&self, id: ProcessId) -> Option<&Process> {
+        self.processes.get(&id)
+    }
+
+    /// `id` must come from this model's processes, cells or transfers.
+    pub fn thread(&self, id: ThreadId) -> &Thread {
+        &self.threads[&id]
+    }
+
+    pub fn threads<'a>(&'a self, process: &'a Process) -> impl Iterator<Item = &'a Thread> {
+        process.threads.iter().map(|&id| self.thread(id))
+    }
+
+    /// When the figures of a process end.
+    pub fn end_of(&self, process: &Process) -> Nanos {
+        process.ended.unwrap_or(self.now)
+    }
+
+    /// The share of one core that the probes cost a process while they were on.
+    pub fn overhead_share(&self, process: &Process) -> f64 {
+        process.overhead as f64 / self.heap_window(process).max(1) as f64
+    }
+
+    /// For how long the heap of a process was traced.
+    pub fn heap_window(&self, process: &Process) -> Nanos {
+        process.heap_cut().unwrap_or(self.end_of(process)).saturating_sub(process.started)
+    }
+
+    pub fn apply(&mut self, record: Record) -> Result<()> {
+        match record {
+            Record::Start(_) => anyhow::bail!("it starts twice"),
+            Record::End(end) => {
+                self.advance(end.time);
+                self.complete = true;
+            }
+            Record::Process(record) => {
+                let mean = if let Sampling::Every(mean) = self.start.sampling { mean } else { 0.0 };
+                self.advance(record.time);
+                self.processes.entry(record.id).or_insert_with(|| Process::new(record, mean));
+            }
+            Record::ProcessEnd(end) => {
+                let process = self.process_at(end.id, end.time)?;
+                (process.ended, process.fate) = (Some(end.time), Some(end.fate));
+            }
+            Record::Thread(thread) => self.add_thread(thread)?,
+            Record::ThreadName(record) => {
+                let thread = self.thread_mut(record.id)?;
+                thread.name = inert::text(record.name);
+                let (process, tid, name) = (thread.process, thread.tid, thread.name.clone());
+                let process = self.process_at(process, 0)?;
+                if process.pid == tid {
+                    process.name = name;
+                }
+            }
+            Record::ThreadExit(exit) => self.thread_mut(exit.id)?.exited = true,
+            Record::Calls(calls) => {
+                let thread = self.thread_mut(calls.thread)?;
+                if calls.calls > thread.counted.blocks {
+                    thread.counted = Amount::exact(calls.calls, calls.bytes);
+                }
+                let process = thread.process;
+                self.process_at(process, 0)?.used |= calls.allocators;
+            }
+            Record::Module(module) => self.stacks.add_module(module),
+            Record::Frame(frame) => self.stacks.add_frame(frame)?,
+            Record::Stacks(stacks) => self.stacks.add_nodes(stacks)?,
+            Record::Tick(tick) => {
+                self.check(&tick)?;
+                self.process_at(tick.process, tick.time)?.apply(tick);
+            }
+            Record::Memory(memory) => {
+                self.process_at(memory.process, memory.time)?.memory.push(memory)
+            }
+            Record::Mean(mean) => {
+                let process = self.process_at(mean.process, 0)?;
+                process.mean = process.mean.max(mean.bytes);
+            }
+            Record::Probed(probed) => {
+                self.process_at(probed.process, 0)?.probed.insert(probed.allocator);
+            }
+            Record::Caveat(caveat) => {
+                self.process_at(caveat.process, caveat.time)?.add_caveat(caveat)
+            }
+            Record::Overhead(overhead) => {
+                self.process_at(overhead.process, 0)?.overhead = overhead.cost
+            }
+            Record::Losses(losses) => {
+                self.losses = self.losses.combine(losses, u64::saturating_add)
+            }
+        }
+        Ok(())
+    }
+
+    fn advance(&mut self, time: Nanos) {
+        self.now = self.now.max(time);
+    }
+
+    fn process_at(&mut self, id: ProcessId, time: Nanos) -> Result<&mut Process> {
+        self.advance(time);
+        self.processes.get_mut(&id).context("a record names an unknown process")
+    }
+
+    fn thread_mut(&mut self, id: ThreadId) -> Result<&mut Thread> {
+        self.threads.get_mut(&id).context("a record names an unknown thread")
+    }
+
+    fn add_thread(&mut self, record: recording::Thread) -> Result<()> {
+        let recording::Thread { id, process, time, tid, name } = record;
+        ensure!(!self.threads.contains_key(&id), "a thread starts twice");
+        self.process_at(process, time)?.threads.push(id);
+        let name = inert::text(name);
+        let thread = Thread { id, process, tid, name, exited: false, counted: Amount::default() };
+        self.threads.insert(id, thread);
+        Ok(())
+    }
+
+    fn check(&self, tick: &recording::Tick) -> Result<()> {
+        let changes = tick.changes.iter().map(|it| (it.thread, it.stack));
+        let transfers =
+            tick.transfers.iter().flat_map(|it| [(it.thread, it.stack), (it.to, it.stack)]);
+        for (thread, stack) in changes.chain(transfers) {
+            let thread = self.threads.get(&thread).filter(|thread| thread.process == tick.process);
+            ensure!(thread.is_some(), "a tick names an unknown thread");
+            ensure!(self.stacks.contains(stack), "a tick names an unknown stack");
+        }
+        Ok(())
+    }
+}

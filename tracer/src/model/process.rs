@@ -1,0 +1,150 @@
+//! One process: what each thread allocated from each stack, and its totals over time.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::{
+    amount::Amount,
+    ids::{Nanos, ProcessId, StackId, ThreadId},
+    inert,
+    recording::{self, Allocator, Caveat, Fate, Limit, Memory, Origin, Tick},
+};
+
+/// The blocks that one thread allocated from one stack.
+#[derive(Default)]
+pub struct Cell {
+    pub allocated: Amount,
+    pub freed: Amount,
+    pub temporary: Amount,
+    pub cross_thread: Amount,
+    pub handed_off: Amount,
+    /// What was live at peak number `peak`. At a later peak it was what is live now.
+    at_peak: Amount,
+    peak: u64,
+}
+
+impl Cell {
+    pub fn live(&self) -> Amount {
+        self.allocated - self.freed
+    }
+}
+
+pub struct Process {
+    pub id: ProcessId,
+    pub pid: u32,
+    pub name: String,
+    pub origin: Origin,
+    pub started: Nanos,
+    pub ended: Option<Nanos>,
+    pub fate: Option<Fate>,
+    pub threads: Vec<ThreadId>,
+    pub cells: BTreeMap<(ThreadId, StackId), Cell>,
+    /// By allocating and freeing thread.
+    pub cross_thread: BTreeMap<(ThreadId, ThreadId), Amount>,
+    /// The live bytes at the end of each tick in which they could have changed.
+    pub heap: Vec<(Nanos, u64)>,
+    pub memory: Vec<Memory>,
+    /// The largest sampling mean. Zero if every block was taken.
+    pub mean: f64,
+    pub samples: u64,
+    pub probed: BTreeSet<Allocator>,
+    pub caveats: Vec<Caveat>,
+    /// The estimated CPU time that the probes cost it.
+    pub overhead: Nanos,
+    pub(super) used: u64,
+    peaks: u64,
+}
+
+impl Process {
+    pub(super) fn new(record: recording::Process, mean: f64) -> Self {
+        Self {
+            id: record.id,
+            pid: record.pid,
+            name: inert::text(record.name),
+            origin: record.origin,
+            started: record.time,
+            ended: None,
+            fate: None,
+            threads: Vec::new(),
+            cells: BTreeMap::new(),
+            cross_thread: BTreeMap::new(),
+            heap: Vec::new(),
+            memory: Vec::new(),
+            mean,
+            samples: 0,
+            probed: BTreeSet::new(),
+            caveats: Vec::new(),
+            overhead: 0,
+            used: 0,
+            peaks: 0,
+        }
+    }
+
+    pub fn label(&self) -> String {
+        format!("{} ({})", self.name, self.pid)
+    }
+
+    pub fn is_sampled(&self) -> bool {
+        self.mean > 0.0
+    }
+
+    pub fn live_bytes(&self) -> u64 {
+        self.heap.last().map_or(0, |point| point.1)
+    }
+
+    /// The allocators that served at least one block.
+    pub fn allocators(&self) -> impl Iterator<Item = Allocator> {
+        self.probed.iter().copied().filter(|allocator| self.used & allocator.bit() != 0)
+    }
+
+    /// When the overhead guard took its heap probes off, if it did.
+    pub fn heap_cut(&self) -> Option<Nanos> {
+        self.caveats.iter().find(|it| matches!(it.limit, Limit::TooCostly(_))).map(|it| it.time)
+    }
+
+    /// What a cell had live when the whole heap was largest.
+    pub fn at_peak(&self, cell: &Cell) -> Amount {
+        if cell.peak == self.peaks { cell.at_peak } else { cell.live() }
+    }
+
+    pub(super) fn add_caveat(&mut self, mut caveat: Caveat) {
+        if let Limit::NotProbed(reason) = &mut caveat.limit {
+            *reason = inert::text(&reason);
+        }
+        if self.caveats.iter().all(|known| known.limit != caveat.limit) {
+            self.caveats.push(caveat);
+        }
+    }
+
+    pub(super) fn apply(&mut self, tick: Tick) {
+        self.samples = self.samples.saturating_add(tick.samples);
+        let mut live = self.live_bytes();
+        for change in tick.changes {
+            let cell = self.cells.entry((change.thread, change.stack)).or_default();
+            let before = cell.live();
+            if cell.peak != self.peaks {
+                (cell.peak, cell.at_peak) = (self.peaks, before);
+            }
+            cell.allocated = cell.allocated + change.allocated - change.withdrawn;
+            cell.freed += change.freed;
+            cell.temporary += change.temporary;
+            live = live.saturating_sub(before.bytes).saturating_add(cell.live().bytes);
+        }
+        self.heap.push((tick.time, live));
+        for transfer in tick.transfers {
+            *self.cross_thread.entry((transfer.thread, transfer.to)).or_default() +=
+                transfer.amount;
+            let cell = self.cells.entry((transfer.thread, transfer.stack)).or_default();
+            cell.cross_thread += transfer.amount;
+            if transfer.handed_off {
+                cell.handed_off += transfer.amount;
+            }
+        }
+        let Some(peak) = tick.peak else { return };
+        self.peaks += 1;
+        for since in peak.since {
+            if let Some(cell) = self.cells.get_mut(&(since.thread, since.stack)) {
+                (cell.peak, cell.at_peak) = (self.peaks, cell.live() + since.removed - since.added);
+            }
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! The tree of stacks, and the names of their frames.
+
+use anyhow::{Context, Result, ensure};
+use rustc_hash::FxHashMap;
+
+use crate::{
+    ids::{FrameId, StackId},
+    inert,
+    recording::{self, Frame, Module, Symbol},
+};
+
+/// One line of a stack as people read it: a function, inlined or not, and a place in it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Place {
+    /// `libfoo.so+0x1a2b` for a frame that did not resolve, and in brackets for a marker.
+    pub name: String,
+    pub file: String,
+    pub line: u32,
+    /// The file name of its executable or library.
+    pub module: String,
+}
+
+impl Place {
+    fn marker(name: &str) -> Self {
+        Self { name: name.to_owned(), file: String::new(), line: 0, module: String::new() }
+    }
+}
+
+pub struct Stacks {
+    depth: usize,
+    modules: Vec<String>,
+    /// Indices into `places`, outermost first.
+    frames: Vec<Vec<usize>>,
+    places: Vec<Place>,
+    known_places: FxHashMap<Place, usize>,
+    nodes: Vec<(StackId, FrameId)>,
+    truncated: Place,
+    lost: Place,
+    pub unresolved_frames: u64,
+}
+
+impl Stacks {
+    pub(super) fn new(depth: usize) -> Self {
+        Self {
+            depth,
+            modules: Vec::new(),
+            frames: Vec::new(),
+            places: Vec::new(),
+            known_places: FxHashMap::default(),
+            nodes: Vec::new(),
+            truncated: Place::marker("[truncated]"),
+            lost: Place::marker("[stack lost]"),
+            unresolved_frames: 0,
+        }
+    }
+
+    pub(super) fn contains(&self, stack: StackId) -> bool {
+        (stack.0 as usize) < StackId::ROOTS as usize + self.nodes.len()
+    }
+
+    pub(super) fn add_module(&mut self, module: Module) {
+        self.modules.push(inert::text(module.path.rsplit('/').next().unwrap_or_default()));
+    }
+
+    pub(super) fn add_frame(&mut self, frame: Frame) -> Result<()> {
+        let Frame { module, offset, mut symbols } = frame;
+        let module = module.map(|id| self.modules.get(id.0 as usize).cloned());
+        let module =
+            module.map(|name| name.context("a frame names an unknown module")).transpose()?;
+        if symbols.is_empty() {
+            self.unresolved_frames += 1;
+            let name =
+                module.as_ref().map_or("[unknown]".into(), |name| format!("{name}+{offset:#x}"));
+            symbols.push(Symbol { name, file: String::new(), line: 0 });
+        }
+        let places = symbols.into_iter().map(|Symbol { name, file, line }| {
+            let module = module.clone().unwrap_or_default();
+            let place = Place { name: inert::text(name), file: inert::text(file), line, module };
+            *self.known_places.entry(place).or_insert_with_key(|place| {
+                self.places.push(place.clone());
+                self.places.len() - 1
+            })
+        });
+        let places = places.collect();
+        self.frames.push(places);
+        Ok(())
+    }
+
+    pub(super) fn add_nodes(&mut self, stacks: recording::Stacks) -> Result<()> {
+        for (back, frame) in stacks.nodes {
+            let id = StackId::ROOTS + self.nodes.len() as u32;
+            let parent = id.checked_sub(back).filter(|&parent| parent < id);
+            ensure!((frame.0 as usize) < self.frames.len(), "a stack names an unknown frame");
+            self.nodes.push((StackId(parent.context("a stack names an unknown parent")?), frame));
+        }
+        Ok(())
+    }
+
+    /// The stack from its root to its leaf. It begins with a marker if it is not whole.
+    pub fn places(&self, mut stack: StackId) -> Vec<&Place> {
+        let mut places = Vec::new();
+        while let Some(index) = stack.0.checked_sub(StackId::ROOTS)
+            && places.len() <= self.depth
+        {
+            let (parent, frame) = self.nodes[index as usize];
+            places.extend(self.frames[frame.0 as usize].iter().rev().map(|&at| &self.places[at]));
+            stack = parent;
+        }
+        if stack == StackId::LOST {
+            places.push(&self.lost);
+        } else if stack == StackId::TRUNCATED || places.len() > self.depth || places.is_empty() {
+            places.truncate(self.depth);
+            places.push(&self.truncated);
+        }
+        places.reverse();
+        places
+    }
+}

@@ -1,0 +1,190 @@
+//! What `/proc` tells of a process, and access to its files.
+
+use std::{
+    ffi::OsString,
+    fs::{self, File},
+    io,
+    ops::Range,
+    os::{
+        fd::{AsFd, AsRawFd, OwnedFd},
+        unix::{ffi::OsStringExt, fs::MetadataExt},
+    },
+    path::{Path, PathBuf},
+};
+
+use nix::{
+    fcntl::{OFlag, OpenHow, ResolveFlag, open, openat2},
+    sys::stat::Mode,
+};
+
+use crate::inert;
+
+pub const PAGE: u64 = 4096;
+
+/// Part of a file that is mapped as code.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Mapping {
+    pub range: Range<u64>,
+    pub offset: u64,
+    pub file: FileKey,
+    /// As the target sees it.
+    pub path: PathBuf,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct FileKey {
+    pub major: u32,
+    pub minor: u32,
+    pub inode: u64,
+}
+
+/// `task` is any live thread of the process: a main thread that has exited shows no memory.
+pub fn mappings(task: u32) -> io::Result<Vec<Mapping>> {
+    let text = fs::read(format!("/proc/{task}/maps"))?;
+    Ok(text.split(|&byte| byte == b'\n').filter_map(parse_mapping).collect())
+}
+
+fn parse_mapping(line: &[u8]) -> Option<Mapping> {
+    let mut fields = line.splitn(6, |&byte| byte == b' ');
+    let mut field = || str::from_utf8(fields.next()?).ok();
+    let (range, permissions, offset, device, inode) =
+        (field()?, field()?, field()?, field()?, field()?);
+    let hex = |text| u64::from_str_radix(text, 16).ok();
+    let inode = inode.parse().ok().filter(|&inode| inode != 0 && permissions.contains('x'))?;
+    let ((start, end), (major, minor)) = (range.split_once('-')?, device.split_once(':')?);
+    let path = fields.next()?.trim_ascii_start();
+    Some(Mapping {
+        range: hex(start)?..hex(end)?,
+        offset: hex(offset)?,
+        file: FileKey { major: hex(major)? as u32, minor: hex(minor)? as u32, inode },
+        path: OsString::from_vec(path.strip_suffix(b" (deleted)").unwrap_or(path).to_vec()).into(),
+    })
+}
+
+/// The value of one line of `/proc/TASK/status`.
+pub fn status(task: u32, key: &str) -> Option<String> {
+    let text = fs::read(format!("/proc/{task}/status")).ok()?;
+    let text = String::from_utf8_lossy(&text);
+    let value = text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':'))?;
+    Some(value.trim().to_owned())
+}
+
+/// A line of `status` that holds a set of signals or capabilities.
+pub fn status_bits(task: u32, key: &str) -> u64 {
+    status(task, key).and_then(|bits| u64::from_str_radix(&bits, 16).ok()).unwrap_or(0)
+}
+
+pub fn process_of(task: u32) -> Option<u32> {
+    status(task, "Tgid")?.parse().ok()
+}
+
+pub fn name(pid: u32) -> String {
+    let name = fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
+    inert::bytes(name.strip_suffix(b"\n").unwrap_or(&name))
+}
+
+/// In bytes.
+pub struct Usage {
+    pub resident: u64,
+    pub anonymous: u64,
+    pub data: u64,
+}
+
+/// `None` for a thread that has exited, and for a kernel thread.
+pub fn usage(task: u32) -> Option<Usage> {
+    let text = fs::read_to_string(format!("/proc/{task}/statm")).ok()?;
+    let pages: Vec<u64> = text.split(' ').map_while(|field| field.parse().ok()).collect();
+    let &[(1..), resident, shared, _, _, data, ..] = &pages[..] else { return None };
+    Some(Usage {
+        resident: resident * PAGE,
+        anonymous: resident.saturating_sub(shared) * PAGE,
+        data: data * PAGE,
+    })
+}
+
+/// The oldest thread of the process that is alive and not `excluded`.
+pub fn live_thread(pid: u32, excluded: impl Fn(u32) -> bool) -> Option<u32> {
+    let tasks = fs::read_dir(format!("/proc/{pid}/task")).ok()?;
+    let mut tasks = tasks.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    tasks.find(|&task| !excluded(task) && usage(task).is_some())
+}
+
+/// A path by which the kernel and libraries can reach an open file, even a deleted one.
+pub fn path_of(file: &impl AsFd) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_fd().as_raw_fd()).into()
+}
+
+/// A process's root folder, which stays reachable after the process has gone.
+pub struct Root {
+    folder: OwnedFd,
+    task: u32,
+    /// Its pid as it sees it itself.
+    pub inner_pid: u32,
+}
+
+const LOCATE: OFlag = OFlag::O_PATH.union(OFlag::O_CLOEXEC);
+
+impl Root {
+    pub fn of(task: u32) -> io::Result<Self> {
+        let folder = open(format!("/proc/{task}/root").as_str(), LOCATE, Mode::empty())?;
+        let pids = status(task, "NStgid").unwrap_or_default();
+        let inner_pid = pids.split_whitespace().last().and_then(|pid| pid.parse().ok());
+        Ok(Self { folder, task, inner_pid: inner_pid.unwrap_or(task) })
+    }
+
+    /// Opens a regular file. No link in the path leads out of the root.
+    pub fn open(&self, path: &Path) -> io::Result<File> {
+        let how = OpenHow::new().flags(LOCATE).resolve(ResolveFlag::RESOLVE_IN_ROOT);
+        regular(openat2(&self.folder, path, how)?)
+    }
+
+    /// Opens the very file that is or was mapped: through the process, which also reaches a deleted
+    /// one, or else by its path.
+    pub fn open_mapped(&self, mapping: &Mapping) -> io::Result<File> {
+        let same = |file: File| match file.metadata()?.ino() == mapping.file.inode {
+            true => Ok(file),
+            false => Err(io::Error::other("it has been replaced")),
+        };
+        let Range { start, end } = mapping.range;
+        let through =
+            || open_regular(Path::new(&format!("/proc/{}/map_files/{start:x}-{end:x}", self.task)));
+        let by_path = || self.open(&mapping.path).or_else(|_| open_regular(&mapping.path));
+        through().and_then(same).or_else(|_| by_path().and_then(same)).or_else(|error| {
+            // Overlayfs can show another inode number in `stat` than in the mapping.
+            let file = through()?;
+            if mappings(self.task)?.contains(mapping) { Ok(file) } else { Err(error) }
+        })
+    }
+}
+
+/// Opens a file of our own root, unless it is a device or a FIFO, where opening alone can act or block.
+pub fn open_regular(path: &Path) -> io::Result<File> {
+    regular(open(path, LOCATE, Mode::empty())?)
+}
+
+fn regular(located: OwnedFd) -> io::Result<File> {
+    let located = File::from(located);
+    if !located.metadata()?.is_file() {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    File::open(path_of(&located))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn mapping_keeps_spaces_and_drops_the_deleted_mark() {
+        let line = b"7f00-8f00 r-xp 00026000 fe:01 1234      /opt/my app/lib\xff.so (deleted)";
+        let expected = Mapping {
+            range: 0x7f00..0x8f00,
+            offset: 0x26000,
+            file: FileKey { major: 0xfe, minor: 1, inode: 1234 },
+            path: OsString::from_vec(b"/opt/my app/lib\xff.so".to_vec()).into(),
+        };
+        assert_eq!(parse_mapping(line), Some(expected));
+        assert_eq!(parse_mapping(b"7f00-8f00 rw-p 00000000 fe:01 1234 /data"), None);
+        assert_eq!(parse_mapping(b"7f00-8f00 r-xp 00000000 00:00 0    [vdso]"), None);
+    }
+}

@@ -1,0 +1,60 @@
+//! Folded stacks, `root;...;leaf VALUE`, for flame graph tools.
+
+use std::{
+    collections::BTreeMap,
+    io::{self, Write},
+};
+
+use super::Options;
+use crate::model::Model;
+
+pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Result<()> {
+    let several = model.processes().nth(1).is_some();
+    let mut lines: BTreeMap<String, u64> = BTreeMap::new();
+    for process in model.processes() {
+        for row in options.view.rows(model, process) {
+            let labels = [
+                several.then(|| process.label()),
+                options.per_thread.then(|| model.thread(row.thread).label()),
+            ];
+            let places = model.stacks.places(row.stack);
+            let names = labels.iter().flatten().chain(places.iter().map(|place| &place.name));
+            let value = lines
+                .entry(names.map(|name| frame(name)).collect::<Vec<_>>().join(";"))
+                .or_default();
+            *value = value.saturating_add(options.unit.of(row.amount));
+        }
+    }
+    let mut lines: Vec<_> = lines
+        .into_iter()
+        .filter(|line| line.1 > 0)
+        .map(|(stack, value)| format!("{stack} {value}\n"))
+        .collect();
+    // Whole lines sort differently from their stacks where a name goes on after a space.
+    lines.sort_unstable();
+    lines.iter().try_for_each(|line| out.write_all(line.as_bytes()))
+}
+
+/// The format has no escapes. Besides `;`, its readers take a leading `#` for a comment, and a
+/// number at the end of a name for the first of two values.
+fn frame(name: &str) -> String {
+    let mut name = name.trim().replace(';', ":");
+    if name.is_empty() || name.starts_with('#') {
+        name.insert(0, '_');
+    }
+    if let Some((start, last)) = name.rsplit_once(' ')
+        && last.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.')
+    {
+        return format!("{start}_{last}");
+    }
+    name
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn names_cannot_be_mistaken_for_syntax() {
+        let names = ["a;b", "# note", "worker 12", " ", "f(int, char)"].map(super::frame);
+        assert_eq!(names, ["a:b", "_# note", "worker_12", "_", "f(int, char)"]);
+    }
+}

@@ -1,0 +1,168 @@
+//! The JSON report. `docs/report.schema.json` describes it, and keys are only ever added.
+
+use std::io::{self, Write};
+
+use serde_json::{Map, Value, json};
+
+use super::Options;
+use crate::{
+    amount::Amount,
+    analysis::{self, Assessment, View},
+    ids::{Nanos, SECOND},
+    model::{Model, Place, Process},
+    recording::{Fate, Origin, Sampling},
+};
+
+pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Result<()> {
+    let losses = &model.losses;
+    let lost: Map<_, _> =
+        losses.of_events().into_iter().map(|(key, _, count)| (key.into(), count.into())).collect();
+    let mut processes = model.processes().peekable();
+    let report = json!({
+        "schema": 1,
+        "window": {
+            "seconds": seconds(model.now),
+            "complete": model.complete,
+            "sample": match model.start.sampling {
+                Sampling::Auto => json!("auto"),
+                Sampling::All => json!("all"),
+                Sampling::Off => json!("off"),
+                Sampling::Every(mean) => json!(mean),
+            },
+        },
+        "trust": {
+            "exact": processes.peek().is_some() && processes.all(|it| analysis::is_exact(model, it)),
+            "lost_events": losses.events(),
+            "lost_stacks": losses.stacks,
+            "truncated_stacks": losses.truncated_stacks,
+            "guessed_stacks": losses.guessed_stacks,
+            "unresolved_frames": model.stacks.unresolved_frames,
+            "lost": lost,
+        },
+        "view": options.view.name(),
+        "processes": model.processes().map(|it| process(model, it, options)).collect::<Value>(),
+    });
+    serde_json::to_writer_pretty(&mut *out, &report)?;
+    writeln!(out)
+}
+
+fn seconds(nanos: Nanos) -> f64 {
+    nanos as f64 / SECOND as f64
+}
+
+fn amount(process: &Process, amount: Amount) -> Value {
+    let mut value = exact(amount);
+    if process.is_sampled() {
+        let (low, high) = amount.interval(process.mean);
+        value["bytes_low"] = low.into();
+        value["bytes_high"] = high.into();
+    }
+    value
+}
+
+fn exact(amount: Amount) -> Value {
+    json!({ "blocks": amount.blocks, "bytes": amount.bytes })
+}
+
+fn key(view: View) -> String {
+    view.name().replace('-', "_")
+}
+
+fn names(places: &[&Place]) -> Value {
+    places.iter().map(|place| place.name.as_str()).collect()
+}
+
+fn process(model: &Model, process: &Process, options: &Options) -> Value {
+    let assessment = Assessment::of(model, process);
+    let verdict = assessment.verdict();
+    let findings = assessment.findings.iter().map(|it| {
+        json!({ "kind": it.kind.name(), "bytes": it.bytes, "summary": it.summary, "stack": names(&it.stack) })
+    });
+    let pairs = process.cross_thread.iter().map(|(&(from, to), &moved)| {
+        let mut pair = amount(process, moved);
+        (pair["from"], pair["to"]) = (from.0.into(), to.0.into());
+        pair
+    });
+    let parent = if let Origin::Forked(parent) = process.origin { Some(parent.0) } else { None };
+    let mut value = json!({
+        "id": process.id.0,
+        "pid": process.pid,
+        "name": process.name,
+        "forked_from": parent,
+        "engine": "probe",
+        "allocators": process.allocators().map(|it| it.name()).collect::<Value>(),
+        "exact": analysis::is_exact(model, process),
+        "caveats": process.caveats.iter().map(analysis::caveat).collect::<Value>(),
+        "samples": process.samples,
+        "sample_mean": process.mean,
+        "seconds": seconds(model.end_of(process).saturating_sub(process.started)),
+        "heap_ended_at": process.heap_cut().map(seconds),
+        "overhead_seconds": seconds(process.overhead),
+        "end": match process.fate {
+            Some(Fate::Exited(status)) => json!({ "kind": "exit", "status": status }),
+            Some(Fate::Killed(signal)) => json!({ "kind": "signal", "signal": signal }),
+            Some(Fate::Replaced) => json!({ "kind": "exec" }),
+            None => json!({ "kind": if model.complete { "detach" } else { "cut" } }),
+        },
+        "rss": process.memory.first().zip(process.memory.last()).map(|(first, last)| {
+            json!({ "first": first.resident, "last": last.resident })
+        }),
+        "verdict": { "kind": verdict.kind.name(), "summary": verdict.summary },
+        "findings": findings.collect::<Value>(),
+        "counted": exact(model.threads(process).map(|thread| thread.counted).sum()),
+        "set_aside": amount(process, assessment.set_aside.total()),
+        "stacks": stacks(model, process, &assessment, options),
+        "threads": threads(model, process),
+        "cross_thread": pairs.collect::<Value>(),
+    });
+    for view in View::ALL.into_iter().filter(|&view| view != View::CrossThread) {
+        value[key(view)] = amount(process, view.total(model, process));
+    }
+    value
+}
+
+fn stacks(model: &Model, process: &Process, assessment: &Assessment, options: &Options) -> Value {
+    let rows = assessment.set_aside.rest(options.view, model, process);
+    let ranked = analysis::rank(model, rows, options.unit, options.per_thread);
+    let stacks = ranked.iter().take(options.top).map(|culprit| {
+        let frames = culprit.places.iter().map(|place| {
+            json!({
+                "name": place.name,
+                "module": Some(&place.module).filter(|module| !module.is_empty()),
+                "file": Some(&place.file).filter(|file| !file.is_empty()),
+                "line": Some(place.line).filter(|&line| line > 0),
+            })
+        });
+        let mut stack = amount(process, culprit.amount);
+        stack["threads"] = culprit.threads.iter().map(|thread| thread.0).collect();
+        stack["frames"] = frames.collect();
+        stack
+    });
+    stacks.collect()
+}
+
+fn threads(model: &Model, process: &Process) -> Value {
+    let views = [
+        View::Allocated,
+        View::Freed,
+        View::Live,
+        View::Outlived,
+        View::HandedOff,
+        View::Temporary,
+    ];
+    let views = views.map(|view| (key(view), view.by_thread(model, process)));
+    let threads = model.threads(process).map(|thread| {
+        let mut value = json!({
+            "id": thread.id.0,
+            "tid": thread.tid,
+            "name": thread.name,
+            "exited": thread.exited,
+            "counted": exact(thread.counted),
+        });
+        for (key, totals) in &views {
+            value[key] = amount(process, totals.get(&thread.id).copied().unwrap_or_default());
+        }
+        value
+    });
+    threads.collect()
+}

@@ -1,0 +1,52 @@
+//! Paragraphs and tables of plain text.
+
+use std::io::{self, Write};
+
+pub const WIDTH: usize = 100;
+
+fn width(text: &str) -> usize {
+    text.chars().count()
+}
+
+/// Wraps at spaces, and indents the lines after the first.
+pub fn paragraph(out: &mut dyn Write, text: &str) -> io::Result<()> {
+    let mut line = String::new();
+    for word in text.split(' ') {
+        if !line.is_empty() && width(&line) + 1 + width(word) > WIDTH {
+            writeln!(out, "{line}")?;
+            line = " ".into();
+        }
+        if !line.is_empty() {
+            line.push(' ');
+        }
+        line.push_str(&shorten(word, WIDTH - 2));
+    }
+    writeln!(out, "{line}")
+}
+
+/// The first column is aligned left and the others right.
+pub fn table(out: &mut dyn Write, rows: &[Vec<String>]) -> io::Result<()> {
+    let widest =
+        |column| rows.iter().filter_map(|row| row.get(column)).map(|it: &String| width(it)).max();
+    let widths: Vec<usize> = (0..).map_while(widest).collect();
+    for row in rows {
+        let cells =
+            row.iter().zip(&widths).enumerate().map(|(column, (cell, &width))| match column {
+                0 => format!("{cell:<width$}"),
+                _ => format!("  {cell:>width$}"),
+            });
+        writeln!(out, "{}", cells.collect::<String>().trim_end())?;
+    }
+    Ok(())
+}
+
+/// Cuts the middle out of a text that is wider than `most`.
+pub fn shorten(text: &str, most: usize) -> String {
+    let letters: Vec<char> = text.chars().collect();
+    if letters.len() <= most {
+        return text.to_owned();
+    }
+    let tail = most.saturating_sub(3) / 3;
+    let start: String = letters[..most.saturating_sub(3 + tail)].iter().collect();
+    format!("{start}...{}", letters[letters.len() - tail..].iter().collect::<String>())
+}

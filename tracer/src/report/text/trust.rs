@@ -1,0 +1,90 @@
+//! The line on how far to trust the figures.
+
+use std::io::{self, Write};
+
+use super::layout::paragraph;
+use crate::{
+    amount::Amount,
+    analysis::{self, Assessment, Kind},
+    model::{Model, Process},
+    recording::{Origin, Sampling},
+    units::{count, counted, duration, size},
+};
+
+pub fn write(model: &Model, process: &Process, out: &mut dyn Write) -> io::Result<()> {
+    let mut clauses = vec![coverage(model, process)];
+    if process.origin != Origin::Executed && !process.cells.is_empty() {
+        clauses.push("blocks from before the trace are not counted".into());
+    }
+    clauses.extend(process.caveats.iter().map(analysis::caveat));
+    clauses.push(losses(model).unwrap_or("nothing lost".into()));
+    let flaws = [
+        (model.losses.truncated_stacks, "stack", "truncated"),
+        (model.losses.guessed_stacks, "stack", "unwound partly by frame pointers"),
+        (model.stacks.unresolved_frames, "frame", "without symbols"),
+    ];
+    let flaws = flaws.into_iter().filter(|flaw| flaw.0 > 0);
+    clauses.extend(flaws.map(|(number, noun, flaw)| format!("{} {flaw}", counted(number, noun))));
+    if process.overhead > 0 {
+        let share = model.overhead_share(process) * 100.0;
+        clauses.push(format!(
+            "the probes cost it about {} ({share:.0}% of a core)",
+            duration(process.overhead)
+        ));
+    }
+    paragraph(out, &format!("Trust: {}.", clauses.join("; ")))
+}
+
+fn coverage(model: &Model, process: &Process) -> String {
+    let calls: Amount = model.threads(process).map(|thread| thread.counted).sum();
+    let allocators: Vec<_> = process.allocators().map(|it| it.name()).collect();
+    let calls =
+        format!("{} from {}", counted(calls.blocks, "allocation"), allocators.join(" and "));
+    if model.start.sampling == Sampling::Off || process.probed.is_empty() {
+        "the heap was not traced".into()
+    } else if allocators.is_empty() {
+        let probed: Vec<_> = process.probed.iter().map(|it| it.name()).collect();
+        format!("probed {}", probed.join(" and "))
+    } else if process.is_sampled() {
+        let most = if model.start.sampling == Sampling::Auto { "up to " } else { "" };
+        format!(
+            "~ marks estimates from {calls}, sampled every {most}{} (--sample all is exact), and a \
+             sampled peak runs high",
+            size(process.mean.ceil() as u64)
+        )
+    } else if analysis::is_exact(model, process) {
+        format!("exact, {calls}")
+    } else {
+        format!("unsampled but not complete, {calls}")
+    }
+}
+
+fn losses(model: &Model) -> Option<String> {
+    let events = model.losses.of_events().map(|(_, words, number)| (words, number));
+    let all =
+        events.into_iter().chain([("stacks lost", model.losses.stacks)]).filter(|it| it.1 > 0);
+    let all: Vec<_> = all.map(|(words, number)| format!("{} {words}", count(number))).collect();
+    (!all.is_empty()).then(|| format!("{} (raise --buffer-size or --sample)", all.join(", ")))
+}
+
+/// What a reader must know about a format that has no place to say it.
+pub fn warnings(model: &Model) -> Vec<String> {
+    let mut warnings: Vec<_> = losses(model).into_iter().collect();
+    for process in model.processes() {
+        let assessment = Assessment::of(model, process);
+        let verdict = assessment.verdict();
+        let blind =
+            verdict.kind == Kind::Unknown && model.processes().all(|it| it.cells.is_empty());
+        if blind {
+            warnings.push(format!("{}: {}", process.label(), verdict.summary));
+        } else {
+            warnings.extend(
+                process
+                    .caveats
+                    .iter()
+                    .map(|it| format!("{}: {}", process.label(), analysis::caveat(it))),
+            );
+        }
+    }
+    warnings
+}

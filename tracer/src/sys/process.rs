@@ -1,0 +1,122 @@
+//! Child processes, and the priority of our own threads.
+
+use std::{
+    ffi::CString,
+    fs::File,
+    io::{self, Read, Write},
+    os::fd::AsRawFd,
+};
+
+use nix::{fcntl::OFlag, sys::signal::SigSet, unistd::pipe2};
+
+use super::{Decoy, check};
+
+/// Puts the calling thread ahead of the target's, however many those are. Threads that it starts
+/// inherit this. Without the privilege nothing changes, and any loss is counted as usual.
+pub fn raise_priority() {
+    // SAFETY: the call takes numbers. On Linux it applies to one thread.
+    unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, -20) };
+}
+
+/// A child that waits to be released. If we die first, it exits without doing anything.
+pub struct Waiting {
+    pub pid: u32,
+    gate: File,
+    failure: File,
+}
+
+impl Waiting {
+    /// # Safety
+    /// `work` runs in a fork of a threaded process, so it may make only async-signal-safe calls.
+    /// It returns only if it has failed, with the cause in `errno`.
+    unsafe fn fork(work: impl FnOnce()) -> io::Result<Self> {
+        let (wait, gate) = pipe2(OFlag::O_CLOEXEC)?;
+        let (failure, report) = pipe2(OFlag::O_CLOEXEC)?;
+        // SAFETY: the child makes plain system calls, runs `work`, and never returns.
+        unsafe {
+            let pid = check(libc::fork())?;
+            if pid != 0 {
+                return Ok(Self { pid: pid as u32, gate: gate.into(), failure: failure.into() });
+            }
+            libc::close(gate.as_raw_fd());
+            if libc::read(wait.as_raw_fd(), [0u8].as_mut_ptr().cast(), 1) == 1 {
+                work();
+                libc::write(report.as_raw_fd(), libc::__errno_location().cast(), size_of::<i32>());
+            }
+            libc::_exit(127)
+        }
+    }
+
+    pub fn release(&mut self) -> io::Result<()> {
+        self.gate.write_all(&[1])
+    }
+
+    /// Why the child could not start its program. Ask only once it has called `exec` or ended.
+    pub fn failure(&mut self) -> Option<io::Error> {
+        let mut errno = [0; size_of::<i32>()];
+        self.failure.read_exact(&mut errno).ok()?;
+        Some(io::Error::from_raw_os_error(i32::from_ne_bytes(errno)))
+    }
+}
+
+/// The state that a command would have inherited had we not been in between.
+#[derive(Clone, Copy)]
+pub struct Inheritance {
+    pub blocked_signals: SigSet,
+    pub open_files: (u64, u64),
+    /// Standard output carries the recording, so the command's goes to standard error.
+    pub divert_stdout: bool,
+}
+
+pub fn fork_command(arguments: &[CString], inheritance: Inheritance) -> io::Result<Waiting> {
+    let program = arguments.first().ok_or(io::ErrorKind::InvalidInput)?;
+    let pointers: Vec<_> =
+        arguments.iter().map(|it| it.as_ptr()).chain([std::ptr::null()]).collect();
+    let limit =
+        libc::rlimit { rlim_cur: inheritance.open_files.0, rlim_max: inheritance.open_files.1 };
+    // SAFETY: these calls take no lock, and what they point to was built before the fork.
+    unsafe {
+        Waiting::fork(|| {
+            if inheritance.divert_stdout {
+                libc::dup2(libc::STDERR_FILENO, libc::STDOUT_FILENO);
+            }
+            libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
+            libc::signal(libc::SIGPIPE, libc::SIG_DFL); // Rust's start-up ignores it.
+            libc::sigprocmask(
+                libc::SIG_SETMASK,
+                inheritance.blocked_signals.as_ref(),
+                std::ptr::null_mut(),
+            );
+            libc::execvp(program.as_ptr(), pointers.as_ptr());
+        })
+    }
+}
+
+/// A child that calls `decoy` under a seccomp filter that allows nothing but exiting, then exits
+/// with status 0.
+pub fn fork_confined(decoy: Decoy) -> io::Result<Waiting> {
+    let statement = |code: u32, skip_if_not, k| libc::sock_filter {
+        code: code as u16,
+        jt: 0,
+        jf: skip_if_not,
+        k,
+    };
+    let mut filter = [
+        statement(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
+        statement(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 1, libc::SYS_exit_group as u32),
+        statement(libc::BPF_RET | libc::BPF_K, 0, libc::SECCOMP_RET_ALLOW),
+        statement(libc::BPF_RET | libc::BPF_K, 0, libc::SECCOMP_RET_KILL_PROCESS),
+    ];
+    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
+    // SAFETY: these are plain system calls, and the filter was built before the fork.
+    unsafe {
+        Waiting::fork(|| {
+            libc::prctl(libc::PR_SET_DUMPABLE, 0);
+            libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
+            // Where there is no seccomp, no target can be under a filter either.
+            libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program);
+            decoy.call();
+            libc::_exit(0)
+        })
+    }
+}

@@ -1,0 +1,26 @@
+//! The signals that we receive.
+
+use std::io;
+
+use nix::sys::{
+    signal::SigSet,
+    signalfd::{SfdFlags, SignalFd},
+};
+use tokio::io::unix::AsyncFd;
+
+/// Blocked signals with their senders, which tokio's own signal streams do not tell.
+pub fn watch_signals(signals: &SigSet) -> io::Result<AsyncFd<SignalFd>> {
+    let signals = SignalFd::with_flags(signals, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
+    // SAFETY: a `SignalFd` owns its descriptor and never changes it.
+    Ok(unsafe { AsyncFd::register(signals) }?)
+}
+
+/// Whether our parent had us ignore a signal, as `nohup` does.
+pub fn is_ignored(signal: i32) -> bool {
+    // SAFETY: all zeros is a valid `sigaction`, and the call only writes to it.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action) == 0
+            && action.sa_sigaction == libc::SIG_IGN
+    }
+}

@@ -1,0 +1,64 @@
+//! Registers and hand-written code of x86-64.
+
+use std::arch::naked_asm;
+
+/// A stopped tracee's registers.
+#[derive(Clone, Copy)]
+pub struct Registers(pub(super) libc::user_regs_struct);
+
+impl Registers {
+    /// The system call that it is in or returning from.
+    pub fn syscall(&self) -> i64 {
+        self.0.orig_rax as i64
+    }
+
+    /// The registers that make an interrupted call start again unless a signal handler runs.
+    /// `None` if no call was interrupted.
+    pub fn restarting(mut self) -> Option<Self> {
+        const ERESTARTNOHAND: i64 = 514;
+        // `close` has done its work even when it says that it was interrupted.
+        if self.syscall() < 0
+            || self.syscall() == libc::SYS_close
+            || self.0.rax as i64 != -i64::from(libc::EINTR)
+        {
+            return None;
+        }
+        self.0.rax = -ERESTARTNOHAND as u64;
+        Some(self)
+    }
+}
+
+/// A function of our own that does nothing, for trying probes on.
+#[derive(Clone, Copy)]
+pub struct Decoy(extern "C" fn());
+
+macro_rules! decoy {
+    ($($instruction:literal),*) => {{
+        // SAFETY: each body leaves the stack and every callee-saved register as it found them.
+        #[unsafe(naked)]
+        extern "C" fn decoy() {
+            naked_asm!($($instruction,)* "ret")
+        }
+        Self(decoy)
+    }};
+}
+
+impl Decoy {
+    /// These begin with an instruction that the kernel emulates. Their bodies differ so that no
+    /// linker folds them into one.
+    pub const EMULATED: [Self; 4] = [
+        decoy!("push rax", "pop rax"),
+        decoy!("push rcx", "pop rcx"),
+        decoy!("push rdx", "pop rdx"),
+        decoy!("push rsi", "pop rsi"),
+    ];
+    pub const STEPPED: Self = decoy!("test rdi, rdi");
+
+    pub fn address(self) -> u64 {
+        self.0 as usize as u64
+    }
+
+    pub fn call(self) {
+        (self.0)()
+    }
+}

@@ -1,0 +1,214 @@
+//! Turns registers and a copied stack into frames, each a module and a file offset.
+
+mod space;
+mod tree;
+mod x86_64;
+
+use std::{ops::Range, sync::Arc};
+
+use rustc_hash::FxHashMap;
+
+use self::{
+    arch::{Frame, Stepper},
+    space::Space,
+    tree::Tree,
+    x86_64 as arch,
+};
+use crate::{
+    binary::{Binary, Rule},
+    event::StackCopy,
+    ids::{FrameId, ProcessId, StackId},
+    recording::Stacks,
+};
+
+/// The loader's and musl's first frames have no unwind entry to say that they are the first. They
+/// lie this close to the top of the stack.
+const NEAR_TOP: u64 = 256;
+
+/// A frame that is seen for the first time. Frames are numbered in the order that they are given.
+pub enum NewFrame {
+    InFile(Arc<Binary>, u64),
+    /// Code that no file holds, at this address.
+    Generated(ProcessId, u64),
+}
+
+/// What is known of one place in code.
+#[derive(Clone, Copy)]
+struct Place {
+    frame: FrameId,
+    /// `None` where there is no unwind entry.
+    rule: Option<Rule>,
+    /// The module, and the address as its file numbers it.
+    home: Option<(usize, u64)>,
+}
+
+#[derive(Default)]
+struct Process {
+    space: Space,
+    /// By address. Emptied whenever code is mapped over or unmapped.
+    places: FxHashMap<u64, Place>,
+}
+
+struct Module {
+    binary: Arc<Binary>,
+    stepper: Option<Stepper>,
+    /// By file offset.
+    places: FxHashMap<u64, Place>,
+}
+
+/// Every place seen so far, in all processes.
+#[derive(Default)]
+struct Code {
+    modules: Vec<Module>,
+    by_binary: FxHashMap<usize, usize>,
+    generated: FxHashMap<(ProcessId, u64), Place>,
+    frames: u32,
+    fresh: Vec<NewFrame>,
+}
+
+impl Code {
+    fn module(&mut self, binary: Arc<Binary>) -> usize {
+        *self.by_binary.entry(binary.number).or_insert_with(|| {
+            self.modules.push(Module { binary, stepper: None, places: FxHashMap::default() });
+            self.modules.len() - 1
+        })
+    }
+
+    fn place(&mut self, process: ProcessId, space: &Space, address: u64) -> Place {
+        let mut number = |frame| {
+            self.fresh.push(frame);
+            self.frames += 1;
+            FrameId(self.frames - 1)
+        };
+        let Some((index, offset)) = space.find(address) else {
+            let new = || Place {
+                frame: number(NewFrame::Generated(process, address)),
+                rule: None,
+                home: None,
+            };
+            return *self.generated.entry((process, address)).or_insert_with(new);
+        };
+        let Module { binary, places, .. } = &mut self.modules[index];
+        *places.entry(offset).or_insert_with(|| {
+            let address = binary.elf.address_of(offset);
+            let after = address.and_then(|it| {
+                binary.elf.loaded(it.checked_add(1)?, arch::SIGNAL_RETURN.len() as u64)
+            });
+            // A handler returns to the first byte of this code, which no call comes before.
+            let signal = after.as_deref() == Some(arch::SIGNAL_RETURN);
+            let rule = if signal {
+                Some(Rule::Signal)
+            } else {
+                address.and_then(|it| Some(binary.cfi().at(it)?.1))
+            };
+            let frame =
+                number(NewFrame::InFile(binary.clone(), offset.wrapping_add(signal.into())));
+            Place { frame, rule, home: address.map(|address| (index, address)) }
+        })
+    }
+
+    fn caller(&mut self, place: Place, frame: &Frame, stack: &StackCopy) -> Option<Frame> {
+        match (place.rule, place.home) {
+            (Some(Rule::Plain { .. }), Some((module, address))) => {
+                let Module { binary, stepper, .. } = &mut self.modules[module];
+                stepper.get_or_insert_with(|| Stepper::new(binary)).caller(frame, address, stack)
+            }
+            (Some(Rule::Signal), _) => arch::interrupted(frame, stack),
+            _ => arch::by_frame_pointer(frame, stack),
+        }
+    }
+}
+
+pub struct Unwinder {
+    depth: usize,
+    processes: FxHashMap<ProcessId, Process>,
+    code: Code,
+    tree: Tree,
+    frames: Vec<FrameId>,
+}
+
+impl Unwinder {
+    pub fn new(depth: usize) -> Self {
+        Self {
+            depth,
+            processes: FxHashMap::default(),
+            code: Code::default(),
+            tree: Tree::default(),
+            frames: Vec::new(),
+        }
+    }
+
+    pub fn map(&mut self, process: ProcessId, range: Range<u64>, offset: u64, binary: Arc<Binary>) {
+        let process = self.processes.entry(process).or_default();
+        process.space.map(range, offset, self.code.module(binary));
+        process.places.clear();
+    }
+
+    pub fn is_mapped(&self, process: ProcessId, range: &Range<u64>) -> bool {
+        self.processes.get(&process).is_some_and(|process| process.space.overlaps(range))
+    }
+
+    pub fn unmap(&mut self, process: ProcessId, range: &Range<u64>) {
+        if let Some(process) = self.processes.get_mut(&process)
+            && process.space.unmap(range)
+        {
+            process.places.clear();
+        }
+    }
+
+    pub fn fork(&mut self, parent: ProcessId, child: ProcessId) {
+        let inherited = self.processes.get(&parent).map(|it| it.space.clone()).unwrap_or_default();
+        self.processes.entry(child).or_default().space.cover_with(&inherited);
+    }
+
+    pub fn forget(&mut self, process: ProcessId) {
+        self.processes.remove(&process);
+        self.code.generated.retain(|key, _| key.0 != process);
+    }
+
+    /// Returns the stack, and its root, which tells how far it can be trusted.
+    pub fn unwind(&mut self, id: ProcessId, stack: &StackCopy) -> (StackId, StackId) {
+        let Process { space, places } = self.processes.entry(id).or_default();
+        let mut frame = Frame { ip: stack.ip, sp: stack.sp, fp: stack.fp, interrupted: false };
+        let mut whole = StackId::WHOLE;
+        self.frames.clear();
+        let root = loop {
+            let address = frame.address();
+            let place =
+                *places.entry(address).or_insert_with(|| self.code.place(id, space, address));
+            if self.frames.len() == self.depth {
+                break StackId::TRUNCATED;
+            }
+            self.frames.push(place.frame);
+            if place.rule == Some(Rule::Root) {
+                break whole;
+            }
+            let guess = matches!(place.rule, None | Some(Rule::Exotic));
+            let caller = self.code.caller(place, &frame, stack).filter(|caller| {
+                // Only generated code is trusted to lead to more generated code.
+                let plausible =
+                    !guess || place.home.is_none() || space.find(caller.address()).is_some();
+                plausible && caller.ip != 0 && (caller.sp > frame.sp || caller.interrupted)
+            });
+            match caller {
+                Some(caller) => frame = caller,
+                None if guess
+                    && stack.top.wrapping_sub(frame.sp) <= NEAR_TOP
+                    && place.home.is_some() =>
+                {
+                    break whole;
+                }
+                None => break StackId::TRUNCATED,
+            }
+            if guess {
+                whole = StackId::GUESSED;
+            }
+        };
+        (self.tree.intern(root, &self.frames), root)
+    }
+
+    /// The frames and then the stacks that are new since the last call.
+    pub fn take_fresh(&mut self) -> (Vec<NewFrame>, Vec<Stacks>) {
+        (std::mem::take(&mut self.code.fresh), self.tree.take_fresh())
+    }
+}

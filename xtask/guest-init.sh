@@ -1,0 +1,24 @@
+#!/bin/busybox sh
+# shellcheck shell=dash
+# The first process of a QEMU guest. Its arguments go to the live tests.
+/bin/busybox --install -s /busybox
+export PATH=/usr/bin:/bin:/busybox
+
+# pivot_root and mount namespaces need a root that is not the initramfs itself.
+if [ ! -e /moved ]; then
+    mkdir /new
+    mount -t tmpfs -o size=90% root /new
+    for entry in /*; do
+        [ "$entry" = /new ] || cp -a "$entry" /new
+    done
+    touch /new/moved
+    exec switch_root /new /init "$@"
+fi
+
+mount -t proc proc /proc
+mount -t sysfs sysfs /sys
+mount -t devtmpfs dev /dev
+export TRACER_TEST_BINARY=/work/tracer TRACER_TEST_PROGRAMS=/work/programs TRACER_TEST_SLOW=1
+/work/tests --test-threads=1 --color=never "$@"
+echo "guest status: $?"
+poweroff -f

@@ -1,0 +1,3 @@
+pub fn run(_: u32) -> anyhow::Result<()> {
+    Ok(())
+}

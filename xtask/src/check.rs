@@ -1,0 +1,92 @@
+//! The linters and the tests.
+
+use std::{fs, path::PathBuf, process::Command};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::{
+    ebpf, packages, programs,
+    shell::{Run, as_root, build_tracer, cargo, workspace},
+    vm,
+};
+
+pub fn everything() -> Result<()> {
+    lint()?;
+    ebpf::check()?;
+    cargo("test --locked --package tracer --package tracer-common").run()?;
+    let suite = Suite::build()?;
+    suite.run(&[])?;
+    vm::run(&suite, None, &[])
+}
+
+pub fn lint() -> Result<()> {
+    packages::install(packages::TESTS)?;
+    packages::install(packages::LINTERS)?;
+    cargo("fmt --all --check").run()?;
+    cargo("clippy --locked --workspace --all-targets -- -D warnings").run()?;
+    ebpf::clippy()?;
+    Command::new("shellcheck")
+        .args([".ci/run", "xtask/guest-init.sh"])
+        .current_dir(workspace())
+        .run()?;
+    for entry in fs::read_dir(programs::sources())? {
+        let path = entry?.path();
+        let tidy = |flags: &[&str]| {
+            let mut tidy = Command::new("clang-tidy");
+            tidy.arg("--quiet")
+                .arg(&path)
+                .args(["--", "-DSIZE=1", "-Wno-unknown-attributes"])
+                .args(flags)
+                .run()
+        };
+        match path.extension().and_then(|it| it.to_str()) {
+            Some("c") => tidy(&[])?,
+            Some("cpp") => tidy(&["-std=c++17", "-fsized-deallocation"])?,
+            // Clippy sees it when it is built.
+            Some("rs") => {
+                Command::new("rustfmt").args(["--edition=2024", "--check"]).arg(&path).run()?
+            }
+            Some("go") => {
+                Command::new("go").arg("vet").arg(&path).run()?;
+                let changes = Command::new("gofmt").arg("-d").arg(&path).read()?;
+                ensure!(changes.is_empty(), "gofmt wants:\n{changes}");
+            }
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+/// The live tests and all that they run.
+pub struct Suite {
+    pub tests: PathBuf,
+    pub tracer: PathBuf,
+    pub programs: PathBuf,
+}
+
+impl Suite {
+    pub fn build() -> Result<Self> {
+        packages::install(packages::TESTS)?;
+        let (tracer, programs) = (build_tracer()?, programs::build_all()?);
+        let messages = cargo("test --locked --package tracer-tests --no-run --message-format=json-render-diagnostics").read()?;
+        let executable = |line| {
+            Some(
+                serde_json::from_str::<serde_json::Value>(line).ok()?["executable"]
+                    .as_str()?
+                    .into(),
+            )
+        };
+        let tests = messages.lines().rev().find_map(executable).context("cargo built no test")?;
+        Ok(Self { tests, tracer, programs })
+    }
+
+    pub fn run(&self, filters: &[String]) -> Result<()> {
+        as_root("env")
+            .arg(format!("TRACER_TEST_BINARY={}", self.tracer.display()))
+            .arg(format!("TRACER_TEST_PROGRAMS={}", self.programs.display()))
+            .arg(&self.tests)
+            .arg("--test-threads=2")
+            .args(filters)
+            .run()
+    }
+}

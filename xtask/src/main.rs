@@ -1,0 +1,70 @@
+//! Development tasks. Each installs what it needs, as root or through sudo.
+
+mod bench;
+mod check;
+mod ebpf;
+mod packages;
+mod programs;
+mod shell;
+mod vm;
+
+use anyhow::Result;
+use clap::Parser;
+
+use crate::shell::{Run, as_root, build_tracer, on_path};
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Trace a bundled program that leaks, and print the report
+    Demo,
+    /// Run the linters and all tests, here and in QEMU
+    Test {
+        /// Run only the live tests whose names contain one of these, and only here
+        filters: Vec<String>,
+    },
+    /// Run the formatters' checks and the linters
+    Lint,
+    /// Run the live tests in QEMU on Debian's 6.1 and 6.12 kernels
+    Vm {
+        /// Only this kernel
+        #[arg(long, value_parser = vm::KERNELS)]
+        kernel: Option<String>,
+        /// Only the tests whose names contain one of these
+        filters: Vec<String>,
+    },
+    /// Measure tracer beside its peers
+    Bench {
+        #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u32).range(1..))]
+        rounds: u32,
+    },
+    /// Rebuild the committed eBPF object
+    BuildEbpf {
+        /// Only check that it matches its source
+        #[arg(long)]
+        check: bool,
+    },
+}
+
+fn main() -> Result<()> {
+    match Task::parse() {
+        Task::Demo => demo(),
+        Task::Test { filters } if filters.is_empty() => check::everything(),
+        Task::Test { filters } => check::Suite::build()?.run(&filters),
+        Task::Lint => check::lint(),
+        Task::Vm { kernel, filters } => {
+            vm::run(&check::Suite::build()?, kernel.as_deref(), &filters)
+        }
+        Task::Bench { rounds } => bench::run(rounds),
+        Task::BuildEbpf { check: true } => ebpf::check(),
+        Task::BuildEbpf { check: false } => ebpf::build(),
+    }
+}
+
+fn demo() -> Result<()> {
+    if !on_path("gcc") {
+        packages::install(packages::COMPILER)?;
+    }
+    let (tracer, demo) = (build_tracer()?, programs::build_plain("demo")?);
+    as_root(tracer).args(["run", "--no-record", "--"]).arg(demo).run()
+}

@@ -1,0 +1,85 @@
+//! Installs the Debian packages that a task needs.
+
+use std::{
+    fs,
+    path::PathBuf,
+    process::{Command, Stdio},
+};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::shell::{Run, as_root, cache_dir, on_path};
+
+pub const COMPILER: &str = "gcc libc6-dev";
+pub const TESTS: &str = "gcc g++ libc6-dev binutils xz-utils musl-tools golang-go libjemalloc2 libjemalloc-dev \
+                         libtcmalloc-minimal4 libmimalloc2.0 sqlite3 redis-server redis-tools python3 valgrind \
+                         util-linux bsdutils mount";
+pub const LINTERS: &str = "clang-tidy shellcheck golang-go";
+pub const GUESTS: &str = "qemu-system-x86 busybox-static cpio";
+pub const PEERS: &str = "gcc libc6-dev heaptrack bpfcc-tools sqlite3";
+
+fn is_installed(package: &str) -> bool {
+    let mut query = Command::new("dpkg-query");
+    query.args(["--show", "--showformat=${db:Status-Status}", package]).stderr(Stdio::null());
+    query.output().is_ok_and(|output| output.stdout == b"installed")
+}
+
+fn apt(arguments: &str) -> Command {
+    let mut command = as_root("env");
+    command
+        .args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"])
+        .args(arguments.split_whitespace());
+    command.stdout(Stdio::null());
+    command
+}
+
+pub fn install(packages: &str) -> Result<()> {
+    let missing: Vec<_> =
+        packages.split_whitespace().filter(|package| !is_installed(package)).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    if !on_path("apt-get") {
+        eprintln!(
+            "there is no apt here; going on as if these Debian packages were installed: {packages}"
+        );
+        return Ok(());
+    }
+    eprintln!("installing {}", missing.join(" "));
+    apt("update").run()?;
+    apt("install -y --no-install-recommends").args(missing).run()
+}
+
+/// Unpacks the newest package that matches each pattern into one folder, without installing it.
+pub fn unpacked(name: &str, patterns: &[&str]) -> Result<PathBuf> {
+    let folder = cache_dir(name)?;
+    if folder.exists() {
+        return Ok(folder);
+    }
+    ensure!(on_path("apt-get"), "this task needs Debian 12's packages; run it there");
+    apt("update").run()?;
+    fs::create_dir_all(cache_dir("")?)?;
+    let scratch = tempfile::tempdir_in(cache_dir("")?)?;
+    for pattern in patterns {
+        let found = Command::new("apt-cache").args(["search", "--names-only", pattern]).read()?;
+        let numbers = |name: &&str| -> Vec<u32> {
+            name.split(|letter: char| !letter.is_ascii_digit())
+                .filter_map(|it| it.parse().ok())
+                .collect()
+        };
+        let newest = found.lines().filter_map(|line| line.split(' ').next()).max_by_key(numbers);
+        let package = newest.with_context(|| format!("apt knows no package like {pattern}"))?;
+        eprintln!("downloading {package}");
+        let mut download = Command::new("apt-get");
+        download
+            .args(["-qq", "-o", "APT::Sandbox::User=root", "download", package])
+            .current_dir(&scratch)
+            .run()?;
+    }
+    let root = scratch.path().join("root");
+    for entry in fs::read_dir(&scratch)?.collect::<Result<Vec<_>, _>>()? {
+        Command::new("dpkg-deb").arg("--extract").arg(entry.path()).arg(&root).run()?;
+    }
+    fs::rename(root, &folder)?;
+    Ok(folder)
+}

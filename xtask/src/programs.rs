@@ -1,0 +1,131 @@
+//! Builds the programs that the tests, the benchmark and the demo trace.
+
+use std::{
+    ffi::OsString,
+    fs,
+    os::unix::ffi::OsStringExt,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, Result};
+
+use crate::shell::{Run, target_dir, workspace};
+
+/// As ordinary programs are built, and with calls of `malloc` left as they are written.
+const FLAGS: &str =
+    "-O2 -g -fomit-frame-pointer -fno-builtin -pthread -Wall -Wextra -Werror -Wno-unused-parameter";
+const JEMALLOC: &str = "/usr/lib/x86_64-linux-gnu/libjemalloc_pic.a";
+const JEMALLOC_API: &str = "malloc calloc realloc free aligned_alloc posix_memalign memalign valloc \
+                            mallocx rallocx xallocx dallocx sdallocx";
+
+/// Each output, its compiler and source, and further arguments.
+const BUILDS: &[(&str, &str, &str, &str)] = &[
+    ("threads", "gcc", "threads.c", ""),
+    ("processes", "gcc", "processes.c", ""),
+    ("sizes", "gcc", "sizes.c", ""),
+    ("stacks", "gcc", "stacks.c", "-Wl,-rpath,$ORIGIN"),
+    ("stacks-no-build-id", "gcc", "stacks.c", "-Wl,--build-id=none"),
+    ("stacks-static", "gcc", "stacks.c", "-static -Wl,--no-warnings"),
+    ("libplugin_a.so", "gcc", "plugin.c", "-shared -fPIC -DNAME=plugin_a -DSIZE=11"),
+    ("libplugin_b.so", "gcc", "plugin.c", "-shared -fPIC -DNAME=plugin_b -DSIZE=22"),
+    ("tiny_allocator", "gcc", "tiny_allocator.c", ""),
+    ("calls", "gcc", "calls.c", ""),
+    ("calls-static", "gcc", "calls.c", "-static"),
+    ("calls-musl", "musl-gcc", "calls.c", ""),
+    ("calls-musl-static", "musl-gcc", "calls.c", "-static"),
+    ("calls-je_", "gcc", "calls.c", "-DPREFIX=je_ libje_.a -lm"),
+    ("calls-_rjem_", "gcc", "calls.c", "-DPREFIX=_rjem_ lib_rjem_.a -lm -static"),
+    ("operators", "g++", "operators.cpp", "-std=c++17"),
+    ("operators-static", "g++", "operators.cpp", "-std=c++17 -static"),
+];
+
+pub fn sources() -> PathBuf {
+    workspace().join("tests/programs")
+}
+
+fn folder() -> Result<PathBuf> {
+    let folder = target_dir().join("programs");
+    fs::create_dir_all(&folder)?;
+    Ok(folder)
+}
+
+/// A command that runs in the output folder.
+fn tool(line: &str) -> Result<Command> {
+    let mut words = line.split_whitespace();
+    let mut command = Command::new(words.next().context("no command")?);
+    command.args(words).current_dir(folder()?);
+    Ok(command)
+}
+
+fn compile(output: &str, compiler: &str, source: &str, more: &str) -> Result<PathBuf> {
+    tool(&format!("{compiler} {FLAGS} -o {output}"))?
+        .arg(sources().join(source))
+        .args(more.split_whitespace())
+        .run()?;
+    Ok(folder()?.join(output))
+}
+
+/// Builds one program that needs nothing but a C compiler.
+pub fn build_plain(name: &str) -> Result<PathBuf> {
+    compile(name, "gcc", &format!("{name}.c"), "")
+}
+
+/// Builds all that the tests need, and returns their folder.
+pub fn build_all() -> Result<PathBuf> {
+    let folder = folder()?;
+    for prefix in ["je_", "_rjem_"] {
+        let renames = JEMALLOC_API
+            .split_whitespace()
+            .map(|name| format!("--redefine-sym={name}={prefix}{name}"));
+        tool(&format!("objcopy --strip-debug {JEMALLOC} lib{prefix}.a"))?.args(renames).run()?;
+    }
+    for (output, compiler, source, more) in BUILDS {
+        compile(output, compiler, source, more)?;
+    }
+    build_plain("demo")?;
+    for (output, more) in
+        [("rust_app", ""), ("rust_app-jemalloc", "--cfg=jemalloc -L. -lstatic=_rjem_")]
+    {
+        let line = format!("clippy-driver --edition=2024 -O -g -Dwarnings -o {output} {more}");
+        tool(&line)?.arg(sources().join("rust_app.rs")).run()?;
+    }
+    tool("go build -o go_app")?
+        .arg(sources().join("go_app.go"))
+        .env("GOCACHE", target_dir().join("go"))
+        .run()?;
+    fs::copy(sources().join("workload.sql"), folder.join("workload.sql"))?;
+    strip_variants(&folder)?;
+    Ok(folder)
+}
+
+/// The `stacks` program with its symbols in each place that they can be.
+fn strip_variants(folder: &Path) -> Result<()> {
+    for line in [
+        "objcopy --only-keep-debug stacks stacks.debug",
+        "objcopy --strip-all stacks stacks-stripped",
+        "objcopy --strip-all stacks-static stacks-static-stripped",
+        "objcopy --add-gnu-debuglink=stacks.debug stacks-stripped stacks-debuglink",
+        "objcopy --only-keep-debug stacks-no-build-id stacks-no-build-id.debug",
+        "objcopy --strip-all --add-gnu-debuglink=stacks-no-build-id.debug stacks-no-build-id stacks-checksum",
+        "objcopy --compress-debug-sections=zlib stacks stacks-zlib",
+        "objcopy --compress-debug-sections=zstd stacks stacks-zstd",
+        "objcopy --strip-debug stacks.debug stacks.mini",
+        "xz --force stacks.mini",
+        "objcopy --add-section=.gnu_debugdata=stacks.mini.xz stacks-stripped stacks-minidebuginfo",
+    ] {
+        tool(line)?.run()?;
+    }
+    let rename = OsString::from_vec(b"--redefine-sym=leaf=x;y \"<script>\x1b[31m\xfe 9".to_vec());
+    tool("objcopy --strip-debug stacks stacks-odd")?.arg(rename).run()?;
+    let notes = tool("readelf --notes stacks")?.read()?;
+    let id = notes
+        .split("Build ID: ")
+        .nth(1)
+        .and_then(|rest| rest.lines().next())
+        .context("no build id")?;
+    let shelf = folder.join("debug/.build-id").join(&id[..2]);
+    fs::create_dir_all(&shelf)?;
+    fs::copy(folder.join("stacks.debug"), shelf.join(format!("{}.debug", &id[2..])))?;
+    Ok(())
+}

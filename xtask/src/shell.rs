@@ -1,0 +1,73 @@
+//! Running other programs, and where things are.
+
+use std::{
+    env,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+use anyhow::{Context, Result, ensure};
+
+pub fn workspace() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is inside the workspace")
+}
+
+pub fn target_dir() -> PathBuf {
+    workspace().join(env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
+}
+
+/// A folder for downloads and tools that outlast a checkout.
+pub fn cache_dir(name: &str) -> Result<PathBuf> {
+    let home = || env::home_dir().map(|home| home.join(".cache"));
+    let cache = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).or_else(home);
+    Ok(cache.context("set HOME or XDG_CACHE_HOME")?.join("tracer-xtask").join(name))
+}
+
+pub fn cargo(arguments: &str) -> Command {
+    let mut command = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+    command.current_dir(workspace()).args(arguments.split_whitespace());
+    command
+}
+
+/// Builds the release binary and returns its path.
+pub fn build_tracer() -> Result<PathBuf> {
+    cargo("build --release --locked --package tracer").run()?;
+    Ok(target_dir().join("release/tracer"))
+}
+
+/// A command that runs as root, through sudo if need be.
+pub fn as_root(program: impl AsRef<std::ffi::OsStr>) -> Command {
+    if nix::unistd::geteuid().is_root() {
+        return Command::new(program);
+    }
+    let mut command = Command::new("sudo");
+    command.arg(program);
+    command
+}
+
+pub fn on_path(program: &str) -> bool {
+    let path = env::var_os("PATH").unwrap_or_default();
+    env::split_paths(&path).any(|folder| folder.join(program).is_file())
+}
+
+pub trait Run {
+    /// Runs to the end, and fails unless the command succeeds.
+    fn run(&mut self) -> Result<()>;
+    /// The same, returning standard output.
+    fn read(&mut self) -> Result<String>;
+}
+
+impl Run for Command {
+    fn run(&mut self) -> Result<()> {
+        let status = self.status().with_context(|| format!("cannot run {self:?}"))?;
+        ensure!(status.success(), "{self:?} failed: {status}");
+        Ok(())
+    }
+
+    fn read(&mut self) -> Result<String> {
+        let output = self.stderr(Stdio::inherit()).output();
+        let output = output.with_context(|| format!("cannot run {self:?}"))?;
+        ensure!(output.status.success(), "{self:?} failed: {}", output.status);
+        Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+    }
+}
