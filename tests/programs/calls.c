@@ -50,7 +50,7 @@ FRAME static void *by_posix_memalign(void) {
 }
 
 /* Each block is made twice, and one of the two is freed. */
-static void forms(long unused) {
+static void forms(long without_pvalloc) {
     void *(*prefixed[])(void) = {by_malloc,        by_large_malloc,    by_calloc,
                                  by_aligned_alloc, by_realloc_of_null, by_posix_memalign};
     void *(*plain[])(void) = {
@@ -63,7 +63,7 @@ static void forms(long unused) {
         CHECK(prefixed[at]());
         API(free)(prefixed[at]());
     }
-    for (size_t at = 0; at < COUNT(plain); at++) {
+    for (size_t at = 0; at < COUNT(plain) - without_pvalloc; at++) {
         CHECK(plain[at]());
         free(plain[at]());
     }

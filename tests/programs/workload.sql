@@ -1,4 +1,4 @@
--- About 1.2 million allocations in Debian's sqlite3.
+-- About a million allocations in Debian's sqlite3.
 CREATE TABLE item(id INTEGER PRIMARY KEY, name TEXT, kind INTEGER, price REAL);
 WITH RECURSIVE counter(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM counter WHERE n < 120000)
 INSERT INTO item SELECT n, printf('item-%d-%s', n * 7919 % 100003, hex(n)), n % 97, n * 0.25 FROM counter;

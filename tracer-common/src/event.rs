@@ -24,24 +24,26 @@ pub mod kind {
     pub const WRITE_OFF: u16 = 8;
     /// [`Block`](super::Block): the process's heap probes come off here.
     pub const HEAP_END: u16 = 9;
+    /// [`Block`](super::Block): every late free of the process has come before this.
+    pub const SETTLED: u16 = 10;
     /// [`Task`](super::Task): a thread was created, or seen for the first time.
-    pub const THREAD_START: u16 = 10;
+    pub const THREAD_START: u16 = 11;
     /// [`Task`](super::Task): a thread has a new name.
-    pub const THREAD_NAME: u16 = 11;
+    pub const THREAD_NAME: u16 = 12;
     /// [`Task`](super::Task): a thread called `exit` while its process lives on.
-    pub const THREAD_EXIT: u16 = 12;
+    pub const THREAD_EXIT: u16 = 13;
     /// [`ThreadEnd`](super::ThreadEnd): a thread is gone, for whatever reason.
-    pub const THREAD_END: u16 = 13;
+    pub const THREAD_END: u16 = 14;
     /// [`Task`](super::Task): a process was forked from `parent`.
-    pub const FORK: u16 = 14;
+    pub const FORK: u16 = 15;
     /// [`Task`](super::Task): a new program replaced `parent`.
-    pub const EXEC: u16 = 15;
+    pub const EXEC: u16 = 16;
     /// [`ProcessEnd`](super::ProcessEnd).
-    pub const PROCESS_END: u16 = 16;
+    pub const PROCESS_END: u16 = 17;
     /// [`FileMap`](super::FileMap): part of a file was mapped as code.
-    pub const MAP: u16 = 17;
+    pub const MAP: u16 = 18;
     /// [`Range`](super::Range): addresses no longer hold what they held.
-    pub const UNMAP: u16 = 18;
+    pub const UNMAP: u16 = 19;
 }
 
 /// Bits of [`Header::flags`].

@@ -15,10 +15,8 @@ pub enum Op {
     ReallocOrFree,
     /// Resizes the block at `pointer` in place and returns its size, as `xallocx` does.
     Resize,
-    /// Not a function's entry but an instruction that returns from one.
+    /// Not a function's entry but an instruction that leaves one, with the result in `pointer`.
     Return,
-    /// Nothing: the probe is there for its breakpoint alone.
-    Ignore,
 }
 
 /// An index into the architecture's list of argument and scratch registers.

@@ -72,6 +72,8 @@ pub struct Tally {
     pub emulated: u64,
     pub stepped: u64,
     pub returns: u64,
+    /// Nanoseconds spent copying stacks.
+    pub copying: u64,
     /// A bit for each allocator that served the thread.
     pub allocators: u64,
 }

@@ -1,6 +1,6 @@
 //! The program that the loader runs itself, to change state or to place an event in the ring.
 
-use aya_ebpf::{macros::raw_tracepoint, programs::RawTracePointContext};
+use aya_ebpf::programs::RawTracePointContext;
 use tracer_common::{
     event::{Block, Header, kind},
     state::{BlockKey, command},
@@ -12,8 +12,11 @@ use crate::{
     ring::QUIET,
 };
 
-#[raw_tracepoint]
-pub fn run_command(context: RawTracePointContext) -> u32 {
+/// Declared by hand, since aya's macro throws the result away.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "raw_tp")]
+pub fn run_command(context: *mut core::ffi::c_void) -> u32 {
+    let context = RawTracePointContext::new(context);
     let [name, first, second, third, fourth] = core::array::from_fn(|at| context.arg::<u64>(at));
     match name {
         command::INIT => Task::current().adopt_namespace(),

@@ -17,7 +17,7 @@ use tracer_common::{
 
 use crate::{
     arch::{RETURN_ADDRESS_SIZE, Registers},
-    kernel::read_user,
+    kernel::{now, read_user},
     maps::{BLOCKS, LATE_FREES, config, count},
     ring::{emit_block, header, unpreempted},
     stack::{self, Start},
@@ -46,14 +46,17 @@ pub fn call_exit(context: ProbeContext) -> u32 {
     if let Some((thread, cookie)) = subject(&context) {
         count_trap(thread, cookie);
         let registers = Registers::of(&context);
-        leave(thread, registers.sp(), registers.result(), registers.fp());
+        leave(thread, registers.sp(), registers.arguments()[cookie.pointer()], registers.fp());
     }
     0
 }
 
 /// Entry and return in one (Linux 6.13). Returning 1 from the entry spares the return trap.
-#[uprobe]
-pub fn call_session(context: ProbeContext) -> u32 {
+/// Declared by hand, since aya's macro throws the result away.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "uprobe")]
+pub fn call_session(context: *mut core::ffi::c_void) -> u32 {
+    let context = ProbeContext::new(context);
     let registers = Registers::of(&context);
     // SAFETY: the helper takes the context.
     if registers.ip() != unsafe { helper::bpf_get_func_ip(context.as_ptr()) } {
@@ -264,11 +267,11 @@ fn settle(thread: &Thread, freed: bool) {
 }
 
 #[inline(never)]
-fn report_alloc(thread: &Thread, address: u64, fp: u64) {
+fn report_alloc(thread: &mut Thread, address: u64, fp: u64) {
     if !watch(thread, address) {
         return;
     }
-    let call = &thread.call;
+    let (call, begun) = (&thread.call, now());
     let start = Start { ip: call.return_address, sp: call.sp + RETURN_ADDRESS_SIZE, fp };
     let emit = |flags| {
         let block = block(thread, kind::ALLOC, flags, address);
@@ -283,6 +286,7 @@ fn report_alloc(thread: &Thread, address: u64, fp: u64) {
         }
         None => emit(0),
     });
+    thread.tally.copying += now() - begun;
     if !written {
         let _ = BLOCKS.remove(key(thread, address));
         count(Counter::LostAllocations);

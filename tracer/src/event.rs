@@ -1,14 +1,6 @@
 //! What a source of events tells the stages after it. Nothing here is specific to eBPF.
 
-use std::{
-    ops::Range,
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
-};
-
-use bytes::Bytes;
+use std::{ops::Range, sync::Arc};
 
 use crate::{
     ids::{Nanos, ProcessId, ThreadId},
@@ -23,8 +15,7 @@ pub struct Event {
 }
 
 pub enum Kind {
-    /// The stack is absent if its copy was given up.
-    Alloc(Sample, Option<StackCopy>),
+    Alloc(Sample),
     Heap(HeapEvent),
     /// Frees up to this time may have gone unseen, in this process or in `all`.
     WriteOff {
@@ -32,6 +23,8 @@ pub enum Kind {
     },
     /// No later heap event of the process counts.
     HeapEnd,
+    /// Nothing more is to come of frees that were told late or lost.
+    Settled,
     Fork {
         parent: ProcessId,
         pid: u32,
@@ -108,13 +101,15 @@ pub struct Counts {
     pub emulated_traps: u64,
     pub stepped_traps: u64,
     pub return_traps: u64,
+    /// The time spent copying stacks.
+    pub copying: Nanos,
     /// A bit for each allocator that served the thread.
     pub allocators: u64,
 }
 
 /// The registers and stack bytes of one moment. The bytes are the target's secrets: they go no
 /// further than the unwinder, and this type has no `Debug`.
-pub struct StackCopy {
+pub struct StackCopy<'a> {
     /// A return address: the frame that called the allocator.
     pub ip: u64,
     pub sp: u64,
@@ -123,12 +118,11 @@ pub struct StackCopy {
     pub top: u64,
     /// The address of `bytes[0]`.
     pub base: u64,
-    pub bytes: Bytes,
+    pub bytes: &'a [u8],
 }
 
-/// What the pipeline receives.
+/// What a source tells beside its events.
 pub enum Input {
-    Events(Batch),
     /// A process that was running before the window. This comes before any of its events.
     Attached {
         process: ProcessId,
@@ -151,36 +145,15 @@ pub enum Input {
     End(Nanos),
 }
 
-/// Events in their order.
-pub struct Batch {
-    pub events: Vec<Event>,
-    /// The source had no more events up to this time.
-    pub until: Option<Nanos>,
-    pub _share: Share,
-}
-
-/// The bytes of all batches that wait for the pipeline.
-#[derive(Clone, Default)]
-pub struct Backlog(Arc<AtomicUsize>);
-
-/// One batch's part of the [`Backlog`], given back when it is dropped.
-pub struct Share(Backlog, usize);
-
-impl Backlog {
-    pub fn bytes(&self) -> usize {
-        self.0.load(Relaxed)
-    }
-
-    pub fn add(&self, bytes: usize) -> Share {
-        self.0.fetch_add(bytes, Relaxed);
-        Share(self.clone(), bytes)
-    }
-}
-
-impl Drop for Share {
-    fn drop(&mut self) {
-        self.0.0.fetch_sub(self.1, Relaxed);
-    }
+/// Takes a source's events in their order. It must keep up, since the kernel cannot wait.
+pub trait Sink: Send + 'static {
+    fn input(&mut self, input: Input);
+    /// An allocation comes with its stack, unless the copy was given up.
+    fn event(&mut self, event: Event, stack: Option<StackCopy>);
+    /// Ends a run of events. If `until` is given, the source had no more up to that time.
+    fn flush(&mut self, until: Option<Nanos>);
+    /// Whether the source should hold its events back.
+    fn is_full(&self) -> bool;
 }
 
 /// What one trap costs a target on this machine, in nanoseconds.

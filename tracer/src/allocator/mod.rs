@@ -91,16 +91,14 @@ pub fn plan(binary: &Binary, return_probes: bool) -> Plan {
 /// One entry for each function, however many names it has.
 fn find(binary: &Binary) -> Vec<Found> {
     let (mut named, mut present, mut loader) = (Vec::new(), BTreeSet::new(), false);
-    for elf in [Some(&binary.elf), binary.debug.as_ref()].into_iter().flatten() {
-        elf.symbols(|name, function| {
-            let Ok(name) = str::from_utf8(name) else { return };
-            present.extend(catalog::marker(name));
-            loader |= name == "_rtld_global";
-            if let (Some(function), Some((signature, owner))) = (function, catalog::look_up(name)) {
-                named.push((name.to_owned(), function, signature, owner));
-            }
-        });
-    }
+    binary.symbols(|name, function| {
+        let Ok(name) = str::from_utf8(name) else { return };
+        present.extend(catalog::marker(name));
+        loader |= name == "_rtld_global";
+        if let (Some(function), Some((signature, owner))) = (function, catalog::look_up(name)) {
+            named.push((name.to_owned(), function, signature, owner));
+        }
+    });
     // glibc's loader has a small allocator of its own for the time before libc is ready.
     if loader {
         return Vec::new();
@@ -179,8 +177,11 @@ fn add(plan: &mut Plan, binary: &Binary, found: &Found, return_probes: bool) -> 
         let exits = arch::exits(binary, function.address)?;
         site.yields = signature.throws || exits.escapes;
         plan.entries.push(probe(entry.address, site)?);
-        for address in exits.returns {
-            plan.exits.push(probe(address, Site { stepped: true, ..Site::new(Op::Return) })?);
+        for (address, arch::Exit { register, stepped }) in exits.returns {
+            plan.exits.push(probe(
+                address,
+                Site { pointer: register, stepped, ..Site::new(Op::Return) },
+            )?);
         }
     }
     Some(())

@@ -3,7 +3,7 @@
 //! The kernel emulates `push`, `jmp`, conditional jumps, `call` and `nop` under a uprobe. It
 //! single-steps any other instruction, which in a virtual machine costs ten times as much.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use iced_x86::{
     Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, OpAccess,
@@ -24,6 +24,8 @@ const TRACKED: [Register; REGISTERS] = [
     Register::RAX,
     Register::R10,
 ];
+/// `rax` in that list.
+const RESULT: site::Register = 6;
 const LONGEST_INSTRUCTION: u64 = 15;
 /// A function that leads to more instructions than this is not followed.
 const MOST_INSTRUCTIONS: usize = 100_000;
@@ -89,9 +91,16 @@ pub fn entry_site(code: &[u8], address: u64, wanted: [Option<usize>; 3]) -> Entr
     Entry { address, registers: wanted.map(|it| it.unwrap_or(0) as site::Register), stepped: true }
 }
 
+pub struct Exit {
+    /// Holds the result.
+    pub register: site::Register,
+    pub stepped: bool,
+}
+
 #[derive(Default)]
 pub struct Exits {
-    pub returns: BTreeSet<u64>,
+    /// By address.
+    pub returns: BTreeMap<u64, Exit>,
     /// It may also leave by a jump whose target is not known, and return from there.
     pub escapes: bool,
 }
@@ -106,20 +115,26 @@ pub fn exits(binary: &Binary, entry: u64) -> Option<Exits> {
         if !seen.insert(address) {
             continue;
         }
-        let bytes = binary
-            .elf
-            .loaded(address, LONGEST_INSTRUCTION)
-            .filter(|_| seen.len() < MOST_INSTRUCTIONS)?;
-        let instruction = Decoder::with_ip(64, &bytes, address, DecoderOptions::NONE).decode();
+        let instruction = decode_at(binary, address).filter(|_| seen.len() < MOST_INSTRUCTIONS)?;
         let next = instruction.next_ip();
         match instruction.flow_control() {
-            FlowControl::Return => drop(exits.returns.insert(address)),
+            FlowControl::Return => {
+                exits.returns.insert(address, Exit { register: RESULT, stepped: true });
+            }
+            FlowControl::UnconditionalBranch | FlowControl::IndirectBranch
+                if returns_first_argument(binary, &instruction) =>
+            {
+                exits
+                    .returns
+                    .insert(address, Exit { register: 0, stepped: !is_emulated(&instruction) });
+            }
             FlowControl::UnconditionalBranch => pending.push(instruction.near_branch_target()),
             FlowControl::ConditionalBranch => {
                 pending.extend([instruction.near_branch_target(), next])
             }
             FlowControl::IndirectBranch if instruction.is_ip_rel_memory_operand() => {
-                let target = binary.elf.slot_target(instruction.ip_rel_memory_address());
+                let target =
+                    binary.elf.slot(instruction.ip_rel_memory_address()).and_then(|it| it.function);
                 exits.escapes |= target.is_none();
                 pending.extend(target);
             }
@@ -147,6 +162,26 @@ pub fn exits(binary: &Binary, entry: u64) -> Option<Exits> {
         }
     }
     Some(exits)
+}
+
+fn decode_at(binary: &Binary, address: u64) -> Option<Instruction> {
+    let bytes = binary.elf.loaded(address, LONGEST_INSTRUCTION)?;
+    Some(Decoder::with_ip(64, &bytes, address, DecoderOptions::NONE).decode())
+}
+
+/// Whether a jump is a tail call of `memset` or its like, as at the end of a `calloc`. Their code is
+/// chosen at run time and shared by all callers, but they return their first argument.
+fn returns_first_argument(binary: &Binary, jump: &Instruction) -> bool {
+    let stub = || {
+        let first = decode_at(binary, jump.near_branch_target())?;
+        if first.code() == Code::Endbr64 { decode_at(binary, first.next_ip()) } else { Some(first) }
+    };
+    let through = if jump.is_jmp_near_indirect() { Some(*jump) } else { stub() };
+    let slot = through.filter(|it| it.is_jmp_near_indirect() && it.is_ip_rel_memory_operand());
+    let names = slot.and_then(|it| binary.elf.slot(it.ip_rel_memory_address())).map(|it| it.names);
+    names.is_some_and(|names| {
+        names.iter().any(|it| matches!(&it[..], b"memset" | b"memcpy" | b"memmove"))
+    })
 }
 
 #[cfg(test)]

@@ -160,6 +160,8 @@ impl<'a> Judge<'a, '_> {
                     format!("The heap grew by {held} in {}, {source}.", duration(window)),
                 )
             }
+        } else if self.process.fate == Some(Fate::Replaced) {
+            return None;
         } else if matches!(self.process.fate, Some(Fate::Exited(_))) {
             (Kind::HeapGrowth, format!("It exited without freeing {held}, {source}."))
         } else {
@@ -213,7 +215,9 @@ impl<'a> Judge<'a, '_> {
         if let Some(doubt) = doubt {
             return Finding::plain(Kind::Unknown, 0, format!("No growth was seen, but {doubt}."));
         }
-        let summary = if !held.is_empty() {
+        let summary = if !held.is_empty() && process.fate == Some(Fate::Replaced) {
+            format!("It called exec, which released the {} that it held.", self.spell(held))
+        } else if !held.is_empty() {
             format!("The heap levelled off, with {} live at the end.", self.spell(held))
         } else if process.is_sampled() {
             let bound = size(held.interval(process.mean).1);

@@ -39,6 +39,12 @@ pub struct Function {
     pub size: u64,
 }
 
+pub struct Slot {
+    pub names: Vec<Vec<u8>>,
+    /// Its address, if this file defines it.
+    pub function: Option<u64>,
+}
+
 pub struct Elf {
     pub file: File,
     pub build_id: Vec<u8>,
@@ -172,10 +178,10 @@ impl Elf {
         Some((section.address, self.read(section.bytes.clone())?))
     }
 
-    /// Calls `visit` with each defined symbol of both tables. Data objects come with no function.
-    pub fn symbols(&self, mut visit: impl FnMut(&[u8], Option<Function>)) {
-        for table in
-            self.sections.iter().filter(|it| matches!(it.kind, elf::SHT_SYMTAB | elf::SHT_DYNSYM))
+    fn each_symbol(&self, mut visit: impl FnMut((usize, usize), &[u8], &Sym64<LE>)) {
+        let tables = self.sections.iter().enumerate();
+        for (number, table) in
+            tables.filter(|it| matches!(it.1.kind, elf::SHT_SYMTAB | elf::SHT_DYNSYM))
         {
             let names =
                 self.sections.get(table.link).and_then(|names| self.read(names.bytes.clone()));
@@ -183,27 +189,55 @@ impl Elf {
                 continue;
             };
             let names = StringTable::new(&names[..], 0, names.len() as u64);
-            for symbol in entries::<Sym64<LE>>(&symbols).iter().filter(|it| !it.is_undefined(LE)) {
-                let function = Function { address: symbol.st_value(LE), size: symbol.st_size(LE) };
-                let function = (symbol.st_type() == elf::STT_FUNC).then_some(function);
-                visit(symbol.name(LE, names).unwrap_or_default(), function);
+            for (index, symbol) in entries::<Sym64<LE>>(&symbols).iter().enumerate() {
+                visit((number, index), symbol.name(LE, names).unwrap_or_default(), symbol);
             }
         }
     }
 
-    /// The function of this file that the loader puts in the GOT slot at `slot`, if it is its own.
-    pub fn slot_target(&self, slot: u64) -> Option<u64> {
-        self.sections.iter().filter(|it| it.kind == elf::SHT_RELA).find_map(|table| {
-            let relocations = self.read(table.bytes.clone())?;
-            let relocation = entries::<Rela64<LE>>(&relocations)
-                .iter()
-                .find(|it| it.r_offset.get(LE) == slot)?;
-            let symbols = self.read(self.sections.get(table.link)?.bytes.clone())?;
-            let symbol = entries::<Sym64<LE>>(&symbols).get(relocation.r_sym(LE, false) as usize)?;
-            (!symbol.is_undefined(LE) && symbol.st_type() == elf::STT_FUNC)
-                .then(|| symbol.st_value(LE))
-        })
+    /// Calls `visit` with each defined symbol of both tables. Data objects come with no function.
+    pub fn symbols(&self, mut visit: impl FnMut(&[u8], Option<Function>)) {
+        self.each_symbol(|_, name, symbol| {
+            if !symbol.is_undefined(LE) {
+                visit(name, function(symbol));
+            }
+        });
     }
+
+    /// What the loader puts in the GOT slot at `address`.
+    pub fn slot(&self, address: u64) -> Option<Slot> {
+        let (table, relocation) =
+            self.sections.iter().filter(|it| it.kind == elf::SHT_RELA).find_map(|table| {
+                let relocations = self.read(table.bytes.clone())?;
+                Some((
+                    table.link,
+                    *entries::<Rela64<LE>>(&relocations)
+                        .iter()
+                        .find(|it| it.r_offset.get(LE) == address)?,
+                ))
+            })?;
+        let mut slot = Slot { names: Vec::new(), function: None };
+        self.each_symbol(|place, name, symbol| {
+            let matches = match relocation.r_sym(LE, false) as usize {
+                // The addend is a function that picks the code at run time.
+                0 => {
+                    symbol.st_type() == elf::STT_GNU_IFUNC
+                        && symbol.st_value(LE) == relocation.r_addend.get(LE) as u64
+                }
+                index => place == (table, index),
+            };
+            if matches {
+                slot.names.push(name.to_vec());
+                slot.function = function(symbol).map(|function| function.address);
+            }
+        });
+        Some(slot)
+    }
+}
+
+fn function(symbol: &Sym64<LE>) -> Option<Function> {
+    let defined = symbol.st_type() == elf::STT_FUNC && !symbol.is_undefined(LE);
+    defined.then(|| Function { address: symbol.st_value(LE), size: symbol.st_size(LE) })
 }
 
 fn entries<T: object::Pod>(bytes: &[u8]) -> &[T] {

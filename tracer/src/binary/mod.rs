@@ -31,6 +31,11 @@ pub struct Binary {
 }
 
 impl Binary {
+    /// As [`Elf::symbols`], with those of the debug file.
+    pub fn symbols(&self, mut visit: impl FnMut(&[u8], Option<Function>)) {
+        self.debug.iter().chain([&self.elf]).for_each(|elf| elf.symbols(&mut visit));
+    }
+
     pub fn cfi(&self) -> &Cfi {
         self.cfi.get_or_init(|| Cfi::read(&self.elf, self.debug.as_ref()))
     }

@@ -10,7 +10,7 @@ use tracer_common::{
 };
 
 use crate::{
-    event::{Caller, Counts, Event, HeapEvent, Kind, Sample},
+    event::{Caller, Counts, Event, HeapEvent, Kind, Sample, StackCopy},
     ids::{ProcessId, ThreadId},
     inert,
     procfs::{FileKey, Mapping, PAGE},
@@ -30,13 +30,10 @@ pub fn event(bytes: &[u8], epoch: u64) -> Option<(Event, bool)> {
             let by = Caller { thread, calls: block.calls };
             (
                 block.process,
-                Kind::Alloc(
-                    Sample { by, address: block.address, size, mean: Mean(mean).bytes() },
-                    None,
-                ),
+                Kind::Alloc(Sample { by, address: block.address, size, mean: Mean(mean).bytes() }),
             )
         }
-        kind::FREE..=kind::HEAP_END => {
+        kind::FREE..=kind::SETTLED => {
             let block: raw::Block = read(bytes)?;
             (block.process, of_block(&block)?)
         }
@@ -66,6 +63,12 @@ pub fn event(bytes: &[u8], epoch: u64) -> Option<(Event, bool)> {
     Some((event, header.flags & flag::HAS_STACK != 0))
 }
 
+pub fn stack(record: &[u8]) -> Option<StackCopy<'_>> {
+    let raw::Stack { len, base, top, ip, sp, fp, .. } = read(record)?;
+    let bytes = record[size_of::<raw::Stack>()..].get(..len as usize)?;
+    Some(StackCopy { ip, sp, fp, top, base, bytes })
+}
+
 fn of_block(block: &raw::Block) -> Option<Kind> {
     let (thread, address) = (ThreadId(block.header.thread), block.address);
     let by = Caller { thread, calls: block.calls };
@@ -77,6 +80,7 @@ fn of_block(block: &raw::Block) -> Option<Kind> {
         kind::LATE_FREE => HeapEvent::LateFree(address),
         kind::FORGET => HeapEvent::Forget(address),
         kind::WRITE_OFF => return Some(Kind::WriteOff { all: block.process == 0 }),
+        kind::SETTLED => return Some(Kind::Settled),
         kind::HEAP_END => return Some(Kind::HeapEnd),
         _ => return None,
     }))
@@ -99,13 +103,14 @@ fn of_task(task: &raw::Task, held: bool) -> Option<Kind> {
 }
 
 pub fn counts(tally: &Tally) -> Counts {
-    let &Tally { calls, bytes, emulated, stepped, returns, allocators } = tally;
+    let &Tally { calls, bytes, emulated, stepped, returns, copying, allocators } = tally;
     Counts {
         calls,
         bytes,
         emulated_traps: emulated,
         stepped_traps: stepped,
         return_traps: returns,
+        copying,
         allocators,
     }
 }

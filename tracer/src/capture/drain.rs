@@ -1,104 +1,98 @@
-//! The thread that does nothing but empty the rings, since eBPF cannot wait.
+//! The thread that empties the rings, since eBPF cannot wait.
+//!
+//! A stack copy is lent to the sink where it lies in the ring. Copying it out would cost more than
+//! unwinding it, which reads only a few words.
 
 use std::{
     collections::VecDeque,
     sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::SeqCst},
-        mpsc::Sender,
+        Arc, OnceLock,
+        mpsc::{Receiver, Sender},
     },
 };
 
 use anyhow::Result;
-use bytes::BytesMut;
+use bytes::Bytes;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
-use rustc_hash::FxHashMap;
 use tracer_common::event as raw;
 
 use super::{Clock, Order, decode, kernel::Rings};
 use crate::{
-    event::{Backlog, Batch, Event, Input, Kind, StackCopy},
-    ids::ThreadId,
+    event::{Event, Input, Kind, Sink},
+    ids::{Nanos, ThreadId},
     sys::process::raise_priority,
 };
 
 /// Milliseconds between passes while events come, and while none do.
-const BUSY: u8 = 2;
+const BUSY: u8 = 1;
 const IDLE: u8 = 20;
-/// A pass takes at most this many records from a ring, so that the other ring gets its turn.
-const PASS: usize = 8192;
-/// Stack bytes are copied into buffers of this size, which malloc can reuse without system calls.
-const BUFFER: usize = 64 << 10;
+/// The most events in one pass.
+const PASS: usize = 4096;
 
-pub struct Drain {
+pub struct Drain<S> {
     rings: Rings,
     wakeups: Epoll,
     clock: Clock,
-    backlog: Backlog,
-    /// With more waiting than this, stack copies are given up. At twice this, events stay in the ring.
-    limit: usize,
     /// Events that are not passed on yet, and whether each needs a stack copy first.
     events: VecDeque<(Event, bool)>,
-    /// Each thread's copies, in the order of its events. `None` was given up.
-    stacks: FxHashMap<ThreadId, VecDeque<Option<StackCopy>>>,
-    /// The bytes of the copies in `stacks`.
-    held: usize,
-    buffer: BytesMut,
-    inputs: Sender<Input>,
+    /// Stack records that overtook those of earlier events. There is about one for each CPU.
+    early: Vec<(ThreadId, Bytes)>,
+    inputs: Receiver<Input>,
     orders: Sender<Order>,
+    sink: S,
 }
 
-impl Drain {
+impl<S: Sink> Drain<S> {
     pub fn new(
         rings: Rings,
         clock: Clock,
-        limit: usize,
-        inputs: Sender<Input>,
+        inputs: Receiver<Input>,
         orders: Sender<Order>,
+        sink: S,
     ) -> Result<Self> {
         // Edge-triggered, or a ring with anything in it would end every wait at once.
         let wakeups = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         for ring in [&rings.events, &rings.stacks] {
             wakeups.add(ring, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0))?;
         }
-        let (events, stacks, backlog, buffer) = Default::default();
         Ok(Self {
             rings,
             wakeups,
             clock,
-            backlog,
-            limit,
-            events,
-            stacks,
-            held: 0,
-            buffer,
+            events: VecDeque::new(),
+            early: Vec::new(),
             inputs,
             orders,
+            sink,
         })
     }
 
-    /// Runs until `stop` is set and the rings are empty.
-    pub fn run(mut self, stop: Arc<AtomicBool>) {
+    /// Runs until `end` is set and the rings are empty.
+    pub fn run(mut self, end: Arc<OnceLock<Nanos>>) {
         raise_priority();
         loop {
-            let (stopping, now) = (stop.load(SeqCst), self.clock.now());
-            let waiting = self.backlog.bytes() + self.held + self.events.len() * size_of::<Event>();
-            let full = waiting > 2 * self.limit && !stopping;
-            let events = if full { 0 } else { self.take_events() };
-            let taken = events.max(self.take_stacks(waiting));
-            let last = stopping && taken == 0;
-            let batch = self.pair(last, (!full && events < PASS).then_some(now));
+            let (end, now) = (end.get(), self.clock.now());
+            // What the sink has no room for stays in the ring, where overflow is counted.
+            let room = !self.sink.is_full() && self.events.len() < 64 * PASS;
+            let taken = (room || end.is_some()).then(|| self.take_events());
+            // After the events: a process's mappings are sent before it can cause any.
+            self.inputs.try_iter().for_each(|input| self.sink.input(input));
+            let last = end.filter(|_| taken == Some(0));
+            self.pass_on(last.is_some());
+            let caught_up = taken.is_some_and(|taken| taken < PASS) && self.events.is_empty();
             if let Some(log) = &mut self.rings.log {
                 log.flush();
             }
-            if self.inputs.send(Input::Events(batch)).is_err() || last {
-                return;
+            if let Some(&end) = last {
+                self.sink.input(Input::End(end));
+                return self.sink.flush(None);
             }
-            if taken < PASS {
-                let _ = self.wakeups.wait(
-                    &mut [EpollEvent::empty(); 2],
-                    if taken > 0 || full { BUSY } else { IDLE },
-                );
+            self.sink.flush(caught_up.then_some(now));
+            if taken != Some(PASS) {
+                let idle = caught_up && taken == Some(0) && end.is_none();
+                let _ = self
+                    .wakeups
+                    .wait(&mut [EpollEvent::empty(); 2], if idle { IDLE } else { BUSY });
             }
         }
     }
@@ -109,67 +103,53 @@ impl Drain {
             let Some((event, needs_stack)) = decode::event(&record, self.clock.epoch) else {
                 continue;
             };
-            // These may need probes placed, which cannot wait for the pipeline.
-            match event.kind {
-                Kind::Fork { pid, held: false, .. }
-                | Kind::Exec { pid, held: false, .. }
-                | Kind::Map { pid, held: false, .. } => {
-                    drop(self.orders.send(Order::Refresh(pid)));
-                }
-                Kind::ThreadExit { pid, tid, .. } if pid == tid => {
-                    drop(self.orders.send(Order::Review))
-                }
-                Kind::ProcessEnd(_) => drop(self.orders.send(Order::Review)),
-                _ => {}
-            }
+            // These may need probes placed, which cannot wait.
+            let order = match event.kind {
+                Kind::Fork { pid, held, .. }
+                | Kind::Exec { pid, held, .. }
+                | Kind::Map { pid, held, .. } => (!held).then_some(Order::Refresh(pid)),
+                Kind::ThreadExit { pid, tid, .. } => (pid == tid).then_some(Order::Review),
+                Kind::ProcessEnd(_) => Some(Order::Review),
+                _ => None,
+            };
+            order.into_iter().for_each(|order| drop(self.orders.send(order)));
             self.events.push_back((event, needs_stack));
         }
         PASS
     }
 
-    fn take_stacks(&mut self, mut waiting: usize) -> usize {
-        for taken in 0..PASS {
-            let Some(record) = self.rings.stacks.next() else { return taken };
-            let Some(raw::Stack { thread, len, base, top, ip, sp, fp }) = decode::read(&record)
-            else {
-                continue;
+    /// Passes on the events up to the first whose stack copy has yet to come. On the `last` pass
+    /// none will.
+    fn pass_on(&mut self, last: bool) {
+        while let Some((event, needs_stack)) = self.events.pop_front() {
+            let waiting = match &event.kind {
+                Kind::Alloc(sample) if needs_stack => self.with_stack(sample.by.thread, event),
+                _ => Some(event),
             };
-            let bytes = record[size_of::<raw::Stack>()..]
-                .get(..len as usize)
-                .filter(|_| waiting < self.limit);
-            let copy = bytes.map(|bytes| {
-                if self.buffer.capacity() < bytes.len() {
-                    self.buffer = BytesMut::with_capacity(BUFFER.max(bytes.len()));
+            match waiting {
+                Some(event) if needs_stack && !last => {
+                    return self.events.push_front((event, true));
                 }
-                self.buffer.extend_from_slice(bytes);
-                (waiting, self.held) = (waiting + bytes.len(), self.held + bytes.len());
-                StackCopy { ip, sp, fp, top, base, bytes: self.buffer.split().freeze() }
-            });
-            self.stacks.entry(ThreadId(thread)).or_default().push_back(copy);
+                Some(event) => self.sink.event(event, None),
+                None => {}
+            }
         }
-        PASS
     }
 
-    /// The events up to the first whose stack copy has yet to come. On the `last` pass none will.
-    fn pair(&mut self, last: bool, until: Option<u64>) -> Batch {
-        let (mut events, mut bytes) = (Vec::with_capacity(self.events.len()), 0);
-        while let Some((event, needs_stack)) = self.events.front_mut() {
-            match &mut event.kind {
-                Kind::Alloc(sample, stack) if *needs_stack => {
-                    match self.stacks.get_mut(&sample.by.thread).and_then(VecDeque::pop_front) {
-                        Some(copy) => *stack = copy,
-                        None if last => {}
-                        None => break,
-                    }
-                    bytes += stack.as_ref().map_or(0, |copy| copy.bytes.len());
-                }
-                Kind::ThreadEnd(thread, _) => drop(self.stacks.remove(thread)),
-                _ => {}
-            }
-            events.extend(self.events.pop_front().map(|it| it.0));
+    /// Passes the event on with the thread's next stack copy, or gives it back if there is none yet.
+    fn with_stack(&mut self, thread: ThreadId, event: Event) -> Option<Event> {
+        if let Some(at) = self.early.iter().position(|early| early.0 == thread) {
+            self.sink.event(event, decode::stack(&self.early.remove(at).1));
+            return None;
         }
-        self.held -= bytes;
-        let _share = self.backlog.add(bytes + events.capacity() * size_of::<Event>());
-        Batch { events, until: until.filter(|_| self.events.is_empty()), _share }
+        while let Some(record) = self.rings.stacks.next() {
+            let owner = ThreadId(decode::read(&record).map_or(0, |head: raw::Stack| head.thread));
+            if owner == thread {
+                self.sink.event(event, decode::stack(&record));
+                return None;
+            }
+            self.early.push((owner, Bytes::copy_from_slice(&record)));
+        }
+        Some(event)
     }
 }

@@ -76,7 +76,7 @@ pub fn refusal(what: &str, error: impl Into<anyhow::Error>) -> anyhow::Error {
             "there is no memory for {what}; lower --buffer-size, --max-tracked or --max-threads"
         ),
         _ => anyhow!(
-            "the kernel refused {what} ({cause}); it needs eBPF and uprobes as in Linux 6.1, and -v shows more"
+            "the kernel refused {what} ({cause}); use Linux 6.1 or later with CONFIG_BPF_EVENTS and CONFIG_UPROBE_EVENTS, or add -v to see more"
         ),
     }
 }

@@ -16,8 +16,7 @@ mod trial;
 use std::{
     ffi::CString,
     sync::{
-        Arc, Mutex, MutexGuard, PoisonError,
-        atomic::{AtomicBool, Ordering::SeqCst},
+        Arc, Mutex, MutexGuard, OnceLock, PoisonError,
         mpsc::{self, Sender},
     },
     thread::{Builder, JoinHandle},
@@ -43,7 +42,7 @@ pub use self::{
 };
 use crate::{
     binary::Library,
-    event::Input,
+    event::Sink,
     ids::{Nanos, ProcessId},
     ledger::Request,
     recording::Sampling,
@@ -139,23 +138,17 @@ impl Engine {
     }
 
     /// Opens the window.
-    pub fn start(self, library: Arc<Library>, inputs: Sender<Input>) -> Result<Capture> {
+    pub fn start(self, library: Arc<Library>, sink: impl Sink) -> Result<Capture> {
         let Self { features, settings, kernel, rings, trial_links } = self;
         let (clock, (orders, inbox)) = (Clock::start(), mpsc::channel());
-        let drain = Drain::new(
-            rings,
-            clock,
-            settings.stack_ring() as usize,
-            inputs.clone(),
-            orders.clone(),
-        )?;
+        let (inputs, told) = mpsc::channel();
+        let drain = Drain::new(rings, clock, told, orders.clone(), sink)?;
         let prober = Prober::new(features, settings.empty_probes);
         let heap = settings.sampling != Sampling::Off;
         let targets = Shared(Arc::new(Mutex::new(Targets::new(
             kernel, prober, library, inputs, clock, heap,
         ))));
-        let (steward, stop) =
-            (Steward::new(targets.clone(), clock), Arc::new(AtomicBool::new(false)));
+        let (steward, stop) = (Steward::new(targets.clone(), clock), Arc::new(OnceLock::new()));
         let drain = {
             let stop = stop.clone();
             Builder::new().name("drain".into()).spawn(move || drain.run(stop))?
@@ -175,7 +168,7 @@ impl Engine {
 pub struct Capture {
     targets: Shared,
     orders: Sender<Order>,
-    stop: Arc<AtomicBool>,
+    stop: Arc<OnceLock<Nanos>>,
     drain: JoinHandle<()>,
     steward: JoinHandle<Nanos>,
     /// Closing a perf probe holds up the attaching of others, so these wait until that is done.
@@ -225,12 +218,10 @@ impl Capture {
     /// Ends the window, and sends the last inputs. The probes may still be coming off.
     pub fn stop(self) -> Detaching {
         drop(self.orders.send(Order::Stop));
-        let end = self.steward.join().unwrap_or_default();
-        self.stop.store(true, SeqCst);
+        self.stop.get_or_init(|| self.steward.join().unwrap_or_default());
         drop(self.drain.join());
         let mut targets = self.targets.lock();
         targets.closer.close(self.trial_links);
-        targets.send(Input::End(end));
         Detaching(std::mem::take(&mut targets.closer))
     }
 }

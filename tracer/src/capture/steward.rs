@@ -64,6 +64,10 @@ impl Steward {
                 Ok(Order::Ledger(Request::Forget(process, blocks))) => {
                     targets.mailbox.forget(process, &blocks)
                 }
+                Ok(Order::Ledger(Request::Settle(process))) => {
+                    self.account_losses(targets);
+                    targets.mailbox.post(kind::SETTLED, process, 0, self.clock.monotonic());
+                }
                 Ok(Order::Relieve(process, share)) => targets.relieve(process, share),
                 Ok(Order::Stop) | Err(RecvTimeoutError::Disconnected) => {
                     return self.finish(targets);

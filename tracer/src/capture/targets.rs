@@ -288,7 +288,7 @@ impl Targets {
     }
 
     pub fn send(&self, input: Input) {
-        // The pipeline is gone only once the window has ended.
+        // The drain is gone only once the window has ended.
         let _ = self.inputs.send(input);
     }
 }

@@ -23,6 +23,8 @@ pub enum Request {
     SetMean(ProcessId, f64),
     /// Stop watching these blocks, and answer with [`HeapEvent::Forget`] for each that was watched.
     Forget(ProcessId, Vec<u64>),
+    /// Tell what is left of the process's late and lost frees, and then that this was all.
+    Settle(ProcessId),
 }
 
 /// The probability that a block is sampled.
@@ -39,6 +41,7 @@ struct Account {
     heap: Heap,
     /// Present under `--sample auto`.
     budget: Option<Budget>,
+    frozen: bool,
 }
 
 pub struct Ledger {
@@ -74,10 +77,16 @@ impl Ledger {
 
     pub fn open(&mut self, process: ProcessId, time: Nanos) {
         let budget = (self.sampling == Sampling::Auto).then(|| Budget::new(time));
-        self.accounts.insert(process, Account { heap: Heap::default(), budget });
+        self.accounts.insert(process, Account { heap: Heap::default(), budget, frozen: false });
     }
 
-    /// Ends a process's heap figures. Its later events are ignored.
+    /// Ends a process's heap figures, but for the frees from before now that have yet to be told.
+    pub fn freeze(&mut self, process: ProcessId) {
+        self.accounts.entry(process).and_modify(|account| account.frozen = true);
+        self.requests.push(Request::Settle(process));
+    }
+
+    /// Ends a process's heap figures for good.
     pub fn close(&mut self, process: ProcessId, time: Nanos) {
         let Some(Account { mut heap, .. }) = self.accounts.remove(&process) else { return };
         heap.commit_all();
@@ -95,7 +104,7 @@ impl Ledger {
     }
 
     pub fn alloc(&mut self, process: ProcessId, time: Nanos, sample: Sample, stack: StackId) {
-        let Some(account) = self.accounts.get_mut(&process) else { return };
+        let Some(account) = self.accounts.get_mut(&process).filter(|it| !it.frozen) else { return };
         let weight = 1.0 / chance(sample.size as f64, sample.mean);
         let dither = self.random.draw() as u32;
         self.losses.unseen_frees +=
@@ -111,8 +120,9 @@ impl Ledger {
     }
 
     pub fn apply(&mut self, process: ProcessId, time: Nanos, event: HeapEvent) {
-        let Some(Account { heap, .. }) = self.accounts.get_mut(&process) else { return };
+        let Some(Account { heap, frozen, .. }) = self.accounts.get_mut(&process) else { return };
         match event {
+            HeapEvent::Free(..) | HeapEvent::Release(..) if *frozen => {}
             HeapEvent::Free(by, address) => heap.free(by, address),
             HeapEvent::Release(by, address) => heap.release(by, address),
             HeapEvent::Commit(thread) => heap.commit(thread),

@@ -51,7 +51,10 @@ impl Meter {
         *known = (!ended).then_some(counts);
         let TrapCosts { emulated, stepped, returned } = self.costs;
         let cost = |it: Counts| {
-            it.emulated_traps * emulated + it.stepped_traps * stepped + it.return_traps * returned
+            it.emulated_traps * emulated
+                + it.stepped_traps * stepped
+                + it.return_traps * returned
+                + it.copying
         };
         account.cost += cost(counts).saturating_sub(cost(before));
         (counts != before).then_some(account.cost)

@@ -1,9 +1,10 @@
 //! One trace from start to end: wires the stages together.
 //!
 //! ```text
-//! capture -> pipeline (unwind, ledger, meter) -> scribe (symbolize, recording, model)
+//! capture -> intake (unwind) -> pipeline (ledger, meter) -> scribe (symbolize, recording, model)
 //! ```
 
+mod intake;
 mod meter;
 mod pipeline;
 mod scribe;
@@ -17,7 +18,7 @@ use std::{
 use anyhow::{Result, anyhow};
 
 pub use self::scribe::Status;
-use self::{meter::Meter, pipeline::Pipeline, scribe::Scribe};
+use self::{intake::Intake, meter::Meter, pipeline::Pipeline, scribe::Scribe};
 use crate::{
     binary::Library,
     capture::{self, Capture, Detaching, Engine},
@@ -61,17 +62,16 @@ impl Session {
             depth: settings.depth,
         };
         let (library, status) = (Arc::new(Library::default()), Arc::new(Mutex::default()));
-        let ((inputs, inbox), (jobs, desk)) = (mpsc::channel(), mpsc::channel());
+        let ((batches, inbox), (jobs, desk)) = (mpsc::channel(), mpsc::channel());
         let meter = Meter::new(engine.features.costs, settings.max_overhead);
         let scribe = Scribe::new(start, recording, status.clone());
         let scribe = Builder::new().name("scribe".into()).spawn(move || scribe.run(desk))?;
-        let capture = engine.start(library.clone(), inputs)?;
-        let (depth, orders) = (settings.depth as usize, capture.orders());
+        let unwinder = Unwinder::new(settings.depth as usize);
+        let intake = Intake::new(unwinder, library.clone(), batches, jobs.clone());
+        let capture = engine.start(library, intake)?;
         let ledger = Ledger::new(sampling, max_tracked as usize, seed);
-        let work = move || {
-            Pipeline::new(Unwinder::new(depth), ledger, meter, library, jobs, orders).run(inbox)
-        };
-        Builder::new().name("pipeline".into()).spawn(work)?;
+        let pipeline = Pipeline::new(ledger, meter, jobs, capture.orders());
+        Builder::new().name("pipeline".into()).spawn(move || pipeline.run(inbox))?;
         Ok(Self { capture, status, scribe })
     }
 

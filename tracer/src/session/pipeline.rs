@@ -1,23 +1,28 @@
-//! Takes events in their order through the unwinder and the ledger, and cuts time into ticks.
+//! Takes events in their order through the ledger, and cuts time into ticks.
 
-use std::sync::{
-    Arc,
-    mpsc::{Receiver, Sender},
+use std::{
+    collections::BTreeMap,
+    sync::{
+        atomic::Ordering::Relaxed,
+        mpsc::{Receiver, Sender},
+    },
 };
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{meter::Meter, scribe::Job};
+use super::{
+    intake::{Batch, Step},
+    meter::Meter,
+    scribe::Job,
+};
 use crate::{
-    binary::Library,
     capture::Order,
-    event::{Counts, Event, Input, Kind, Sample, StackCopy},
+    event::{Counts, Event, Input, Kind},
     ids::{Nanos, ProcessId, SECOND, StackId, ThreadId},
     ledger::Ledger,
-    procfs::{Mapping, Root},
     recording::{self, Calls, End, Fate, Losses, Origin, Overhead, Record},
     sys::process::raise_priority,
-    unwind::{NewFrame, Unwinder},
+    unwind::Unwound,
 };
 
 /// Ticks grow with the window, so that a short trace has detail and a long one stays small.
@@ -26,18 +31,14 @@ fn tick_length(time: Nanos) -> Nanos {
 }
 
 pub struct Pipeline {
-    unwinder: Unwinder,
     ledger: Ledger,
     meter: Meter,
-    library: Arc<Library>,
     jobs: Sender<Job>,
     orders: Sender<Order>,
-    /// Whether each process that has been announced has ended.
-    processes: FxHashMap<ProcessId, bool>,
+    processes: FxHashSet<ProcessId>,
+    /// Ends that are recorded after their last tick, so that a cut recording never has one without it.
+    ending: BTreeMap<ProcessId, recording::ProcessEnd>,
     threads: FxHashSet<ThreadId>,
-    roots: FxHashMap<ProcessId, Arc<Root>>,
-    /// Ended in this tick. Their roots are needed until their frames have been named.
-    ended: Vec<ProcessId>,
     records: Vec<Record>,
     /// They can overtake the event that announces their process.
     notes: Vec<(ProcessId, Record)>,
@@ -49,27 +50,17 @@ pub struct Pipeline {
 }
 
 impl Pipeline {
-    pub fn new(
-        unwinder: Unwinder,
-        ledger: Ledger,
-        meter: Meter,
-        library: Arc<Library>,
-        jobs: Sender<Job>,
-        orders: Sender<Order>,
-    ) -> Self {
-        let (processes, threads, roots, ended, records, notes, early, losses) = Default::default();
+    pub fn new(ledger: Ledger, meter: Meter, jobs: Sender<Job>, orders: Sender<Order>) -> Self {
+        let (processes, ending, threads, records, notes, early, losses) = Default::default();
         let (now, next_tick) = (0, tick_length(0));
         Self {
-            unwinder,
             ledger,
             meter,
-            library,
             jobs,
             orders,
             processes,
+            ending,
             threads,
-            roots,
-            ended,
             records,
             notes,
             early,
@@ -79,29 +70,35 @@ impl Pipeline {
         }
     }
 
-    pub fn run(mut self, inputs: Receiver<Input>) {
+    pub fn run(mut self, batches: Receiver<Batch>) {
         raise_priority();
-        for input in inputs {
-            match input {
-                Input::Events(mut batch) => {
-                    batch.events.drain(..).for_each(|event| self.event(event));
-                    self.advance(batch.until.unwrap_or(0));
+        for Batch { steps, until, backlog } in batches {
+            let count = steps.len();
+            for step in steps {
+                match step {
+                    Step::Event(event, unwound) => self.event(event, unwound),
+                    Step::Input(input) => self.input(input),
                 }
-                Input::Attached { process, time, pid, name } => {
-                    self.begin(process, time, pid, name, Origin::Attached)
-                }
-                Input::Snapshot { process, root, mappings } => {
-                    self.snapshot(process, root, mappings)
-                }
-                Input::Counts(time, threads) => self.counts(time, threads),
-                Input::Note(process, record) => self.notes.push((process, record)),
-                Input::Losses(losses) => self.records.push(losses.into()),
-                Input::End(time) => return self.end(time),
             }
+            self.advance(until.unwrap_or(0));
+            backlog.fetch_sub(count, Relaxed);
             self.ledger
                 .take_requests()
                 .into_iter()
                 .for_each(|request| self.order(Order::Ledger(request)));
+        }
+    }
+
+    fn input(&mut self, input: Input) {
+        match input {
+            Input::Attached { process, time, pid, name } => {
+                self.begin(process, time, pid, name, Origin::Attached)
+            }
+            Input::Counts(time, threads) => self.counts(time, threads),
+            Input::Note(process, record) => self.notes.push((process, record)),
+            Input::Losses(losses) => self.records.push(losses.into()),
+            Input::End(time) => self.end(time),
+            Input::Snapshot { .. } => {}
         }
     }
 
@@ -110,15 +107,23 @@ impl Pipeline {
         let _ = self.orders.send(order);
     }
 
-    fn event(&mut self, Event { time, process, kind }: Event) {
+    fn event(&mut self, Event { time, process, kind }: Event, Unwound { stack, root }: Unwound) {
         self.advance(time);
         match kind {
-            Kind::Alloc(sample, stack) => self.alloc(process, time, sample, stack),
+            Kind::Alloc(sample) => {
+                self.losses.stacks += u64::from(root == StackId::LOST);
+                self.losses.truncated_stacks += u64::from(root == StackId::TRUNCATED);
+                self.losses.guessed_stacks += u64::from(root == StackId::GUESSED);
+                self.ledger.alloc(process, time, sample, stack);
+            }
             Kind::Heap(event) => self.ledger.apply(process, time, event),
             Kind::WriteOff { all } => self.ledger.write_off((!all).then_some(process), time),
-            Kind::HeapEnd => self.ledger.close(process, time),
+            Kind::HeapEnd => self.ledger.freeze(process),
+            Kind::Settled => {
+                self.ledger.close(process, time);
+                self.notes.extend(self.ending.remove(&process).map(|end| (process, end.into())));
+            }
             Kind::Fork { parent, pid, name, .. } => {
-                self.unwinder.fork(parent, process);
                 self.begin(process, time, pid, name, Origin::Forked(parent));
             }
             Kind::Exec { replaced, pid, name, .. } => {
@@ -152,32 +157,12 @@ impl Pipeline {
             Kind::ThreadEnd(thread, counts) if self.threads.remove(&thread) => {
                 self.count(process, thread, counts, true)
             }
-            Kind::ThreadName(..) | Kind::ThreadEnd(..) => {}
-            Kind::Map { pid, mapping, .. } => {
-                self.unwinder.unmap(process, &mapping.range);
-                // A process that is gone may have left its files in our own root.
-                let known = self.roots.get(&process).cloned();
-                let root = known.or_else(|| {
-                    Root::of(pid).or_else(|_| Root::of(std::process::id())).ok().map(Arc::new)
-                });
-                root.into_iter().for_each(|root| self.map(process, &root, &mapping));
-            }
-            Kind::Unmap(range) => self.unwinder.unmap(process, &range),
+            Kind::ThreadName(..) | Kind::ThreadEnd(..) | Kind::Map { .. } | Kind::Unmap(_) => {}
         }
     }
 
-    fn alloc(&mut self, process: ProcessId, time: Nanos, sample: Sample, copy: Option<StackCopy>) {
-        let (stack, root) = copy
-            .map_or((StackId::LOST, StackId::LOST), |copy| self.unwinder.unwind(process, &copy));
-        self.losses.stacks += u64::from(root == StackId::LOST);
-        self.losses.truncated_stacks += u64::from(root == StackId::TRUNCATED);
-        self.losses.guessed_stacks += u64::from(root == StackId::GUESSED);
-        self.ledger.alloc(process, time, sample, stack);
-    }
-
     fn begin(&mut self, id: ProcessId, time: Nanos, pid: u32, name: String, origin: Origin) {
-        if !self.processes.contains_key(&id) {
-            self.processes.insert(id, false);
+        if self.processes.insert(id) {
             self.ledger.open(id, time);
             self.meter.open(id, time);
             self.records.push(recording::Process { id, time, pid, name, origin }.into());
@@ -185,32 +170,8 @@ impl Pipeline {
     }
 
     fn finish(&mut self, id: ProcessId, time: Nanos, fate: Fate) {
-        if let Some(ended @ false) = self.processes.get_mut(&id) {
-            *ended = true;
-            self.ledger.close(id, time);
-            self.unwinder.forget(id);
-            self.ended.push(id);
-            // After its last tick, so that a cut recording never shows the end without that.
-            self.notes.push((id, recording::ProcessEnd { id, time, fate }.into()));
-        }
-    }
-
-    fn snapshot(&mut self, process: ProcessId, root: Arc<Root>, mappings: Vec<Mapping>) {
-        if self.processes.get(&process) == Some(&true) {
-            return;
-        }
-        for mapping in &mappings {
-            if !self.unwinder.is_mapped(process, &mapping.range) {
-                self.map(process, &root, mapping);
-            }
-        }
-        self.roots.insert(process, root);
-    }
-
-    fn map(&mut self, process: ProcessId, root: &Root, mapping: &Mapping) {
-        if let Ok(Some(binary)) = self.library.open(root, mapping) {
-            self.unwinder.map(process, mapping.range.clone(), mapping.offset, binary);
-        }
+        self.ledger.freeze(id);
+        self.ending.insert(id, recording::ProcessEnd { id, time, fate });
     }
 
     fn counts(&mut self, time: Nanos, threads: Vec<(ProcessId, ThreadId, Counts)>) {
@@ -245,33 +206,25 @@ impl Pipeline {
         self.now = self.now.max(time);
     }
 
-    fn end(mut self, time: Nanos) {
+    fn end(&mut self, time: Nanos) {
         let time = time.max(self.now);
         self.ledger.close_all(time);
+        self.notes
+            .extend(std::mem::take(&mut self.ending).into_iter().map(|(id, end)| (id, end.into())));
         self.publish(Some(End { time }));
     }
 
     /// Sends the tick's records in an order in which none names something that comes later.
     fn publish(&mut self, end: Option<End>) {
-        let (frames, stacks) = self.unwinder.take_fresh();
-        let generated = frames.iter().filter_map(|frame| match frame {
-            NewFrame::Generated(process, _) => Some((*process, self.roots.get(process)?.clone())),
-            NewFrame::InFile(..) => None,
-        });
-        let roots = generated.collect();
-        self.ended.drain(..).for_each(|process| drop(self.roots.remove(&process)));
         let mut records = std::mem::take(&mut self.records);
-        records.extend(stacks.into_iter().map(Record::from));
         if self.losses != Losses::default() {
             records.push(std::mem::take(&mut self.losses).into());
         }
         records.extend(self.ledger.take_records());
         records.extend(
-            self.notes
-                .extract_if(.., |note| self.processes.contains_key(&note.0))
-                .map(|note| note.1),
+            self.notes.extract_if(.., |note| self.processes.contains(&note.0)).map(|note| note.1),
         );
         records.extend(end.map(Record::from));
-        let _ = self.jobs.send(Job { frames, roots, records });
+        let _ = self.jobs.send(Job { records, ..Job::default() });
     }
 }

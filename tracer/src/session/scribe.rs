@@ -18,7 +18,8 @@ use crate::{
     unwind::NewFrame,
 };
 
-/// What one tick adds.
+/// Frames to name, and then records to write.
+#[derive(Default)]
 pub struct Job {
     pub frames: Vec<NewFrame>,
     /// Of the processes that `frames` has generated code of.

@@ -2,26 +2,68 @@
 
 mod perf_map;
 
-use std::{os::unix::ffi::OsStrExt, sync::Arc};
+use std::{cell::OnceCell, os::unix::ffi::OsStrExt, sync::Arc};
 
 use blazesym::symbolize::{self as blaze, CodeInfo, Input, Sym, Symbolized, source};
 use rustc_hash::FxHashMap;
 
 use self::perf_map::PerfMap;
 use crate::{
-    binary::{Binary, Elf},
+    binary::{Binary, Elf, Function},
     ids::{ModuleId, ProcessId},
     inert,
     procfs::{Root, path_of},
     recording::{Frame, Module, Record, Symbol},
 };
 
+/// A source that has failed this often is broken as a whole, and each try would parse it again.
+const MOST_FAILURES: u32 = 16;
+
 struct Known {
     id: ModuleId,
     /// blazesym knows a file by its descriptor's number, which must not pass to another file.
-    _binary: Arc<Binary>,
-    /// Where to look, best first. One that fails is dropped.
-    sources: Vec<source::Source<'static>>,
+    binary: Arc<Binary>,
+    /// Where to look, best first, and how often each has failed.
+    sources: Vec<(source::Source<'static>, u32)>,
+    /// The functions whose names are not UTF-8, which blazesym refuses.
+    misspelt: OnceCell<Vec<(Function, String)>>,
+}
+
+impl Known {
+    fn resolve(&mut self, blaze: &blaze::Symbolizer, address: u64) -> Option<Vec<Symbol>> {
+        let Self { binary, sources, misspelt, .. } = self;
+        for (source, failures) in sources.iter_mut().filter(|source| source.1 < MOST_FAILURES) {
+            match blaze.symbolize_single(source, Input::VirtOffset(address)) {
+                Ok(Symbolized::Sym(symbol)) if is_certain(&symbol) => return Some(spell(&symbol)),
+                Ok(_) => {}
+                Err(error) => {
+                    let mut functions = misspelt.get_or_init(|| misspelt_functions(binary)).iter();
+                    if let Some((_, name)) =
+                        functions.find(|(it, _)| address.wrapping_sub(it.address) < it.size)
+                    {
+                        return Some(vec![Symbol {
+                            name: name.clone(),
+                            file: String::new(),
+                            line: 0,
+                        }]);
+                    }
+                    log::debug!("symbols of {}: {error:#}", binary.path.display());
+                    *failures += 1;
+                }
+            }
+        }
+        None
+    }
+}
+
+fn misspelt_functions(binary: &Binary) -> Vec<(Function, String)> {
+    let mut functions = Vec::new();
+    binary.symbols(|name, function| {
+        functions.extend(
+            function.filter(|_| str::from_utf8(name).is_err()).map(|it| (it, inert::bytes(name))),
+        );
+    });
+    functions
 }
 
 #[derive(Default)]
@@ -39,29 +81,17 @@ impl Symbolizer {
             let path = inert::text(&binary.path);
             records.push(Module { path, build_id: binary.elf.build_id.clone() }.into());
             let debug = binary.debug.iter().map(|debug| source(debug, true));
-            let sources =
-                debug.chain([true, false].map(|dwarf| source(&binary.elf, dwarf))).collect();
-            Known { id, _binary: binary.clone(), sources }
+            let sources = debug
+                .chain([true, false].map(|dwarf| source(&binary.elf, dwarf)))
+                .map(|source| (source, 0))
+                .collect();
+            Known { id, binary: binary.clone(), sources, misspelt: OnceCell::new() }
         });
-        let mut symbols = Vec::new();
         let intact =
             binary.elf.is_unchanged() && binary.debug.as_ref().is_none_or(Elf::is_unchanged);
-        if let Some(address) = binary.elf.address_of(offset).filter(|_| intact) {
-            known.sources.retain(|source| {
-                if !symbols.is_empty() {
-                    return true;
-                }
-                match self.blaze.symbolize_single(source, Input::VirtOffset(address)) {
-                    Ok(Symbolized::Sym(symbol)) => symbols = spell(&symbol),
-                    Ok(Symbolized::Unknown(_)) => {}
-                    Err(error) => {
-                        log::debug!("symbols of {}: {error:#}", binary.path.display());
-                        return false;
-                    }
-                }
-                true
-            });
-        }
+        let address = binary.elf.address_of(offset).filter(|_| intact);
+        let symbols =
+            address.and_then(|address| known.resolve(&self.blaze, address)).unwrap_or_default();
         records.push(Frame { module: Some(known.id), offset, symbols }.into());
     }
 
@@ -78,13 +108,13 @@ fn source(elf: &Elf, dwarf: bool) -> source::Source<'static> {
     source::Elf { debug_syms: dwarf, ..source::Elf::new(path_of(&elf.file)) }.into()
 }
 
+/// A symbol of unknown size is only the nearest one, unless line information backs it.
+fn is_certain(symbol: &Sym) -> bool {
+    !symbol.name.is_empty()
+        && (symbol.size.is_some() || symbol.offset == 0 || symbol.code_info.is_some())
+}
+
 fn spell(symbol: &Sym) -> Vec<Symbol> {
-    // A symbol of unknown size is only the nearest one, unless line information backs it.
-    if symbol.name.is_empty()
-        || (symbol.size.is_none() && symbol.offset > 0 && symbol.code_info.is_none())
-    {
-        return Vec::new();
-    }
     let inlined = symbol.inlined.iter().map(|inlined| (&inlined.name, inlined.code_info.as_ref()));
     let all = [(&symbol.name, symbol.code_info.as_deref())].into_iter().chain(inlined);
     all.map(|(name, code): (_, Option<&CodeInfo>)| Symbol {

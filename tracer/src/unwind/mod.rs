@@ -32,6 +32,13 @@ pub enum NewFrame {
     Generated(ProcessId, u64),
 }
 
+#[derive(Clone, Copy)]
+pub struct Unwound {
+    pub stack: StackId,
+    /// Tells how far the stack can be trusted.
+    pub root: StackId,
+}
+
 /// What is known of one place in code.
 #[derive(Clone, Copy)]
 struct Place {
@@ -125,6 +132,8 @@ pub struct Unwinder {
     code: Code,
     tree: Tree,
     frames: Vec<FrameId>,
+    /// The stack pointers of the last stack's frames.
+    visited: Vec<u64>,
 }
 
 impl Unwinder {
@@ -135,6 +144,7 @@ impl Unwinder {
             code: Code::default(),
             tree: Tree::default(),
             frames: Vec::new(),
+            visited: Vec::new(),
         }
     }
 
@@ -166,12 +176,18 @@ impl Unwinder {
         self.code.generated.retain(|key, _| key.0 != process);
     }
 
-    /// Returns the stack, and its root, which tells how far it can be trusted.
-    pub fn unwind(&mut self, id: ProcessId, stack: &StackCopy) -> (StackId, StackId) {
+    pub fn unwind(&mut self, id: ProcessId, stack: &StackCopy) -> Unwound {
         let Process { space, places } = self.processes.entry(id).or_default();
         let mut frame = Frame { ip: stack.ip, sp: stack.sp, fp: stack.fp, interrupted: false };
         let mut whole = StackId::WHOLE;
         self.frames.clear();
+        // The copy is in another CPU's cache, and each step waits for the one before. Its frames
+        // are mostly where the last stack's were, so all of those are fetched at once.
+        let last = self
+            .visited
+            .drain(..)
+            .filter_map(|sp| stack.bytes.get(sp.wrapping_sub(stack.base).wrapping_sub(1) as usize));
+        std::hint::black_box(last.fold(0, |all, byte| all | byte));
         let root = loop {
             let address = frame.address();
             let place =
@@ -180,6 +196,7 @@ impl Unwinder {
                 break StackId::TRUNCATED;
             }
             self.frames.push(place.frame);
+            self.visited.push(frame.sp);
             if place.rule == Some(Rule::Root) {
                 break whole;
             }
@@ -204,7 +221,7 @@ impl Unwinder {
                 whole = StackId::GUESSED;
             }
         };
-        (self.tree.intern(root, &self.frames), root)
+        Unwound { stack: self.tree.intern(root, &self.frames), root }
     }
 
     /// The frames and then the stacks that are new since the last call.

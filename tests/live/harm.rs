@@ -1,0 +1,129 @@
+//! A target does what it would have done untraced.
+
+use std::{fs, os::unix::fs::FileExt};
+
+use nix::sys::signal::Signal;
+
+use crate::{allocators::PRELOADS, rig::*};
+
+/// Whether the process's libc code equals the file's, as it does not under a uprobe.
+pub fn is_unprobed(pid: u32) -> bool {
+    let maps = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
+    let line = maps.lines().find(|line| line.contains("r-xp") && line.contains("libc.so")).unwrap();
+    let fields: Vec<_> = line.split([' ', '-']).filter(|field| !field.is_empty()).collect();
+    let [start, end, offset] = [0, 1, 4].map(|at| u64::from_str_radix(fields[at], 16).unwrap());
+    let [memory, file] =
+        [(&*format!("/proc/{pid}/mem"), start), (&line[line.find('/').unwrap()..], offset)].map(
+            |(path, at)| {
+                let mut bytes = vec![0; (end - start) as usize];
+                fs::File::open(path).unwrap().read_exact_at(&mut bytes, at).unwrap();
+                bytes
+            },
+        );
+    memory == file
+}
+
+#[test]
+fn exceptions_jumps_and_stack_switches_work_as_untraced() {
+    // Debian's mimalloc is built as C, and aborts where `new` should throw.
+    for (preload, allocator) in &PRELOADS[..3] {
+        let line = format!("{preload} operators escapes");
+        let traced = run_exact(&line);
+        assert_eq!(text(&traced.output.stdout), "caught\njumped\nswitched\n");
+        assert_eq!(traced.output.stdout, command(&line).output().unwrap().stdout);
+        let live = traced.view("live");
+        assert_eq!(
+            [live.of("after_escape"), live.of("make_reserve")],
+            [(300, 300 * 77), (0, 0)],
+            "{allocator}: {live:#?}"
+        );
+    }
+}
+
+#[test]
+fn two_hundred_attaches_and_kills_leave_a_busy_target_unharmed() {
+    let mut target = Running::ready("processes busy 2");
+    for round in 0..scaled(200) {
+        let attached = attach("--buffer-size 4M", target.pid());
+        assert!(!is_unprobed(target.pid()));
+        if round % 4 == 0 {
+            drop(attached);
+        } else {
+            assert!(!attached.stop(Signal::SIGINT).processes().is_empty());
+        }
+        eventually("the probes are gone", || is_unprobed(target.pid()));
+    }
+    target.finish();
+    target.expect("unharmed");
+}
+
+#[test]
+fn command_runs_on_when_the_tracer_is_killed() {
+    let bench = Bench::new();
+    let mut tracer = Running::spawn(&mut bench.tracer("run --record it.trace -- processes busy 2"));
+    tracer.expect("ready");
+    let input = tracer.child.stdin.take();
+    let report = || bench.tracer("report it.trace").output().unwrap();
+    eventually("something is recorded", || text(&report().stdout).contains("allocated"));
+    signal(tracer.pid(), Signal::SIGKILL);
+    tracer.child.wait().unwrap();
+    drop(input);
+    tracer.expect("unharmed");
+    assert!(
+        text(&report().stdout).contains("Verdict: unknown. The recording is cut"),
+        "{:?}",
+        report()
+    );
+}
+
+#[test]
+fn process_under_a_seccomp_filter_is_unharmed() {
+    for options in ["--sample all", "--sample all --testing no-return-probes"] {
+        assert_eq!(
+            run(options, "processes confined 50").exact().view("live").of("in_child"),
+            (50, 10_000)
+        );
+    }
+}
+
+#[test]
+fn ignored_signal_does_not_interrupt_a_wait() {
+    assert_eq!(run("", "processes waits_undisturbed").processes().len(), 2);
+}
+
+#[test]
+fn command_inherits_what_it_would_have_without_us() {
+    // The last seven digits leave out the signals that glibc keeps for itself.
+    let script = "grep -E 'SigBlk|SigIgn' /proc/self/status | cut -c18-; ulimit -n; ls /proc/self/fd; cut -d' ' -f19 /proc/self/stat";
+    let traced = Bench::new().run_with("", "sh -c", |it| it.arg(script));
+    assert_eq!(
+        text(&traced.output.stdout),
+        text(&command("sh -c").arg(script).output().unwrap().stdout)
+    );
+}
+
+#[test]
+fn guard_takes_the_probes_off_a_process_that_they_slow() {
+    let mut target = Running::ready("processes busy 2");
+    let mut attached = attach("--max-overhead 2", target.pid());
+    attached.tracer.expect("--max-overhead off");
+    eventually("the probes are gone", || is_unprobed(target.pid()));
+    target.finish();
+    let traced = attached.wait();
+    let process = traced.process();
+    assert!(process["heap_ended_at"].as_f64().unwrap() >= 3.0);
+    assert_eq!(
+        (&process["end"]["kind"], traced.verdict()),
+        (&"exit".into(), "unknown"),
+        "{process:#}"
+    );
+}
+
+#[test]
+fn sample_off_places_no_probe() {
+    let target = Running::ready("processes busy 1");
+    let attached = attach("--sample off", target.pid());
+    assert!(is_unprobed(target.pid()));
+    let traced = attached.stop(Signal::SIGTERM);
+    assert_eq!((traced.verdict(), number(&traced.process()["samples"])), ("unknown", 0));
+}

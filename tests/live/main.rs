@@ -1,0 +1,15 @@
+//! Traces the programs in `tests/programs` with the release binary. `cargo xtask test` builds both
+//! and runs this as root. Only processes that a test has started are ever traced.
+
+mod allocators;
+mod bad_input;
+mod commands;
+mod formats;
+mod harm;
+mod overload;
+mod processes;
+mod real_programs;
+mod rig;
+mod stacks;
+mod statistics;
+mod threads;

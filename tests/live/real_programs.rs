@@ -1,0 +1,121 @@
+//! Debian's own programs, against valgrind and against their own accounts.
+
+use std::{fs::File, process::Command};
+
+use nix::sys::signal::Signal;
+
+use crate::rig::*;
+
+fn assert_agrees_with_valgrind(line: &str, adjust: fn(&mut Command) -> &mut Command) -> Traced {
+    let traced = Bench::new().run_with("--sample all", line, adjust);
+    assert_eq!(traced.json["trust"]["lost_events"], 0);
+    let valgrind = "valgrind --undef-value-errors=no --leak-check=no --run-libc-freeres=no --run-cxx-freeres=no";
+    let output = adjust(command(&format!("{valgrind} {line}")).current_dir(&traced.bench.0))
+        .output()
+        .unwrap();
+    assert_eq!(text(&output.stdout), text(&traced.output.stdout));
+    let summary = text(&output.stderr).replace(',', "");
+    let words: Vec<_> =
+        summary.split("total heap usage:").nth(1).unwrap().split_whitespace().collect();
+    let (blocks, bytes) = amount(&traced.process()["allocated"]);
+    for (ours, theirs) in [(blocks, words[0]), (bytes, words[4])] {
+        let theirs: u64 = theirs.parse().unwrap();
+        assert!(ours.abs_diff(theirs) * 1000 <= theirs, "{line}: {ours} against {theirs}");
+    }
+    traced
+}
+
+#[test]
+fn sqlite_agrees_with_valgrind_and_its_stacks_are_whole() {
+    let traced = assert_agrees_with_valgrind("sqlite3 :memory:", |it| {
+        it.stdin(File::open(programs().join("workload.sql")).unwrap())
+    });
+    let stacks = traced.folded("--view allocated --unit blocks");
+    let whole: u64 =
+        stacks.iter().filter(|it| it.0.contains(";__libc_start_main")).map(|it| it.1).sum();
+    assert!(
+        whole * 100 >= stacks.values().sum::<u64>() * 99,
+        "{whole} are whole: {}",
+        traced.json["trust"]
+    );
+    assert_eq!(traced.verdict(), "no-growth");
+}
+
+#[test]
+fn python_agrees_with_valgrind() {
+    assert_agrees_with_valgrind("/usr/bin/python3 -S -c", |it| {
+        let script = "print(len({str(n): [n] * 9 for n in range(50000)}))";
+        it.arg(script).env("PYTHONMALLOC", "malloc").env("PYTHONHASHSEED", "1")
+    });
+}
+
+#[test]
+fn cpp_and_rust_programs_agree_with_valgrind() {
+    assert_agrees_with_valgrind("operators container", |it| it);
+    assert_agrees_with_valgrind("rust_app", |it| it);
+}
+
+/// A server on a socket in a folder of its own, with no port.
+struct Redis {
+    server: Running,
+    folder: Bench,
+}
+
+impl Redis {
+    fn start() -> Self {
+        let folder = Bench::new();
+        let mut line = command("redis-server --port 0 --unixsocket socket --save");
+        let redis = Self { server: Running::spawn(line.arg("").current_dir(&folder.0)), folder };
+        eventually("redis answers", || redis.ask("redis-cli ping") == "PONG\n");
+        redis
+    }
+
+    fn client(&self, line: &str) -> Command {
+        let (program, arguments) = line.split_once(' ').unwrap();
+        let mut client = command(&format!("{program} -s socket {arguments}"));
+        client.current_dir(&self.folder.0);
+        client
+    }
+
+    fn ask(&self, line: &str) -> String {
+        text(&self.client(line).output().unwrap().stdout)
+    }
+
+    fn used_memory(&self) -> u64 {
+        self.ask("redis-cli info memory")
+            .lines()
+            .find_map(|it| it.strip_prefix("used_memory:"))
+            .unwrap()
+            .parse()
+            .unwrap()
+    }
+}
+
+#[test]
+fn redis_keeps_serving_while_it_is_traced_and_after() {
+    let redis = Redis::start();
+    let mut load =
+        Running::spawn(&mut redis.client("redis-benchmark -q -l -r 1000000 -t set --csv"));
+    let attached = attach("--duration 2s", redis.server.pid());
+    assert_eq!(redis.ask("redis-cli ping"), "PONG\n");
+    let traced = attached.wait();
+    assert!(load.child.try_wait().unwrap().is_none());
+    assert_eq!(redis.ask("redis-cli ping"), "PONG\n");
+    assert_eq!(traced.process()["allocators"], serde_json::json!(["jemalloc"]));
+    assert!(traced.view("live").of("setCommand").1 > 0);
+}
+
+#[test]
+fn redis_live_bytes_agree_with_its_used_memory() {
+    let redis = Redis::start();
+    let before = redis.used_memory();
+    let attached = attach("--sample all", redis.server.pid());
+    redis.ask("redis-benchmark -q -c 4 -P 16 -n 40000 -r 100000000 -d 1000 -t set");
+    let grown = redis.used_memory() - before;
+    let live = amount(&attached.stop(Signal::SIGINT).process()["live"]).1;
+    // Redis counts what jemalloc grants, which is the request rounded up to a size class.
+    assert!(
+        grown > 40_000_000 && (grown * 95 / 100..=grown * 101 / 100).contains(&live),
+        "{live} against {grown}"
+    );
+}

@@ -1,0 +1,309 @@
+//! Starts programs and the tracer, and reads what the tracer says of them.
+
+use std::{
+    collections::BTreeMap,
+    env, fs,
+    io::{BufRead, BufReader, Read, Write},
+    path::PathBuf,
+    process::{Child, Command, Output, Stdio},
+    time::{Duration, Instant},
+};
+
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
+use serde_json::Value;
+use tempfile::TempDir;
+
+fn setting(name: &str) -> PathBuf {
+    env::var_os(name).unwrap_or_else(|| panic!("{name} is not set; run `cargo xtask test`")).into()
+}
+
+pub fn binary() -> PathBuf {
+    setting("TRACER_TEST_BINARY")
+}
+
+pub fn programs() -> PathBuf {
+    setting("TRACER_TEST_PROGRAMS")
+}
+
+/// An emulated guest is some fifty times slower, and does less of the same.
+pub fn scaled(count: u64) -> u64 {
+    if env::var_os("TRACER_TEST_SLOW").is_some() { count.div_ceil(50) } else { count }
+}
+
+/// Splits a command line at spaces. A word that names one of our programs becomes its path.
+pub fn words(line: &str) -> Vec<PathBuf> {
+    let word = |word: &str| {
+        Some(programs().join(word)).filter(|path| path.is_file()).unwrap_or(word.into())
+    };
+    line.split_whitespace().map(word).collect()
+}
+
+pub fn command(line: &str) -> Command {
+    let words = words(line);
+    let mut command = Command::new(&words[0]);
+    command.args(&words[1..]).stdin(Stdio::null());
+    command
+}
+
+pub fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).into_owned()
+}
+
+pub fn signal(pid: u32, signal: Signal) {
+    kill(Pid::from_raw(pid as i32), signal).unwrap();
+}
+
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < Duration::from_secs(120), "never happened: {what}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// A folder for one test's files, in which the tracer runs.
+pub struct Bench(pub TempDir);
+
+const FILES: &str = "--record it.trace -o it.json";
+
+impl Bench {
+    pub fn new() -> Self {
+        Self(TempDir::new().unwrap())
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn tracer(&self, line: &str) -> Command {
+        self.wrapped("", line)
+    }
+
+    /// The tracer as another program starts it.
+    pub fn wrapped(&self, wrapper: &str, line: &str) -> Command {
+        let mut command = command(&format!("{wrapper} {} {line}", binary().display()));
+        command.current_dir(&self.0);
+        command
+    }
+
+    /// Runs `tracer run` to its end, after `adjust` has had its say.
+    pub fn run_with(
+        self,
+        options: &str,
+        line: &str,
+        adjust: impl FnOnce(&mut Command) -> &mut Command,
+    ) -> Traced {
+        let output =
+            adjust(&mut self.tracer(&format!("run {FILES} {options} -- {line}"))).output().unwrap();
+        self.collect(output)
+    }
+
+    pub fn collect(self, output: Output) -> Traced {
+        let json =
+            fs::read(self.path("it.json")).unwrap_or_else(|_| panic!("no report: {output:?}"));
+        Traced { json: serde_json::from_slice(&json).unwrap(), output, bench: self }
+    }
+}
+
+/// Traces a command that must succeed.
+pub fn run(options: &str, line: &str) -> Traced {
+    let traced = Bench::new().run_with(options, line, |command| command);
+    assert!(traced.output.status.success(), "{line}: {:?}", traced.output);
+    traced
+}
+
+/// The same with every block traced, of which none may be lost.
+pub fn run_exact(line: &str) -> Traced {
+    run("--sample all", line).exact()
+}
+
+/// A process that is killed when the test ends, however that is.
+pub struct Running {
+    pub child: Child,
+    lines: BufReader<Box<dyn Read>>,
+}
+
+impl Running {
+    /// Its standard output is what `expect` reads.
+    pub fn spawn(command: &mut Command) -> Self {
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        Self { lines: BufReader::new(Box::new(child.stdout.take().unwrap())), child }
+    }
+
+    /// Starts a program and waits until it says that it is ready.
+    pub fn ready(line: &str) -> Self {
+        let mut running = Self::spawn(&mut command(line));
+        running.expect("ready");
+        running
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// Returns the next line, which must contain `part`.
+    pub fn expect(&mut self, part: &str) -> String {
+        let mut line = String::new();
+        self.lines.read_line(&mut line).unwrap();
+        assert!(line.contains(part), "expected {part:?}, got {line:?}");
+        line
+    }
+
+    pub fn go(&mut self) {
+        self.child.stdin.as_mut().unwrap().write_all(b"\n").unwrap();
+    }
+
+    /// Lets it go on, and checks that it ends well.
+    pub fn finish(&mut self) {
+        drop(self.child.stdin.take());
+        let status = self.child.wait().unwrap();
+        assert!(status.success(), "{status}");
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+/// A `tracer attach` whose probes are in place.
+pub struct Attached {
+    pub tracer: Running,
+    bench: Bench,
+}
+
+pub fn attach(options: &str, pid: u32) -> Attached {
+    let bench = Bench::new();
+    let mut command = bench.tracer(&format!("attach -p {pid} {FILES} {options}"));
+    let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
+    let mut tracer =
+        Running { lines: BufReader::new(Box::new(child.stderr.take().unwrap())), child };
+    assert!(tracer.expect("tracing ").starts_with("tracing "));
+    Attached { tracer, bench }
+}
+
+impl Attached {
+    pub fn stop(self, with: Signal) -> Traced {
+        signal(self.tracer.pid(), with);
+        self.wait()
+    }
+
+    pub fn wait(mut self) -> Traced {
+        let mut stderr = Vec::new();
+        self.tracer.lines.read_to_end(&mut stderr).unwrap();
+        let status = self.tracer.child.wait().unwrap();
+        assert!(status.success(), "{status}: {}", text(&stderr));
+        self.bench.collect(Output { status, stdout: Vec::new(), stderr })
+    }
+
+    /// A report on what has been recorded so far.
+    pub fn so_far(&self) -> Value {
+        let output = self.bench.tracer("report it.trace --format json").output().unwrap();
+        serde_json::from_slice(&output.stdout).unwrap_or_default()
+    }
+}
+
+pub struct Traced {
+    pub json: Value,
+    pub output: Output,
+    pub bench: Bench,
+}
+
+impl Traced {
+    pub fn exact(self) -> Self {
+        let trust = &self.json["trust"];
+        assert!(
+            trust["exact"] == true && trust["lost_events"] == 0 && trust["lost_stacks"] == 0,
+            "{:#}",
+            self.json
+        );
+        for process in self.processes() {
+            assert_eq!(amount(&process["counted"]), amount(&process["allocated"]));
+        }
+        self
+    }
+
+    pub fn processes(&self) -> &[Value] {
+        self.json["processes"].as_array().unwrap()
+    }
+
+    /// The one that started last.
+    pub fn process(&self) -> &Value {
+        self.processes().last().unwrap()
+    }
+
+    pub fn verdict(&self) -> &str {
+        self.process()["verdict"]["kind"].as_str().unwrap()
+    }
+
+    pub fn threads(&self, name: &str) -> Vec<&Value> {
+        self.process()["threads"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter(|it| it["name"] == name)
+            .collect()
+    }
+
+    pub fn thread(&self, name: &str) -> &Value {
+        let threads = self.threads(name);
+        assert_eq!(threads.len(), 1, "{name} in {:#}", self.json);
+        threads[0]
+    }
+
+    pub fn report(&self, options: &str) -> String {
+        let output = self.bench.tracer(&format!("report it.trace {options}")).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        String::from_utf8(output.stdout).unwrap()
+    }
+
+    pub fn folded(&self, options: &str) -> BTreeMap<String, u64> {
+        let report = self.report(&format!("--format folded {options}"));
+        let lines = report.lines().map(|line| line.rsplit_once(' ').unwrap());
+        lines.map(|(stack, value)| (stack.to_owned(), value.parse().unwrap())).collect()
+    }
+
+    /// A view's stacks in blocks and in bytes.
+    pub fn view(&self, view: &str) -> View {
+        View(["blocks", "bytes"].map(|unit| self.folded(&format!("--view {view} --unit {unit}"))))
+    }
+}
+
+#[derive(Debug)]
+pub struct View([BTreeMap<String, u64>; 2]);
+
+impl View {
+    /// The blocks and bytes of the stacks that have these consecutive frames.
+    pub fn of(&self, frames: &str) -> (u64, u64) {
+        let frames = format!(";{frames};");
+        let [blocks, bytes] = self.0.each_ref().map(|stacks| {
+            stacks.iter().filter(|it| format!(";{};", it.0).contains(&frames)).map(|it| it.1).sum()
+        });
+        (blocks, bytes)
+    }
+
+    pub fn total(&self) -> (u64, u64) {
+        (self.0[0].values().sum(), self.0[1].values().sum())
+    }
+
+    /// The only stack that ends with these frames.
+    pub fn ending(&self, frames: &str) -> &str {
+        let found: Vec<_> = self.0[0].keys().filter(|stack| stack.ends_with(frames)).collect();
+        assert_eq!(found.len(), 1, "{frames} in {self:#?}");
+        found[0]
+    }
+}
+
+pub fn number(value: &Value) -> u64 {
+    value.as_u64().unwrap_or_else(|| panic!("{value} is no number"))
+}
+
+/// Blocks and bytes.
+pub fn amount(value: &Value) -> (u64, u64) {
+    (number(&value["blocks"]), number(&value["bytes"]))
+}

@@ -1,0 +1,84 @@
+//! The sampler in the kernel does what its mathematics says.
+
+use crate::rig::*;
+
+/// As in `sizes.c`.
+fn mixed(at: u64) -> u64 {
+    1 << (((at * 2_654_435_761) >> 8) % 17)
+}
+
+type Pattern = (&'static str, fn(u64) -> u64);
+const PATTERNS: [Pattern; 4] = [
+    ("small", |at| 1 + at % 3),
+    ("large", |_| 100_000),
+    ("mixed", mixed),
+    ("periodic", |at| if at % 64 == 0 { 65_536 } else { 16 }),
+];
+const BLOCKS: u64 = 50_000;
+
+#[test]
+fn sample_counts_meet_their_expectation_at_every_rate_and_pattern() {
+    for rate in [0.00001, 0.001, 0.1, 0.9] {
+        for (seed, (name, size)) in PATTERNS.into_iter().enumerate() {
+            let traced = run(
+                &format!("--sample {:.6} --seed {seed}", 1.0 / rate),
+                &format!("sizes {name} {BLOCKS}"),
+            );
+            let chances = || (0..BLOCKS).map(|at| -(-(size(at) as f64) * rate).exp_m1());
+            let (expected, variance): (f64, f64) =
+                (chances().sum(), chances().map(|it| it * (1.0 - it)).sum());
+            let process = traced.process();
+            let seen = number(&process["samples"]) as f64;
+            assert!(
+                (seen - expected).abs() <= 5.7 * variance.sqrt() + 1e-6,
+                "{name} at {rate}: {seen} for {expected}"
+            );
+            assert_eq!(amount(&process["counted"]), (BLOCKS, (0..BLOCKS).map(size).sum()));
+            assert_eq!(amount(&process["live"]), (0, 0));
+        }
+    }
+}
+
+#[test]
+fn all_gives_every_block_and_off_gives_none() {
+    for (sample, samples) in [("all", BLOCKS), ("off", 0)] {
+        assert_eq!(
+            run(&format!("--sample {sample}"), &format!("sizes mixed {BLOCKS}")).process()["samples"],
+            samples
+        );
+    }
+}
+
+#[test]
+fn auto_is_exact_for_a_modest_program_and_keeps_to_its_budget_for_a_busy_one() {
+    run("", "sizes mixed 9000").exact();
+    let traced = run("", "sizes mixed 1000000");
+    let process = traced.process();
+    // The budget is in samples a second, so this holds however fast the machine is.
+    let budget = 10_000.0 * (1.0 + process["seconds"].as_f64().unwrap());
+    assert!((number(&process["samples"]) as f64) < 2.0 * budget, "{process:#}");
+    assert_eq!(traced.json["trust"]["exact"], false);
+}
+
+#[test]
+fn interval_holds_the_truth_in_nine_of_ten_runs() {
+    for (sample, blocks) in [("auto", 25_000), ("64k", 5000), ("2M", 5000)] {
+        let traced = run(&format!("--sample {sample} --seed 7"), &format!("sizes trials {blocks}"));
+        let trials = &traced.processes()[1..];
+        assert_eq!((trials.len(), number(&traced.json["trust"]["lost_events"])), (200, 0));
+        for (view, step) in [("allocated", 1), ("live", 50)] {
+            let truth: u64 = (0..blocks).step_by(step).map(|at| 1 + mixed(at) / 16).sum();
+            let estimates =
+                trials.iter().map(|trial| &trial[view]).filter(|it| it["bytes_low"].is_u64());
+            let held: Vec<_> = estimates
+                .map(|it| (number(&it["bytes_low"])..=number(&it["bytes_high"])).contains(&truth))
+                .collect();
+            let hits = held.iter().filter(|&&held| held).count();
+            assert!(
+                held.len() >= 180 && hits * 10 >= held.len() * 9,
+                "{sample} {view}: {hits} of {}",
+                held.len()
+            );
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! The first stage, on the draining thread: follows mappings and turns each stack copy into an id.
+//! Stack bytes end here.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::Relaxed},
+    mpsc::Sender,
+};
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::scribe::Job;
+use crate::{
+    binary::Library,
+    event::{Event, Input, Kind, Sink, StackCopy},
+    ids::{Nanos, ProcessId, StackId},
+    procfs::{Mapping, Root},
+    recording::Record,
+    unwind::{NewFrame, Unwinder, Unwound},
+};
+
+/// The most steps that may wait for the pipeline, at about a hundred bytes each.
+const MAX_BACKLOG: usize = 400_000;
+
+pub enum Step {
+    Event(Event, Unwound),
+    Input(Input),
+}
+
+pub struct Batch {
+    pub steps: Vec<Step>,
+    /// The source had no more events up to this time.
+    pub until: Option<Nanos>,
+    /// The steps of all batches that wait. The pipeline takes these off when it has done them.
+    pub backlog: Arc<AtomicUsize>,
+}
+
+pub struct Intake {
+    unwinder: Unwinder,
+    library: Arc<Library>,
+    roots: FxHashMap<ProcessId, Arc<Root>>,
+    ended: FxHashSet<ProcessId>,
+    steps: Vec<Step>,
+    backlog: Arc<AtomicUsize>,
+    batches: Sender<Batch>,
+    jobs: Sender<Job>,
+}
+
+impl Intake {
+    pub fn new(
+        unwinder: Unwinder,
+        library: Arc<Library>,
+        batches: Sender<Batch>,
+        jobs: Sender<Job>,
+    ) -> Self {
+        let (roots, ended, steps, backlog) = Default::default();
+        Self { unwinder, library, roots, ended, steps, backlog, batches, jobs }
+    }
+
+    fn map(&mut self, process: ProcessId, root: &Root, mapping: &Mapping) {
+        if let Ok(Some(binary)) = self.library.open(root, mapping) {
+            self.unwinder.map(process, mapping.range.clone(), mapping.offset, binary);
+        }
+    }
+
+    fn forget(&mut self, process: ProcessId) {
+        // Its root is needed to name its last frames.
+        self.publish();
+        self.unwinder.forget(process);
+        self.roots.remove(&process);
+        self.ended.insert(process);
+    }
+
+    /// New frames and stacks go straight to the scribe, ahead of any record that names them.
+    fn publish(&mut self) {
+        let (frames, stacks) = self.unwinder.take_fresh();
+        if frames.is_empty() && stacks.is_empty() {
+            return;
+        }
+        let roots = frames.iter().filter_map(|frame| match frame {
+            NewFrame::Generated(process, _) => Some((*process, self.roots.get(process)?.clone())),
+            NewFrame::InFile(..) => None,
+        });
+        let (roots, records) = (roots.collect(), stacks.into_iter().map(Record::from).collect());
+        // The scribe ends early only with an error, which the session reports.
+        let _ = self.jobs.send(Job { frames, roots, records });
+    }
+}
+
+impl Sink for Intake {
+    fn input(&mut self, input: Input) {
+        let Input::Snapshot { process, root, mappings } = input else {
+            return self.steps.push(Step::Input(input));
+        };
+        if self.ended.contains(&process) {
+            return;
+        }
+        for mapping in &mappings {
+            if !self.unwinder.is_mapped(process, &mapping.range) {
+                self.map(process, &root, mapping);
+            }
+        }
+        self.roots.insert(process, root);
+    }
+
+    fn event(&mut self, event: Event, stack: Option<StackCopy>) {
+        let process = event.process;
+        match &event.kind {
+            Kind::Fork { parent, .. } => self.unwinder.fork(*parent, process),
+            Kind::Exec { replaced: Some(old), .. } => self.forget(*old),
+            Kind::ProcessEnd(_) => self.forget(process),
+            Kind::Map { pid, mapping, .. } => {
+                self.unwinder.unmap(process, &mapping.range);
+                // A process that is gone may have left its files in our own root.
+                let found = || Root::of(*pid).or_else(|_| Root::of(std::process::id())).ok();
+                if let Some(root) =
+                    self.roots.get(&process).cloned().or_else(|| found().map(Arc::new))
+                {
+                    self.map(process, &root, mapping);
+                }
+                return;
+            }
+            Kind::Unmap(range) => return self.unwinder.unmap(process, range),
+            _ => {}
+        }
+        let lost = Unwound { stack: StackId::LOST, root: StackId::LOST };
+        let unwound = stack.map_or(lost, |stack| self.unwinder.unwind(process, &stack));
+        self.steps.push(Step::Event(event, unwound));
+    }
+
+    fn flush(&mut self, until: Option<Nanos>) {
+        self.publish();
+        self.backlog.fetch_add(self.steps.len(), Relaxed);
+        let fresh = Vec::with_capacity(self.steps.len());
+        let steps = std::mem::replace(&mut self.steps, fresh);
+        let _ = self.batches.send(Batch { steps, until, backlog: self.backlog.clone() });
+    }
+
+    fn is_full(&self) -> bool {
+        self.backlog.load(Relaxed) > MAX_BACKLOG
+    }
+}

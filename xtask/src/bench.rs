@@ -1,3 +1,0 @@
-pub fn run(_: u32) -> anyhow::Result<()> {
-    Ok(())
-}

@@ -1,0 +1,71 @@
+//! The cost of whole runs: attaching, detaching, and a real program from start to end.
+
+use std::{
+    fs::{self, File},
+    process::{Command, Stdio},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, ensure};
+
+use super::contender::Stage;
+use crate::programs;
+
+/// The seconds from the tracer's start to its `tracing` line, and from Ctrl-C to its exit.
+pub fn attach_and_detach(stage: &Stage) -> Result<[f64; 2]> {
+    let mut target = stage.start_loop(None, 100_000_000_000)?;
+    drop(target.child.stdin.take());
+    let started = Instant::now();
+    let mut tracer = stage.attach(&target, "")?;
+    let attaching = started.elapsed();
+    std::thread::sleep(Duration::from_millis(500));
+    let interrupted = Instant::now();
+    tracer.interrupt()?;
+    ensure!(tracer.child.wait()?.success(), "the tracer failed");
+    Ok([attaching, interrupted.elapsed()].map(|time| time.as_secs_f64()))
+}
+
+pub const SQLITE_RUNS: [&str; 4] =
+    ["untraced", "heaptrack", "`tracer run`", "`tracer run --sample all`"];
+
+pub struct Sqlite {
+    /// For each of [`SQLITE_RUNS`].
+    pub seconds: [f64; 4],
+    /// Under `--sample all`.
+    pub peak_megabytes: f64,
+}
+
+pub fn sqlite(stage: &Stage) -> Result<Sqlite> {
+    let tracer = |sample| {
+        stage.tracer(&format!("run --sample {sample} --record bench.trace -o bench.json --"))
+    };
+    let runs = [stage.command("env"), stage.command("heaptrack"), tracer("auto"), tracer("all")];
+    let mut result = Sqlite { seconds: [0.0; 4], peak_megabytes: 0.0 };
+    for (seconds, mut command) in result.seconds.iter_mut().zip(runs) {
+        command
+            .args(["sqlite3", ":memory:"])
+            .stdin(File::open(programs::sources().join("workload.sql"))?);
+        (*seconds, result.peak_megabytes) = watch(&mut command)?;
+    }
+    stage.check_report()?;
+    Ok(result)
+}
+
+/// Its seconds, and its own peak resident megabytes.
+fn watch(command: &mut Command) -> Result<(f64, f64)> {
+    let started = Instant::now();
+    let mut child = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+    let mut peak = 0.0;
+    loop {
+        let status = fs::read_to_string(format!("/proc/{}/status", child.id()))?;
+        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
+        peak = line
+            .and_then(|line| line.trim_end_matches("kB").trim().parse::<f64>().ok())
+            .unwrap_or(peak);
+        if let Some(status) = child.try_wait()? {
+            ensure!(status.success(), "{command:?} failed");
+            return Ok((started.elapsed().as_secs_f64(), peak * 1024.0 / 1e6));
+        }
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
