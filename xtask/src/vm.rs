@@ -17,14 +17,18 @@ use crate::{
 
 pub const KERNELS: [&str; 2] = ["6.1", "6.12"];
 
-/// The tests of these modules do not depend on the kernel, or need programs too large to emulate.
-const HOST_ONLY: [&str; 3] = ["formats::", "real_programs::", "statistics::"];
+/// The tests whose outcome depends on the kernel. Each trace takes seconds under emulation.
+const KERNEL_TESTS: &str = "threads:: processes:: harm:: overload:: ::glibc_calls each_new_and_delete \
+                            arrives_by_dlopen sampled_realloc deep_stack large_frame signal_frame \
+                            take_turns deleted_program every_end job_control kernel_without";
 
-/// What the tests run or load besides their own programs.
-const SYSTEM_FILES: [&str; 7] = [
+/// What the tests run or load besides their own programs. The first two need no library.
+const SYSTEM_FILES: [&str; 9] = [
     "/bin/busybox",
-    "/usr/bin/unshare",
     "/lib/ld-musl-x86_64.so.1",
+    "/bin/dash",
+    "/usr/bin/env",
+    "/usr/bin/unshare",
     "/lib/x86_64-linux-gnu/libgcc_s.so.1",
     "/usr/lib/x86_64-linux-gnu/libjemalloc.so.2",
     "/usr/lib/x86_64-linux-gnu/libmimalloc.so.2",
@@ -76,32 +80,28 @@ fn pack(suite: &Suite, scratch: &Path) -> Result<PathBuf> {
         .run()?;
     Command::new("cp").arg("-r").arg(&suite.programs).arg(root.join("work/programs")).run()?;
     let users = [&suite.tracer, &suite.tests, &suite.programs.join("operators")];
-    let libraries = Command::new("ldd")
-        .args(users)
-        .args(&SYSTEM_FILES[1..2])
-        .args(&SYSTEM_FILES[3..])
-        .read()?;
+    let libraries = Command::new("ldd").args(users).args(&SYSTEM_FILES[2..]).read()?;
     let libraries =
         libraries.split_whitespace().filter(|word| word.starts_with('/') && !word.ends_with(':'));
     SYSTEM_FILES.into_iter().chain(libraries).try_for_each(|file| place(Path::new(file), file))?;
+    // Busybox's shell is static and stripped, so it could not be traced.
+    std::os::unix::fs::symlink("dash", root.join("bin/sh"))?;
     let script = "find . | cpio --quiet --create --format=newc > ../initramfs";
     Command::new("sh").args(["-c", script]).current_dir(&root).run()?;
     Ok(scratch.join("initramfs"))
 }
 
 fn boot(version: &str, image: &Path, initramfs: &Path, filters: &[String]) -> Result<()> {
-    let arguments = HOST_ONLY.map(|module| format!("--skip={module}")).join(" ");
-    let line = format!(
-        "console=ttyS0 quiet loglevel=3 panic=-1 mitigations=off -- {arguments} {}",
-        filters.join(" ")
-    );
+    let filters = if filters.is_empty() { KERNEL_TESTS.into() } else { filters.join(" ") };
+    let line = format!("console=ttyS0 quiet loglevel=3 panic=-1 mitigations=off -- {filters}");
+    // With a host thread for each CPU, QEMU can run stale code while the kernel patches its own.
     let mut guest = Command::new("timeout")
         .args([
             "--foreground",
             TIME_LIMIT,
             "qemu-system-x86_64",
             "-accel",
-            "tcg",
+            "tcg,thread=single",
             "-cpu",
             "max,la57=off",
             "-smp",

@@ -1,8 +1,17 @@
 //! Looks up in the running kernel's BTF what the eBPF programs cannot know when they are built.
 
+use std::{
+    collections::HashMap,
+    fs::{self, File},
+    io::Write,
+};
+
 use anyhow::{Context, Result};
-use btf_rs::{Btf, Type};
+use btf_rs::{Backend, Btf, Type};
+use nix::sys::memfd::{MFdFlags, memfd_create};
 use tracer_common::state::Offsets;
+
+use crate::procfs::path_of;
 
 const PATH: &str = "/sys/kernel/btf/vmlinux";
 
@@ -10,10 +19,13 @@ pub struct KernelTypes(Btf);
 
 impl KernelTypes {
     pub fn read() -> Result<Self> {
-        let btf = std::fs::read(PATH)
-            .map_err(anyhow::Error::from)
-            .and_then(|it| Ok(Btf::from_bytes(&it)?));
-        btf.map(Self).map_err(|error| {
+        // Mapping is ten times faster than parsing, and sysfs allows it only from Linux 6.16.
+        let map = || -> Result<Btf> {
+            let mut copy = File::from(memfd_create("btf", MFdFlags::MFD_CLOEXEC)?);
+            copy.write_all(&fs::read(PATH)?)?;
+            Ok(Btf::from_file_with_backend(path_of(&copy), Backend::Mmap)?)
+        };
+        map().map(Self).map_err(|error| {
             anyhow::anyhow!(
                 "the kernel's BTF cannot be read from {PATH} ({error}); use a kernel built with \
                  CONFIG_DEBUG_INFO_BTF, and in a container mount /sys"
@@ -28,9 +40,17 @@ impl KernelTypes {
     }
 
     pub fn offsets(&self) -> Result<Offsets> {
-        let at = |path: &str| {
-            self.offset(path)
-                .with_context(|| format!("this kernel has no {path}; use a newer tracer"))
+        // Each look-up by name reads the whole list of types.
+        let mut named = HashMap::new();
+        let mut at = |text: &'static str| {
+            let path: Vec<_> = text.split('.').collect();
+            let types = named
+                .entry(path[0])
+                .or_insert_with(|| self.0.resolve_types_by_name(path[0]).unwrap_or_default());
+            let mut structs = types.iter().filter(|it| matches!(it, Type::Struct(_)));
+            structs
+                .find_map(|it| self.descend(it.clone(), &path[1..]))
+                .with_context(|| format!("this kernel has no {text}; use a newer tracer"))
         };
         Ok(Offsets {
             task_blocked: at("task_struct.blocked")?,
@@ -62,15 +82,6 @@ impl KernelTypes {
             mount_point: at("mount.mnt_mountpoint")?,
             mount_root: at("mount.mnt.mnt_root")?,
         })
-    }
-
-    fn offset(&self, path: &str) -> Option<u32> {
-        let path: Vec<_> = path.split('.').collect();
-        let types = self.0.resolve_types_by_name(path[0]).ok()?;
-        types
-            .into_iter()
-            .filter(|it| matches!(it, Type::Struct(_)))
-            .find_map(|it| self.descend(it, &path[1..]))
     }
 
     /// Also looks inside members that have no name.
