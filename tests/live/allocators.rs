@@ -158,6 +158,11 @@ fn allocator_with_only_malloc_and_free_is_traced() {
 }
 
 #[test]
+fn unfamiliar_allocators_own_new_is_traced() {
+    assert_eq!(run_exact("tiny_allocator construct").view("live").of("construct"), (1, 40));
+}
+
+#[test]
 fn allocator_that_arrives_by_dlopen_is_traced_beside_the_first() {
     let traced = run_exact("stacks late_allocator 9");
     assert_eq!(traced.process()["allocators"], serde_json::json!(["glibc", "mimalloc"]));

@@ -60,7 +60,8 @@ fn two_hundred_attaches_and_kills_leave_a_busy_target_unharmed() {
 #[test]
 fn command_runs_on_when_the_tracer_is_killed() {
     let bench = Bench::new();
-    let mut tracer = Running::spawn(&mut bench.tracer("run --record it.trace -- processes busy 2"));
+    let mut tracer =
+        Running::spawn(&mut bench.tracer("run -q --record it.trace -- processes busy 2"));
     tracer.expect("ready");
     let input = tracer.child.stdin.take();
     let report = || bench.tracer("report it.trace").output().unwrap();
@@ -89,6 +90,28 @@ fn process_under_a_seccomp_filter_is_unharmed() {
 #[test]
 fn ignored_signal_does_not_interrupt_a_wait() {
     assert_eq!(run("", "processes waits_undisturbed").processes().len(), 2);
+}
+
+#[test]
+fn stream_of_ignored_signals_does_not_put_a_timeout_off() {
+    assert_eq!(run("", "processes waits_under_signals").processes().len(), 2);
+}
+
+#[test]
+fn signal_to_the_process_group_reaches_the_command_once() {
+    use std::os::unix::process::CommandExt;
+    let bench = Bench::new();
+    let mut tracer = Running::spawn(
+        bench.tracer("run --no-record -o it.json -- processes counts_signals").process_group(0),
+    );
+    tracer.expect("ready");
+    nix::sys::signal::killpg(nix::unistd::Pid::from_raw(tracer.pid() as i32), Signal::SIGTERM)
+        .unwrap();
+    tracer.expect("signal");
+    // A second one would have been passed on by now.
+    std::thread::sleep(std::time::Duration::from_millis(400));
+    tracer.finish();
+    tracer.expect("done");
 }
 
 #[test]

@@ -204,6 +204,20 @@ fn probes_outlast_the_main_thread_and_another_tracers_leaving() {
 }
 
 #[test]
+fn gap_while_perf_probes_move_is_marked() {
+    let mut target = Running::ready("threads main_exits_later");
+    let attached = attach("--sample all --testing perf-links", target.pid());
+    target.finish();
+    let traced = attached.wait();
+    assert!(
+        traced.process()["caveats"][0].as_str().unwrap().contains("ran unseen"),
+        "{:#}",
+        traced.json
+    );
+    assert_eq!(traced.json["trust"]["exact"], false);
+}
+
+#[test]
 fn attach_sees_old_and_new_threads() {
     let mut target = Running::ready("threads before_and_after");
     let attached = attach("--sample all", target.pid());

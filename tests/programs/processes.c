@@ -143,6 +143,31 @@ static void waits_undisturbed(long unused) {
     reap(child);
 }
 
+/* Ignored signals that keep coming must not keep the wait from timing out. */
+static void waits_under_signals(long unused) {
+    struct epoll_event event;
+    pid_t parent = getpid(), child = fork();
+    for (int sent = 0; child == 0; sent++) {
+        if (sent == 3000) _exit(0);
+        kill(parent, SIGWINCH);
+        usleep(10000);
+    }
+    CHECK(epoll_wait(epoll_create1(0), &event, 1, 300) == 0);
+    CHECK(waitpid(child, NULL, WNOHANG) == 0);
+    kill(child, SIGKILL);
+}
+
+static void note_signal(int unused) {
+    say("signal\n");
+}
+
+static void counts_signals(long unused) {
+    struct sigaction action = {.sa_handler = note_signal, .sa_flags = SA_RESTART};
+    CHECK(sigaction(SIGTERM, &action, NULL) == 0);
+    rendezvous();
+    say("done\n");
+}
+
 static void leaks_steadily(long unused) {
     say("ready\n");
     for (;;) {
@@ -153,4 +178,5 @@ static void leaks_steadily(long unused) {
 
 MAIN(SCENARIO(in_child), SCENARIO(forks), SCENARIO(vforks), SCENARIO(execs_from_thread),
      SCENARIO(execs_with_signals_blocked), SCENARIO(daemonizes), SCENARIO(busy), SCENARIO(outruns),
-     SCENARIO(confined), SCENARIO(waits_undisturbed), SCENARIO(leaks_steadily))
+     SCENARIO(confined), SCENARIO(waits_undisturbed), SCENARIO(waits_under_signals),
+     SCENARIO(counts_signals), SCENARIO(leaks_steadily))

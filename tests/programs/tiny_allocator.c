@@ -1,4 +1,4 @@
-/* A program with an allocator of its own that has only malloc and free. */
+/* A program with an allocator of its own that has only malloc, free and new. */
 #include "common.h"
 
 static char arena[1 << 20];
@@ -15,6 +15,17 @@ FRAME void free(void *block) {
     keep(block);
 }
 
+/* Its `operator new` does not go through malloc. */
+FRAME void *operator_new(size_t size) __asm__("_Znwm");
+void *operator_new(size_t size) {
+    used += 64;
+    return size <= 64 ? arena + used - 64 : NULL;
+}
+
+FRAME static void construct(long unused) {
+    keep(operator_new(40));
+}
+
 FRAME static void use(long blocks) {
     for (long at = 0; at < blocks; at++) {
         void *block = keep(malloc(24));
@@ -22,4 +33,4 @@ FRAME static void use(long blocks) {
     }
 }
 
-MAIN(SCENARIO(use))
+MAIN(SCENARIO(use), SCENARIO(construct))

@@ -3,13 +3,13 @@
 use aya_ebpf::programs::RawTracePointContext;
 use tracer_common::{
     event::{Block, Header, kind},
-    state::{BlockKey, command},
+    state::{BlockKey, Counter, command},
 };
 
 use crate::{
     kernel::{Task, now},
-    maps::{BLOCKS, EVENTS, PROCESSES, STOPPED, next_serial},
-    ring::QUIET,
+    maps::{BLOCKS, EVENTS, PROCESSES, STOPPED, count, next_serial},
+    ring::{QUIET, has_room},
 };
 
 /// Declared by hand, since aya's macro throws the result away.
@@ -24,10 +24,13 @@ pub fn run_command(context: *mut core::ffi::c_void) -> u32 {
             let process = next_serial();
             return PROCESSES.insert(first as u32, process, 0).map_or(0, |()| process);
         }
-        command::EMIT => return emit(first as u16, second, third, fourth, || true),
+        command::EMIT => return emit(first as u16, second, third, fourth).into(),
+        command::FORGET if !has_room() => return 0,
         command::FORGET => {
             let key = BlockKey { process: first, address: second };
-            return emit(kind::FORGET, first, second, now(), || BLOCKS.remove(key).is_ok());
+            if BLOCKS.remove(key).is_ok() && !emit(kind::FORGET, first, second, now()) {
+                count(Counter::LostFrees);
+            }
         }
         command::STOP => STOPPED.set(1),
         _ => return 0,
@@ -35,16 +38,10 @@ pub fn run_command(context: *mut core::ffi::c_void) -> u32 {
     1
 }
 
-/// `act` runs only once there is room to report it, and says whether there is anything to report.
 #[inline(always)]
-fn emit(kind: u16, process: u64, address: u64, time: u64, act: impl FnOnce() -> bool) -> u32 {
-    let Some(mut entry) = EVENTS.reserve::<Block>(0) else { return 0 };
+fn emit(kind: u16, process: u64, address: u64, time: u64) -> bool {
     let header = Header { kind, flags: 0, thread: 0, time };
-    entry.write(Block { header, address, process: process as u32, calls: 0 });
-    if act() {
-        entry.submit(QUIET);
-    } else {
-        entry.discard(QUIET);
-    }
-    1
+    EVENTS
+        .output::<Block>(Block { header, address, process: process as u32, calls: 0 }, QUIET)
+        .is_ok()
 }

@@ -19,7 +19,7 @@ use crate::{
     arch::{RETURN_ADDRESS_SIZE, Registers},
     kernel::{now, read_user},
     maps::{BLOCKS, LATE_FREES, config, count},
-    ring::{emit_block, header, unpreempted},
+    ring::{QUIET, emit_block, emit_lifecycle, has_room, header, unpreempted},
     stack::{self, Start},
     threads,
 };
@@ -229,6 +229,16 @@ fn watch(thread: &Thread, address: u64) -> bool {
     watched
 }
 
+/// The loader may have had an earlier block at this address forgotten, and so this one instead, with
+/// word of it ahead of this block's in the ring.
+#[inline(never)]
+fn confirm_watched(thread: &Thread, address: u64) {
+    let unwatched = config!(every_block) == 0 && BLOCKS.get_ptr(key(thread, address)).is_none();
+    if unwatched && !emit_lifecycle(&block(thread, kind::FORGET, 0, address), QUIET) {
+        count(Counter::LostFrees);
+    }
+}
+
 /// Ends the pending call, if it is the one that was entered with `entry_sp`.
 #[inline(always)]
 fn leave(thread: &mut Thread, entry_sp: u64, result: u64, fp: u64) {
@@ -261,13 +271,18 @@ fn settle(thread: &Thread, freed: bool) {
     let address = thread.call.pointer;
     let lives = !freed && watch(thread, address);
     let event = block(thread, if lives { kind::RESTORE } else { kind::COMMIT }, 0, address);
-    if !unpreempted(|| emit_block(&event)) && lives {
-        count(Counter::LostAllocations);
+    match unpreempted(|| emit_block(&event)) {
+        true if lives => confirm_watched(thread, address),
+        false if lives => count(Counter::LostAllocations),
+        _ => {}
     }
 }
 
 #[inline(never)]
 fn report_alloc(thread: &mut Thread, address: u64, fp: u64) {
+    if !has_room() {
+        return count(Counter::LostAllocations);
+    }
     if !watch(thread, address) {
         return;
     }
@@ -287,7 +302,9 @@ fn report_alloc(thread: &mut Thread, address: u64, fp: u64) {
         None => emit(0),
     });
     thread.tally.copying += now() - begun;
-    if !written {
+    if written {
+        confirm_watched(thread, address);
+    } else {
         let _ = BLOCKS.remove(key(thread, address));
         count(Counter::LostAllocations);
     }

@@ -89,7 +89,9 @@ pub fn sys_enter(context: RawTracePointContext) {
     {
         // Probes may hang on the main thread, and then have to move.
         let wake = if task.leader() == task { WAKE } else { QUIET };
-        emit_lifecycle(&threads::describe(thread, kind::THREAD_EXIT, task.tid(), [0; 16]), wake);
+        let mut event = threads::describe(thread, kind::THREAD_EXIT, task.tid(), [0; 16]);
+        event.header.flags = if task.held() { flag::HELD } else { 0 };
+        emit_lifecycle(&event, wake);
     }
 }
 

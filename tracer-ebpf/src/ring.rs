@@ -35,11 +35,17 @@ pub fn wake_if_filling(filled: u64, size: u64) -> u64 {
     if filled > size / 4 { WAKE } else { QUIET }
 }
 
-/// Writes an event of the frequent kinds. They leave the last eighth of the ring to the others.
+/// Whether there is room for an event of the frequent kinds. They leave the last eighth of the ring
+/// to the others.
+#[inline(always)]
+pub fn has_room() -> bool {
+    filled(&EVENTS) < config!(event_ring) / 8 * 7
+}
+
 #[inline(always)]
 pub fn emit_block<T>(event: &T) -> bool {
-    let (filled, size) = (filled(&EVENTS), config!(event_ring));
-    filled < size - size / 8 && EVENTS.output::<T>(event, wake_if_filling(filled, size)).is_ok()
+    let wake = wake_if_filling(filled(&EVENTS), config!(event_ring));
+    has_room() && EVENTS.output::<T>(event, wake).is_ok()
 }
 
 #[inline(always)]

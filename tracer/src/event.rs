@@ -49,8 +49,8 @@ pub enum Kind {
     /// The thread called `exit`, and its process lives on.
     ThreadExit {
         thread: ThreadId,
-        pid: u32,
         tid: u32,
+        held: bool,
     },
     /// The thread is gone, for whatever reason.
     ThreadEnd(ThreadId, Counts),

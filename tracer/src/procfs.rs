@@ -165,7 +165,7 @@ pub fn open_regular(path: &Path) -> io::Result<File> {
 fn regular(located: OwnedFd) -> io::Result<File> {
     let located = File::from(located);
     if !located.metadata()?.is_file() {
-        return Err(io::Error::other("it is not a regular file"));
+        return Err(io::Error::new(io::ErrorKind::Unsupported, "it is not a regular file"));
     }
     File::open(path_of(&located))
 }

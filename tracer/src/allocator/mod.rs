@@ -120,7 +120,9 @@ fn find(binary: &Binary) -> Vec<Found> {
     for (name, function, signature, owner) in named {
         let allocator = match owner {
             Owner::Named(allocator) => Some(allocator).filter(|it| present.contains(it)),
-            Owner::Operator => replacement,
+            Owner::Operator => {
+                replacement.or((of_file == Allocator::Custom && has_pair).then_some(of_file))
+            }
             // A libc's `reallocarray` calls its `realloc`.
             Owner::File if name == "reallocarray" && Some(of_file) == libc => None,
             // Alone, these names are a compatibility layer or a function that means something else.

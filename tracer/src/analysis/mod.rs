@@ -2,6 +2,9 @@
 
 mod culprit;
 mod runtime;
+#[cfg(test)]
+mod tests;
+mod trend;
 mod trust;
 mod verdict;
 mod view;

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use super::{
     culprit::{Culprit, rank},
     runtime::{SetAside, head},
-    trust,
+    trend, trust,
     view::{Row, Unit, View},
 };
 use crate::{
@@ -88,7 +88,7 @@ impl<'a> Judge<'a, '_> {
         }
         let live = self.set_aside.rest(View::Live, self.model, self.process);
         let (outlived, held): (Vec<_>, Vec<_>) =
-            live.partition(|row| self.model.thread(row.thread).exited);
+            live.partition(|row| self.model.is_outlived(self.process, row.thread));
         let findings = [self.outlived(&outlived), self.growth(&held), self.unexplained()];
         let mut findings: Vec<_> = findings.into_iter().flatten().collect();
         findings.sort_by_key(|finding| Reverse(finding.bytes));
@@ -113,7 +113,7 @@ impl<'a> Judge<'a, '_> {
             format!(
                 "The recording is cut after {}, so the {} live at that point may have been freed later.",
                 duration(model.now),
-                size(process.live_bytes())
+                size(process.live_bytes)
             )
         } else if let Some(caveat) = hidden.filter(|it| silent || it.limit == Limit::GoHeap) {
             format!("Its heap cannot be seen: {}.", trust::caveat(caveat))
@@ -140,9 +140,16 @@ impl<'a> Judge<'a, '_> {
 
     fn growth(&self, rows: &[Row]) -> Option<Finding<'a>> {
         let (top, amount) = (self.top(rows)?, total(rows));
+        if self.process.fate == Some(Fate::Replaced) {
+            return None;
+        }
         let (held, source, window) = (self.spell(amount), source(&top, amount), self.window());
         let (kind, summary) = if window >= TREND_WINDOW {
-            let risen = self.rise(amount)?;
+            let risen = trend::rise(self.process, window, rows);
+            let noise = amount.bytes - amount.interval(self.process.mean).0;
+            if risen <= LEAST_GROWTH.max(amount.bytes / 10).max(noise) {
+                return None;
+            }
             let grown =
                 self.memory_growth(|memory| memory.anonymous).max(self.memory_growth(|it| it.data));
             // The frees of blocks from before the window go unseen, so a cache that only turns
@@ -160,9 +167,9 @@ impl<'a> Judge<'a, '_> {
                     format!("The heap grew by {held} in {}, {source}.", duration(window)),
                 )
             }
-        } else if self.process.fate == Some(Fate::Replaced) {
-            return None;
-        } else if matches!(self.process.fate, Some(Fate::Exited(_))) {
+        } else if matches!(self.process.fate, Some(Fate::Exited(_)))
+            && self.process.heap_cut.is_none()
+        {
             (Kind::HeapGrowth, format!("It exited without freeing {held}, {source}."))
         } else {
             let window = duration(window);
@@ -172,16 +179,6 @@ impl<'a> Judge<'a, '_> {
             )
         };
         Some(Finding { kind, bytes: amount.bytes, summary, stack: top.places })
-    }
-
-    /// How far the heap ends above anything in the window's first half, if that is beyond chance.
-    fn rise(&self, held: Amount) -> Option<u64> {
-        let middle = self.process.started.saturating_add(self.window() / 2);
-        let early = self.process.heap.iter().take_while(|point| point.0 <= middle);
-        let risen =
-            self.process.live_bytes().saturating_sub(early.map(|it| it.1).max().unwrap_or(0));
-        let noise = held.bytes - held.interval(self.process.mean).0;
-        (risen.min(held.bytes) > LEAST_GROWTH.max(held.bytes / 10).max(noise)).then_some(risen)
     }
 
     /// Growth that the traced heap is far too small for.
@@ -203,7 +200,7 @@ impl<'a> Judge<'a, '_> {
         let Self { model, process, .. } = self;
         let doubt = if model.losses.events() > model.losses.late_frees {
             Some("events were lost")
-        } else if process.heap_cut().is_some() {
+        } else if process.heap_cut.is_some() {
             Some("the probes were taken off early")
         } else {
             process

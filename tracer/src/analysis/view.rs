@@ -95,7 +95,7 @@ impl View {
                 Self::Freed => cell.freed,
                 Self::Peak => process.at_peak(cell),
                 Self::Temporary => cell.temporary,
-                Self::Outlived if model.thread(thread).exited => cell.live(),
+                Self::Outlived if model.is_outlived(process, thread) => cell.live(),
                 Self::Outlived => return None,
                 Self::HandedOff => cell.handed_off,
                 Self::CrossThread => cell.cross_thread,

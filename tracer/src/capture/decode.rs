@@ -93,7 +93,7 @@ fn of_task(task: &raw::Task, held: bool) -> Option<Kind> {
     Some(match header.kind {
         kind::THREAD_START => Kind::ThreadStart { thread, pid, tid, name },
         kind::THREAD_NAME => Kind::ThreadName(thread, name),
-        kind::THREAD_EXIT => Kind::ThreadExit { thread, pid, tid },
+        kind::THREAD_EXIT => Kind::ThreadExit { thread, tid, held },
         kind::FORK => Kind::Fork { parent: ProcessId(parent), pid, name, held },
         kind::EXEC => {
             Kind::Exec { replaced: (parent != 0).then_some(ProcessId(parent)), pid, name, held }

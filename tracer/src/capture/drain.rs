@@ -80,6 +80,13 @@ impl<S: Sink> Drain<S> {
             let last = end.filter(|_| taken == Some(0));
             self.pass_on(last.is_some());
             let caught_up = taken.is_some_and(|taken| taken < PASS) && self.events.is_empty();
+            // Discarded records keep their room until they are read past.
+            if caught_up
+                && self.early.is_empty()
+                && let Some(record) = self.rings.stacks.next()
+            {
+                self.early.push((owner(&record), Bytes::copy_from_slice(&record)));
+            }
             if let Some(log) = &mut self.rings.log {
                 log.flush();
             }
@@ -108,7 +115,7 @@ impl<S: Sink> Drain<S> {
                 Kind::Fork { pid, held, .. }
                 | Kind::Exec { pid, held, .. }
                 | Kind::Map { pid, held, .. } => (!held).then_some(Order::Refresh(pid)),
-                Kind::ThreadExit { pid, tid, .. } => (pid == tid).then_some(Order::Review),
+                Kind::ThreadExit { tid, held, .. } => (!held).then_some(Order::MoveFrom(tid)),
                 Kind::ProcessEnd(_) => Some(Order::Review),
                 _ => None,
             };
@@ -143,7 +150,7 @@ impl<S: Sink> Drain<S> {
             return None;
         }
         while let Some(record) = self.rings.stacks.next() {
-            let owner = ThreadId(decode::read(&record).map_or(0, |head: raw::Stack| head.thread));
+            let owner = owner(&record);
             if owner == thread {
                 self.sink.event(event, decode::stack(&record));
                 return None;
@@ -152,4 +159,8 @@ impl<S: Sink> Drain<S> {
         }
         Some(event)
     }
+}
+
+fn owner(record: &[u8]) -> ThreadId {
+    ThreadId(decode::read(record).map_or(0, |head: raw::Stack| head.thread))
 }

@@ -12,6 +12,7 @@ mod steward;
 mod supervisor;
 mod targets;
 mod trial;
+mod waits;
 
 use std::{
     ffi::CString,
@@ -37,7 +38,7 @@ use self::{
 pub use self::{
     kernel::check_privilege,
     programs::Mechanism,
-    supervisor::{Progress, can_hold},
+    supervisor::{PASSED_ON, Progress, can_hold},
     trial::Features,
 };
 use crate::{
@@ -81,7 +82,9 @@ impl Settings {
 pub enum Order {
     /// This pid may be new, or have mapped an allocator.
     Refresh(u32),
-    /// A process or its main thread has ended.
+    /// This thread is exiting, and probes may hang on it.
+    MoveFrom(u32),
+    /// A process has ended.
     Review,
     Ledger(Request),
     /// Take the heap probes off this process, which they cost this share of a core.

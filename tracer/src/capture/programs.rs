@@ -129,17 +129,24 @@ impl Programs {
     }
 }
 
+const MOST_CLOSING: usize = 128;
+
 /// Closes links on threads of their own, so that their grace periods pass together and nobody waits.
 #[derive(Default)]
 pub struct Closer(Vec<std::thread::JoinHandle<()>>);
 
 impl Closer {
     pub fn close(&mut self, links: impl IntoIterator<Item = Link>) {
-        self.0.retain(|thread| !thread.is_finished());
-        // Where no thread can be had, the link is closed here as the closure is dropped.
-        let spawn =
-            |link| std::thread::Builder::new().stack_size(64 << 10).spawn(move || drop(link)).ok();
-        self.0.extend(links.into_iter().filter_map(spawn));
+        for link in links {
+            self.0.retain(|thread| !thread.is_finished());
+            // Where processes come and go faster than their links close, the caller has to wait.
+            if self.0.len() >= MOST_CLOSING {
+                drop(self.0.remove(0).join());
+            }
+            // Where no thread can be had, the link is closed here as the closure is dropped.
+            self.0
+                .extend(std::thread::Builder::new().stack_size(64 << 10).spawn(move || drop(link)));
+        }
     }
 
     pub fn wait(&mut self) {

@@ -55,6 +55,7 @@ impl Steward {
             let targets = &mut *shared.lock();
             match order {
                 Ok(Order::Refresh(pid)) => targets.refresh(pid, Timing::Late),
+                Ok(Order::MoveFrom(task)) => targets.move_from(task, &|_| false, Timing::Late),
                 Ok(Order::Review) => {
                     self.next_round = self.next_round.min(self.clock.now() + SECOND / 1000)
                 }
@@ -66,7 +67,7 @@ impl Steward {
                 }
                 Ok(Order::Ledger(Request::Settle(process))) => {
                     self.account_losses(targets);
-                    targets.mailbox.post(kind::SETTLED, process, 0, self.clock.monotonic());
+                    targets.settle(process);
                 }
                 Ok(Order::Relieve(process, share)) => targets.relieve(process, share),
                 Ok(Order::Stop) | Err(RecvTimeoutError::Disconnected) => {

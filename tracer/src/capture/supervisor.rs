@@ -8,7 +8,7 @@ use std::{ffi::CString, io};
 use anyhow::{Context, Result};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Shared, targets::Timing};
+use super::{Shared, targets::Timing, waits::Waits};
 use crate::{
     procfs,
     sys::{
@@ -21,9 +21,15 @@ use crate::{
 /// A program that has not set up its threads after this many stops is not going to.
 const MOST_STEPS: u32 = 20_000;
 
+/// The signals that `run` passes on to its command.
+pub const PASSED_ON: [i32; 6] =
+    [libc::SIGINT, libc::SIGTERM, libc::SIGQUIT, libc::SIGHUP, libc::SIGUSR1, libc::SIGUSR2];
+
 /// What becomes of the command.
 pub enum Progress {
     Started(u32),
+    /// It got one of [`PASSED_ON`].
+    Signalled(i32),
     /// `exec` failed.
     NotStarted(io::Error),
     /// With the status that `wait` gave.
@@ -39,6 +45,7 @@ pub struct Supervisor {
     leaving: FxHashSet<u32>,
     /// The tasks that stop at each system call, and how often they have.
     stepping: FxHashMap<u32, u32>,
+    waits: Waits,
 }
 
 impl Supervisor {
@@ -52,8 +59,8 @@ impl Supervisor {
         targets.lock().kernel.enroll_at_exec(command.pid)?;
         command.release()?;
         raise_priority();
-        let (known, leaving, stepping) = Default::default();
-        Ok(Self { targets, command, known, leaving, stepping })
+        let (known, leaving, stepping, waits) = Default::default();
+        Ok(Self { targets, command, known, leaving, stepping, waits })
     }
 
     pub fn run(mut self, tell: impl Fn(Progress)) {
@@ -64,6 +71,7 @@ impl Supervisor {
                 Ok((task, Stop::Ended(status))) => {
                     self.known.remove(&task);
                     self.leaving.remove(&task);
+                    self.waits.forget(task);
                     self.stepping.remove(&task);
                     if command.take_if(|pid| *pid == task).is_some() {
                         tell(
@@ -77,7 +85,11 @@ impl Supervisor {
                 Ok((task, Stop::Group)) => drop(ptrace::listen(task)),
                 Ok((task, stop)) => {
                     let signal = self.handle(task, stop);
-                    drop(ptrace::resume(task, signal, self.stepping.contains_key(&task)));
+                    if PASSED_ON.contains(&signal) && procfs::process_of(task) == command {
+                        tell(Progress::Signalled(signal));
+                    }
+                    let stepped = self.stepping.contains_key(&task) || self.waits.is_watching(task);
+                    drop(ptrace::resume(task, signal, stepped));
                 }
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 Err(_) => return tell(Progress::AllEnded),
@@ -111,10 +123,7 @@ impl Supervisor {
     }
 
     fn signal(&mut self, task: u32, signal: i32) -> i32 {
-        // Under ptrace even an ignored signal interrupts `epoll_wait` and its like.
-        if let Some(registers) = ptrace::registers(task).ok().and_then(|it| it.restarting()) {
-            drop(ptrace::set_registers(task, registers));
-        }
+        self.waits.interrupted(task, signal);
         if !matches!(signal, libc::SIGURG | libc::SIGWINCH) {
             return signal;
         }
@@ -140,10 +149,9 @@ impl Supervisor {
     }
 
     fn step(&mut self, task: u32) {
-        let (Some(steps), Ok(registers)) = (self.stepping.get_mut(&task), ptrace::registers(task))
-        else {
-            return;
-        };
+        let Ok(registers) = ptrace::registers(task) else { return };
+        self.waits.at_syscall(task, &registers);
+        let Some(steps) = self.stepping.get_mut(&task) else { return };
         *steps += 1;
         if registers.syscall() == libc::SYS_set_tid_address || *steps > MOST_STEPS {
             self.stepping.remove(&task);

@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tracer_common::{event::kind, state::command};
 
 use super::{
@@ -57,6 +57,8 @@ pub struct Targets {
     clock: Clock,
     heap: bool,
     by_pid: BTreeMap<u32, Target>,
+    /// By thread id. An entry outlasts its target, since word of the thread's exit may come later.
+    anchors: FxHashMap<u32, Subject>,
     stopped: bool,
 }
 
@@ -69,7 +71,7 @@ impl Targets {
         clock: Clock,
         heap: bool,
     ) -> Self {
-        let (mailbox, closer, by_pid) = Default::default();
+        let (mailbox, closer, by_pid, anchors) = Default::default();
         Self {
             kernel,
             prober,
@@ -80,6 +82,7 @@ impl Targets {
             clock,
             heap,
             by_pid,
+            anchors,
             stopped: false,
         }
     }
@@ -98,6 +101,18 @@ impl Targets {
         let Some(process) = self.kernel.process(pid).filter(|_| !self.stopped) else { return };
         if timing == Timing::Late && self.by_pid.get(&pid).is_some_and(|it| it.stepped) {
             return;
+        }
+        // Word of the anchor's exit may have been lost, or be on its way.
+        let anchor = self
+            .by_pid
+            .get(&pid)
+            .map(|it| it.subject)
+            .filter(|it| it.id == process)
+            .map(|it| it.anchor);
+        if let Some(anchor) = anchor.filter(|&anchor| procfs::usage(anchor).is_none())
+            && procfs::live_thread(pid, |_| false).is_some()
+        {
+            self.move_from(anchor, &|_| false, Timing::Late);
         }
         if let Err(error) = self.update(pid, process, timing) {
             log::debug!("process {pid}: {error:#}");
@@ -119,6 +134,7 @@ impl Targets {
                 let (examined, probed, links, anchored) = Default::default();
                 let subject = Subject { id, pid, anchor };
                 self.sample_memory(subject);
+                self.anchors.insert(anchor, subject);
                 Target {
                     subject,
                     examined,
@@ -147,7 +163,18 @@ impl Targets {
         );
         let binaries = mappings.iter().filter_map(|mapping| {
             let opened = self.library.open(&root, mapping);
-            opened.inspect_err(|error| log::debug!("{}: {error}", mapping.path.display())).ok()?
+            let stays = || procfs::mappings(anchor).is_ok_and(|now| now.contains(mapping));
+            let note = |error: &std::io::Error| {
+                // What is no regular file, such as a graphics driver's memory, holds no allocator.
+                if self.heap && error.kind() != std::io::ErrorKind::Unsupported && stays() {
+                    let reason = format!(
+                        "{} cannot be read ({error}), so any allocator in it is missed",
+                        mapping.path.display()
+                    );
+                    self.caveat(id, Limit::NotProbed(reason));
+                }
+            };
+            opened.inspect_err(note).ok()?
         });
         let binaries: Vec<_> =
             binaries.filter(|binary| target.examined.insert(binary.number)).collect();
@@ -192,42 +219,41 @@ impl Targets {
 
     /// Moves the probes that hang on `task` to another thread, which is not one that is `leaving`.
     pub fn move_from(&mut self, task: u32, leaving: &dyn Fn(u32) -> bool, timing: Timing) {
-        let Some(pid) =
-            self.by_pid.values().find(|it| it.subject.anchor == task).map(|it| it.subject.pid)
-        else {
-            return;
-        };
-        let Some(next) = procfs::live_thread(pid, |other| other == task || leaving(other)) else {
-            return;
-        };
-        let Some(mut target) = self.by_pid.remove(&pid) else { return };
-        let (id, old) = (target.subject.id, std::mem::take(&mut target.anchored));
-        target.subject.anchor = next;
-        let moved = target
-            .probed
-            .clone()
-            .iter()
-            .try_for_each(|binary| self.probe(&mut target, binary, false));
-        self.closer.close(old);
-        let blind = self.prober.features.mechanism == Mechanism::Perf
-            && (timing == Timing::Late || moved.is_err());
-        if blind && !target.probed.is_empty() {
+        let Some(Subject { id, pid, .. }) = self.anchors.get(&task).copied() else { return };
+        let next = procfs::live_thread(pid, |other| other == task || leaving(other));
+        let mut moved = next.is_none();
+        let target = self.by_pid.extract_if(pid..=pid, |_, it| it.subject.id == id).next();
+        if let Some((_, mut target)) = target {
+            if let Some(next) = next {
+                let old = std::mem::take(&mut target.anchored);
+                target.subject.anchor = next;
+                self.anchors.insert(next, target.subject);
+                let probed = target.probed.clone();
+                moved = probed.iter().all(|binary| self.probe(&mut target, binary, false).is_ok());
+                self.closer.close(old);
+            }
+            self.by_pid.insert(pid, target);
+        }
+        self.anchors.remove(&task);
+        let by_perf = self.heap && self.prober.features.mechanism == Mechanism::Perf;
+        if by_perf && (timing == Timing::Late || !moved) {
             self.mailbox.post(kind::WRITE_OFF, id, 0, self.clock.monotonic());
             self.caveat(id, Limit::ProbesMoved);
         }
-        self.by_pid.insert(pid, target);
     }
 
-    /// Lets go of the processes that have ended, and moves probes off threads that have.
+    /// Marks in the ring that all is told of a process whose heap figures have ended.
+    pub fn settle(&mut self, process: ProcessId) {
+        let runs = |subject: &Subject| self.kernel.process(subject.pid) == Some(process);
+        self.anchors.retain(|_, subject| subject.id != process || runs(subject));
+        self.mailbox.post(kind::SETTLED, process, 0, self.clock.monotonic());
+    }
+
+    /// Lets go of the processes that have ended.
     pub fn review(&mut self) {
         let current: FxHashSet<_> =
             self.by_pid.keys().filter_map(|&pid| self.kernel.process(pid)).collect();
         self.drop_if(|target| !current.contains(&target.subject.id));
-        let anchors = self.by_pid.values().map(|target| target.subject.anchor);
-        for anchor in anchors.filter(|&anchor| procfs::usage(anchor).is_none()).collect::<Vec<_>>()
-        {
-            self.move_from(anchor, &|_| false, Timing::Late);
-        }
     }
 
     pub fn sample_all_memory(&self) {

@@ -12,7 +12,7 @@ use tracer_common::sampler::Mean;
 use crate::{
     analysis::{Unit, View},
     capture,
-    recording::Sampling,
+    recording::{MAX_DEPTH, Sampling},
     report::{Format, Options},
     session, units,
 };
@@ -107,7 +107,7 @@ pub struct Capture {
     #[arg(long, value_name = "PERCENT", value_parser = parse_overhead)]
     max_overhead: Option<f64>,
     /// The most frames to keep of a stack
-    #[arg(long, value_name = "N", default_value_t = 256, value_parser = value_parser!(u32).range(1..=16_384))]
+    #[arg(long, value_name = "N", default_value_t = 256, value_parser = value_parser!(u32).range(1..=i64::from(MAX_DEPTH)))]
     depth: u32,
     /// The size of the ring for stack copies; the event ring is half of it
     #[arg(long, value_name = "SIZE", default_value = "32M", value_parser = parse_buffer)]

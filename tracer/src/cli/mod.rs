@@ -4,6 +4,7 @@ mod args;
 mod attach;
 mod doctor;
 mod files;
+mod relay;
 mod report;
 mod run;
 mod status;

@@ -9,13 +9,12 @@ use std::{
 };
 
 use anyhow::Result;
-use nix::{
-    sys::signal::{Signal, kill},
-    unistd::{AccessFlags, Pid, access},
-};
+use nix::unistd::{AccessFlags, access};
 
 use super::{
-    args, cause, say,
+    args, cause,
+    relay::Relay,
+    say,
     trace::{Trace, block_on},
 };
 use crate::capture::Progress;
@@ -43,25 +42,27 @@ pub fn run(arguments: args::Run) -> Result<u8> {
             .session
             .capture
             .launch(command, trace.inheritance, move |progress| drop(tell.send(progress)))?;
-        let (mut child, mut status, mut interrupted, mut ended) = (None, None, false, None);
+        let (mut relay, mut status, mut interrupted, mut ended) =
+            (Relay::default(), None, false, None);
         while !(interrupted && status.is_some()) {
             tokio::select! {
                 biased;
                 progress = news.recv() => match progress {
-                    Some(Progress::Started(pid)) => child = Some(pid),
+                    Some(Progress::Started(pid)) => relay.command = Some(pid),
+                    Some(Progress::Signalled(signal)) => relay.delivered(signal),
                     Some(Progress::NotStarted(error)) => return Ok(not_started(program, &error)),
-                    Some(Progress::Ended(raw)) => (child, status, ended) = (None, Some(exit_status(raw)), Some(Instant::now())),
+                    Some(Progress::Ended(raw)) => {
+                        relay.command = None;
+                        (status, ended) = (Some(exit_status(raw)), Some(Instant::now()));
+                    }
                     Some(Progress::AllEnded) | None => break,
                 },
                 signal = trace.wait() => if let Some(info) = signal? {
-                    let signal = Signal::try_from(info.ssi_signo as i32)?;
-                    interrupted |= !matches!(signal, Signal::SIGUSR1 | Signal::SIGUSR2);
-                    // The terminal sends its signals to the command too.
-                    if let Some(pid) = child.filter(|&pid| info.ssi_code != libc::SI_KERNEL && info.ssi_pid != pid) {
-                        let _ = kill(Pid::from_raw(pid as i32), signal);
-                    }
+                    interrupted |= !matches!(info.ssi_signo as i32, libc::SIGUSR1 | libc::SIGUSR2);
+                    relay.received(&info);
                 },
             }
+            relay.pass_on();
             if ended.take_if(|at| at.elapsed() > STRAGGLERS).is_some() {
                 trace.status.say("the command has ended, but not all that it started; Ctrl-C ends the trace with a report");
             }

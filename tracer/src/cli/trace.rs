@@ -12,7 +12,7 @@ use tokio::{io::unix::AsyncFd, time::Interval};
 
 use super::{args, cause, files::Destination, report, say, status::StatusLine};
 use crate::{
-    capture::Engine,
+    capture::{Engine, PASSED_ON},
     report::{Format, Options},
     session::Session,
     sys::{
@@ -64,10 +64,12 @@ impl Trace {
         let open_files = getrlimit(Resource::RLIMIT_NOFILE)?;
         setrlimit(Resource::RLIMIT_NOFILE, open_files.1, open_files.1)?;
         // Blocked before any thread starts, so that all inherit it.
-        let mut wanted: SigSet =
-            [Signal::SIGINT, Signal::SIGTERM, Signal::SIGQUIT].into_iter().collect();
-        wanted.extend((!is_ignored(libc::SIGHUP)).then_some(Signal::SIGHUP));
-        wanted.extend([Signal::SIGUSR1, Signal::SIGUSR2].into_iter().filter(|_| launching));
+        let wanted = PASSED_ON.into_iter().filter(|&signal| match signal {
+            libc::SIGHUP => !is_ignored(signal),
+            libc::SIGUSR1 | libc::SIGUSR2 => launching,
+            _ => true,
+        });
+        let wanted = wanted.map(Signal::try_from).collect::<Result<SigSet, _>>()?;
         let blocked_signals = wanted.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
         let signals = watch_signals(&wanted)?;
 

@@ -289,7 +289,7 @@ fn late_free_spares_a_newer_block_at_its_address() {
     books.ledger.alloc(PROCESS, 10, Sample { by, address: 8, size: 5, mean: 0.0 }, StackId::LOST);
     books.ledger.apply(PROCESS, 9, HeapEvent::LateFree(8));
     books.ledger.write_off(None, 9);
-    assert_eq!(books.close().1.live_bytes(), 5);
+    assert_eq!(books.close().1.live_bytes, 5);
 }
 
 #[test]

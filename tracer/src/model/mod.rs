@@ -18,7 +18,7 @@ use crate::{
     amount::Amount,
     ids::{Nanos, ProcessId, ThreadId},
     inert,
-    recording::{self, Ending, Fate, Losses, Origin, Reader, Record, Sampling, Start},
+    recording::{self, Ending, Fate, Losses, MAX_DEPTH, Origin, Reader, Record, Sampling, Start},
 };
 
 pub struct Thread {
@@ -27,12 +27,17 @@ pub struct Thread {
     pub tid: u32,
     /// The last one that it had.
     pub name: String,
-    pub exited: bool,
+    /// When it exited, if it did so while its process lived on.
+    pub exit: Option<Nanos>,
     /// Its allocations, sampled or not.
     pub counted: Amount,
 }
 
 impl Thread {
+    pub fn exited(&self) -> bool {
+        self.exit.is_some()
+    }
+
     pub fn label(&self) -> String {
         format!("{} ({})", self.name, self.tid)
     }
@@ -68,7 +73,13 @@ impl Model {
         let mut model = None;
         let ending = Reader::new(source)?.read(|record| {
             match (&mut model, record) {
-                (None, Record::Start(start)) => model = Some(Self::new(start)),
+                (None, Record::Start(start)) => {
+                    ensure!(
+                        start.depth <= MAX_DEPTH,
+                        "its stacks are deeper than {MAX_DEPTH} frames"
+                    );
+                    model = Some(Self::new(start));
+                }
                 (None, _) => anyhow::bail!("it does not begin with its start"),
                 (Some(model), record) => model.apply(record)?,
             }
@@ -99,6 +110,11 @@ impl Model {
         process.threads.iter().map(|&id| self.thread(id))
     }
 
+    /// Whether a thread exited while its blocks' frees could still be seen.
+    pub fn is_outlived(&self, process: &Process, thread: ThreadId) -> bool {
+        self.thread(thread).exit.is_some_and(|exit| process.heap_cut.is_none_or(|cut| exit <= cut))
+    }
+
     /// When the figures of a process end.
     pub fn end_of(&self, process: &Process) -> Nanos {
         process.ended.unwrap_or(self.now)
@@ -111,7 +127,7 @@ impl Model {
 
     /// For how long the heap of a process was traced.
     pub fn heap_window(&self, process: &Process) -> Nanos {
-        process.heap_cut().unwrap_or(self.end_of(process)).saturating_sub(process.started)
+        process.heap_cut.unwrap_or(self.end_of(process)).saturating_sub(process.started)
     }
 
     pub fn apply(&mut self, record: Record) -> Result<()> {
@@ -140,7 +156,10 @@ impl Model {
                     process.name = name;
                 }
             }
-            Record::ThreadExit(exit) => self.thread_mut(exit.id)?.exited = true,
+            Record::ThreadExit(exit) => self.thread_mut(exit.id)?.exit = Some(exit.time),
+            Record::HeapEnd(end) => {
+                self.process_at(end.process, end.time)?.heap_cut = Some(end.time)
+            }
             Record::Calls(calls) => {
                 let thread = self.thread_mut(calls.thread)?;
                 if calls.calls > thread.counted.blocks {
@@ -197,7 +216,7 @@ impl Model {
         ensure!(!self.threads.contains_key(&id), "a thread starts twice");
         self.process_at(process, time)?.threads.push(id);
         let name = inert::text(name);
-        let thread = Thread { id, process, tid, name, exited: false, counted: Amount::default() };
+        let thread = Thread { id, process, tid, name, exit: None, counted: Amount::default() };
         self.threads.insert(id, thread);
         Ok(())
     }

@@ -28,6 +28,13 @@ impl Cell {
     }
 }
 
+/// A change in the live bytes of one cell.
+pub struct Step {
+    pub time: Nanos,
+    pub owner: (ThreadId, StackId),
+    pub bytes: i64,
+}
+
 pub struct Process {
     pub id: ProcessId,
     pub pid: u32,
@@ -40,8 +47,10 @@ pub struct Process {
     pub cells: BTreeMap<(ThreadId, StackId), Cell>,
     /// By allocating and freeing thread.
     pub cross_thread: BTreeMap<(ThreadId, ThreadId), Amount>,
-    /// The live bytes at the end of each tick in which they could have changed.
-    pub heap: Vec<(Nanos, u64)>,
+    pub live_bytes: u64,
+    pub history: Vec<Step>,
+    /// When the heap probes came off, if the process ran on without them.
+    pub heap_cut: Option<Nanos>,
     pub memory: Vec<Memory>,
     /// The largest sampling mean. Zero if every block was taken.
     pub mean: f64,
@@ -67,7 +76,9 @@ impl Process {
             threads: Vec::new(),
             cells: BTreeMap::new(),
             cross_thread: BTreeMap::new(),
-            heap: Vec::new(),
+            live_bytes: 0,
+            history: Vec::new(),
+            heap_cut: None,
             memory: Vec::new(),
             mean,
             samples: 0,
@@ -87,18 +98,9 @@ impl Process {
         self.mean > 0.0
     }
 
-    pub fn live_bytes(&self) -> u64 {
-        self.heap.last().map_or(0, |point| point.1)
-    }
-
     /// The allocators that served at least one block.
     pub fn allocators(&self) -> impl Iterator<Item = Allocator> {
         self.probed.iter().copied().filter(|allocator| self.used & allocator.bit() != 0)
-    }
-
-    /// When the overhead guard took its heap probes off, if it did.
-    pub fn heap_cut(&self) -> Option<Nanos> {
-        self.caveats.iter().find(|it| matches!(it.limit, Limit::TooCostly(_))).map(|it| it.time)
     }
 
     /// What a cell had live when the whole heap was largest.
@@ -117,9 +119,9 @@ impl Process {
 
     pub(super) fn apply(&mut self, tick: Tick) {
         self.samples = self.samples.saturating_add(tick.samples);
-        let mut live = self.live_bytes();
         for change in tick.changes {
-            let cell = self.cells.entry((change.thread, change.stack)).or_default();
+            let owner = (change.thread, change.stack);
+            let cell = self.cells.entry(owner).or_default();
             let before = cell.live();
             if cell.peak != self.peaks {
                 (cell.peak, cell.at_peak) = (self.peaks, before);
@@ -127,9 +129,10 @@ impl Process {
             cell.allocated = cell.allocated + change.allocated - change.withdrawn;
             cell.freed += change.freed;
             cell.temporary += change.temporary;
-            live = live.saturating_sub(before.bytes).saturating_add(cell.live().bytes);
+            let bytes = cell.live().bytes.wrapping_sub(before.bytes) as i64;
+            self.live_bytes = self.live_bytes.saturating_add_signed(bytes);
+            self.history.extend((bytes != 0).then_some(Step { time: tick.time, owner, bytes }));
         }
-        self.heap.push((tick.time, live));
         for transfer in tick.transfers {
             *self.cross_thread.entry((transfer.thread, transfer.to)).or_default() +=
                 transfer.amount;

@@ -103,7 +103,8 @@ impl Stacks {
             && places.len() <= self.depth
         {
             let (parent, frame) = self.nodes[index as usize];
-            places.extend(self.frames[frame.0 as usize].iter().rev().map(|&at| &self.places[at]));
+            let inner = self.frames[frame.0 as usize].iter().rev().take(self.depth + 1);
+            places.extend(inner.map(|&at| &self.places[at]));
             stack = parent;
         }
         if stack == StackId::LOST {

@@ -7,6 +7,9 @@ use crate::{
     ids::{FrameId, ModuleId, Nanos, ProcessId, StackId, ThreadId},
 };
 
+/// The largest [`Start::depth`].
+pub const MAX_DEPTH: u32 = 16_384;
+
 macro_rules! records {
     ($($tag:literal => $kind:ident,)*) => {
         #[derive(Clone, Debug, PartialEq)]
@@ -57,6 +60,7 @@ records! {
     16 => Caveat,
     17 => Overhead,
     18 => Losses,
+    19 => HeapEnd,
 }
 
 /// Gives each type the derives that a record needs.
@@ -280,6 +284,12 @@ stored! {
         NoSymbols,
         /// A function or file could not be probed, with the reason.
         NotProbed(String),
+    }
+
+    /// The heap probes came off while the process ran on.
+    pub struct HeapEnd {
+        pub process: ProcessId,
+        pub time: Nanos,
     }
 
     /// The estimated CPU time that the probes have cost a process so far.

@@ -96,7 +96,7 @@ fn process(model: &Model, process: &Process, options: &Options) -> Value {
         "samples": process.samples,
         "sample_mean": process.mean,
         "seconds": seconds(model.end_of(process).saturating_sub(process.started)),
-        "heap_ended_at": process.heap_cut().map(seconds),
+        "heap_ended_at": process.heap_cut.map(seconds),
         "overhead_seconds": seconds(process.overhead),
         "end": match process.fate {
             Some(Fate::Exited(status)) => json!({ "kind": "exit", "status": status }),
@@ -156,7 +156,7 @@ fn threads(model: &Model, process: &Process) -> Value {
             "id": thread.id.0,
             "tid": thread.tid,
             "name": thread.name,
-            "exited": thread.exited,
+            "exited": thread.exited(),
             "counted": exact(thread.counted),
         });
         for (key, totals) in &views {

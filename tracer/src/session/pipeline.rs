@@ -118,7 +118,10 @@ impl Pipeline {
             }
             Kind::Heap(event) => self.ledger.apply(process, time, event),
             Kind::WriteOff { all } => self.ledger.write_off((!all).then_some(process), time),
-            Kind::HeapEnd => self.ledger.freeze(process),
+            Kind::HeapEnd => {
+                self.ledger.freeze(process);
+                self.notes.push((process, recording::HeapEnd { process, time }.into()));
+            }
             Kind::Settled => {
                 self.ledger.close(process, time);
                 self.notes.extend(self.ending.remove(&process).map(|end| (process, end.into())));

@@ -118,7 +118,7 @@ impl Scribe {
         let model = &self.model;
         let running = || model.processes().filter(|process| process.ended.is_none());
         let mut status = self.status.lock().unwrap_or_else(PoisonError::into_inner);
-        status.live = running().map(|process| process.live_bytes()).sum();
+        status.live = running().map(|process| process.live_bytes).sum();
         status.sampled = running().any(|process| process.is_sampled());
         status.allocations =
             running().flat_map(|it| model.threads(it)).map(|it| it.counted.blocks).sum();

@@ -55,6 +55,10 @@ pub fn registers(task: u32) -> io::Result<Registers> {
     Ok(Registers(nix::sys::ptrace::getregs(nix::unistd::Pid::from_raw(task as i32))?))
 }
 
+pub fn peek(task: u32, address: u64) -> io::Result<u64> {
+    Ok(nix::sys::ptrace::read(nix::unistd::Pid::from_raw(task as i32), address as *mut _)? as u64)
+}
+
 pub fn set_registers(task: u32, registers: Registers) -> io::Result<()> {
     Ok(nix::sys::ptrace::setregs(nix::unistd::Pid::from_raw(task as i32), registers.0)?)
 }

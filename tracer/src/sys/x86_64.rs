@@ -12,19 +12,32 @@ impl Registers {
         self.0.orig_rax as i64
     }
 
-    /// The registers that make an interrupted call start again unless a signal handler runs.
-    /// `None` if no call was interrupted.
-    pub fn restarting(mut self) -> Option<Self> {
+    pub fn argument(&self, index: usize) -> u64 {
+        let all = &self.0;
+        [all.rdi, all.rsi, all.rdx, all.r10, all.r8, all.r9][index]
+    }
+
+    /// The kernel presets this result before it runs a call.
+    pub fn is_entering(&self) -> bool {
+        self.0.rax as i64 == -i64::from(libc::ENOSYS)
+    }
+
+    /// `close` has done its work even when it says that it was interrupted.
+    pub fn was_interrupted(&self) -> bool {
+        self.syscall() >= 0
+            && self.syscall() != libc::SYS_close
+            && self.0.rax as i64 == -i64::from(libc::EINTR)
+    }
+
+    pub fn returning(mut self, result: i64) -> Self {
+        self.0.rax = result as u64;
+        self
+    }
+
+    /// Makes the call start again, unless a signal handler runs.
+    pub fn restarting(self) -> Self {
         const ERESTARTNOHAND: i64 = 514;
-        // `close` has done its work even when it says that it was interrupted.
-        if self.syscall() < 0
-            || self.syscall() == libc::SYS_close
-            || self.0.rax as i64 != -i64::from(libc::EINTR)
-        {
-            return None;
-        }
-        self.0.rax = -ERESTARTNOHAND as u64;
-        Some(self)
+        self.returning(-ERESTARTNOHAND)
     }
 }
 

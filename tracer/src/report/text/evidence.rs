@@ -144,7 +144,7 @@ impl Evidence<'_> {
         if culprit.threads.len() > 1 {
             line += &format!(" and {}", counted(culprit.threads.len() as u64 - 1, "other"));
         }
-        let exited = if threads().all(|thread| thread.exited) { ", exited" } else { "" };
+        let exited = if threads().all(|thread| thread.exited()) { ", exited" } else { "" };
         writeln!(out, "    {line}{exited}")
     }
 
@@ -162,7 +162,7 @@ impl Evidence<'_> {
             let [allocated, live, outlived, _] = of(thread);
             Reverse((outlived.bytes, live.bytes, allocated.bytes))
         });
-        let exited = self.model.threads(self.process).filter(|thread| thread.exited).count();
+        let exited = self.model.threads(self.process).filter(|thread| thread.exited()).count();
         let title = format!(
             "{}, {} exited",
             counted(self.process.threads.len() as u64, "thread"),
@@ -173,7 +173,7 @@ impl Evidence<'_> {
         for &id in threads.iter().take(THREADS) {
             let thread = self.model.thread(id);
             let label =
-                format!("  {}{}", thread.label(), if thread.exited { ", exited" } else { "" });
+                format!("  {}{}", thread.label(), if thread.exited() { ", exited" } else { "" });
             let cells = of(id)
                 .map(|amount| if amount.is_empty() { "-".into() } else { self.bytes(amount) });
             rows.push([label].into_iter().chain(cells).collect());

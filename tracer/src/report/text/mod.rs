@@ -27,7 +27,7 @@ pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Resul
     let mut ranked: Vec<_> = model.processes().map(|it| (it, Assessment::of(model, it))).collect();
     ranked.sort_by_cached_key(|(process, assessment)| {
         let volume = (options.view.total(model, process).bytes, process.cells.len());
-        Reverse((assessment.verdict().bytes, volume))
+        Reverse((assessment.verdict().bytes, process.fate != Some(Fate::Replaced), volume))
     });
     if ranked.is_empty() {
         writeln!(out, "The recording holds no process.\n")?;
@@ -79,7 +79,7 @@ fn others(brief: &[(&Process, &Assessment)], out: &mut dyn Write) -> io::Result<
     }
     let mut rows = vec![["Other processes", "live", "verdict"].map(String::from).to_vec()];
     rows.extend(brief.iter().take(IN_BRIEF).map(|(process, assessment)| {
-        let live = format!("{}{}", evidence::about(process), size(process.live_bytes()));
+        let live = format!("{}{}", evidence::about(process), size(process.live_bytes));
         vec![format!("  {}", process.label()), live, assessment.verdict().kind.name().into()]
     }));
     layout::table(out, &rows)?;

@@ -1,0 +1,100 @@
+//! Verdicts on heaps whose course is written out.
+
+use super::*;
+use crate::{
+    amount::Amount,
+    ids::{ProcessId, SECOND, StackId, ThreadId},
+    model::Model,
+    recording::{self, *},
+};
+
+const PROCESS: ProcessId = ProcessId(1);
+const THREAD: ThreadId = ThreadId(2);
+
+/// Each course is one stack's live megabytes at the end of each second.
+fn model(origin: Origin, courses: &[&[u64]], more: Vec<Record>) -> Model {
+    let mut model = Model::new(Start {
+        tracer_version: String::new(),
+        unix_seconds: 0,
+        sampling: Sampling::All,
+        depth: 8,
+    });
+    let mut records: Vec<Record> = vec![
+        Process { id: PROCESS, time: 0, pid: 1, name: "p".into(), origin }.into(),
+        recording::Thread { id: THREAD, process: PROCESS, time: 0, tid: 2, name: "t".into() }
+            .into(),
+        Probed { process: PROCESS, allocator: Allocator::Glibc }.into(),
+    ];
+    for second in 0..courses[0].len() {
+        let changes = courses.iter().zip(0..).map(|(course, stack)| {
+            let (before, after) =
+                (second.checked_sub(1).map_or(0, |it| course[it]), course[second]);
+            let [allocated, freed, temporary, withdrawn] =
+                [after.saturating_sub(before), before.saturating_sub(after), 0, 0]
+                    .map(|it| Amount::exact(it, it << 20));
+            Change { thread: THREAD, stack: StackId(stack), allocated, freed, temporary, withdrawn }
+        });
+        let (time, changes) = ((second as u64 + 1) * SECOND, changes.collect());
+        records.push(
+            Tick { process: PROCESS, time, samples: 1, changes, transfers: Vec::new(), peak: None }
+                .into(),
+        );
+    }
+    records
+        .into_iter()
+        .chain(more)
+        .chain([End { time: 0 }.into()])
+        .for_each(|it| model.apply(it).unwrap());
+    model
+}
+
+fn verdict(origin: Origin, courses: &[&[u64]], more: Vec<Record>) -> Kind {
+    let model = model(origin, courses, more);
+    Assessment::of(&model, model.process(PROCESS).unwrap()).verdict().kind
+}
+
+const LEAK: &[u64] = &[1, 2, 3, 4, 5, 6, 7, 8];
+
+#[test]
+fn steady_leak_is_growth_whatever_else_the_heap_does() {
+    let (spike, working_set) = ([200, 0, 0, 0, 0, 0, 0, 0], [200, 200, 200, 200, 200, 200, 200, 0]);
+    for courses in
+        [&[LEAK][..], &[LEAK, &spike], &[LEAK, &working_set], &[&[200, 2, 3, 4, 5, 6, 7, 8]]]
+    {
+        assert_eq!(verdict(Origin::Executed, courses, Vec::new()), Kind::HeapGrowth, "{courses:?}");
+    }
+}
+
+#[test]
+fn cache_that_fills_and_blocks_that_come_and_go_are_no_growth() {
+    for course in [[3, 6, 9, 9, 9, 9, 9, 9], [9, 1, 9, 1, 9, 1, 1, 9]] {
+        assert_eq!(verdict(Origin::Executed, &[&course], Vec::new()), Kind::NoGrowth, "{course:?}");
+    }
+}
+
+#[test]
+fn growth_after_attach_needs_the_process_to_have_grown() {
+    let memory = |time, bytes| {
+        Memory { process: PROCESS, time, resident: bytes, anonymous: bytes, data: bytes }.into()
+    };
+    let grown_by = |bytes: u64| {
+        verdict(
+            Origin::Attached,
+            &[LEAK],
+            vec![memory(0, 1 << 30), memory(8 * SECOND, (1 << 30) + bytes)],
+        )
+    };
+    assert_eq!([grown_by(0), grown_by(8 << 20)], [Kind::Unknown, Kind::HeapGrowth]);
+}
+
+#[test]
+fn thread_that_exits_after_the_probes_came_off_leaves_nothing_outlived() {
+    let exiting_at = |second: u64| {
+        let (end, exit) = (
+            HeapEnd { process: PROCESS, time: 4 * SECOND },
+            ThreadExit { id: THREAD, time: second * SECOND },
+        );
+        verdict(Origin::Executed, &[&[1, 1, 1, 1]], vec![end.into(), exit.into()])
+    };
+    assert_eq!([exiting_at(3), exiting_at(5)], [Kind::Outlived, Kind::Unknown]);
+}
