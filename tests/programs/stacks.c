@@ -31,7 +31,7 @@ FRAME static void inlined(long unused) {
 
 /* Most pages of the frame are never touched. */
 FRAME static void wide(long bytes) {
-    char frame[bytes];
+    char frame[bytes + 1];
     keep(frame);
     leaf();
     keep(frame);

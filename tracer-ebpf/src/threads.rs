@@ -65,6 +65,7 @@ static BLANK_THREAD: Thread = unsafe { core::mem::zeroed() };
 fn create(task: Task, stack_top: u64) {
     let pid = task.leader().tid();
     let Some(process @ 1..) = lookup(&PROCESSES, &pid) else { return };
+    #[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would be on the stack")]
     let _ = THREADS.insert(task.0, &BLANK_THREAD, 0);
     let Some(thread) = known(task) else { return count(Counter::UntrackedTasks) };
     thread.serial = next_serial();
