@@ -17,7 +17,7 @@ pub fn unprivileged(bench: &Bench, line: &str) -> Command {
     tracer
 }
 
-fn assert_refused(command: &mut Command, status: i32, parts: [&str; 2]) {
+pub fn assert_refused(command: &mut Command, status: i32, parts: [&str; 2]) {
     let output = command.output().unwrap();
     let message = text(&output.stderr);
     assert_eq!((output.status.code(), message.lines().count()), (Some(status), 1), "{output:?}");

@@ -4,6 +4,7 @@
 mod allocators;
 mod bad_input;
 mod commands;
+mod events;
 mod formats;
 mod harm;
 mod overload;

@@ -44,6 +44,10 @@ pub mod kind {
     pub const MAP: u16 = 18;
     /// [`Range`](super::Range): addresses no longer hold what they held.
     pub const UNMAP: u16 = 19;
+    /// [`Profile`](super::Profile): a sample of a perf event, or a thread leaving the CPU.
+    pub const PROFILE: u16 = 20;
+    /// [`Block`](super::Block): a thread is back on a CPU.
+    pub const RESUME: u16 = 21;
 }
 
 /// Bits of [`Header::flags`].
@@ -52,6 +56,8 @@ pub mod flag {
     pub const HAS_STACK: u16 = 1;
     /// The thread stops for the tracer before it runs on.
     pub const HELD: u16 = 2;
+    /// No user stack was asked for, so none is lost.
+    pub const NEEDS_NO_STACK: u16 = 4;
 }
 
 /// A thread name as the kernel keeps it, padded with NULs.
@@ -142,6 +148,24 @@ pub struct FileMap {
     pub path: [u8; PATH_STARTS + PATH_COMPONENT],
 }
 
+/// The room in a [`Profile`] for a tracepoint's record, a group's readings or branch records.
+pub const EXTRA: usize = 256;
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Profile {
+    pub header: Header,
+    pub process: u32,
+    pub source: u32,
+    pub value: u64,
+    /// Both in bytes.
+    pub extra_len: u32,
+    pub kernel_len: u32,
+    pub extra: [u8; EXTRA],
+    /// From the innermost frame outwards.
+    pub kernel: [u64; 48],
+}
+
 /// Opens each record of the stack ring. `len` bytes of stack follow, copied from `base` on.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -154,4 +178,9 @@ pub struct Stack {
     pub ip: u64,
     pub sp: u64,
     pub fp: u64,
+    /// Zero for an allocation, else one more than the source. A sample can interrupt another's copy.
+    pub tag: u64,
+    /// The slot in which a return probe may have replaced a return address, and that address.
+    pub return_slot: u64,
+    pub return_address: u64,
 }

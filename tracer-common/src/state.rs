@@ -19,7 +19,8 @@ pub struct Config {
     pub hold: u32,
     /// The loader fills in the [`PREEMPT_DISABLE`] and [`PREEMPT_ENABLE`] calls.
     pub preempt_calls: u32,
-    pub reserved: u32,
+    /// The [`Recipe`](crate::recipe::Recipe) for scheduler switches.
+    pub off_cpu: u32,
     pub offsets: Offsets,
 }
 
@@ -34,10 +35,12 @@ pub struct Offsets {
     pub task_blocked: u32,
     pub task_comm: u32,
     pub task_files: u32,
+    pub task_flags: u32,
     pub task_leader: u32,
     pub task_mm: u32,
     pub task_pid: u32,
     pub task_ptrace: u32,
+    pub task_run_time: u32,
     pub task_signal: u32,
     pub task_thread_pointer: u32,
     pub pid_level: u32,
@@ -104,6 +107,10 @@ pub struct Thread {
     /// Its start has reached the ring.
     pub announced: u32,
     pub stack_top: u64,
+    /// Its CPU time at its last sample.
+    pub run_time: u64,
+    /// The largest page allocated in its current fault.
+    pub largest_page: u64,
     pub sampler: Sampler,
     pub call: Call,
     pub tally: Tally,
@@ -132,6 +139,8 @@ pub enum Counter {
     UntrackedBlocks,
     /// Events of threads and processes that found their map full, or could not be announced.
     UntrackedTasks,
+    /// Samples of perf events that found the ring full.
+    LostSamples,
     /// Runs of the `hit` program.
     Hits,
 }
@@ -144,13 +153,15 @@ impl Counter {
 pub mod command {
     /// Note the caller's pid namespace: all ids are given as seen from it.
     pub const INIT: u64 = 1;
-    /// `(pid)`: start to trace a process. Returns its serial, or zero if the map is full.
+    /// `(pid, serial)`: start to trace a process. Returns zero if the map is full.
     pub const ENROLL: u64 = 2;
     /// `(kind, process, address, time)`: put a [`Block`](crate::event::Block) in the ring, which
     /// orders it among the events. Returns zero if the ring is full.
     pub const EMIT: u64 = 3;
     /// `(process, address)`: stop watching a block and say so in the ring. Returns as `EMIT` does.
     pub const FORGET: u64 = 4;
+    /// Returns a new serial.
+    pub const SERIAL: u64 = 6;
     /// End the window: every program falls silent at once.
     pub const STOP: u64 = 5;
 }

@@ -20,10 +20,8 @@ pub fn run_command(context: *mut core::ffi::c_void) -> u32 {
     let [name, first, second, third, fourth] = core::array::from_fn(|at| context.arg::<u64>(at));
     match name {
         command::INIT => Task::current().adopt_namespace(),
-        command::ENROLL => {
-            let process = next_serial();
-            return PROCESSES.insert(first as u32, process, 0).map_or(0, |()| process);
-        }
+        command::SERIAL => return next_serial(),
+        command::ENROLL => return PROCESSES.insert(first as u32, second as u32, 0).is_ok().into(),
         command::EMIT => return emit(first as u16, second, third, fourth).into(),
         command::FORGET if !has_room() => return 0,
         command::FORGET => {

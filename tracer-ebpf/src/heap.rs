@@ -287,12 +287,12 @@ fn report_alloc(thread: &mut Thread, address: u64, fp: u64) {
         return;
     }
     let (call, begun) = (&thread.call, now());
-    let start = Start { ip: call.return_address, sp: call.sp + RETURN_ADDRESS_SIZE, fp };
+    let start = Start { ip: call.return_address, sp: call.sp + RETURN_ADDRESS_SIZE, fp, tag: 0 };
     let emit = |flags| {
         let block = block(thread, kind::ALLOC, flags, address);
         emit_block(&Alloc { block, size: call.size, mean: call.mean })
     };
-    let written = unpreempted(|| match stack::copy(thread.serial, thread.stack_top, &start) {
+    let written = unpreempted(|| match stack::copy(thread, &start) {
         // The stack is submitted only with its event, so each thread's pair up in order.
         Some(stack) => {
             let written = emit(flag::HAS_STACK);

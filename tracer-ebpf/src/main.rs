@@ -10,6 +10,7 @@ mod kernel;
 mod lifecycle;
 mod mappings;
 mod maps;
+mod profile;
 mod ring;
 mod stack;
 mod threads;

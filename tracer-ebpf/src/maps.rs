@@ -5,7 +5,7 @@ use core::intrinsics::{AtomicOrdering, atomic_xadd};
 use aya_ebpf::{
     bindings::BPF_F_NO_PREALLOC,
     macros::map,
-    maps::{Array, HashMap, RingBuf},
+    maps::{Array, HashMap, PerfEventArray, RingBuf},
 };
 use tracer_common::state::{BlockKey, Config, Counter, Thread};
 
@@ -40,6 +40,17 @@ pub static LATE_FREES: HashMap<BlockKey, u64> = HashMap::with_max_entries(1, BPF
 /// The signal that was sent to stop a thread for the tracer, by thread id.
 #[map]
 pub static HOLDS: HashMap<u32, u32> = HashMap::with_max_entries(1024, 0);
+
+/// Serials that the loader has given to threads from before the window, by thread id: the process's
+/// above the thread's.
+#[map]
+pub static PRESETS: HashMap<u32, u64> = HashMap::with_max_entries(1, 0);
+
+/// The members of each thread's group, from the slot that `GROUP_SLOTS` has for its id.
+#[map]
+pub static GROUP_EVENTS: PerfEventArray<u8> = PerfEventArray::new(0);
+#[map]
+pub static GROUP_SLOTS: HashMap<u32, u32> = HashMap::with_max_entries(1, 0);
 
 #[map]
 static COUNTERS: Array<u64> = Array::with_max_entries(Counter::COUNT, 0);

@@ -1,7 +1,7 @@
 //! Copies the used part of a thread's stack straight into the stack ring.
 
 use aya_ebpf::helpers::generated as helper;
-use tracer_common::event::Stack;
+use tracer_common::{event::Stack, state::Thread};
 
 use crate::{
     maps::{STACKS, config},
@@ -22,6 +22,7 @@ pub struct Start {
     pub ip: u64,
     pub sp: u64,
     pub fp: u64,
+    pub tag: u32,
 }
 
 /// A filled record that the reader cannot see yet.
@@ -43,7 +44,8 @@ impl Reserved {
 }
 
 #[inline(always)]
-pub fn copy(thread: u32, top: u64, start: &Start) -> Option<Reserved> {
+pub fn copy(thread: &Thread, start: &Start) -> Option<Reserved> {
+    let top = thread.stack_top;
     let used = top.wrapping_sub(start.sp);
     let (base, len) = if used <= 2 * PIECE {
         (start.sp, used)
@@ -58,9 +60,13 @@ pub fn copy(thread: u32, top: u64, start: &Start) -> Option<Reserved> {
         };
     }
     let record = smallest!(256 512 1024 2048 4096 8192 16384 32768 65536)?;
-    let Start { ip, sp, fp } = *start;
+    let Start { ip, sp, fp, tag } = *start;
+    let (return_slot, return_address) = (thread.call.sp, thread.call.return_address);
+    let (thread, len, tag) = (thread.serial, len as u32, tag.into());
     // SAFETY: the reservation begins with room for this.
-    unsafe { record.write(Stack { thread, len: len as u32, base, top, ip, sp, fp }) };
+    unsafe {
+        record.write(Stack { thread, len, base, top, ip, sp, fp, tag, return_slot, return_address })
+    };
     Some(Reserved(record))
 }
 

@@ -1,5 +1,6 @@
 //! The state of each traced thread, made when the thread is first seen.
 
+use aya_ebpf::bindings::BPF_NOEXIST;
 use aya_log_ebpf::debug;
 use tracer_common::{
     event::{self, kind},
@@ -10,9 +11,13 @@ use tracer_common::{
 use crate::{
     arch::Syscall,
     kernel::{Task, read},
-    maps::{EVENTS, MEANS, PROCESSES, STOPPED, THREADS, config, count, lookup, next_serial},
+    maps::{
+        EVENTS, MEANS, PRESETS, PROCESSES, STOPPED, THREADS, config, count, lookup, next_serial,
+    },
     ring::{QUIET, emit_lifecycle, header},
 };
+
+const PF_EXITING: u32 = 4;
 
 /// The running thread, if it is traced and the loader has been told of it.
 #[inline(always)]
@@ -65,15 +70,29 @@ static BLANK_THREAD: Thread = unsafe { core::mem::zeroed() };
 fn create(task: Task, stack_top: u64) {
     let pid = task.leader().tid();
     let Some(process @ 1..) = lookup(&PROCESSES, &pid) else { return };
+    // It can still be sampled after its state has been dropped.
+    if read::<u32>(task.0, config!(offsets.task_flags)) & PF_EXITING != 0 {
+        return;
+    }
     #[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would be on the stack")]
-    let _ = THREADS.insert(task.0, &BLANK_THREAD, 0);
+    let made = THREADS.insert(task.0, &BLANK_THREAD, BPF_NOEXIST.into()).is_ok();
     let Some(thread) = known(task) else { return count(Counter::UntrackedTasks) };
-    thread.serial = next_serial();
+    // A sample may have interrupted us and made it.
+    if !made {
+        return;
+    }
+    let tid = task.tid();
+    let preset = lookup(&PRESETS, &tid).filter(|preset| (preset >> 32) as u32 == process);
+    let _ = PRESETS.remove(tid);
+    let serial = preset.map_or_else(next_serial, |preset| preset as u32);
+    thread.run_time = read(task.0, config!(offsets.task_run_time));
     thread.process = process;
     thread.pid = pid;
     thread.stack_top = if stack_top != 0 { stack_top } else { find_stack_top() };
-    let seed = config!(seed) ^ u64::from(thread.serial) << 32;
+    let seed = config!(seed) ^ u64::from(serial) << 32;
     thread.sampler = Sampler::new(seed, mean_of(process));
+    // Last, since it marks the state as whole.
+    core::hint::black_box(&mut *thread).serial = serial;
 }
 
 /// A main thread's stack ends where the kernel put the arguments. glibc and musl end any other
@@ -91,7 +110,7 @@ fn find_stack_top() -> u64 {
 #[inline(never)]
 fn announce(task: Task) -> bool {
     let Some(thread) = known(task) else { return false };
-    if thread.announced == 0 {
+    if thread.announced == 0 && thread.serial != 0 {
         let event = describe(thread, kind::THREAD_START, task.tid(), task.name());
         thread.announced = EVENTS.output::<event::Task>(&event, QUIET).is_ok().into();
         if thread.announced == 0 {

@@ -84,6 +84,16 @@ impl Syscall {
     }
 
     #[inline(always)]
+    pub fn ip(self) -> u64 {
+        self.register(offset_of!(pt_regs, rip))
+    }
+
+    #[inline(always)]
+    pub fn fp(self) -> u64 {
+        self.register(offset_of!(pt_regs, rbp))
+    }
+
+    #[inline(always)]
     pub fn argument(self, index: usize) -> u64 {
         self.register(match index {
             0 => offset_of!(pt_regs, rdi),

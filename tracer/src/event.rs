@@ -17,6 +17,9 @@ pub struct Event {
 pub enum Kind {
     Alloc(Sample),
     Heap(HeapEvent),
+    Hit(Box<Hit>),
+    /// The thread is back on a CPU.
+    Resume(ThreadId),
     /// Frees up to this time may have gone unseen, in this process or in `all`.
     WriteOff {
         all: bool,
@@ -60,6 +63,41 @@ pub enum Kind {
         held: bool,
     },
     Unmap(Range<u64>),
+}
+
+/// A sample of a perf event, or a thread leaving the CPU.
+pub struct Hit {
+    pub thread: ThreadId,
+    /// The index of its [`Source`](crate::recording::Source).
+    pub source: u32,
+    pub value: u64,
+    /// From the innermost frame outwards.
+    pub kernel: Vec<u64>,
+    /// Whether a user stack was asked for.
+    pub user: bool,
+    pub detail: Detail,
+}
+
+pub enum Detail {
+    Nothing,
+    /// A tracepoint's names and values.
+    Fields(Vec<(String, String)>),
+    /// The thread's totals so far of this source and of those after it.
+    Group(Vec<u64>),
+    /// The source that they count under, and the addresses that each went from and to.
+    Branches((u32, Vec<[u64; 2]>)),
+}
+
+/// A thread that was blocked before the window. Its stack bytes are secrets, as [`StackCopy`]'s are.
+pub struct Sleeper {
+    pub thread: ThreadId,
+    pub pid: u32,
+    pub tid: u32,
+    pub name: String,
+    pub source: u32,
+    pub ip: u64,
+    pub sp: u64,
+    pub stack: Vec<u8>,
 }
 
 /// A sampled allocation.
@@ -110,8 +148,11 @@ pub struct Counts {
 /// The registers and stack bytes of one moment. The bytes are the target's secrets: they go no
 /// further than the unwinder, and this type has no `Debug`.
 pub struct StackCopy<'a> {
-    /// A return address: the frame that called the allocator.
     pub ip: u64,
+    /// `ip` is where the thread was stopped, and not a return address.
+    pub interrupted: bool,
+    /// The slot in which a return probe may have replaced a return address, and that address.
+    pub replaced: (u64, u64),
     pub sp: u64,
     pub fp: u64,
     /// Where the thread's stack begins.
@@ -136,11 +177,14 @@ pub enum Input {
         root: Arc<Root>,
         mappings: Vec<Mapping>,
     },
+    Sleeper(ProcessId, Nanos, Sleeper),
     /// The counters of the threads that are running.
     Counts(Nanos, Vec<(ProcessId, ThreadId, Counts)>),
     /// A fact about a process that needs no ordering among its events.
     Note(ProcessId, Record),
     Losses(Losses),
+    /// This many samples of perf events were lost.
+    SampleLosses(u64),
     /// The window ended at this time, and nothing follows.
     End(Nanos),
 }

@@ -7,19 +7,27 @@ use std::{
     ops::Range,
     os::{
         fd::{AsFd, AsRawFd, OwnedFd},
-        unix::{ffi::OsStringExt, fs::MetadataExt},
+        unix::{
+            ffi::OsStringExt,
+            fs::{FileExt, MetadataExt},
+        },
     },
     path::{Path, PathBuf},
 };
 
 use nix::{
     fcntl::{OFlag, OpenHow, ResolveFlag, open, openat2},
-    sys::stat::Mode,
+    sys::{
+        memfd::{MFdFlags, memfd_create},
+        stat::Mode,
+    },
 };
 
 use crate::inert;
 
 pub const PAGE: u64 = 4096;
+/// The library that the kernel maps into every process.
+const VDSO: &str = "[vdso]";
 
 /// Part of a file that is mapped as code.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -50,7 +58,9 @@ fn parse_mapping(line: &[u8]) -> Option<Mapping> {
     let (range, permissions, offset, device, inode) =
         (field()?, field()?, field()?, field()?, field()?);
     let hex = |text| u64::from_str_radix(text, 16).ok();
-    let inode = inode.parse().ok().filter(|&inode| inode != 0 && permissions.contains('x'))?;
+    let is_code =
+        |inode| (inode != 0 || line.ends_with(VDSO.as_bytes())) && permissions.contains('x');
+    let inode = inode.parse().ok().filter(|&inode| is_code(inode))?;
     let ((start, end), (major, minor)) = (range.split_once('-')?, device.split_once(':')?);
     let path = fields.next()?.trim_ascii_start();
     Some(Mapping {
@@ -79,7 +89,11 @@ pub fn process_of(task: u32) -> Option<u32> {
 }
 
 pub fn name(pid: u32) -> String {
-    let name = fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
+    thread_name(pid, pid)
+}
+
+pub fn thread_name(pid: u32, tid: u32) -> String {
+    let name = fs::read(format!("/proc/{pid}/task/{tid}/comm")).unwrap_or_default();
     inert::bytes(name.strip_suffix(b"\n").unwrap_or(&name))
 }
 
@@ -104,9 +118,13 @@ pub fn usage(task: u32) -> Option<Usage> {
 
 /// The oldest thread of the process that is alive and not `excluded`.
 pub fn live_thread(pid: u32, excluded: impl Fn(u32) -> bool) -> Option<u32> {
-    let tasks = fs::read_dir(format!("/proc/{pid}/task")).ok()?;
-    let mut tasks = tasks.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-    tasks.find(|&task| !excluded(task) && usage(task).is_some())
+    threads(pid).find(|&task| !excluded(task) && usage(task).is_some())
+}
+
+/// From the oldest to the newest.
+pub fn threads(pid: u32) -> impl Iterator<Item = u32> {
+    let tasks = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten();
+    tasks.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
 }
 
 /// A path by which the kernel and libraries can reach an open file, even a deleted one.
@@ -141,6 +159,9 @@ impl Root {
     /// Opens the very file that is or was mapped: through the process, which also reaches a deleted
     /// one, or else by its path.
     pub fn open_mapped(&self, mapping: &Mapping) -> io::Result<File> {
+        if mapping.file.inode == 0 {
+            return own_vdso();
+        }
         let same = |file: File| match file.metadata()?.ino() == mapping.file.inode {
             true => Ok(file),
             false => Err(io::Error::other("it has been replaced")),
@@ -155,6 +176,21 @@ impl Root {
             if mappings(self.task)?.contains(mapping) { Ok(file) } else { Err(error) }
         })
     }
+}
+
+/// A copy of our own, which is the same as any other 64-bit process's.
+fn own_vdso() -> io::Result<File> {
+    let ours = mappings(std::process::id())?.into_iter().find(|mapping| mapping.file.inode == 0);
+    let range = ours.ok_or(io::ErrorKind::Unsupported)?.range;
+    let mut bytes = vec![0; (range.end - range.start) as usize];
+    File::open("/proc/self/mem")?.read_exact_at(&mut bytes, range.start)?;
+    in_memory(&bytes)
+}
+
+/// A file that is nowhere on disk.
+pub fn in_memory(bytes: &[u8]) -> io::Result<File> {
+    let file = File::from(memfd_create("tracer", MFdFlags::MFD_CLOEXEC)?);
+    file.write_all_at(bytes, 0).map(|()| file)
 }
 
 /// Opens a file of our own root, unless it is a device or a FIFO, where opening alone can act or block.
@@ -185,6 +221,6 @@ mod tests {
         };
         assert_eq!(parse_mapping(line), Some(expected));
         assert_eq!(parse_mapping(b"7f00-8f00 rw-p 00000000 fe:01 1234 /data"), None);
-        assert_eq!(parse_mapping(b"7f00-8f00 r-xp 00000000 00:00 0    [vdso]"), None);
+        assert_eq!(parse_mapping(b"7f00-8f00 r-xp 00000000 00:00 0    [uprobes]"), None);
     }
 }

@@ -23,6 +23,7 @@ const JEMALLOC_API: &str = "malloc calloc realloc free aligned_alloc posix_memal
 const BUILDS: &[(&str, &str, &str, &str)] = &[
     ("threads", "gcc", "threads.c", ""),
     ("processes", "gcc", "processes.c", ""),
+    ("spend", "gcc", "spend.c", ""),
     ("sizes", "gcc", "sizes.c", ""),
     ("stacks", "gcc", "stacks.c", "-Wl,-rpath,$ORIGIN"),
     ("stacks-no-build-id", "gcc", "stacks.c", "-Wl,--build-id=none"),

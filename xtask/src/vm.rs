@@ -18,7 +18,7 @@ use crate::{
 pub const KERNELS: [&str; 2] = ["6.1", "6.12"];
 
 /// The tests whose outcome depends on the kernel. Each trace takes seconds under emulation.
-const KERNEL_TESTS: &str = "threads:: processes:: harm:: overload:: ::glibc_calls each_new_and_delete \
+const KERNEL_TESTS: &str = "events:: threads:: processes:: harm:: overload:: ::glibc_calls each_new_and_delete \
                             arrives_by_dlopen sampled_realloc deep_stack large_frame signal_frame \
                             take_turns deleted_program every_end job_control kernel_without";
 

@@ -10,6 +10,8 @@ use crate::{
 };
 
 const RUNTIME_MODULES: &[&str] = &[
+    "[kernel]",
+    "[vdso]",
     "libc.so",
     "libc-2.",
     "ld-linux",
@@ -51,6 +53,24 @@ const RUNTIME_NAMES: &[&str] = &[
 
 const RUNTIME_FUNCTIONS: &[&str] =
     &["malloc", "calloc", "realloc", "reallocarray", "strdup", "strndup", "__strdup", "__strndup"];
+
+/// Beginnings of the names of well-known wrappers, which say nothing of what a block is for.
+const WRAPPERS: &[&str] = &[
+    "xmalloc",
+    "xcalloc",
+    "xrealloc",
+    "xstrdup",
+    "zmalloc",
+    "zcalloc",
+    "zrealloc",
+    "ztry",
+    "g_malloc",
+    "g_realloc",
+    "CRYPTO_malloc",
+    "CRYPTO_zalloc",
+    "PyMem_",
+    "_PyMem_",
+];
 
 const RUNTIME_SOURCES: &[&str] = &["/include/c++/", "/rustc/", "/rust/deps/", "/rustlib/src/"];
 
@@ -94,7 +114,7 @@ const MOST_KEPT: u64 = 256 << 10;
 pub fn in_runtime(place: &Place) -> bool {
     let name = function_path(&place.name);
     RUNTIME_MODULES.iter().any(|module| place.module.starts_with(module))
-        || RUNTIME_NAMES.iter().any(|prefix| name.starts_with(prefix))
+        || RUNTIME_NAMES.iter().chain(WRAPPERS).any(|prefix| name.starts_with(prefix))
         || RUNTIME_FUNCTIONS.contains(&name)
         || RUNTIME_SOURCES.iter().any(|folder| place.file.contains(folder))
 }

@@ -58,9 +58,14 @@ const LEAK: &[u64] = &[1, 2, 3, 4, 5, 6, 7, 8];
 #[test]
 fn steady_leak_is_growth_whatever_else_the_heap_does() {
     let (spike, working_set) = ([200, 0, 0, 0, 0, 0, 0, 0], [200, 200, 200, 200, 200, 200, 200, 0]);
-    for courses in
-        [&[LEAK][..], &[LEAK, &spike], &[LEAK, &working_set], &[&[200, 2, 3, 4, 5, 6, 7, 8]]]
-    {
+    for courses in [
+        &[LEAK][..],
+        &[LEAK, &spike],
+        &[LEAK, &working_set],
+        &[&[200, 2, 3, 4, 5, 6, 7, 8]],
+        &[LEAK, &[500; 8]],
+        &[&[501, 502, 503, 504, 505, 506, 507, 508]],
+    ] {
         assert_eq!(verdict(Origin::Executed, courses, Vec::new()), Kind::HeapGrowth, "{courses:?}");
     }
 }
@@ -85,6 +90,17 @@ fn growth_after_attach_needs_the_process_to_have_grown() {
         )
     };
     assert_eq!([grown_by(0), grown_by(8 << 20)], [Kind::Unknown, Kind::HeapGrowth]);
+}
+
+#[test]
+fn memory_that_stays_resident_after_its_frees_is_no_clean_bill() {
+    let memory = |time, bytes| {
+        Memory { process: PROCESS, time, resident: bytes, anonymous: bytes, data: bytes }.into()
+    };
+    let ending_at = |bytes| {
+        verdict(Origin::Executed, &[&[100, 0, 0, 0]], vec![memory(0, 0), memory(4 * SECOND, bytes)])
+    };
+    assert_eq!([ending_at(1 << 20), ending_at(100 << 20)], [Kind::NoGrowth, Kind::Unknown]);
 }
 
 #[test]

@@ -18,8 +18,6 @@ use crate::{
 
 /// A shorter window shows no trend.
 const TREND_WINDOW: Nanos = SECOND;
-/// Less growth than this is the ordinary coming and going of blocks.
-const LEAST_GROWTH: u64 = 4 << 10;
 /// Less resident growth than this is explained by stacks, page rounding and the allocator's slack.
 const LEAST_UNEXPLAINED: u64 = 16 << 20;
 
@@ -127,29 +125,29 @@ impl<'a> Judge<'a, '_> {
     }
 
     fn outlived(&self, rows: &[Row]) -> Option<Finding<'a>> {
-        let (top, amount) = (self.top(rows)?, total(rows));
+        let ((stack, source), amount) = (self.top(rows)?, total(rows));
         let mut threads: Vec<_> = rows.iter().map(|row| row.thread).collect();
         threads.dedup();
         let whose = match threads[..] {
             [thread] => format!("thread {}", self.model.thread(thread).label()),
             _ => format!("{} exited threads", threads.len()),
         };
-        let summary = format!("{} outlived {whose}, {}.", self.spell(amount), source(&top, amount));
-        Some(Finding { kind: Kind::Outlived, bytes: amount.bytes, summary, stack: top.places })
+        let summary = format!("{} outlived {whose}, {source}.", self.spell(amount));
+        Some(Finding { kind: Kind::Outlived, bytes: amount.bytes, summary, stack })
     }
 
     fn growth(&self, rows: &[Row]) -> Option<Finding<'a>> {
-        let (top, amount) = (self.top(rows)?, total(rows));
         if self.process.fate == Some(Fate::Replaced) {
             return None;
         }
-        let (held, source, window) = (self.spell(amount), source(&top, amount), self.window());
+        let window = self.window();
+        let (rows, risen) = match window >= TREND_WINDOW {
+            true => trend::growing(self.process, window, rows)?,
+            false => (rows.to_vec(), 0),
+        };
+        let ((stack, source), amount) = (self.top(&rows)?, total(&rows));
+        let held = self.spell(amount);
         let (kind, summary) = if window >= TREND_WINDOW {
-            let risen = trend::rise(self.process, window, rows);
-            let noise = amount.bytes - amount.interval(self.process.mean).0;
-            if risen <= LEAST_GROWTH.max(amount.bytes / 10).max(noise) {
-                return None;
-            }
             let grown =
                 self.memory_growth(|memory| memory.anonymous).max(self.memory_growth(|it| it.data));
             // The frees of blocks from before the window go unseen, so a cache that only turns
@@ -178,22 +176,36 @@ impl<'a> Judge<'a, '_> {
                 format!("{held} stayed live, {source}, but {window} is too short to show a trend."),
             )
         };
-        Some(Finding { kind, bytes: amount.bytes, summary, stack: top.places })
+        Some(Finding { kind, bytes: amount.bytes, summary, stack })
     }
 
     /// Growth that the traced heap is far too small for.
     fn unexplained(&self) -> Option<Finding<'a>> {
+        let Self { model, process, .. } = *self;
         let grown = self.memory_growth(|memory| memory.anonymous);
-        let peak = View::Peak.total(self.model, self.process).interval(self.process.mean).1;
-        let summary = format!(
-            "Resident memory grew by {} while the traced heap never passed {}: look for mmap, thread \
-             stacks or an allocator without symbols.",
-            size(grown),
-            size(peak)
-        );
-        let beyond = grown.saturating_sub(peak);
-        (grown > LEAST_UNEXPLAINED.max(peak.saturating_mul(4)))
-            .then(|| Finding::plain(Kind::Unknown, beyond, summary))
+        let dwarfs = |heap: u64| grown > LEAST_UNEXPLAINED.max(heap.saturating_mul(4));
+        let peak = View::Peak.total(model, process).interval(process.mean).1;
+        let lately =
+            trend::most_live_since(process, process.memory.last()?.time.saturating_sub(SECOND / 4));
+        let (heap, clause) = if dwarfs(peak) {
+            let advice = match process.name.starts_with("python") {
+                true => "Python has pools of its own, which PYTHONMALLOC=malloc turns off",
+                false => "look for mmap, thread stacks or an allocator without symbols",
+            };
+            (peak, format!("the traced heap never passed {}: {advice}", size(peak)))
+        } else if dwarfs(lately) && process.heap_cut.is_none() {
+            (
+                lately,
+                format!(
+                    "only {} stayed live: the allocator may be keeping what was freed",
+                    size(lately)
+                ),
+            )
+        } else {
+            return None;
+        };
+        let summary = format!("Resident memory grew by {} while {clause}.", size(grown));
+        Some(Finding::plain(Kind::Unknown, grown.saturating_sub(heap), summary))
     }
 
     fn all_clear(&self, held: Amount) -> Finding<'a> {
@@ -237,8 +249,19 @@ impl<'a> Judge<'a, '_> {
         samples.last().unwrap_or(0).saturating_sub(first)
     }
 
-    fn top(&self, rows: &[Row]) -> Option<Culprit<'a>> {
-        rank(self.model, rows.iter().copied(), Unit::Bytes, false).into_iter().next()
+    /// The largest stack, and words for the share of the function that heads it.
+    fn top(&self, rows: &[Row]) -> Option<(Vec<&'a Place>, String)> {
+        let ranked = rank(self.model, rows.iter().copied(), Unit::Bytes, false);
+        let function = |culprit: &Culprit<'a>| &culprit.places[head(&culprit.places)].name;
+        let (top, whole) = (ranked.first()?, total(rows).bytes);
+        let name = function(top);
+        let share: Amount =
+            ranked.iter().filter(|it| function(it) == name).map(|it| it.amount).sum();
+        let source = match u128::from(share.bytes) * 100 / u128::from(whole.max(1)) {
+            _ if share.bytes == whole => format!("all from {name}"),
+            percent => format!("{percent}% from {name}"),
+        };
+        Some((top.places.clone(), source))
     }
 
     fn spell(&self, amount: Amount) -> String {
@@ -249,13 +272,4 @@ impl<'a> Judge<'a, '_> {
 
 fn total(rows: &[Row]) -> Amount {
     rows.iter().map(|row| row.amount).sum()
-}
-
-/// Names the top stack and its share.
-fn source(top: &Culprit, of: Amount) -> String {
-    let name = &top.places[head(&top.places)].name;
-    if top.amount.bytes == of.bytes {
-        return format!("all from {name}");
-    }
-    format!("{}% from {name}", u128::from(top.amount.bytes) * 100 / u128::from(of.bytes.max(1)))
 }

@@ -1,17 +1,12 @@
 //! Looks up in the running kernel's BTF what the eBPF programs cannot know when they are built.
 
-use std::{
-    collections::HashMap,
-    fs::{self, File},
-    io::Write,
-};
+use std::collections::HashMap;
 
 use anyhow::{Context, Result};
 use btf_rs::{Backend, Btf, Type};
-use nix::sys::memfd::{MFdFlags, memfd_create};
 use tracer_common::state::Offsets;
 
-use crate::procfs::path_of;
+use crate::procfs::{in_memory, path_of};
 
 const PATH: &str = "/sys/kernel/btf/vmlinux";
 
@@ -21,8 +16,7 @@ impl KernelTypes {
     pub fn read() -> Result<Self> {
         // Mapping is ten times faster than parsing, and sysfs allows it only from Linux 6.16.
         let map = || -> Result<Btf> {
-            let mut copy = File::from(memfd_create("btf", MFdFlags::MFD_CLOEXEC)?);
-            copy.write_all(&fs::read(PATH)?)?;
+            let copy = in_memory(&std::fs::read(PATH)?)?;
             Ok(Btf::from_file_with_backend(path_of(&copy), Backend::Mmap)?)
         };
         map().map(Self).map_err(|error| {
@@ -56,6 +50,8 @@ impl KernelTypes {
             task_blocked: at("task_struct.blocked")?,
             task_comm: at("task_struct.comm")?,
             task_files: at("task_struct.files")?,
+            task_flags: at("task_struct.flags")?,
+            task_run_time: at("task_struct.se.sum_exec_runtime")?,
             task_leader: at("task_struct.group_leader")?,
             task_mm: at("task_struct.mm")?,
             task_pid: at("task_struct.thread_pid")?,

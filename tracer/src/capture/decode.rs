@@ -9,8 +9,9 @@ use tracer_common::{
     state::Tally,
 };
 
+use super::perf::Plan;
 use crate::{
-    event::{Caller, Counts, Event, HeapEvent, Kind, Sample, StackCopy},
+    event::{Caller, Counts, Detail, Event, HeapEvent, Hit, Kind, Sample, StackCopy},
     ids::{ProcessId, ThreadId},
     inert,
     procfs::{FileKey, Mapping, PAGE},
@@ -20,8 +21,15 @@ pub fn read<T: Pod>(bytes: &[u8]) -> Option<T> {
     bytes.get(..size_of::<T>()).map(bytemuck::pod_read_unaligned)
 }
 
-/// The event, and whether a stack copy belongs to it. `epoch` is when the window began.
-pub fn event(bytes: &[u8], epoch: u64) -> Option<(Event, bool)> {
+/// Pairs a stack copy with its event.
+pub type Tag = (ThreadId, u64);
+
+pub fn tag(record: &[u8]) -> Option<Tag> {
+    read(record).map(|head: raw::Stack| (ThreadId(head.thread), head.tag))
+}
+
+/// The event, and the tag of its stack copy if it has one. `epoch` is when the window began.
+pub fn event(bytes: &[u8], epoch: u64, plan: &Plan) -> Option<(Event, Option<Tag>)> {
     let header: raw::Header = read(bytes)?;
     let (thread, held) = (ThreadId(header.thread), header.flags & flag::HELD != 0);
     let (process, kind) = match header.kind {
@@ -37,6 +45,11 @@ pub fn event(bytes: &[u8], epoch: u64) -> Option<(Event, bool)> {
             let block: raw::Block = read(bytes)?;
             (block.process, of_block(&block)?)
         }
+        kind::PROFILE => {
+            let profile: raw::Profile = read(bytes)?;
+            (profile.process, Kind::Hit(Box::new(hit(&profile, plan)?)))
+        }
+        kind::RESUME => (0, Kind::Resume(thread)),
         kind::THREAD_END => {
             let end: raw::ThreadEnd = read(bytes)?;
             (end.process as u32, Kind::ThreadEnd(thread, counts(&end.tally)))
@@ -58,15 +71,49 @@ pub fn event(bytes: &[u8], epoch: u64) -> Option<(Event, bool)> {
             (task.process, of_task(&task, held)?)
         }
     };
+    let tag = if let Kind::Hit(hit) = &kind { hit.source + 1 } else { 0 };
     let event =
         Event { time: header.time.saturating_sub(epoch), process: ProcessId(process), kind };
-    Some((event, header.flags & flag::HAS_STACK != 0))
+    Some((event, (header.flags & flag::HAS_STACK != 0).then_some((thread, tag.into()))))
 }
 
 pub fn stack(record: &[u8]) -> Option<StackCopy<'_>> {
-    let raw::Stack { len, base, top, ip, sp, fp, .. } = read(record)?;
+    let raw::Stack { len, base, top, ip, sp, fp, tag, return_slot, return_address, .. } =
+        read(record)?;
     let bytes = record[size_of::<raw::Stack>()..].get(..len as usize)?;
-    Some(StackCopy { ip, sp, fp, top, base, bytes })
+    Some(StackCopy {
+        ip,
+        interrupted: tag != 0,
+        replaced: (return_slot, return_address),
+        sp,
+        fp,
+        top,
+        base,
+        bytes,
+    })
+}
+
+fn hit(profile: &raw::Profile, plan: &Plan) -> Option<Hit> {
+    let &raw::Profile { header, source, value, extra_len, kernel_len, .. } = profile;
+    let extra = profile.extra.get(..extra_len as usize)?;
+    // A group's readings and branch records are three words each.
+    let triples = || extra.chunks_exact(24).map(bytemuck::pod_read_unaligned::<[u64; 3]>);
+    let tracepoint = plan.tracepoints.iter().find(|it| it.1.source() == source);
+    let detail = match (tracepoint, plan.group.as_ref().filter(|group| group.1.source() == source))
+    {
+        (Some((format, _)), _) => Detail::Fields(format.decode(extra)),
+        (_, Some((members, _))) => {
+            Detail::Group(triples().take(members.len()).map(|it| it[0]).collect())
+        }
+        _ if extra.is_empty() => Detail::Nothing,
+        _ => Detail::Branches((
+            plan.sources.len() as u32 - 1,
+            triples().map(|it| [it[0], it[1]]).collect(),
+        )),
+    };
+    let kernel = profile.kernel.get(..kernel_len as usize / 8)?.to_vec();
+    let user = header.flags & flag::NEEDS_NO_STACK == 0;
+    Some(Hit { thread: ThreadId(header.thread), source, value, kernel, user, detail })
 }
 
 fn of_block(block: &raw::Block) -> Option<Kind> {

@@ -14,12 +14,16 @@ use std::{
 use anyhow::Result;
 use bytes::Bytes;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
-use tracer_common::event as raw;
 
-use super::{Clock, Order, decode, kernel::Rings};
+use super::{
+    Clock, Order,
+    decode::{self, Tag},
+    kernel::Rings,
+    perf::Plan,
+};
 use crate::{
     event::{Event, Input, Kind, Sink},
-    ids::{Nanos, ThreadId},
+    ids::Nanos,
     sys::process::raise_priority,
 };
 
@@ -33,10 +37,11 @@ pub struct Drain<S> {
     rings: Rings,
     wakeups: Epoll,
     clock: Clock,
-    /// Events that are not passed on yet, and whether each needs a stack copy first.
-    events: VecDeque<(Event, bool)>,
+    plan: Plan,
+    /// Events that are not passed on yet, and the stack copy that each needs first.
+    events: VecDeque<(Event, Option<Tag>)>,
     /// Stack records that overtook those of earlier events. There is about one for each CPU.
-    early: Vec<(ThreadId, Bytes)>,
+    early: Vec<Bytes>,
     inputs: Receiver<Input>,
     orders: Sender<Order>,
     sink: S,
@@ -46,6 +51,7 @@ impl<S: Sink> Drain<S> {
     pub fn new(
         rings: Rings,
         clock: Clock,
+        plan: Plan,
         inputs: Receiver<Input>,
         orders: Sender<Order>,
         sink: S,
@@ -59,6 +65,7 @@ impl<S: Sink> Drain<S> {
             rings,
             wakeups,
             clock,
+            plan,
             events: VecDeque::new(),
             early: Vec::new(),
             inputs,
@@ -85,7 +92,7 @@ impl<S: Sink> Drain<S> {
                 && self.early.is_empty()
                 && let Some(record) = self.rings.stacks.next()
             {
-                self.early.push((owner(&record), Bytes::copy_from_slice(&record)));
+                self.early.push(Bytes::copy_from_slice(&record));
             }
             if let Some(log) = &mut self.rings.log {
                 log.flush();
@@ -107,7 +114,7 @@ impl<S: Sink> Drain<S> {
     fn take_events(&mut self) -> usize {
         for taken in 0..PASS {
             let Some(record) = self.rings.events.next() else { return taken };
-            let Some((event, needs_stack)) = decode::event(&record, self.clock.epoch) else {
+            let Some((event, tag)) = decode::event(&record, self.clock.epoch, &self.plan) else {
                 continue;
             };
             // These may need probes placed, which cannot wait.
@@ -116,11 +123,14 @@ impl<S: Sink> Drain<S> {
                 | Kind::Exec { pid, held, .. }
                 | Kind::Map { pid, held, .. } => (!held).then_some(Order::Refresh(pid)),
                 Kind::ThreadExit { tid, held, .. } => (!held).then_some(Order::MoveFrom(tid)),
+                Kind::ThreadStart { tid, .. } => {
+                    self.plan.group.as_ref().map(|_| Order::AddGroup(tid))
+                }
                 Kind::ProcessEnd(_) => Some(Order::Review),
                 _ => None,
             };
             order.into_iter().for_each(|order| drop(self.orders.send(order)));
-            self.events.push_back((event, needs_stack));
+            self.events.push_back((event, tag));
         }
         PASS
     }
@@ -128,14 +138,14 @@ impl<S: Sink> Drain<S> {
     /// Passes on the events up to the first whose stack copy has yet to come. On the `last` pass
     /// none will.
     fn pass_on(&mut self, last: bool) {
-        while let Some((event, needs_stack)) = self.events.pop_front() {
-            let waiting = match &event.kind {
-                Kind::Alloc(sample) if needs_stack => self.with_stack(sample.by.thread, event),
-                _ => Some(event),
+        while let Some((event, tag)) = self.events.pop_front() {
+            let waiting = match tag {
+                Some(tag) => self.with_stack(tag, event),
+                None => Some(event),
             };
             match waiting {
-                Some(event) if needs_stack && !last => {
-                    return self.events.push_front((event, true));
+                Some(event) if tag.is_some() && !last => {
+                    return self.events.push_front((event, tag));
                 }
                 Some(event) => self.sink.event(event, None),
                 None => {}
@@ -143,24 +153,19 @@ impl<S: Sink> Drain<S> {
         }
     }
 
-    /// Passes the event on with the thread's next stack copy, or gives it back if there is none yet.
-    fn with_stack(&mut self, thread: ThreadId, event: Event) -> Option<Event> {
-        if let Some(at) = self.early.iter().position(|early| early.0 == thread) {
-            self.sink.event(event, decode::stack(&self.early.remove(at).1));
+    /// Passes the event on with the next stack copy of its tag, or gives it back if there is none yet.
+    fn with_stack(&mut self, tag: Tag, event: Event) -> Option<Event> {
+        if let Some(at) = self.early.iter().position(|early| decode::tag(early) == Some(tag)) {
+            self.sink.event(event, decode::stack(&self.early.remove(at)));
             return None;
         }
         while let Some(record) = self.rings.stacks.next() {
-            let owner = owner(&record);
-            if owner == thread {
+            if decode::tag(&record) == Some(tag) {
                 self.sink.event(event, decode::stack(&record));
                 return None;
             }
-            self.early.push((owner, Bytes::copy_from_slice(&record)));
+            self.early.push(Bytes::copy_from_slice(&record));
         }
         Some(event)
     }
-}
-
-fn owner(record: &[u8]) -> ThreadId {
-    ThreadId(decode::read(record).map_or(0, |head: raw::Stack| head.thread))
 }

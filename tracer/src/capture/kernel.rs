@@ -3,7 +3,7 @@
 use std::{
     collections::HashMap,
     io,
-    os::fd::{AsFd, AsRawFd, RawFd},
+    os::fd::{AsFd, AsRawFd, OwnedFd, RawFd},
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -14,12 +14,18 @@ use aya::{
 };
 use aya_log::EbpfLogger;
 use tracer_common::{
+    recipe::GROUP_SIZE,
     sampler::Mean,
     state::{BlockKey, Config, Counter, Thread, command},
 };
 
-use super::{Settings, btf::KernelTypes, programs::Programs};
-use crate::{ids::ProcessId, procfs, recording::Sampling, sys};
+use super::{Settings, btf::KernelTypes, perf::Plan, programs::Programs};
+use crate::{
+    ids::{ProcessId, ThreadId},
+    procfs,
+    recording::Sampling,
+    sys,
+};
 
 /// Built from `tracer-ebpf` by `cargo xtask build-ebpf`.
 static OBJECT: &[u8] = aya::include_bytes_aligned!("tracer.bpf.o");
@@ -53,6 +59,9 @@ pub struct Kernel {
     threads: maps::HashMap<MapData, u64, ThreadWords>,
     means: maps::HashMap<MapData, u32, u64>,
     late_frees: MapData,
+    presets: maps::HashMap<MapData, u32, u64>,
+    group_slots: maps::HashMap<MapData, u32, u32>,
+    group_events: MapData,
     holds: maps::HashMap<MapData, u32, u32>,
     counters: maps::Array<MapData, u64>,
 }
@@ -82,7 +91,7 @@ pub fn refusal(what: &str, error: impl Into<anyhow::Error>) -> anyhow::Error {
 }
 
 impl Kernel {
-    pub fn load(settings: &Settings) -> Result<(Self, Rings)> {
+    pub fn load(settings: &Settings, plan: &Plan) -> Result<(Self, Rings)> {
         check_privilege()?;
         let types = KernelTypes::read()?;
         let preempt = types.preempt_functions().filter(|_| !settings.perf_links);
@@ -98,7 +107,7 @@ impl Kernel {
             every_block: (settings.sampling == Sampling::All).into(),
             hold: settings.hold.into(),
             preempt_calls: preempt.is_some().into(),
-            reserved: 0,
+            off_cpu: plan.off_cpu.map_or(0, |recipe| recipe.0),
             offsets: types.offsets()?,
         };
         drop(types);
@@ -109,6 +118,7 @@ impl Kernel {
         } else {
             settings.max_tracked
         };
+        let slots = if plan.group.is_some() { settings.max_threads } else { 1 };
         let mut ebpf = EbpfLoader::new()
             .btf(None)
             .override_global("CONFIG", bytemuck::bytes_of(&config), true)
@@ -118,6 +128,9 @@ impl Kernel {
             .map_max_entries("PROCESSES", settings.max_threads)
             .map_max_entries("THREADS", settings.max_threads)
             .map_max_entries("MEANS", settings.max_threads)
+            .map_max_entries("PRESETS", plan.off_cpu.map_or(1, |_| settings.max_threads))
+            .map_max_entries("GROUP_SLOTS", slots)
+            .map_max_entries("GROUP_EVENTS", slots * GROUP_SIZE as u32)
             .map_max_entries("BLOCKS", watched)
             .map_max_entries("LATE_FREES", settings.max_tracked.div_ceil(4))
             .load(OBJECT)
@@ -132,7 +145,13 @@ impl Kernel {
         let Map::HashMap(late_frees) = take("LATE_FREES")? else {
             anyhow::bail!("LATE_FREES is no hash map")
         };
+        let Map::PerfEventArray(group_events) = take("GROUP_EVENTS")? else {
+            anyhow::bail!("GROUP_EVENTS is no array of events")
+        };
         let mut kernel = Self {
+            presets: take("PRESETS")?.try_into()?,
+            group_slots: take("GROUP_SLOTS")?.try_into()?,
+            group_events,
             processes: take("PROCESSES")?.try_into()?,
             threads: take("THREADS")?.try_into()?,
             means: take("MEANS")?.try_into()?,
@@ -154,8 +173,10 @@ impl Kernel {
     }
 
     /// Starts to follow the threads, forks and mappings of enrolled processes.
-    pub fn attach_tracepoints(&mut self) -> Result<()> {
-        for name in TRACEPOINTS {
+    pub fn attach_tracepoints(&mut self, plan: &Plan) -> Result<()> {
+        let sampling =
+            [plan.off_cpu.map(|_| "sched_switch"), plan.faults.then_some("mm_page_alloc")];
+        for name in TRACEPOINTS.into_iter().chain(sampling.into_iter().flatten()) {
             let program = self.tracepoint(name)?;
             let attached = program.load().and_then(|()| program.attach(name));
             attached.map_err(|error| refusal(&format!("the program on {name}"), error))?;
@@ -177,6 +198,32 @@ impl Kernel {
     /// Has a process traced from its next `exec` on.
     pub fn enroll_at_exec(&mut self, pid: u32) -> Result<()> {
         Ok(self.processes.insert(pid, 0, 0)?)
+    }
+
+    /// Gives a thread its serial before the kernel side has seen it.
+    pub fn preset(&mut self, process: ProcessId, tid: u32) -> Option<ThreadId> {
+        let thread = self.command([command::SERIAL]);
+        self.presets
+            .insert(tid, u64::from(process.0) << 32 | u64::from(thread), 0)
+            .ok()
+            .map(|()| ThreadId(thread))
+    }
+
+    /// `members` are the events of a thread's group, each with its index in the kernel's table.
+    pub fn set_group<'a>(
+        &mut self,
+        tid: u32,
+        slot: u32,
+        members: impl Iterator<Item = (u32, &'a OwnedFd)>,
+    ) -> io::Result<()> {
+        for (index, event) in members {
+            sys::bpf::set_event(self.group_events.fd().as_fd(), index, event.as_fd())?;
+        }
+        self.group_slots.insert(tid, slot, 0).map_err(io::Error::other)
+    }
+
+    pub fn drop_group(&mut self, tid: u32) {
+        let _ = self.group_slots.remove(&tid);
     }
 
     pub fn process(&self, pid: u32) -> Option<ProcessId> {
@@ -225,7 +272,7 @@ impl Kernel {
 /// A second copy of the object's code, bound to the same maps, for the links that aya cannot make.
 fn relocate(ebpf: &Ebpf) -> Result<aya_obj::Object> {
     let fd = |map: &Map| match map {
-        Map::Array(data) | Map::HashMap(data) | Map::RingBuf(data) => {
+        Map::Array(data) | Map::HashMap(data) | Map::RingBuf(data) | Map::PerfEventArray(data) => {
             Some(data.fd().as_fd().as_raw_fd())
         }
         _ => None,

@@ -6,8 +6,10 @@ mod decode;
 mod drain;
 mod kernel;
 mod mailbox;
+mod perf;
 mod prober;
 mod programs;
+mod sleepers;
 mod steward;
 mod supervisor;
 mod targets;
@@ -29,6 +31,7 @@ use nix::time::{ClockId, clock_gettime};
 use self::{
     drain::Drain,
     kernel::{Kernel, Rings},
+    perf::{Events, Plan},
     prober::Prober,
     programs::Link,
     steward::Steward,
@@ -37,6 +40,7 @@ use self::{
 };
 pub use self::{
     kernel::check_privilege,
+    perf::Wish,
     programs::Mechanism,
     supervisor::{PASSED_ON, Progress, can_hold},
     trial::Features,
@@ -46,13 +50,14 @@ use crate::{
     event::Sink,
     ids::{Nanos, ProcessId},
     ledger::Request,
-    recording::Sampling,
+    recording::{Sampling, Source},
     sys::process::Inheritance,
 };
 
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub sampling: Sampling,
+    pub events: Wish,
     /// The bytes of the stack ring. The other buffers are sized from it.
     pub buffer: u32,
     pub max_tracked: u32,
@@ -84,6 +89,8 @@ pub enum Order {
     Refresh(u32),
     /// This thread is exiting, and probes may hang on it.
     MoveFrom(u32),
+    /// This thread is new, and a group of events is not inherited.
+    AddGroup(u32),
     /// A process has ended.
     Review,
     Ledger(Request),
@@ -128,28 +135,37 @@ pub struct Engine {
     settings: Settings,
     kernel: Kernel,
     rings: Rings,
+    plan: Plan,
+    events: Events,
     trial_links: Vec<Link>,
 }
 
 impl Engine {
     pub fn load(settings: Settings) -> Result<Self> {
-        let (mut kernel, rings) = Kernel::load(&settings)?;
+        let plan = Plan::new(&settings.events)?;
+        let (mut kernel, rings) = Kernel::load(&settings, &plan)?;
         let mut trial_links = Vec::new();
         let features = trial::run(&mut kernel, &settings, &mut trial_links)?;
-        kernel.attach_tracepoints()?;
-        Ok(Self { features, settings, kernel, rings, trial_links })
+        kernel.attach_tracepoints(&plan)?;
+        let events = Events::load(&plan, &kernel, settings.max_threads)?;
+        Ok(Self { features, settings, kernel, rings, plan, events, trial_links })
+    }
+
+    pub fn sources(&self) -> Vec<Source> {
+        self.plan.sources.clone()
     }
 
     /// Opens the window.
     pub fn start(self, library: Arc<Library>, sink: impl Sink) -> Result<Capture> {
-        let Self { features, settings, kernel, rings, trial_links } = self;
+        let Self { features, settings, kernel, rings, plan, events, trial_links } = self;
         let (clock, (orders, inbox)) = (Clock::start(), mpsc::channel());
         let (inputs, told) = mpsc::channel();
-        let drain = Drain::new(rings, clock, told, orders.clone(), sink)?;
+        let off_cpu = plan.off_cpu.map(|recipe| recipe.source());
+        let drain = Drain::new(rings, clock, plan, told, orders.clone(), sink)?;
         let prober = Prober::new(features, settings.empty_probes);
         let heap = settings.sampling != Sampling::Off;
         let targets = Shared(Arc::new(Mutex::new(Targets::new(
-            kernel, prober, library, inputs, clock, heap,
+            kernel, prober, events, library, inputs, clock, heap,
         ))));
         let (steward, stop) = (Steward::new(targets.clone(), clock), Arc::new(OnceLock::new()));
         let drain = {
@@ -157,7 +173,7 @@ impl Engine {
             Builder::new().name("drain".into()).spawn(move || drain.run(stop))?
         };
         let steward = Builder::new().name("steward".into()).spawn(move || steward.run(inbox))?;
-        Ok(Capture { targets, orders, stop, drain, steward, trial_links })
+        Ok(Capture { targets, off_cpu, orders, stop, drain, steward, trial_links })
     }
 
     /// Unloads it without having traced anything.
@@ -170,6 +186,7 @@ impl Engine {
 
 pub struct Capture {
     targets: Shared,
+    off_cpu: Option<u32>,
     orders: Sender<Order>,
     stop: Arc<OnceLock<Nanos>>,
     drain: JoinHandle<()>,
@@ -187,7 +204,7 @@ impl Capture {
     pub fn attach(&mut self, pids: &[u32]) -> Result<()> {
         let mut targets = self.targets.lock();
         let attached = pids.iter().try_for_each(|&pid| {
-            targets.attach(pid).with_context(|| format!("cannot attach to {pid}"))
+            targets.attach(pid, self.off_cpu).with_context(|| format!("cannot attach to {pid}"))
         });
         targets.closer.close(self.trial_links.drain(..));
         attached

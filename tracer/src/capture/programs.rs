@@ -15,9 +15,12 @@ use aya::{
         uprobe::{UProbeAttachPoint, UProbeScope},
     },
 };
-use tracer_common::state::{PREEMPT_DISABLE, PREEMPT_ENABLE};
+use tracer_common::{
+    recipe::{RECIPE, Recipe},
+    state::{PREEMPT_DISABLE, PREEMPT_ENABLE},
+};
 
-use crate::sys::bpf::{self, LinkType};
+use crate::sys::bpf::{self, LinkType, ProgramType};
 
 /// How uprobes are attached, from the oldest way to the best.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,7 +80,8 @@ impl Programs {
             Mechanism::Session => LinkType::Session,
         };
         if !self.loaded.contains_key(&(name, link)) {
-            self.loaded.insert((name, link), self.load(name, link)?);
+            self.loaded
+                .insert((name, link), self.load(name, ProgramType::Uprobe(link), Recipe(0))?);
         }
         let program = self.loaded[&(name, link)].as_fd();
         links.push(Box::new(bpf::link_uprobes(
@@ -107,7 +111,8 @@ impl Programs {
         Ok(())
     }
 
-    fn load(&self, name: &str, link: LinkType) -> Result<OwnedFd> {
+    /// Loads a copy of a program with its stand-ins filled in.
+    pub fn load(&self, name: &str, kind: ProgramType, recipe: Recipe) -> Result<OwnedFd> {
         const CALL: u8 = 0x85;
         const KERNEL_FUNCTION: u8 = 2;
         let program = self
@@ -125,7 +130,10 @@ impl Programs {
                 call.imm = id as i32;
             }
         }
-        Ok(bpf::load_uprobe(name, &code, &program.license, link)?)
+        code.iter_mut()
+            .filter(|it| it.imm == RECIPE as i32)
+            .for_each(|it| it.imm = recipe.0 as i32);
+        Ok(bpf::load(name, &code, &program.license, kind)?)
     }
 }
 

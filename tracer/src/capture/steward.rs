@@ -26,6 +26,7 @@ pub struct Steward {
     targets: Shared,
     clock: Clock,
     lost: Losses,
+    lost_samples: u64,
     next_round: Nanos,
     next_memory: Nanos,
     next_count: Nanos,
@@ -37,6 +38,7 @@ impl Steward {
             targets,
             clock,
             lost: Losses::default(),
+            lost_samples: 0,
             next_round: 0,
             next_memory: 0,
             next_count: COUNT_EVERY,
@@ -56,6 +58,7 @@ impl Steward {
             match order {
                 Ok(Order::Refresh(pid)) => targets.refresh(pid, Timing::Late),
                 Ok(Order::MoveFrom(task)) => targets.move_from(task, &|_| false, Timing::Late),
+                Ok(Order::AddGroup(task)) => targets.add_group(task),
                 Ok(Order::Review) => {
                     self.next_round = self.next_round.min(self.clock.now() + SECOND / 1000)
                 }
@@ -126,6 +129,12 @@ impl Steward {
             untracked_tasks: counter(Counter::UntrackedTasks),
             ..Losses::default()
         };
+        let samples = counter(Counter::LostSamples);
+        if let new @ 1.. =
+            samples.saturating_sub(std::mem::replace(&mut self.lost_samples, samples))
+        {
+            targets.send(Input::SampleLosses(new));
+        }
         let new = total.combine(std::mem::replace(&mut self.lost, total), u64::saturating_sub);
         if new.late_frees > 0 {
             for (key, time) in targets.kernel.take_late_frees() {

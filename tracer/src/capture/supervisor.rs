@@ -56,7 +56,12 @@ impl Supervisor {
             "ptrace is not allowed here, so the command cannot be held while probes go in; \
              add CAP_SYS_PTRACE, or start it yourself and use `tracer attach`",
         )?;
-        targets.lock().kernel.enroll_at_exec(command.pid)?;
+        {
+            let targets = &mut *targets.lock();
+            targets.kernel.enroll_at_exec(command.pid)?;
+            // Samples count only from its `exec` on, since it has no serial until then.
+            targets.events.cover(&[command.pid], &mut targets.kernel)?;
+        }
         command.release()?;
         raise_priority();
         let (known, leaving, stepping, waits) = Default::default();
@@ -103,7 +108,9 @@ impl Supervisor {
             Stop::Signal(signal) => return self.signal(task, signal),
             // Only a process has a pid in the kernel's map, so a new thread costs one look-up.
             Stop::Attached if self.known.insert(task) => {
-                self.targets.lock().refresh(task, Timing::InTime)
+                let mut targets = self.targets.lock();
+                targets.add_group(task);
+                targets.refresh(task, Timing::InTime);
             }
             Stop::Exec => self.exec(task),
             Stop::Syscall => self.step(task),

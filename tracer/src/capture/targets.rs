@@ -13,8 +13,10 @@ use super::{
     Clock,
     kernel::{Kernel, refusal},
     mailbox::Mailbox,
+    perf::Events,
     prober::{Prober, Subject},
     programs::{Closer, Link, Mechanism},
+    sleepers,
 };
 use crate::{
     binary::{Binary, Library},
@@ -50,6 +52,7 @@ struct Target {
 pub struct Targets {
     pub kernel: Kernel,
     pub prober: Prober,
+    pub events: Events,
     pub mailbox: Mailbox,
     pub closer: Closer,
     library: Arc<Library>,
@@ -66,6 +69,7 @@ impl Targets {
     pub fn new(
         kernel: Kernel,
         prober: Prober,
+        events: Events,
         library: Arc<Library>,
         inputs: Sender<Input>,
         clock: Clock,
@@ -75,6 +79,7 @@ impl Targets {
         Self {
             kernel,
             prober,
+            events,
             mailbox,
             closer,
             library,
@@ -88,12 +93,40 @@ impl Targets {
     }
 
     /// Starts on a process that is running.
-    pub fn attach(&mut self, pid: u32) -> Result<()> {
-        let process = self.kernel.command([command::ENROLL, pid.into()]);
-        anyhow::ensure!(process != 0, "too many processes; raise --max-threads");
-        let (process, time) = (ProcessId(process), self.clock.now());
+    /// `off_cpu` is the source under which its blocked threads count, if that is sampled.
+    pub fn attach(&mut self, pid: u32, off_cpu: Option<u32>) -> Result<()> {
+        let (process, time) = (ProcessId(self.kernel.command([command::SERIAL])), self.clock.now());
         self.send(Input::Attached { process, time, pid, name: procfs::name(pid) });
+        let tids: Vec<_> = procfs::threads(pid).collect();
+        let presets =
+            tids.iter().filter_map(|&tid| Some((off_cpu?, tid, self.kernel.preset(process, tid)?)));
+        let presets: Vec<_> = presets.collect();
+        // Its mappings must be known before its first sample, and none may be missed after that.
+        self.announce_mappings(pid, process)?;
+        let enrolled = self.kernel.command([command::ENROLL, pid.into(), process.0.into()]);
+        anyhow::ensure!(enrolled != 0, "too many processes; raise --max-threads");
+        self.events.cover(&tids, &mut self.kernel)?;
+        for sleeper in presets
+            .into_iter()
+            .filter_map(|(source, tid, thread)| sleepers::read(thread, pid, tid, source))
+        {
+            self.send(Input::Sleeper(process, time, sleeper));
+        }
         self.update(pid, process, Timing::InTime)
+    }
+
+    fn announce_mappings(&self, pid: u32, process: ProcessId) -> Result<()> {
+        let (root, mappings) =
+            look_at(procfs::live_thread(pid, |_| false).context("it has exited")?)?;
+        self.send(Input::Snapshot { process, root, mappings });
+        Ok(())
+    }
+
+    /// Gives a new thread the group of events, if there is one.
+    pub fn add_group(&mut self, task: u32) {
+        let Err(error) = self.events.add_group(task, &mut self.kernel) else { return };
+        log::debug!("group of thread {task}: {error}");
+        self.send(Input::SampleLosses(1));
     }
 
     /// Looks at a process that may be new, have called `exec` or have mapped a library.
@@ -154,9 +187,7 @@ impl Targets {
 
     fn examine(&mut self, target: &mut Target, timing: Timing) -> Result<()> {
         let Subject { id, pid, anchor } = target.subject;
-        let unreadable = "its files cannot be read; run as root, or add CAP_SYS_PTRACE";
-        let root = Arc::new(Root::of(anchor).context(unreadable)?);
-        let mappings = procfs::mappings(anchor).context(unreadable)?;
+        let (root, mappings) = look_at(anchor)?;
         anyhow::ensure!(
             self.kernel.process(pid) == Some(id) && !mappings.is_empty(),
             "it has exited"
@@ -254,6 +285,7 @@ impl Targets {
         let current: FxHashSet<_> =
             self.by_pid.keys().filter_map(|&pid| self.kernel.process(pid)).collect();
         self.drop_if(|target| !current.contains(&target.subject.id));
+        self.events.review(&mut self.kernel);
     }
 
     pub fn sample_all_memory(&self) {
@@ -297,6 +329,7 @@ impl Targets {
         self.kernel.command([command::STOP]);
         self.stopped = true;
         self.drop_if(|_| true);
+        self.closer.close([self.events.close()]);
     }
 
     fn drop_if(&mut self, gone: impl Fn(&Target) -> bool) {
@@ -317,4 +350,9 @@ impl Targets {
         // The drain is gone only once the window has ended.
         let _ = self.inputs.send(input);
     }
+}
+
+fn look_at(task: u32) -> Result<(Arc<Root>, Vec<procfs::Mapping>)> {
+    let read = Root::of(task).and_then(|root| Ok((Arc::new(root), procfs::mappings(task)?)));
+    read.context("its files cannot be read; run as root, or add CAP_SYS_PTRACE")
 }

@@ -10,7 +10,7 @@ use clap::{
 use tracer_common::sampler::Mean;
 
 use crate::{
-    analysis::{Unit, View},
+    analysis::{Direction, Unit, View},
     capture,
     recording::{MAX_DEPTH, Sampling},
     report::{Format, Options},
@@ -99,6 +99,24 @@ pub struct Capture {
     /// auto, all, off, or the mean bytes between samples, such as 512k
     #[arg(long, value_name = "HOW", default_value = "auto", value_parser = parse_sampling)]
     sample: Sampling,
+    /// Also sample cpu, off-cpu, faults, a perf event, SUBSYSTEM:TRACEPOINT or a {group,of,events}; may be repeated
+    #[arg(long, value_name = "NAME")]
+    event: Vec<String>,
+    /// Samples a second for each running thread [default: 99]
+    #[arg(long, value_name = "HZ", requires = "event", value_parser = value_parser!(u64).range(1..=100_000))]
+    frequency: Option<u64>,
+    /// Events between samples instead; for a clock, nanoseconds
+    #[arg(long, value_name = "N", requires = "event", conflicts_with = "frequency", value_parser = value_parser!(u64).range(1..1 << 62))]
+    period: Option<u64>,
+    /// Leave the kernel's time and frames out of events
+    #[arg(long, requires = "event")]
+    user_only: bool,
+    /// Keep only the kernel's time and frames
+    #[arg(long, requires = "event", conflicts_with = "user_only")]
+    kernel_only: bool,
+    /// Record taken branches with each sample of a hardware event
+    #[arg(long, requires = "event")]
+    branches: bool,
     /// How allocator calls are seen
     #[arg(long, default_value = "auto", value_parser = ["auto", "probe"])]
     engine: String,
@@ -134,12 +152,33 @@ impl Capture {
         Self::parse_from(["tracer"])
     }
 
+    /// Whether the trace will have a view of a perf event.
+    pub fn provides(&self, view: &str) -> bool {
+        let named = |name: &str| {
+            self.event.iter().flat_map(|it| it.split(['{', ',', '}'])).any(|it| it.trim() == name)
+        };
+        match view {
+            "wall" => named("cpu") && named("off-cpu"),
+            "event:taken-branches" => self.branches,
+            "event:cpu" | "event:off-cpu" | "event:faults" => false,
+            _ => named(view.trim_start_matches("event:")),
+        }
+    }
+
     /// `launching` is true for `run`.
     pub fn settings(&self, launching: bool) -> session::Settings {
         let testing = |name| self.testing.iter().any(|given| given == name);
         let guarded = !launching && self.sample != Sampling::All;
         let capture = capture::Settings {
             sampling: self.sample,
+            events: capture::Wish {
+                events: self.event.clone(),
+                frequency: self.frequency,
+                period: self.period,
+                user_only: self.user_only,
+                kernel_only: self.kernel_only,
+                branches: self.branches,
+            },
             buffer: self.buffer_size,
             max_tracked: self.max_tracked,
             max_threads: self.max_threads,
@@ -164,9 +203,13 @@ pub struct Output {
     /// Where the report goes [default: standard error for run, else standard output]
     #[arg(short, long, value_name = "FILE")]
     pub output: Option<PathBuf>,
-    /// Which blocks to list by stack
-    #[arg(long, default_value = "live", value_parser = one_of(&View::ALL.map(|view| (view.name(), view))))]
-    view: View,
+    /// live (the default), allocated, freed, peak, temporary, outlived, handed-off, cross-thread,
+    /// cpu, off-cpu, wall, faults or event:NAME
+    #[arg(long, value_parser = parse_view)]
+    view: Option<String>,
+    /// Which way the call tree of an event runs
+    #[arg(long, default_value = "top-down", value_parser = one_of(&[("top-down", Direction::TopDown), ("bottom-up", Direction::BottomUp)]))]
+    tree: Direction,
     /// What to weigh stacks by
     #[arg(long, default_value = "bytes", value_parser = one_of(&[("bytes", Unit::Bytes), ("blocks", Unit::Blocks)]))]
     unit: Unit,
@@ -182,17 +225,29 @@ const FORMATS: [(&str, Format); 3] =
     [("text", Format::Text), ("json", Format::Json), ("folded", Format::Folded)];
 
 impl Output {
-    pub fn options(&self) -> Options {
+    pub fn options(&self) -> anyhow::Result<Options> {
         let extension = self.output.as_ref().and_then(|path| path.extension()).unwrap_or_default();
         let implied = FORMATS.into_iter().find(|format| extension.eq_ignore_ascii_case(format.0));
+        let graphic = ["svg", "html"]
+            .into_iter()
+            .find(|it| self.format.is_none() && extension.eq_ignore_ascii_case(it));
+        if let Some(format) = graphic {
+            anyhow::bail!(
+                "there is no {format} format; write --format folded and give that to a flame graph tool"
+            );
+        }
         let format = self.format.or(implied.map(|format| format.1)).unwrap_or(Format::Text);
-        Options {
+        let heap = View::ALL.into_iter().find(|view| self.view.as_deref() == Some(view.name()));
+        Ok(Options {
             format,
-            view: self.view,
+            lens: self.view.clone().filter(|_| heap.is_none()),
+            overview: self.view.is_none(),
+            tree: self.tree,
+            view: heap.unwrap_or(View::Live),
             unit: self.unit,
             per_thread: self.per_thread,
             top: self.top,
-        }
+        })
     }
 }
 
@@ -203,6 +258,14 @@ fn one_of<T: Copy + Send + Sync + 'static>(
     PossibleValuesParser::new(choices.iter().map(|choice| choice.0)).try_map(move |name| {
         choices.iter().find(|it| it.0 == name).map(|it| it.1).ok_or("no such value")
     })
+}
+
+fn parse_view(text: &str) -> Result<String, String> {
+    let names = View::ALL.map(View::name).into_iter().chain(["cpu", "off-cpu", "wall", "faults"]);
+    if text.starts_with("event:") || names.clone().any(|name| name == text) {
+        return Ok(text.to_owned());
+    }
+    Err(format!("expected {} or event:NAME", names.collect::<Vec<_>>().join(", ")))
 }
 
 fn parse_sampling(text: &str) -> Result<Sampling, String> {

@@ -17,7 +17,7 @@ use crate::{
 };
 
 pub fn report(arguments: args::Report) -> Result<u8> {
-    let path = &arguments.recording;
+    let (path, options) = (&arguments.recording, arguments.output.options()?);
     let unreadable = |error: anyhow::Error| match error.downcast_ref() {
         Some(error) if error_is_the_files(error) => {
             anyhow!(
@@ -42,6 +42,11 @@ pub fn report(arguments: args::Report) -> Result<u8> {
         "the report would overwrite its own recording; give -o another file"
     );
     let (model, ending) = Model::read(BufReader::new(source)).map_err(unreadable)?;
+    ensure!(
+        model.complete || model.processes().next().is_some(),
+        "cannot read {}: it ends before its first process; record it again",
+        path.display()
+    );
     if !model.complete {
         let flaw = if ending == Ending::Damaged { "damaged" } else { "cut short" };
         say(format!(
@@ -49,7 +54,7 @@ pub fn report(arguments: args::Report) -> Result<u8> {
             path.display()
         ));
     }
-    write(&model, &arguments.output.options(), output)?;
+    write(&model, &options, output)?;
     Ok(0)
 }
 
@@ -59,6 +64,9 @@ fn error_is_the_files(error: &io::Error) -> bool {
 }
 
 pub fn write(model: &Model, options: &Options, output: Destination) -> Result<()> {
+    if let Some(refusal) = options.refusal(model) {
+        anyhow::bail!(refusal);
+    }
     // Warnings must not end up among the stacks.
     if options.format == Format::Folded && (output.path.is_some() || !output.is(io::stderr())) {
         report::warnings(model).into_iter().for_each(|warning| say(format!("warning: {warning}")));

@@ -81,7 +81,14 @@ impl StatusLine {
         self.rows = Some(rows);
     }
 
-    fn erase(&mut self) {
+    pub fn end_line(&mut self) {
+        self.erase();
+        if terminal::current().is_some() {
+            draw("\n");
+        }
+    }
+
+    pub fn erase(&mut self) {
         match self.rows.take() {
             Some(rows) if self.shared => draw(&format!("\x1b7\x1b[r\x1b[{rows};1H\x1b[K\x1b8")),
             Some(_) => draw("\r\x1b[K"),

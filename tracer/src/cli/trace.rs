@@ -5,7 +5,7 @@ use std::{io, time::Duration};
 use anyhow::{Result, anyhow, ensure};
 use nix::sys::{
     resource::{Resource, getrlimit, setrlimit},
-    signal::{SigSet, SigmaskHow, Signal},
+    signal::{SigSet, SigmaskHow, Signal, raise},
     signalfd::{SignalFd, siginfo},
 };
 use tokio::{io::unix::AsyncFd, time::Interval};
@@ -45,7 +45,10 @@ impl Trace {
         output: &args::Output,
         launching: bool,
     ) -> Result<Self> {
-        let (settings, options) = (capture.settings(launching), output.options());
+        let (settings, options) = (capture.settings(launching), output.options()?);
+        if let Some(view) = options.lens.as_ref().filter(|view| !capture.provides(view)) {
+            anyhow::bail!(crate::report::missing_view(view));
+        }
         crate::capture::check_privilege()?;
         let mut recording = Destination::recording(capture, name)?;
         let divert_stdout = recording.as_ref().is_some_and(Destination::is_stdout);
@@ -69,6 +72,9 @@ impl Trace {
             libc::SIGUSR1 | libc::SIGUSR2 => launching,
             _ => true,
         });
+        // The status line has to be off the terminal before we stop.
+        let wanted =
+            wanted.chain([libc::SIGTSTP].into_iter().filter(|&signal| !is_ignored(signal)));
         let wanted = wanted.map(Signal::try_from).collect::<Result<SigSet, _>>()?;
         let blocked_signals = wanted.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
         let signals = watch_signals(&wanted)?;
@@ -96,8 +102,17 @@ impl Trace {
             ready = self.signals.readable() => {
                 let mut ready = ready?;
                 let signal = ready.get_inner().read_signal()?;
-                if signal.is_none() {
-                    ready.clear_ready();
+                match signal {
+                    None => ready.clear_ready(),
+                    Some(info) if info.ssi_signo as i32 == libc::SIGTSTP => {
+                        self.status.erase();
+                        let stop = SigSet::from(Signal::SIGTSTP);
+                        stop.thread_unblock().and_then(|()| raise(Signal::SIGTSTP)).and_then(|()| stop.thread_block())?;
+                        return Ok(None);
+                    }
+                    // The terminal has echoed the key.
+                    Some(info) if info.ssi_code == libc::SI_KERNEL => self.status.end_line(),
+                    Some(_) => {}
                 }
                 Ok(signal)
             }

@@ -3,12 +3,14 @@
 mod budget;
 mod heap;
 mod journal;
+mod profile;
 #[cfg(test)]
 mod tests;
 
 use rustc_hash::FxHashMap;
 use tracer_common::sampler::Random;
 
+pub use self::profile::Profile;
 use self::{budget::Budget, heap::Heap};
 use crate::{
     event::{HeapEvent, Sample},

@@ -11,12 +11,12 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 
 pub use self::{
-    process::Process,
+    process::{Process, Step},
     stacks::{Place, Stacks},
 };
 use crate::{
     amount::Amount,
-    ids::{Nanos, ProcessId, ThreadId},
+    ids::{Nanos, ProcessId, StackId, ThreadId},
     inert,
     recording::{self, Ending, Fate, Losses, MAX_DEPTH, Origin, Reader, Record, Sampling, Start},
 };
@@ -25,6 +25,8 @@ pub struct Thread {
     pub id: ThreadId,
     pub process: ProcessId,
     pub tid: u32,
+    /// When it was created, or first seen.
+    pub started: Nanos,
     /// The last one that it had.
     pub name: String,
     /// When it exited, if it did so while its process lived on.
@@ -50,6 +52,8 @@ pub struct Model {
     /// The tracer ended the window. If not, the recording was cut.
     pub complete: bool,
     pub losses: Losses,
+    pub lost_samples: u64,
+    pub sources: Vec<recording::Source>,
     pub stacks: Stacks,
     processes: BTreeMap<ProcessId, Process>,
     threads: BTreeMap<ThreadId, Thread>,
@@ -63,6 +67,8 @@ impl Model {
             now: 0,
             complete: false,
             losses: Losses::default(),
+            lost_samples: 0,
+            sources: Vec::new(),
             processes: BTreeMap::new(),
             threads: BTreeMap::new(),
         }
@@ -93,7 +99,7 @@ impl Model {
         self.processes.values().filter(|process| {
             let launcher =
                 matches!(process.origin, Origin::Forked(_)) && process.fate == Some(Fate::Replaced);
-            !(launcher && process.cells.is_empty())
+            !(launcher && process.cells.is_empty() && process.profile.is_empty())
         })
     }
 
@@ -172,8 +178,26 @@ impl Model {
             Record::Frame(frame) => self.stacks.add_frame(frame)?,
             Record::Stacks(stacks) => self.stacks.add_nodes(stacks)?,
             Record::Tick(tick) => {
-                self.check(&tick)?;
+                let changes = tick.changes.iter().map(|it| (it.thread, it.stack));
+                let transfers =
+                    tick.transfers.iter().flat_map(|it| [(it.thread, it.stack), (it.to, it.stack)]);
+                self.check(tick.process, changes.chain(transfers))?;
                 self.process_at(tick.process, tick.time)?.apply(tick);
+            }
+            Record::Source(mut source) => {
+                source.name = inert::text(source.name);
+                self.sources.push(source);
+            }
+            Record::Samples(samples) => {
+                self.check(
+                    samples.process,
+                    samples.weights.iter().map(|it| (it.thread, it.stack)),
+                )?;
+                self.process_at(samples.process, samples.time)?.add_samples(samples);
+            }
+            Record::Fields(fields) => self.process_at(fields.process, 0)?.add_fields(fields),
+            Record::SampleLosses(lost) => {
+                self.lost_samples = self.lost_samples.saturating_add(lost.samples)
             }
             Record::Memory(memory) => {
                 self.process_at(memory.process, memory.time)?.memory.push(memory)
@@ -216,17 +240,26 @@ impl Model {
         ensure!(!self.threads.contains_key(&id), "a thread starts twice");
         self.process_at(process, time)?.threads.push(id);
         let name = inert::text(name);
-        let thread = Thread { id, process, tid, name, exit: None, counted: Amount::default() };
+        let thread = Thread {
+            id,
+            process,
+            tid,
+            started: time,
+            name,
+            exit: None,
+            counted: Amount::default(),
+        };
         self.threads.insert(id, thread);
         Ok(())
     }
 
-    fn check(&self, tick: &recording::Tick) -> Result<()> {
-        let changes = tick.changes.iter().map(|it| (it.thread, it.stack));
-        let transfers =
-            tick.transfers.iter().flat_map(|it| [(it.thread, it.stack), (it.to, it.stack)]);
-        for (thread, stack) in changes.chain(transfers) {
-            let thread = self.threads.get(&thread).filter(|thread| thread.process == tick.process);
+    fn check(
+        &self,
+        process: ProcessId,
+        named: impl Iterator<Item = (ThreadId, StackId)>,
+    ) -> Result<()> {
+        for (thread, stack) in named {
+            let thread = self.threads.get(&thread).filter(|thread| thread.process == process);
             ensure!(thread.is_some(), "a tick names an unknown thread");
             ensure!(self.stacks.contains(stack), "a tick names an unknown stack");
         }

@@ -51,6 +51,10 @@ pub struct Process {
     pub history: Vec<Step>,
     /// When the heap probes came off, if the process ran on without them.
     pub heap_cut: Option<Nanos>,
+    /// By source, thread and stack.
+    pub profile: BTreeMap<(u32, ThreadId, StackId), u64>,
+    /// The hits of each value, by source and field.
+    pub fields: BTreeMap<(u32, String), BTreeMap<Option<String>, u64>>,
     pub memory: Vec<Memory>,
     /// The largest sampling mean. Zero if every block was taken.
     pub mean: f64,
@@ -79,6 +83,8 @@ impl Process {
             live_bytes: 0,
             history: Vec::new(),
             heap_cut: None,
+            profile: BTreeMap::new(),
+            fields: BTreeMap::new(),
             memory: Vec::new(),
             mean,
             samples: 0,
@@ -114,6 +120,22 @@ impl Process {
         }
         if self.caveats.iter().all(|known| known.limit != caveat.limit) {
             self.caveats.push(caveat);
+        }
+    }
+
+    pub(super) fn add_samples(&mut self, samples: recording::Samples) {
+        for weight in samples.weights {
+            let sum =
+                self.profile.entry((samples.source, weight.thread, weight.stack)).or_default();
+            *sum = sum.saturating_add(weight.value);
+        }
+    }
+
+    pub(super) fn add_fields(&mut self, fields: recording::Fields) {
+        let values = self.fields.entry((fields.source, inert::text(fields.field))).or_default();
+        for new in fields.values {
+            let hits = values.entry(new.value.map(inert::text)).or_default();
+            *hits = hits.saturating_add(new.hits);
         }
     }
 

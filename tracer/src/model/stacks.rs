@@ -21,7 +21,11 @@ pub struct Place {
 }
 
 impl Place {
-    fn marker(name: &str) -> Self {
+    pub fn in_kernel(&self) -> bool {
+        self.module == recording::KERNEL
+    }
+
+    pub fn marker(name: &str) -> Self {
         Self { name: name.to_owned(), file: String::new(), line: 0, module: String::new() }
     }
 }

@@ -7,6 +7,9 @@ use crate::{
     ids::{FrameId, ModuleId, Nanos, ProcessId, StackId, ThreadId},
 };
 
+/// The path of the kernel's [`Module`]. Its frames have no offset, which would give its address away.
+pub const KERNEL: &str = "[kernel]";
+
 /// The largest [`Start::depth`].
 pub const MAX_DEPTH: u32 = 16_384;
 
@@ -61,6 +64,10 @@ records! {
     17 => Overhead,
     18 => Losses,
     19 => HeapEnd,
+    20 => Source,
+    21 => Samples,
+    22 => Fields,
+    23 => SampleLosses,
 }
 
 /// Gives each type the derives that a record needs.
@@ -296,6 +303,60 @@ stored! {
     pub struct Overhead {
         pub process: ProcessId,
         pub cost: Nanos,
+    }
+
+    /// Something that is sampled beside the heap, numbered in the order of these records.
+    pub struct Source {
+        pub name: String,
+        pub measure: Measure,
+        /// Kernel frames were wanted, but the kernel hides its symbols.
+        pub kernel_frames_denied: bool,
+    }
+
+    #[derive(Copy)]
+    pub enum Measure {
+        /// Nanoseconds on a CPU.
+        Cpu,
+        /// Nanoseconds off it.
+        OffCpu,
+        /// Bytes first touched.
+        Faults,
+        Count,
+        /// Taken branches, each as a stack of its origin and its target.
+        Branches,
+    }
+
+    /// What a source added since the last tick.
+    pub struct Samples {
+        pub process: ProcessId,
+        pub time: Nanos,
+        pub source: u32,
+        pub weights: Vec<Weight>,
+    }
+
+    pub struct Weight {
+        pub thread: ThreadId,
+        pub stack: StackId,
+        pub value: u64,
+    }
+
+    /// The values that a tracepoint's field had since the last tick.
+    pub struct Fields {
+        pub process: ProcessId,
+        pub source: u32,
+        pub field: String,
+        pub values: Vec<FieldValue>,
+    }
+
+    pub struct FieldValue {
+        /// Absent for all values beyond those that are kept.
+        pub value: Option<String>,
+        pub hits: u64,
+    }
+
+    /// Samples of perf events that were lost since the last such record.
+    pub struct SampleLosses {
+        pub samples: u64,
     }
 
     /// What has been lost since the last such record.

@@ -12,17 +12,28 @@ pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Resul
     let several = model.processes().nth(1).is_some();
     let mut lines: BTreeMap<String, u64> = BTreeMap::new();
     for process in model.processes() {
-        for row in options.view.rows(model, process) {
+        let rows: Vec<_> = match options.lens(model) {
+            Some(lens) => lens
+                .lines(model, process)
+                .into_iter()
+                .map(|it| (it.thread, it.places, it.value))
+                .collect(),
+            None => options
+                .view
+                .rows(model, process)
+                .map(|it| (it.thread, model.stacks.places(it.stack), options.unit.of(it.amount)))
+                .collect(),
+        };
+        for (thread, places, value) in rows {
             let labels = [
                 several.then(|| process.label()),
-                options.per_thread.then(|| model.thread(row.thread).label()),
+                options.per_thread.then(|| model.thread(thread).label()),
             ];
-            let places = model.stacks.places(row.stack);
             let names = labels.iter().flatten().chain(places.iter().map(|place| &place.name));
-            let value = lines
+            let sum = lines
                 .entry(names.map(|name| frame(name)).collect::<Vec<_>>().join(";"))
                 .or_default();
-            *value = value.saturating_add(options.unit.of(row.amount));
+            *sum = sum.saturating_add(value);
         }
     }
     let mut lines: Vec<_> = lines

@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 use super::Options;
 use crate::{
     amount::Amount,
-    analysis::{self, Assessment, View},
+    analysis::{self, Assessment, Lens, View},
     ids::{Nanos, SECOND},
     model::{Model, Place, Process},
     recording::{Fate, Origin, Sampling},
@@ -34,6 +34,7 @@ pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Resul
             "exact": processes.peek().is_some() && processes.all(|it| analysis::is_exact(model, it)),
             "lost_events": losses.events(),
             "lost_stacks": losses.stacks,
+            "lost_samples": model.lost_samples,
             "truncated_stacks": losses.truncated_stacks,
             "guessed_stacks": losses.guessed_stacks,
             "unresolved_frames": model.stacks.unresolved_frames,
@@ -113,12 +114,52 @@ fn process(model: &Model, process: &Process, options: &Options) -> Value {
         "set_aside": amount(process, assessment.set_aside.total()),
         "stacks": stacks(model, process, &assessment, options),
         "threads": threads(model, process),
+        "events": {},
         "cross_thread": pairs.collect::<Value>(),
     });
+    add_events(model, process, &mut value);
     for view in View::ALL.into_iter().filter(|&view| view != View::CrossThread) {
         value[key(view)] = amount(process, view.total(model, process));
     }
     value
+}
+
+/// Adds the total of each perf event's view to a process and to its threads.
+fn add_events(model: &Model, process: &Process, value: &mut Value) {
+    for lens in Lens::all(model) {
+        let (mut total, mut by_thread) = (0u64, std::collections::HashMap::<_, u64>::new());
+        for line in lens.lines(model, process) {
+            total = total.saturating_add(line.value);
+            let sum = by_thread.entry(line.thread).or_default();
+            *sum = sum.saturating_add(line.value);
+        }
+        let fields = lens.fields(process).into_iter().map(|(field, values)| {
+            (
+                field.to_owned(),
+                values
+                    .iter()
+                    .map(|(value, hits)| json!({ "value": value, "hits": hits }))
+                    .collect(),
+            )
+        });
+        let unit = if lens.is_time() {
+            "microseconds"
+        } else if lens.is_bytes() {
+            "bytes"
+        } else {
+            "count"
+        };
+        value["events"][&lens.name] = json!({
+            "unit": unit,
+            "total": total,
+            "fields": fields.collect::<Map<_, _>>(),
+            "kernel_frames_denied": lens.kernel_frames_denied(),
+        });
+        for (index, thread) in process.threads.iter().enumerate() {
+            value["threads"][index]["events"][&lens.name] =
+                by_thread.get(thread).copied().unwrap_or(0).into();
+        }
+    }
 }
 
 fn stacks(model: &Model, process: &Process, assessment: &Assessment, options: &Options) -> Value {
@@ -157,6 +198,8 @@ fn threads(model: &Model, process: &Process) -> Value {
             "tid": thread.tid,
             "name": thread.name,
             "exited": thread.exited(),
+            "seconds": seconds(thread.exit.unwrap_or(model.end_of(process)).saturating_sub(thread.started)),
+            "events": {},
             "counted": exact(thread.counted),
         });
         for (key, totals) in &views {

@@ -12,7 +12,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::scribe::Job;
 use crate::{
     binary::Library,
-    event::{Event, Input, Kind, Sink, StackCopy},
+    event::{Detail, Event, Hit, Input, Kind, Sink, Sleeper, StackCopy},
     ids::{Nanos, ProcessId, StackId},
     procfs::{Mapping, Root},
     recording::Record,
@@ -24,6 +24,7 @@ const MAX_BACKLOG: usize = 400_000;
 
 pub enum Step {
     Event(Event, Unwound),
+    Sleeper(ProcessId, Nanos, Box<Sleeper>, Unwound),
     Input(Input),
 }
 
@@ -79,7 +80,7 @@ impl Intake {
         }
         let roots = frames.iter().filter_map(|frame| match frame {
             NewFrame::Generated(process, _) => Some((*process, self.roots.get(process)?.clone())),
-            NewFrame::InFile(..) => None,
+            NewFrame::InFile(..) | NewFrame::Kernel(_) => None,
         });
         let (roots, records) = (roots.collect(), stacks.into_iter().map(Record::from).collect());
         // The scribe ends early only with an error, which the session reports.
@@ -89,8 +90,25 @@ impl Intake {
 
 impl Sink for Intake {
     fn input(&mut self, input: Input) {
-        let Input::Snapshot { process, root, mappings } = input else {
-            return self.steps.push(Step::Input(input));
+        let (process, root, mappings) = match input {
+            Input::Snapshot { process, root, mappings } => (process, root, mappings),
+            Input::Sleeper(process, time, mut sleeper) => {
+                let (Sleeper { ip, sp, .. }, bytes) = (&sleeper, &sleeper.stack[..]);
+                let copy = StackCopy {
+                    ip: *ip,
+                    interrupted: true,
+                    replaced: (0, 0),
+                    sp: *sp,
+                    fp: 0,
+                    top: 0,
+                    base: *sp,
+                    bytes,
+                };
+                let unwound = self.unwinder.unwind(process, Some(&copy), &[]);
+                sleeper.stack = Vec::new();
+                return self.steps.push(Step::Sleeper(process, time, Box::new(sleeper), unwound));
+            }
+            other => return self.steps.push(Step::Input(other)),
         };
         if self.ended.contains(&process) {
             return;
@@ -124,7 +142,31 @@ impl Sink for Intake {
             _ => {}
         }
         let lost = Unwound { stack: StackId::LOST, root: StackId::LOST };
-        let unwound = stack.map_or(lost, |stack| self.unwinder.unwind(process, &stack));
+        let unwound = match &event.kind {
+            Kind::Hit(hit) if stack.is_some() || !hit.user => {
+                self.unwinder.unwind(process, stack.as_ref(), &hit.kernel)
+            }
+            _ => stack.map_or(lost, |stack| self.unwinder.unwind(process, Some(&stack), &[])),
+        };
+        if let Kind::Hit(hit) = &event.kind
+            && let Detail::Branches((source, branches)) = &hit.detail
+        {
+            for &branch in branches {
+                let (thread, source, detail) = (hit.thread, *source, Detail::Nothing);
+                let kind = Kind::Hit(Box::new(Hit {
+                    thread,
+                    source,
+                    value: 1,
+                    kernel: Vec::new(),
+                    user: true,
+                    detail,
+                }));
+                self.steps.push(Step::Event(
+                    Event { kind, ..event },
+                    self.unwinder.branch(process, branch),
+                ));
+            }
+        }
         self.steps.push(Step::Event(event, unwound));
     }
 

@@ -18,11 +18,16 @@ use std::{
 use anyhow::{Result, anyhow};
 
 pub use self::scribe::Status;
-use self::{intake::Intake, meter::Meter, pipeline::Pipeline, scribe::Scribe};
+use self::{
+    intake::Intake,
+    meter::Meter,
+    pipeline::Pipeline,
+    scribe::{Job, Scribe},
+};
 use crate::{
     binary::Library,
     capture::{self, Capture, Detaching, Engine},
-    ledger::Ledger,
+    ledger::{Ledger, Profile},
     model::Model,
     recording::Start,
     unwind::Unwinder,
@@ -68,9 +73,14 @@ impl Session {
         let scribe = Builder::new().name("scribe".into()).spawn(move || scribe.run(desk))?;
         let unwinder = Unwinder::new(settings.depth as usize);
         let intake = Intake::new(unwinder, library.clone(), batches, jobs.clone());
+        let sources = engine.sources();
+        let _ = jobs.send(Job {
+            records: sources.iter().cloned().map(Into::into).collect(),
+            ..Job::default()
+        });
         let capture = engine.start(library, intake)?;
         let ledger = Ledger::new(sampling, max_tracked as usize, seed);
-        let pipeline = Pipeline::new(ledger, meter, jobs, capture.orders());
+        let pipeline = Pipeline::new(ledger, Profile::new(sources), meter, jobs, capture.orders());
         Builder::new().name("pipeline".into()).spawn(move || pipeline.run(inbox))?;
         Ok(Self { capture, status, scribe })
     }

@@ -17,9 +17,9 @@ use super::{
 };
 use crate::{
     capture::Order,
-    event::{Counts, Event, Input, Kind},
+    event::{Counts, Detail, Event, Hit, Input, Kind, Sleeper},
     ids::{Nanos, ProcessId, SECOND, StackId, ThreadId},
-    ledger::Ledger,
+    ledger::{Ledger, Profile},
     recording::{self, Calls, End, Fate, Losses, Origin, Overhead, Record},
     sys::process::raise_priority,
     unwind::Unwound,
@@ -32,6 +32,7 @@ fn tick_length(time: Nanos) -> Nanos {
 
 pub struct Pipeline {
     ledger: Ledger,
+    profile: Profile,
     meter: Meter,
     jobs: Sender<Job>,
     orders: Sender<Order>,
@@ -50,11 +51,18 @@ pub struct Pipeline {
 }
 
 impl Pipeline {
-    pub fn new(ledger: Ledger, meter: Meter, jobs: Sender<Job>, orders: Sender<Order>) -> Self {
+    pub fn new(
+        ledger: Ledger,
+        profile: Profile,
+        meter: Meter,
+        jobs: Sender<Job>,
+        orders: Sender<Order>,
+    ) -> Self {
         let (processes, ending, threads, records, notes, early, losses) = Default::default();
         let (now, next_tick) = (0, tick_length(0));
         Self {
             ledger,
+            profile,
             meter,
             jobs,
             orders,
@@ -77,6 +85,9 @@ impl Pipeline {
             for step in steps {
                 match step {
                     Step::Event(event, unwound) => self.event(event, unwound),
+                    Step::Sleeper(process, time, sleeper, unwound) => {
+                        self.sleeper(process, time, *sleeper, unwound)
+                    }
                     Step::Input(input) => self.input(input),
                 }
             }
@@ -98,7 +109,10 @@ impl Pipeline {
             Input::Note(process, record) => self.notes.push((process, record)),
             Input::Losses(losses) => self.records.push(losses.into()),
             Input::End(time) => self.end(time),
-            Input::Snapshot { .. } => {}
+            Input::SampleLosses(samples) => {
+                self.records.push(recording::SampleLosses { samples }.into())
+            }
+            Input::Snapshot { .. } | Input::Sleeper(..) => {}
         }
     }
 
@@ -111,11 +125,14 @@ impl Pipeline {
         self.advance(time);
         match kind {
             Kind::Alloc(sample) => {
-                self.losses.stacks += u64::from(root == StackId::LOST);
-                self.losses.truncated_stacks += u64::from(root == StackId::TRUNCATED);
-                self.losses.guessed_stacks += u64::from(root == StackId::GUESSED);
+                self.judge(root);
                 self.ledger.alloc(process, time, sample, stack);
             }
+            Kind::Hit(hit) => {
+                self.judge(root);
+                self.profile.hit(process, time, *hit, stack);
+            }
+            Kind::Resume(thread) => self.profile.resume(thread, time),
             Kind::Heap(event) => self.ledger.apply(process, time, event),
             Kind::WriteOff { all } => self.ledger.write_off((!all).then_some(process), time),
             Kind::HeapEnd => {
@@ -140,10 +157,9 @@ impl Pipeline {
                 };
                 self.finish(process, time, fate);
             }
-            Kind::ThreadStart { thread, pid, tid, name } => {
+            Kind::ThreadStart { thread, pid, tid, name } if self.threads.insert(thread) => {
                 // The process's own start may have been lost.
                 self.begin(process, time, pid, name.clone(), Origin::Attached);
-                self.threads.insert(thread);
                 self.records
                     .push(recording::Thread { id: thread, process, time, tid, name }.into());
                 if let Some(counts) = self.early.remove(&thread) {
@@ -158,9 +174,38 @@ impl Pipeline {
                 self.records.push(recording::ThreadExit { id: thread, time }.into());
             }
             Kind::ThreadEnd(thread, counts) if self.threads.remove(&thread) => {
-                self.count(process, thread, counts, true)
+                self.profile.thread_end(thread, time);
+                self.count(process, thread, counts, true);
             }
-            Kind::ThreadName(..) | Kind::ThreadEnd(..) | Kind::Map { .. } | Kind::Unmap(_) => {}
+            Kind::ThreadStart { .. }
+            | Kind::ThreadName(..)
+            | Kind::ThreadEnd(..)
+            | Kind::Map { .. }
+            | Kind::Unmap(_) => {}
+        }
+    }
+
+    fn judge(&mut self, root: StackId) {
+        self.losses.stacks += u64::from(root == StackId::LOST);
+        self.losses.truncated_stacks += u64::from(root == StackId::TRUNCATED);
+        self.losses.guessed_stacks += u64::from(root == StackId::GUESSED);
+    }
+
+    /// A thread that has woken meanwhile has spoken for itself.
+    fn sleeper(&mut self, process: ProcessId, time: Nanos, sleeper: Sleeper, unwound: Unwound) {
+        let Sleeper { thread, pid, tid, name, source, .. } = sleeper;
+        if !self.threads.contains(&thread) {
+            let hit = Hit {
+                thread,
+                source,
+                value: 0,
+                kernel: Vec::new(),
+                user: true,
+                detail: Detail::Nothing,
+            };
+            for kind in [Kind::ThreadStart { thread, pid, tid, name }, Kind::Hit(Box::new(hit))] {
+                self.event(Event { time, process, kind }, unwound);
+            }
         }
     }
 
@@ -202,7 +247,9 @@ impl Pipeline {
 
     fn advance(&mut self, time: Nanos) {
         if time >= self.next_tick {
-            self.ledger.tick(self.next_tick.max(self.now));
+            let end = self.next_tick.max(self.now);
+            self.ledger.tick(end);
+            self.records.extend(self.profile.tick(end));
             self.next_tick = time + tick_length(time);
             self.publish(None);
         }
@@ -212,6 +259,7 @@ impl Pipeline {
     fn end(&mut self, time: Nanos) {
         let time = time.max(self.now);
         self.ledger.close_all(time);
+        self.records.extend(self.profile.tick(time));
         self.notes
             .extend(std::mem::take(&mut self.ending).into_iter().map(|(id, end)| (id, end.into())));
         self.publish(Some(End { time }));

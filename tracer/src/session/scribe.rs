@@ -71,6 +71,7 @@ impl Scribe {
                     NewFrame::InFile(binary, offset) => {
                         symbolizer.in_file(&binary, offset, &mut named)
                     }
+                    NewFrame::Kernel(address) => symbolizer.in_kernel(address, &mut named),
                     NewFrame::Generated(process, address) => {
                         named.push(symbolizer.generated(
                             process,
@@ -122,8 +123,10 @@ impl Scribe {
         status.sampled = running().any(|process| process.is_sampled());
         status.allocations =
             running().flat_map(|it| model.threads(it)).map(|it| it.counted.blocks).sum();
-        status.lost = model.losses.events();
-        status.overhead =
-            running().map(|process| model.overhead_share(process)).fold(0.0, f64::max);
+        status.lost = model.losses.events() + model.lost_samples;
+        status.overhead = running()
+            .filter(|it| it.heap_cut.is_none())
+            .map(|it| model.overhead_share(it))
+            .fold(0.0, f64::max);
     }
 }

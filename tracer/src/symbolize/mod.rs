@@ -13,7 +13,7 @@ use crate::{
     ids::{ModuleId, ProcessId},
     inert,
     procfs::{Root, path_of},
-    recording::{Frame, Module, Record, Symbol},
+    recording::{Frame, KERNEL, Module, Record, Symbol},
 };
 
 /// A source that has failed this often is broken as a whole, and each try would parse it again.
@@ -70,13 +70,14 @@ fn misspelt_functions(binary: &Binary) -> Vec<(Function, String)> {
 pub struct Symbolizer {
     blaze: blaze::Symbolizer,
     modules: FxHashMap<usize, Known>,
+    kernel: Option<ModuleId>,
     perf_maps: FxHashMap<ProcessId, PerfMap>,
 }
 
 impl Symbolizer {
     /// The frame's record, after its module's if that is new.
     pub fn in_file(&mut self, binary: &Arc<Binary>, offset: u64, records: &mut Vec<Record>) {
-        let id = ModuleId(self.modules.len() as u32);
+        let id = self.next_module();
         let known = self.modules.entry(binary.number).or_insert_with(|| {
             let path = inert::text(&binary.path);
             records.push(Module { path, build_id: binary.elf.build_id.clone() }.into());
@@ -93,6 +94,26 @@ impl Symbolizer {
         let symbols =
             address.and_then(|address| known.resolve(&self.blaze, address)).unwrap_or_default();
         records.push(Frame { module: Some(known.id), offset, symbols }.into());
+    }
+
+    fn next_module(&self) -> ModuleId {
+        ModuleId(self.modules.len() as u32 + u32::from(self.kernel.is_some()))
+    }
+
+    /// The frame's record, after the kernel's module's if that is new. Flame graph tools know the
+    /// suffix as the mark of a kernel frame.
+    pub fn in_kernel(&mut self, address: u64, records: &mut Vec<Record>) {
+        if self.kernel.is_none() {
+            self.kernel = Some(self.next_module());
+            records.push(Module { path: KERNEL.into(), build_id: Vec::new() }.into());
+        }
+        let source = source::Kernel { vmlinux: blazesym::MaybeDefault::None, ..Default::default() };
+        let name = match self.blaze.symbolize_single(&source.into(), Input::AbsAddr(address)) {
+            Ok(Symbolized::Sym(symbol)) => format!("{}_[k]", symbol.name),
+            _ => KERNEL.into(),
+        };
+        let symbols = vec![Symbol { name, file: String::new(), line: 0 }];
+        records.push(Frame { module: self.kernel, offset: 0, symbols }.into());
     }
 
     /// The address is left out of the record: it means nothing outside the process.

@@ -15,11 +15,18 @@ use tracer_common::state::BlockKey;
 
 use super::check;
 
+const MAP_UPDATE_ELEM: i32 = 2;
 const MAP_GET_NEXT_KEY: i32 = 4;
 const PROG_LOAD: i32 = 5;
 const MAP_LOOKUP_AND_DELETE_ELEM: i32 = 21;
 const LINK_CREATE: i32 = 28;
-const PROG_TYPE_KPROBE: u32 = 2;
+
+#[derive(Clone, Copy)]
+pub enum ProgramType {
+    Uprobe(LinkType),
+    Tracepoint,
+    PerfEvent,
+}
 
 /// The attach types of links that carry many uprobes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -37,12 +44,12 @@ unsafe fn bpf<T>(command: i32, attributes: &mut T) -> io::Result<i64> {
     })
 }
 
-/// Loads a uprobe program for a link of the given type. A refusal carries the verifier's last words.
-pub fn load_uprobe(
+/// Loads a program. The verifier's reason for a refusal is logged.
+pub fn load(
     name: &str,
     code: &[bpf_insn],
     license: &CString,
-    link: LinkType,
+    kind: ProgramType,
 ) -> io::Result<OwnedFd> {
     #[repr(C)]
     #[derive(Default)]
@@ -60,12 +67,17 @@ pub fn load_uprobe(
         interface: u32,
         attach_type: u32,
     }
+    let (program_type, attach_type) = match kind {
+        ProgramType::Uprobe(link) => (2, link as u32),
+        ProgramType::Tracepoint => (5, 0),
+        ProgramType::PerfEvent => (7, 0),
+    };
     let mut attributes = Attributes {
-        program_type: PROG_TYPE_KPROBE,
+        program_type,
         code_len: code.len() as u32,
         code: code.as_ptr() as u64,
         license: license.as_ptr() as u64,
-        attach_type: link as u32,
+        attach_type,
         ..Attributes::default()
     };
     attributes.name[..15].iter_mut().zip(name.bytes()).for_each(|(to, from)| *to = from);
@@ -152,4 +164,13 @@ pub fn next_late_free(map: BorrowedFd, after: Option<&BlockKey>) -> Option<Block
     let mut attributes = [map.as_raw_fd() as u64, after, &raw mut next as u64];
     // SAFETY: the layout is that of the element commands, and both keys have the map's size.
     unsafe { bpf(MAP_GET_NEXT_KEY, &mut attributes) }.ok().map(|_| next)
+}
+
+/// Puts a perf event into an array of them.
+pub fn set_event(map: BorrowedFd, index: u32, event: BorrowedFd) -> io::Result<()> {
+    let event = event.as_raw_fd();
+    let mut attributes =
+        [map.as_raw_fd() as u64, &raw const index as u64, &raw const event as u64, 0];
+    // SAFETY: the layout is that of the element commands, and the key and value have the map's sizes.
+    unsafe { bpf(MAP_UPDATE_ELEM, &mut attributes) }.map(drop)
 }

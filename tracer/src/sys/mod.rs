@@ -2,6 +2,7 @@
 #![expect(unsafe_code)]
 
 pub mod bpf;
+pub mod perf;
 pub mod process;
 pub mod ptrace;
 pub mod signal;

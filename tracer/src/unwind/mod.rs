@@ -30,6 +30,7 @@ pub enum NewFrame {
     InFile(Arc<Binary>, u64),
     /// Code that no file holds, at this address.
     Generated(ProcessId, u64),
+    Kernel(u64),
 }
 
 #[derive(Clone, Copy)]
@@ -47,6 +48,19 @@ struct Place {
     rule: Option<Rule>,
     /// The module, and the address as its file numbers it.
     home: Option<(usize, u64)>,
+}
+
+impl Place {
+    /// The exotic rule that a thread is stopped at is nearly always a PLT entry's, which works.
+    fn rule_for(self, frame: &Frame) -> Option<Rule> {
+        self.rule.map(|rule| {
+            if rule == Rule::Exotic && frame.interrupted {
+                Rule::Plain { bare: false }
+            } else {
+                rule
+            }
+        })
+    }
 }
 
 #[derive(Default)]
@@ -69,6 +83,7 @@ struct Code {
     modules: Vec<Module>,
     by_binary: FxHashMap<usize, usize>,
     generated: FxHashMap<(ProcessId, u64), Place>,
+    kernel: FxHashMap<u64, FrameId>,
     frames: u32,
     fresh: Vec<NewFrame>,
 }
@@ -114,8 +129,16 @@ impl Code {
         })
     }
 
+    fn in_kernel(&mut self, address: u64) -> FrameId {
+        *self.kernel.entry(address).or_insert_with(|| {
+            self.fresh.push(NewFrame::Kernel(address));
+            self.frames += 1;
+            FrameId(self.frames - 1)
+        })
+    }
+
     fn caller(&mut self, place: Place, frame: &Frame, stack: &StackCopy) -> Option<Frame> {
-        match (place.rule, place.home) {
+        match (place.rule_for(frame), place.home) {
             (Some(Rule::Plain { .. }), Some((module, address))) => {
                 let Module { binary, stepper, .. } = &mut self.modules[module];
                 stepper.get_or_insert_with(|| Stepper::new(binary)).caller(frame, address, stack)
@@ -176,11 +199,29 @@ impl Unwinder {
         self.code.generated.retain(|key, _| key.0 != process);
     }
 
-    pub fn unwind(&mut self, id: ProcessId, stack: &StackCopy) -> Unwound {
-        let Process { space, places } = self.processes.entry(id).or_default();
-        let mut frame = Frame { ip: stack.ip, sp: stack.sp, fp: stack.fp, interrupted: false };
-        let mut whole = StackId::WHOLE;
+    /// `kernel` has the frames on top of the user's, from the innermost outwards.
+    pub fn unwind(&mut self, id: ProcessId, stack: Option<&StackCopy>, kernel: &[u64]) -> Unwound {
         self.frames.clear();
+        for (depth, address) in kernel.iter().enumerate() {
+            self.frames.push(self.code.in_kernel(address.wrapping_sub(u64::from(depth > 0))));
+        }
+        let root = stack.map_or(StackId::WHOLE, |stack| self.walk(id, stack));
+        Unwound { stack: self.tree.intern(root, &self.frames), root }
+    }
+
+    /// A taken branch as a stack of two frames.
+    pub fn branch(&mut self, id: ProcessId, [from, to]: [u64; 2]) -> Unwound {
+        let space = &self.processes.entry(id).or_default().space;
+        let frames = [to, from].map(|address| self.code.place(id, space, address).frame);
+        Unwound { stack: self.tree.intern(StackId::WHOLE, &frames), root: StackId::WHOLE }
+    }
+
+    /// Appends the user's frames, and returns their root.
+    fn walk(&mut self, id: ProcessId, stack: &StackCopy) -> StackId {
+        let Process { space, places } = self.processes.entry(id).or_default();
+        let mut frame =
+            Frame { ip: stack.ip, sp: stack.sp, fp: stack.fp, interrupted: stack.interrupted };
+        let mut whole = StackId::WHOLE;
         // The copy is in another CPU's cache, and each step waits for the one before. Its frames
         // are mostly where the last stack's were, so all of those are fetched at once.
         let last = self
@@ -188,11 +229,11 @@ impl Unwinder {
             .drain(..)
             .filter_map(|sp| stack.bytes.get(sp.wrapping_sub(stack.base).wrapping_sub(1) as usize));
         std::hint::black_box(last.fold(0, |all, byte| all | byte));
-        let root = loop {
+        loop {
             let address = frame.address();
             let place =
                 *places.entry(address).or_insert_with(|| self.code.place(id, space, address));
-            if self.frames.len() == self.depth {
+            if self.frames.len() >= self.depth {
                 break StackId::TRUNCATED;
             }
             self.frames.push(place.frame);
@@ -200,7 +241,7 @@ impl Unwinder {
             if place.rule == Some(Rule::Root) {
                 break whole;
             }
-            let guess = matches!(place.rule, None | Some(Rule::Exotic));
+            let guess = matches!(place.rule_for(&frame), None | Some(Rule::Exotic));
             let caller = self.code.caller(place, &frame, stack).filter(|caller| {
                 // Only generated code is trusted to lead to more generated code.
                 let plausible =
@@ -220,8 +261,7 @@ impl Unwinder {
             if guess {
                 whole = StackId::GUESSED;
             }
-        };
-        Unwound { stack: self.tree.intern(root, &self.frames), root }
+        }
     }
 
     /// The frames and then the stacks that are new since the last call.

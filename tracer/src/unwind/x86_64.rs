@@ -33,7 +33,10 @@ impl Frame {
 
 fn word(stack: &StackCopy, address: u64) -> Option<u64> {
     let bytes = stack.bytes.get(address.checked_sub(stack.base)? as usize..)?;
-    bytes.first_chunk().copied().map(u64::from_le_bytes)
+    let word = u64::from_le_bytes(*bytes.first_chunk()?);
+    // The kernel's trampoline begins a page.
+    let (slot, real) = stack.replaced;
+    Some(if address == slot && word.is_multiple_of(crate::procfs::PAGE) { real } else { word })
 }
 
 /// Steps by a binary's unwind tables. It works in the file's own addresses, so every process shares it.

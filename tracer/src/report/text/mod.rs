@@ -2,6 +2,7 @@
 
 mod evidence;
 mod layout;
+mod profile;
 mod trust;
 
 use std::{
@@ -10,10 +11,10 @@ use std::{
 };
 
 pub use self::trust::warnings;
-use self::{evidence::Evidence, layout::paragraph};
+use self::{evidence::Evidence, layout::paragraph, profile::Section};
 use super::Options;
 use crate::{
-    analysis::{Assessment, Kind},
+    analysis::{Assessment, Kind, Lens},
     model::{Model, Process},
     recording::{Fate, Origin},
     units::{count, duration, size},
@@ -22,8 +23,13 @@ use crate::{
 /// Processes beyond these get a line each, and beyond those a count.
 const IN_FULL: usize = 3;
 const IN_BRIEF: usize = 8;
+/// Every small helper program exits with a few blocks live.
+const LEAST_ALARM: u64 = 1 << 20;
 
 pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Result<()> {
+    if let Some(lens) = options.lens(model) {
+        return events(model, lens, options, out);
+    }
     let mut ranked: Vec<_> = model.processes().map(|it| (it, Assessment::of(model, it))).collect();
     ranked.sort_by_cached_key(|(process, assessment)| {
         let volume = (options.view.total(model, process).bytes, process.cells.len());
@@ -36,7 +42,7 @@ pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Resul
     let (mut full, mut brief) = (Vec::new(), Vec::new());
     for (process, assessment) in &ranked {
         let alarming = matches!(assessment.verdict().kind, Kind::Outlived | Kind::HeapGrowth)
-            && assessment.verdict().bytes >= ranked[0].1.verdict().bytes / 10;
+            && assessment.verdict().bytes >= LEAST_ALARM.max(ranked[0].1.verdict().bytes / 10);
         let wanted = full.is_empty() || alarming || process.origin == Origin::Attached;
         if wanted && full.len() < IN_FULL { &mut full } else { &mut brief }
             .push((*process, assessment));
@@ -50,12 +56,40 @@ pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Resul
         }
         writeln!(out)?;
         Evidence { model, process, assessment, options }.write(out)?;
+        for lens in Lens::all(model).iter().filter(|it| options.overview && it.name != "wall") {
+            Section { model, process, lens, options }.write(true, out)?;
+        }
         trust::write(model, process, out)?;
         if full.len() + brief.len() > 1 {
             writeln!(out)?;
         }
     }
     others(&brief, out)
+}
+
+/// The call tree of one perf event, for the processes with the most of it.
+fn events(model: &Model, lens: Lens, options: &Options, out: &mut dyn Write) -> io::Result<()> {
+    let mut ranked: Vec<_> = model.processes().collect();
+    ranked.sort_by_cached_key(|it| {
+        Reverse(lens.lines(model, it).iter().map(|it| u128::from(it.value)).sum::<u128>())
+    });
+    for (index, &process) in ranked.iter().enumerate().take(IN_FULL) {
+        writeln!(out, "{}{}\n", if index > 0 { "\n" } else { "" }, heading(model, process))?;
+        Section { model, process, lens: &lens, options }.write(false, out)?;
+        for other in Lens::all(model)
+            .iter()
+            .filter(|it| options.overview && it.name != lens.name && it.name != "wall")
+        {
+            Section { model, process, lens: other, options }.write(true, out)?;
+        }
+        trust::write(model, process, out)?;
+    }
+    match ranked.len().checked_sub(IN_FULL) {
+        Some(more @ 1..) => {
+            writeln!(out, "\n--format folded has the other processes, {} more", count(more as u64))
+        }
+        _ => Ok(()),
+    }
 }
 
 fn heading(model: &Model, process: &Process) -> String {

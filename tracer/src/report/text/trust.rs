@@ -23,9 +23,12 @@ pub fn write(model: &Model, process: &Process, out: &mut dyn Write) -> io::Resul
         (model.losses.guessed_stacks, "stack", "unwound partly by frame pointers"),
         (model.stacks.unresolved_frames, "frame", "without symbols"),
     ];
+    let scope = if model.processes().nth(1).is_some() { " in all processes" } else { "" };
     let flaws = flaws.into_iter().filter(|flaw| flaw.0 > 0);
-    clauses.extend(flaws.map(|(number, noun, flaw)| format!("{} {flaw}", counted(number, noun))));
-    if process.overhead > 0 {
+    clauses.extend(
+        flaws.map(|(number, noun, flaw)| format!("{} {flaw}{scope}", counted(number, noun))),
+    );
+    if process.overhead > 0 && !process.probed.is_empty() {
         let share = model.overhead_share(process) * 100.0;
         clauses.push(format!(
             "the probes cost it about {} ({share:.0}% of a core)",
@@ -48,7 +51,7 @@ fn coverage(model: &Model, process: &Process) -> String {
     } else if process.is_sampled() {
         let most = if model.start.sampling == Sampling::Auto { "up to " } else { "" };
         format!(
-            "~ marks estimates from {calls}, sampled every {most}{} (--sample all is exact), and a \
+            "~ marks estimates from {calls}, sampled {most}{} apart (--sample all is exact), and a \
              sampled peak runs high",
             size(process.mean.ceil() as u64)
         )
@@ -61,8 +64,10 @@ fn coverage(model: &Model, process: &Process) -> String {
 
 fn losses(model: &Model) -> Option<String> {
     let events = model.losses.of_events().map(|(_, words, number)| (words, number));
-    let all =
-        events.into_iter().chain([("stacks lost", model.losses.stacks)]).filter(|it| it.1 > 0);
+    let all = events
+        .into_iter()
+        .chain([("stacks lost", model.losses.stacks), ("samples lost", model.lost_samples)])
+        .filter(|it| it.1 > 0);
     let all: Vec<_> = all.map(|(words, number)| format!("{} {words}", count(number))).collect();
     (!all.is_empty()).then(|| format!("{} (raise --buffer-size or --sample)", all.join(", ")))
 }
@@ -73,8 +78,9 @@ pub fn warnings(model: &Model) -> Vec<String> {
     for process in model.processes() {
         let assessment = Assessment::of(model, process);
         let verdict = assessment.verdict();
-        let blind =
-            verdict.kind == Kind::Unknown && model.processes().all(|it| it.cells.is_empty());
+        let blind = verdict.kind == Kind::Unknown
+            && model.sources.is_empty()
+            && (verdict.bytes >= 1 << 20 || model.processes().all(|it| it.cells.is_empty()));
         if blind {
             warnings.push(format!("{}: {}", process.label(), verdict.summary));
         } else {

@@ -1,0 +1,171 @@
+//! CPU time, waiting, page faults and other perf events.
+//!
+//! The programs measure their own time, so a busy machine changes none of the answers.
+
+use nix::sys::signal::Signal;
+
+use crate::rig::*;
+
+fn sample(events: &str, line: &str) -> Traced {
+    let traced = run(&format!("--sample off {events}"), line);
+    assert_eq!(traced.json["trust"]["lost_samples"], 0);
+    traced
+}
+
+/// The value of the stacks that have these consecutive frames.
+fn under(traced: &Traced, view: &str, frames: &str) -> u64 {
+    let stacks = traced.folded(&format!("--view {view}"));
+    stacks
+        .iter()
+        .filter(|it| format!(";{};", it.0).contains(&format!(";{frames};")))
+        .map(|it| it.1)
+        .sum()
+}
+
+#[track_caller]
+fn assert_within(percent: u64, seen: u64, expected: u64) {
+    assert!(seen.abs_diff(expected) * 100 <= expected * percent, "{seen} for {expected}");
+}
+
+#[test]
+fn cpu_time_is_split_as_it_was_spent() {
+    let traced = sample("--event cpu", "spend split 200");
+    let total = number(&traced.process()["events"]["cpu"]["total"]);
+    assert_within(5, total, 2_000_000);
+    for (function, share) in [("sixty", 60), ("thirty", 30), ("ten", 10)] {
+        let seen = under(&traced, "cpu", &format!("split_in_thread;{function}")) * 100 / total;
+        assert!(seen.abs_diff(share) < 3, "{function}: {}", traced.report(""));
+    }
+    let (down, up) = (traced.report("--view cpu"), traced.report("--view cpu --tree bottom-up"));
+    assert!(
+        down.find("split_in_thread") < down.find("sixty")
+            && up.find("sixty") < up.find("split_in_thread")
+    );
+}
+
+#[test]
+fn waits_and_work_add_up_to_each_threads_life() {
+    let traced = sample("--event cpu --event off-cpu", "spend day");
+    let waits: Vec<u64> =
+        text(&traced.output.stdout).split_whitespace().map(|it| it.parse().unwrap()).collect();
+    assert_within(5, under(&traced, "off-cpu", "live_a_day;sleeps"), waits[0]);
+    assert_within(5, under(&traced, "off-cpu", "live_a_day;waits"), waits[1]);
+    assert_within(5, under(&traced, "cpu", "live_a_day;ten"), 1_000_000);
+    for thread in traced.process()["threads"].as_array().unwrap() {
+        assert_within(
+            2,
+            number(&thread["events"]["wall"]),
+            (thread["seconds"].as_f64().unwrap() * 1e6) as u64,
+        );
+    }
+    let stacks = traced.folded("--view off-cpu");
+    assert!(
+        stacks.keys().any(|it| it.contains(";sleeps;") && it.ends_with("schedule_[k]")),
+        "{stacks:#?}"
+    );
+}
+
+#[test]
+fn thread_that_is_blocked_through_the_whole_window_is_counted() {
+    let target = Running::ready("spend stays_blocked");
+    eventually("it is blocked", || {
+        std::fs::read_to_string(format!("/proc/{}/syscall", target.pid()))
+            .unwrap()
+            .starts_with("0 ")
+    });
+    let traced = attach("--sample off --event off-cpu --duration 500ms", target.pid()).wait();
+    let window = traced.process()["seconds"].as_f64().unwrap() * 1e6;
+    assert_within(2, under(&traced, "off-cpu", "main;stays_blocked"), window as u64);
+}
+
+#[test]
+fn attach_samples_the_threads_that_are_running() {
+    let target = Running::ready("processes busy 1");
+    let attached = attach("--sample off --event cpu --user-only", target.pid());
+    eventually("it is sampled", || {
+        attached.so_far()["processes"][0]["events"]["cpu"]["total"].as_u64() > Some(100_000)
+    });
+    let traced = attached.stop(Signal::SIGINT);
+    assert!(under(&traced, "cpu", "verify_blocks") > 100_000);
+    assert!(!traced.report("--format folded").contains("_[k]"));
+}
+
+#[test]
+fn kernel_only_has_kernel_frames_alone() {
+    let stacks =
+        sample("--event cpu --frequency 999 --kernel-only", "spend small_pages 64").folded("");
+    let ours = |frame: &str| frame.ends_with("_[k]") || frame.starts_with('[');
+    assert!(
+        stacks.keys().any(|it| it.contains("page_fault"))
+            && stacks.keys().all(|it| it.split(';').all(ours)),
+        "{stacks:#?}"
+    );
+}
+
+#[test]
+fn touched_bytes_are_right_with_and_without_huge_pages() {
+    for scenario in ["small_pages", "huge_pages"] {
+        let mebibytes = scaled(256).next_multiple_of(2);
+        assert_within(
+            5,
+            under(
+                &sample("--event faults", &format!("spend {scenario} {mebibytes}")),
+                "faults",
+                "touch",
+            ),
+            mebibytes << 20,
+        );
+    }
+}
+
+#[test]
+fn tracepoint_counts_each_call_and_decodes_its_fields() {
+    let traced = sample("--event syscalls:sys_enter_getpgid", "spend asks 1000");
+    let (view, process) = ("event:syscalls:sys_enter_getpgid", traced.process());
+    assert_eq!(
+        [number(&process["events"][view]["total"]), under(&traced, view, "main;asks")],
+        [1000; 2]
+    );
+    let pids = serde_json::json!([{ "value": process["pid"].to_string(), "hits": 750 }, { "value": "0", "hits": 250 }]);
+    assert_eq!(process["events"][view]["fields"]["pid"], pids);
+}
+
+#[test]
+fn group_gives_each_members_value() {
+    let traced = sample("--event {page-faults,task-clock} --period 16", "spend small_pages 8");
+    assert_within(2, under(&traced, "event:page-faults", "touch"), 2048);
+    let (clock, life) = (
+        under(&traced, "event:task-clock", "touch"),
+        traced.process()["seconds"].as_f64().unwrap(),
+    );
+    assert!(clock > 0 && (clock as f64) < life * 1e9, "{clock} ns of {life} s");
+}
+
+#[test]
+fn time_in_our_probes_is_not_charged_to_the_program() {
+    let traced = run("--event cpu --frequency 499", &format!("spend allocates {}", scaled(50_000)));
+    let total = number(&traced.process()["events"]["cpu"]["total"]);
+    assert!(
+        under(&traced, "cpu", "[tracer probes]") * 2 > total,
+        "{}",
+        traced.report("--view cpu")
+    );
+    assert!(!traced.report("--view cpu --format folded").contains("uprobe"));
+    assert_eq!(amount(&traced.process()["live"]), (0, 0));
+}
+
+#[test]
+fn event_that_the_machine_lacks_is_refused_with_those_that_it_has() {
+    for (options, parts) in [
+        ("--event cycels", ["cycels", "task-clock"]),
+        ("--event syscalls:sys_enter_getpgi", ["no such tracepoint", "sys_enter_getpgid"]),
+        ("--event cs --branches", ["hardware event", "page-faults"]),
+        ("--event cpu --view wall", ["no wall view", "--event off-cpu"]),
+    ] {
+        crate::bad_input::assert_refused(
+            &mut Bench::new().tracer(&format!("run {options} -- echo ran")),
+            125,
+            parts,
+        );
+    }
+}

@@ -1,0 +1,176 @@
+//! Samples from perf events, tracepoints and scheduler switches.
+//!
+//! A child's inherited perf event has no cookie, so the loader loads a copy of the program for each
+//! event and writes that event's [`Recipe`] into it.
+
+use core::ffi::c_void;
+
+use aya_ebpf::{
+    EbpfContext, bindings::bpf_perf_event_data, helpers::generated as helper,
+    macros::raw_tracepoint, programs::RawTracePointContext,
+};
+use tracer_common::{
+    event::{Block, EXTRA, Profile, flag, kind},
+    recipe::{GROUP_SIZE, RECIPE, Recipe},
+    state::{Counter, Thread},
+};
+
+use crate::{
+    arch::Syscall,
+    kernel::{Task, read},
+    maps::{EVENTS, GROUP_EVENTS, GROUP_SLOTS, PRESETS, STOPPED, config, count, lookup},
+    ring::{emit_block, filled, has_room, header, wake_if_filling},
+    stack::{self, Start},
+    threads,
+};
+
+const PAGE: u64 = 4096;
+const GFP_MOVABLE: u64 = 8;
+
+#[inline(always)]
+fn recipe() -> Recipe {
+    Recipe(core::hint::black_box(RECIPE))
+}
+
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "perf_event")]
+pub fn perf_sample(context: *mut bpf_perf_event_data) -> u32 {
+    let recipe = recipe();
+    let Some(thread) = threads::current() else { return 0 };
+    if recipe.has(Recipe::FAULT_BEGINS) {
+        thread.largest_page = PAGE;
+        return 0;
+    }
+    // SAFETY: it is the program's context.
+    let mut value = unsafe { (*context).sample_period };
+    if recipe.has(Recipe::FAULT_ENDS) {
+        value = core::mem::replace(&mut thread.largest_page, PAGE).max(PAGE);
+    } else if recipe.has(Recipe::RUN_TIME) {
+        let total: u64 = read(Task::current().0, config!(offsets.task_run_time));
+        value = total.wrapping_sub(core::mem::replace(&mut thread.run_time, total));
+    }
+    sample(context.cast(), thread, recipe, value, |extra| {
+        if recipe.has(Recipe::GROUP) {
+            read_group(extra)
+        } else if recipe.has(Recipe::BRANCHES) {
+            // SAFETY: the helper takes the context, and writes at most the size that it is given.
+            unsafe {
+                helper::bpf_read_branch_records(context, extra.as_mut_ptr().cast(), EXTRA as u32, 0)
+            }
+        } else {
+            0
+        }
+    });
+    0
+}
+
+/// Returns 1, since 0 would hide the hit from everyone else who has the tracepoint open.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "tracepoint")]
+pub fn tracepoint_sample(context: *mut c_void) -> u32 {
+    if let Some(thread) = threads::current() {
+        sample(context, thread, recipe(), 1, |extra| {
+            // SAFETY: the helper checks the source, and the target has this size.
+            let failed = unsafe {
+                helper::bpf_probe_read_kernel(extra.as_mut_ptr().cast(), EXTRA as u32, context)
+            };
+            if failed == 0 { EXTRA as i64 } else { 0 }
+        });
+    }
+    1
+}
+
+#[raw_tracepoint]
+pub fn sched_switch(context: RawTracePointContext) {
+    if let Some(thread) = threads::current() {
+        sample(context.as_ptr(), thread, Recipe(config!(off_cpu)), 0, |_| 0);
+    }
+    let next = Task(context.arg(2));
+    let serial = match threads::known(next) {
+        Some(thread) => thread.serial,
+        None if config!(hold) != 0 => return,
+        None => lookup(&PRESETS, &next.tid()).map_or(0, |preset| preset as u32),
+    };
+    if serial != 0 && STOPPED.get() == 0 {
+        let event =
+            Block { header: header(kind::RESUME, 0, serial), address: 0, process: 0, calls: 0 };
+        if !emit_block(&event) {
+            count(Counter::LostSamples);
+        }
+    }
+}
+
+/// A fault that is served with a huge page touches all of it.
+#[raw_tracepoint]
+pub fn mm_page_alloc(context: RawTracePointContext) {
+    let (order, flags) = (context.arg::<u32>(1), context.arg::<u64>(2));
+    if order > 0
+        && flags & GFP_MOVABLE != 0
+        && context.arg::<u64>(0) != 0
+        && let Some(thread) = threads::known(Task::current())
+    {
+        thread.largest_page = thread.largest_page.max(PAGE << (order & 31));
+    }
+}
+
+/// Each member's count since the thread began. Returns the bytes written.
+#[inline(always)]
+fn read_group(extra: &mut [u8; EXTRA]) -> i64 {
+    let Some(slot) = lookup(&GROUP_SLOTS, &Task::current().tid()) else { return 0 };
+    let events = core::ptr::from_ref(&GROUP_EVENTS).cast_mut().cast();
+    for member in 0..GROUP_SIZE {
+        let index = u64::from(slot) * GROUP_SIZE as u64 + member as u64;
+        // SAFETY: the map is a transparent wrapper of its definition, and three words fit here.
+        unsafe {
+            helper::bpf_perf_event_read_value(
+                events,
+                index,
+                extra.as_mut_ptr().add(member * 24).cast(),
+                24,
+            )
+        };
+    }
+    GROUP_SIZE as i64 * 24
+}
+
+/// `fill` writes what else the event has to tell, and returns its length.
+#[inline(always)]
+fn sample(
+    context: *mut c_void,
+    thread: &Thread,
+    recipe: Recipe,
+    value: u64,
+    fill: impl FnOnce(&mut [u8; EXTRA]) -> i64,
+) {
+    let Some(mut entry) = has_room().then(|| EVENTS.reserve::<Profile>(0)).flatten() else {
+        return count(Counter::LostSamples);
+    };
+    // SAFETY: the record is plain integers, and ring memory is never uninitialised.
+    let event = unsafe { entry.assume_init_mut() };
+    (event.process, event.source, event.value) = (thread.process, recipe.source(), value);
+    event.extra_len = fill(&mut event.extra).max(0) as u32;
+    event.kernel_len = 0;
+    if recipe.has(Recipe::KERNEL_FRAMES) {
+        let size = size_of_val(&event.kernel) as u32;
+        // SAFETY: the helper takes the context, and writes at most the size that it is given.
+        event.kernel_len =
+            unsafe { helper::bpf_get_stack(context, event.kernel.as_mut_ptr().cast(), size, 0) }
+                .max(0) as u32;
+    }
+    let flags = if !recipe.has(Recipe::USER_FRAMES) {
+        flag::NEEDS_NO_STACK
+    } else if copy_stack(thread, recipe.source()) {
+        flag::HAS_STACK
+    } else {
+        0
+    };
+    event.header = header(kind::PROFILE, flags, thread.serial);
+    entry.submit(wake_if_filling(filled(&EVENTS), config!(event_ring)));
+}
+
+#[inline(never)]
+fn copy_stack(thread: &Thread, source: u32) -> bool {
+    let user = Syscall::current();
+    let start = Start { ip: user.ip(), sp: user.sp(), fp: user.fp(), tag: source + 1 };
+    stack::copy(thread, &start).map(|stack| stack.submit_if(true)).is_some()
+}

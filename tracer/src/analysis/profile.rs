@@ -1,0 +1,118 @@
+//! The views of perf events: where threads compute, wait and touch memory.
+
+use std::sync::LazyLock;
+
+use crate::{
+    ids::ThreadId,
+    model::{Model, Place, Process},
+    recording::{Measure, Source},
+};
+
+/// Parts of the names of the kernel functions that take our traps and stops.
+const OUR_WORK: [&str; 6] =
+    ["exc_int3", "exc_debug", "uprobe", "uretprobe", "bpf_trace_run", "ptrace_stop"];
+/// Beginnings of the names of the functions between a tracepoint and our program on it.
+const PLUMBING: [&str; 7] = [
+    "bpf_",
+    "__bpf_",
+    "__traceiter_",
+    "perf_trace_",
+    "trace_call_bpf",
+    "perf_call_bpf",
+    "[kernel]",
+];
+
+static TRACER: LazyLock<Place> = LazyLock::new(|| Place::marker("[tracer probes]"));
+
+/// One or two of a recording's sources.
+pub struct Lens<'a> {
+    pub name: String,
+    sources: Vec<(u32, &'a Source)>,
+}
+
+/// What one thread did from one stack.
+pub struct Line<'a> {
+    pub thread: ThreadId,
+    pub places: Vec<&'a Place>,
+    /// Microseconds, bytes or a count.
+    pub value: u64,
+    pub waiting: bool,
+}
+
+/// As it is typed after `--view`.
+fn view_name(source: &Source) -> String {
+    match source.measure {
+        Measure::Cpu | Measure::OffCpu | Measure::Faults => source.name.clone(),
+        Measure::Count | Measure::Branches => format!("event:{}", source.name),
+    }
+}
+
+impl<'a> Lens<'a> {
+    /// One for each source, and `wall` where both of its halves were recorded.
+    pub fn all(model: &'a Model) -> Vec<Self> {
+        let sources = || (0..).zip(&model.sources);
+        let mut all: Vec<_> =
+            sources().map(|it| Self { name: view_name(it.1), sources: vec![it] }).collect();
+        let times: Vec<_> =
+            sources().filter(|it| matches!(it.1.measure, Measure::Cpu | Measure::OffCpu)).collect();
+        all.extend((times.len() == 2).then(|| Self { name: "wall".into(), sources: times }));
+        all
+    }
+
+    pub fn find(model: &'a Model, name: &str) -> Option<Self> {
+        Self::all(model).into_iter().find(|lens| lens.name == name)
+    }
+
+    pub fn is_time(&self) -> bool {
+        matches!(self.sources[0].1.measure, Measure::Cpu | Measure::OffCpu)
+    }
+
+    pub fn is_bytes(&self) -> bool {
+        self.sources[0].1.measure == Measure::Faults
+    }
+
+    pub fn kernel_frames_denied(&self) -> bool {
+        self.sources.iter().any(|source| source.1.kernel_frames_denied)
+    }
+
+    /// A tracepoint's fields, each with its values from the most frequent down. `None` is all others.
+    pub fn fields(&self, process: &'a Process) -> Vec<(&'a str, Vec<(Option<&'a str>, u64)>)> {
+        let ours = process.fields.iter().filter(|(key, _)| key.0 == self.sources[0].0);
+        let fields = ours.map(|((_, field), values)| {
+            let mut values: Vec<_> =
+                values.iter().map(|(value, &hits)| (value.as_deref(), hits)).collect();
+            values.sort_by_key(|value| std::cmp::Reverse(value.1));
+            (field.as_str(), values)
+        });
+        fields.collect()
+    }
+
+    pub fn lines(&self, model: &'a Model, process: &'a Process) -> Vec<Line<'a>> {
+        let lines = process.profile.iter().filter_map(|(&(index, thread, stack), &value)| {
+            let measure = self.sources.iter().find(|source| source.0 == index)?.1.measure;
+            let mut places = model.stacks.places(stack);
+            while measure != Measure::Cpu
+                && places.len() > 1
+                && places
+                    .pop_if(|it| {
+                        it.in_kernel() && PLUMBING.iter().any(|name| it.name.starts_with(name))
+                    })
+                    .is_some()
+            {}
+            let ours = |place: &&Place| {
+                place.in_kernel() && OUR_WORK.iter().any(|name| place.name.contains(name))
+            };
+            if self.is_time() && places.iter().any(ours) {
+                places = vec![&TRACER];
+            }
+            let value = if self.is_time() { value.saturating_add(500) / 1000 } else { value };
+            (value > 0).then_some(Line {
+                thread,
+                places,
+                value,
+                waiting: measure == Measure::OffCpu,
+            })
+        });
+        lines.collect()
+    }
+}

@@ -1,0 +1,130 @@
+//! Perf events on the traced threads.
+
+mod names;
+mod plan;
+mod tracepoint;
+
+use std::{
+    collections::BTreeMap,
+    io,
+    os::fd::{AsFd, OwnedFd},
+};
+
+use anyhow::Result;
+use tracer_common::recipe::GROUP_SIZE;
+
+pub use self::plan::{Plan, Wish};
+use super::{
+    kernel::{Kernel, refusal},
+    programs::Link,
+};
+use crate::{
+    procfs,
+    sys::{
+        bpf::ProgramType,
+        perf::{self, Attributes},
+    },
+};
+
+pub struct Events {
+    /// Each with the copy of the program that was loaded for it.
+    inherited: Vec<(Attributes, OwnedFd)>,
+    group: Option<(Vec<Attributes>, OwnedFd)>,
+    open: Vec<OwnedFd>,
+    /// Each thread's slot in the kernel's table of groups, and its events.
+    groups: BTreeMap<u32, (u32, Vec<OwnedFd>)>,
+    free_slots: Vec<u32>,
+}
+
+fn disabled(event: Attributes, flags: u64) -> Attributes {
+    Attributes { flags: event.flags | flags | perf::DISABLED, ..event }
+}
+
+impl Events {
+    /// A tracepoint's program runs for every task and picks out the traced ones, so it starts here.
+    pub fn load(plan: &Plan, kernel: &Kernel, slots: u32) -> Result<Self> {
+        let load = |name, kind, recipe| {
+            kernel
+                .programs
+                .load(name, kind, recipe)
+                .map_err(|error| refusal("a sampling program", error))
+        };
+        let sampler = |recipe| load("perf_sample", ProgramType::PerfEvent, recipe);
+        let mut open = Vec::new();
+        for (format, recipe) in &plan.tracepoints {
+            let program = load("tracepoint_sample", ProgramType::Tracepoint, *recipe)?;
+            let event =
+                Attributes { kind: names::TRACEPOINT, config: format.id, ..Attributes::default() };
+            let started = perf::open(disabled(event, 0), 0, None)
+                .and_then(|it| perf::start(&it, program.as_fd()).map(|()| it));
+            open.push(started.map_err(|error| refusal("a tracepoint", error))?);
+        }
+        Ok(Self {
+            inherited: plan
+                .inherited
+                .iter()
+                .map(|&(event, recipe)| Ok((event, sampler(recipe)?)))
+                .collect::<Result<_>>()?,
+            group: plan
+                .group
+                .clone()
+                .map(|(events, recipe)| sampler(recipe).map(|it| (events, it)))
+                .transpose()?,
+            open,
+            groups: BTreeMap::new(),
+            free_slots: (0..if plan.group.is_some() { slots } else { 0 }).rev().collect(),
+        })
+    }
+
+    /// Samples these threads and all that they start. One that has gone meanwhile is no error.
+    pub fn cover(&mut self, tasks: &[u32], kernel: &mut Kernel) -> Result<()> {
+        for &task in tasks {
+            let inherited = self.inherited.iter().try_for_each(|(event, program)| {
+                let event = perf::open(disabled(*event, perf::INHERIT), task, None)?;
+                perf::start(&event, program.as_fd()).map(|()| self.open.push(event))
+            });
+            match inherited.and_then(|()| self.add_group(task, kernel)) {
+                Err(error) if error.raw_os_error() != Some(libc::ESRCH) => {
+                    return Err(refusal("a perf event", error));
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives a thread the group, unless it has it.
+    pub fn add_group(&mut self, task: u32, kernel: &mut Kernel) -> io::Result<()> {
+        let Some((members, program)) =
+            self.group.as_ref().filter(|_| !self.groups.contains_key(&task))
+        else {
+            return Ok(());
+        };
+        let slot = *self.free_slots.last().ok_or(io::Error::from_raw_os_error(libc::E2BIG))?;
+        let mut events = vec![perf::open(disabled(members[0], 0), task, None)?];
+        for &member in &members[1..] {
+            events.push(perf::open(member, task, Some(events[0].as_fd()))?);
+        }
+        kernel.set_group(task, slot, (slot * GROUP_SIZE as u32..).zip(&events))?;
+        perf::start(&events[0], program.as_fd())?;
+        self.free_slots.pop();
+        self.groups.insert(task, (slot, events));
+        Ok(())
+    }
+
+    /// Closes the groups of the threads that have ended.
+    pub fn review(&mut self, kernel: &mut Kernel) {
+        for (task, (slot, _)) in
+            self.groups.extract_if(.., |&task, _| procfs::usage(task).is_none())
+        {
+            kernel.drop_group(task);
+            self.free_slots.push(slot);
+        }
+    }
+
+    /// Everything that is open, as one thing to close.
+    pub fn close(&mut self) -> Link {
+        self.group = None;
+        Box::new((std::mem::take(&mut self.open), std::mem::take(&mut self.groups)))
+    }
+}
