@@ -52,9 +52,12 @@ fn json_follows_its_published_schema() {
     let schema = serde_json::from_str(include_str!("../../docs/report.schema.json")).unwrap();
     compiler.add_resource("urn:report", schema).unwrap();
     let schema = compiler.compile("urn:report", &mut schemas).unwrap();
-    for (options, line) in
-        [("", "demo"), ("--sample 4k", "demo"), ("--sample off", "processes forks"), ("", "go_app")]
-    {
+    for (options, line) in [
+        ("", "demo"),
+        ("--sample 4k", "demo"),
+        ("--sample off --event cpu --event syscalls:sys_enter_wait4", "processes forks"),
+        ("", "go_app"),
+    ] {
         schemas
             .validate(&run(options, line).json, schema)
             .unwrap_or_else(|error| panic!("{error:#}"));

@@ -1,6 +1,6 @@
 //! Debian's own programs, against valgrind and against their own accounts.
 
-use std::{fs::File, process::Command};
+use std::{collections::BTreeMap, fs::File, process::Command};
 
 use nix::sys::signal::Signal;
 
@@ -39,6 +39,46 @@ fn sqlite_agrees_with_valgrind_and_its_stacks_are_whole() {
         traced.json["trust"]
     );
     assert_eq!(traced.verdict(), "no-growth");
+}
+
+/// Both sample the same run, so they differ by chance alone. Two functions that are nearly level can
+/// swap places at the foot of the ten, so each tool's ten must be close in the other's figures.
+#[test]
+fn sqlites_ten_hottest_functions_agree_with_perf() {
+    let bench = Bench::new();
+    let script =
+        std::fs::read_to_string(programs().join("workload.sql")).unwrap() + "DROP TABLE item;\n";
+    std::fs::write(bench.path("long.sql"), script.repeat(8)).unwrap();
+    let input = File::open(bench.path("long.sql")).unwrap();
+    let perf = "perf record --quiet --no-buildid-cache -e cpu-clock:u -F 1999 --call-graph dwarf,512 -o perf.data --";
+    let options = "--sample off --event cpu --user-only --frequency 1777";
+    let traced = bench.run_with(options, &format!("{perf} sqlite3 :memory:"), |it| it.stdin(input));
+
+    let mut ours: BTreeMap<String, f64> = BTreeMap::new();
+    let stacks = traced.folded("");
+    let stacks: Vec<_> = stacks.iter().filter(|it| it.0.starts_with("sqlite3 (")).collect();
+    let total: u64 = stacks.iter().map(|it| it.1).sum();
+    for (stack, &value) in stacks {
+        *ours.entry(stack.rsplit(';').next().unwrap().into()).or_default() +=
+            value as f64 * 100.0 / total as f64;
+    }
+    let mut report = command("perf report --stdio --no-children --no-inline -g none --sort symbol");
+    let report = text(&report.current_dir(&traced.bench.0).output().unwrap().stdout);
+    let row = |line: &str| {
+        let (percent, name) = line.trim().split_once("%  [.] ")?;
+        Some((name.split(' ').next()?.to_owned(), percent.parse().ok()?))
+    };
+    let theirs: BTreeMap<String, f64> = report.lines().filter_map(row).collect();
+    for (one, other) in [(&ours, &theirs), (&theirs, &ours)] {
+        // The two tools know libc's functions by different aliases.
+        let mut hottest: Vec<_> =
+            one.iter().filter(|it| it.0.starts_with("sqlite3") && !it.0.contains('+')).collect();
+        hottest.sort_by(|one, other| other.1.total_cmp(one.1));
+        for &(name, share) in &hottest[..10] {
+            let seen = other.get(name).copied().unwrap_or(0.0);
+            assert!((share - seen).abs() < 0.3 + share.sqrt(), "{name}: {share}% against {seen}%");
+        }
+    }
 }
 
 #[test]

@@ -120,17 +120,13 @@ fn read_group(extra: &mut [u8; EXTRA]) -> i64 {
     let events = core::ptr::from_ref(&GROUP_EVENTS).cast_mut().cast();
     for member in 0..GROUP_SIZE {
         let index = u64::from(slot) * GROUP_SIZE as u64 + member as u64;
-        // SAFETY: the map is a transparent wrapper of its definition, and three words fit here.
-        unsafe {
-            helper::bpf_perf_event_read_value(
-                events,
-                index,
-                extra.as_mut_ptr().add(member * 24).cast(),
-                24,
-            )
-        };
+        // Debian's 6.12 refuses the newer `bpf_perf_event_read_value` here. An error is negative.
+        // SAFETY: the map is a transparent wrapper of its definition.
+        let count = (unsafe { helper::bpf_perf_event_read(events, index) } as i64).max(0);
+        // SAFETY: a word for each member fits, and the field is aligned.
+        unsafe { extra.as_mut_ptr().cast::<i64>().add(member).write(count) };
     }
-    GROUP_SIZE as i64 * 24
+    GROUP_SIZE as i64 * 8
 }
 
 /// `fill` writes what else the event has to tell, and returns its length.

@@ -30,6 +30,9 @@ pub struct Lens<'a> {
     sources: Vec<(u32, &'a Source)>,
 }
 
+/// A tracepoint's field, and its values from the most frequent down. `None` is all others.
+pub type Field<'a> = (&'a str, Vec<(Option<&'a str>, u64)>);
+
 /// What one thread did from one stack.
 pub struct Line<'a> {
     pub thread: ThreadId,
@@ -75,8 +78,7 @@ impl<'a> Lens<'a> {
         self.sources.iter().any(|source| source.1.kernel_frames_denied)
     }
 
-    /// A tracepoint's fields, each with its values from the most frequent down. `None` is all others.
-    pub fn fields(&self, process: &'a Process) -> Vec<(&'a str, Vec<(Option<&'a str>, u64)>)> {
+    pub fn fields(&self, process: &'a Process) -> Vec<Field<'a>> {
         let ours = process.fields.iter().filter(|(key, _)| key.0 == self.sources[0].0);
         let fields = ours.map(|((_, field), values)| {
             let mut values: Vec<_> =

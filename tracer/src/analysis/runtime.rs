@@ -140,7 +140,8 @@ fn function_path(name: &str) -> &str {
 pub fn head(places: &[&Place]) -> usize {
     let own = |place: &&Place| !in_runtime(place) && !place.name.starts_with('[');
     let own = places.iter().rposition(own).filter(|&at| at > 0 || places[0].name != "_start");
-    own.unwrap_or(places.len().saturating_sub(1))
+    let outside_kernel = || places.iter().rposition(|place| !place.in_kernel());
+    own.or_else(outside_kernel).unwrap_or(places.len().saturating_sub(1))
 }
 
 fn is_kept(places: &[&Place]) -> bool {

@@ -96,15 +96,15 @@ pub fn stack(record: &[u8]) -> Option<StackCopy<'_>> {
 fn hit(profile: &raw::Profile, plan: &Plan) -> Option<Hit> {
     let &raw::Profile { header, source, value, extra_len, kernel_len, .. } = profile;
     let extra = profile.extra.get(..extra_len as usize)?;
-    // A group's readings and branch records are three words each.
+    // A branch record is three words.
     let triples = || extra.chunks_exact(24).map(bytemuck::pod_read_unaligned::<[u64; 3]>);
     let tracepoint = plan.tracepoints.iter().find(|it| it.1.source() == source);
     let detail = match (tracepoint, plan.group.as_ref().filter(|group| group.1.source() == source))
     {
         (Some((format, _)), _) => Detail::Fields(format.decode(extra)),
-        (_, Some((members, _))) => {
-            Detail::Group(triples().take(members.len()).map(|it| it[0]).collect())
-        }
+        (_, Some((members, _))) => Detail::Group(
+            extra.chunks_exact(8).take(members.len()).map(bytemuck::pod_read_unaligned).collect(),
+        ),
         _ if extra.is_empty() => Detail::Nothing,
         _ => Detail::Branches((
             plan.sources.len() as u32 - 1,

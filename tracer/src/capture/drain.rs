@@ -124,7 +124,7 @@ impl<S: Sink> Drain<S> {
                 | Kind::Map { pid, held, .. } => (!held).then_some(Order::Refresh(pid)),
                 Kind::ThreadExit { tid, held, .. } => (!held).then_some(Order::MoveFrom(tid)),
                 Kind::ThreadStart { tid, .. } => {
-                    self.plan.group.as_ref().map(|_| Order::AddGroup(tid))
+                    self.plan.group_late.then_some(Order::AddGroup(tid))
                 }
                 Kind::ProcessEnd(_) => Some(Order::Review),
                 _ => None,

@@ -142,7 +142,8 @@ pub struct Engine {
 
 impl Engine {
     pub fn load(settings: Settings) -> Result<Self> {
-        let plan = Plan::new(&settings.events)?;
+        let mut plan = Plan::new(&settings.events)?;
+        plan.group_late = plan.group.is_some() && !settings.hold;
         let (mut kernel, rings) = Kernel::load(&settings, &plan)?;
         let mut trial_links = Vec::new();
         let features = trial::run(&mut kernel, &settings, &mut trial_links)?;

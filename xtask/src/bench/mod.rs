@@ -2,6 +2,7 @@
 //! drift, and ratios are taken within a round.
 
 mod contender;
+mod cpu;
 mod lifecycle;
 
 use anyhow::Result;
@@ -53,11 +54,13 @@ pub fn run(rounds: u32) -> Result<()> {
         ("heaptrack (every block, in-process)", Contender::Heaptrack),
     ];
     let (mut pairs, mut cycles, mut scripts) = (Vec::new(), Vec::new(), Vec::new());
+    let mut profiles = Vec::new();
     for round in 1..=rounds {
         eprintln!("round {round} of {rounds}");
         pairs.push(contenders.iter().map(|it| it.1.time_pair(&stage)).collect::<Result<Vec<_>>>()?);
         cycles.push(lifecycle::attach_and_detach(&stage)?);
         scripts.push(lifecycle::sqlite(&stage)?);
+        profiles.push(cpu::round(&stage)?);
     }
     let ratio = |of: usize, to: usize| Spread::of(pairs.iter().map(|round| round[of] / round[to]));
     let (floor, sampled, all, memleak) = (1, 2, 5, 6);
@@ -83,5 +86,6 @@ pub fn run(rounds: u32) -> Result<()> {
         "under 150",
         |it| it < 150.0,
     );
+    cpu::print(&profiles);
     Ok(())
 }

@@ -32,6 +32,8 @@ pub struct Plan {
     pub inherited: Vec<(Attributes, Recipe)>,
     /// The members of the group, the leader first. eBPF cannot read an inherited event.
     pub group: Option<(Vec<Attributes>, Recipe)>,
+    /// A new thread gets the group once it is seen, since nothing holds it until it has.
+    pub group_late: bool,
     pub tracepoints: Vec<(Format, Recipe)>,
     pub off_cpu: Option<Recipe>,
     pub faults: bool,
