@@ -18,7 +18,7 @@ fi
 mount -t proc proc /proc
 mount -t sysfs sysfs /sys
 mount -t devtmpfs dev /dev
-export TRACER_TEST_BINARY=/work/tracer TRACER_TEST_PROGRAMS=/work/programs TRACER_TEST_SLOW=1
-/work/tests --test-threads=1 --color=never "$@"
+export TRACER_TEST_BINARY=/suite/tracer TRACER_TEST_PROGRAMS=/suite/programs TRACER_TEST_SLOW=1
+/suite/tests --test-threads=1 --color=never "$@"
 echo "guest status: $?"
 poweroff -f

@@ -103,17 +103,34 @@ fn kernel_only_has_kernel_frames_alone() {
 }
 
 #[test]
+fn hidden_kernel_symbols_cost_only_the_kernel_frames() {
+    let bench = Bench::new();
+    let line = format!(
+        "{} run --sample off --event cpu --record it.trace -o it.json -- {} split 20",
+        binary().display(),
+        programs().join("spend").display()
+    );
+    let mut hidden = command("unshare --mount sh -c");
+    let output = hidden
+        .arg(format!("mount --bind /dev/null /proc/kallsyms && exec {line}"))
+        .current_dir(&bench.0)
+        .output();
+    let traced = bench.collect(output.unwrap());
+    assert!(under(&traced, "cpu", "sixty") > 0 && !traced.report("--format folded").contains("[k"));
+    assert!(traced.report("").contains("Kernel frames are left out"));
+}
+
+#[test]
 fn touched_bytes_are_right_with_and_without_huge_pages() {
-    for scenario in ["small_pages", "huge_pages"] {
-        let mebibytes = scaled(256).next_multiple_of(2);
-        assert_within(
-            5,
-            under(
-                &sample("--event faults", &format!("spend {scenario} {mebibytes}")),
-                "faults",
-                "touch",
-            ),
-            mebibytes << 20,
+    let mebibytes = scaled(256).next_multiple_of(2);
+    for (scenario, page) in [("small_pages", 4096), ("huge_pages", 2 << 20)] {
+        let traced =
+            sample("--event faults --event page-faults", &format!("spend {scenario} {mebibytes}"));
+        assert_within(5, under(&traced, "faults", "touch"), mebibytes << 20);
+        let faults = under(&traced, "event:page-faults", "touch");
+        assert!(
+            faults <= 3 * (mebibytes << 20) / page,
+            "{faults} faults: are transparent huge pages off?"
         );
     }
 }
@@ -133,12 +150,49 @@ fn tracepoint_counts_each_call_and_decodes_its_fields() {
 #[test]
 fn group_gives_each_members_value() {
     let traced = sample("--event {page-faults,task-clock} --period 16", "spend small_pages 8");
-    assert_within(2, under(&traced, "event:page-faults", "touch"), 2048);
+    assert_within(2, under(&traced, "event:page-faults", "touch"), 4096);
     let (clock, life) = (
         under(&traced, "event:task-clock", "touch"),
         traced.process()["seconds"].as_f64().unwrap(),
     );
     assert!(clock > 0 && (clock as f64) < life * 1e9, "{clock} ns of {life} s");
+}
+
+#[test]
+fn threads_too_short_for_a_sample_still_count() {
+    let traced = sample("--event cpu", "spend short_threads 50");
+    assert!(
+        number(&traced.process()["events"]["cpu"]["total"]) >= 150_000
+            && under(&traced, "cpu", "[unsampled]") > 0
+    );
+}
+
+#[test]
+fn events_count_afresh_after_an_exec_even_as_another_user() {
+    for user in [0, 65534] {
+        let traced = sample(
+            "--event faults --event {page-faults,task-clock} --period 16",
+            &format!("spend touches_then_execs {user}"),
+        );
+        let total = |view: &str| number(&traced.process()["events"][view]["total"]);
+        // 512 pages, each read and then written, and the program's start.
+        assert!(
+            (1000..1400).contains(&total("event:page-faults")) && total("faults") >= 2 << 20,
+            "{:#}",
+            traced.json
+        );
+    }
+}
+
+#[test]
+fn user_only_keeps_the_switches_that_the_program_causes() {
+    assert!(
+        under(
+            &sample("--event cs --user-only", "spend short_threads 5"),
+            "event:cs",
+            "short_threads"
+        ) >= 5
+    );
 }
 
 #[test]

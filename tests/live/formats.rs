@@ -123,13 +123,19 @@ fn status_line_shows_on_a_terminal() {
     assert!(screen.contains(" s | live ") && screen.contains("% of a core\x1b[K"), "{screen}");
 }
 
-/// Recordings that earlier builds made, each with the reports that it gave.
+/// A sample of the format, and the stacks that it gave when it was made.
 #[test]
 fn kept_recording_still_opens_whole() {
     let bench = Bench::new();
     fs::write(bench.path("kept"), include_bytes!("../recordings/format-1.trace")).unwrap();
-    let output =
-        bench.tracer("report kept --format folded --view allocated --per-thread").output().unwrap();
-    assert_eq!(text(&output.stdout), include_str!("../recordings/format-1.folded"));
-    assert!(output.stderr.is_empty(), "{output:?}");
+    let views =
+        ["allocated", "outlived", "cross-thread", "event:syscalls:sys_enter_write"].map(|view| {
+            let output = bench
+                .tracer(&format!("report kept --format folded --per-thread --view {view}"))
+                .output()
+                .unwrap();
+            assert!(output.stderr.is_empty(), "{output:?}");
+            text(&output.stdout)
+        });
+    assert_eq!(views.concat(), include_str!("../recordings/format-1.folded"));
 }

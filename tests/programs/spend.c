@@ -85,7 +85,7 @@ FRAME static void stays_blocked(long unused) {
 }
 
 FRAME static void touch(char *region, long bytes) {
-    for (long at = 0; at < bytes; at += 4096) *(volatile char *)(region + at) = 1;
+    for (long at = 0; at < bytes; at += 4096) *(volatile char *)(region + at) += 1;
 }
 
 static void touch_with(long mebibytes, int advice) {
@@ -109,9 +109,26 @@ FRAME static void asks(long calls) {
     keep(NULL);
 }
 
+static void *work_briefly(void *unused) {
+    ten(3);
+    return keep(unused);
+}
+
+static void short_threads(long count) {
+    while (count--) join(start(work_briefly, NULL));
+}
+
+/* With a number, it changes its effective user first, which makes the kernel drop its perf events. */
+static void touches_then_execs(long user) {
+    small_pages(8);
+    CHECK(seteuid(user) == 0);
+    execl("/proc/self/exe", "spend", "small_pages", "2", NULL);
+    fail("exec failed\n");
+}
+
 static void allocates(long rounds) {
     churn(rounds, 8);
 }
 
 MAIN(SCENARIO(split), SCENARIO(day), SCENARIO(stays_blocked), SCENARIO(small_pages), SCENARIO(huge_pages),
-     SCENARIO(asks), SCENARIO(allocates))
+     SCENARIO(asks), SCENARIO(short_threads), SCENARIO(touches_then_execs), SCENARIO(allocates))

@@ -179,27 +179,29 @@ static void before_and_after(long unused) {
     join(start(make_and_leave, "late"));
 }
 
+static atomic_long taken_over;
+
 /* Too large for a thread's cache, so that with one arena a freed address goes to the other thread. */
-static void *reuse(void *unused) {
-    static _Atomic(void *) last;
-    long foreign = 0;
+static void *reuse(void *side) {
+    static atomic_long last;
     name_thread("worker");
     pthread_barrier_wait(&barrier);
     for (long at = 0; at < amount; at++) {
         void *block = keep(malloc(2000));
-        foreign += atomic_exchange(&last, block) == block;
+        long mine = (long)block | (long)side;
+        taken_over += atomic_exchange(&last, mine) == (mine ^ 1);
         free(at % 4 == 0 ? keep(realloc(block, 3000)) : block);
     }
-    CHECK(foreign > 0);
-    return unused;
+    return NULL;
 }
 
 static void address_reuse(long blocks) {
     amount = blocks;
     pthread_barrier_init(&barrier, NULL, 2);
     pthread_t other = start(reuse, NULL);
-    join(start(reuse, NULL));
+    join(start(reuse, (void *)1));
     join(other);
+    CHECK(taken_over > 0);
 }
 
 MAIN(SCENARIO(one_thread), SCENARIO(handover), SCENARIO(partial_handover), SCENARIO(short_lived_pairs),

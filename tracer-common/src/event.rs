@@ -108,6 +108,8 @@ pub struct Task {
 pub struct ThreadEnd {
     pub header: Header,
     pub process: u64,
+    /// Its CPU time since it was first seen, in nanoseconds.
+    pub run_time: u64,
     pub tally: Tally,
 }
 

@@ -107,7 +107,8 @@ pub struct Thread {
     /// Its start has reached the ring.
     pub announced: u32,
     pub stack_top: u64,
-    /// Its CPU time at its last sample.
+    /// Its CPU time when it was first seen, and at its last sample.
+    pub first_run_time: u64,
     pub run_time: u64,
     /// The largest page allocated in its current fault.
     pub largest_page: u64,

@@ -98,6 +98,12 @@ impl Task {
         read(self.0, config!(offsets.task_mm))
     }
 
+    /// In nanoseconds, up to the last scheduler tick.
+    #[inline(always)]
+    pub fn run_time(self) -> u64 {
+        read(self.0, config!(offsets.task_run_time))
+    }
+
     /// Whether it stops for the tracer at `fork`, `exec` and signals.
     #[inline(always)]
     pub fn held(self) -> bool {

@@ -17,7 +17,7 @@ use tracer_common::{
 
 use crate::{
     arch::Syscall,
-    kernel::{Task, read},
+    kernel::Task,
     maps::{EVENTS, GROUP_EVENTS, GROUP_SLOTS, PRESETS, STOPPED, config, count, lookup},
     ring::{emit_block, filled, has_room, header, wake_if_filling},
     stack::{self, Start},
@@ -38,15 +38,19 @@ pub fn perf_sample(context: *mut bpf_perf_event_data) -> u32 {
     let recipe = recipe();
     let Some(thread) = threads::current() else { return 0 };
     if recipe.has(Recipe::FAULT_BEGINS) {
-        thread.largest_page = PAGE;
+        thread.largest_page = 0;
         return 0;
     }
     // SAFETY: it is the program's context.
     let mut value = unsafe { (*context).sample_period };
     if recipe.has(Recipe::FAULT_ENDS) {
-        value = core::mem::replace(&mut thread.largest_page, PAGE).max(PAGE);
+        value = core::mem::take(&mut thread.largest_page);
+        // It only mapped the zero page, or one that was in memory already.
+        if value == 0 {
+            return 0;
+        }
     } else if recipe.has(Recipe::RUN_TIME) {
-        let total: u64 = read(Task::current().0, config!(offsets.task_run_time));
+        let total = Task::current().run_time();
         value = total.wrapping_sub(core::mem::replace(&mut thread.run_time, total));
     }
     sample(context.cast(), thread, recipe, value, |extra| {
@@ -100,12 +104,11 @@ pub fn sched_switch(context: RawTracePointContext) {
     }
 }
 
-/// A fault that is served with a huge page touches all of it.
+/// Notes the page that a fault is served with. User memory is movable, and page tables are not.
 #[raw_tracepoint]
 pub fn mm_page_alloc(context: RawTracePointContext) {
     let (order, flags) = (context.arg::<u32>(1), context.arg::<u64>(2));
-    if order > 0
-        && flags & GFP_MOVABLE != 0
+    if flags & GFP_MOVABLE != 0
         && context.arg::<u64>(0) != 0
         && let Some(thread) = threads::known(Task::current())
     {

@@ -85,7 +85,8 @@ fn create(task: Task, stack_top: u64) {
     let preset = lookup(&PRESETS, &tid).filter(|preset| (preset >> 32) as u32 == process);
     let _ = PRESETS.remove(tid);
     let serial = preset.map_or_else(next_serial, |preset| preset as u32);
-    thread.run_time = read(task.0, config!(offsets.task_run_time));
+    thread.run_time = task.run_time();
+    thread.first_run_time = thread.run_time;
     thread.process = process;
     thread.pid = pid;
     thread.stack_top = if stack_top != 0 { stack_top } else { find_stack_top() };
@@ -131,8 +132,9 @@ pub fn describe(thread: &Thread, kind: u16, tid: u32, name: event::Name) -> even
 pub fn retire(task: Task) {
     let Some(thread) = known(task) else { return };
     let header = header(kind::THREAD_END, 0, thread.serial);
+    let run_time = task.run_time().wrapping_sub(thread.first_run_time);
     emit_lifecycle(
-        &event::ThreadEnd { header, process: thread.process.into(), tally: thread.tally },
+        &event::ThreadEnd { header, process: thread.process.into(), run_time, tally: thread.tally },
         QUIET,
     );
     debug!(&(), "thread {} ended after {} allocations", thread.serial, thread.tally.calls);

@@ -56,7 +56,11 @@ pub enum Kind {
         held: bool,
     },
     /// The thread is gone, for whatever reason.
-    ThreadEnd(ThreadId, Counts),
+    ThreadEnd {
+        thread: ThreadId,
+        counts: Counts,
+        run_time: Nanos,
+    },
     Map {
         pid: u32,
         mapping: Mapping,

@@ -31,8 +31,10 @@ impl StackId {
     pub const GUESSED: Self = Self(2);
     /// The stack of a block whose stack copy was given up.
     pub const LOST: Self = Self(3);
+    /// The stack of CPU time that ended too soon for a sample.
+    pub const UNSAMPLED: Self = Self(4);
     /// Nodes with a frame are numbered from here.
-    pub const ROOTS: u32 = 4;
+    pub const ROOTS: u32 = 5;
 }
 
 /// Nanoseconds. As a point in time, they count from the start of the window.

@@ -63,7 +63,7 @@ fn image(version: &str) -> Result<PathBuf> {
 
 fn pack(suite: &Suite, scratch: &Path) -> Result<PathBuf> {
     let root = scratch.join("root");
-    for folder in ["busybox", "dev", "proc", "sys", "tmp", "usr/lib/debug", "work"] {
+    for folder in ["busybox", "dev", "proc", "sys", "tmp", "usr/lib/debug", "suite"] {
         fs::create_dir_all(root.join(folder))?;
     }
     let place = |from: &Path, to: &str| -> Result<()> {
@@ -72,13 +72,13 @@ fn pack(suite: &Suite, scratch: &Path) -> Result<PathBuf> {
         fs::copy(from, to).map(drop).with_context(|| format!("cannot copy {}", from.display()))
     };
     place(&workspace().join("xtask/guest-init.sh"), "init")?;
-    place(&suite.tracer, "work/tracer")?;
+    place(&suite.tracer, "suite/tracer")?;
     Command::new("objcopy")
         .arg("--strip-all")
         .arg(&suite.tests)
-        .arg(root.join("work/tests"))
+        .arg(root.join("suite/tests"))
         .run()?;
-    Command::new("cp").arg("-r").arg(&suite.programs).arg(root.join("work/programs")).run()?;
+    Command::new("cp").arg("-r").arg(&suite.programs).arg(root.join("suite/programs")).run()?;
     let users = [&suite.tracer, &suite.tests, &suite.programs.join("operators")];
     let libraries = Command::new("ldd").args(users).args(&SYSTEM_FILES[2..]).read()?;
     let libraries =

@@ -5,12 +5,11 @@ use std::sync::LazyLock;
 use crate::{
     ids::ThreadId,
     model::{Model, Place, Process},
-    recording::{Measure, Source},
+    recording::{Measure, Origin, Source},
 };
 
-/// Parts of the names of the kernel functions that take our traps and stops.
-const OUR_WORK: [&str; 6] =
-    ["exc_int3", "exc_debug", "uprobe", "uretprobe", "bpf_trace_run", "ptrace_stop"];
+/// Parts of the names of the kernel functions that take our traps.
+const OUR_WORK: [&str; 5] = ["exc_int3", "exc_debug", "uprobe", "uretprobe", "bpf_trace_run"];
 /// Beginnings of the names of the functions between a tracepoint and our program on it.
 const PLUMBING: [&str; 7] = [
     "bpf_",
@@ -90,6 +89,8 @@ impl<'a> Lens<'a> {
     }
 
     pub fn lines(&self, model: &'a Model, process: &'a Process) -> Vec<Line<'a>> {
+        // Under `run` we are the ptracer. Job control stops a thread in the same function.
+        let held = model.processes().next().is_some_and(|first| first.origin != Origin::Attached);
         let lines = process.profile.iter().filter_map(|(&(index, thread, stack), &value)| {
             let measure = self.sources.iter().find(|source| source.0 == index)?.1.measure;
             let mut places = model.stacks.places(stack);
@@ -101,10 +102,10 @@ impl<'a> Lens<'a> {
                     })
                     .is_some()
             {}
-            let ours = |place: &&Place| {
-                place.in_kernel() && OUR_WORK.iter().any(|name| place.name.contains(name))
-            };
-            if self.is_time() && places.iter().any(ours) {
+            let passes =
+                |name: &&str| places.iter().any(|it| it.in_kernel() && it.name.contains(name));
+            let stopped = held && passes(&"ptrace_stop") && !passes(&"do_jobctl_trap");
+            if self.is_time() && (stopped || OUR_WORK.iter().any(passes)) {
                 places = vec![&TRACER];
             }
             let value = if self.is_time() { value.saturating_add(500) / 1000 } else { value };

@@ -14,7 +14,7 @@ pub fn is_exact(model: &Model, process: &Process) -> bool {
         && model.losses.events() == 0
         && !process.is_sampled()
         && !process.probed.is_empty()
-        && process.caveats.is_empty()
+        && process.caveats.iter().all(|it| it.limit == Limit::EventsPartial)
 }
 
 /// What the figures do not cover and what to do about it, as a clause.
@@ -46,6 +46,7 @@ pub fn limit(limit: &Limit, since: Nanos) -> String {
                              unstripped build, or install its debug file)"
                 .into()
         }
-        Limit::NotProbed(reason) => reason.clone(),
+        Limit::EventsPartial => "its threads came and went too fast to be sure that all have the perf events (`tracer run` misses none)".into(),
+Limit::NotProbed(reason) => reason.clone(),
     }
 }

@@ -101,7 +101,9 @@ impl<'a> Judge<'a, '_> {
         let Self { model, process, .. } = self;
         let hidden = process.caveats.iter().find(|it| match it.limit {
             Limit::GoHeap | Limit::NoSymbols | Limit::NotProbed(_) => true,
-            Limit::ProbedLate | Limit::ProbesMoved | Limit::TooCostly(_) => false,
+            Limit::ProbedLate | Limit::ProbesMoved | Limit::TooCostly(_) | Limit::EventsPartial => {
+                false
+            }
         });
         let silent =
             process.cells.is_empty() && model.threads(process).all(|it| it.counted.is_empty());

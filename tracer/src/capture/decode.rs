@@ -52,7 +52,10 @@ pub fn event(bytes: &[u8], epoch: u64, plan: &Plan) -> Option<(Event, Option<Tag
         kind::RESUME => (0, Kind::Resume(thread)),
         kind::THREAD_END => {
             let end: raw::ThreadEnd = read(bytes)?;
-            (end.process as u32, Kind::ThreadEnd(thread, counts(&end.tally)))
+            (
+                end.process as u32,
+                Kind::ThreadEnd { thread, counts: counts(&end.tally), run_time: end.run_time },
+            )
         }
         kind::PROCESS_END => {
             let end: raw::ProcessEnd = read(bytes)?;

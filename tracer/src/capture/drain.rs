@@ -119,13 +119,14 @@ impl<S: Sink> Drain<S> {
             };
             // These may need probes placed, which cannot wait.
             let order = match event.kind {
-                Kind::Fork { pid, held, .. }
-                | Kind::Exec { pid, held, .. }
-                | Kind::Map { pid, held, .. } => (!held).then_some(Order::Refresh(pid)),
+                Kind::Fork { pid, held, .. } | Kind::Map { pid, held, .. } => {
+                    (!held).then_some(Order::Refresh(pid))
+                }
                 Kind::ThreadExit { tid, held, .. } => (!held).then_some(Order::MoveFrom(tid)),
                 Kind::ThreadStart { tid, .. } => {
                     self.plan.group_late.then_some(Order::AddGroup(tid))
                 }
+                Kind::Exec { pid, held, .. } => (!held).then_some(Order::Executed(pid)),
                 Kind::ProcessEnd(_) => Some(Order::Review),
                 _ => None,
             };

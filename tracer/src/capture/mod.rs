@@ -91,6 +91,8 @@ pub enum Order {
     MoveFrom(u32),
     /// This thread is new, and a group of events is not inherited.
     AddGroup(u32),
+    /// This pid has a new program.
+    Executed(u32),
     /// A process has ended.
     Review,
     Ledger(Request),
@@ -152,8 +154,9 @@ impl Engine {
         Ok(Self { features, settings, kernel, rings, plan, events, trial_links })
     }
 
-    pub fn sources(&self) -> Vec<Source> {
-        self.plan.sources.clone()
+    /// What is sampled beside the heap, and which of it samples all CPU time.
+    pub fn sources(&self) -> (Vec<Source>, Option<u32>) {
+        (self.plan.sources.clone(), self.plan.whole_cpu)
     }
 
     /// Opens the window.

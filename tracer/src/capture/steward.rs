@@ -59,6 +59,7 @@ impl Steward {
                 Ok(Order::Refresh(pid)) => targets.refresh(pid, Timing::Late),
                 Ok(Order::MoveFrom(task)) => targets.move_from(task, &|_| false, Timing::Late),
                 Ok(Order::AddGroup(task)) => targets.add_group(task),
+                Ok(Order::Executed(pid)) => targets.executed(pid, Timing::Late),
                 Ok(Order::Review) => {
                     self.next_round = self.next_round.min(self.clock.now() + SECOND / 1000)
                 }

@@ -152,7 +152,7 @@ impl Supervisor {
         if deaf {
             self.stepping.insert(task, 0);
         }
-        self.targets.lock().refresh(task, if deaf { Timing::Stepped } else { Timing::InTime });
+        self.targets.lock().executed(task, if deaf { Timing::Stepped } else { Timing::InTime });
     }
 
     fn step(&mut self, task: u32) {

@@ -15,6 +15,7 @@ const MOST_VALUES: usize = 64;
 
 type Key = (ProcessId, u32, ThreadId, StackId);
 
+#[derive(Default)]
 pub struct Profile {
     sources: Vec<Source>,
     sums: FxHashMap<Key, u64>,
@@ -22,14 +23,21 @@ pub struct Profile {
     waiting: FxHashMap<ThreadId, (Key, Nanos)>,
     /// Each thread's last reading of the group.
     readings: FxHashMap<ThreadId, Vec<u64>>,
+    /// That of each process's thread that ended last, which counts on in the program after an `exec`.
+    last_readings: FxHashMap<ProcessId, Vec<u64>>,
+    carried: FxHashMap<ProcessId, Vec<u64>>,
+    /// The source that samples all CPU time, and how much of it each thread's samples stand for.
+    whole_cpu: Option<u32>,
+    sampled: FxHashMap<ThreadId, Nanos>,
+    /// By how much the samples of a process's ended threads overstate their time.
+    surplus: FxHashMap<ProcessId, Nanos>,
     /// The hits in this tick of each value that has been kept, by source and field.
     fields: BTreeMap<(ProcessId, u32, String), BTreeMap<Option<String>, u64>>,
 }
 
 impl Profile {
-    pub fn new(sources: Vec<Source>) -> Self {
-        let (sums, waiting, readings, fields) = Default::default();
-        Self { sources, sums, waiting, readings, fields }
+    pub fn new(sources: Vec<Source>, whole_cpu: Option<u32>) -> Self {
+        Self { sources, whole_cpu, ..Self::default() }
     }
 
     pub fn hit(&mut self, process: ProcessId, time: Nanos, hit: Hit, stack: StackId) {
@@ -42,7 +50,8 @@ impl Profile {
         }
         match detail {
             Detail::Group(readings) => {
-                let before = self.readings.insert(thread, readings.clone()).unwrap_or_default();
+                let before = self.readings.insert(thread, readings.clone());
+                let before = before.or_else(|| self.carried.remove(&process)).unwrap_or_default();
                 for (member, reading) in readings.into_iter().enumerate() {
                     let risen = reading.saturating_sub(before.get(member).copied().unwrap_or(0));
                     self.add((process, source + member as u32, thread, stack), risen);
@@ -58,6 +67,9 @@ impl Profile {
                 }
             }
             Detail::Nothing | Detail::Branches(_) => {}
+        }
+        if self.whole_cpu == Some(source) {
+            *self.sampled.entry(thread).or_default() += value;
         }
         self.add(key, value);
     }
@@ -75,9 +87,34 @@ impl Profile {
         }
     }
 
-    pub fn thread_end(&mut self, thread: ThreadId, time: Nanos) {
+    /// A thread's last part of a period has no sample, and a short thread has none at all. The kernel
+    /// can pass an unfinished period from one thread to another, so the process keeps the balance.
+    pub fn thread_end(
+        &mut self,
+        process: ProcessId,
+        thread: ThreadId,
+        time: Nanos,
+        run_time: Nanos,
+    ) {
         self.resume(thread, time);
-        self.readings.remove(&thread);
+        self.last_readings
+            .extend(self.readings.remove(&thread).map(|readings| (process, readings)));
+        if let Some(source) = self.whole_cpu {
+            let surplus = self.surplus.entry(process).or_default();
+            let covered = *surplus + self.sampled.remove(&thread).unwrap_or(0);
+            *surplus = covered.saturating_sub(run_time);
+            self.add(
+                (process, source, thread, StackId::UNSAMPLED),
+                run_time.saturating_sub(covered),
+            );
+        }
+    }
+
+    /// `heir` is the program that replaced it, if that goes on with the same group.
+    pub fn process_end(&mut self, process: ProcessId, heir: Option<ProcessId>) {
+        self.carried.extend(heir.zip(self.last_readings.remove(&process)));
+        self.carried.remove(&process);
+        self.surplus.remove(&process);
     }
 
     /// Closes the tick. A wait that goes on is counted up to now, so that none is left out at the end.

@@ -40,6 +40,7 @@ pub struct Stacks {
     nodes: Vec<(StackId, FrameId)>,
     truncated: Place,
     lost: Place,
+    unsampled: Place,
     pub unresolved_frames: u64,
 }
 
@@ -54,6 +55,7 @@ impl Stacks {
             nodes: Vec::new(),
             truncated: Place::marker("[truncated]"),
             lost: Place::marker("[stack lost]"),
+            unsampled: Place::marker("[unsampled]"),
             unresolved_frames: 0,
         }
     }
@@ -113,6 +115,8 @@ impl Stacks {
         }
         if stack == StackId::LOST {
             places.push(&self.lost);
+        } else if stack == StackId::UNSAMPLED {
+            places.push(&self.unsampled);
         } else if stack == StackId::TRUNCATED || places.len() > self.depth || places.is_empty() {
             places.truncate(self.depth);
             places.push(&self.truncated);

@@ -291,6 +291,8 @@ stored! {
         NoSymbols,
         /// A function or file could not be probed, with the reason.
         NotProbed(String),
+        /// Some of its threads may lack the perf events.
+        EventsPartial,
     }
 
     /// The heap probes came off while the process ran on.

@@ -73,14 +73,15 @@ impl Session {
         let scribe = Builder::new().name("scribe".into()).spawn(move || scribe.run(desk))?;
         let unwinder = Unwinder::new(settings.depth as usize);
         let intake = Intake::new(unwinder, library.clone(), batches, jobs.clone());
-        let sources = engine.sources();
+        let (sources, whole_cpu) = engine.sources();
         let _ = jobs.send(Job {
             records: sources.iter().cloned().map(Into::into).collect(),
             ..Job::default()
         });
         let capture = engine.start(library, intake)?;
         let ledger = Ledger::new(sampling, max_tracked as usize, seed);
-        let pipeline = Pipeline::new(ledger, Profile::new(sources), meter, jobs, capture.orders());
+        let pipeline =
+            Pipeline::new(ledger, Profile::new(sources, whole_cpu), meter, jobs, capture.orders());
         Builder::new().name("pipeline".into()).spawn(move || pipeline.run(inbox))?;
         Ok(Self { capture, status, scribe })
     }

@@ -146,8 +146,12 @@ impl Pipeline {
             Kind::Fork { parent, pid, name, .. } => {
                 self.begin(process, time, pid, name, Origin::Forked(parent));
             }
-            Kind::Exec { replaced, pid, name, .. } => {
-                replaced.into_iter().for_each(|old| self.finish(old, time, Fate::Replaced));
+            Kind::Exec { replaced, pid, name, held } => {
+                if let Some(old) = replaced {
+                    // A process that is held gets a new group.
+                    self.profile.process_end(old, (!held).then_some(process));
+                    self.finish(old, time, Fate::Replaced);
+                }
                 self.begin(process, time, pid, name, Origin::Executed);
             }
             Kind::ProcessEnd(status) => {
@@ -155,6 +159,7 @@ impl Pipeline {
                     true => Fate::Killed(libc::WTERMSIG(status) as u8),
                     false => Fate::Exited(libc::WEXITSTATUS(status) as u8),
                 };
+                self.profile.process_end(process, None);
                 self.finish(process, time, fate);
             }
             Kind::ThreadStart { thread, pid, tid, name } if self.threads.insert(thread) => {
@@ -173,13 +178,13 @@ impl Pipeline {
                 self.ledger.thread_exit(process, thread);
                 self.records.push(recording::ThreadExit { id: thread, time }.into());
             }
-            Kind::ThreadEnd(thread, counts) if self.threads.remove(&thread) => {
-                self.profile.thread_end(thread, time);
+            Kind::ThreadEnd { thread, counts, run_time } if self.threads.remove(&thread) => {
+                self.profile.thread_end(process, thread, time, run_time);
                 self.count(process, thread, counts, true);
             }
             Kind::ThreadStart { .. }
             | Kind::ThreadName(..)
-            | Kind::ThreadEnd(..)
+            | Kind::ThreadEnd { .. }
             | Kind::Map { .. }
             | Kind::Unmap(_) => {}
         }

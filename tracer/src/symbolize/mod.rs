@@ -19,6 +19,8 @@ use crate::{
 /// A source that has failed this often is broken as a whole, and each try would parse it again.
 const MOST_FAILURES: u32 = 16;
 
+const LONGEST_KERNEL_FUNCTION: usize = 128 << 10;
+
 struct Known {
     id: ModuleId,
     /// blazesym knows a file by its descriptor's number, which must not pass to another file.
@@ -109,7 +111,10 @@ impl Symbolizer {
         }
         let source = source::Kernel { vmlinux: blazesym::MaybeDefault::None, ..Default::default() };
         let name = match self.blaze.symbolize_single(&source.into(), Input::AbsAddr(address)) {
-            Ok(Symbolized::Sym(symbol)) => format!("{}_[k]", symbol.name),
+            // kallsyms has no sizes, so code that it does not list would get the last name before it.
+            Ok(Symbolized::Sym(symbol)) if symbol.offset < LONGEST_KERNEL_FUNCTION => {
+                format!("{}_[k]", symbol.name)
+            }
             _ => KERNEL.into(),
         };
         let symbols = vec![Symbol { name, file: String::new(), line: 0 }];
@@ -140,11 +145,31 @@ fn spell(symbol: &Sym) -> Vec<Symbol> {
     let all = [(&symbol.name, symbol.code_info.as_deref())].into_iter().chain(inlined);
     all.map(|(name, code): (_, Option<&CodeInfo>)| Symbol {
         // glibc's debug data knows its functions by their internal aliases.
-        name: name.strip_prefix("__GI_").unwrap_or(name).to_owned(),
+        name: demangle(name.strip_prefix("__GI_").unwrap_or(name)),
         file: code
             .map(|code| inert::bytes(code.to_path().as_os_str().as_bytes()))
             .unwrap_or_default(),
         line: code.and_then(|code| code.line).unwrap_or(0),
     })
     .collect()
+}
+
+/// Only a name with a mangling prefix is tried. blazesym would read a C function `w` as `wchar_t`.
+fn demangle(name: &str) -> String {
+    if !name.starts_with("_Z") && !name.starts_with("_R") {
+        return name.to_owned();
+    }
+    let rust = rustc_demangle::try_demangle(name).ok().map(|name| format!("{name:#}"));
+    let cpp = || cpp_demangle::Symbol::new(name).ok()?.demangle().ok();
+    rust.or_else(cpp).unwrap_or_else(|| name.to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_mangled_names_are_demangled() {
+        let names = ["w", "f", "_Z1fi", "_ZN3app4main17h0123456789abcdefE", "_Rubbish"]
+            .map(super::demangle);
+        assert_eq!(names, ["w", "f", "f(int)", "app::main", "_Rubbish"]);
+    }
 }

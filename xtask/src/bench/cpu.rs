@@ -6,7 +6,7 @@ use std::{
     time::Instant,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::{Spread, contender::Stage};
 use crate::{programs, shell::Run};
@@ -30,8 +30,13 @@ fn script(stage: &Stage, mut wrapper: Command) -> Result<f64> {
     let path = stage.scratch.path().join("long.sql");
     fs::write(&path, once.repeat(REPEATS))?;
     let timed = "TIMEFORMAT=%R; { time sqlite3 :memory: > /dev/null; } 2>&1";
-    let printed = wrapper.args(["bash", "-c", timed]).stdin(File::open(path)?).read()?;
-    printed.trim().parse().context("the script printed no time")
+    let printed = wrapper
+        .args(["bash", "-c", timed])
+        .stdin(File::open(path)?)
+        .stderr(Stdio::null())
+        .output()?;
+    ensure!(printed.status.success(), "{wrapper:?} failed");
+    String::from_utf8_lossy(&printed.stdout).trim().parse().context("the script printed no time")
 }
 
 pub fn round(stage: &Stage) -> Result<Round> {

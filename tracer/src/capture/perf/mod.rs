@@ -5,7 +5,7 @@ mod plan;
 mod tracepoint;
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     io,
     os::fd::{AsFd, OwnedFd},
 };
@@ -91,6 +91,41 @@ impl Events {
             }
         }
         Ok(())
+    }
+
+    /// Samples a running process. Returns whether it is sure to have covered every thread.
+    ///
+    /// A thread that is born meanwhile may or may not inherit the events, so it begins again then.
+    pub fn cover_running(&mut self, pid: u32, kernel: &mut Kernel) -> Result<bool> {
+        const TRIES: u32 = 20;
+        let before = self.open.len();
+        for _ in 0..if self.inherited.is_empty() { 0 } else { TRIES } {
+            self.open.truncate(before);
+            let tasks: Vec<_> = procfs::threads(pid).collect();
+            self.cover(&tasks, kernel)?;
+            let listed: BTreeSet<_> = tasks.into_iter().collect();
+            if procfs::threads(pid).all(|task| listed.contains(&task)) {
+                return Ok(true);
+            }
+        }
+        let tasks: Vec<_> = procfs::threads(pid).filter(|_| self.inherited.is_empty()).collect();
+        self.cover(&tasks, kernel).map(|()| self.inherited.is_empty())
+    }
+
+    /// After an `exec`. A process that is `held` gets a new group, which counts from zero.
+    pub fn renew(&mut self, pid: u32, held: bool, kernel: &mut Kernel) -> Result<()> {
+        // The kernel takes all events off a program that it will not let dump core.
+        let differ = |ids| {
+            procfs::status(pid, ids)
+                .is_some_and(|it| it.split('\t').next() != it.split('\t').nth(1))
+        };
+        let dumps =
+            || std::fs::read("/proc/sys/fs/suid_dumpable").is_ok_and(|it| it.starts_with(b"1"));
+        let stripped = (differ("Uid") || differ("Gid")) && !dumps();
+        if held || stripped {
+            self.free_slots.extend(self.groups.remove(&pid).map(|group| group.0));
+        }
+        if stripped { self.cover(&[pid], kernel) } else { Ok(self.add_group(pid, kernel)?) }
     }
 
     /// Gives a thread the group, unless it has it.

@@ -62,6 +62,11 @@ pub fn is_clock(event: &Attributes) -> bool {
     event.kind == SOFTWARE && event.config < 2
 }
 
+/// Switches and migrations, which all happen in the kernel whoever causes them.
+pub fn is_scheduling(event: &Attributes) -> bool {
+    event.kind == SOFTWARE && matches!(event.config, 3 | 4)
+}
+
 /// The events that can be opened here, for an error message.
 pub fn available() -> String {
     let works = |event: &(String, u32, u64)| {

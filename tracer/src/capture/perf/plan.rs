@@ -37,6 +37,8 @@ pub struct Plan {
     pub tracepoints: Vec<(Format, Recipe)>,
     pub off_cpu: Option<Recipe>,
     pub faults: bool,
+    /// The source that samples all of a thread's CPU time.
+    pub whole_cpu: Option<u32>,
 }
 
 /// Kernel frames are of no use where the kernel hides its symbols' addresses.
@@ -107,9 +109,13 @@ impl Planner<'_> {
         match (name, name.split_once(':')) {
             ("cpu", _) => {
                 let recipe = self.source(name, Measure::Cpu)?;
+                // Run time cannot be split into the user's and the kernel's.
+                self.plan.whole_cpu = (self.exclusions() == 0).then_some(recipe.source());
                 match self.sampling("cycles") {
-                    Ok(cycles) => self.inherit(cycles, recipe.0 | Recipe::RUN_TIME)?,
-                    Err(_) => self.inherit(self.sampling("task-clock")?, recipe.0)?,
+                    Ok(cycles) if self.exclusions() == 0 => {
+                        self.inherit(cycles, recipe.0 | Recipe::RUN_TIME)?
+                    }
+                    _ => self.inherit(self.sampling("task-clock")?, recipe.0)?,
                 }
             }
             ("off-cpu", _) => self.plan.off_cpu = Some(self.source(name, Measure::OffCpu)?),
@@ -147,7 +153,8 @@ impl Planner<'_> {
         let mut events = vec![self.sampling(members[0])?];
         let recipe = self.source(members[0], Measure::Count)?;
         for name in &members[1..] {
-            events.push(tried(Attributes { flags: self.exclusions(), ..look_up(name)? })?);
+            let event = look_up(name)?;
+            events.push(tried(Attributes { flags: self.exclusions_of(&event), ..event })?);
             self.source(name, Measure::Count)?;
         }
         self.plan.group = Some((events, Recipe(recipe.0 | Recipe::GROUP)));
@@ -157,6 +164,10 @@ impl Planner<'_> {
     fn exclusions(&self) -> u64 {
         (u64::from(self.wish.user_only) * perf::EXCLUDE_KERNEL)
             | (u64::from(self.wish.kernel_only) * perf::EXCLUDE_USER)
+    }
+
+    fn exclusions_of(&self, event: &Attributes) -> u64 {
+        if names::is_scheduling(event) { 0 } else { self.exclusions() }
     }
 
     /// Software events are rare enough to take each one. Clocks and hardware events go by frequency.
@@ -172,7 +183,7 @@ impl Planner<'_> {
             by != 0 || !names::is_clock(&event) || rate >= 10_000,
             "a clock's period is in nanoseconds; give at least 10000"
         );
-        tried(Attributes { rate, flags: by | self.exclusions(), ..event })
+        tried(Attributes { rate, flags: by | self.exclusions_of(&event), ..event })
     }
 
     fn inherit(&mut self, mut event: Attributes, mut recipe: u32) -> Result<()> {

@@ -1,91 +1,15 @@
-//! The commands and their options.
+//! The options that say what to trace and how.
 
-use std::{ffi::OsString, hash::BuildHasher, path::PathBuf, time::Duration};
+use std::{hash::BuildHasher, path::PathBuf};
 
-use clap::{
-    Args, Parser, Subcommand,
-    builder::{PossibleValuesParser, TypedValueParser},
-    value_parser,
-};
+use clap::{Parser, value_parser};
 use tracer_common::sampler::Mean;
 
 use crate::{
-    analysis::{Direction, Unit, View},
     capture,
     recording::{MAX_DEPTH, Sampling},
-    report::{Format, Options},
     session, units,
 };
-
-const EXAMPLES: &str = "\
-Examples:
-  sudo tracer run -- ./app --port 8080
-  sudo tracer attach -p 4312 --duration 30s
-  tracer report tracer-app-20260105-101500.trace --view peak
-  tracer report app.trace --format folded | inferno-flamegraph > live.svg";
-
-/// Finds where a growing process's memory goes, by stack and by thread.
-#[derive(Parser)]
-#[command(name = "tracer", version, after_help = EXAMPLES, max_term_width = 100)]
-pub struct Cli {
-    #[command(subcommand)]
-    pub command: Command,
-    /// Log what the loader and the eBPF programs do
-    #[arg(short, long, global = true)]
-    pub verbose: bool,
-}
-
-#[derive(Subcommand)]
-pub enum Command {
-    /// Start a program and trace it from its first allocation
-    Run(Run),
-    /// Trace running processes, until Ctrl-C or their end
-    Attach(Attach),
-    /// Report on a recording; needs no root
-    Report(Report),
-    /// Say what works on this machine, and how to fix what does not
-    Doctor(Doctor),
-}
-
-#[derive(Args)]
-pub struct Run {
-    /// The program and its arguments
-    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
-    pub command: Vec<OsString>,
-    #[command(flatten)]
-    pub capture: Capture,
-    #[command(flatten)]
-    pub output: Output,
-}
-
-#[derive(Args)]
-pub struct Attach {
-    /// A process to trace; may be repeated
-    #[arg(short, long, required = true, value_delimiter = ',', value_parser = value_parser!(u32).range(1..))]
-    pub pid: Vec<u32>,
-    /// Stop after this long, such as 30s or 1m30s
-    #[arg(long, value_parser = units::parse_duration)]
-    pub duration: Option<Duration>,
-    #[command(flatten)]
-    pub capture: Capture,
-    #[command(flatten)]
-    pub output: Output,
-}
-
-#[derive(Args)]
-pub struct Report {
-    /// A file that `run` or `attach` wrote, or - for standard input
-    pub recording: PathBuf,
-    #[command(flatten)]
-    pub output: Output,
-}
-
-#[derive(Args)]
-pub struct Doctor {
-    /// Also say what would be seen of this process
-    #[arg(short, long, value_parser = value_parser!(u32).range(1..))]
-    pub pid: Option<u32>,
-}
 
 #[derive(Parser)]
 #[command(next_help_heading = "Capture")]
@@ -192,80 +116,6 @@ impl Capture {
             self.max_overhead.or(guarded.then_some(0.25)).filter(|limit| limit.is_finite());
         session::Settings { capture, depth: self.depth, max_overhead }
     }
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "Report")]
-pub struct Output {
-    /// [default: from the output's extension, else text]
-    #[arg(long, value_parser = one_of(&FORMATS))]
-    format: Option<Format>,
-    /// Where the report goes [default: standard error for run, else standard output]
-    #[arg(short, long, value_name = "FILE")]
-    pub output: Option<PathBuf>,
-    /// live (the default), allocated, freed, peak, temporary, outlived, handed-off, cross-thread,
-    /// cpu, off-cpu, wall, faults or event:NAME
-    #[arg(long, value_parser = parse_view)]
-    view: Option<String>,
-    /// Which way the call tree of an event runs
-    #[arg(long, default_value = "top-down", value_parser = one_of(&[("top-down", Direction::TopDown), ("bottom-up", Direction::BottomUp)]))]
-    tree: Direction,
-    /// What to weigh stacks by
-    #[arg(long, default_value = "bytes", value_parser = one_of(&[("bytes", Unit::Bytes), ("blocks", Unit::Blocks)]))]
-    unit: Unit,
-    /// Keep each thread's stacks apart
-    #[arg(long)]
-    per_thread: bool,
-    /// How many stacks to list in text and JSON
-    #[arg(long, value_name = "N", default_value_t = 5)]
-    top: usize,
-}
-
-const FORMATS: [(&str, Format); 3] =
-    [("text", Format::Text), ("json", Format::Json), ("folded", Format::Folded)];
-
-impl Output {
-    pub fn options(&self) -> anyhow::Result<Options> {
-        let extension = self.output.as_ref().and_then(|path| path.extension()).unwrap_or_default();
-        let implied = FORMATS.into_iter().find(|format| extension.eq_ignore_ascii_case(format.0));
-        let graphic = ["svg", "html"]
-            .into_iter()
-            .find(|it| self.format.is_none() && extension.eq_ignore_ascii_case(it));
-        if let Some(format) = graphic {
-            anyhow::bail!(
-                "there is no {format} format; write --format folded and give that to a flame graph tool"
-            );
-        }
-        let format = self.format.or(implied.map(|format| format.1)).unwrap_or(Format::Text);
-        let heap = View::ALL.into_iter().find(|view| self.view.as_deref() == Some(view.name()));
-        Ok(Options {
-            format,
-            lens: self.view.clone().filter(|_| heap.is_none()),
-            overview: self.view.is_none(),
-            tree: self.tree,
-            view: heap.unwrap_or(View::Live),
-            unit: self.unit,
-            per_thread: self.per_thread,
-            top: self.top,
-        })
-    }
-}
-
-fn one_of<T: Copy + Send + Sync + 'static>(
-    choices: &[(&'static str, T)],
-) -> impl TypedValueParser<Value = T> + use<T> {
-    let choices = choices.to_vec();
-    PossibleValuesParser::new(choices.iter().map(|choice| choice.0)).try_map(move |name| {
-        choices.iter().find(|it| it.0 == name).map(|it| it.1).ok_or("no such value")
-    })
-}
-
-fn parse_view(text: &str) -> Result<String, String> {
-    let names = View::ALL.map(View::name).into_iter().chain(["cpu", "off-cpu", "wall", "faults"]);
-    if text.starts_with("event:") || names.clone().any(|name| name == text) {
-        return Ok(text.to_owned());
-    }
-    Err(format!("expected {} or event:NAME", names.collect::<Vec<_>>().join(", ")))
 }
 
 fn parse_sampling(text: &str) -> Result<Sampling, String> {

@@ -1,5 +1,7 @@
 //! The traced processes, and keeping probes on whatever allocators they map.
 
+mod anchor;
+
 use std::{
     collections::BTreeMap,
     sync::{Arc, mpsc::Sender},
@@ -15,7 +17,7 @@ use super::{
     mailbox::Mailbox,
     perf::Events,
     prober::{Prober, Subject},
-    programs::{Closer, Link, Mechanism},
+    programs::{Closer, Link},
     sleepers,
 };
 use crate::{
@@ -103,9 +105,11 @@ impl Targets {
         let presets: Vec<_> = presets.collect();
         // Its mappings must be known before its first sample, and none may be missed after that.
         self.announce_mappings(pid, process)?;
+        if !self.events.cover_running(pid, &mut self.kernel)? {
+            self.caveat(process, Limit::EventsPartial);
+        }
         let enrolled = self.kernel.command([command::ENROLL, pid.into(), process.0.into()]);
         anyhow::ensure!(enrolled != 0, "too many processes; raise --max-threads");
-        self.events.cover(&tids, &mut self.kernel)?;
         for sleeper in presets
             .into_iter()
             .filter_map(|(source, tid, thread)| sleepers::read(thread, pid, tid, source))
@@ -120,6 +124,15 @@ impl Targets {
             look_at(procfs::live_thread(pid, |_| false).context("it has exited")?)?;
         self.send(Input::Snapshot { process, root, mappings });
         Ok(())
+    }
+
+    /// Looks at a process that has called `exec`.
+    pub fn executed(&mut self, pid: u32, timing: Timing) {
+        let Some(process) = self.kernel.process(pid).filter(|_| !self.stopped) else { return };
+        if self.events.renew(pid, timing != Timing::Late, &mut self.kernel).is_err() {
+            self.caveat(process, Limit::EventsPartial);
+        }
+        self.refresh(pid, timing);
     }
 
     /// Gives a new thread the group of events, if there is one.
@@ -232,45 +245,6 @@ impl Targets {
             }
         }
         Ok(())
-    }
-
-    /// Unless the binary is `new` to the target, only what hangs on the anchor is attached.
-    fn probe(&mut self, target: &mut Target, binary: &Binary, new: bool) -> Result<()> {
-        let programs = &mut self.kernel.programs;
-        if self.prober.features.mechanism == Mechanism::Perf {
-            return self.prober.attach(programs, binary, target.subject, &mut target.anchored);
-        }
-        self.prober.pin(programs, binary, target.subject, &mut target.anchored)?;
-        if new {
-            self.prober.attach(programs, binary, target.subject, &mut target.links)
-        } else {
-            Ok(())
-        }
-    }
-
-    /// Moves the probes that hang on `task` to another thread, which is not one that is `leaving`.
-    pub fn move_from(&mut self, task: u32, leaving: &dyn Fn(u32) -> bool, timing: Timing) {
-        let Some(Subject { id, pid, .. }) = self.anchors.get(&task).copied() else { return };
-        let next = procfs::live_thread(pid, |other| other == task || leaving(other));
-        let mut moved = next.is_none();
-        let target = self.by_pid.extract_if(pid..=pid, |_, it| it.subject.id == id).next();
-        if let Some((_, mut target)) = target {
-            if let Some(next) = next {
-                let old = std::mem::take(&mut target.anchored);
-                target.subject.anchor = next;
-                self.anchors.insert(next, target.subject);
-                let probed = target.probed.clone();
-                moved = probed.iter().all(|binary| self.probe(&mut target, binary, false).is_ok());
-                self.closer.close(old);
-            }
-            self.by_pid.insert(pid, target);
-        }
-        self.anchors.remove(&task);
-        let by_perf = self.heap && self.prober.features.mechanism == Mechanism::Perf;
-        if by_perf && (timing == Timing::Late || !moved) {
-            self.mailbox.post(kind::WRITE_OFF, id, 0, self.clock.monotonic());
-            self.caveat(id, Limit::ProbesMoved);
-        }
     }
 
     /// Marks in the ring that all is told of a process whose heap figures have ended.
