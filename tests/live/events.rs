@@ -7,7 +7,14 @@ use nix::sys::signal::Signal;
 use crate::rig::*;
 
 fn sample(events: &str, line: &str) -> Traced {
-    let traced = run(&format!("--sample off {events}"), line);
+    // The emulator runs its CPUs in turns of 100 ms, in which the other's clock runs on unsampled.
+    let (bench, wrapper) = (Bench::new(), if is_emulated() { "taskset 1" } else { "" });
+    let output = bench
+        .wrapped(wrapper, &format!("run {FILES} --sample off {events} -- {line}"))
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "{output:?}");
+    let traced = bench.collect(output);
     assert_eq!(traced.json["trust"]["lost_samples"], 0);
     traced
 }
@@ -31,7 +38,9 @@ fn assert_within(percent: u64, seen: u64, expected: u64) {
 fn cpu_time_is_split_as_it_was_spent() {
     let traced = sample("--event cpu", "spend split 200");
     let total = number(&traced.process()["events"]["cpu"]["total"]);
-    assert_within(5, total, 2_000_000);
+    // Each function overshoots by part of a round, and the process has to start and end.
+    assert!((1_950_000..2_400_000).contains(&total), "{total}");
+    let total = under(&traced, "cpu", "split_in_thread");
     for (function, share) in [("sixty", 60), ("thirty", 30), ("ten", 10)] {
         let seen = under(&traced, "cpu", &format!("split_in_thread;{function}")) * 100 / total;
         assert!(seen.abs_diff(share) < 3, "{function}: {}", traced.report(""));
@@ -50,7 +59,12 @@ fn waits_and_work_add_up_to_each_threads_life() {
         text(&traced.output.stdout).split_whitespace().map(|it| it.parse().unwrap()).collect();
     assert_within(5, under(&traced, "off-cpu", "live_a_day;sleeps"), waits[0]);
     assert_within(5, under(&traced, "off-cpu", "live_a_day;waits"), waits[1]);
-    assert_within(5, under(&traced, "cpu", "live_a_day;ten"), 1_000_000);
+    // Under emulation some of the time gets no sample, and shows as unsampled.
+    assert_within(
+        if is_emulated() { 12 } else { 5 },
+        under(&traced, "cpu", "live_a_day;ten"),
+        1_000_000,
+    );
     for thread in traced.process()["threads"].as_array().unwrap() {
         assert_within(
             2,

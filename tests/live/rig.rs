@@ -28,9 +28,13 @@ pub fn programs() -> PathBuf {
     setting("TRACER_TEST_PROGRAMS")
 }
 
+pub fn is_emulated() -> bool {
+    env::var_os("TRACER_TEST_SLOW").is_some()
+}
+
 /// An emulated guest is some fifty times slower, and does less of the same.
 pub fn scaled(count: u64) -> u64 {
-    if env::var_os("TRACER_TEST_SLOW").is_some() { count.div_ceil(50) } else { count }
+    if is_emulated() { count.div_ceil(50) } else { count }
 }
 
 /// Splits a command line at spaces. A word that names one of our programs becomes its path.
@@ -67,7 +71,7 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
 /// A folder for one test's files, in which the tracer runs.
 pub struct Bench(pub TempDir);
 
-const FILES: &str = "--record it.trace -o it.json";
+pub const FILES: &str = "--record it.trace -o it.json";
 
 impl Bench {
     pub fn new() -> Self {

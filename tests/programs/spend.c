@@ -19,7 +19,7 @@ static long nanoseconds(clockid_t clock) {
 static inline __attribute__((always_inline)) void compute(long milliseconds) {
     long end = nanoseconds(CLOCK_THREAD_CPUTIME_ID) + milliseconds * MILLISECOND;
     while (nanoseconds(CLOCK_THREAD_CPUTIME_ID) < end) {
-        for (int round = 0; round < 200000; round++) keep(NULL);
+        for (int round = 0; round < 10000; round++) keep(NULL);
     }
 }
 
@@ -84,8 +84,9 @@ FRAME static void stays_blocked(long unused) {
     keep(NULL);
 }
 
-FRAME static void touch(char *region, long bytes) {
-    for (long at = 0; at < bytes; at += 4096) *(volatile char *)(region + at) += 1;
+/* A read first makes two faults of one page. Before Linux 6.13 it would also break a huge page up. */
+FRAME static void touch(volatile char *region, long bytes, int read_first) {
+    for (long at = 0; at < bytes; at += 4096) region[at] = (char)(read_first ? region[at] : 0);
 }
 
 static void touch_with(long mebibytes, int advice) {
@@ -93,7 +94,7 @@ static void touch_with(long mebibytes, int advice) {
     char *region = mmap(NULL, bytes + huge, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     region += -(unsigned long)region % huge;
     CHECK(madvise(region, bytes, advice) == 0);
-    touch(region, bytes);
+    touch(region, bytes, advice == MADV_NOHUGEPAGE);
 }
 
 static void small_pages(long mebibytes) {
