@@ -1,16 +1,21 @@
 //! Traces the programs in `tests/programs` with the release binary. `cargo xtask test` builds both
 //! and runs this as root. Only processes that a test has started are ever traced.
 
+mod agent;
 mod allocators;
 mod bad_input;
 mod commands;
+mod containers;
 mod events;
 mod formats;
 mod harm;
 mod overload;
 mod processes;
+mod push;
 mod real_programs;
 mod rig;
+mod searches;
+mod settings;
 mod stacks;
 mod statistics;
 mod threads;

@@ -48,6 +48,10 @@ pub mod kind {
     pub const PROFILE: u16 = 20;
     /// [`Block`](super::Block): a thread is back on a CPU.
     pub const RESUME: u16 = 21;
+    /// [`Stranger`](super::Stranger): a process that is not traced has a new program.
+    pub const STRANGER: u16 = 22;
+    /// [`Block`](super::Block): the process has ended, whether or not that was told.
+    pub const GONE: u16 = 23;
 }
 
 /// Bits of [`Header::flags`].
@@ -58,6 +62,8 @@ pub mod flag {
     pub const HELD: u16 = 2;
     /// No user stack was asked for, so none is lost.
     pub const NEEDS_NO_STACK: u16 = 4;
+    /// The OOM killer chose the process.
+    pub const OUT_OF_MEMORY: u16 = 8;
 }
 
 /// A thread name as the kernel keeps it, padded with NULs.
@@ -100,6 +106,16 @@ pub struct Task {
     pub parent: u32,
     pub pid: u32,
     pub tid: u32,
+    pub name: Name,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Stranger {
+    pub header: Header,
+    pub pid: u64,
+    /// The inode number of its folder in the cgroup v2 hierarchy.
+    pub cgroup: u64,
     pub name: Name,
 }
 

@@ -21,6 +21,8 @@ pub struct Config {
     pub preempt_calls: u32,
     /// The [`Recipe`](crate::recipe::Recipe) for scheduler switches.
     pub off_cpu: u32,
+    /// The loader looks for more processes to trace, and wants word of every `exec`.
+    pub strangers: u32,
     pub offsets: Offsets,
 }
 
@@ -47,6 +49,7 @@ pub struct Offsets {
     pub pid_numbers: u32,
     pub signal_exit_code: u32,
     pub signal_live: u32,
+    pub signal_oom_mm: u32,
     pub mm_start_stack: u32,
     pub files_table: u32,
     pub table_files: u32,

@@ -116,6 +116,13 @@ impl Task {
         read(read(self.0, config!(offsets.task_signal)), config!(offsets.signal_live))
     }
 
+    /// The kernel notes its victim's memory here for the OOM reaper, and never clears it.
+    #[inline(always)]
+    pub fn is_oom_victim(self) -> bool {
+        let signal = read(self.0, config!(offsets.task_signal));
+        read::<u64>(signal, config!(offsets.signal_oom_mm)) != 0
+    }
+
     #[inline(always)]
     pub fn process_status(self) -> u32 {
         read(read(self.0, config!(offsets.task_signal)), config!(offsets.signal_exit_code))

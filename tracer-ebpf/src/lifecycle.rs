@@ -1,6 +1,8 @@
 //! The beginnings, names and ends of threads and processes, from raw tracepoints.
 
-use aya_ebpf::{macros::raw_tracepoint, programs::RawTracePointContext};
+use aya_ebpf::{
+    helpers::generated as helper, macros::raw_tracepoint, programs::RawTracePointContext,
+};
 use aya_log_ebpf::debug;
 use tracer_common::{
     event::{self, flag, kind},
@@ -10,8 +12,8 @@ use tracer_common::{
 use crate::{
     arch::{SYS_EXIT, Syscall},
     kernel::{Task, read_name},
-    maps::{PROCESSES, STOPPED, count, lookup, next_serial},
-    ring::{QUIET, WAKE, emit_lifecycle, header},
+    maps::{EVENTS, PROCESSES, STOPPED, config, count, lookup, next_serial},
+    ring::{QUIET, WAKE, emit_lifecycle, has_room, header},
     threads,
 };
 
@@ -35,11 +37,24 @@ pub fn sched_process_fork(context: RawTracePointContext) {
 #[raw_tracepoint]
 pub fn sched_process_exec(_: RawTracePointContext) {
     let task = Task::current();
-    let Some(replaced) = lookup(&PROCESSES, &task.tid()) else { return };
+    let Some(replaced) = lookup(&PROCESSES, &task.tid()) else { return introduce(task) };
     if STOPPED.get() == 0 {
         threads::retire(task);
         begin_process(task, kind::EXEC, replaced);
         threads::admit(task, 0);
+    }
+}
+
+/// Losing this is no loss of figures: the loader also searches by itself.
+#[inline(always)]
+fn introduce(task: Task) {
+    let pid = task.tid();
+    if config!(strangers) != 0 && pid != 0 && STOPPED.get() == 0 && has_room() {
+        // SAFETY: the helper takes nothing.
+        let cgroup = unsafe { helper::bpf_get_current_cgroup_id() };
+        let header = header(kind::STRANGER, 0, 0);
+        let event = event::Stranger { header, pid: pid.into(), cgroup, name: task.name() };
+        let _ = EVENTS.output::<event::Stranger>(&event, WAKE);
     }
 }
 
@@ -111,7 +126,8 @@ pub fn sched_process_exit(_: RawTracePointContext) {
         && PROCESSES.remove(pid).is_ok()
         && process != 0
     {
-        let header = header(kind::PROCESS_END, 0, 0);
+        let flags = if task.is_oom_victim() { flag::OUT_OF_MEMORY } else { 0 };
+        let header = header(kind::PROCESS_END, flags, 0);
         emit_lifecycle(&event::ProcessEnd { header, process, status: task.process_status() }, WAKE);
     }
 }

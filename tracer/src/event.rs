@@ -5,7 +5,7 @@ use std::{ops::Range, sync::Arc};
 use crate::{
     ids::{Nanos, ProcessId, ThreadId},
     procfs::{Mapping, Root},
-    recording::{Losses, Record},
+    recording::{Fate, Record},
 };
 
 pub struct Event {
@@ -40,8 +40,11 @@ pub enum Kind {
         name: String,
         held: bool,
     },
-    /// With the status that `wait` would give.
-    ProcessEnd(i32),
+    /// It can be told more than once, and the first counts.
+    ProcessEnd {
+        fate: Fate,
+        out_of_memory: bool,
+    },
     ThreadStart {
         thread: ThreadId,
         pid: u32,
@@ -168,13 +171,6 @@ pub struct StackCopy<'a> {
 
 /// What a source tells beside its events.
 pub enum Input {
-    /// A process that was running before the window. This comes before any of its events.
-    Attached {
-        process: ProcessId,
-        time: Nanos,
-        pid: u32,
-        name: String,
-    },
     /// The code mappings of a process, read while it was running. Events take precedence.
     Snapshot {
         process: ProcessId,
@@ -182,15 +178,31 @@ pub enum Input {
         mappings: Vec<Mapping>,
     },
     Sleeper(ProcessId, Nanos, Sleeper),
+    /// Each stage is to drop what it no longer needs, and a new recording is to begin.
+    Roll,
+    Fact(Fact),
+}
+
+/// An input that has nothing to do with stacks.
+pub enum Fact {
+    /// A process that was running already. This comes before any of its events.
+    Attached { process: ProcessId, time: Nanos, pid: u32, name: String },
     /// The counters of the threads that are running.
     Counts(Nanos, Vec<(ProcessId, ThreadId, Counts)>),
-    /// A fact about a process that needs no ordering among its events.
+    /// A record about a process that needs no ordering among its events.
     Note(ProcessId, Record),
-    Losses(Losses),
-    /// This many samples of perf events were lost.
-    SampleLosses(u64),
+    /// A record about no process, such as one of losses.
+    Record(Record),
+    /// Somebody waits for the figures up to now.
+    Mark,
     /// The window ended at this time, and nothing follows.
     End(Nanos),
+}
+
+impl From<Fact> for Input {
+    fn from(fact: Fact) -> Self {
+        Self::Fact(fact)
+    }
 }
 
 /// Takes a source's events in their order. It must keep up, since the kernel cannot wait.

@@ -3,13 +3,17 @@
 //! The interfaces that stay stable are the command line, the JSON report and the recording, so
 //! [`main`] is all that this library offers. `ARCHITECTURE.md` describes what is behind it.
 
+mod agent;
 mod allocator;
 mod amount;
 mod analysis;
 mod binary;
 mod capture;
+mod cgroup;
 mod cli;
+mod container;
 mod event;
+mod files;
 mod ids;
 mod inert;
 mod ledger;
@@ -18,6 +22,7 @@ mod procfs;
 mod recording;
 mod report;
 mod session;
+mod spelling;
 mod symbolize;
 mod sys;
 mod units;

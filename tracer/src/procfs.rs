@@ -3,7 +3,7 @@
 use std::{
     ffi::OsString,
     fs::{self, File},
-    io,
+    io::{self, Read},
     ops::Range,
     os::{
         fd::{AsFd, AsRawFd, OwnedFd},
@@ -13,8 +13,10 @@ use std::{
         },
     },
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
+use anyhow::Context;
 use nix::{
     fcntl::{OFlag, OpenHow, ResolveFlag, open, openat2},
     sys::{
@@ -67,7 +69,7 @@ fn parse_mapping(line: &[u8]) -> Option<Mapping> {
         range: hex(start)?..hex(end)?,
         offset: hex(offset)?,
         file: FileKey { major: hex(major)? as u32, minor: hex(minor)? as u32, inode },
-        path: OsString::from_vec(path.strip_suffix(b" (deleted)").unwrap_or(path).to_vec()).into(),
+        path: undeleted(path),
     })
 }
 
@@ -93,8 +95,23 @@ pub fn name(pid: u32) -> String {
 }
 
 pub fn thread_name(pid: u32, tid: u32) -> String {
-    let name = fs::read(format!("/proc/{pid}/task/{tid}/comm")).unwrap_or_default();
-    inert::bytes(name.strip_suffix(b"\n").unwrap_or(&name))
+    inert::bytes(&raw_name(pid, tid))
+}
+
+pub fn raw_name(pid: u32, tid: u32) -> Vec<u8> {
+    let mut name = fs::read(format!("/proc/{pid}/task/{tid}/comm")).unwrap_or_default();
+    name.pop_if(|last| *last == b'\n');
+    name
+}
+
+/// The path of the executable, even if that has been deleted or replaced.
+pub fn program(task: u32) -> Option<PathBuf> {
+    let path = fs::read_link(format!("/proc/{task}/exe")).ok()?.into_os_string().into_vec();
+    Some(undeleted(&path))
+}
+
+fn undeleted(path: &[u8]) -> PathBuf {
+    OsString::from_vec(path.strip_suffix(b" (deleted)").unwrap_or(path).to_vec()).into()
 }
 
 /// In bytes.
@@ -121,10 +138,46 @@ pub fn live_thread(pid: u32, excluded: impl Fn(u32) -> bool) -> Option<u32> {
     threads(pid).find(|&task| !excluded(task) && usage(task).is_some())
 }
 
+/// Whether nothing of a process runs any more, not even its exit.
+pub fn has_ended(pid: u32) -> bool {
+    let is_dead = |task| status(task, "State").is_none_or(|state| state.starts_with(['Z', 'X']));
+    threads(pid).all(is_dead)
+}
+
+/// Every process that we can see, kernel threads too.
+pub fn processes() -> impl Iterator<Item = u32> {
+    numbered("/proc".into())
+}
+
+/// The arguments, each ended by a NUL, as far as they are still in its memory.
+pub fn command_line(task: u32) -> Vec<u8> {
+    let mut line = Vec::new();
+    let _ =
+        File::open(format!("/proc/{task}/cmdline")).map(|it| it.take(PAGE).read_to_end(&mut line));
+    line
+}
+
+/// In clock ticks since boot.
+pub fn start_time(pid: u32) -> Option<u64> {
+    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    let after_name = stat.rsplit(|&byte| byte == b')').next()?;
+    str::from_utf8(after_name).ok()?.split_whitespace().nth(19)?.parse().ok()
+}
+
 /// From the oldest to the newest.
 pub fn threads(pid: u32) -> impl Iterator<Item = u32> {
-    let tasks = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten();
-    tasks.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+    numbered(format!("/proc/{pid}/task"))
+}
+
+fn numbered(folder: String) -> impl Iterator<Item = u32> {
+    let entries = fs::read_dir(folder).into_iter().flatten();
+    entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+}
+
+/// The way to a process's files, and the code that it has mapped.
+pub fn look_at(task: u32) -> anyhow::Result<(Arc<Root>, Vec<Mapping>)> {
+    let read = Root::of(task).and_then(|root| Ok((Arc::new(root), mappings(task)?)));
+    read.context("its files cannot be read; run as root, or add CAP_SYS_PTRACE")
 }
 
 /// A path by which the kernel and libraries can reach an open file, even a deleted one.
@@ -136,6 +189,9 @@ pub fn path_of(file: &impl AsFd) -> PathBuf {
 pub struct Root {
     folder: OwnedFd,
     task: u32,
+    /// It is in our mount namespace. If its root is still not ours, as under `chroot`, the kernel
+    /// gives the paths of its files from ours.
+    shares_mounts: bool,
     /// Its pid as it sees it itself.
     pub inner_pid: u32,
 }
@@ -147,7 +203,9 @@ impl Root {
         let folder = open(format!("/proc/{task}/root").as_str(), LOCATE, Mode::empty())?;
         let pids = status(task, "NStgid").unwrap_or_default();
         let inner_pid = pids.split_whitespace().last().and_then(|pid| pid.parse().ok());
-        Ok(Self { folder, task, inner_pid: inner_pid.unwrap_or(task) })
+        let mounts = |task: &str| fs::read_link(format!("/proc/{task}/ns/mnt")).ok();
+        let shares_mounts = mounts(&task.to_string()) == mounts("self");
+        Ok(Self { folder, task, shares_mounts, inner_pid: inner_pid.unwrap_or(task) })
     }
 
     /// Opens a regular file. No link in the path leads out of the root.
@@ -169,8 +227,12 @@ impl Root {
         let Range { start, end } = mapping.range;
         let through =
             || open_regular(Path::new(&format!("/proc/{}/map_files/{start:x}-{end:x}", self.task)));
-        let by_path = || self.open(&mapping.path).or_else(|_| open_regular(&mapping.path));
-        through().and_then(same).or_else(|_| by_path().and_then(same)).or_else(|error| {
+        let from_ours = |error| match self.shares_mounts {
+            true => open_regular(&mapping.path).and_then(same),
+            false => Err(error),
+        };
+        let by_path = |_| self.open(&mapping.path).and_then(same).or_else(from_ours);
+        through().and_then(same).or_else(by_path).or_else(|error| {
             // Overlayfs can show another inode number in `stat` than in the mapping.
             let file = through()?;
             if mappings(self.task)?.contains(mapping) { Ok(file) } else { Err(error) }

@@ -3,6 +3,7 @@
 mod bench;
 mod check;
 mod ebpf;
+mod manifests;
 mod packages;
 mod programs;
 mod shell;
@@ -38,6 +39,15 @@ enum Task {
         #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u32).range(1..))]
         rounds: u32,
     },
+    /// Measure the agent while processes come and go, and eleven times as many threads
+    Soak {
+        #[arg(long, default_value_t = 10_000)]
+        processes: u32,
+    },
+    /// Build the static binary that deploy/Containerfile takes
+    Static,
+    /// Have a real kube-apiserver and Compose check the files in deploy/
+    Manifests,
     /// Rebuild the committed eBPF object
     BuildEbpf {
         /// Only check that it matches its source
@@ -56,6 +66,9 @@ fn main() -> Result<()> {
             vm::run(&check::Suite::build()?, kernel.as_deref(), &filters)
         }
         Task::Bench { rounds } => bench::run(rounds),
+        Task::Soak { processes } => bench::soak::run(processes),
+        Task::Static => build_tracer().map(|path| println!("{}", path.display())),
+        Task::Manifests => manifests::check(),
         Task::BuildEbpf { check: true } => ebpf::check(),
         Task::BuildEbpf { check: false } => ebpf::build(),
     }

@@ -13,7 +13,7 @@ use crate::shell::{Run, as_root, cache_dir, on_path};
 pub const COMPILER: &str = "gcc libc6-dev";
 pub const TESTS: &str = "gcc g++ libc6-dev binutils xz-utils musl-tools golang-go libjemalloc2 libjemalloc-dev \
                          libtcmalloc-minimal4 libmimalloc2.0 sqlite3 redis-server redis-tools python3 valgrind \
-                         linux-perf util-linux bsdutils mount";
+                         linux-perf util-linux bsdutils mount podman runc prometheus openssl";
 pub const LINTERS: &str = "clang-tidy shellcheck golang-go";
 pub const GUESTS: &str = "qemu-system-x86 busybox-static cpio";
 pub const PEERS: &str = "gcc libc6-dev heaptrack bpfcc-tools linux-perf sqlite3";
@@ -82,4 +82,16 @@ pub fn unpacked(name: &str, patterns: &[&str]) -> Result<PathBuf> {
     }
     fs::rename(root, &folder)?;
     Ok(folder)
+}
+
+/// The folder of the programs of these conda-forge packages, which Debian 12 lacks.
+pub fn from_conda(name: &str, packages: &str) -> Result<PathBuf> {
+    let prefix = cache_dir(name)?;
+    if !prefix.join("bin").exists() {
+        ensure!(on_path("micromamba"), "this task needs micromamba, for {packages}; install it");
+        let mut create = Command::new("micromamba");
+        create.args(["create", "-y", "-q", "-c", "conda-forge", "-p"]).arg(&prefix);
+        create.args(packages.split_whitespace()).run()?;
+    }
+    Ok(prefix.join("bin"))
 }

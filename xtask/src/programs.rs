@@ -24,6 +24,8 @@ const BUILDS: &[(&str, &str, &str, &str)] = &[
     ("threads", "gcc", "threads.c", ""),
     ("processes", "gcc", "processes.c", ""),
     ("spend", "gcc", "spend.c", ""),
+    ("service", "gcc", "service.c", ""),
+    ("service-musl", "musl-gcc", "service.c", ""),
     ("sizes", "gcc", "sizes.c", ""),
     ("stacks", "gcc", "stacks.c", "-Wl,-rpath,$ORIGIN"),
     ("stacks-no-build-id", "gcc", "stacks.c", "-Wl,--build-id=none"),

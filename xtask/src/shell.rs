@@ -3,7 +3,7 @@
 use std::{
     env,
     path::{Path, PathBuf},
-    process::{Command, Stdio},
+    process::{Child, Command, Stdio},
 };
 
 use anyhow::{Context, Result, ensure};
@@ -29,10 +29,16 @@ pub fn cargo(arguments: &str) -> Command {
     command
 }
 
-/// Builds the release binary and returns its path.
+pub const TARGET: &str = "x86_64-unknown-linux-gnu";
+
+/// Builds the release binary, statically linked as it is for an image, and returns its path.
 pub fn build_tracer() -> Result<PathBuf> {
-    cargo("build --release --locked --package tracer").run()?;
-    Ok(target_dir().join("release/tracer"))
+    // With a target named, the flag is not applied to procedural macros, which cannot be static.
+    let flags = env::var("RUSTFLAGS").unwrap_or_default() + " -C target-feature=+crt-static";
+    cargo(&format!("build --release --locked --package tracer --target {TARGET}"))
+        .env("RUSTFLAGS", flags)
+        .run()?;
+    Ok(target_dir().join(TARGET).join("release/tracer"))
 }
 
 /// A command that runs as root, through sudo if need be.
@@ -69,5 +75,15 @@ impl Run for Command {
         let output = output.with_context(|| format!("cannot run {self:?}"))?;
         ensure!(output.status.success(), "{self:?} failed: {}", output.status);
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+    }
+}
+
+/// A process that is killed when this is dropped.
+pub struct Server(pub Child);
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
     }
 }

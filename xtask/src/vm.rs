@@ -20,7 +20,7 @@ pub const KERNELS: [&str; 2] = ["6.1", "6.12"];
 /// The tests whose outcome depends on the kernel. Each trace takes seconds under emulation.
 const KERNEL_TESTS: &str = "events:: threads:: processes:: harm:: overload:: ::glibc_calls each_new_and_delete \
                             arrives_by_dlopen sampled_realloc deep_stack large_frame signal_frame \
-                            take_turns deleted_program every_end job_control kernel_without";
+                            searches:: take_turns deleted_program every_end job_control kernel_without";
 
 /// What the tests run or load besides their own programs. The first two need no library.
 const SYSTEM_FILES: [&str; 9] = [
@@ -79,7 +79,7 @@ fn pack(suite: &Suite, scratch: &Path) -> Result<PathBuf> {
         .arg(root.join("suite/tests"))
         .run()?;
     Command::new("cp").arg("-r").arg(&suite.programs).arg(root.join("suite/programs")).run()?;
-    let users = [&suite.tracer, &suite.tests, &suite.programs.join("operators")];
+    let users = [&suite.tests, &suite.programs.join("operators")];
     let libraries = Command::new("ldd").args(users).args(&SYSTEM_FILES[2..]).read()?;
     let libraries =
         libraries.split_whitespace().filter(|word| word.starts_with('/') && !word.ends_with(':'));

@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use crate::{
-    ids::ThreadId,
+    ids::{StackId, ThreadId},
     model::{Model, Place, Process},
     recording::{Measure, Origin, Source},
 };
@@ -27,6 +27,8 @@ static TRACER: LazyLock<Place> = LazyLock::new(|| Place::marker("[tracer probes]
 pub struct Lens<'a> {
     pub name: String,
     sources: Vec<(u32, &'a Source)>,
+    /// We were the ptracer, as under `run`.
+    held: bool,
 }
 
 /// A tracepoint's field, and its values from the most frequent down. `None` is all others.
@@ -53,11 +55,13 @@ impl<'a> Lens<'a> {
     /// One for each source, and `wall` where both of its halves were recorded.
     pub fn all(model: &'a Model) -> Vec<Self> {
         let sources = || (0..).zip(&model.sources);
+        let first = model.processes().next().filter(|_| model.scope.is_none());
+        let held = first.is_some_and(|first| first.origin != Origin::Attached);
         let mut all: Vec<_> =
-            sources().map(|it| Self { name: view_name(it.1), sources: vec![it] }).collect();
+            sources().map(|it| Self { name: view_name(it.1), sources: vec![it], held }).collect();
         let times: Vec<_> =
             sources().filter(|it| matches!(it.1.measure, Measure::Cpu | Measure::OffCpu)).collect();
-        all.extend((times.len() == 2).then(|| Self { name: "wall".into(), sources: times }));
+        all.extend((times.len() == 2).then(|| Self { name: "wall".into(), sources: times, held }));
         all
     }
 
@@ -88,26 +92,27 @@ impl<'a> Lens<'a> {
         fields.collect()
     }
 
+    /// A stack without our own frames, or a marker if it is of time that we cost.
+    pub fn places(&self, model: &'a Model, measure: Measure, stack: StackId) -> Vec<&'a Place> {
+        let mut places = model.stacks.places(stack);
+        let is_plumbing = |it: &mut &Place| {
+            it.in_kernel() && PLUMBING.iter().any(|name| it.name.starts_with(name))
+        };
+        while measure != Measure::Cpu && places.len() > 1 && places.pop_if(is_plumbing).is_some() {}
+        let passes = |name: &&str| places.iter().any(|it| it.in_kernel() && it.name.contains(name));
+        // Job control stops a thread in the same function.
+        let stopped = self.held && passes(&"ptrace_stop") && !passes(&"do_jobctl_trap");
+        if self.is_time() && (stopped || OUR_WORK.iter().any(passes)) {
+            vec![&TRACER]
+        } else {
+            places
+        }
+    }
+
     pub fn lines(&self, model: &'a Model, process: &'a Process) -> Vec<Line<'a>> {
-        // Under `run` we are the ptracer. Job control stops a thread in the same function.
-        let held = model.processes().next().is_some_and(|first| first.origin != Origin::Attached);
         let lines = process.profile.iter().filter_map(|(&(index, thread, stack), &value)| {
             let measure = self.sources.iter().find(|source| source.0 == index)?.1.measure;
-            let mut places = model.stacks.places(stack);
-            while measure != Measure::Cpu
-                && places.len() > 1
-                && places
-                    .pop_if(|it| {
-                        it.in_kernel() && PLUMBING.iter().any(|name| it.name.starts_with(name))
-                    })
-                    .is_some()
-            {}
-            let passes =
-                |name: &&str| places.iter().any(|it| it.in_kernel() && it.name.contains(name));
-            let stopped = held && passes(&"ptrace_stop") && !passes(&"do_jobctl_trap");
-            if self.is_time() && (stopped || OUR_WORK.iter().any(passes)) {
-                places = vec![&TRACER];
-            }
+            let places = self.places(model, measure, stack);
             let value = if self.is_time() { value.saturating_add(500) / 1000 } else { value };
             (value > 0).then_some(Line {
                 thread,

@@ -6,7 +6,8 @@ use super::view::Row;
 use crate::{
     amount::Amount,
     ids::{Nanos, StackId},
-    model::{Process, Step},
+    model::Process,
+    recording::Step,
 };
 
 /// Less growth than this is the ordinary coming and going of blocks.

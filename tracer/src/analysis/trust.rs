@@ -9,7 +9,7 @@ use crate::{
 
 /// Whether every block of the process in the window was seen and counted.
 pub fn is_exact(model: &Model, process: &Process) -> bool {
-    model.complete
+    !model.is_cut()
         && model.start.sampling != Sampling::Off
         && model.losses.events() == 0
         && !process.is_sampled()

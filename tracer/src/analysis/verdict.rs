@@ -13,7 +13,7 @@ use crate::{
     ids::{Nanos, SECOND},
     model::{Model, Place, Process},
     recording::{Fate, Limit, Memory, Origin, Sampling},
-    units::{counted, duration, size},
+    units::{count, counted, duration, size},
 };
 
 /// A shorter window shows no trend.
@@ -109,7 +109,7 @@ impl<'a> Judge<'a, '_> {
             process.cells.is_empty() && model.threads(process).all(|it| it.counted.is_empty());
         Some(if model.start.sampling == Sampling::Off {
             "The heap was not traced, because of --sample off.".into()
-        } else if !model.complete && process.fate.is_none() {
+        } else if model.is_cut() && process.fate.is_none() {
             format!(
                 "The recording is cut after {}, so the {} live at that point may have been freed later.",
                 duration(model.now),
@@ -130,9 +130,9 @@ impl<'a> Judge<'a, '_> {
         let ((stack, source), amount) = (self.top(rows)?, total(rows));
         let mut threads: Vec<_> = rows.iter().map(|row| row.thread).collect();
         threads.dedup();
-        let whose = match threads[..] {
-            [thread] => format!("thread {}", self.model.thread(thread).label()),
-            _ => format!("{} exited threads", threads.len()),
+        let whose = match self.model.count_threads(threads.iter().copied()) {
+            1 => format!("thread {}", self.model.thread(threads[0]).label()),
+            many => format!("{} exited threads", count(many)),
         };
         let summary = format!("{} outlived {whose}, {source}.", self.spell(amount));
         Some(Finding { kind: Kind::Outlived, bytes: amount.bytes, summary, stack })
@@ -212,7 +212,7 @@ impl<'a> Judge<'a, '_> {
 
     fn all_clear(&self, held: Amount) -> Finding<'a> {
         let Self { model, process, .. } = self;
-        let doubt = if model.losses.events() > model.losses.late_frees {
+        let doubt = if model.last_loss.is_some_and(|loss| loss >= process.started) {
             Some("events were lost")
         } else if process.heap_cut.is_some() {
             Some("the probes were taken off early")

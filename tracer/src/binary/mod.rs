@@ -8,7 +8,7 @@ mod elf;
 use std::{
     io,
     path::PathBuf,
-    sync::{Arc, Mutex, OnceLock, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
 };
 
 use rustc_hash::FxHashMap;
@@ -54,24 +54,37 @@ struct Shelves {
 impl Library {
     /// Gives `None` for a file that is no ELF of our architecture, such as a JIT compiler's memory.
     pub fn open(&self, root: &Root, mapping: &Mapping) -> io::Result<Option<Arc<Binary>>> {
-        let mut shelves = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(known) = shelves.by_key.get(&mapping.file)
-            && known.elf.is_unchanged()
-        {
-            return Ok(Some(known.clone()));
+        let known = || self.shelves().by_key.get(&mapping.file).cloned();
+        let stale = known();
+        if stale.as_ref().is_some_and(|known| known.elf.is_unchanged()) {
+            return Ok(stale);
+        }
+        // Without the lock, so that a slow disk holds up only the thread that needs this file.
+        let Some(elf) = Elf::new(root.open_mapped(mapping)?) else { return Ok(None) };
+        let debug = debug_file::find(&elf, &mapping.path, root);
+        let shelves = &mut *self.shelves();
+        let number = |binary: &Arc<Binary>| binary.number;
+        let now = shelves.by_key.get(&mapping.file);
+        if now.map(number) != stale.as_ref().map(number) {
+            return Ok(now.cloned());
         }
         shelves.opened += 1;
-        let binary = Elf::new(root.open_mapped(mapping)?).map(|elf| {
-            let debug = debug_file::find(&elf, &mapping.path, root);
-            Arc::new(Binary {
-                number: shelves.opened,
-                path: mapping.path.clone(),
-                elf,
-                debug,
-                cfi: OnceLock::new(),
-            })
-        });
-        shelves.by_key.extend(binary.clone().map(|binary| (mapping.file, binary)));
-        Ok(binary)
+        let (number, path) = (shelves.opened, mapping.path.clone());
+        let binary = Arc::new(Binary { number, path, elf, debug, cfi: OnceLock::new() });
+        shelves.by_key.insert(mapping.file, binary.clone());
+        Ok(Some(binary))
+    }
+
+    /// Closes the files that nobody else holds.
+    pub fn prune(&self) {
+        self.shelves().by_key.retain(|_, binary| Arc::strong_count(binary) > 1);
+    }
+
+    pub fn len(&self) -> usize {
+        self.shelves().by_key.len()
+    }
+
+    fn shelves(&self) -> MutexGuard<'_, Shelves> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -62,6 +62,7 @@ impl KernelTypes {
             pid_numbers: at("pid.numbers")?,
             signal_exit_code: at("signal_struct.group_exit_code")?,
             signal_live: at("signal_struct.live")?,
+            signal_oom_mm: at("signal_struct.oom_mm")?,
             mm_start_stack: at("mm_struct.start_stack")?,
             files_table: at("files_struct.fdt")?,
             table_files: at("fdtable.fd")?,

@@ -9,12 +9,13 @@ use tracer_common::{
     state::Tally,
 };
 
-use super::perf::Plan;
+use super::{perf::Plan, scout::Stranger};
 use crate::{
     event::{Caller, Counts, Detail, Event, HeapEvent, Hit, Kind, Sample, StackCopy},
     ids::{ProcessId, ThreadId},
     inert,
     procfs::{FileKey, Mapping, PAGE},
+    recording::Fate,
 };
 
 pub fn read<T: Pod>(bytes: &[u8]) -> Option<T> {
@@ -41,7 +42,7 @@ pub fn event(bytes: &[u8], epoch: u64, plan: &Plan) -> Option<(Event, Option<Tag
                 Kind::Alloc(Sample { by, address: block.address, size, mean: Mean(mean).bytes() }),
             )
         }
-        kind::FREE..=kind::SETTLED => {
+        kind::FREE..=kind::SETTLED | kind::GONE => {
             let block: raw::Block = read(bytes)?;
             (block.process, of_block(&block)?)
         }
@@ -59,7 +60,14 @@ pub fn event(bytes: &[u8], epoch: u64, plan: &Plan) -> Option<(Event, Option<Tag
         }
         kind::PROCESS_END => {
             let end: raw::ProcessEnd = read(bytes)?;
-            (end.process, Kind::ProcessEnd(end.status as i32))
+            let fate = match end.status as i32 {
+                status if libc::WIFSIGNALED(status) => Fate::Killed(libc::WTERMSIG(status) as u8),
+                status => Fate::Exited(libc::WEXITSTATUS(status) as u8),
+            };
+            // A process that is dying anyway is marked too, if it meets a shortage on its way out.
+            let out_of_memory = header.flags & flag::OUT_OF_MEMORY != 0
+                && fate == Fate::Killed(libc::SIGKILL as u8);
+            (end.process, Kind::ProcessEnd { fate, out_of_memory })
         }
         kind::MAP => {
             let map: raw::FileMap = read(bytes)?;
@@ -78,6 +86,12 @@ pub fn event(bytes: &[u8], epoch: u64, plan: &Plan) -> Option<(Event, Option<Tag
     let event =
         Event { time: header.time.saturating_sub(epoch), process: ProcessId(process), kind };
     Some((event, (header.flags & flag::HAS_STACK != 0).then_some((thread, tag.into()))))
+}
+
+pub fn stranger(record: &[u8]) -> Option<Stranger> {
+    read(record).filter(|header: &raw::Header| header.kind == kind::STRANGER)?;
+    let raw::Stranger { pid, cgroup, name, .. } = read(record)?;
+    Some(Stranger { pid: pid as u32, cgroup, name: name.split(|&byte| byte == 0).next()?.to_vec() })
 }
 
 pub fn stack(record: &[u8]) -> Option<StackCopy<'_>> {
@@ -132,6 +146,7 @@ fn of_block(block: &raw::Block) -> Option<Kind> {
         kind::WRITE_OFF => return Some(Kind::WriteOff { all: block.process == 0 }),
         kind::SETTLED => return Some(Kind::Settled),
         kind::HEAP_END => return Some(Kind::HeapEnd),
+        kind::GONE => return Some(Kind::ProcessEnd { fate: Fate::Unknown, out_of_memory: false }),
         _ => return None,
     }))
 }

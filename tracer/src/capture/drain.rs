@@ -7,7 +7,7 @@ use std::{
     collections::VecDeque,
     sync::{
         Arc, OnceLock,
-        mpsc::{Receiver, Sender},
+        mpsc::{Receiver, Sender, SyncSender},
     },
 };
 
@@ -20,9 +20,10 @@ use super::{
     decode::{self, Tag},
     kernel::Rings,
     perf::Plan,
+    scout::Stranger,
 };
 use crate::{
-    event::{Event, Input, Kind, Sink},
+    event::{Event, Fact, Input, Kind, Sink},
     ids::Nanos,
     sys::process::raise_priority,
 };
@@ -44,6 +45,7 @@ pub struct Drain<S> {
     early: Vec<Bytes>,
     inputs: Receiver<Input>,
     orders: Sender<Order>,
+    strangers: SyncSender<Stranger>,
     sink: S,
 }
 
@@ -54,6 +56,7 @@ impl<S: Sink> Drain<S> {
         plan: Plan,
         inputs: Receiver<Input>,
         orders: Sender<Order>,
+        strangers: SyncSender<Stranger>,
         sink: S,
     ) -> Result<Self> {
         // Edge-triggered, or a ring with anything in it would end every wait at once.
@@ -70,6 +73,7 @@ impl<S: Sink> Drain<S> {
             early: Vec::new(),
             inputs,
             orders,
+            strangers,
             sink,
         })
     }
@@ -98,7 +102,7 @@ impl<S: Sink> Drain<S> {
                 log.flush();
             }
             if let Some(&end) = last {
-                self.sink.input(Input::End(end));
+                self.sink.input(Fact::End(end).into());
                 return self.sink.flush(None);
             }
             self.sink.flush(caught_up.then_some(now));
@@ -114,6 +118,11 @@ impl<S: Sink> Drain<S> {
     fn take_events(&mut self) -> usize {
         for taken in 0..PASS {
             let Some(record) = self.rings.events.next() else { return taken };
+            if let Some(stranger) = decode::stranger(&record) {
+                // A scout that has fallen behind finds it by its own search.
+                drop(self.strangers.try_send(stranger));
+                continue;
+            }
             let Some((event, tag)) = decode::event(&record, self.clock.epoch, &self.plan) else {
                 continue;
             };
@@ -127,7 +136,7 @@ impl<S: Sink> Drain<S> {
                     self.plan.group_late.then_some(Order::AddGroup(tid))
                 }
                 Kind::Exec { pid, held, .. } => (!held).then_some(Order::Executed(pid)),
-                Kind::ProcessEnd(_) => Some(Order::Review),
+                Kind::ProcessEnd { .. } => Some(Order::Ended(event.process)),
                 _ => None,
             };
             order.into_iter().for_each(|order| drop(self.orders.send(order)));

@@ -67,8 +67,11 @@ pub struct Kernel {
 }
 
 pub fn check_privilege() -> Result<()> {
-    const SYS_ADMIN: u32 = 21;
-    ensure!(procfs::status_bits(std::process::id(), "CapEff") >> SYS_ADMIN & 1 != 0, NO_PRIVILEGE);
+    const SYS_ADMIN: u64 = 1 << 21;
+    // These do where there are multi-uprobe links.
+    const PERFMON_AND_BPF: u64 = 1 << 38 | 1 << 39;
+    let held = procfs::status_bits(std::process::id(), "CapEff");
+    ensure!(held & SYS_ADMIN != 0 || held & PERFMON_AND_BPF == PERFMON_AND_BPF, NO_PRIVILEGE);
     Ok(())
 }
 
@@ -108,6 +111,7 @@ impl Kernel {
             hold: settings.hold.into(),
             preempt_calls: preempt.is_some().into(),
             off_cpu: plan.off_cpu.map_or(0, |recipe| recipe.0),
+            strangers: settings.searching.into(),
             offsets: types.offsets()?,
         };
         drop(types);
@@ -228,6 +232,15 @@ impl Kernel {
 
     pub fn process(&self, pid: u32) -> Option<ProcessId> {
         self.processes.get(&pid, 0).ok().filter(|&serial| serial != 0).map(ProcessId)
+    }
+
+    /// Also true of a process that is traced only from its next `exec` on.
+    pub fn is_enrolled(&self, pid: u32) -> bool {
+        self.processes.get(&pid, 0).is_ok()
+    }
+
+    pub fn withdraw(&mut self, pid: u32) {
+        let _ = self.processes.remove(&pid);
     }
 
     pub fn pids(&self) -> Vec<u32> {

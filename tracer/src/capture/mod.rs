@@ -9,6 +9,7 @@ mod mailbox;
 mod perf;
 mod prober;
 mod programs;
+mod scout;
 mod sleepers;
 mod steward;
 mod supervisor;
@@ -20,7 +21,7 @@ use std::{
     ffi::CString,
     sync::{
         Arc, Mutex, MutexGuard, OnceLock, PoisonError,
-        mpsc::{self, Sender},
+        mpsc::{self, Receiver, Sender},
     },
     thread::{Builder, JoinHandle},
 };
@@ -34,6 +35,7 @@ use self::{
     perf::{Events, Plan},
     prober::Prober,
     programs::Link,
+    scout::{Scout, Stranger},
     steward::Steward,
     supervisor::Supervisor,
     targets::Targets,
@@ -42,17 +44,21 @@ pub use self::{
     kernel::check_privilege,
     perf::Wish,
     programs::Mechanism,
+    scout::Search,
     supervisor::{PASSED_ON, Progress, can_hold},
     trial::Features,
 };
 use crate::{
     binary::Library,
-    event::Sink,
+    event::{Input, Sink},
     ids::{Nanos, ProcessId},
     ledger::Request,
     recording::{Sampling, Source},
     sys::process::Inheritance,
 };
+
+/// How many new programs may wait for the scout.
+const MOST_STRANGERS: usize = 4096;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -65,6 +71,8 @@ pub struct Settings {
     pub seed: u64,
     /// The targets will be started by [`Capture::launch`].
     pub hold: bool,
+    /// The targets will be found by [`Capture::search`].
+    pub searching: bool,
     /// Attach as on a kernel without multi-uprobe links.
     pub perf_links: bool,
     /// Do without return probes, as on a kernel where they are unsafe.
@@ -93,8 +101,7 @@ pub enum Order {
     AddGroup(u32),
     /// This pid has a new program.
     Executed(u32),
-    /// A process has ended.
-    Review,
+    Ended(ProcessId),
     Ledger(Request),
     /// Take the heap probes off this process, which they cost this share of a core.
     Relieve(ProcessId, f64),
@@ -150,7 +157,7 @@ impl Engine {
         let mut trial_links = Vec::new();
         let features = trial::run(&mut kernel, &settings, &mut trial_links)?;
         kernel.attach_tracepoints(&plan)?;
-        let events = Events::load(&plan, &kernel, settings.max_threads)?;
+        let events = Events::load(&plan, &kernel, &settings)?;
         Ok(Self { features, settings, kernel, rings, plan, events, trial_links })
     }
 
@@ -165,19 +172,32 @@ impl Engine {
         let (clock, (orders, inbox)) = (Clock::start(), mpsc::channel());
         let (inputs, told) = mpsc::channel();
         let off_cpu = plan.off_cpu.map(|recipe| recipe.source());
-        let drain = Drain::new(rings, clock, plan, told, orders.clone(), sink)?;
+        let (introduce, strangers) = mpsc::sync_channel(MOST_STRANGERS);
+        let drain = Drain::new(rings, clock, plan, told, orders.clone(), introduce, sink)?;
         let prober = Prober::new(features, settings.empty_probes);
-        let heap = settings.sampling != Sampling::Off;
-        let targets = Shared(Arc::new(Mutex::new(Targets::new(
-            kernel, prober, events, library, inputs, clock, heap,
-        ))));
+        let scope = targets::Scope {
+            heap: settings.sampling != Sampling::Off,
+            off_cpu,
+            searching: settings.searching,
+        };
+        let targets = Targets::new(kernel, prober, events, library, inputs.clone(), clock, scope);
+        let targets = Shared(Arc::new(Mutex::new(targets)));
         let (steward, stop) = (Steward::new(targets.clone(), clock), Arc::new(OnceLock::new()));
         let drain = {
             let stop = stop.clone();
             Builder::new().name("drain".into()).spawn(move || drain.run(stop))?
         };
         let steward = Builder::new().name("steward".into()).spawn(move || steward.run(inbox))?;
-        Ok(Capture { targets, off_cpu, orders, stop, drain, steward, trial_links })
+        Ok(Capture {
+            targets,
+            inputs,
+            strangers: Some(strangers),
+            orders,
+            stop,
+            drain,
+            steward,
+            trial_links,
+        })
     }
 
     /// Unloads it without having traced anything.
@@ -190,7 +210,8 @@ impl Engine {
 
 pub struct Capture {
     targets: Shared,
-    off_cpu: Option<u32>,
+    inputs: Sender<Input>,
+    strangers: Option<Receiver<Stranger>>,
     orders: Sender<Order>,
     stop: Arc<OnceLock<Nanos>>,
     drain: JoinHandle<()>,
@@ -208,10 +229,35 @@ impl Capture {
     pub fn attach(&mut self, pids: &[u32]) -> Result<()> {
         let mut targets = self.targets.lock();
         let attached = pids.iter().try_for_each(|&pid| {
-            targets.attach(pid, self.off_cpu).with_context(|| format!("cannot attach to {pid}"))
+            targets.attach(pid).with_context(|| format!("cannot attach to {pid}"))
         });
         targets.closer.close(self.trial_links.drain(..));
         attached
+    }
+
+    /// Traces the processes that `search` finds, now and until the window ends. Returns the pids
+    /// of those that run already, once their probes are in place. `alert` hears of failures.
+    pub fn search(
+        &mut self,
+        search: Search,
+        alert: impl Fn(String) + Send + 'static,
+    ) -> Result<Vec<u32>> {
+        let strangers = self.strangers.take().context("there is a search already")?;
+        let mut scout = Scout::new(self.targets.clone(), search, Box::new(alert));
+        let found = scout.scan();
+        self.targets.lock().closer.close(self.trial_links.drain(..));
+        Builder::new().name("scout".into()).spawn(move || scout.run(strangers))?;
+        Ok(found)
+    }
+
+    /// What is sent here goes down the stages in order with the events.
+    pub fn inputs(&self) -> Sender<Input> {
+        self.inputs.clone()
+    }
+
+    /// Whether no traced process runs.
+    pub fn is_idle(&self) -> bool {
+        self.targets.lock().is_idle()
     }
 
     /// Starts a command, and traces it and all that it starts.

@@ -1,6 +1,6 @@
 //! Puts a binary's planned probes into one process.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use anyhow::Result;
 use rustc_hash::FxHashMap;
@@ -29,7 +29,7 @@ pub struct Prober {
     pub features: Features,
     /// Attach programs that do nothing, to measure what the traps alone cost.
     empty: bool,
-    plans: FxHashMap<usize, Arc<Plan>>,
+    plans: FxHashMap<usize, (Weak<Binary>, Arc<Plan>)>,
 }
 
 impl Prober {
@@ -37,13 +37,16 @@ impl Prober {
         Self { features, empty, plans: FxHashMap::default() }
     }
 
-    pub fn plan(&mut self, binary: &Binary) -> Arc<Plan> {
-        let plan = self.plans.entry(binary.number).or_insert_with(|| {
+    pub fn plan(&mut self, binary: &Arc<Binary>) -> Arc<Plan> {
+        if !self.plans.contains_key(&binary.number) {
+            self.plans.retain(|_, known| known.0.strong_count() > 0);
+        }
+        let (_, plan) = self.plans.entry(binary.number).or_insert_with(|| {
             let plan = allocator::plan(binary, self.features.return_probes);
             for Probe { name, offset, site } in plan.probes() {
                 log::debug!("{}+{offset:#x}: {name} {site:?}", binary.path.display());
             }
-            Arc::new(plan)
+            (Arc::downgrade(binary), Arc::new(plan))
         });
         plan.clone()
     }
@@ -52,7 +55,7 @@ impl Prober {
     pub fn attach(
         &mut self,
         programs: &mut Programs,
-        binary: &Binary,
+        binary: &Arc<Binary>,
         to: Subject,
         links: &mut Vec<Link>,
     ) -> Result<()> {
@@ -90,7 +93,7 @@ impl Prober {
     pub fn pin(
         &mut self,
         programs: &mut Programs,
-        binary: &Binary,
+        binary: &Arc<Binary>,
         to: Subject,
         links: &mut Vec<Link>,
     ) -> Result<()> {

@@ -12,10 +12,10 @@ use super::{
     targets::{Targets, Timing},
 };
 use crate::{
-    event::Input,
+    event::Fact,
     ids::{Nanos, ProcessId, SECOND, ThreadId},
     ledger::Request,
-    recording::Losses,
+    recording::{Losses, SampleLosses},
     sys::process::raise_priority,
 };
 
@@ -49,20 +49,17 @@ impl Steward {
     pub fn run(mut self, orders: Receiver<Order>) -> Nanos {
         raise_priority();
         let shared = self.targets.clone();
-        let mut idle = true;
+        let (mut idle, mut wake) = (true, self.next_round);
         loop {
-            let wait =
-                if idle { self.next_round.saturating_sub(self.clock.now()) } else { 100_000 };
+            let wait = if idle { wake.saturating_sub(self.clock.now()) } else { 100_000 };
             let order = orders.recv_timeout(Duration::from_nanos(wait));
             let targets = &mut *shared.lock();
             match order {
-                Ok(Order::Refresh(pid)) => targets.refresh(pid, Timing::Late),
+                Ok(Order::Refresh(pid)) => targets.refresh_soon(pid),
                 Ok(Order::MoveFrom(task)) => targets.move_from(task, &|_| false, Timing::Late),
                 Ok(Order::AddGroup(task)) => targets.add_group(task),
                 Ok(Order::Executed(pid)) => targets.executed(pid, Timing::Late),
-                Ok(Order::Review) => {
-                    self.next_round = self.next_round.min(self.clock.now() + SECOND / 1000)
-                }
+                Ok(Order::Ended(process)) => targets.ended(process),
                 Ok(Order::Ledger(Request::SetMean(process, mean))) => {
                     targets.kernel.set_mean(process, mean)
                 }
@@ -82,6 +79,7 @@ impl Steward {
             if self.clock.now() >= self.next_round {
                 self.round(targets);
             }
+            wake = targets.refresh_due().map_or(self.next_round, |due| due.min(self.next_round));
             idle = targets.mailbox.deliver(&mut targets.kernel);
         }
     }
@@ -89,11 +87,11 @@ impl Steward {
     fn round(&mut self, targets: &mut Targets) {
         let now = self.clock.now();
         self.next_round = now + ROUND;
-        targets.review();
+        targets.events.review(&mut targets.kernel);
         self.account_losses(targets);
         if now >= self.next_memory {
             self.next_memory = now + (now / 20).min(SECOND);
-            targets.sample_all_memory();
+            targets.review();
         }
         if now >= self.next_count {
             self.next_count = now + COUNT_EVERY;
@@ -115,7 +113,7 @@ impl Steward {
         let threads = targets.kernel.threads().filter(|thread| thread.announced != 0);
         let counts = threads
             .map(|it| (ProcessId(it.process), ThreadId(it.serial), decode::counts(&it.tally)));
-        targets.send(Input::Counts(self.clock.now(), counts.collect()));
+        targets.send(Fact::Counts(self.clock.now(), counts.collect()));
     }
 
     /// Reports what the kernel side has lost, and sees to it that no lost free shows as a leak.
@@ -134,7 +132,7 @@ impl Steward {
         if let new @ 1.. =
             samples.saturating_sub(std::mem::replace(&mut self.lost_samples, samples))
         {
-            targets.send(Input::SampleLosses(new));
+            targets.send(Fact::Record(SampleLosses { samples: new }.into()));
         }
         let new = total.combine(std::mem::replace(&mut self.lost, total), u64::saturating_sub);
         if new.late_frees > 0 {
@@ -154,7 +152,7 @@ impl Steward {
             targets.kernel.pids().into_iter().for_each(|pid| targets.refresh(pid, Timing::Late));
         }
         if new != Losses::default() {
-            targets.send(Input::Losses(new));
+            targets.send(Fact::Record(new.into()));
         }
     }
 }

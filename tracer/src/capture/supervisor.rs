@@ -60,7 +60,7 @@ impl Supervisor {
             let targets = &mut *targets.lock();
             targets.kernel.enroll_at_exec(command.pid)?;
             // Samples count only from its `exec` on, since it has no serial until then.
-            targets.events.cover(&[command.pid], &mut targets.kernel)?;
+            targets.events.cover(command.pid, &[command.pid], &mut targets.kernel)?;
         }
         command.release()?;
         raise_priority();

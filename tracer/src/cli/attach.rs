@@ -1,52 +1,55 @@
 //! `tracer attach`.
 
-use std::{io::Write, time::Instant};
+use std::{
+    io::Write,
+    time::{Duration, Instant},
+};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 
 use super::{
-    args,
+    args::{self, Mode},
+    target::Aim,
     trace::{Trace, block_on},
 };
-use crate::procfs;
+use crate::inert;
 
-/// The process that `pid` is, or is a thread of.
-pub fn find_process(pid: u32) -> Result<u32> {
-    let process = procfs::process_of(pid)
-        .context("there is no such process; find its pid with ps or pgrep")?;
-    ensure!(
-        process != std::process::id(),
-        "that is the tracer itself; give the pid of another process"
-    );
-    let alive = procfs::live_thread(process, |_| false).is_some();
-    ensure!(alive, "it has exited or is a kernel thread; give the pid of a running program");
-    Ok(process)
-}
+/// How often a search is asked whether anything is left to trace.
+const LOOK_EVERY: Duration = Duration::from_millis(250);
 
 pub fn attach(arguments: args::Attach) -> Result<u8> {
-    let mut pids = Vec::new();
-    for &pid in &arguments.pid {
-        let process = find_process(pid).with_context(|| format!("cannot attach to {pid}"))?;
-        if !pids.contains(&process) {
-            pids.push(process);
-        }
-    }
+    let args::Attach { target, duration, capture, output } = arguments;
+    let aim = target.aim(false)?;
+    let mode = if let Aim::Pids(_) = aim { Mode::Attach } else { Mode::Search };
     block_on(async {
-        let mut trace =
-            Trace::start(&procfs::name(pids[0]), &arguments.capture, &arguments.output, false)?;
-        trace.session.capture.attach(&pids)?;
-        let names: Vec<_> =
-            pids.iter().map(|&pid| format!("{} (pid {pid})", procfs::name(pid))).collect();
-        let _ = writeln!(
-            std::io::stderr(),
-            "tracing {}; Ctrl-C ends it with a report",
-            names.join(", ")
-        );
-        let deadline = arguments.duration.map(|duration| Instant::now() + duration);
+        let mut trace = Trace::start(&target.word(), &capture, &output, mode)?;
+        let (pids, wanted) = match aim {
+            Aim::Pids(pids) => trace.session.capture.attach(&pids).map(|()| (pids, None))?,
+            Aim::Search(search) => {
+                let wanted = search.to_string();
+                (trace.session.search(search)?, Some(wanted))
+            }
+        };
+        let line = inert::text(target.announce(&pids, wanted.as_deref()));
+        let _ = writeln!(std::io::stderr(), "tracing {line}; Ctrl-C ends it with a report");
+        let deadline = duration.map(|duration| Instant::now() + duration);
+        let mut looked = Instant::now();
         while deadline.is_none_or(|deadline| Instant::now() < deadline)
-            && pids.iter().any(|&pid| trace.session.capture.is_running(pid))
             && trace.wait().await?.is_none()
-        {}
+        {
+            let capture = &trace.session.capture;
+            let over = match mode {
+                Mode::Search if looked.elapsed() < LOOK_EVERY => false,
+                Mode::Search => {
+                    looked = Instant::now();
+                    capture.is_idle() && !target.can_return()
+                }
+                _ => !pids.iter().any(|&pid| capture.is_running(pid)),
+            };
+            if over {
+                break;
+            }
+        }
         trace.finish().map(|()| 0)
     })
 }

@@ -2,15 +2,14 @@
 
 use std::{collections::BTreeSet, io::Write};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
-use super::{args, attach::find_process};
+use super::{args, target::find_process};
 use crate::{
     allocator, analysis,
     binary::{Binary, Library},
     capture::{self, Engine, Features, Mechanism},
-    inert,
-    procfs::{self, Root},
+    inert, procfs,
     recording::Limit,
     units::counted,
 };
@@ -52,8 +51,8 @@ pub fn doctor(arguments: args::Doctor) -> Result<u8> {
 }
 
 fn machine(checkup: &mut Checkup) -> Option<Features> {
-    checkup.require("privilege", capture::check_privilege(), "CAP_SYS_ADMIN is held")?;
-    let engine = Engine::load(args::Capture::defaults().settings(false).capture);
+    checkup.require("privilege", capture::check_privilege(), "the capabilities are held")?;
+    let engine = Engine::load(args::Capture::defaults().settings(args::Mode::Attach).capture);
     let engine = checkup.require("kernel", engine, "BTF, eBPF, tracepoints and uprobes work")?;
     let features = engine.features;
     engine.discard();
@@ -94,8 +93,7 @@ fn machine(checkup: &mut Checkup) -> Option<Features> {
 fn process(checkup: &mut Checkup, pid: u32, return_probes: bool) -> Option<()> {
     let binaries = find_process(pid).and_then(|pid| {
         let task = procfs::live_thread(pid, |_| false).unwrap_or(pid);
-        let read = Root::of(task).and_then(|root| Ok((root, procfs::mappings(task)?)));
-        let (root, mappings) = read.context("its files cannot be read; run it with sudo")?;
+        let (root, mappings) = procfs::look_at(task)?;
         let library = Library::default();
         let mut binaries: Vec<_> =
             mappings.iter().filter_map(|it| library.open(&root, it).ok()?).collect();

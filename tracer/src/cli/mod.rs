@@ -1,25 +1,25 @@
-//! The command line. The only user of clap and tokio.
+//! The command line. The only user of clap.
 
+mod agent;
 mod args;
 mod attach;
+mod destination;
 mod doctor;
-mod files;
 mod relay;
 mod report;
 mod run;
 mod status;
+mod target;
 mod trace;
 
 use std::{io::Write, process::ExitCode};
 
-use clap::Parser;
-
 use self::args::{Cli, Command};
-use crate::inert;
+use crate::{files::cause, inert};
 
 /// Runs the command that the process's arguments name, and returns its exit status.
 pub fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = Cli::gather().unwrap_or_else(|error| error.exit());
     if cli.verbose {
         env_logger::Builder::new()
             .filter_module("tracer", log::LevelFilter::Debug)
@@ -30,6 +30,7 @@ pub fn main() -> ExitCode {
         Command::Run(arguments) => (run::run(arguments), run::FAILED),
         Command::Attach(arguments) => (attach::attach(arguments), 1),
         Command::Report(arguments) => (report::report(arguments), 1),
+        Command::Agent(arguments) => (agent::agent(*arguments), 1),
         Command::Doctor(arguments) => (doctor::doctor(arguments), 1),
     };
     ExitCode::from(result.unwrap_or_else(|error| {
@@ -41,12 +42,4 @@ pub fn main() -> ExitCode {
 /// One line on standard error. Unlike `eprintln!`, it survives a closed pipe.
 fn say(message: impl AsRef<str>) {
     let _ = writeln!(std::io::stderr(), "tracer: {}", inert::text(message.as_ref()));
-}
-
-/// An error of the operating system in words alone.
-fn cause(error: &std::io::Error) -> String {
-    match error.raw_os_error() {
-        Some(code) => nix::errno::Errno::from_raw(code).desc().to_lowercase(),
-        None => error.to_string(),
-    }
 }

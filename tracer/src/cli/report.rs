@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Result, anyhow, ensure};
 
-use super::{args, cause, files::Destination, say};
+use super::{args, cause, destination::Destination, say};
 use crate::{
     model::Model,
     recording::Ending,

@@ -36,7 +36,8 @@ pub fn run(arguments: args::Run) -> Result<u8> {
     let command = command.collect::<Result<_, _>>()?;
     let name = Path::new(program).file_name().unwrap_or(program).to_string_lossy();
     block_on(async {
-        let mut trace = Trace::start(&name, &arguments.capture, &arguments.output, true)?;
+        let mut trace =
+            Trace::start(&name, &arguments.capture, &arguments.output, args::Mode::Launch)?;
         let (tell, mut news) = tokio::sync::mpsc::unbounded_channel();
         trace
             .session

@@ -22,20 +22,12 @@ pub struct StatusLine {
     drawn: Instant,
     /// The height of the terminal, while the line is on it.
     rows: Option<u16>,
-    alerts: usize,
 }
 
 impl StatusLine {
     pub fn new(wanted: bool, shared: bool) -> Self {
         let wanted = wanted && std::env::var_os("TERM").is_none_or(|kind| kind != "dumb");
-        Self {
-            wanted,
-            shared,
-            started: Instant::now(),
-            drawn: Instant::now(),
-            rows: None,
-            alerts: 0,
-        }
+        Self { wanted, shared, started: Instant::now(), drawn: Instant::now(), rows: None }
     }
 
     /// Says something that stays.
@@ -45,8 +37,7 @@ impl StatusLine {
     }
 
     pub fn update(&mut self, status: &Status) {
-        status.alerts[self.alerts..].iter().for_each(|alert| self.say(alert));
-        self.alerts = status.alerts.len();
+        status.alerts.iter().for_each(|alert| self.say(alert));
         if !self.wanted || self.drawn.elapsed() < REFRESH {
             return;
         }

@@ -10,11 +10,11 @@ use nix::sys::{
 };
 use tokio::{io::unix::AsyncFd, time::Interval};
 
-use super::{args, cause, files::Destination, report, say, status::StatusLine};
+use super::{args, cause, destination::Destination, report, say, status::StatusLine};
 use crate::{
     capture::{Engine, PASSED_ON},
     report::{Format, Options},
-    session::Session,
+    session::{Outcome, Session, Sink},
     sys::{
         process::Inheritance,
         signal::{is_ignored, watch_signals},
@@ -37,15 +37,23 @@ pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
 }
 
+/// Every binary of every target is held open. Returns the limits as they were.
+pub fn allow_many_files() -> Result<(u64, u64)> {
+    let limits = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, limits.1, limits.1)?;
+    Ok(limits)
+}
+
 impl Trace {
-    /// Fails before anything is attached if it is going to. `launching` is true for `run`.
+    /// Fails before anything is attached if it is going to.
     pub fn start(
         name: &str,
         capture: &args::Capture,
         output: &args::Output,
-        launching: bool,
+        mode: args::Mode,
     ) -> Result<Self> {
-        let (settings, options) = (capture.settings(launching), output.options()?);
+        let launching = mode == args::Mode::Launch;
+        let (settings, options) = (capture.settings(mode), output.options()?);
         if let Some(view) = options.lens.as_ref().filter(|view| !capture.provides(view)) {
             anyhow::bail!(crate::report::missing_view(view));
         }
@@ -63,9 +71,7 @@ impl Trace {
             "the report would overwrite the recording; give -o and --record different files"
         );
 
-        // Every binary of every target is held open.
-        let open_files = getrlimit(Resource::RLIMIT_NOFILE)?;
-        setrlimit(Resource::RLIMIT_NOFILE, open_files.1, open_files.1)?;
+        let open_files = allow_many_files()?;
         // Blocked before any thread starts, so that all inherit it.
         let wanted = PASSED_ON.into_iter().filter(|&signal| match signal {
             libc::SIGHUP => !is_ignored(signal),
@@ -80,7 +86,7 @@ impl Trace {
         let signals = watch_signals(&wanted)?;
 
         let engine = Engine::load(settings.capture.clone())?;
-        let sink: Box<dyn io::Write + Send> = match &mut recording {
+        let sink: Sink = match &mut recording {
             Some(recording) => Box::new(recording.begin()?),
             None => Box::new(io::sink()),
         };
@@ -117,7 +123,7 @@ impl Trace {
                 Ok(signal)
             }
             _ = self.beat.tick() => {
-                self.status.update(&self.session.status());
+                self.status.update(&self.session.board.take());
                 Ok(None)
             }
         }
@@ -127,8 +133,22 @@ impl Trace {
     pub fn finish(self) -> Result<()> {
         let Self { session, status, mut recording, output, options, .. } = self;
         drop(status);
+        let outcome = session.finish();
+        if let Ok(Outcome { model, .. }) = &outcome
+            && let Some(wanted) =
+                model.scope.as_ref().filter(|_| model.processes().next().is_none())
+        {
+            anyhow::bail!(match model.missed() {
+                0 => format!(
+                    "there were no processes {wanted}; check that with ps, or trace for longer"
+                ),
+                missed => format!(
+                    "the {missed} processes {wanted} all ended too soon to be traced; use `tracer run`"
+                ),
+            });
+        }
         recording.iter_mut().for_each(Destination::keep);
-        let outcome = session.finish()?;
+        let outcome = outcome?;
         // Anything more on that stream would spoil a report for a program to read.
         let crowded =
             options.format != Format::Text && output.path.is_none() && output.is(io::stderr());

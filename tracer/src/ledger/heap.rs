@@ -168,6 +168,19 @@ impl Heap {
         (mean, dropped.map(|(address, _)| address).collect())
     }
 
+    /// Lets `visit` change the stack of each block. The tick must have been closed.
+    pub fn each_owner(&mut self, visit: &mut dyn FnMut(&mut Owner)) {
+        let released = self.released.values_mut().map(|(_, block)| block);
+        let mut owners = FxHashSet::default();
+        for block in self.blocks.values_mut().chain(released) {
+            owners.extend(self.exited.get(&block.owner.0).copied());
+            visit(&mut block.owner);
+        }
+        // A thread's exit matters only while it has blocks.
+        self.exited = owners;
+        self.blocks.shrink_to_fit();
+    }
+
     pub fn tick(&mut self, process: ProcessId, time: Nanos) -> Option<Tick> {
         self.journal.close(process, time)
     }

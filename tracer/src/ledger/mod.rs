@@ -155,13 +155,24 @@ impl Ledger {
 
     /// Closes the tick of every process.
     pub fn tick(&mut self, time: Nanos) {
-        let mut means = Vec::new();
         for (&process, account) in &mut self.accounts {
             self.records.extend(account.heap.tick(process, time).map(Record::from));
-            let mean = account.budget.as_mut().and_then(|budget| budget.review(time));
-            means.extend(mean.map(|mean| (process, mean)));
         }
-        means.into_iter().for_each(|(process, mean)| self.set_mean(process, mean));
+    }
+
+    /// Lets each sampling mean follow its program.
+    pub fn review(&mut self, time: Nanos) {
+        let means = self.accounts.iter_mut().filter_map(|(&process, account)| {
+            Some((process, account.budget.as_mut()?.review(time)?))
+        });
+        for (process, mean) in means.collect::<Vec<_>>() {
+            self.set_mean(process, mean);
+        }
+    }
+
+    /// Lets `visit` change the stack of each live block. The tick must have been closed.
+    pub fn each_owner(&mut self, visit: &mut dyn FnMut(&mut (ThreadId, StackId))) {
+        self.accounts.values_mut().for_each(|account| account.heap.each_owner(visit));
     }
 
     pub fn take_records(&mut self) -> Vec<Record> {

@@ -117,6 +117,26 @@ impl Profile {
         self.surplus.remove(&process);
     }
 
+    /// Drops what is left of a process that ended long ago, and of its `threads`.
+    pub fn forget(&mut self, process: ProcessId, threads: &[ThreadId]) {
+        self.process_end(process, None);
+        self.fields.retain(|key, _| key.0 != process);
+        for thread in threads {
+            self.waiting.remove(thread);
+            self.readings.remove(thread);
+            self.sampled.remove(thread);
+        }
+    }
+
+    /// Lets `visit` change the stack of each wait. The tick must have been closed.
+    pub fn each_owner(&mut self, visit: &mut dyn FnMut(&mut (ThreadId, StackId))) {
+        for ((_, _, thread, stack), _) in self.waiting.values_mut() {
+            let mut owner = (*thread, *stack);
+            visit(&mut owner);
+            *stack = owner.1;
+        }
+    }
+
     /// Closes the tick. A wait that goes on is counted up to now, so that none is left out at the end.
     pub fn tick(&mut self, time: Nanos) -> Vec<Record> {
         for (thread, (key, since)) in std::mem::take(&mut self.waiting) {

@@ -3,16 +3,20 @@
 //! A live report and a report from a recording both come from here, so they are the same. Every
 //! name is made inert on the way in, and every reference is checked, since a recording is input.
 
+mod interner;
 mod process;
 mod stacks;
+mod summary;
 
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 
 pub use self::{
-    process::{Process, Step},
+    interner::Interner,
+    process::Process,
     stacks::{Place, Stacks},
+    summary::Summary,
 };
 use crate::{
     amount::Amount,
@@ -33,6 +37,8 @@ pub struct Thread {
     pub exit: Option<Nanos>,
     /// Its allocations, sampled or not.
     pub counted: Amount,
+    /// How many threads it stands for. A rolling recording merges those that have exited.
+    pub count: u64,
 }
 
 impl Thread {
@@ -41,7 +47,10 @@ impl Thread {
     }
 
     pub fn label(&self) -> String {
-        format!("{} ({})", self.name, self.tid)
+        match self.count {
+            ..=1 => format!("{} ({})", self.name, self.tid),
+            count => format!("{} ({count} threads)", self.name),
+        }
     }
 }
 
@@ -49,9 +58,18 @@ pub struct Model {
     pub start: Start,
     /// The latest time in any record.
     pub now: Nanos,
-    /// The tracer ended the window. If not, the recording was cut.
+    /// The tracer ended the window.
     pub complete: bool,
+    /// The tracer is still at work on this model.
+    ongoing: bool,
+    /// Which processes were searched for, if any were.
+    pub scope: Option<String>,
+    missed: u64,
+    /// The end of the summary that a rolling recording begins with.
+    pub rolled: Option<recording::Rolled>,
     pub losses: Losses,
+    /// When an event was last lost that could hide a leak.
+    pub last_loss: Option<Nanos>,
     pub lost_samples: u64,
     pub sources: Vec<recording::Source>,
     pub stacks: Stacks,
@@ -66,12 +84,26 @@ impl Model {
             start,
             now: 0,
             complete: false,
+            ongoing: false,
+            scope: None,
+            missed: 0,
+            rolled: None,
+            last_loss: None,
             losses: Losses::default(),
             lost_samples: 0,
             sources: Vec::new(),
             processes: BTreeMap::new(),
             threads: BTreeMap::new(),
         }
+    }
+
+    pub fn ongoing(start: Start) -> Self {
+        Self { ongoing: true, ..Self::new(start) }
+    }
+
+    /// The recording ends before its window did.
+    pub fn is_cut(&self) -> bool {
+        !self.complete && !self.ongoing
     }
 
     /// Reads a recording, and says how its bytes ended.
@@ -94,13 +126,56 @@ impl Model {
         Ok((model.context("it ends before its first record; record it again")?, ending))
     }
 
-    /// In the order of their starts, without the forks that did nothing but call `exec`.
+    /// The listed ones, in the order of their starts.
     pub fn processes(&self) -> impl Iterator<Item = &Process> {
-        self.processes.values().filter(|process| {
-            let launcher =
-                matches!(process.origin, Origin::Forked(_)) && process.fate == Some(Fate::Replaced);
-            !(launcher && process.cells.is_empty() && process.profile.is_empty())
-        })
+        self.processes.values().filter(|process| self.is_listed(process))
+    }
+
+    /// Left out are forks that did nothing but call `exec`, and what a search had no time to look at.
+    pub fn is_listed(&self, process: &Process) -> bool {
+        let launcher =
+            matches!(process.origin, Origin::Forked(_)) && process.fate == Some(Fate::Replaced);
+        let idle = process.cells.is_empty() && process.profile.is_empty();
+        !(self.is_unseen(process) || (launcher && idle))
+    }
+
+    fn is_unseen(&self, process: &Process) -> bool {
+        self.scope.is_some() && process.memory.is_empty() && process.cells.is_empty()
+    }
+
+    /// How many of the processes searched for ended too soon to be traced.
+    pub fn missed(&self) -> u64 {
+        let ended = |process: &&Process| process.fate.is_some_and(|fate| fate != Fate::Replaced);
+        let unseen = self.processes.values().filter(ended).filter(|it| self.is_unseen(it));
+        self.missed.saturating_add(unseen.count() as u64)
+    }
+
+    /// About how many bytes it takes, with what the stages before it keep for its stacks.
+    pub fn footprint(&self) -> usize {
+        let processes: usize = self.processes.values().map(Process::footprint).sum();
+        processes + self.threads.len() * 2 * size_of::<Thread>() + self.stacks.footprint()
+    }
+
+    /// Whether the record is a late word of a thread or process that a summary has left out.
+    pub fn has_forgotten(&self, record: &Record) -> bool {
+        let process = match record {
+            Record::ThreadName(recording::ThreadName { id, .. })
+            | Record::ThreadExit(recording::ThreadExit { id, .. })
+            | Record::Calls(recording::Calls { thread: id, .. }) => {
+                return !self.threads.contains_key(id);
+            }
+            Record::Thread(it) => it.process,
+            Record::Samples(it) => it.process,
+            Record::Fields(it) => it.process,
+            Record::Memory(it) => it.process,
+            Record::Probed(it) => it.process,
+            Record::Caveat(it) => it.process,
+            Record::HeapEnd(it) => it.process,
+            Record::Overhead(it) => it.process,
+            Record::Container(it) => it.process,
+            _ => return false,
+        };
+        !self.processes.contains_key(&process)
     }
 
     pub fn process(&self, id: ProcessId) -> Option<&Process> {
@@ -114,6 +189,11 @@ impl Model {
 
     pub fn threads<'a>(&'a self, process: &'a Process) -> impl Iterator<Item = &'a Thread> {
         process.threads.iter().map(|&id| self.thread(id))
+    }
+
+    /// How many threads these stand for.
+    pub fn count_threads(&self, threads: impl IntoIterator<Item = ThreadId>) -> u64 {
+        threads.into_iter().fold(0, |sum, id| sum.saturating_add(self.thread(id).count))
     }
 
     /// Whether a thread exited while its blocks' frees could still be seen.
@@ -216,13 +296,38 @@ impl Model {
                 self.process_at(overhead.process, 0)?.overhead = overhead.cost
             }
             Record::Losses(losses) => {
+                if losses.events() > losses.late_frees {
+                    self.last_loss = Some(self.now);
+                }
                 self.losses = self.losses.combine(losses, u64::saturating_add)
+            }
+            Record::Scope(scope) => self.scope = Some(inert::text(scope.wanted)),
+            Record::Missed(missed) => self.missed = self.missed.saturating_add(missed.processes),
+            Record::Container(container) => {
+                self.process_at(container.process, 0)?.place_in(container)
+            }
+            Record::OutOfMemory(killed) => self.process_at(killed.process, 0)?.out_of_memory = true,
+            Record::Merged(merged) => self.thread_mut(merged.thread)?.count = merged.threads,
+            Record::Carried(carried) => {
+                let cells = carried.cells.iter().map(|it| (it.thread, it.stack));
+                let pairs = carried.pairs.iter().flat_map(|it| [it.0, it.1]);
+                let steps = carried.steps.iter().map(|it| it.owner);
+                self.check(
+                    carried.process,
+                    cells.chain(pairs.map(|it| (it, StackId::LOST))).chain(steps),
+                )?;
+                self.process_at(carried.process, 0)?.carry(carried);
+            }
+            Record::Rolled(rolled) => {
+                self.advance(rolled.time);
+                self.last_loss = rolled.last_loss;
+                self.rolled = Some(rolled);
             }
         }
         Ok(())
     }
 
-    fn advance(&mut self, time: Nanos) {
+    pub fn advance(&mut self, time: Nanos) {
         self.now = self.now.max(time);
     }
 
@@ -248,6 +353,7 @@ impl Model {
             name,
             exit: None,
             counted: Amount::default(),
+            count: 1,
         };
         self.threads.insert(id, thread);
         Ok(())

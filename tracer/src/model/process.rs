@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
     amount::Amount,
+    container::SHORT_ID,
     ids::{Nanos, ProcessId, StackId, ThreadId},
     inert,
-    recording::{self, Allocator, Caveat, Fate, Limit, Memory, Origin, Tick},
+    recording::{self, Allocator, Caveat, Fate, Limit, Memory, Origin, Step, Tick},
 };
 
 /// The blocks that one thread allocated from one stack.
@@ -28,13 +29,6 @@ impl Cell {
     }
 }
 
-/// A change in the live bytes of one cell.
-pub struct Step {
-    pub time: Nanos,
-    pub owner: (ThreadId, StackId),
-    pub bytes: i64,
-}
-
 pub struct Process {
     pub id: ProcessId,
     pub pid: u32,
@@ -43,6 +37,9 @@ pub struct Process {
     pub started: Nanos,
     pub ended: Option<Nanos>,
     pub fate: Option<Fate>,
+    /// The OOM killer chose it.
+    pub out_of_memory: bool,
+    pub container: Option<recording::Container>,
     pub threads: Vec<ThreadId>,
     pub cells: BTreeMap<(ThreadId, StackId), Cell>,
     /// By allocating and freeing thread.
@@ -77,6 +74,8 @@ impl Process {
             started: record.time,
             ended: None,
             fate: None,
+            out_of_memory: false,
+            container: None,
             threads: Vec::new(),
             cells: BTreeMap::new(),
             cross_thread: BTreeMap::new(),
@@ -100,6 +99,19 @@ impl Process {
         format!("{} ({})", self.name, self.pid)
     }
 
+    /// Its container's name, or else the beginning of its id.
+    pub fn container_label(&self) -> Option<String> {
+        self.container.as_ref().map(|it| match it.name.is_empty() {
+            true => it.id.chars().take(SHORT_ID).collect(),
+            false => it.name.clone(),
+        })
+    }
+
+    /// It runs, and its heap is still traced.
+    pub fn is_current(&self) -> bool {
+        self.ended.is_none() && self.heap_cut.is_none()
+    }
+
     pub fn is_sampled(&self) -> bool {
         self.mean > 0.0
     }
@@ -112,6 +124,39 @@ impl Process {
     /// What a cell had live when the whole heap was largest.
     pub fn at_peak(&self, cell: &Cell) -> Amount {
         if cell.peak == self.peaks { cell.at_peak } else { cell.live() }
+    }
+
+    pub(super) fn footprint(&self) -> usize {
+        // A tree's nodes and a vector's room are about half used.
+        2 * (size_of::<Self>()
+            + self.cells.len() * size_of::<Cell>()
+            + (self.cross_thread.len() + self.profile.len()) * size_of::<Amount>()
+            + size_of_val(&self.history[..])
+            + size_of_val(&self.memory[..]))
+    }
+
+    pub(super) fn place_in(&mut self, container: recording::Container) {
+        let [id, runtime, name] =
+            [&container.id, &container.runtime, &container.name].map(inert::text);
+        self.container = Some(recording::Container { id, runtime, name, ..container });
+    }
+
+    pub(super) fn carry(&mut self, carried: recording::Carried) {
+        self.samples = self.samples.saturating_add(carried.samples);
+        for it in carried.cells {
+            let cell = self.cells.entry((it.thread, it.stack)).or_default();
+            cell.allocated += it.allocated;
+            cell.freed += it.freed;
+            cell.temporary += it.temporary;
+            cell.cross_thread += it.cross_thread;
+            cell.handed_off += it.handed_off;
+            (cell.peak, cell.at_peak) = (self.peaks, cell.at_peak + it.at_peak);
+            self.live_bytes = self.live_bytes.saturating_add((it.allocated - it.freed).bytes);
+        }
+        for (from, to, amount) in carried.pairs {
+            *self.cross_thread.entry((from, to)).or_default() += amount;
+        }
+        self.history.extend(carried.steps);
     }
 
     pub(super) fn add_caveat(&mut self, mut caveat: Caveat) {

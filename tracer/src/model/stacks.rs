@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use rustc_hash::FxHashMap;
 
 use crate::{
-    ids::{FrameId, StackId},
+    ids::{FrameId, ModuleId, StackId},
     inert,
     recording::{self, Frame, Module, Symbol},
 };
@@ -30,11 +30,18 @@ impl Place {
     }
 }
 
+/// A frame, with its symbols as indices into the places, outermost first.
+struct Named {
+    module: Option<ModuleId>,
+    offset: u64,
+    resolved: bool,
+    places: Vec<usize>,
+}
+
 pub struct Stacks {
     depth: usize,
-    modules: Vec<String>,
-    /// Indices into `places`, outermost first.
-    frames: Vec<Vec<usize>>,
+    modules: Vec<Module>,
+    frames: Vec<Named>,
     places: Vec<Place>,
     known_places: FxHashMap<Place, usize>,
     nodes: Vec<(StackId, FrameId)>,
@@ -65,15 +72,17 @@ impl Stacks {
     }
 
     pub(super) fn add_module(&mut self, module: Module) {
-        self.modules.push(inert::text(module.path.rsplit('/').next().unwrap_or_default()));
+        self.modules.push(Module { path: inert::text(module.path), ..module });
     }
 
     pub(super) fn add_frame(&mut self, frame: Frame) -> Result<()> {
-        let Frame { module, offset, mut symbols } = frame;
-        let module = module.map(|id| self.modules.get(id.0 as usize).cloned());
+        let Frame { module: id, offset, mut symbols } = frame;
         let module =
-            module.map(|name| name.context("a frame names an unknown module")).transpose()?;
-        if symbols.is_empty() {
+            id.map(|id| self.modules.get(id.0 as usize).context("a frame names an unknown module"));
+        let module =
+            module.transpose()?.and_then(|it| it.path.rsplit('/').next()).map(String::from);
+        let resolved = !symbols.is_empty();
+        if !resolved {
             self.unresolved_frames += 1;
             let name =
                 module.as_ref().map_or("[unknown]".into(), |name| format!("{name}+{offset:#x}"));
@@ -88,7 +97,7 @@ impl Stacks {
             })
         });
         let places = places.collect();
-        self.frames.push(places);
+        self.frames.push(Named { module: id, offset, resolved, places });
         Ok(())
     }
 
@@ -102,6 +111,26 @@ impl Stacks {
         Ok(())
     }
 
+    /// With the copies that the unwinder and the interner keep.
+    pub(super) fn footprint(&self) -> usize {
+        self.nodes.len() * 64 + self.frames.len() * 256 + self.places.len() * 512
+    }
+
+    /// The parent and the frame of a stack that is no root.
+    pub(super) fn node(&self, stack: StackId) -> Option<(StackId, FrameId)> {
+        self.nodes.get(stack.0.checked_sub(StackId::ROOTS)? as usize).copied()
+    }
+
+    /// A frame's module, offset and symbols, as its record had them.
+    pub(super) fn frame(&self, frame: FrameId) -> (Option<&Module>, u64, Vec<Symbol>) {
+        let Named { module, offset, resolved, places } = &self.frames[frame.0 as usize];
+        let symbols = places.iter().filter(|_| *resolved).map(|&at| {
+            let Place { name, file, line, .. } = self.places[at].clone();
+            Symbol { name, file, line }
+        });
+        (module.map(|id| &self.modules[id.0 as usize]), *offset, symbols.collect())
+    }
+
     /// The stack from its root to its leaf. It begins with a marker if it is not whole.
     pub fn places(&self, mut stack: StackId) -> Vec<&Place> {
         let mut places = Vec::new();
@@ -109,7 +138,7 @@ impl Stacks {
             && places.len() <= self.depth
         {
             let (parent, frame) = self.nodes[index as usize];
-            let inner = self.frames[frame.0 as usize].iter().rev().take(self.depth + 1);
+            let inner = self.frames[frame.0 as usize].places.iter().rev().take(self.depth + 1);
             places.extend(inner.map(|&at| &self.places[at]));
             stack = parent;
         }

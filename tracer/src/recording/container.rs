@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::Record;
 
 /// As in PNG, the first and last bytes show up a transfer that treated the file as text.
-const MAGIC: [u8; 8] = *b"\x89TRACER\n";
+pub const MAGIC: [u8; 8] = *b"\x89TRACER\n";
 const VERSION: u32 = 1;
 /// A chunk is closed once it holds this much before compression.
 const FULL_CHUNK: usize = 1 << 20;
@@ -66,7 +66,9 @@ impl<R: Read> Reader<R> {
         let head = reader.take(MAGIC.len() + 4)?;
         let version = head.strip_prefix(&MAGIC).and_then(|rest| rest.try_into().ok());
         let Some(version) = version.map(u32::from_le_bytes) else {
-            bail!("it is not a recording; give a file that `tracer run` or `tracer attach` wrote");
+            bail!(
+                "it is not a recording; give a file that `tracer run`, `attach` or `agent` wrote"
+            );
         };
         ensure!(
             version == VERSION,

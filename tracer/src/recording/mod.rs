@@ -6,5 +6,5 @@
 mod container;
 mod record;
 
-pub use container::{Ending, Reader, Writer};
+pub use container::{Ending, MAGIC, Reader, Writer};
 pub use record::*;

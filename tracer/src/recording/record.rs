@@ -68,6 +68,13 @@ records! {
     21 => Samples,
     22 => Fields,
     23 => SampleLosses,
+    24 => Scope,
+    25 => Missed,
+    26 => Container,
+    27 => OutOfMemory,
+    28 => Rolled,
+    29 => Carried,
+    30 => Merged,
 }
 
 /// Gives each type the derives that a record needs.
@@ -131,6 +138,33 @@ stored! {
         Exited(u8),
         Killed(u8),
         Replaced,
+        /// It is gone, and word of how was lost.
+        Unknown,
+    }
+
+    /// The OOM killer chose the process. This comes before its [`ProcessEnd`].
+    pub struct OutOfMemory {
+        pub process: ProcessId,
+    }
+
+    /// Processes were searched for throughout the window.
+    pub struct Scope {
+        /// Which, in words that follow "processes".
+        pub wanted: String,
+    }
+
+    /// Processes of the [`Scope`] that ended before they could be traced, since the last such record.
+    pub struct Missed {
+        pub processes: u64,
+    }
+
+    /// The container that a process runs in.
+    pub struct Container {
+        pub process: ProcessId,
+        pub id: String,
+        /// Both are empty if unknown.
+        pub runtime: String,
+        pub name: String,
     }
 
     pub struct Thread {
@@ -161,11 +195,13 @@ stored! {
         pub allocators: u64,
     }
 
+    #[derive(Eq, Hash)]
     pub struct Module {
         pub path: String,
         pub build_id: Vec<u8>,
     }
 
+    #[derive(Eq, Hash)]
     pub struct Frame {
         /// Absent for generated code.
         pub module: Option<ModuleId>,
@@ -361,7 +397,53 @@ stored! {
         pub samples: u64,
     }
 
-    /// What has been lost since the last such record.
+    /// Ends the summary with which a rolling recording begins. All records before it stand for
+    /// what happened up to `time`.
+    pub struct Rolled {
+        pub time: Nanos,
+        /// When an event was last lost.
+        pub last_loss: Option<Nanos>,
+        /// How many processes that had ended are left out.
+        pub forgotten: u64,
+    }
+
+    /// A part of a process's heap figures in a summary. Parts add up.
+    pub struct Carried {
+        pub process: ProcessId,
+        pub samples: u64,
+        pub cells: Vec<CarriedCell>,
+        /// The allocating and the freeing thread, and what passed between them.
+        pub pairs: Vec<(ThreadId, ThreadId, Amount)>,
+        /// In the order of their times.
+        pub steps: Vec<Step>,
+    }
+
+    pub struct CarriedCell {
+        pub thread: ThreadId,
+        pub stack: StackId,
+        pub allocated: Amount,
+        pub freed: Amount,
+        pub temporary: Amount,
+        pub cross_thread: Amount,
+        pub handed_off: Amount,
+        pub at_peak: Amount,
+    }
+
+    /// A change in the live bytes that one thread allocated from one stack.
+    #[derive(Copy)]
+    pub struct Step {
+        pub time: Nanos,
+        pub owner: (ThreadId, StackId),
+        pub bytes: i64,
+    }
+
+    /// In a summary, this thread stands for several that have exited.
+    pub struct Merged {
+        pub thread: ThreadId,
+        pub threads: u64,
+    }
+
+/// What has been lost since the last such record.
     #[derive(Copy, Default)]
     pub struct Losses {
         /// Sampled blocks that found the event ring full.

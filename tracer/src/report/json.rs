@@ -18,11 +18,22 @@ pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Resul
     let lost: Map<_, _> =
         losses.of_events().into_iter().map(|(key, _, count)| (key.into(), count.into())).collect();
     let mut processes = model.processes().peekable();
+    let mut listed: Vec<_> =
+        analysis::rank_processes(model, options.view).into_iter().zip(1..).collect();
+    listed.sort_by_key(|((process, _), _)| process.id);
+    let listed = listed.into_iter().map(|((it, assessment), rank): (_, u64)| {
+        let mut value = process(model, it, &assessment, options);
+        value["rank"] = rank.into();
+        value
+    });
+    let listed: Value = listed.collect();
     let report = json!({
         "schema": 1,
         "window": {
             "seconds": seconds(model.now),
-            "complete": model.complete,
+            "complete": !model.is_cut(),
+            "started": model.start.unix_seconds,
+            "summarized_until": model.rolled.as_ref().map(|it| seconds(it.time)),
             "sample": match model.start.sampling {
                 Sampling::Auto => json!("auto"),
                 Sampling::All => json!("all"),
@@ -40,8 +51,13 @@ pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Resul
             "unresolved_frames": model.stacks.unresolved_frames,
             "lost": lost,
         },
+        "search": model.scope.as_ref().map(|wanted| json!({
+            "wanted": wanted,
+            "ended_too_soon": model.missed(),
+            "left_out": model.rolled.as_ref().map_or(0, |it| it.forgotten),
+        })),
         "view": options.view.name(),
-        "processes": model.processes().map(|it| process(model, it, options)).collect::<Value>(),
+        "processes": listed,
     });
     serde_json::to_writer_pretty(&mut *out, &report)?;
     writeln!(out)
@@ -65,6 +81,10 @@ fn exact(amount: Amount) -> Value {
     json!({ "blocks": amount.blocks, "bytes": amount.bytes })
 }
 
+fn known(text: &str) -> Option<&str> {
+    Some(text).filter(|text| !text.is_empty())
+}
+
 fn key(view: View) -> String {
     view.name().replace('-', "_")
 }
@@ -73,8 +93,7 @@ fn names(places: &[&Place]) -> Value {
     places.iter().map(|place| place.name.as_str()).collect()
 }
 
-fn process(model: &Model, process: &Process, options: &Options) -> Value {
-    let assessment = Assessment::of(model, process);
+fn process(model: &Model, process: &Process, assessment: &Assessment, options: &Options) -> Value {
     let verdict = assessment.verdict();
     let findings = assessment.findings.iter().map(|it| {
         json!({ "kind": it.kind.name(), "bytes": it.bytes, "summary": it.summary, "stack": names(&it.stack) })
@@ -89,6 +108,9 @@ fn process(model: &Model, process: &Process, options: &Options) -> Value {
         "id": process.id.0,
         "pid": process.pid,
         "name": process.name,
+        "container": process.container.as_ref().map(|it| {
+            json!({ "id": it.id, "runtime": known(&it.runtime), "name": known(&it.name) })
+        }),
         "forked_from": parent,
         "engine": "probe",
         "allocators": process.allocators().map(|it| it.name()).collect::<Value>(),
@@ -101,9 +123,13 @@ fn process(model: &Model, process: &Process, options: &Options) -> Value {
         "overhead_seconds": seconds(process.overhead),
         "end": match process.fate {
             Some(Fate::Exited(status)) => json!({ "kind": "exit", "status": status }),
-            Some(Fate::Killed(signal)) => json!({ "kind": "signal", "signal": signal }),
+            Some(Fate::Killed(signal)) => {
+                json!({ "kind": "signal", "signal": signal, "out_of_memory": process.out_of_memory })
+            }
             Some(Fate::Replaced) => json!({ "kind": "exec" }),
-            None => json!({ "kind": if model.complete { "detach" } else { "cut" } }),
+            Some(Fate::Unknown) => json!({ "kind": "unknown" }),
+            None if model.is_cut() => json!({ "kind": "cut" }),
+            None => json!({ "kind": if model.complete { "detach" } else { "running" } }),
         },
         "rss": process.memory.first().zip(process.memory.last()).map(|(first, last)| {
             json!({ "first": first.resident, "last": last.resident })
@@ -112,7 +138,7 @@ fn process(model: &Model, process: &Process, options: &Options) -> Value {
         "findings": findings.collect::<Value>(),
         "counted": exact(model.threads(process).map(|thread| thread.counted).sum()),
         "set_aside": amount(process, assessment.set_aside.total()),
-        "stacks": stacks(model, process, &assessment, options),
+        "stacks": stacks(model, process, assessment, options),
         "threads": threads(model, process),
         "events": {},
         "cross_thread": pairs.collect::<Value>(),
@@ -169,8 +195,8 @@ fn stacks(model: &Model, process: &Process, assessment: &Assessment, options: &O
         let frames = culprit.places.iter().map(|place| {
             json!({
                 "name": place.name,
-                "module": Some(&place.module).filter(|module| !module.is_empty()),
-                "file": Some(&place.file).filter(|file| !file.is_empty()),
+                "module": known(&place.module),
+                "file": known(&place.file),
                 "line": Some(place.line).filter(|&line| line > 0),
             })
         });
@@ -198,6 +224,7 @@ fn threads(model: &Model, process: &Process) -> Value {
             "tid": thread.tid,
             "name": thread.name,
             "exited": thread.exited(),
+            "stands_for": thread.count,
             "seconds": seconds(thread.exit.unwrap_or(model.end_of(process)).saturating_sub(thread.started)),
             "events": {},
             "counted": exact(thread.counted),

@@ -1,7 +1,9 @@
 //! The output formats, one to a file. All of them read the same model through the same views.
 
 mod folded;
+mod html;
 mod json;
+pub mod pprof;
 mod text;
 
 use std::io::{self, Write};
@@ -17,6 +19,7 @@ pub enum Format {
     Text,
     Json,
     Folded,
+    Html,
 }
 
 #[derive(Clone, Debug)]
@@ -35,6 +38,21 @@ pub struct Options {
 }
 
 impl Options {
+    /// `view` is as it is typed after `--view`.
+    pub fn new(format: Format, view: Option<&str>) -> Self {
+        let heap = View::ALL.into_iter().find(|it| view == Some(it.name()));
+        Self {
+            format,
+            lens: view.filter(|_| heap.is_none()).map(String::from),
+            overview: view.is_none(),
+            tree: Direction::TopDown,
+            view: heap.unwrap_or(View::Live),
+            unit: Unit::Bytes,
+            per_thread: false,
+            top: 5,
+        }
+    }
+
     /// The view of a perf event to show. Where the heap was not traced, the default is the first.
     fn lens<'a>(&self, model: &'a Model) -> Option<Lens<'a>> {
         match &self.lens {
@@ -52,6 +70,15 @@ impl Options {
     }
 }
 
+/// Checks the name of a view.
+pub fn parse_view(text: &str) -> Result<String, String> {
+    let names = View::ALL.map(View::name).into_iter().chain(["cpu", "off-cpu", "wall", "faults"]);
+    if text.starts_with("event:") || names.clone().any(|name| name == text) {
+        return Ok(text.to_owned());
+    }
+    Err(format!("expected {} or event:NAME", names.collect::<Vec<_>>().join(", ")))
+}
+
 pub fn missing_view(name: &str) -> String {
     let events =
         if name == "wall" { "cpu --event off-cpu" } else { name.trim_start_matches("event:") };
@@ -63,6 +90,7 @@ pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Resul
         Format::Text => text::write(model, options, out),
         Format::Json => json::write(model, options, out),
         Format::Folded => folded::write(model, options, out),
+        Format::Html => html::write(model, options, out),
     }
 }
 

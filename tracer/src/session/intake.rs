@@ -7,15 +7,14 @@ use std::sync::{
     mpsc::Sender,
 };
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
-use super::scribe::Job;
+use super::{departed::Departed, scribe::Names};
 use crate::{
     binary::Library,
-    event::{Detail, Event, Hit, Input, Kind, Sink, Sleeper, StackCopy},
+    event::{Detail, Event, Fact, Hit, Input, Kind, Sink, Sleeper, StackCopy},
     ids::{Nanos, ProcessId, StackId},
     procfs::{Mapping, Root},
-    recording::Record,
     unwind::{NewFrame, Unwinder, Unwound},
 };
 
@@ -25,10 +24,13 @@ const MAX_BACKLOG: usize = 400_000;
 pub enum Step {
     Event(Event, Unwound),
     Sleeper(ProcessId, Nanos, Box<Sleeper>, Unwound),
-    Input(Input),
+    Fact(Fact),
+    Roll,
 }
 
 pub struct Batch {
+    /// New frames and stacks, which go to the scribe ahead of any record that names them.
+    pub names: Vec<Names>,
     pub steps: Vec<Step>,
     /// The source had no more events up to this time.
     pub until: Option<Nanos>,
@@ -40,27 +42,32 @@ pub struct Intake {
     unwinder: Unwinder,
     library: Arc<Library>,
     roots: FxHashMap<ProcessId, Arc<Root>>,
-    ended: FxHashSet<ProcessId>,
+    ended: Departed,
+    names: Vec<Names>,
     steps: Vec<Step>,
     backlog: Arc<AtomicUsize>,
     batches: Sender<Batch>,
-    jobs: Sender<Job>,
 }
 
 impl Intake {
-    pub fn new(
-        unwinder: Unwinder,
-        library: Arc<Library>,
-        batches: Sender<Batch>,
-        jobs: Sender<Job>,
-    ) -> Self {
-        let (roots, ended, steps, backlog) = Default::default();
-        Self { unwinder, library, roots, ended, steps, backlog, batches, jobs }
+    pub fn new(unwinder: Unwinder, library: Arc<Library>, batches: Sender<Batch>) -> Self {
+        let (roots, ended, names, steps, backlog) = Default::default();
+        Self { unwinder, library, roots, ended, names, steps, backlog, batches }
     }
 
-    fn map(&mut self, process: ProcessId, root: &Root, mapping: &Mapping) {
-        if let Ok(Some(binary)) = self.library.open(root, mapping) {
+    /// Returns whether the file was found.
+    fn map(&mut self, process: ProcessId, root: &Root, mapping: &Mapping) -> bool {
+        let Ok(binary) = self.library.open(root, mapping) else { return false };
+        if let Some(binary) = binary {
             self.unwinder.map(process, mapping.range.clone(), mapping.offset, binary);
+        }
+        true
+    }
+
+    /// It stands in until the heir's own is known, which it never is if the heir ends at once.
+    fn inherit_root(&mut self, from: ProcessId, heir: ProcessId) {
+        if let Some(root) = self.roots.get(&from).cloned() {
+            self.roots.entry(heir).or_insert(root);
         }
     }
 
@@ -72,7 +79,6 @@ impl Intake {
         self.ended.insert(process);
     }
 
-    /// New frames and stacks go straight to the scribe, ahead of any record that names them.
     fn publish(&mut self) {
         let (frames, stacks) = self.unwinder.take_fresh();
         if frames.is_empty() && stacks.is_empty() {
@@ -82,9 +88,7 @@ impl Intake {
             NewFrame::Generated(process, _) => Some((*process, self.roots.get(process)?.clone())),
             NewFrame::InFile(..) | NewFrame::Kernel(_) => None,
         });
-        let (roots, records) = (roots.collect(), stacks.into_iter().map(Record::from).collect());
-        // The scribe ends early only with an error, which the session reports.
-        let _ = self.jobs.send(Job { frames, roots, records });
+        self.names.push(Names { roots: roots.collect(), frames, stacks });
     }
 }
 
@@ -108,9 +112,14 @@ impl Sink for Intake {
                 sleeper.stack = Vec::new();
                 return self.steps.push(Step::Sleeper(process, time, Box::new(sleeper), unwound));
             }
-            other => return self.steps.push(Step::Input(other)),
+            Input::Roll => {
+                self.steps.push(Step::Roll);
+                self.flush(None);
+                return self.unwinder.renew();
+            }
+            Input::Fact(fact) => return self.steps.push(Step::Fact(fact)),
         };
-        if self.ended.contains(&process) {
+        if self.ended.contains(process) {
             return;
         }
         for mapping in &mappings {
@@ -124,15 +133,21 @@ impl Sink for Intake {
     fn event(&mut self, event: Event, stack: Option<StackCopy>) {
         let process = event.process;
         match &event.kind {
-            Kind::Fork { parent, .. } => self.unwinder.fork(*parent, process),
-            Kind::Exec { replaced: Some(old), .. } => self.forget(*old),
-            Kind::ProcessEnd(_) => self.forget(process),
+            Kind::Fork { parent, .. } => {
+                self.unwinder.fork(*parent, process);
+                self.inherit_root(*parent, process);
+            }
+            Kind::Exec { replaced: Some(old), .. } => {
+                self.inherit_root(*old, process);
+                self.forget(*old);
+            }
+            Kind::ProcessEnd { .. } => self.forget(process),
             Kind::Map { pid, mapping, .. } => {
                 self.unwinder.unmap(process, &mapping.range);
-                // A process that is gone may have left its files in our own root.
-                let found = || Root::of(*pid).or_else(|_| Root::of(std::process::id())).ok();
-                if let Some(root) =
-                    self.roots.get(&process).cloned().or_else(|| found().map(Arc::new))
+                // The root that we know may be its parent's.
+                let known = self.roots.get(&process).cloned();
+                if !known.is_some_and(|root| self.map(process, &root, mapping))
+                    && let Ok(root) = Root::of(*pid)
                 {
                     self.map(process, &root, mapping);
                 }
@@ -175,7 +190,9 @@ impl Sink for Intake {
         self.backlog.fetch_add(self.steps.len(), Relaxed);
         let fresh = Vec::with_capacity(self.steps.len());
         let steps = std::mem::replace(&mut self.steps, fresh);
-        let _ = self.batches.send(Batch { steps, until, backlog: self.backlog.clone() });
+        let (names, backlog) = (std::mem::take(&mut self.names), self.backlog.clone());
+        // The later stages end early only with an error, which the session reports.
+        let _ = self.batches.send(Batch { names, steps, until, backlog });
     }
 
     fn is_full(&self) -> bool {

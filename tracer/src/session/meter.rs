@@ -12,8 +12,8 @@ const PATIENCE: Nanos = 3 * SECOND;
 
 #[derive(Default)]
 struct Account {
-    /// The latest counters of each thread. `None` once it has ended, so that stale ones are ignored.
-    threads: FxHashMap<ThreadId, Option<Counts>>,
+    /// The latest counters of each thread that runs.
+    threads: FxHashMap<ThreadId, Counts>,
     cost: Nanos,
     /// The time and the cost at the last reading, and at the last one that was within the limit.
     last: (Nanos, Nanos),
@@ -37,6 +37,10 @@ impl Meter {
             .insert(process, Account { last: (time, 0), calm: (time, 0), ..Account::default() });
     }
 
+    pub fn forget(&mut self, process: ProcessId) {
+        self.accounts.remove(&process);
+    }
+
     /// Takes a thread's counters. Returns its process's cost so far if they were news.
     pub fn count(
         &mut self,
@@ -46,9 +50,9 @@ impl Meter {
         ended: bool,
     ) -> Option<Nanos> {
         let account = self.accounts.get_mut(&process)?;
-        let known = account.threads.entry(thread).or_insert(Some(Counts::default()));
-        let before = (*known)?;
-        *known = (!ended).then_some(counts);
+        let threads = &mut account.threads;
+        let before = if ended { threads.remove(&thread) } else { threads.insert(thread, counts) };
+        let before = before.unwrap_or_default();
         let TrapCosts { emulated, stepped, returned } = self.costs;
         let cost = |it: Counts| {
             it.emulated_traps * emulated

@@ -4,29 +4,43 @@
 //! capture -> intake (unwind) -> pipeline (ledger, meter) -> scribe (symbolize, recording, model)
 //! ```
 
+mod departed;
+mod desk;
 mod intake;
 mod meter;
 mod pipeline;
+mod renamer;
+#[cfg(test)]
+mod rolling_tests;
 mod scribe;
+mod status;
 
 use std::{
-    io::{self, Write},
-    sync::{Arc, Mutex, PoisonError, mpsc},
+    io,
+    sync::{
+        Arc,
+        mpsc::{self, Sender},
+    },
     thread::{Builder, JoinHandle},
 };
 
 use anyhow::{Result, anyhow};
 
-pub use self::scribe::Status;
+pub use self::{
+    desk::{Desk, Flow, TapId},
+    scribe::{Sequel, Sink},
+    status::{Board, Death, Status},
+};
 use self::{
     intake::Intake,
     meter::Meter,
     pipeline::Pipeline,
-    scribe::{Job, Scribe},
+    scribe::{Inbox, Job, Question, Scribe},
 };
 use crate::{
     binary::Library,
-    capture::{self, Capture, Detaching, Engine},
+    capture::{self, Capture, Detaching, Engine, Search},
+    event::{Fact, Input},
     ledger::{Ledger, Profile},
     model::Model,
     recording::Start,
@@ -38,11 +52,14 @@ pub struct Settings {
     pub depth: u32,
     /// The share of one core that the probes may cost a process.
     pub max_overhead: Option<f64>,
+    /// [`Remote::roll`] will be called.
+    pub rolling: bool,
 }
 
 pub struct Session {
     pub capture: Capture,
-    status: Arc<Mutex<Status>>,
+    pub board: Board,
+    pub remote: Remote,
     scribe: JoinHandle<Result<(Model, io::Result<()>)>>,
 }
 
@@ -54,11 +71,7 @@ pub struct Outcome {
 }
 
 impl Session {
-    pub fn start(
-        engine: Engine,
-        settings: &Settings,
-        recording: Box<dyn Write + Send>,
-    ) -> Result<Self> {
+    pub fn start(engine: Engine, settings: &Settings, recording: Sink) -> Result<Self> {
         let capture::Settings { sampling, max_tracked, seed, .. } = settings.capture;
         let start = Start {
             tracer_version: env!("CARGO_PKG_VERSION").into(),
@@ -66,28 +79,35 @@ impl Session {
             sampling,
             depth: settings.depth,
         };
-        let (library, status) = (Arc::new(Library::default()), Arc::new(Mutex::default()));
+        let (library, board) = (Arc::new(Library::default()), Board::default());
         let ((batches, inbox), (jobs, desk)) = (mpsc::channel(), mpsc::channel());
+        let ((questions, asked), (sequels, planned)) = (mpsc::channel(), mpsc::channel());
         let meter = Meter::new(engine.features.costs, settings.max_overhead);
-        let scribe = Scribe::new(start, recording, status.clone());
+        let scribe =
+            Scribe::new(start, recording, settings.rolling, library.clone(), board.clone());
+        let desk = Inbox { jobs: desk, questions: asked, sequels: planned };
         let scribe = Builder::new().name("scribe".into()).spawn(move || scribe.run(desk))?;
-        let unwinder = Unwinder::new(settings.depth as usize);
-        let intake = Intake::new(unwinder, library.clone(), batches, jobs.clone());
+        let intake = Intake::new(Unwinder::new(settings.depth as usize), library.clone(), batches);
         let (sources, whole_cpu) = engine.sources();
-        let _ = jobs.send(Job {
-            records: sources.iter().cloned().map(Into::into).collect(),
-            ..Job::default()
-        });
+        let _ = jobs.send(Job::Records(sources.iter().cloned().map(Into::into).collect()));
         let capture = engine.start(library, intake)?;
         let ledger = Ledger::new(sampling, max_tracked as usize, seed);
         let pipeline =
             Pipeline::new(ledger, Profile::new(sources, whole_cpu), meter, jobs, capture.orders());
         Builder::new().name("pipeline".into()).spawn(move || pipeline.run(inbox))?;
-        Ok(Self { capture, status, scribe })
+        let remote = Remote { inputs: capture.inputs(), questions, sequels };
+        Ok(Self { capture, board, remote, scribe })
     }
 
-    pub fn status(&self) -> Status {
-        self.status.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    /// As [`Capture::search`], with its failures among the alerts.
+    pub fn search(&mut self, search: Search) -> Result<Vec<u32>> {
+        let board = self.board.clone();
+        self.capture.search(search, move |alert| board.alert(alert))
+    }
+
+    /// True if the scribe has met an error, which [`Self::finish`] gives.
+    pub fn has_failed(&self) -> bool {
+        self.scribe.is_finished()
     }
 
     pub fn finish(self) -> Result<Outcome> {
@@ -95,5 +115,27 @@ impl Session {
         let (model, recorded) =
             self.scribe.join().map_err(|_| anyhow!("the scribe thread failed"))??;
         Ok(Outcome { model, recorded, _detaching })
+    }
+}
+
+/// Reaches the scribe from any thread. Once the trace has ended, what is handed over is dropped.
+#[derive(Clone)]
+pub struct Remote {
+    inputs: Sender<Input>,
+    questions: Sender<Question>,
+    sequels: Sender<Sequel>,
+}
+
+impl Remote {
+    /// Has `question` run on the scribe's thread, once the events up to now are in the model.
+    pub fn ask(&self, question: impl FnOnce(&mut Desk) + Send + 'static) {
+        drop(self.questions.send(Box::new(question)));
+        drop(self.inputs.send(Fact::Mark.into()));
+    }
+
+    /// Ends the recording and begins another, which stands alone. Memory is given back.
+    pub fn roll(&self, sequel: Sequel) {
+        drop(self.sequels.send(sequel));
+        drop(self.inputs.send(Input::Roll));
     }
 }

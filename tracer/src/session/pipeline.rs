@@ -11,13 +11,15 @@ use std::{
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
+    departed::Departed,
     intake::{Batch, Step},
     meter::Meter,
+    renamer::Held,
     scribe::Job,
 };
 use crate::{
     capture::Order,
-    event::{Counts, Detail, Event, Hit, Input, Kind, Sleeper},
+    event::{Counts, Detail, Event, Fact, Hit, Kind, Sleeper},
     ids::{Nanos, ProcessId, SECOND, StackId, ThreadId},
     ledger::{Ledger, Profile},
     recording::{self, Calls, End, Fate, Losses, Origin, Overhead, Record},
@@ -36,10 +38,12 @@ pub struct Pipeline {
     meter: Meter,
     jobs: Sender<Job>,
     orders: Sender<Order>,
+    /// Those that run, and the `departed`.
     processes: FxHashSet<ProcessId>,
+    departed: Departed,
     /// Ends that are recorded after their last tick, so that a cut recording never has one without it.
     ending: BTreeMap<ProcessId, recording::ProcessEnd>,
-    threads: FxHashSet<ThreadId>,
+    threads: FxHashMap<ThreadId, ProcessId>,
     records: Vec<Record>,
     /// They can overtake the event that announces their process.
     notes: Vec<(ProcessId, Record)>,
@@ -58,7 +62,8 @@ impl Pipeline {
         jobs: Sender<Job>,
         orders: Sender<Order>,
     ) -> Self {
-        let (processes, ending, threads, records, notes, early, losses) = Default::default();
+        let (processes, departed, ending, threads, records, notes, early, losses) =
+            Default::default();
         let (now, next_tick) = (0, tick_length(0));
         Self {
             ledger,
@@ -67,6 +72,7 @@ impl Pipeline {
             jobs,
             orders,
             processes,
+            departed,
             ending,
             threads,
             records,
@@ -80,7 +86,8 @@ impl Pipeline {
 
     pub fn run(mut self, batches: Receiver<Batch>) {
         raise_priority();
-        for Batch { steps, until, backlog } in batches {
+        for Batch { names, steps, until, backlog } in batches {
+            names.into_iter().for_each(|names| self.send(Job::Names(names)));
             let count = steps.len();
             for step in steps {
                 match step {
@@ -88,7 +95,8 @@ impl Pipeline {
                     Step::Sleeper(process, time, sleeper, unwound) => {
                         self.sleeper(process, time, *sleeper, unwound)
                     }
-                    Step::Input(input) => self.input(input),
+                    Step::Fact(fact) => self.fact(fact),
+                    Step::Roll => self.roll(),
                 }
             }
             self.advance(until.unwrap_or(0));
@@ -100,20 +108,33 @@ impl Pipeline {
         }
     }
 
-    fn input(&mut self, input: Input) {
-        match input {
-            Input::Attached { process, time, pid, name } => {
+    fn fact(&mut self, fact: Fact) {
+        match fact {
+            Fact::Attached { process, time, pid, name } => {
                 self.begin(process, time, pid, name, Origin::Attached)
             }
-            Input::Counts(time, threads) => self.counts(time, threads),
-            Input::Note(process, record) => self.notes.push((process, record)),
-            Input::Losses(losses) => self.records.push(losses.into()),
-            Input::End(time) => self.end(time),
-            Input::SampleLosses(samples) => {
-                self.records.push(recording::SampleLosses { samples }.into())
+            Fact::Counts(time, threads) => self.counts(time, threads),
+            Fact::Note(process, record) => self.notes.push((process, record)),
+            Fact::Record(record) => self.records.push(record),
+            Fact::Mark => {
+                self.tick(self.now);
+                self.send(Job::Answer(self.now));
             }
-            Input::Snapshot { .. } | Input::Sleeper(..) => {}
+            Fact::End(time) => self.end(time),
         }
+    }
+
+    fn roll(&mut self) {
+        self.tick(self.now);
+        let mut held = Held::new(self.threads.keys().copied());
+        self.ledger.each_owner(&mut |owner| held.take(owner));
+        self.profile.each_owner(&mut |owner| held.take(owner));
+        self.send(Job::Roll(self.now, held));
+    }
+
+    fn send(&self, job: Job) {
+        // The scribe ends early only with an error, which the session reports.
+        let _ = self.jobs.send(job);
     }
 
     fn order(&self, order: Order) {
@@ -154,15 +175,16 @@ impl Pipeline {
                 }
                 self.begin(process, time, pid, name, Origin::Executed);
             }
-            Kind::ProcessEnd(status) => {
-                let fate = match libc::WIFSIGNALED(status) {
-                    true => Fate::Killed(libc::WTERMSIG(status) as u8),
-                    false => Fate::Exited(libc::WEXITSTATUS(status) as u8),
-                };
+            Kind::ProcessEnd { fate, out_of_memory } => {
                 self.profile.process_end(process, None);
+                self.notes.extend(
+                    out_of_memory.then(|| (process, recording::OutOfMemory { process }.into())),
+                );
                 self.finish(process, time, fate);
             }
-            Kind::ThreadStart { thread, pid, tid, name } if self.threads.insert(thread) => {
+            Kind::ThreadStart { thread, pid, tid, name }
+                if self.threads.insert(thread, process).is_none() =>
+            {
                 // The process's own start may have been lost.
                 self.begin(process, time, pid, name.clone(), Origin::Attached);
                 self.records
@@ -171,14 +193,16 @@ impl Pipeline {
                     self.count(process, thread, counts, false);
                 }
             }
-            Kind::ThreadName(id, name) if self.threads.contains(&id) => {
+            Kind::ThreadName(id, name) if self.threads.contains_key(&id) => {
                 self.records.push(recording::ThreadName { id, name }.into());
             }
             Kind::ThreadExit { thread, .. } => {
                 self.ledger.thread_exit(process, thread);
                 self.records.push(recording::ThreadExit { id: thread, time }.into());
             }
-            Kind::ThreadEnd { thread, counts, run_time } if self.threads.remove(&thread) => {
+            Kind::ThreadEnd { thread, counts, run_time }
+                if self.threads.remove(&thread).is_some() =>
+            {
                 self.profile.thread_end(process, thread, time, run_time);
                 self.count(process, thread, counts, true);
             }
@@ -199,7 +223,7 @@ impl Pipeline {
     /// A thread that has woken meanwhile has spoken for itself.
     fn sleeper(&mut self, process: ProcessId, time: Nanos, sleeper: Sleeper, unwound: Unwound) {
         let Sleeper { thread, pid, tid, name, source, .. } = sleeper;
-        if !self.threads.contains(&thread) {
+        if !self.threads.contains_key(&thread) {
             let hit = Hit {
                 thread,
                 source,
@@ -223,14 +247,29 @@ impl Pipeline {
     }
 
     fn finish(&mut self, id: ProcessId, time: Nanos, fate: Fate) {
+        if self.departed.contains(id) || (fate == Fate::Unknown && !self.processes.contains(&id)) {
+            return;
+        }
         self.ledger.freeze(id);
         self.ending.insert(id, recording::ProcessEnd { id, time, fate });
+        if let Some(old) = self.departed.insert(id) {
+            self.forget(old);
+        }
+    }
+
+    fn forget(&mut self, id: ProcessId) {
+        self.processes.remove(&id);
+        self.meter.forget(id);
+        self.notes.retain(|note| note.0 != id);
+        // These are there only if word of their end was lost.
+        let threads = self.threads.extract_if(|_, process| *process == id);
+        self.profile.forget(id, &threads.map(|(thread, _)| thread).collect::<Vec<_>>());
     }
 
     fn counts(&mut self, time: Nanos, threads: Vec<(ProcessId, ThreadId, Counts)>) {
         self.early.clear();
         for (process, thread, counts) in threads {
-            if self.threads.contains(&thread) {
+            if self.threads.contains_key(&thread) {
                 self.count(process, thread, counts, false);
             } else {
                 self.early.insert(thread, counts);
@@ -253,12 +292,17 @@ impl Pipeline {
     fn advance(&mut self, time: Nanos) {
         if time >= self.next_tick {
             let end = self.next_tick.max(self.now);
-            self.ledger.tick(end);
-            self.records.extend(self.profile.tick(end));
+            self.ledger.review(end);
+            self.tick(end);
             self.next_tick = time + tick_length(time);
-            self.publish(None);
         }
         self.now = self.now.max(time);
+    }
+
+    fn tick(&mut self, end: Nanos) {
+        self.ledger.tick(end);
+        self.records.extend(self.profile.tick(end));
+        self.publish(None);
     }
 
     fn end(&mut self, time: Nanos) {
@@ -281,6 +325,6 @@ impl Pipeline {
             self.notes.extract_if(.., |note| self.processes.contains(&note.0)).map(|note| note.1),
         );
         records.extend(end.map(Record::from));
-        let _ = self.jobs.send(Job { records, ..Job::default() });
+        self.send(Job::Records(records));
     }
 }

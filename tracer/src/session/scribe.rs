@@ -2,131 +2,214 @@
 
 use std::{
     io::{self, Write},
-    sync::{Arc, Mutex, PoisonError, mpsc::Receiver},
+    sync::{Arc, mpsc::Receiver},
+    time::{Duration, Instant},
 };
 
 use anyhow::Result;
 use rustc_hash::FxHashMap;
 
+use super::{
+    desk::Desk,
+    renamer::{Held, Renamer},
+    status::{Board, Death},
+};
 use crate::{
     analysis,
-    ids::{Nanos, ProcessId, SECOND},
+    binary::Library,
+    ids::{Nanos, ProcessId},
     model::Model,
     procfs::Root,
-    recording::{Limit, Record, Start, Writer},
+    recording::{End, Fate, Limit, Record, Stacks, Start, Writer},
     symbolize::Symbolizer,
     unwind::NewFrame,
 };
 
-/// Frames to name, and then records to write.
-#[derive(Default)]
-pub struct Job {
+const FLUSH_EVERY: Duration = Duration::from_millis(500);
+/// About what the tables of one open file take.
+const BYTES_A_BINARY: usize = 256 << 10;
+
+pub enum Job {
+    Names(Names),
+    Records(Vec<Record>),
+    /// The records up to this time are in, so a [`Question`] can have its answer.
+    Answer(Nanos),
+    Roll(Nanos, Held),
+}
+
+/// Frames to name, and the stacks that they make.
+pub struct Names {
     pub frames: Vec<NewFrame>,
     /// Of the processes that `frames` has generated code of.
     pub roots: FxHashMap<ProcessId, Arc<Root>>,
-    pub records: Vec<Record>,
+    pub stacks: Vec<Stacks>,
 }
 
-/// The figures of the status line.
-#[derive(Clone, Default)]
-pub struct Status {
-    pub live: u64,
-    pub sampled: bool,
-    pub allocations: u64,
-    pub lost: u64,
-    /// The largest share of a core that the probes have cost a running process.
-    pub overhead: f64,
-    /// What the user should hear at once. The list only grows.
-    pub alerts: Vec<String>,
+pub type Sink = Box<dyn Write + Send>;
+pub type Question = Box<dyn FnOnce(&mut Desk) + Send>;
+
+/// Where the next recording goes, and who hears how the last one ended.
+pub struct Sequel {
+    pub sink: Sink,
+    pub closed: Box<dyn FnOnce(io::Result<()>) + Send>,
 }
 
-type Recording = io::Result<Writer<Box<dyn Write + Send>>>;
+pub struct Inbox {
+    pub jobs: Receiver<Job>,
+    pub questions: Receiver<Question>,
+    pub sequels: Receiver<Sequel>,
+}
 
 pub struct Scribe {
-    model: Model,
+    desk: Desk,
     /// The first error ends the recording, and the trace goes on.
-    recording: Recording,
-    status: Arc<Mutex<Status>>,
-    flushed: Option<std::time::Instant>,
+    recording: io::Result<Writer<Sink>>,
+    /// Present in a trace that rolls.
+    renamer: Option<Renamer>,
+    library: Arc<Library>,
+    board: Board,
+    flushed: Option<Instant>,
+    /// The footprint right after the last roll.
+    least: usize,
 }
 
 impl Scribe {
-    pub fn new(start: Start, sink: Box<dyn Write + Send>, status: Arc<Mutex<Status>>) -> Self {
+    pub fn new(
+        start: Start,
+        sink: Sink,
+        rolling: bool,
+        library: Arc<Library>,
+        board: Board,
+    ) -> Self {
         let mut scribe = Self {
-            model: Model::new(start.clone()),
+            desk: Desk::new(Model::ongoing(start.clone())),
             recording: Writer::new(sink),
-            status,
+            renamer: rolling.then(Renamer::default),
+            library,
+            board,
             flushed: None,
+            least: 0,
         };
         scribe.record(|writer| writer.write(&start.into()).and_then(|()| writer.flush()));
         scribe
     }
 
-    pub fn run(mut self, jobs: Receiver<Job>) -> Result<(Model, io::Result<()>)> {
+    pub fn run(mut self, inbox: Inbox) -> Result<(Model, io::Result<()>)> {
         let mut symbolizer = Symbolizer::default();
-        for Job { frames, roots, records } in jobs {
-            let mut named = Vec::new();
-            for frame in frames {
-                match frame {
-                    NewFrame::InFile(binary, offset) => {
-                        symbolizer.in_file(&binary, offset, &mut named)
-                    }
-                    NewFrame::Kernel(address) => symbolizer.in_kernel(address, &mut named),
-                    NewFrame::Generated(process, address) => {
-                        named.push(symbolizer.generated(
-                            process,
-                            roots.get(&process).map(Arc::as_ref),
-                            address,
-                        ));
-                    }
+        for job in inbox.jobs {
+            match job {
+                Job::Names(names) => self.take_all(name(&mut symbolizer, names))?,
+                Job::Records(records) => self.take_all(records)?,
+                Job::Answer(now) => {
+                    self.desk.model.advance(now);
+                    inbox.questions.try_recv().into_iter().for_each(|ask| ask(&mut self.desk));
+                }
+                Job::Roll(now, held) => {
+                    symbolizer = Symbolizer::default();
+                    self.roll(now, held, inbox.sequels.try_recv()?)?;
                 }
             }
-            named.into_iter().chain(records).try_for_each(|record| self.take(record))?;
-            if self.model.complete
-                || self.flushed.is_none_or(|at| at.elapsed().as_nanos() as Nanos > SECOND / 2)
+            if self.desk.model.complete || self.flushed.is_none_or(|at| at.elapsed() > FLUSH_EVERY)
             {
-                self.flushed = Some(std::time::Instant::now());
-                self.record(Writer::flush);
-                self.update_status();
+                self.flush();
             }
         }
-        Ok((self.model, self.recording.map(drop)))
+        Ok((self.desk.model, self.recording.map(drop)))
+    }
+
+    fn flush(&mut self) {
+        self.flushed = Some(Instant::now());
+        self.record(Writer::flush);
+        self.board.update(&self.desk.model, self.footprint().saturating_sub(self.least));
+    }
+
+    fn footprint(&self) -> usize {
+        self.desk.model.footprint() + self.library.len() * BYTES_A_BINARY
+    }
+
+    /// Ends the recording, and begins the next with a summary. The model begins again from the
+    /// same summary, so that it is still what the recording gives.
+    fn roll(&mut self, now: Nanos, held: Held, Sequel { sink, closed }: Sequel) -> Result<()> {
+        self.desk.model.advance(now);
+        let (start, time) = (self.desk.model.start.clone(), self.desk.model.now);
+        self.record(|writer| writer.write(&End { time }.into()).and_then(|()| writer.flush()));
+        let ended = std::mem::replace(&mut self.recording, Writer::new(sink)).map(drop);
+        let summary = self.renamer.get_or_insert_default().roll(&self.desk.model, held);
+        self.desk.replace_model(Model::ongoing(start.clone()));
+        self.record(|writer| writer.write(&start.into()));
+        for record in summary {
+            self.record(|writer| writer.write(&record));
+            self.desk.model.apply(record)?;
+        }
+        self.library.prune();
+        self.least = self.footprint();
+        self.flush();
+        closed(ended);
+        Ok(())
+    }
+
+    fn take_all(&mut self, records: Vec<Record>) -> Result<()> {
+        let Some(renamer) = &mut self.renamer else {
+            return records.into_iter().try_for_each(|record| self.take(record));
+        };
+        let mut renamed = Vec::new();
+        records.into_iter().for_each(|record| renamer.rename(record, &mut renamed));
+        for record in renamed {
+            // A last word of a process can come after a roll has left the process out.
+            if !self.desk.model.has_forgotten(&record) {
+                self.take(record)?;
+            }
+        }
+        Ok(())
     }
 
     fn take(&mut self, record: Record) -> Result<()> {
         self.record(|writer| writer.write(&record));
+        self.desk.feed_taps(&record);
+        let ended = if let Record::ProcessEnd(end) = &record { Some(end.id) } else { None };
         if let Record::Caveat(caveat) = &record
             && let (Limit::TooCostly(_) | Limit::NotProbed(_), Some(process)) =
-                (&caveat.limit, self.model.process(caveat.process))
+                (&caveat.limit, self.desk.model.process(caveat.process))
         {
-            self.alert(format!("{}: {}", process.label(), analysis::caveat(caveat)));
+            self.board.alert(format!("{}: {}", process.label(), analysis::caveat(caveat)));
         }
-        self.model.apply(record)
+        self.desk.model.apply(record)?;
+        ended.filter(|_| self.renamer.is_some()).into_iter().for_each(|id| self.tell_death(id));
+        Ok(())
     }
 
-    fn record(&mut self, write: impl FnOnce(&mut Writer<Box<dyn Write + Send>>) -> io::Result<()>) {
+    fn tell_death(&self, id: ProcessId) {
+        let model = &self.desk.model;
+        if let Some(process) = model.process(id).filter(|it| model.is_listed(it))
+            && let Some(fate) = process.fate.filter(|&fate| fate != Fate::Replaced)
+        {
+            let words = analysis::obituary(model, process);
+            let death =
+                Death { pid: process.pid, fate, out_of_memory: process.out_of_memory, words };
+            self.board.lock().deaths.push(death);
+        }
+    }
+
+    fn record(&mut self, write: impl FnOnce(&mut Writer<Sink>) -> io::Result<()>) {
         if let Ok(Err(error)) = self.recording.as_mut().map(write) {
-            self.alert(format!("the recording stops here ({error}), and the trace goes on"));
+            self.board.alert(format!("the recording stops here ({error}), and the trace goes on"));
             self.recording = Err(error);
         }
     }
+}
 
-    fn alert(&self, alert: String) {
-        self.status.lock().unwrap_or_else(PoisonError::into_inner).alerts.push(alert);
+fn name(symbolizer: &mut Symbolizer, Names { frames, roots, stacks }: Names) -> Vec<Record> {
+    let mut named = Vec::new();
+    for frame in frames {
+        match frame {
+            NewFrame::InFile(binary, offset) => symbolizer.in_file(&binary, offset, &mut named),
+            NewFrame::Kernel(address) => symbolizer.in_kernel(address, &mut named),
+            NewFrame::Generated(process, address) => {
+                let root = roots.get(&process).map(Arc::as_ref);
+                named.push(symbolizer.generated(process, root, address));
+            }
+        }
     }
-
-    fn update_status(&self) {
-        let model = &self.model;
-        let running = || model.processes().filter(|process| process.ended.is_none());
-        let mut status = self.status.lock().unwrap_or_else(PoisonError::into_inner);
-        status.live = running().map(|process| process.live_bytes).sum();
-        status.sampled = running().any(|process| process.is_sampled());
-        status.allocations =
-            running().flat_map(|it| model.threads(it)).map(|it| it.counted.blocks).sum();
-        status.lost = model.losses.events() + model.lost_samples;
-        status.overhead = running()
-            .filter(|it| it.heap_cut.is_none())
-            .map(|it| model.overhead_share(it))
-            .fold(0.0, f64::max);
-    }
+    named.extend(stacks.into_iter().map(Record::from));
+    named
 }

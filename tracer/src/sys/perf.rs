@@ -28,6 +28,8 @@ pub const INHERIT: u64 = 1 << 1;
 pub const EXCLUDE_USER: u64 = 1 << 4;
 pub const EXCLUDE_KERNEL: u64 = 1 << 5;
 pub const FREQUENCY: u64 = 1 << 10;
+/// With [`INHERIT`], only threads do.
+pub const INHERIT_THREAD: u64 = 1 << 35;
 
 /// # Safety
 /// `result` must be that of a call that returns a new descriptor.

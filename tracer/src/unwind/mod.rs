@@ -199,6 +199,17 @@ impl Unwinder {
         self.code.generated.retain(|key, _| key.0 != process);
     }
 
+    /// Forgets every frame and stack, so that both are numbered from the start again, and the files
+    /// that are no longer mapped.
+    pub fn renew(&mut self) {
+        let old = std::mem::take(&mut self.code).modules;
+        self.tree = Tree::default();
+        for process in self.processes.values_mut() {
+            process.places = FxHashMap::default();
+            process.space.renumber(|module| self.code.module(old[module].binary.clone()));
+        }
+    }
+
     /// `kernel` has the frames on top of the user's, from the innermost outwards.
     pub fn unwind(&mut self, id: ProcessId, stack: Option<&StackCopy>, kernel: &[u64]) -> Unwound {
         self.frames.clear();

@@ -49,6 +49,10 @@ impl Space {
         !hit.is_empty()
     }
 
+    pub fn renumber(&mut self, mut new: impl FnMut(usize) -> usize) {
+        self.0.values_mut().for_each(|region| region.module = new(region.module));
+    }
+
     /// Lays `other` over this.
     pub fn cover_with(&mut self, other: &Self) {
         for (&start, region) in &other.0 {

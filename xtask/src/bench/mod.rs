@@ -4,6 +4,7 @@
 mod contender;
 mod cpu;
 mod lifecycle;
+pub mod soak;
 
 use anyhow::Result;
 

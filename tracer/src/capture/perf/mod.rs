@@ -15,6 +15,7 @@ use tracer_common::recipe::GROUP_SIZE;
 
 pub use self::plan::{Plan, Wish};
 use super::{
+    Settings,
     kernel::{Kernel, refusal},
     programs::Link,
 };
@@ -30,7 +31,10 @@ pub struct Events {
     /// Each with the copy of the program that was loaded for it.
     inherited: Vec<(Attributes, OwnedFd)>,
     group: Option<(Vec<Attributes>, OwnedFd)>,
-    open: Vec<OwnedFd>,
+    /// By the pid that they were opened on. Those of tracepoints are under zero.
+    open: BTreeMap<u32, Vec<OwnedFd>>,
+    /// Only threads inherit, so that a process's events can be closed at its end.
+    per_process: bool,
     /// Each thread's slot in the kernel's table of groups, and its events.
     groups: BTreeMap<u32, (u32, Vec<OwnedFd>)>,
     free_slots: Vec<u32>,
@@ -42,7 +46,8 @@ fn disabled(event: Attributes, flags: u64) -> Attributes {
 
 impl Events {
     /// A tracepoint's program runs for every task and picks out the traced ones, so it starts here.
-    pub fn load(plan: &Plan, kernel: &Kernel, slots: u32) -> Result<Self> {
+    pub fn load(plan: &Plan, kernel: &Kernel, settings: &Settings) -> Result<Self> {
+        let slots = if plan.group.is_some() { settings.max_threads } else { 0 };
         let load = |name, kind, recipe| {
             kernel
                 .programs
@@ -70,18 +75,22 @@ impl Events {
                 .clone()
                 .map(|(events, recipe)| sampler(recipe).map(|it| (events, it)))
                 .transpose()?,
-            open,
+            open: [(0, open)].into(),
+            per_process: settings.searching,
             groups: BTreeMap::new(),
-            free_slots: (0..if plan.group.is_some() { slots } else { 0 }).rev().collect(),
+            free_slots: (0..slots).rev().collect(),
         })
     }
 
-    /// Samples these threads and all that they start. One that has gone meanwhile is no error.
-    pub fn cover(&mut self, tasks: &[u32], kernel: &mut Kernel) -> Result<()> {
+    /// Samples these threads of a process and all that they start. One that has gone meanwhile is
+    /// no error.
+    pub fn cover(&mut self, pid: u32, tasks: &[u32], kernel: &mut Kernel) -> Result<()> {
+        let flags = perf::INHERIT | if self.per_process { perf::INHERIT_THREAD } else { 0 };
         for &task in tasks {
+            let open = self.open.entry(pid).or_default();
             let inherited = self.inherited.iter().try_for_each(|(event, program)| {
-                let event = perf::open(disabled(*event, perf::INHERIT), task, None)?;
-                perf::start(&event, program.as_fd()).map(|()| self.open.push(event))
+                let event = perf::open(disabled(*event, flags), task, None)?;
+                perf::start(&event, program.as_fd()).map(|()| open.push(event))
             });
             match inherited.and_then(|()| self.add_group(task, kernel)) {
                 Err(error) if error.raw_os_error() != Some(libc::ESRCH) => {
@@ -98,18 +107,28 @@ impl Events {
     /// A thread that is born meanwhile may or may not inherit the events, so it begins again then.
     pub fn cover_running(&mut self, pid: u32, kernel: &mut Kernel) -> Result<bool> {
         const TRIES: u32 = 20;
-        let before = self.open.len();
-        for _ in 0..if self.inherited.is_empty() { 0 } else { TRIES } {
-            self.open.truncate(before);
+        for _ in 0..TRIES {
+            self.open.remove(&pid);
             let tasks: Vec<_> = procfs::threads(pid).collect();
-            self.cover(&tasks, kernel)?;
+            self.cover(pid, &tasks, kernel)?;
             let listed: BTreeSet<_> = tasks.into_iter().collect();
-            if procfs::threads(pid).all(|task| listed.contains(&task)) {
+            if self.inherited.is_empty() || procfs::threads(pid).all(|it| listed.contains(&it)) {
                 return Ok(true);
             }
         }
-        let tasks: Vec<_> = procfs::threads(pid).filter(|_| self.inherited.is_empty()).collect();
-        self.cover(&tasks, kernel).map(|()| self.inherited.is_empty())
+        Ok(false)
+    }
+
+    /// Whether a traced process has neither events of its own nor its parent's.
+    pub fn lacks(&self, pid: u32) -> bool {
+        self.per_process && !self.open.contains_key(&pid)
+    }
+
+    /// The events that only processes which have `ended` had.
+    pub fn release(&mut self, ended: impl Fn(u32) -> bool) -> Option<Link> {
+        let unused = self.open.extract_if(1.., |&pid, _| self.per_process && ended(pid));
+        let unused: Vec<_> = unused.flat_map(|(_, events)| events).collect();
+        (!unused.is_empty()).then(|| Box::new(unused) as Link)
     }
 
     /// After an `exec`. A process that is `held` gets a new group, which counts from zero.
@@ -125,7 +144,7 @@ impl Events {
         if held || stripped {
             self.free_slots.extend(self.groups.remove(&pid).map(|group| group.0));
         }
-        if stripped { self.cover(&[pid], kernel) } else { Ok(self.add_group(pid, kernel)?) }
+        if stripped { self.cover(pid, &[pid], kernel) } else { Ok(self.add_group(pid, kernel)?) }
     }
 
     /// Gives a thread the group, unless it has it.

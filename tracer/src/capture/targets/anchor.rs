@@ -1,5 +1,7 @@
 //! Probes hang on one thread of their process, and have to move when it exits.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use tracer_common::event::kind;
 
@@ -13,7 +15,12 @@ use crate::{
 
 impl Targets {
     /// Unless the binary is `new` to the target, only what hangs on the anchor is attached.
-    pub(super) fn probe(&mut self, target: &mut Target, binary: &Binary, new: bool) -> Result<()> {
+    pub(super) fn probe(
+        &mut self,
+        target: &mut Target,
+        binary: &Arc<Binary>,
+        new: bool,
+    ) -> Result<()> {
         let programs = &mut self.kernel.programs;
         if self.prober.features.mechanism == Mechanism::Perf {
             return self.prober.attach(programs, binary, target.subject, &mut target.anchored);
@@ -44,7 +51,7 @@ impl Targets {
             self.by_pid.insert(pid, target);
         }
         self.anchors.remove(&task);
-        let by_perf = self.heap && self.prober.features.mechanism == Mechanism::Perf;
+        let by_perf = self.scope.heap && self.prober.features.mechanism == Mechanism::Perf;
         if by_perf && (timing == Timing::Late || !moved) {
             self.mailbox.post(kind::WRITE_OFF, id, 0, self.clock.monotonic());
             self.caveat(id, Limit::ProbesMoved);

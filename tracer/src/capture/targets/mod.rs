@@ -1,16 +1,19 @@
 //! The traced processes, and keeping probes on whatever allocators they map.
 
 mod anchor;
+mod arrival;
+mod departure;
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, VecDeque},
     sync::{Arc, mpsc::Sender},
 };
 
-use anyhow::{Context, Result};
-use rustc_hash::{FxHashMap, FxHashSet};
-use tracer_common::{event::kind, state::command};
+use anyhow::Result;
+use rustc_hash::FxHashMap;
+use tracer_common::event::kind;
 
+pub use self::arrival::GRACE;
 use super::{
     Clock,
     kernel::{Kernel, refusal},
@@ -18,14 +21,14 @@ use super::{
     perf::Events,
     prober::{Prober, Subject},
     programs::{Closer, Link},
-    sleepers,
 };
 use crate::{
     binary::{Binary, Library},
-    event::Input,
-    ids::ProcessId,
-    procfs::{self, Root},
-    recording::{Caveat, Limit, Memory, Probed, Record},
+    container::Containers,
+    event::{Fact, Input},
+    ids::{Nanos, ProcessId},
+    procfs,
+    recording::{Caveat, Limit, Memory, Probed, Record, SampleLosses},
 };
 
 /// Whether a process can have run the code that is about to be probed.
@@ -40,8 +43,8 @@ pub enum Timing {
 
 struct Target {
     subject: Subject,
-    /// The binaries that have been looked at.
-    examined: FxHashSet<usize>,
+    /// The binaries that have been looked at, by number. Holding one keeps its number.
+    examined: FxHashMap<usize, Arc<Binary>>,
     /// Those with an allocator.
     probed: Vec<Arc<Binary>>,
     links: Vec<Link>,
@@ -49,6 +52,15 @@ struct Target {
     anchored: Vec<Link>,
     wants_probes: bool,
     stepped: bool,
+}
+
+/// What is traced of each process, and how processes are come by.
+#[derive(Clone, Copy)]
+pub struct Scope {
+    pub heap: bool,
+    /// The source under which blocked threads count, if that is sampled.
+    pub off_cpu: Option<u32>,
+    pub searching: bool,
 }
 
 pub struct Targets {
@@ -60,8 +72,13 @@ pub struct Targets {
     library: Arc<Library>,
     inputs: Sender<Input>,
     clock: Clock,
-    heap: bool,
+    scope: Scope,
     by_pid: BTreeMap<u32, Target>,
+    /// New processes that are yet to be looked at, and when.
+    arriving: VecDeque<(Nanos, u32)>,
+    /// Processes whose end will be told again at the next review, in case it was lost.
+    departed: Vec<ProcessId>,
+    containers: Containers,
     /// By thread id. An entry outlasts its target, since word of the thread's exit may come later.
     anchors: FxHashMap<u32, Subject>,
     stopped: bool,
@@ -75,9 +92,9 @@ impl Targets {
         library: Arc<Library>,
         inputs: Sender<Input>,
         clock: Clock,
-        heap: bool,
+        scope: Scope,
     ) -> Self {
-        let (mailbox, closer, by_pid, anchors) = Default::default();
+        let (mailbox, closer, by_pid, anchors, arriving, departed, containers) = Default::default();
         Self {
             kernel,
             prober,
@@ -87,43 +104,14 @@ impl Targets {
             library,
             inputs,
             clock,
-            heap,
+            scope,
             by_pid,
+            arriving,
+            departed,
+            containers,
             anchors,
             stopped: false,
         }
-    }
-
-    /// Starts on a process that is running.
-    /// `off_cpu` is the source under which its blocked threads count, if that is sampled.
-    pub fn attach(&mut self, pid: u32, off_cpu: Option<u32>) -> Result<()> {
-        let (process, time) = (ProcessId(self.kernel.command([command::SERIAL])), self.clock.now());
-        self.send(Input::Attached { process, time, pid, name: procfs::name(pid) });
-        let tids: Vec<_> = procfs::threads(pid).collect();
-        let presets =
-            tids.iter().filter_map(|&tid| Some((off_cpu?, tid, self.kernel.preset(process, tid)?)));
-        let presets: Vec<_> = presets.collect();
-        // Its mappings must be known before its first sample, and none may be missed after that.
-        self.announce_mappings(pid, process)?;
-        if !self.events.cover_running(pid, &mut self.kernel)? {
-            self.caveat(process, Limit::EventsPartial);
-        }
-        let enrolled = self.kernel.command([command::ENROLL, pid.into(), process.0.into()]);
-        anyhow::ensure!(enrolled != 0, "too many processes; raise --max-threads");
-        for sleeper in presets
-            .into_iter()
-            .filter_map(|(source, tid, thread)| sleepers::read(thread, pid, tid, source))
-        {
-            self.send(Input::Sleeper(process, time, sleeper));
-        }
-        self.update(pid, process, Timing::InTime)
-    }
-
-    fn announce_mappings(&self, pid: u32, process: ProcessId) -> Result<()> {
-        let (root, mappings) =
-            look_at(procfs::live_thread(pid, |_| false).context("it has exited")?)?;
-        self.send(Input::Snapshot { process, root, mappings });
-        Ok(())
     }
 
     /// Looks at a process that has called `exec`.
@@ -132,14 +120,14 @@ impl Targets {
         if self.events.renew(pid, timing != Timing::Late, &mut self.kernel).is_err() {
             self.caveat(process, Limit::EventsPartial);
         }
-        self.refresh(pid, timing);
+        if timing == Timing::Late { self.refresh_soon(pid) } else { self.refresh(pid, timing) }
     }
 
     /// Gives a new thread the group of events, if there is one.
     pub fn add_group(&mut self, task: u32) {
         let Err(error) = self.events.add_group(task, &mut self.kernel) else { return };
         log::debug!("group of thread {task}: {error}");
-        self.send(Input::SampleLosses(1));
+        self.send(Fact::Record(SampleLosses { samples: 1 }.into()));
     }
 
     /// Looks at a process that may be new, have called `exec` or have mapped a library.
@@ -175,22 +163,7 @@ impl Targets {
         self.drop_if(|target| target.subject.pid == pid && target.subject.id != id);
         let mut target = match self.by_pid.remove(&pid) {
             Some(target) => target,
-            None => {
-                let anchor = procfs::live_thread(pid, |_| false).context("it has exited")?;
-                let (examined, probed, links, anchored) = Default::default();
-                let subject = Subject { id, pid, anchor };
-                self.sample_memory(subject);
-                self.anchors.insert(anchor, subject);
-                Target {
-                    subject,
-                    examined,
-                    probed,
-                    links,
-                    anchored,
-                    wants_probes: self.heap,
-                    stepped: false,
-                }
-            }
+            None => self.welcome(pid, id)?,
         };
         target.stepped = timing == Timing::Stepped;
         let result = self.examine(&mut target, timing);
@@ -200,7 +173,7 @@ impl Targets {
 
     fn examine(&mut self, target: &mut Target, timing: Timing) -> Result<()> {
         let Subject { id, pid, anchor } = target.subject;
-        let (root, mappings) = look_at(anchor)?;
+        let (root, mappings) = procfs::look_at(anchor)?;
         anyhow::ensure!(
             self.kernel.process(pid) == Some(id) && !mappings.is_empty(),
             "it has exited"
@@ -210,7 +183,7 @@ impl Targets {
             let stays = || procfs::mappings(anchor).is_ok_and(|now| now.contains(mapping));
             let note = |error: &std::io::Error| {
                 // What is no regular file, such as a graphics driver's memory, holds no allocator.
-                if self.heap && error.kind() != std::io::ErrorKind::Unsupported && stays() {
+                if self.scope.heap && error.kind() != std::io::ErrorKind::Unsupported && stays() {
                     let reason = format!(
                         "{} cannot be read ({error}), so any allocator in it is missed",
                         mapping.path.display()
@@ -221,9 +194,9 @@ impl Targets {
             opened.inspect_err(note).ok()?
         });
         let binaries: Vec<_> =
-            binaries.filter(|binary| target.examined.insert(binary.number)).collect();
+            binaries.filter(|it| target.examined.insert(it.number, it.clone()).is_none()).collect();
         self.send(Input::Snapshot { process: id, root, mappings });
-        if !self.heap {
+        if !self.scope.heap {
             return Ok(());
         }
         for binary in binaries {
@@ -247,22 +220,7 @@ impl Targets {
         Ok(())
     }
 
-    /// Marks in the ring that all is told of a process whose heap figures have ended.
-    pub fn settle(&mut self, process: ProcessId) {
-        let runs = |subject: &Subject| self.kernel.process(subject.pid) == Some(process);
-        self.anchors.retain(|_, subject| subject.id != process || runs(subject));
-        self.mailbox.post(kind::SETTLED, process, 0, self.clock.monotonic());
-    }
-
-    /// Lets go of the processes that have ended.
-    pub fn review(&mut self) {
-        let current: FxHashSet<_> =
-            self.by_pid.keys().filter_map(|&pid| self.kernel.process(pid)).collect();
-        self.drop_if(|target| !current.contains(&target.subject.id));
-        self.events.review(&mut self.kernel);
-    }
-
-    pub fn sample_all_memory(&self) {
+    fn sample_all_memory(&self) {
         self.by_pid.values().for_each(|target| self.sample_memory(target.subject));
     }
 
@@ -297,36 +255,16 @@ impl Targets {
         self.closer.close(target.links.drain(..).chain(target.anchored.drain(..)));
     }
 
-    /// Silences every program at once, and starts to take all probes off.
-    pub fn stop(&mut self) {
-        self.sample_all_memory();
-        self.kernel.command([command::STOP]);
-        self.stopped = true;
-        self.drop_if(|_| true);
-        self.closer.close([self.events.close()]);
-    }
-
-    fn drop_if(&mut self, gone: impl Fn(&Target) -> bool) {
-        for (_, target) in self.by_pid.extract_if(.., |_, target| gone(target)) {
-            self.closer.close(target.links.into_iter().chain(target.anchored));
-        }
-    }
-
     fn caveat(&self, process: ProcessId, limit: Limit) {
         self.note(process, Caveat { process, time: self.clock.now(), limit });
     }
 
     fn note(&self, process: ProcessId, record: impl Into<Record>) {
-        self.send(Input::Note(process, record.into()));
+        self.send(Fact::Note(process, record.into()));
     }
 
-    pub fn send(&self, input: Input) {
+    pub fn send(&self, input: impl Into<Input>) {
         // The drain is gone only once the window has ended.
-        let _ = self.inputs.send(input);
+        let _ = self.inputs.send(input.into());
     }
-}
-
-fn look_at(task: u32) -> Result<(Arc<Root>, Vec<procfs::Mapping>)> {
-    let read = Root::of(task).and_then(|root| Ok((Arc::new(root), procfs::mappings(task)?)));
-    read.context("its files cannot be read; run as root, or add CAP_SYS_PTRACE")
 }

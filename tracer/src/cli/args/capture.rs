@@ -11,6 +11,14 @@ use crate::{
     session, units,
 };
 
+/// How a trace comes by its processes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Mode {
+    Launch,
+    Attach,
+    Search,
+}
+
 #[derive(Parser)]
 #[command(next_help_heading = "Capture")]
 pub struct Capture {
@@ -45,7 +53,7 @@ pub struct Capture {
     #[arg(long, default_value = "auto", value_parser = ["auto", "probe"])]
     engine: String,
     /// Take the probes off a process that they cost more of one core for 3 s, or off
-    /// [default: 25 for attach, off for run and for --sample all]
+    /// [default: 25, but off for run and for --sample all]
     #[arg(long, value_name = "PERCENT", value_parser = parse_overhead)]
     max_overhead: Option<f64>,
     /// The most frames to keep of a stack
@@ -89,8 +97,8 @@ impl Capture {
         }
     }
 
-    /// `launching` is true for `run`.
-    pub fn settings(&self, launching: bool) -> session::Settings {
+    pub fn settings(&self, mode: Mode) -> session::Settings {
+        let launching = mode == Mode::Launch;
         let testing = |name| self.testing.iter().any(|given| given == name);
         let guarded = !launching && self.sample != Sampling::All;
         let capture = capture::Settings {
@@ -108,13 +116,14 @@ impl Capture {
             max_threads: self.max_threads,
             seed: self.seed.unwrap_or_else(|| std::hash::RandomState::new().hash_one(0)),
             hold: launching,
+            searching: mode == Mode::Search,
             perf_links: testing("perf-links"),
             no_return_probes: testing("no-return-probes"),
             empty_probes: testing("empty-probes"),
         };
         let max_overhead =
             self.max_overhead.or(guarded.then_some(0.25)).filter(|limit| limit.is_finite());
-        session::Settings { capture, depth: self.depth, max_overhead }
+        session::Settings { capture, depth: self.depth, max_overhead, rolling: false }
     }
 }
 

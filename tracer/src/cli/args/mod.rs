@@ -1,19 +1,27 @@
 //! The commands and their options.
 
+mod agent;
 mod capture;
+mod layers;
 mod output;
 
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 
-use clap::{Args, Parser, Subcommand, value_parser};
+use clap::{Args, Parser, Subcommand, builder::NonEmptyStringValueParser, value_parser};
 
-pub use self::{capture::Capture, output::Output};
+pub use self::{
+    agent::Agent,
+    capture::{Capture, Mode},
+    output::Output,
+};
 use crate::units;
 
 const EXAMPLES: &str = "\
 Examples:
   sudo tracer run -- ./app --port 8080
   sudo tracer attach -p 4312 --duration 30s
+  sudo tracer attach --container 3f2a --duration 1m
+  sudo tracer agent --name app --dir /var/lib/tracer
   sudo tracer run --sample off --event cpu --event off-cpu --view wall -- ./app
   tracer report tracer-app-20260105-101500.trace --view peak
   tracer report app.trace --format folded | inferno-flamegraph > live.svg";
@@ -27,6 +35,9 @@ pub struct Cli {
     /// Log what the loader and the eBPF programs do
     #[arg(short, long, global = true)]
     pub verbose: bool,
+    /// Take options from a TOML file. TRACER_* variables go before it, and flags before those
+    #[arg(long, global = true, value_name = "FILE")]
+    config: Option<PathBuf>,
 }
 
 #[derive(Subcommand)]
@@ -35,6 +46,8 @@ pub enum Command {
     Run(Run),
     /// Trace running processes, until Ctrl-C or their end
     Attach(Attach),
+    /// Trace for weeks: serve metrics and profiles, push them, and keep rolling recordings
+    Agent(Box<Agent>),
     /// Report on a recording; needs no root
     Report(Report),
     /// Say what works on this machine, and how to fix what does not
@@ -53,10 +66,29 @@ pub struct Run {
 }
 
 #[derive(Args)]
-pub struct Attach {
+#[group(required = true, multiple = false)]
+pub struct Target {
     /// A process to trace; may be repeated
-    #[arg(short, long, required = true, value_delimiter = ',', value_parser = value_parser!(u32).range(1..))]
+    #[arg(short, long, value_delimiter = ',', value_parser = value_parser!(u32).range(1..))]
     pub pid: Vec<u32>,
+    /// The processes of this name, now and later; may be repeated
+    #[arg(long, value_parser = NonEmptyStringValueParser::new())]
+    pub name: Vec<String>,
+    /// The processes in this cgroup and below it, now and later; may be repeated
+    #[arg(long, value_name = "PATH")]
+    pub cgroup: Vec<PathBuf>,
+    /// The processes of a container, by its id, the beginning of that, or its name; may be repeated
+    #[arg(long, value_name = "ID", value_parser = NonEmptyStringValueParser::new())]
+    pub container: Vec<String>,
+    /// Every process in sight: the host's, or in a sidecar, the pod's
+    #[arg(long)]
+    pub all: bool,
+}
+
+#[derive(Args)]
+pub struct Attach {
+    #[command(flatten)]
+    pub target: Target,
     /// Stop after this long, such as 30s or 1m30s
     #[arg(long, value_parser = units::parse_duration)]
     pub duration: Option<Duration>,
@@ -68,7 +100,7 @@ pub struct Attach {
 
 #[derive(Args)]
 pub struct Report {
-    /// A file that `run` or `attach` wrote, or - for standard input
+    /// A file that `run`, `attach` or `agent` wrote, or - for standard input
     pub recording: PathBuf,
     #[command(flatten)]
     pub output: Output,

@@ -8,8 +8,8 @@ use clap::{
 };
 
 use crate::{
-    analysis::{Direction, Unit, View},
-    report::{Format, Options},
+    analysis::{Direction, Unit},
+    report::{Format, Options, parse_view},
 };
 
 #[derive(Args)]
@@ -55,17 +55,8 @@ impl Output {
             );
         }
         let format = self.format.or(implied.map(|format| format.1)).unwrap_or(Format::Text);
-        let heap = View::ALL.into_iter().find(|view| self.view.as_deref() == Some(view.name()));
-        Ok(Options {
-            format,
-            lens: self.view.clone().filter(|_| heap.is_none()),
-            overview: self.view.is_none(),
-            tree: self.tree,
-            view: heap.unwrap_or(View::Live),
-            unit: self.unit,
-            per_thread: self.per_thread,
-            top: self.top,
-        })
+        let Self { tree, unit, per_thread, top, .. } = *self;
+        Ok(Options { tree, unit, per_thread, top, ..Options::new(format, self.view.as_deref()) })
     }
 }
 
@@ -76,12 +67,4 @@ fn one_of<T: Copy + Send + Sync + 'static>(
     PossibleValuesParser::new(choices.iter().map(|choice| choice.0)).try_map(move |name| {
         choices.iter().find(|it| it.0 == name).map(|it| it.1).ok_or("no such value")
     })
-}
-
-fn parse_view(text: &str) -> Result<String, String> {
-    let names = View::ALL.map(View::name).into_iter().chain(["cpu", "off-cpu", "wall", "faults"]);
-    if text.starts_with("event:") || names.clone().any(|name| name == text) {
-        return Ok(text.to_owned());
-    }
-    Err(format!("expected {} or event:NAME", names.collect::<Vec<_>>().join(", ")))
 }

@@ -141,8 +141,8 @@ impl Evidence<'_> {
         if let Some(first) = threads().next() {
             line += &format!(", by {}", first.label());
         }
-        if culprit.threads.len() > 1 {
-            line += &format!(" and {}", counted(culprit.threads.len() as u64 - 1, "other"));
+        if let others @ 1.. = self.model.count_threads(culprit.threads.iter().copied().skip(1)) {
+            line += &format!(" and {}", counted(others, "other"));
         }
         let exited = if threads().all(|thread| thread.exited()) { ", exited" } else { "" };
         writeln!(out, "    {line}{exited}")
@@ -162,11 +162,12 @@ impl Evidence<'_> {
             let [allocated, live, outlived, _] = of(thread);
             Reverse((outlived.bytes, live.bytes, allocated.bytes))
         });
-        let exited = self.model.threads(self.process).filter(|thread| thread.exited()).count();
+        let exited = self.model.threads(self.process).filter(|it| it.exited()).map(|it| it.id);
+        let all = self.model.count_threads(self.process.threads.iter().copied());
         let title = format!(
             "{}, {} exited",
-            counted(self.process.threads.len() as u64, "thread"),
-            count(exited as u64)
+            counted(all, "thread"),
+            count(self.model.count_threads(exited))
         );
         let mut rows =
             vec![[title].into_iter().chain(views.map(|view| view.name().into())).collect()];

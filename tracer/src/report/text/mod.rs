@@ -14,9 +14,9 @@ pub use self::trust::warnings;
 use self::{evidence::Evidence, layout::paragraph, profile::Section};
 use super::Options;
 use crate::{
-    analysis::{Assessment, Kind, Lens},
+    analysis::{self, Assessment, Kind, Lens},
     model::{Model, Process},
-    recording::{Fate, Origin},
+    recording::Origin,
     units::{count, duration, size},
 };
 
@@ -27,14 +27,11 @@ const IN_BRIEF: usize = 8;
 const LEAST_ALARM: u64 = 1 << 20;
 
 pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Result<()> {
+    scope(model, out)?;
     if let Some(lens) = options.lens(model) {
         return events(model, lens, options, out);
     }
-    let mut ranked: Vec<_> = model.processes().map(|it| (it, Assessment::of(model, it))).collect();
-    ranked.sort_by_cached_key(|(process, assessment)| {
-        let volume = (options.view.total(model, process).bytes, process.cells.len());
-        Reverse((assessment.verdict().bytes, process.fate != Some(Fate::Replaced), volume))
-    });
+    let ranked = analysis::rank_processes(model, options.view);
     if ranked.is_empty() {
         writeln!(out, "The recording holds no process.\n")?;
     }
@@ -43,7 +40,8 @@ pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Resul
     for (process, assessment) in &ranked {
         let alarming = matches!(assessment.verdict().kind, Kind::Outlived | Kind::HeapGrowth)
             && assessment.verdict().bytes >= LEAST_ALARM.max(ranked[0].1.verdict().bytes / 10);
-        let wanted = full.is_empty() || alarming || process.origin == Origin::Attached;
+        let named = process.origin == Origin::Attached && model.scope.is_none();
+        let wanted = full.is_empty() || alarming || named || process.out_of_memory;
         if wanted && full.len() < IN_FULL { &mut full } else { &mut brief }
             .push((*process, assessment));
     }
@@ -94,27 +92,38 @@ fn events(model: &Model, lens: Lens, options: &Options, out: &mut dyn Write) -> 
 
 fn heading(model: &Model, process: &Process) -> String {
     let time = duration(model.end_of(process).saturating_sub(process.started));
-    let end = match process.fate {
-        Some(Fate::Exited(status)) => format!("exited with status {status}"),
-        Some(Fate::Killed(signal)) => match nix::sys::signal::Signal::try_from(i32::from(signal)) {
-            Ok(signal) => format!("was killed by {signal}"),
-            Err(_) => format!("was killed by signal {signal}"),
-        },
-        Some(Fate::Replaced) => "called exec".into(),
-        None if model.complete => "was left running".into(),
-        None => "was running when the recording was cut".into(),
-    };
-    format!("{} (pid {}) was traced for {time} and {end}", process.name, process.pid)
+    let (subject, ending) = (analysis::subject(process), analysis::ending(model, process));
+    format!("{subject} was traced for {time} and {ending}")
+}
+
+/// What a search found, and what a rolling recording leaves out.
+fn scope(model: &Model, out: &mut dyn Write) -> io::Result<()> {
+    let Some(wanted) = &model.scope else { return Ok(()) };
+    let mut text =
+        format!("Processes {wanted}: {} traced", count(model.processes().count() as u64));
+    if let missed @ 1.. = model.missed() {
+        text += &format!(", and {} that ended too soon for it", count(missed));
+    }
+    if let Some(forgotten @ 1..) = model.rolled.as_ref().map(|it| it.forgotten) {
+        text += &format!("; {} that ended earlier are left out", count(forgotten));
+    }
+    paragraph(out, &(text + "."))?;
+    writeln!(out)
 }
 
 fn others(brief: &[(&Process, &Assessment)], out: &mut dyn Write) -> io::Result<()> {
     if brief.is_empty() {
         return Ok(());
     }
-    let mut rows = vec![["Other processes", "live", "verdict"].map(String::from).to_vec()];
+    let contained = brief.iter().take(IN_BRIEF).any(|it| it.0.container.is_some());
+    let columns = if contained { 4 } else { 3 };
+    let titles = ["Other processes", "live", "verdict", "container"].map(String::from);
+    let mut rows = vec![titles[..columns].to_vec()];
     rows.extend(brief.iter().take(IN_BRIEF).map(|(process, assessment)| {
         let live = format!("{}{}", evidence::about(process), size(process.live_bytes));
-        vec![format!("  {}", process.label()), live, assessment.verdict().kind.name().into()]
+        let container = layout::shorten(&process.container_label().unwrap_or("-".into()), 32);
+        let verdict = assessment.verdict().kind.name().into();
+        [format!("  {}", process.label()), live, verdict, container][..columns].to_vec()
     }));
     layout::table(out, &rows)?;
     if brief.len() > IN_BRIEF {

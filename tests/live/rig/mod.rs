@@ -1,5 +1,8 @@
 //! Starts programs and the tracer, and reads what the tracer says of them.
 
+mod agent;
+mod cgroup;
+
 use std::{
     collections::BTreeMap,
     env, fs,
@@ -15,6 +18,8 @@ use nix::{
 };
 use serde_json::Value;
 use tempfile::TempDir;
+
+pub use self::{agent::*, cgroup::Cgroup};
 
 fn setting(name: &str) -> PathBuf {
     env::var_os(name).unwrap_or_else(|| panic!("{name} is not set; run `cargo xtask test`")).into()
@@ -86,6 +91,20 @@ impl Bench {
         self.wrapped("", line)
     }
 
+    /// A copy of one of our programs under a name that no other process has. Returns its path and
+    /// that name.
+    pub fn own_copy(&self, program: &str) -> (String, String) {
+        let name = format!("t{}", self.0.path().file_name().unwrap().display()).replace('.', "-");
+        // A copy made here would be open for writing in any child that another test forks meanwhile.
+        assert!(
+            command(&format!("cp {program} {}", self.path(&name).display()))
+                .status()
+                .unwrap()
+                .success()
+        );
+        (self.path(&name).display().to_string(), name)
+    }
+
     /// The tracer as another program starts it.
     pub fn wrapped(&self, wrapper: &str, line: &str) -> Command {
         let mut command = command(&format!("{wrapper} {} {line}", binary().display()));
@@ -137,6 +156,12 @@ impl Running {
         Self { lines: BufReader::new(Box::new(child.stdout.take().unwrap())), child }
     }
 
+    /// Its standard error is what `expect` reads.
+    pub fn logging(command: &mut Command) -> Self {
+        let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
+        Self { lines: BufReader::new(Box::new(child.stderr.take().unwrap())), child }
+    }
+
     /// Starts a program and waits until it says that it is ready.
     pub fn ready(line: &str) -> Self {
         let mut running = Self::spawn(&mut command(line));
@@ -182,11 +207,12 @@ pub struct Attached {
 }
 
 pub fn attach(options: &str, pid: u32) -> Attached {
+    attach_to(&format!("-p {pid} {options}"))
+}
+
+pub fn attach_to(target: &str) -> Attached {
     let bench = Bench::new();
-    let mut command = bench.tracer(&format!("attach -p {pid} {FILES} {options}"));
-    let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
-    let mut tracer =
-        Running { lines: BufReader::new(Box::new(child.stderr.take().unwrap())), child };
+    let mut tracer = Running::logging(&mut bench.tracer(&format!("attach {target} {FILES}")));
     assert!(tracer.expect("tracing ").starts_with("tracing "));
     Attached { tracer, bench }
 }
@@ -310,4 +336,22 @@ pub fn number(value: &Value) -> u64 {
 /// Blocks and bytes.
 pub fn amount(value: &Value) -> (u64, u64) {
     (number(&value["blocks"]), number(&value["bytes"]))
+}
+
+/// The process with this pid in a JSON report: the last, where it has called `exec`.
+pub fn by_pid(report: &Value, pid: u32) -> &Value {
+    let mut processes = report["processes"].as_array().into_iter().flatten();
+    processes.rfind(|it| it["pid"] == pid).unwrap_or(&Value::Null)
+}
+
+/// Whether a block of that process has been seen.
+pub fn has_blocks(report: &Value, pid: u32) -> bool {
+    by_pid(report, pid)["allocated"]["blocks"].as_u64() > Some(0)
+}
+
+/// The standard output of a command that must succeed.
+pub fn output(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{command:?}: {output:?}");
+    text(&output.stdout)
 }

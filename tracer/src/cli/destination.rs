@@ -48,12 +48,8 @@ impl Destination {
         })
     }
 
-    /// Under sudo, the new file belongs to the user who called it.
     fn create(path: &Path) -> io::Result<Self> {
-        let file = File::create_new(path)?;
-        let [user, group] =
-            ["SUDO_UID", "SUDO_GID"].map(|name| std::env::var(name).ok()?.parse().ok());
-        let _ = std::os::unix::fs::fchown(&file, user, group);
+        let file = crate::files::create(path, 0o666)?;
         Ok(Self { file, path: Some(path.into()), unused: true })
     }
 

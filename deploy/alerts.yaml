@@ -1,0 +1,39 @@
+# Prometheus rules for the agent's metrics. alerts.test.yaml tries them.
+groups:
+  - name: tracer
+    rules:
+      - alert: HeapKeepsGrowing
+        # Both have to rise: after a late start, a cache that turns over looks like heap growth.
+        expr: >
+          deriv(tracer_heap_live_bytes[1h]) * 3600 > 50 * 1024 * 1024
+          and deriv(tracer_resident_bytes[1h]) * 3600 > 25 * 1024 * 1024
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "The heap of {{ $labels.process }} grows by {{ $value | humanize1024 }}B an hour"
+          description: "The agent's page names the stack."
+
+      - alert: TargetKilledForMemory
+        expr: increase(tracer_process_ends_total{cause="oom"}[10m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "The OOM killer ended a traced process"
+          description: "Its last state is the newest recording with the cause oom in /recordings."
+
+      - alert: HeapNoLongerTraced
+        expr: tracer_processes_relieved > 0
+        for: 10m
+        labels: {severity: info}
+        annotations:
+          summary: "The heap probes came off {{ $labels.process }}"
+          description: "They cost it more than --max-overhead. Its memory is still watched."
+
+      - alert: TracerLosesData
+        expr: >
+          increase(tracer_lost_total{kind!~"stacks|samples|late_frees"}[15m]) > 0
+          or increase(tracer_push_dropped_total[15m]) > 0
+          or increase(tracer_recording_errors_total[15m]) > 0
+        labels: {severity: info}
+        annotations:
+          summary: "The agent is losing events, profiles or recordings"
+          description: "Its log and the trust line of its page say which, and what helps."

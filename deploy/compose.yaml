@@ -1,0 +1,35 @@
+# The agent beside one service. The two share a pid namespace and nothing else.
+services:
+  app:
+    image: app
+
+  tracer:
+    image: tracer
+    # It ends with the first process of app, and is started again after it.
+    pid: service:app
+    restart: unless-stopped
+    depends_on:
+      app:
+        condition: service_started
+        restart: true
+    command: [agent, --all]
+    environment:
+      TRACER_LISTEN: 0.0.0.0:9470
+      TRACER_TOKEN_FILE: /run/secrets/tracer-token
+      TRACER_DIR: /recordings
+    ports: ["127.0.0.1:9470:9470"]
+    secrets: [tracer-token]
+    volumes: ["recordings:/recordings"]
+    cap_drop: [ALL]
+    cap_add: [SYS_ADMIN, SYS_PTRACE]
+    security_opt: ["no-new-privileges:true"]
+    read_only: true
+    mem_limit: 256m
+
+secrets:
+  # Without CAP_DAC_OVERRIDE, even root must be allowed to read it: chmod 644, in a private folder.
+  tracer-token:
+    file: ./token
+
+volumes:
+  recordings:

@@ -1,0 +1,145 @@
+//! Pushing, to a stand-in for Pyroscope's ingest API on loopback.
+
+use std::{
+    fs,
+    io::{BufRead, BufReader, Read, Write},
+    net::TcpListener,
+    sync::{Arc, mpsc},
+};
+
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
+
+use crate::rig::*;
+
+/// The request's head, in lower case but for its credentials, and its body.
+type Request = (String, Vec<u8>);
+
+fn take(stream: &mut (impl Read + Write), status: &str) -> Option<Request> {
+    let (mut reader, mut head) = (BufReader::new(&mut *stream), String::new());
+    while !head.ends_with("\r\n\r\n") {
+        reader.read_line(&mut head).ok().filter(|&read| read > 0)?;
+    }
+    let length = head.split_once("content-length: ")?.1.split_whitespace().next()?;
+    let mut body = vec![0; length.parse().ok()?];
+    reader.read_exact(&mut body).ok()?;
+    write!(stream, "HTTP/1.1 {status}\r\nContent-Length: 0\r\nConnection: close\r\n\r\n").ok()?;
+    stream.flush().ok().map(|()| (head, body))
+}
+
+/// Answers the requests with these statuses, and all further ones with the last.
+fn server(
+    statuses: &'static [&str],
+    tls: Option<Arc<rustls::ServerConfig>>,
+) -> (u16, mpsc::Receiver<Request>) {
+    let (listener, (tell, requests)) = (TcpListener::bind("127.0.0.1:0").unwrap(), mpsc::channel());
+    let port = listener.local_addr().unwrap().port();
+    std::thread::spawn(move || {
+        for (index, mut stream) in listener.incoming().flatten().enumerate() {
+            let status = statuses[index.min(statuses.len() - 1)];
+            let request = match tls.clone().map(|tls| rustls::ServerConnection::new(tls).unwrap()) {
+                Some(tls) => take(&mut rustls::StreamOwned::new(tls, stream), status),
+                None => take(&mut stream, status),
+            };
+            request.into_iter().for_each(|request| drop(tell.send(request)));
+        }
+    });
+    (port, requests)
+}
+
+/// Writes `cert.pem`, which vouches for itself.
+fn certified(bench: &Bench) -> Arc<rustls::ServerConfig> {
+    let line = "openssl req -x509 -newkey ed25519 -nodes -keyout key.pem -out cert.pem -subj /CN=test \
+                -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE";
+    output(command(line).current_dir(&bench.0));
+    let chain = vec![CertificateDer::from_pem_file(bench.path("cert.pem")).unwrap()];
+    let key = PrivateKeyDer::from_pem_file(bench.path("key.pem")).unwrap();
+    Arc::new(
+        rustls::ServerConfig::builder().with_no_client_auth().with_single_cert(chain, key).unwrap(),
+    )
+}
+
+#[test]
+fn profiles_arrive_over_tls_with_labels_and_credentials_and_each_allocation_once() {
+    let (mut target, bench) = (Running::ready("service leaks_in_threads 40"), Bench::new());
+    let (port, requests) = server(&["200 OK"], Some(certified(&bench)));
+    fs::write(bench.path("token"), "sesame\n").unwrap();
+    let options = format!(
+        "-p {} --no-cpu --push https://127.0.0.1:{port}/base --push-ca cert.pem --push-interval 300ms --roll-every 200ms \
+         --push-name shop --push-label env=prod --push-label zone=a/1 --push-user 42 --push-token-file token --push-tenant team",
+        target.pid()
+    );
+    let mut agent = bench.agent(&options, |it| it);
+    let mut bodies = Vec::new();
+    for _ in 0..2 {
+        target.go();
+        target.expect("ready");
+        let (head, body) = requests.recv().unwrap();
+        let start = "POST /base/ingest?name=shop%7Benv%3Dprod%2Czone%3Da%2F1%7D&from=1";
+        for part in [
+            start,
+            "&until=1",
+            "&format=pprof",
+            "authorization: Basic NDI6c2VzYW1l",
+            "x-scope-orgid: team",
+        ] {
+            assert!(head.contains(part), "{part} in {head}");
+        }
+        bodies.push(body);
+    }
+    eventually("the leaks are in", || agent.metric("tracer_heap_outlived_bytes") == 80_000.0);
+    let process = agent.json()["processes"][0].take();
+    agent.stop();
+    bodies.extend(requests.try_iter().map(|request| request.1));
+    let totals = bodies.iter().map(|body| {
+        fs::write(agent.bench.path("pushed"), body).unwrap();
+        ["alloc_space", "inuse_space"].map(|kind| pprof(&agent.bench, "pushed", kind).0)
+    });
+    let totals: Vec<_> = totals.collect();
+    assert_eq!(totals.iter().map(|it| it[0]).sum::<u64>(), amount(&process["allocated"]).1);
+    assert_eq!(totals.last().unwrap()[1], amount(&process["live"]).1);
+}
+
+fn pushing_to(url: &str, target: &Running) -> Agent {
+    agent(&format!("-p {} --no-cpu --push {url} --push-interval 50ms", target.pid()))
+}
+
+#[test]
+fn tracing_goes_on_and_drops_are_counted_when_the_server_fails() {
+    let target = Running::ready("service leaks 1");
+    // It never takes a connection from its queue, so none is answered.
+    let slow = TcpListener::bind("127.0.0.1:0").unwrap();
+    let down = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let (limiting, _) = server(&["429 Too Many Requests"], None);
+    let (refusing, _) = server(&["422 Unprocessable"], None);
+    let (untrusted, unread) = server(&["200 OK"], Some(certified(&Bench::new())));
+    for (url, reason) in [
+        (format!("http://{down}"), "queue_full"),
+        (format!("http://{}", slow.local_addr().unwrap()), "queue_full"),
+        (format!("http://127.0.0.1:{limiting}"), "queue_full"),
+        (format!("http://127.0.0.1:{refusing}"), "refused"),
+        (format!("https://127.0.0.1:{untrusted}"), "queue_full"),
+    ] {
+        let agent = pushing_to(&url, &target);
+        eventually(&url, || {
+            agent.metric(&format!(r#"tracer_push_dropped_total{{reason="{reason}"}}"#)) > 0.0
+        });
+        let before = agent.metric("tracer_heap_live_bytes");
+        eventually("tracing goes on", || agent.metric("tracer_heap_live_bytes") > before);
+        assert_eq!(
+            [agent.metric("tracer_push_sent_total"), agent.metric("tracer_lost_total")],
+            [0.0; 2]
+        );
+    }
+    assert!(unread.try_recv().is_err());
+}
+
+#[test]
+fn profile_is_sent_again_after_a_429() {
+    let target = Running::ready("service leaks 1");
+    let (port, requests) = server(&["429 Too Many Requests\r\nRetry-After: 1", "200 OK"], None);
+    let mut agent = pushing_to(&format!("http://127.0.0.1:{port}"), &target);
+    assert_eq!(requests.recv().unwrap(), requests.recv().unwrap());
+    agent.tracer.expect("it answers 429");
+    agent.tracer.expect("pushing works again");
+    assert_eq!(agent.metric("tracer_push_failures_total"), 1.0);
+}

@@ -1,0 +1,85 @@
+/* Programs that run until they are ended, as services do, and a host's coming and going. */
+#include "common.h"
+
+#include <sys/wait.h>
+
+FRAME static void leak_session(size_t bytes) {
+    keep(memset(keep(malloc(bytes)), 1, bytes));
+}
+
+/* It keeps nothing. */
+static void serves(long unused) {
+    say("ready\n");
+    for (;;) {
+        churn(1, 4);
+        usleep(500000);
+    }
+}
+
+/* It leaks so many KiB, fifty times a second. */
+static void leaks(long kibibytes) {
+    say("ready\n");
+    for (;;) {
+        leak_session((size_t)kibibytes << 10);
+        usleep(20000);
+    }
+}
+
+/* The same, once it is told to. */
+static void leaks_on_cue(long kibibytes) {
+    rendezvous();
+    leaks(kibibytes);
+}
+
+static void *work(void *unused) {
+    name_thread("worker");
+    churn(1, 4);
+    leak_session(1000);
+    return unused;
+}
+
+/* Each time it is told to, it starts so many threads that each leak 1,000 bytes. */
+static void leaks_in_threads(long threads) {
+    for (;;) {
+        rendezvous();
+        for (long at = 0; at < threads; at++) join(start(work, NULL));
+    }
+}
+
+FRAME static void compute(void) {
+    for (int at = 0; at < 1000000; at++) keep(NULL);
+}
+
+static void computes(long unused) {
+    say("ready\n");
+    for (;;) {
+        compute();
+        churn(1, 1);
+    }
+}
+
+static void ends_at_once(long unused) {}
+
+/* It lives long enough to be traced, and has ten threads. */
+static void visits(long unused) {
+    usleep(60000);
+    for (int at = 0; at < 10; at++) join(start(work, NULL));
+}
+
+/* Starts so many visitors, eight at a time, and as many threads of its own. */
+static void hosts(long visitors) {
+    rendezvous();
+    for (long at = 0; at < visitors; at++) {
+        if (at >= 8) CHECK(wait(NULL) > 0);
+        if (fork() == 0) {
+            execl("/proc/self/exe", "service", "visits", NULL);
+            _exit(97);
+        }
+        join(start(work, NULL));
+    }
+    while (wait(NULL) > 0) {}
+    rendezvous();
+}
+
+MAIN(SCENARIO(serves), SCENARIO(leaks), SCENARIO(leaks_on_cue), SCENARIO(leaks_in_threads), SCENARIO(computes),
+     SCENARIO(ends_at_once), SCENARIO(visits), SCENARIO(hosts))

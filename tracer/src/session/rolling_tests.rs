@@ -1,0 +1,185 @@
+//! A trace that rolls must give the figures of one that does not.
+
+use std::collections::BTreeMap;
+
+use proptest::{prelude::*, test_runner::RngSeed};
+
+use super::renamer::{Held, Renamer};
+use crate::{
+    analysis::View,
+    event::{Caller, HeapEvent, Sample},
+    ids::{FrameId, ProcessId, SECOND, StackId, ThreadId},
+    ledger::Ledger,
+    model::Model,
+    recording::{self, *},
+};
+
+const PROCESS: ProcessId = ProcessId(1);
+const NAMES: [&str; 3] = ["reader", "writer", "<b>\x1b"];
+
+#[derive(Clone, Debug)]
+enum Move {
+    Alloc { thread: usize, address: u64, size: u64, path: Vec<u8> },
+    Free { thread: usize, address: u64 },
+    Replace { thread: usize },
+    Tick,
+    Roll,
+}
+
+fn moves() -> impl Strategy<Value = Vec<Move>> {
+    let (thread, address) = (0..3usize, 1..40u64);
+    let alloc = (thread.clone(), address.clone(), 1..1000u64, prop::collection::vec(0..3u8, 1..4));
+    let one = prop_oneof![
+        8 => alloc.prop_map(|(thread, address, size, path)| Move::Alloc { thread, address, size, path }),
+        6 => (thread.clone(), address).prop_map(|(thread, address)| Move::Free { thread, address }),
+        5 => thread.prop_map(|thread| Move::Replace { thread }),
+        2 => Just(Move::Tick),
+        1 => Just(Move::Roll),
+    ];
+    prop::collection::vec(one, 0..400)
+}
+
+/// The stages from the unwinder on, with or without their rolls.
+struct Trace {
+    ledger: Ledger,
+    renamer: Renamer,
+    model: Model,
+    threads: [ThreadId; 3],
+    /// The frames and nodes since the last roll. Like the unwinder's, they begin again at each.
+    numbered: u32,
+    time: u64,
+}
+
+impl Trace {
+    fn play(moves: &[Move], rolls: bool) -> Model {
+        let start = Start {
+            tracer_version: String::new(),
+            unix_seconds: 0,
+            sampling: Sampling::All,
+            depth: 8,
+        };
+        let (ledger, renamer) = (Ledger::new(Sampling::All, 100, 1), Renamer::default());
+        let threads = [ThreadId(0); 3];
+        let mut trace =
+            Self { ledger, renamer, model: Model::new(start), threads, numbered: 0, time: 0 };
+        trace.ledger.open(PROCESS, 0);
+        trace.send(Process {
+            id: PROCESS,
+            time: 0,
+            pid: 1,
+            name: "p".into(),
+            origin: Origin::Executed,
+        });
+        (0..3).for_each(|thread| trace.start(thread));
+        for one in moves.iter().chain([&Move::Tick]) {
+            trace.time += SECOND / 10;
+            trace.make(one, rolls);
+        }
+        trace.model
+    }
+
+    fn send(&mut self, record: impl Into<Record>) {
+        let mut renamed = Vec::new();
+        self.renamer.rename(record.into(), &mut renamed);
+        renamed.into_iter().for_each(|record| self.model.apply(record).unwrap());
+    }
+
+    fn start(&mut self, thread: usize) {
+        let id = ThreadId(self.threads.iter().map(|it| it.0).max().unwrap() + 1);
+        self.threads[thread] = id;
+        self.send(recording::Thread {
+            id,
+            process: PROCESS,
+            time: self.time,
+            tid: id.0,
+            name: NAMES[thread].into(),
+        });
+    }
+
+    fn stack(&mut self, path: &[u8]) -> StackId {
+        path.iter().fold(StackId::WHOLE, |parent, &name| {
+            let symbols =
+                vec![Symbol { name: NAMES[name as usize].into(), file: String::new(), line: 0 }];
+            let (frame, node) = (FrameId(self.numbered), StackId::ROOTS + self.numbered);
+            self.numbered += 1;
+            self.send(Frame { module: None, offset: 0, symbols });
+            self.send(recording::Stacks { nodes: vec![(node - parent.0, frame)] });
+            StackId(node)
+        })
+    }
+
+    fn make(&mut self, one: &Move, rolls: bool) {
+        let by = |thread: usize| Caller { thread: self.threads[thread], calls: 0 };
+        match *one {
+            Move::Alloc { thread, address, size, ref path } => {
+                let sample = Sample { by: by(thread), address, size, mean: 0.0 };
+                let stack = self.stack(path);
+                self.ledger.alloc(PROCESS, self.time, sample, stack);
+            }
+            Move::Free { thread, address } => {
+                self.ledger.apply(PROCESS, self.time, HeapEvent::Free(by(thread), address))
+            }
+            Move::Replace { thread } => {
+                self.ledger.thread_exit(PROCESS, self.threads[thread]);
+                self.send(ThreadExit { id: self.threads[thread], time: self.time });
+                self.start(thread);
+            }
+            Move::Tick | Move::Roll => {
+                self.ledger.tick(self.time);
+                self.ledger.take_records().into_iter().for_each(|record| self.send(record));
+            }
+        }
+        if rolls && matches!(one, Move::Roll) {
+            let mut held = Held::new(self.threads.into_iter());
+            self.ledger.each_owner(&mut |owner| held.take(owner));
+            let summary = self.renamer.roll(&self.model, held);
+            (self.model, self.numbered) = (Model::new(self.model.start.clone()), 0);
+            summary.into_iter().for_each(|record| self.model.apply(record).unwrap());
+        }
+    }
+}
+
+/// Each view's blocks and bytes by thread name and stack.
+fn figures(model: &Model) -> BTreeMap<(&str, &str, Vec<&str>), (u64, u64)> {
+    let (process, mut figures) = (model.process(PROCESS).unwrap(), BTreeMap::new());
+    for view in View::ALL {
+        for row in view.rows(model, process) {
+            let names = model.stacks.places(row.stack).iter().map(|it| it.name.as_str()).collect();
+            let sum = figures
+                .entry((view.name(), model.thread(row.thread).name.as_str(), names))
+                .or_insert((0, 0));
+            *sum = (sum.0 + row.amount.blocks, sum.1 + row.amount.bytes);
+        }
+    }
+    figures
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 128, rng_seed: RngSeed::Fixed(5), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn rolls_change_no_view(moves in moves()) {
+        let [whole, rolled] = [false, true].map(|rolls| Trace::play(&moves, rolls));
+        prop_assert_eq!(figures(&rolled), figures(&whole));
+        let totals = |model: &Model| {
+            let process = model.process(PROCESS).unwrap();
+            let history: i64 = process.history.iter().map(|step| step.bytes).sum();
+            let passed: u64 = process.cross_thread.values().map(|it| it.bytes).sum();
+            (model.count_threads(process.threads.iter().copied()), process.live_bytes, history, passed)
+        };
+        prop_assert_eq!(totals(&rolled), totals(&whole));
+    }
+}
+
+#[test]
+fn ten_thousand_exited_threads_come_to_a_few() {
+    let round = |at: u64| {
+        let alloc = Move::Alloc { thread: 0, address: at + 1, size: 10, path: vec![0] };
+        [alloc, Move::Replace { thread: 0 }, if at % 1000 == 999 { Move::Roll } else { Move::Tick }]
+    };
+    let model = Trace::play(&(0..10_000).flat_map(round).collect::<Vec<_>>(), true);
+    let process = model.process(PROCESS).unwrap();
+    assert_eq!(View::Outlived.total(&model, process).bytes, 100_000);
+    assert_eq!([process.threads.len(), process.cells.len()], [20, 17]);
+    assert!(process.history.len() < 200, "{}", process.history.len());
+}
