@@ -13,6 +13,22 @@ groups:
           summary: "The heap of {{ $labels.process }} grows by {{ $value | humanize1024 }}B an hour"
           description: "The agent's page names the stack."
 
+      - alert: UnseenHeapKeepsGrowing
+        expr: deriv(tracer_resident_bytes[1h]) * 3600 > 50 * 1024 * 1024 and tracer_processes_without_heap > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.process }} grows, and its heap is not traced"
+          description: "The agent's page says why."
+
+      - alert: NothingIsTraced
+        expr: tracer_traced_processes == 0
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: "The agent is waiting for its target"
+          description: "The target has ended, or never matched."
+
       - alert: TargetKilledForMemory
         expr: increase(tracer_process_ends_total{cause="oom"}[10m]) > 0
         labels: {severity: critical}

@@ -168,11 +168,12 @@ fn target_is_followed_across_a_restart_and_its_twin_is_not() {
     let line = format!("{} leaks 1", bench.own_copy("service").0);
     let (mut first, twin) = (Running::ready(&line), Running::ready(&line));
     let mut agent = bench.agent(&format!("-p {} --dir kept", first.pid()), |it| it);
+    // As in a graceful restart, the next is there before the first has gone.
+    let second = Running::ready(&line);
     signal(first.pid(), Signal::SIGKILL);
     first.child.wait().unwrap();
     agent.tracer.expect("was killed by SIGKILL");
     agent.tracer.expect(&format!("-killed-{}.trace", first.pid()));
-    let second = Running::ready(&line);
     eventually("the next is traced", || has_blocks(&agent.json(), second.pid()));
     let report = agent.json();
     assert_eq!(by_pid(&report, first.pid())["end"]["out_of_memory"], false);
@@ -243,4 +244,35 @@ fn requests_reach_no_other_file_and_are_bounded() {
     }
     assert!(agent.metric(r#"tracer_requests_refused_total{reason="too_slow"}"#) >= 60.0);
     assert_eq!(get(&agent.address, "/debug/pprof/heap?seconds=1").status, 200);
+}
+
+#[test]
+fn full_disk_is_told_and_old_recordings_make_room() {
+    let (target, bench) = (Running::ready("service leaks 1"), Bench::new());
+    fs::create_dir(bench.path("kept")).unwrap();
+    let script = format!(
+        "mount -t tmpfs -o size=16k none kept && exec {} agent --listen 0 -p {} --dir kept --roll-every 1s",
+        binary().display(),
+        target.pid()
+    );
+    let mut agent =
+        Running::logging(command("unshare --mount sh -c").arg(script).current_dir(&bench.0));
+    agent.expect("tracing ");
+    let filler = format!("/proc/{}/cwd/kept/filler", agent.pid());
+    assert!(fs::write(&filler, [0; 20_000]).is_err());
+    // The first recording still has room in its page, and is given up to make room for the next.
+    agent.expect("a recording is incomplete: no space left on device");
+    let is_whole = |entry: fs::DirEntry| {
+        bench.tracer("report").arg(entry.path()).output().unwrap().status.success()
+    };
+    let folder = Path::new(&filler).parent().unwrap();
+    eventually("it records again", || fs::read_dir(folder).unwrap().flatten().any(is_whole));
+}
+
+#[test]
+fn heap_that_cannot_be_seen_has_no_series() {
+    let target = Running::ready("stacks-static-stripped on_cue");
+    let agent = agent(&format!("-p {}", target.pid()));
+    eventually("it is listed", || agent.metric("tracer_processes_without_heap") == 1.0);
+    assert!(!agent.text("/metrics").contains("tracer_heap_live_bytes{"));
 }

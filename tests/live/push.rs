@@ -51,11 +51,14 @@ fn certified(bench: &Bench) -> Arc<rustls::ServerConfig> {
     let line = "openssl req -x509 -newkey ed25519 -nodes -keyout key.pem -out cert.pem -subj /CN=test \
                 -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE";
     output(command(line).current_dir(&bench.0));
+    #[expect(deprecated, reason = "as in the client")]
+    let crypto = Arc::new(rustls::crypto::ring::default_provider());
+    let builder = rustls::ServerConfig::builder_with_provider(crypto)
+        .with_safe_default_protocol_versions()
+        .unwrap();
     let chain = vec![CertificateDer::from_pem_file(bench.path("cert.pem")).unwrap()];
     let key = PrivateKeyDer::from_pem_file(bench.path("key.pem")).unwrap();
-    Arc::new(
-        rustls::ServerConfig::builder().with_no_client_auth().with_single_cert(chain, key).unwrap(),
-    )
+    Arc::new(builder.with_no_client_auth().with_single_cert(chain, key).unwrap())
 }
 
 #[test]

@@ -10,6 +10,7 @@ use prometheus::{
 use crate::{
     amount::Amount,
     analysis::{Assessment, Kind, View},
+    ids::SECOND,
     model::{Model, Process},
     recording::Fate,
     session::Death,
@@ -116,39 +117,37 @@ fn groups(model: &Model) -> Vec<([String; 2], Vec<&Process>)> {
     groups
 }
 
-type Figure = fn(&Model, &Process) -> f64;
+/// A name, its help, and a process's part in it. A heap that is not traced has no figure: a zero or
+/// its last one would pass for the present.
+type Gauge = (&'static str, &'static str, fn(&Model, &Process) -> Option<u64>);
 
-/// A heap that is no longer traced adds nothing, since its last figure would pass for the present one.
-fn heap(model: &Model, process: &Process, view: View) -> Amount {
-    if process.is_current() { view.total(model, process) } else { Default::default() }
+fn heap(model: &Model, process: &Process, view: View) -> Option<Amount> {
+    process.is_current().then(|| view.total(model, process))
 }
 
-const BY_GROUP: [(&str, &str, Figure); 9] = [
-    ("processes", "Traced processes that run.", |_, _| 1.0),
-    ("processes_relieved", "Those whose heap probes have come off.", |_, it| {
-        f64::from(u8::from(!it.is_current()))
-    }),
-    ("threads", "Their threads that have been seen and have not exited.", |model, it| {
-        model.threads(it).filter(|it| !it.exited()).count() as f64
-    }),
-    ("resident_bytes", "Their resident memory.", |_, it| resident(it) as f64),
-    ("heap_live_bytes", "Allocated while traced, and not yet freed.", |model, it| {
-        heap(model, it, View::Live).bytes as f64
-    }),
-    ("heap_live_blocks", "The same in blocks.", |model, it| {
-        heap(model, it, View::Live).blocks as f64
-    }),
-    ("heap_outlived_bytes", "Live, from threads that have exited.", |model, it| {
-        heap(model, it, View::Outlived).bytes as f64
-    }),
-    ("heap_allocated_bytes", "Allocated while traced, freed or not.", |model, it| {
-        heap(model, it, View::Allocated).bytes as f64
-    }),
-    (
-        "probe_overhead_ratio",
-        "The share of one core that the probes have cost them.",
-        |model, it| if it.is_current() { model.overhead_share(it) } else { 0.0 },
-    ),
+fn running_threads(model: &Model, process: &Process) -> Option<u64> {
+    Some(model.threads(process).filter(|thread| !thread.exited()).count() as u64)
+}
+
+#[rustfmt::skip]
+const BY_GROUP: [Gauge; 10] = [
+    ("processes", "Traced processes that run.", |_, _| Some(1)),
+    ("processes_relieved", "Those whose heap probes have come off.",
+        |_, it| Some(it.heap_cut.is_some().into())),
+    ("processes_without_heap", "Those whose heap is not traced, for any reason.",
+        |_, it| Some((!it.is_current()).into())),
+    ("threads", "Their threads that have been seen and have not exited.", running_threads),
+    ("resident_bytes", "Their resident memory.", |_, it| Some(resident(it))),
+    ("heap_live_bytes", "Allocated while traced, and not yet freed.",
+        |model, it| Some(heap(model, it, View::Live)?.bytes)),
+    ("heap_live_blocks", "The same in blocks.",
+        |model, it| Some(heap(model, it, View::Live)?.blocks)),
+    ("heap_outlived_bytes", "Live, from threads that have exited.",
+        |model, it| Some(heap(model, it, View::Outlived)?.bytes)),
+    ("heap_allocated_bytes", "Allocated while traced, freed or not.",
+        |model, it| Some(heap(model, it, View::Allocated)?.bytes)),
+    ("probe_cost_seconds", "The CPU time that the probes have cost them.",
+        |_, it| Some(it.overhead / SECOND)),
 ];
 
 pub fn write(
@@ -165,18 +164,26 @@ pub fn write(
     for (name, help, figure) in BY_GROUP {
         let gauge = gauges(name, help, &["process", "container"])?;
         for (labels, processes) in &groups {
-            gauge.with_label_values(labels).set(processes.iter().map(|it| figure(model, it)).sum());
+            for part in processes.iter().filter_map(|it| figure(model, it)) {
+                gauge.with_label_values(labels).add(part as f64);
+            }
         }
     }
     let help = "The bytes that the verdicts of a kind explain.";
     let verdicts = gauges("verdict_bytes", help, &["process", "container", "kind"])?;
     for ([name, container], processes) in &groups {
-        for assessment in processes.iter().map(|it| Assessment::of(model, it)) {
+        for assessment in
+            processes.iter().filter(|it| it.heap_cut.is_none()).map(|it| Assessment::of(model, it))
+        {
             let verdict = assessment.verdict();
             let bytes = if verdict.kind == Kind::NoGrowth { 0 } else { verdict.bytes };
             verdicts.with_label_values(&[name, container, verdict.kind.name()]).add(bytes as f64);
         }
     }
+    let running = gauges("traced_processes", "All traced processes that run.", &[])?;
+    running
+        .with_label_values::<&str>(&[])
+        .set(groups.iter().map(|it| it.1.len()).sum::<usize>() as f64);
     let version = gauges("build_info", "The release of the agent.", &["version"])?;
     version.with_label_values(&[&model.start.tracer_version]).set(1.0);
     let size = gauges("recordings_bytes", "What the rolling recordings take.", &[])?;

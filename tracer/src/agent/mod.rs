@@ -1,5 +1,6 @@
 //! A trace that runs for weeks: it serves its figures, pushes profiles, and rolls its recording.
 
+mod kill;
 mod metrics;
 pub mod push;
 mod routes;
@@ -14,14 +15,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use tokio::sync::oneshot;
 
-use self::{metrics::Counters, routes::Shared};
+use self::{kill::Kill, metrics::Counters, routes::Shared};
 pub use self::{secret::Secret, shelf::Shelf};
 use crate::{
     files::cause,
-    recording::Fate,
     session::{Death, Sequel, Session, Sink},
 };
 
@@ -39,7 +39,7 @@ pub struct Agent {
     pub roll_every: Duration,
     pub token: Option<Secret>,
     pub client: Option<push::Client>,
-    pub log_ends: bool,
+    pub log_kills: bool,
     pub log: fn(&str),
 }
 
@@ -48,9 +48,12 @@ struct Watch {
     agent: Agent,
     counters: Arc<Counters>,
     rolled: Instant,
-    /// The kill that the current recording is to be named after, and when one last was.
-    kill: Option<Death>,
-    saved_kill: Option<Instant>,
+    /// The gravest kill in the current recording, and its pid.
+    kill: Option<(Kill, u32)>,
+    /// The kill that a recording was last named after, and when.
+    saved: Option<(Kill, Instant)>,
+    /// The last recording could not be written.
+    failing: bool,
 }
 
 impl Agent {
@@ -64,8 +67,14 @@ impl Agent {
         let log = self.log;
         let pusher =
             self.client.take().map(|it| it.start(remote, counters.clone(), log)).transpose()?;
-        let mut watch =
-            Watch { agent: self, counters, rolled: Instant::now(), kill: None, saved_kill: None };
+        let mut watch = Watch {
+            agent: self,
+            counters,
+            rolled: Instant::now(),
+            kill: None,
+            saved: None,
+            failing: false,
+        };
         let (mut end, mut reread) = (std::pin::pin!(end), Instant::now());
         while !watch.agent.session.has_failed()
             && tokio::time::timeout(BEAT, &mut end).await.is_err()
@@ -86,34 +95,23 @@ impl Agent {
 
 impl Watch {
     async fn beat(&mut self) {
-        let surplus = self.listen();
-        let kill =
-            self.kill.is_some() && self.saved_kill.is_none_or(|at| at.elapsed() > BETWEEN_KILLS);
-        let full = self.agent.shelf.as_ref().is_some_and(Shelf::is_full);
-        if kill || full || surplus > MOST_SURPLUS || self.rolled.elapsed() >= self.agent.roll_every
-        {
-            self.roll().await;
-        }
-    }
-
-    /// Takes the news from the scribe, and returns the memory that a roll would give back.
-    fn listen(&mut self) -> usize {
         let status = self.agent.session.board.take();
         status.alerts.iter().for_each(|alert| (self.agent.log)(alert));
-        status.deaths.into_iter().for_each(|death| self.note(death));
-        status.surplus
-    }
-
-    fn note(&mut self, death: Death) {
-        self.counters.count_end(&death);
-        if !is_kill(&death) {
-            return;
+        for death in &status.deaths {
+            self.counters.count_end(death);
+            note(&mut self.kill, death, self.agent.log_kills.then_some(self.agent.log));
         }
-        if self.agent.log_ends {
-            (self.agent.log)(&death.words);
-        }
-        if self.agent.shelf.is_some() && self.kill.as_ref().is_none_or(|kill| !kill.out_of_memory) {
-            self.kill = Some(death);
+        let is_news = |(kill, _)| {
+            self.saved.is_none_or(|(last, at)| kill > last || at.elapsed() > BETWEEN_KILLS)
+        };
+        let wanted = self
+            .agent
+            .shelf
+            .as_ref()
+            .is_some_and(|it| it.is_full() || self.kill.is_some_and(is_news));
+        if wanted || status.surplus > MOST_SURPLUS || self.rolled.elapsed() >= self.agent.roll_every
+        {
+            self.roll().await;
         }
     }
 
@@ -122,48 +120,57 @@ impl Watch {
         let closing = self.agent.shelf.as_mut().and_then(Shelf::take_current);
         let sink =
             self.agent.shelf.as_mut().map_or(Ok(nowhere()), Shelf::begin).unwrap_or_else(|error| {
-                self.counters.recording_errors.inc();
-                (self.agent.log)(&format!("{error:#}"));
+                self.fail(&format!("{error:#}"));
                 nowhere()
             });
         let (tell, closed) = oneshot::channel();
         self.agent.session.remote.roll(Sequel { sink, closed: Box::new(|it| drop(tell.send(it))) });
-        if let Ok(Err(_)) = closed.await {
-            self.counters.recording_errors.inc();
+        let closed = closed.await.unwrap_or(Ok(()));
+        match &closed {
+            Err(error) => self.fail(&incomplete(error)),
+            Ok(()) => self.failing &= closing.is_none(),
         }
-        // Whatever died while the roll was on its way is in both recordings.
         let kill = self.kill.take();
-        self.saved_kill = kill.as_ref().map(|_| Instant::now()).or(self.saved_kill);
         self.rolled = Instant::now();
+        self.saved = kill.map(|kill| (kill.0, self.rolled)).or(self.saved);
         if let Some(shelf) = &mut self.agent.shelf {
-            shelf.put_away(closing, kill.as_ref(), self.agent.log);
+            shelf.put_away(closing, closed.is_ok(), kill, self.agent.log);
         }
     }
 
-    fn finish(mut self) -> Result<()> {
-        let Agent { session, shelf, log, log_ends, .. } = &mut self.agent;
-        let (board, log, log_ends) = (session.board.clone(), *log, *log_ends);
-        let mut shelf = shelf.take();
-        let outcome = self.agent.session.finish()?;
-        // A pod's target and its agent are ended together.
-        let mut killed = board.take().deaths;
-        killed.retain(is_kill);
-        killed.iter().filter(|_| log_ends).for_each(|death| log(&death.words));
-        let kill = self.kill.into_iter().chain(killed).max_by_key(|death| death.out_of_memory);
-        if let Some(shelf) = &mut shelf {
-            let last = shelf.take_current();
-            shelf.put_away(last, kill.as_ref(), log);
+    fn fail(&mut self, words: &str) {
+        self.counters.recording_errors.inc();
+        if !std::mem::replace(&mut self.failing, true) {
+            (self.agent.log)(words);
         }
-        outcome.recorded.as_ref().map(drop).map_err(|error| {
-            anyhow::anyhow!(
-                "the last recording is incomplete: {}; give --dir a place with room",
-                cause(error)
-            )
-        })
+    }
+
+    fn finish(self) -> Result<()> {
+        let Self { agent: Agent { session, shelf, log, log_kills, .. }, mut kill, .. } = self;
+        let board = session.board.clone();
+        let outcome = session.finish()?;
+        // A pod's target and its agent are ended together.
+        board
+            .take()
+            .deaths
+            .iter()
+            .for_each(|death| note(&mut kill, death, log_kills.then_some(log)));
+        if let Some(mut shelf) = shelf {
+            let last = shelf.take_current();
+            shelf.put_away(last, outcome.recorded.is_ok(), kill, log);
+        }
+        outcome.recorded.as_ref().map(drop).map_err(|error| anyhow!(incomplete(error)))
     }
 }
 
-/// A closed pipe ends a filter, and is no accident.
-fn is_kill(death: &Death) -> bool {
-    matches!(death.fate, Fate::Killed(signal) if i32::from(signal) != libc::SIGPIPE)
+fn note(gravest: &mut Option<(Kill, u32)>, death: &Death, log: Option<fn(&str)>) {
+    let Some(kill) = Kill::of(death) else { return };
+    log.into_iter().for_each(|log| log(&death.words));
+    if gravest.is_none_or(|known| kill > known.0) {
+        *gravest = Some((kill, death.pid));
+    }
+}
+
+fn incomplete(error: &io::Error) -> String {
+    format!("a recording is incomplete: {}; give --dir a place with room", cause(error))
 }

@@ -24,6 +24,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use tokio_util::io::ReaderStream;
 
 use super::{
+    kill::Kill,
     metrics::{self, Counters},
     push,
     shelf::Folder,
@@ -253,7 +254,7 @@ impl Drop for OpenTap {
 async fn recordings(State(shared): State<Arc<Shared>>) -> Response {
     let entries = shared.folder.iter().flat_map(Folder::list).map(|entry| {
         let modified = jiff::Timestamp::try_from(entry.modified).ok().map(|it| it.as_second());
-        json!({ "name": entry.name, "bytes": entry.bytes, "modified": modified, "cause": entry.cause() })
+        json!({ "name": entry.name, "bytes": entry.bytes, "modified": modified, "cause": entry.kill().map(Kill::word) })
     });
     let listing = json!({ "recordings": entries.collect::<Vec<_>>() });
     ([(header::CONTENT_TYPE, JSON)], format!("{listing:#}\n")).into_response()

@@ -10,10 +10,11 @@ use std::{
 
 use anyhow::{Result, anyhow};
 
+use super::kill::Kill;
 use crate::{
     files::{self, cause},
     recording::MAGIC,
-    session::{Death, Sink},
+    session::Sink,
 };
 
 /// Only files that are named so are ever listed, served or deleted.
@@ -32,9 +33,9 @@ pub struct Entry {
 }
 
 impl Entry {
-    /// `oom` or `killed`, for a recording that ends with a kill.
-    pub fn cause(&self) -> Option<&'static str> {
-        ["oom", "killed"].into_iter().find(|cause| self.name.contains(&format!("-{cause}-")))
+    /// For a recording that ends with one.
+    pub fn kill(&self) -> Option<Kill> {
+        Kill::ALL.into_iter().find(|kill| self.name.contains(&format!("-{}-", kill.word())))
     }
 }
 
@@ -104,7 +105,7 @@ impl Shelf {
             current: None,
             opening: 0,
         };
-        shelf.prune(false);
+        shelf.prune(None, false);
         Ok(shelf)
     }
 
@@ -139,33 +140,49 @@ impl Shelf {
         self.current.take().map(|it| it.0)
     }
 
-    /// To be called when the recording `closed` is complete. `kill` goes into its name.
-    pub fn put_away(&mut self, closed: Option<String>, kill: Option<&Death>, log: fn(&str)) {
-        if let (Some(name), Some(kill)) = (closed, kill) {
-            let cause = if kill.out_of_memory { "oom" } else { "killed" };
-            let marked = format!("{}-{cause}-{}{SUFFIX}", name.trim_end_matches(SUFFIX), kill.pid);
-            let [from, to] = [name, marked].map(|name| self.folder.0.join(name));
-            let path = if fs::rename(&from, &to).is_ok() { to } else { from };
-            log(&format!("the last state of pid {} is in {}", kill.pid, path.display()));
+    /// To be called when the recording `closed` has ended, `whole` or not. A kill and its pid go
+    /// into the name of a whole one.
+    pub fn put_away(
+        &mut self,
+        mut closed: Option<String>,
+        whole: bool,
+        kill: Option<(Kill, u32)>,
+        log: fn(&str),
+    ) {
+        if let (Some(name), Some((kill, pid)), true) = (&mut closed, kill, whole) {
+            let marked = format!("{}-{}-{pid}{SUFFIX}", name.trim_end_matches(SUFFIX), kill.word());
+            if fs::rename(self.folder.0.join(&name), self.folder.0.join(&marked)).is_ok() {
+                *name = marked;
+            }
+            log(&format!(
+                "the last state of pid {pid} is in {}",
+                self.folder.0.join(name).display()
+            ));
         }
         self.opening = self.current_size();
-        self.prune(true);
+        let spared = closed.filter(|_| kill.is_some() || self.current.is_none());
+        self.prune(spared, !whole);
     }
 
-    /// Leaves room for the current recording to fill and for the next to begin. Those of kills go last.
-    fn prune(&self, keep_newest: bool) {
+    /// Leaves room for the current recording to fill and for the next to begin. The oldest go first,
+    /// and the graver a kill, the later. Where the disk is `short`, one more without a kill goes.
+    fn prune(&self, spared: Option<String>, mut short: bool) {
         let mut entries = self.folder.list();
-let mut taken = entries.iter().map(|it| it.bytes).sum::<u64>() + 2 * self.share();
-match &self.current {
-    Some((current, _)) => entries.retain(|entry| entry.name != *current),
-    None => drop(entries.pop_if(|_| keep_newest)),
-}
-        let is_old = |entry: &Entry| entry.modified.elapsed().is_ok_and(|age| age > self.max_age);
-        entries.sort_by_key(|entry| (!is_old(entry), entry.cause().is_some()));
+        let to_come =
+            self.share().saturating_sub(self.opening) + self.opening.max(self.room / PARTS);
+        let mut taken = entries.iter().map(|it| it.bytes).sum::<u64>() + to_come;
+        let current = self.current.as_ref().map(|it| &it.0);
+        entries.retain(|it| {
+            Some(&it.name) != current && (Some(&it.name) != spared.as_ref() || it.bytes == 0)
+        });
+        let is_spent =
+            |it: &Entry| it.bytes == 0 || it.modified.elapsed().is_ok_and(|age| age > self.max_age);
+        entries.sort_by_key(|entry| (!is_spent(entry), entry.kill()));
         for entry in entries {
-            if (taken > self.room || is_old(&entry))
-                && fs::remove_file(self.folder.0.join(&entry.name)).is_ok()
-            {
+            let goes = is_spent(&entry)
+                || taken > self.room
+                || (entry.kill().is_none() && std::mem::take(&mut short));
+            if goes && fs::remove_file(self.folder.0.join(&entry.name)).is_ok() {
                 taken -= entry.bytes;
             }
         }

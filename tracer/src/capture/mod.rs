@@ -291,16 +291,21 @@ impl Capture {
         self.stop.get_or_init(|| self.steward.join().unwrap_or_default());
         drop(self.drain.join());
         let mut targets = self.targets.lock();
-        targets.closer.close(self.trial_links);
-        Detaching(std::mem::take(&mut targets.closer))
+        let (links, mut closer) = (targets.take_links(), std::mem::take(&mut targets.closer));
+        // Hundreds of perf probes take many seconds, which the report does not wait for.
+        let close = move || {
+            closer.close(links.into_iter().chain(self.trial_links));
+            closer.wait();
+        };
+        Detaching(Builder::new().name("detach".into()).spawn(close).ok())
     }
 }
 
 /// Waits, when dropped, until no probe is left.
-pub struct Detaching(programs::Closer);
+pub struct Detaching(Option<JoinHandle<()>>);
 
 impl Drop for Detaching {
     fn drop(&mut self) {
-        self.0.wait();
+        drop(self.0.take().map(JoinHandle::join));
     }
 }

@@ -61,6 +61,9 @@ pub fn agent(arguments: args::Agent) -> Result<u8> {
     let engine = Engine::load(settings.capture.clone())?;
     let sink = shelf_in_use.as_mut().map_or(Ok(Box::new(std::io::sink()) as _), Shelf::begin)?;
     let mut session = Session::start(engine, &settings, sink)?;
+    if client.is_some() {
+        push::open_taps(&session.remote);
+    }
     let wanted = search.to_string();
     let pids = session.search(search)?;
     block_on(async {
@@ -71,7 +74,7 @@ pub fn agent(arguments: args::Agent) -> Result<u8> {
             roll_every: shelf.roll_every,
             token,
             client,
-            log_ends: !capture.quiet,
+            log_kills: !capture.quiet,
             log: |line| say(line),
         };
         let line = inert::text(target.announce(&pids, Some(&wanted)));

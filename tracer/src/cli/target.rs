@@ -37,9 +37,9 @@ pub fn find_process(pid: u32) -> Result<u32> {
 impl Target {
     /// With `patient`, a cgroup or container that is not there yet is waited for.
     pub fn aim(&self, patient: bool) -> Result<Aim> {
-        let absent = |error: anyhow::Error| match patient {
+        let absent = |error: anyhow::Error, more: &str| match patient {
             true => {
-                say(format!("warning: {error}; it is traced when it appears"));
+                say(format!("warning: {error}; it is traced when it appears{more}"));
                 Ok(())
             }
             false => Err(error),
@@ -47,16 +47,17 @@ impl Target {
         Ok(Aim::Search(if self.all {
             Search::everything()
         } else if !self.name.is_empty() {
-            // A path cannot be a name, so its file name is meant.
-            let name = |it: &String| {
-                if it.starts_with(['/', '.']) { it.rsplit('/').next().unwrap_or(it) } else { it }
-                    .to_owned()
+            // Where there is no such name, a path stands for its program.
+            let is_name = |it: &str| procfs::processes().any(|pid| procfs::name(pid) == it);
+            let name = |it: &String| match it.rsplit_once('/') {
+                Some((_, program)) if !program.is_empty() && !is_name(it) => program.into(),
+                _ => it.clone(),
             };
             Search::by_name(self.name.iter().map(name).collect())
         } else if !self.cgroup.is_empty() {
             let mounted = Hierarchies::mounted();
             for path in self.cgroup.iter().filter(|path| mounted.find(path).is_none()) {
-                absent(no_cgroup(path))?;
+                absent(no_cgroup(path), "")?;
             }
             Search::by_cgroup(self.cgroup.clone())
         } else if !self.container.is_empty() {
@@ -134,7 +135,7 @@ fn running_containers() -> Vec<Container> {
 fn find_container(
     typed: &str,
     running: &[Container],
-    absent: &dyn Fn(anyhow::Error) -> Result<()>,
+    absent: &dyn Fn(anyhow::Error, &str) -> Result<()>,
 ) -> Result<String> {
     // Kubernetes shows an id as `containerd://ID`.
     let typed = typed.rsplit("://").next().unwrap_or(typed);
@@ -157,11 +158,15 @@ fn find_container(
     let known = running.iter().flat_map(|it| [it.name.clone(), short(it)]);
     let fix = match spelling::nearest(typed, known, 1).pop() {
         Some(near) => format!("did you mean {near}?"),
-        None if running.is_empty() => {
-            "none is in sight; from a container, share the host's pid namespace".into()
-        }
+        None if running.is_empty() => "none runs in the tracer's pid namespace".into(),
         None => "give an id from `docker ps`, `podman ps` or `crictl ps`".into(),
     };
-    absent(anyhow!("no running container is {typed} ({fix})"))?;
+    let is_short_id = digits.len() < SHORT_ID && digits.bytes().all(|it| it.is_ascii_hexdigit());
+    let later = if is_short_id {
+        format!("; an id that is waited for needs {SHORT_ID} digits, so this is taken as a name")
+    } else {
+        String::new()
+    };
+    absent(anyhow!("no running container is {typed} ({fix})"), &later)?;
     Ok(typed.into())
 }

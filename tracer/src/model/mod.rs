@@ -140,7 +140,10 @@ impl Model {
     }
 
     fn is_unseen(&self, process: &Process) -> bool {
-        self.scope.is_some() && process.memory.is_empty() && process.cells.is_empty()
+        self.scope.is_some()
+            && process.memory.is_empty()
+            && process.cells.is_empty()
+            && !process.out_of_memory
     }
 
     /// How many of the processes searched for ended too soon to be traced.
@@ -189,6 +192,15 @@ impl Model {
 
     pub fn threads<'a>(&'a self, process: &'a Process) -> impl Iterator<Item = &'a Thread> {
         process.threads.iter().map(|&id| self.thread(id))
+    }
+
+    /// A process's allocations, sampled or not. While the trace goes on, they are read less often
+    /// than blocks are reported.
+    pub fn counted(&self, process: &Process) -> Amount {
+        let counted: Amount = self.threads(process).map(|thread| thread.counted).sum();
+        let reported = || process.cells.values().map(|cell| cell.allocated).sum();
+        let lags = !self.complete && !process.is_sampled();
+        lags.then(reported).filter(|it: &Amount| it.blocks > counted.blocks).unwrap_or(counted)
     }
 
     /// How many threads these stand for.

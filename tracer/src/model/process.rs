@@ -107,9 +107,11 @@ impl Process {
         })
     }
 
-    /// It runs, and its heap is still traced.
+    /// It runs, and its heap can be seen and is still traced.
     pub fn is_current(&self) -> bool {
-        self.ended.is_none() && self.heap_cut.is_none()
+        let hidden =
+            self.probed.is_empty() || self.caveats.iter().any(|it| it.limit == Limit::GoHeap);
+        self.ended.is_none() && self.heap_cut.is_none() && !hidden
     }
 
     pub fn is_sampled(&self) -> bool {

@@ -136,7 +136,7 @@ fn process(model: &Model, process: &Process, assessment: &Assessment, options: &
         }),
         "verdict": { "kind": verdict.kind.name(), "summary": verdict.summary },
         "findings": findings.collect::<Value>(),
-        "counted": exact(model.threads(process).map(|thread| thread.counted).sum()),
+        "counted": exact(model.counted(process)),
         "set_aside": amount(process, assessment.set_aside.total()),
         "stacks": stacks(model, process, assessment, options),
         "threads": threads(model, process),

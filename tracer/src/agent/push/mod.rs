@@ -120,6 +120,11 @@ fn jittered(pause: Duration) -> Duration {
     pause.mul_f64(0.5 + (RandomState::new().hash_one(0) % 1000) as f64 / 2000.0)
 }
 
+/// To be called before anything is traced, so that the first profiles miss nothing.
+pub fn open_taps(remote: &Remote) {
+    remote.ask(|desk| FLOWS.into_iter().for_each(|(id, flow)| desk.open_tap(id, flow)));
+}
+
 pub struct Pusher {
     queue: Arc<Queue>,
     remote: Remote,

@@ -39,14 +39,21 @@ pub struct Scout {
     /// Those that cannot be traced, and are not tried again while they match.
     refused: FxHashSet<u32>,
     /// Those that were dealt with last. Word of a second `exec` of one may have come meanwhile.
- met: Vec<u32>,
- next_scan: Instant,
+    met: Vec<u32>,
+    next_scan: Instant,
 }
 
 impl Scout {
     pub fn new(targets: Shared, search: Search, alert: Box<dyn Fn(String) + Send>) -> Self {
         targets.lock().send(Fact::Record(Scope { wanted: search.to_string() }.into()));
-        Self { targets, search, alert, refused: FxHashSet::default(), met: Vec::new(), next_scan: Instant::now() }
+        Self {
+            targets,
+            search,
+            alert,
+            refused: FxHashSet::default(),
+            met: Vec::new(),
+            next_scan: Instant::now(),
+        }
     }
 
     /// Runs until the drain has ended.
@@ -75,8 +82,8 @@ impl Scout {
         pids.sort_unstable();
         pids.dedup();
         let met = std::mem::replace(&mut self.met, pids.clone());
-let missed = pids.iter().filter(|&&pid| self.adopt(pid).is_none() && !met.contains(&pid));
-let missed = missed.count() as u64;
+        let missed = pids.iter().filter(|&&pid| self.adopt(pid).is_none() && !met.contains(&pid));
+        let missed = missed.count() as u64;
         if missed > 0 {
             self.targets.lock().send(Fact::Record(Missed { processes: missed }.into()));
         }

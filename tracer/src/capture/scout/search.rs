@@ -62,9 +62,7 @@ impl Search {
     /// The wanted processes that run and are not `traced`.
     pub(super) fn all(&mut self, traced: &dyn Fn(u32) -> bool) -> Vec<u32> {
         let mut pids = self.members().unwrap_or_else(|| procfs::processes().collect());
-        if let Wanted::Successors(seats) = &mut self.wanted {
-            seats.iter_mut().for_each(|seat| seat.review());
-        }
+
         pids.retain(|&pid| !traced(pid) && self.matches(pid));
         pids
     }

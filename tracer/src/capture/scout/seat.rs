@@ -16,8 +16,8 @@ pub struct Seat {
     pub name: String,
     started: Option<u64>,
     marks: Marks,
-    /// When it was last seen to run. A twin that was started before that is no successor.
-    last_seen: Option<u64>,
+    /// When it took the seat. A twin that ran already then is no successor.
+    since: Option<u64>,
 }
 
 /// What a restarted process has in common with the one before.
@@ -45,7 +45,7 @@ fn ticks_since_boot() -> Option<u64> {
 impl Seat {
     pub fn of(pid: u32) -> Self {
         let (name, started) = (procfs::name(pid), procfs::start_time(pid));
-        Self { pid, name, started, marks: Marks::of(pid), last_seen: ticks_since_boot() }
+        Self { pid, name, started, marks: Marks::of(pid), since: ticks_since_boot() }
     }
 
     fn is_taken(&self) -> bool {
@@ -53,19 +53,12 @@ impl Seat {
             && procfs::live_thread(self.pid, |_| false).is_some()
     }
 
-    pub fn review(&mut self) {
-        let now = ticks_since_boot();
-        if self.is_taken() {
-            self.last_seen = now;
-        }
-    }
-
     /// Whether `pid` has the seat, or takes it now.
     pub fn offer(&mut self, pid: u32) -> bool {
         if pid == self.pid && self.is_taken() {
             return true;
         }
-        let succeeds = procfs::start_time(pid) >= self.last_seen
+        let succeeds = procfs::start_time(pid) > self.since
             && !self.is_taken()
             && Marks::of(pid) == self.marks;
         if succeeds {

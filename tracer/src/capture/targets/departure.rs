@@ -4,7 +4,11 @@ use rustc_hash::FxHashSet;
 use tracer_common::{event::kind, state::command};
 
 use super::{Target, Targets};
-use crate::{capture::prober::Subject, ids::ProcessId, procfs};
+use crate::{
+    capture::{prober::Subject, programs::Link},
+    ids::ProcessId,
+    procfs,
+};
 
 impl Targets {
     pub fn ended(&mut self, process: ProcessId) {
@@ -46,13 +50,18 @@ impl Targets {
         self.by_pid.is_empty() && self.kernel.pids().is_empty()
     }
 
-    /// Silences every program at once, and starts to take all probes off.
+    /// Silences every program at once.
     pub fn stop(&mut self) {
         self.sample_all_memory();
         self.kernel.command([command::STOP]);
         self.stopped = true;
-        self.drop_if(|_| true);
-        self.closer.close([self.events.close()]);
+    }
+
+    /// All probes and events, for the caller to close.
+    pub fn take_links(&mut self) -> Vec<Link> {
+        let targets = std::mem::take(&mut self.by_pid).into_values();
+        let links = targets.flat_map(|target| target.links.into_iter().chain(target.anchored));
+        links.chain([self.events.close()]).collect()
     }
 
     pub(super) fn drop_if(&mut self, gone: impl Fn(&Target) -> bool) {

@@ -19,7 +19,7 @@ const DEFAULT_PORT: u16 = 9470;
     mut_arg("max_tracked", |option| option.default_value("100000")),
     mut_arg("record", |option| option.hide(true)),
     mut_arg("no_record", |option| option.help("Keep no recordings, even if --dir is given")),
-    mut_arg("quiet", |option| option.help("Do not log the ends of processes"))
+    mut_arg("quiet", |option| option.help("Do not log the processes that are killed"))
 )]
 pub struct Agent {
     #[command(flatten)]

@@ -44,7 +44,7 @@ impl Cli {
         let file = typed.get_one::<PathBuf>("config").cloned();
         let file = file.or_else(|| Some(variables.get("config")?.values.first()?.into()));
         let file = file.map(|path| from_file(command, &path)).transpose()?;
-        let mut added = Vec::new();
+        let (mut added, mut origins) = (Vec::new(), Vec::new());
         for layer in [variables].into_iter().chain(file) {
             let stronger = given.clone();
             for option in
@@ -53,6 +53,7 @@ impl Cli {
                 if let Some(setting) = option.get_long().and_then(|long| layer.get(long)) {
                     added.extend(flags(name, option, setting)?);
                     given.push(option);
+                    origins.push(setting.origin.clone());
                 }
             }
         }
@@ -60,7 +61,11 @@ impl Cli {
         let at =
             words.iter().skip(1).position(|word| word == name).map_or(words.len(), |at| at + 2);
         words.splice(at..at, added.into_iter().map(OsString::from));
-        Self::try_parse_from(words)
+        Self::try_parse_from(words).inspect_err(|error| {
+            if error.use_stderr() && !origins.is_empty() {
+                say(format!("beside the flags, these were given: {}", origins.join(", ")));
+            }
+        })
     }
 }
 
@@ -73,6 +78,11 @@ fn options(command: &Command) -> impl Iterator<Item = &Arg> {
 
 fn longs(command: &Command) -> impl Iterator<Item = &str> {
     options(command).filter_map(Arg::get_long)
+}
+
+/// One file or environment can serve several commands, so each passes over the others' options.
+fn is_any_commands(long: &str) -> bool {
+    long == "verbose" || Cli::command().get_subcommands().flat_map(longs).any(|known| known == long)
 }
 
 fn excludes(command: &Command, one: &Arg, other: &Arg) -> bool {
@@ -95,7 +105,7 @@ fn variable(long: &str) -> String {
 /// A variable that is no option is only warned of, and only if it looks like one: Kubernetes sets
 /// several for a service named tracer.
 fn from_variables(command: &Command) -> Layer {
-    let (mut layer, all) = (Layer::new(), Cli::command());
+    let mut layer = Layer::new();
     for (name, value) in std::env::vars_os() {
         let name = name.to_string_lossy();
         let Some(rest) = name.strip_prefix(PREFIX).filter(|_| !value.is_empty()) else { continue };
@@ -106,7 +116,7 @@ fn from_variables(command: &Command) -> Layer {
                 _ => vec![value.into()],
             };
             layer.insert(long, Setting { values, origin: name.into() });
-        } else if !all.get_subcommands().flat_map(longs).any(|known| known == long)
+        } else if !is_any_commands(&long)
             && let Some(near) = spelling::nearest(&long, longs(command), 1).pop()
         {
             say(format!(
@@ -145,7 +155,7 @@ fn from_file(command: &Command, path: &Path) -> Result<Layer, Error> {
     for (key, value) in table {
         let (long, origin) = (key.to_lowercase().replace('_', "-"), format!("{key} in {file}"));
         let known = || longs(command).filter(|&long| long != "config");
-        if !known().any(|known| known == long) {
+        if !is_any_commands(&long) {
             let fix = match spelling::nearest(&long, known(), 1).pop() {
                 _ if value.is_table() => "write the options without a [table]".into(),
                 Some(near) => format!("did you mean {near}?"),

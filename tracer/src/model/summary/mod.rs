@@ -18,8 +18,8 @@ use crate::{
     recording::{self, Carried, CarriedCell, Fate, Record, Samples, Weight},
 };
 
-/// The latest processes that were killed are kept, and as many of the other ended ones.
-const MOST_ENDED: usize = 16;
+/// Of the processes that the OOM killer ended, that other signals did, and that exited.
+const MOST_ENDED: usize = 10;
 /// Over all processes: the cells with nothing live, and the cells of events, that keep their stack.
 const MOST_SPENT: usize = 10_000;
 const MOST_IN_A_RECORD: usize = 1 << 14;
@@ -75,12 +75,15 @@ impl Summary {
 
 fn kept(model: &Model) -> Vec<&Process> {
     let mut ended: Vec<_> = model.processes().filter(|it| it.ended.is_some()).collect();
-    ended.sort_by_key(|it| Reverse((it.out_of_memory, it.ended)));
-    let (killed, others): (Vec<_>, Vec<_>) =
-        ended.into_iter().partition(|it| matches!(it.fate, Some(Fate::Killed(_))));
-    let running = model.processes.values().filter(|it| it.ended.is_none());
-    let ended = [killed, others].into_iter().flat_map(|it| it.into_iter().take(MOST_ENDED));
-    running.chain(ended).collect()
+    ended.sort_by_key(|it| Reverse(it.ended));
+    let mut kept = [0; 3];
+    ended.retain(|it| {
+        let killed = matches!(it.fate, Some(Fate::Killed(_)));
+        let of_its_kind = &mut kept[usize::from(killed) + usize::from(it.out_of_memory)];
+        *of_its_kind += 1;
+        *of_its_kind <= MOST_ENDED
+    });
+    model.processes.values().filter(|it| it.ended.is_none()).chain(ended).collect()
 }
 
 /// The least that a figure must exceed to be among the [`MOST_SPENT`] largest.

@@ -41,7 +41,7 @@ pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Resul
         let alarming = matches!(assessment.verdict().kind, Kind::Outlived | Kind::HeapGrowth)
             && assessment.verdict().bytes >= LEAST_ALARM.max(ranked[0].1.verdict().bytes / 10);
         let named = process.origin == Origin::Attached && model.scope.is_none();
-        let wanted = full.is_empty() || alarming || named || process.out_of_memory;
+        let wanted = full.is_empty() || alarming || named;
         if wanted && full.len() < IN_FULL { &mut full } else { &mut brief }
             .push((*process, assessment));
     }

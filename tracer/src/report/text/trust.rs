@@ -4,7 +4,6 @@ use std::io::{self, Write};
 
 use super::layout::paragraph;
 use crate::{
-    amount::Amount,
     analysis::{self, Assessment, Kind},
     model::{Model, Process},
     recording::{Origin, Sampling},
@@ -39,7 +38,7 @@ pub fn write(model: &Model, process: &Process, out: &mut dyn Write) -> io::Resul
 }
 
 fn coverage(model: &Model, process: &Process) -> String {
-    let calls: Amount = model.threads(process).map(|thread| thread.counted).sum();
+    let calls = model.counted(process);
     let allocators: Vec<_> = process.allocators().map(|it| it.name()).collect();
     let calls =
         format!("{} from {}", counted(calls.blocks, "allocation"), allocators.join(" and "));
