@@ -21,7 +21,7 @@ services:
     secrets: [tracer-token]
     volumes: ["recordings:/recordings"]
     cap_drop: [ALL]
-    cap_add: [SYS_ADMIN, SYS_PTRACE]
+    cap_add: [SYS_ADMIN, SYS_PTRACE, DAC_READ_SEARCH]
     security_opt: ["no-new-privileges:true"]
     read_only: true
     mem_limit: 256m

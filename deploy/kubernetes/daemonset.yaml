@@ -39,7 +39,7 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
-              add: [SYS_ADMIN, SYS_PTRACE]
+              add: [SYS_ADMIN, SYS_PTRACE, DAC_READ_SEARCH]
             seccompProfile:
               type: RuntimeDefault
             # The default profile keeps it from the files of the node's own processes.

@@ -95,42 +95,6 @@ fn cpp_and_rust_programs_agree_with_valgrind() {
     assert_agrees_with_valgrind("rust_app", |it| it);
 }
 
-/// A server on a socket in a folder of its own, with no port.
-struct Redis {
-    server: Running,
-    folder: Bench,
-}
-
-impl Redis {
-    fn start() -> Self {
-        let folder = Bench::new();
-        let mut line = command("redis-server --port 0 --unixsocket socket --save");
-        let redis = Self { server: Running::spawn(line.arg("").current_dir(&folder.0)), folder };
-        eventually("redis answers", || redis.ask("redis-cli ping") == "PONG\n");
-        redis
-    }
-
-    fn client(&self, line: &str) -> Command {
-        let (program, arguments) = line.split_once(' ').unwrap();
-        let mut client = command(&format!("{program} -s socket {arguments}"));
-        client.current_dir(&self.folder.0);
-        client
-    }
-
-    fn ask(&self, line: &str) -> String {
-        text(&self.client(line).output().unwrap().stdout)
-    }
-
-    fn used_memory(&self) -> u64 {
-        self.ask("redis-cli info memory")
-            .lines()
-            .find_map(|it| it.strip_prefix("used_memory:"))
-            .unwrap()
-            .parse()
-            .unwrap()
-    }
-}
-
 #[test]
 fn redis_keeps_serving_while_it_is_traced_and_after() {
     let redis = Redis::start();

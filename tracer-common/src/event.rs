@@ -42,8 +42,8 @@ pub mod kind {
     pub const PROCESS_END: u16 = 17;
     /// [`FileMap`](super::FileMap): part of a file was mapped as code.
     pub const MAP: u16 = 18;
-    /// [`Range`](super::Range): addresses no longer hold what they held.
-    pub const UNMAP: u16 = 19;
+    /// [`Region`](super::Region): a system call has changed the address space.
+    pub const REGION: u16 = 19;
     /// [`Profile`](super::Profile): a sample of a perf event, or a thread leaving the CPU.
     pub const PROFILE: u16 = 20;
     /// [`Block`](super::Block): a thread is back on a CPU.
@@ -52,6 +52,10 @@ pub mod kind {
     pub const STRANGER: u16 = 22;
     /// [`Block`](super::Block): the process has ended, whether or not that was told.
     pub const GONE: u16 = 23;
+    /// [`PoolBlock`](super::PoolBlock): a pool has handed a block out.
+    pub const TAKE: u16 = 24;
+    /// [`PoolBlock`](super::PoolBlock): a block is about to be released into a pool.
+    pub const GIVE: u16 = 25;
 }
 
 /// Bits of [`Header::flags`].
@@ -64,7 +68,24 @@ pub mod flag {
     pub const NEEDS_NO_STACK: u16 = 4;
     /// The OOM killer chose the process.
     pub const OUT_OF_MEMORY: u16 = 8;
+    /// The stack begins inside a function, and has the tag [`INSIDE`](super::INSIDE).
+    pub const INSIDE: u16 = 16;
+    /// The bits from here up are one more than the number of the pool that allocated the block.
+    pub const BACKING_SHIFT: u16 = 8;
 }
+
+/// Values of [`Region::call`].
+pub mod call {
+    pub const MMAP: u32 = 1;
+    pub const MUNMAP: u32 = 2;
+    pub const MREMAP: u32 = 3;
+    pub const BRK: u32 = 4;
+    /// Only where it gives pages back.
+    pub const MADVISE: u32 = 5;
+}
+
+/// The [`Stack::tag`] of a system call or a marker.
+pub const INSIDE: u32 = u32::MAX;
 
 /// A thread name as the kernel keeps it, padded with NULs.
 pub type Name = [u8; 16];
@@ -96,6 +117,28 @@ pub struct Alloc {
     pub size: u64,
     /// The raw [`Mean`](crate::sampler::Mean) that this sample's gap was drawn with.
     pub mean: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct PoolBlock {
+    pub block: Block,
+    /// Zero if it is not known.
+    pub size: u64,
+    pub pool: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Region {
+    pub header: Header,
+    pub process: u32,
+    pub call: u32,
+    /// The call's first four, but for `brk`, where the first is the break as it was.
+    pub arguments: [u64; 4],
+    pub result: u64,
+    /// When the call was made. Another thread can map what it frees before it is reported.
+    pub began: u64,
 }
 
 #[repr(C)]
@@ -196,7 +239,8 @@ pub struct Stack {
     pub ip: u64,
     pub sp: u64,
     pub fp: u64,
-    /// Zero for an allocation, else one more than the source. A sample can interrupt another's copy.
+    /// Zero for an allocation, one more than a source, or [`INSIDE`].
+    /// A sample can interrupt another's copy.
     pub tag: u64,
     /// The slot in which a return probe may have replaced a return address, and that address.
     pub return_slot: u64,

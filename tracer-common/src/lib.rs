@@ -5,6 +5,7 @@
 #![cfg_attr(not(test), no_std)]
 
 pub mod event;
+pub mod pool;
 pub mod recipe;
 pub mod sampler;
 pub mod site;

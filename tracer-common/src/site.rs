@@ -80,6 +80,13 @@ impl Site {
 pub struct Cookie(pub u64);
 
 impl Cookie {
+    /// For a probe on a pool, whose site is at `index` in a table.
+    pub const fn of_pool(index: u16, stepped: bool, process: u32) -> Self {
+        Self(index as u64 | (stepped as u64) << 23 | (process as u64) << 32)
+    }
+    pub const fn pool_site(self) -> u32 {
+        self.0 as u16 as u32
+    }
     pub const fn is(self, op: Op) -> bool {
         self.0 & 15 == op as u64
     }

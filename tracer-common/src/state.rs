@@ -2,7 +2,10 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::sampler::Sampler;
+use crate::{
+    pool::{MOST_POOLS, PoolCall},
+    sampler::Sampler,
+};
 
 /// Read-only settings. The verifier treats them as constants and drops the branches not taken.
 #[repr(C)]
@@ -23,7 +26,12 @@ pub struct Config {
     pub off_cpu: u32,
     /// The loader looks for more processes to trace, and wants word of every `exec`.
     pub strangers: u32,
+    /// Every change of the address space is reported, with its stack.
+    pub mappings: u32,
+    /// Pools are traced, so every free is reported: any may give a pool's block back.
+    pub pools: u32,
     pub offsets: Offsets,
+    pub padding: u32,
 }
 
 /// Stand-ins for helper numbers. The loader turns them into calls of kernel functions.
@@ -50,6 +58,7 @@ pub struct Offsets {
     pub signal_exit_code: u32,
     pub signal_live: u32,
     pub signal_oom_mm: u32,
+    pub mm_break: u32,
     pub mm_start_stack: u32,
     pub files_table: u32,
     pub table_files: u32,
@@ -97,7 +106,9 @@ pub struct Call {
     pub mean: u64,
     pub sampled: u32,
     /// `pointer` was reported as released.
-    pub released: u32,
+    pub released: u16,
+    /// One more than the number of the pool whose call this is made in.
+    pub backing: u16,
 }
 
 /// The value of `THREADS`, whose key is the address of the kernel's task.
@@ -115,8 +126,12 @@ pub struct Thread {
     pub run_time: u64,
     /// The largest page allocated in its current fault.
     pub largest_page: u64,
+    /// When its current system call was made, and the program break at that time.
+    pub syscall_began: u64,
+    pub old_break: u64,
     pub sampler: Sampler,
     pub call: Call,
+    pub pool_calls: [PoolCall; MOST_POOLS],
     pub tally: Tally,
 }
 

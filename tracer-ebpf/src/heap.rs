@@ -10,7 +10,8 @@ use aya_ebpf::{
     programs::ProbeContext,
 };
 use tracer_common::{
-    event::{Alloc, Block, flag, kind},
+    event::{Alloc, flag, kind},
+    sampler::Mean,
     site::{Cookie, Op},
     state::{BlockKey, Call, Counter, Thread},
 };
@@ -19,7 +20,9 @@ use crate::{
     arch::{RETURN_ADDRESS_SIZE, Registers},
     kernel::{now, read_user},
     maps::{BLOCKS, LATE_FREES, config, count},
-    ring::{QUIET, emit_block, emit_lifecycle, has_room, header, unpreempted},
+    pool,
+    probe::{block, count_trap, subject},
+    ring::{QUIET, emit_block, emit_lifecycle, has_room, unpreempted},
     stack::{self, Start},
     threads,
 };
@@ -88,21 +91,6 @@ pub fn empty_return(_: aya_ebpf::programs::RetProbeContext) -> u32 {
 }
 
 #[inline(always)]
-fn subject(context: &ProbeContext) -> Option<(&'static mut Thread, Cookie)> {
-    // SAFETY: the helper takes the context.
-    let cookie = Cookie(unsafe { helper::bpf_get_attach_cookie(context.as_ptr()) });
-    let thread = threads::current()?;
-    (thread.process == cookie.process()).then_some((thread, cookie))
-}
-
-#[inline(always)]
-fn count_trap(thread: &mut Thread, cookie: Cookie) {
-    let stepped = u64::from(cookie.stepped());
-    thread.tally.stepped += stepped;
-    thread.tally.emulated += 1 - stepped;
-}
-
-#[inline(always)]
 fn returned(context: &ProbeContext) {
     if let Some((thread, _)) = subject(context) {
         thread.tally.returns += 1;
@@ -133,7 +121,11 @@ fn enter(thread: &mut Thread, cookie: Cookie, registers: Registers, may_skip: bo
         size = product(size, arguments[cookie.count()]);
     }
     let process = thread.process;
-    let sample = thread.sampler.sample(size, || threads::mean_of(process));
+    let backing = if config!(pools) != 0 { pool::enclosing(thread, sp) } else { 0 };
+    let sample = match backing {
+        0 => thread.sampler.sample(size, || threads::mean_of(process)),
+        _ => Some(Mean::EVERY_BLOCK),
+    };
     if may_skip && cookie.leaf() && sample.is_none() {
         thread.call.sp = 0;
         count_block(thread, cookie, size);
@@ -150,6 +142,7 @@ fn enter(thread: &mut Thread, cookie: Cookie, registers: Registers, may_skip: bo
         mean: sample.map_or(0, |mean| mean.0),
         sampled: sample.is_some().into(),
         released: released.into(),
+        backing,
     };
     true
 }
@@ -187,12 +180,6 @@ fn key(thread: &Thread, address: u64) -> BlockKey {
     BlockKey { address, process: thread.process.into() }
 }
 
-#[inline(always)]
-fn block(thread: &Thread, kind: u16, flags: u16, address: u64) -> Block {
-    let header = header(kind, flags, thread.serial);
-    Block { header, address, process: thread.process, calls: thread.tally.calls as u32 }
-}
-
 /// Reports the free of a block if it was sampled. Returns whether the report is in the ring.
 #[inline(always)]
 fn release(thread: &Thread, address: u64, kind: u16) -> bool {
@@ -201,10 +188,11 @@ fn release(thread: &Thread, address: u64, kind: u16) -> bool {
     }
     if config!(every_block) == 0 {
         // Deleting takes a lock, and looking does not.
-        if BLOCKS.get_ptr(key(thread, address)).is_none() {
+        if BLOCKS.get_ptr(key(thread, address)).is_some() {
+            let _ = BLOCKS.remove(key(thread, address));
+        } else if config!(pools) == 0 {
             return false;
         }
-        let _ = BLOCKS.remove(key(thread, address));
     }
     report_free(thread, address, kind)
 }
@@ -262,6 +250,9 @@ fn leave(thread: &mut Thread, entry_sp: u64, result: u64, fp: u64) {
             report_alloc(thread, address, fp);
         }
     }
+    if config!(pools) != 0 && thread.call.backing != 0 {
+        pool::allocated(thread, address);
+    }
     thread.call.sp = 0;
 }
 
@@ -288,19 +279,12 @@ fn report_alloc(thread: &mut Thread, address: u64, fp: u64) {
     }
     let (call, begun) = (&thread.call, now());
     let start = Start { ip: call.return_address, sp: call.sp + RETURN_ADDRESS_SIZE, fp, tag: 0 };
-    let emit = |flags| {
-        let block = block(thread, kind::ALLOC, flags, address);
-        emit_block(&Alloc { block, size: call.size, mean: call.mean })
+    let event = |flags| {
+        let block =
+            block(thread, kind::ALLOC, flags | call.backing << flag::BACKING_SHIFT, address);
+        Alloc { block, size: call.size, mean: call.mean }
     };
-    let written = unpreempted(|| match stack::copy(thread, &start) {
-        // The stack is submitted only with its event, so each thread's pair up in order.
-        Some(stack) => {
-            let written = emit(flag::HAS_STACK);
-            stack.submit_if(written);
-            written
-        }
-        None => emit(0),
-    });
+    let written = unpreempted(|| stack::emit_with(thread, &start, event));
     thread.tally.copying += now() - begun;
     if written {
         confirm_watched(thread, address);

@@ -13,6 +13,7 @@ use crate::{
     arch::{SYS_EXIT, Syscall},
     kernel::{Task, read_name},
     maps::{EVENTS, PROCESSES, STOPPED, config, count, lookup, next_serial},
+    regions,
     ring::{QUIET, WAKE, emit_lifecycle, has_room, header},
     threads,
 };
@@ -95,8 +96,9 @@ pub fn task_rename(context: RawTracePointContext) {
 /// `sched_process_exit`, and that tracepoint also fires for threads that die with their process.
 #[raw_tracepoint]
 pub fn sys_enter(context: RawTracePointContext) {
-    if context.arg::<u64>(1) != SYS_EXIT {
-        return;
+    let number = context.arg::<u64>(1);
+    if number != SYS_EXIT {
+        return regions::entering(number);
     }
     let task = Task::current();
     if let Some(thread) = threads::current()

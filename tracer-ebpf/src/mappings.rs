@@ -9,10 +9,11 @@ use tracer_common::{
 };
 
 use crate::{
-    arch::{SYS_MMAP, SYS_MUNMAP, Syscall},
+    arch::{SYS_MMAP, Syscall},
     kernel::{Task, read},
     maps::{EVENTS, HOLDS, config, count},
-    ring::{WAKE, emit_block, header},
+    regions,
+    ring::{WAKE, header},
     threads,
 };
 
@@ -27,23 +28,14 @@ pub fn sys_exit(context: RawTracePointContext) {
     let (call, result) = (Syscall(context.arg(0)), context.arg::<i64>(1));
     let number = call.number();
     let maps_code = number == SYS_MMAP && call.argument(2) & PROT_EXEC != 0;
-    if result < 0 || !(maps_code || number == SYS_MUNMAP) {
+    let Some(kind) = regions::kind_of(call, number, maps_code).filter(|_| result >= 0) else {
         return;
-    }
+    };
     let Some(thread) = threads::current() else { return };
+    regions::report(thread, call, kind, result as u64);
     if maps_code && call.argument(3) & MAP_ANONYMOUS == 0 {
-        return report_file(thread, call, result as u64);
+        report_file(thread, call, result as u64);
     }
-    let start = if maps_code { result as u64 } else { call.argument(0) };
-    if !emit_block(&range(thread, kind::UNMAP, 0, start, call)) {
-        count(Counter::LostLifecycle);
-    }
-}
-
-#[inline(always)]
-fn range(thread: &Thread, kind: u16, flags: u16, start: u64, call: Syscall) -> Range {
-    let header = header(kind, flags, thread.serial);
-    Range { header, process: thread.process, pid: thread.pid, start, len: call.argument(1) }
 }
 
 #[inline(always)]
@@ -60,7 +52,9 @@ fn report_file(thread: &Thread, call: Syscall, start: u64) {
     };
     // SAFETY: the record is plain integers, and ring memory is never uninitialised.
     let event = unsafe { entry.assume_init_mut() };
-    event.range = range(thread, kind::MAP, flags, start, call);
+    let header = header(kind::MAP, flags, thread.serial);
+    event.range =
+        Range { header, process: thread.process, pid: thread.pid, start, len: call.argument(1) };
     event.offset = call.argument(5);
     event.inode = read(inode, config!(offsets.inode_number));
     event.device = read(read(inode, config!(offsets.inode_super)), config!(offsets.super_device));

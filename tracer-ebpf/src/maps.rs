@@ -7,7 +7,10 @@ use aya_ebpf::{
     macros::map,
     maps::{Array, HashMap, PerfEventArray, RingBuf},
 };
-use tracer_common::state::{BlockKey, Config, Counter, Thread};
+use tracer_common::{
+    pool::{MOST_SITES, PoolSite},
+    state::{BlockKey, Config, Counter, Thread},
+};
 
 /// Block and lifecycle events, in one order.
 #[map]
@@ -51,6 +54,9 @@ pub static PRESETS: HashMap<u32, u64> = HashMap::with_max_entries(1, 0);
 pub static GROUP_EVENTS: PerfEventArray<u8> = PerfEventArray::new(0);
 #[map]
 pub static GROUP_SLOTS: HashMap<u32, u32> = HashMap::with_max_entries(1, 0);
+
+#[map]
+pub static POOL_SITES: Array<PoolSite> = Array::with_max_entries(MOST_SITES, 0);
 
 #[map]
 static COUNTERS: Array<u64> = Array::with_max_entries(Counter::COUNT, 0);

@@ -1,11 +1,14 @@
 //! Copies the used part of a thread's stack straight into the stack ring.
 
 use aya_ebpf::helpers::generated as helper;
-use tracer_common::{event::Stack, state::Thread};
+use tracer_common::{
+    event::{Stack, flag},
+    state::Thread,
+};
 
 use crate::{
     maps::{STACKS, config},
-    ring::{filled, wake_if_filling},
+    ring::{emit_block, filled, wake_if_filling},
 };
 
 /// The most that is copied. Frames beyond it are cut.
@@ -40,6 +43,21 @@ impl Reserved {
                 helper::bpf_ringbuf_discard(self.0.cast(), wake);
             }
         }
+    }
+}
+
+/// Puts an event in its ring with a copy of the stack, if there is room for that. `event` is given
+/// the flag that says so. Returns whether the event was written.
+#[inline(always)]
+pub fn emit_with<T>(thread: &Thread, start: &Start, event: impl Fn(u16) -> T) -> bool {
+    match copy(thread, start) {
+        // The stack is submitted only with its event, so each thread's pair up in order.
+        Some(stack) => {
+            let written = emit_block(&event(flag::HAS_STACK));
+            stack.submit_if(written);
+            written
+        }
+        None => emit_block(&event(0)),
     }
 }
 

@@ -9,6 +9,9 @@ use crate::kernel::{read, read_user};
 
 pub const SYS_MMAP: u64 = 9;
 pub const SYS_MUNMAP: u64 = 11;
+pub const SYS_BRK: u64 = 12;
+pub const SYS_MREMAP: u64 = 25;
+pub const SYS_MADVISE: u64 = 28;
 pub const SYS_EXIT: u64 = 60;
 const SYS_CLONE: u64 = 56;
 const SYS_EXECVE: u64 = 59;
@@ -34,6 +37,12 @@ impl<'a> Registers<'a> {
     pub fn arguments(self) -> [u64; REGISTERS] {
         let all = self.0;
         [all.rdi, all.rsi, all.rdx, all.rcx, all.r8, all.r9, all.rax, all.r10]
+    }
+
+    /// By its place in `struct pt_regs`.
+    #[inline(always)]
+    pub fn saved(self, index: u32) -> u64 {
+        read(core::ptr::from_ref(self.0) as u64, (index & 31) * 8)
     }
 
     #[inline(always)]

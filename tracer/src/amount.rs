@@ -42,6 +42,15 @@ impl Amount {
         self.blocks == 0 && self.bytes == 0
     }
 
+    pub fn at_most(self, most: Self) -> Self {
+        Self {
+            blocks: self.blocks.min(most.blocks),
+            bytes: self.bytes.min(most.bytes),
+            seen: self.seen.min(most.seen),
+            variance: self.variance.min(most.variance),
+        }
+    }
+
     /// The 95% interval of `bytes`, where `mean` is the largest sampling mean that was in force.
     ///
     /// The sampled bytes are certain. The rest is a weighted sum of Poisson counts, and gets the

@@ -5,7 +5,8 @@ use std::{ops::Range, sync::Arc};
 use crate::{
     ids::{Nanos, ProcessId, ThreadId},
     procfs::{Mapping, Root},
-    recording::{Fate, Record},
+    recording::{Backing, Fate, Record},
+    residency::Survey,
 };
 
 pub struct Event {
@@ -69,7 +70,46 @@ pub enum Kind {
         mapping: Mapping,
         held: bool,
     },
-    Unmap(Range<u64>),
+    Region(ThreadId, RegionEvent),
+    Pool(PoolEvent),
+}
+
+/// What a system call did to the address space.
+#[derive(Clone, Debug)]
+pub enum RegionEvent {
+    Map(Range<u64>, Backing),
+    /// With the time of the call. What was mapped there since is another thread's, and stays.
+    Unmap(Range<u64>, Nanos),
+    Move {
+        from: Range<u64>,
+        to: Range<u64>,
+        began: Nanos,
+    },
+    /// The pages are given back, and the addresses kept.
+    Discard(Range<u64>),
+}
+
+impl RegionEvent {
+    /// The addresses that no longer hold what they held.
+    pub fn vacated(&self) -> Option<&Range<u64>> {
+        match self {
+            Self::Map(range, _) | Self::Unmap(range, _) | Self::Move { from: range, .. } => {
+                Some(range).filter(|it| !it.is_empty())
+            }
+            Self::Discard(_) => None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct PoolEvent {
+    pub pool: u32,
+    /// The block is handed out. If not, it is released.
+    pub taken: bool,
+    pub by: Caller,
+    pub address: u64,
+    /// Zero if it is not known.
+    pub size: u64,
 }
 
 /// A sample of a perf event, or a thread leaving the CPU.
@@ -115,6 +155,8 @@ pub struct Sample {
     pub size: u64,
     /// The mean bytes between samples that this one was drawn with. Zero takes every block.
     pub mean: f64,
+    /// The pool in whose call it was allocated.
+    pub refills: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -193,6 +235,8 @@ pub enum Fact {
     Note(ProcessId, Record),
     /// A record about no process, such as one of losses.
     Record(Record),
+    /// It takes its place among the events by the time at which it was done.
+    Survey { process: ProcessId, began: Nanos, done: Nanos, survey: Box<Survey> },
     /// Somebody waits for the figures up to now.
     Mark,
     /// The window ended at this time, and nothing follows.

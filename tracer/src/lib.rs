@@ -21,6 +21,7 @@ mod model;
 mod procfs;
 mod recording;
 mod report;
+mod residency;
 mod session;
 mod spelling;
 mod symbolize;

@@ -46,6 +46,7 @@ pub fn lint() -> Result<()> {
             Some("rs") => {
                 Command::new("rustfmt").args(["--edition=2024", "--check"]).arg(&path).run()?
             }
+            Some("py") => Command::new("pyflakes3").arg(&path).run()?,
             Some("go") => {
                 Command::new("go").arg("vet").arg(&path).run()?;
                 let changes = Command::new("gofmt").arg("-d").arg(&path).read()?;
@@ -70,9 +71,11 @@ impl Suite {
         let (tracer, programs) = (build_tracer()?, programs::build_all()?);
         let messages = cargo("test --locked --package tracer-tests --no-run --message-format=json-render-diagnostics").read()?;
         let executable = |line| {
+            let message = serde_json::from_str::<serde_json::Value>(line).ok()?;
             Some(
-                serde_json::from_str::<serde_json::Value>(line).ok()?["executable"]
-                    .as_str()?
+                message["executable"]
+                    .as_str()
+                    .filter(|_| message["target"]["name"] == "live")?
                     .into(),
             )
         };

@@ -38,6 +38,8 @@ enum Task {
     Bench {
         #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u32).range(1..))]
         rounds: u32,
+        /// Only these
+        parts: Vec<bench::Part>,
     },
     /// Measure the agent while processes come and go, and eleven times as many threads
     Soak {
@@ -65,7 +67,7 @@ fn main() -> Result<()> {
         Task::Vm { kernel, filters } => {
             vm::run(&check::Suite::build()?, kernel.as_deref(), &filters)
         }
-        Task::Bench { rounds } => bench::run(rounds),
+        Task::Bench { rounds, parts } => bench::run(rounds, &parts),
         Task::Soak { processes } => bench::soak::run(processes),
         Task::Static => build_tracer().map(|path| println!("{}", path.display())),
         Task::Manifests => manifests::check(),

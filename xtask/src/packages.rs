@@ -13,10 +13,12 @@ use crate::shell::{Run, as_root, cache_dir, on_path};
 pub const COMPILER: &str = "gcc libc6-dev";
 pub const TESTS: &str = "gcc g++ libc6-dev binutils xz-utils musl-tools golang-go libjemalloc2 libjemalloc-dev \
                          libtcmalloc-minimal4 libmimalloc2.0 sqlite3 redis-server redis-tools python3 valgrind \
-                         linux-perf util-linux bsdutils mount podman runc prometheus openssl";
-pub const LINTERS: &str = "clang-tidy shellcheck golang-go";
+                         linux-perf util-linux bsdutils mount podman runc prometheus openssl \
+                         systemtap-sdt-dev";
+pub const LINTERS: &str = "clang-tidy shellcheck golang-go pyflakes3";
 pub const GUESTS: &str = "qemu-system-x86 busybox-static cpio";
-pub const PEERS: &str = "gcc libc6-dev heaptrack bpfcc-tools linux-perf sqlite3";
+pub const PEERS: &str =
+    "gcc libc6-dev heaptrack bpfcc-tools linux-perf sqlite3 python3 redis-server redis-tools";
 
 fn is_installed(package: &str) -> bool {
     let mut query = Command::new("dpkg-query");

@@ -20,7 +20,7 @@ pub const KERNELS: [&str; 2] = ["6.1", "6.12"];
 /// The tests whose outcome depends on the kernel. Each trace takes seconds under emulation.
 const KERNEL_TESTS: &str = "events:: threads:: processes:: harm:: overload:: ::glibc_calls each_new_and_delete \
                             arrives_by_dlopen sampled_realloc deep_stack large_frame signal_frame \
-                            searches:: take_turns deleted_program every_end job_control kernel_without";
+                            searches:: leaked_mappings out_parameters that_is_given_back take_turns deleted_program every_end job_control kernel_without";
 
 /// What the tests run or load besides their own programs. The first two need no library.
 const SYSTEM_FILES: [&str; 9] = [

@@ -2,6 +2,7 @@
 
 mod agent;
 mod cgroup;
+mod redis;
 
 use std::{
     collections::BTreeMap,
@@ -19,7 +20,7 @@ use nix::{
 use serde_json::Value;
 use tempfile::TempDir;
 
-pub use self::{agent::*, cgroup::Cgroup};
+pub use self::{agent::*, cgroup::Cgroup, redis::Redis};
 
 fn setting(name: &str) -> PathBuf {
     env::var_os(name).unwrap_or_else(|| panic!("{name} is not set; run `cargo xtask test`")).into()
@@ -269,6 +270,28 @@ impl Traced {
 
     pub fn verdict(&self) -> &str {
         self.process()["verdict"]["kind"].as_str().unwrap()
+    }
+
+    /// Checks the verdict, a function in its stack, and that nine tenths of the growth are explained.
+    #[track_caller]
+    pub fn expect(self, kind: &str, function: &str) -> Self {
+        let (process, report) = (self.process(), self.report(""));
+        assert_eq!(self.verdict(), kind, "{report}");
+        let stack = process["findings"][0]["stack"].as_array().unwrap();
+        assert!(function.is_empty() || stack.contains(&function.into()), "{function} in {stack:?}");
+        assert_eq!(process["verdict"]["next"].is_string(), kind != "no-growth");
+        let [total, unexplained] = ["total", "unexplained"].map(|key| self.growth(key));
+        assert!(
+            unexplained.abs() * 10 < total.abs().max(1 << 20),
+            "{:#}",
+            process["rss"]["growth"]
+        );
+        self
+    }
+
+    /// A part of the growth of resident memory.
+    pub fn growth(&self, key: &str) -> i64 {
+        self.process()["rss"]["growth"][key].as_i64().unwrap()
     }
 
     pub fn threads(&self, name: &str) -> Vec<&Value> {

@@ -122,7 +122,7 @@ fn groups(model: &Model) -> Vec<([String; 2], Vec<&Process>)> {
 type Gauge = (&'static str, &'static str, fn(&Model, &Process) -> Option<u64>);
 
 fn heap(model: &Model, process: &Process, view: View) -> Option<Amount> {
-    process.is_current().then(|| view.total(model, process))
+    process.is_current().then(|| view.total(model, process, None))
 }
 
 fn running_threads(model: &Model, process: &Process) -> Option<u64> {
@@ -172,8 +172,10 @@ pub fn write(
     let help = "The bytes that the verdicts of a kind explain.";
     let verdicts = gauges("verdict_bytes", help, &["process", "container", "kind"])?;
     for ([name, container], processes) in &groups {
-        for assessment in
-            processes.iter().filter(|it| it.heap_cut.is_none()).map(|it| Assessment::of(model, it))
+        for assessment in processes
+            .iter()
+            .filter(|it| it.heap_cut.is_none())
+            .map(|it| Assessment::of(model, it, &[]))
         {
             let verdict = assessment.verdict();
             let bytes = if verdict.kind == Kind::NoGrowth { 0 } else { verdict.bytes };

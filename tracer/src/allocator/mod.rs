@@ -1,6 +1,7 @@
 //! Finds the allocators in a binary, and plans where their probes go.
 
 mod catalog;
+pub mod pool;
 mod x86_64;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -15,6 +16,8 @@ use crate::{
     binary::{Binary, Function},
     recording::{Allocator, Limit},
 };
+
+const LONGEST_FUNCTION: u64 = 1 << 20;
 
 /// A probe's place in its file.
 #[derive(Clone, Debug)]
@@ -37,12 +40,19 @@ pub struct Plan {
     pub calls: Vec<Probe>,
     pub allocators: BTreeSet<Allocator>,
     pub limits: Vec<Limit>,
+    /// These are attached last.
+    pub pools: Vec<pool::Found>,
 }
 
 impl Plan {
     pub fn probes(&self) -> impl Iterator<Item = &Probe> {
         self.exits.iter().chain(&self.entries).chain(&self.calls)
     }
+}
+
+/// Whether a function of this name is the way into an allocator.
+pub fn is_entry(name: &str) -> bool {
+    catalog::look_up(name).is_some()
 }
 
 struct Found {
@@ -144,7 +154,6 @@ fn find(binary: &Binary) -> Vec<Found> {
 }
 
 fn add(plan: &mut Plan, binary: &Binary, found: &Found, return_probes: bool) -> Option<()> {
-    const LONGEST_FUNCTION: u64 = 1 << 20;
     let Found { name, function, signature, allocator } = found;
     let code = binary.elf.loaded(function.address, function.size.min(LONGEST_FUNCTION))?;
     let entry = arch::entry_site(

@@ -11,7 +11,7 @@ use iced_x86::{
 };
 use tracer_common::site::{self, REGISTERS};
 
-use crate::binary::{Binary, Rule};
+use crate::binary::{Binary, Rule, Slot};
 
 /// The arguments in order, then two scratch registers. The eBPF side numbers them the same way.
 const TRACKED: [Register; REGISTERS] = [
@@ -103,6 +103,8 @@ pub struct Exits {
     pub returns: BTreeMap<u64, Exit>,
     /// It may also leave by a jump whose target is not known, and return from there.
     pub escapes: bool,
+    /// Those of such jumps that go straight to a stub for another file's function.
+    pub tails: Vec<u64>,
 }
 
 /// The instructions that return from the function at `entry`, following its tail jumps.
@@ -128,7 +130,11 @@ pub fn exits(binary: &Binary, entry: u64) -> Option<Exits> {
                     .returns
                     .insert(address, Exit { register: 0, stepped: !is_emulated(&instruction) });
             }
-            FlowControl::UnconditionalBranch => pending.push(instruction.near_branch_target()),
+            FlowControl::UnconditionalBranch => {
+                let foreign = slot_of(binary, &instruction).is_some_and(|it| it.function.is_none());
+                exits.tails.extend(foreign.then_some(address));
+                pending.push(instruction.near_branch_target());
+            }
             FlowControl::ConditionalBranch => {
                 pending.extend([instruction.near_branch_target(), next])
             }
@@ -172,16 +178,19 @@ fn decode_at(binary: &Binary, address: u64) -> Option<Instruction> {
 /// Whether a jump is a tail call of `memset` or its like, as at the end of a `calloc`. Their code is
 /// chosen at run time and shared by all callers, but they return their first argument.
 fn returns_first_argument(binary: &Binary, jump: &Instruction) -> bool {
+    let names = slot_of(binary, jump).map(|it| it.names).unwrap_or_default();
+    names.iter().any(|it| matches!(&it[..], b"memset" | b"memcpy" | b"memmove"))
+}
+
+/// The GOT slot that a jump goes through, itself or by a stub.
+fn slot_of(binary: &Binary, jump: &Instruction) -> Option<Slot> {
     let stub = || {
         let first = decode_at(binary, jump.near_branch_target())?;
         if first.code() == Code::Endbr64 { decode_at(binary, first.next_ip()) } else { Some(first) }
     };
     let through = if jump.is_jmp_near_indirect() { Some(*jump) } else { stub() };
     let slot = through.filter(|it| it.is_jmp_near_indirect() && it.is_ip_rel_memory_operand());
-    let names = slot.and_then(|it| binary.elf.slot(it.ip_rel_memory_address())).map(|it| it.names);
-    names.is_some_and(|names| {
-        names.iter().any(|it| matches!(&it[..], b"memset" | b"memcpy" | b"memmove"))
-    })
+    binary.elf.slot(slot?.ip_rel_memory_address())
 }
 
 #[cfg(test)]

@@ -4,7 +4,7 @@ use std::{cmp::Reverse, collections::BTreeMap};
 
 use rustc_hash::FxHashMap;
 
-use super::view::{Row, Unit};
+use super::view::{Row, Unit, total};
 use crate::{
     amount::Amount,
     ids::ThreadId,
@@ -18,6 +18,7 @@ pub struct Culprit<'a> {
     pub amount: Amount,
     /// The allocating threads, the one with the most bytes first.
     pub threads: Vec<ThreadId>,
+    pub rows: Vec<Row>,
 }
 
 /// The largest first. With `per_thread`, each thread's share of a stack stands alone.
@@ -30,25 +31,20 @@ pub fn rank(
     let mut groups: FxHashMap<_, Vec<Row>> = FxHashMap::default();
     for row in rows {
         // Places are interned, so their addresses tell them apart.
-        let places = model.stacks.places(row.stack).into_iter().map(std::ptr::from_ref);
+        let places = row.places(model).into_iter().map(std::ptr::from_ref);
         let key = (per_thread.then_some(row.thread), places.collect::<Vec<_>>());
         groups.entry(key).or_default().push(row);
     }
     let mut groups: Vec<_> = groups.into_values().collect();
     groups
         .sort_by_cached_key(|rows| (Reverse(unit.of(total(rows))), rows[0].stack, rows[0].thread));
-    groups
-        .iter()
-        .map(|rows| Culprit {
-            places: model.stacks.places(rows[0].stack),
-            amount: total(rows),
-            threads: threads(rows),
-        })
-        .collect()
-}
-
-fn total(rows: &[Row]) -> Amount {
-    rows.iter().map(|row| row.amount).sum()
+    let culprits = groups.into_iter().map(|rows| Culprit {
+        places: rows[0].places(model),
+        amount: total(&rows),
+        threads: threads(&rows),
+        rows,
+    });
+    culprits.collect()
 }
 
 fn threads(rows: &[Row]) -> Vec<ThreadId> {

@@ -39,7 +39,7 @@ pub fn obituary(model: &Model, process: &Process) -> String {
         subject(process),
         ending(model, process),
         if process.is_sampled() { "~" } else { "" },
-        size(process.live_bytes),
+        size(process.heap.live_bytes),
         size(resident)
     )
 }

@@ -1,10 +1,15 @@
-//! What the model means: views, the blocks that are kept on purpose, findings and the verdict.
+//! What the model means: views, trends, where resident memory went, findings and budgets.
 
+mod accounting;
+pub mod budget;
 mod culprit;
+mod exempt;
 mod fate;
+mod maker;
 mod profile;
 mod ranking;
 mod runtime;
+pub mod suppress;
 #[cfg(test)]
 mod tests;
 mod tree;
@@ -14,13 +19,16 @@ mod verdict;
 mod view;
 
 pub use self::{
+    accounting::{Accounting, group_readings, peak_resident, time_left},
+    culprit::{Culprit, rank},
+    exempt::{Exempt, SUPPRESSED_VIEWS, suppressed},
     fate::{ending, obituary, subject},
     profile::Lens,
-    ranking::rank_processes,
+    ranking::{Assessed, rank_processes},
     runtime::{head, in_runtime},
     tree::{Direction, Node},
+    trend::{ages, per_second},
     trust::{caveat, is_exact, limit},
     verdict::{Assessment, Kind},
     view::{Unit, View},
 };
-pub use culprit::{Culprit, rank};

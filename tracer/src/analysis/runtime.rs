@@ -1,13 +1,6 @@
 //! Tells the language runtime's frames and blocks from the program's.
 
-use rustc_hash::FxHashMap;
-
-use super::view::{Row, View};
-use crate::{
-    amount::Amount,
-    ids::StackId,
-    model::{Model, Place, Process},
-};
+use crate::model::Place;
 
 const RUNTIME_MODULES: &[&str] = &[
     "[kernel]",
@@ -51,8 +44,25 @@ const RUNTIME_NAMES: &[&str] = &[
     "__cxa_",
 ];
 
-const RUNTIME_FUNCTIONS: &[&str] =
-    &["malloc", "calloc", "realloc", "reallocarray", "strdup", "strndup", "__strdup", "__strndup"];
+const RUNTIME_FUNCTIONS: &[&str] = &[
+    "malloc",
+    "calloc",
+    "realloc",
+    "reallocarray",
+    "strdup",
+    "strndup",
+    "__strdup",
+    "__strndup",
+    "mmap",
+    "mmap64",
+    "__mmap",
+    "__mmap64",
+    "mremap",
+    "munmap",
+    "madvise",
+    "brk",
+    "sbrk",
+];
 
 /// Beginnings of the names of well-known wrappers, which say nothing of what a block is for.
 const WRAPPERS: &[&str] = &[
@@ -107,9 +117,12 @@ const KEEPERS: &[&str] = &[
     "stack_overflow::thread_info",
 ];
 
-/// A runtime's own blocks are few. More than this from one stack is the program's doing, such as
-/// files that are never closed.
-const MOST_KEPT: u64 = 256 << 10;
+/// The C library and its loader.
+pub fn is_libc(place: &Place) -> bool {
+    ["libc.so", "libc-2.", "ld-", "libpthread"]
+        .iter()
+        .any(|module| place.module.starts_with(module))
+}
 
 pub fn in_runtime(place: &Place) -> bool {
     let name = function_path(&place.name);
@@ -144,44 +157,14 @@ pub fn head(places: &[&Place]) -> usize {
     own.or_else(outside_kernel).unwrap_or(places.len().saturating_sub(1))
 }
 
-fn is_kept(places: &[&Place]) -> bool {
+/// Whether the runtime keeps the blocks of this stack on purpose.
+pub fn is_kept(places: &[&Place]) -> bool {
     let runtime = || places.iter().rev().take_while(|place| in_runtime(place));
     // The loader runs libstdc++'s constructor, which sets an emergency pool aside for exceptions.
     let loader = places.first().is_some_and(|root| root.module.starts_with("ld-"));
     (loader && runtime().count() == places.len())
         || places.last().is_some_and(|leaf| leaf.name.contains("eh_alloc.cc"))
         || runtime().any(|place| KEEPERS.iter().any(|keeper| place.name.contains(keeper)))
-}
-
-/// The live blocks that libc and libstdc++ keep on purpose.
-pub struct SetAside(FxHashMap<StackId, Amount>);
-
-impl SetAside {
-    pub fn find(model: &Model, process: &Process) -> Self {
-        let mut live: FxHashMap<StackId, Amount> = FxHashMap::default();
-        for row in View::Live.rows(model, process) {
-            *live.entry(row.stack).or_default() += row.amount;
-        }
-        live.retain(|&stack, amount| {
-            amount.interval(process.mean).0 <= MOST_KEPT && is_kept(&model.stacks.places(stack))
-        });
-        Self(live)
-    }
-
-    pub fn total(&self) -> Amount {
-        self.0.values().copied().sum()
-    }
-
-    /// The rows of a view, without these blocks in the views that could blame them.
-    pub fn rest<'a>(
-        &'a self,
-        view: View,
-        model: &'a Model,
-        process: &'a Process,
-    ) -> impl Iterator<Item = Row> + 'a {
-        let blames = matches!(view, View::Live | View::Outlived);
-        view.rows(model, process).filter(move |row| !(blames && self.0.contains_key(&row.stack)))
-    }
 }
 
 #[cfg(test)]

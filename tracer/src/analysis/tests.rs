@@ -50,7 +50,7 @@ fn model(origin: Origin, courses: &[&[u64]], more: Vec<Record>) -> Model {
 
 fn verdict(origin: Origin, courses: &[&[u64]], more: Vec<Record>) -> Kind {
     let model = model(origin, courses, more);
-    Assessment::of(&model, model.process(PROCESS).unwrap()).verdict().kind
+    Assessment::of(&model, model.process(PROCESS).unwrap(), &[]).verdict().kind
 }
 
 const LEAK: &[u64] = &[1, 2, 3, 4, 5, 6, 7, 8];
@@ -65,6 +65,7 @@ fn steady_leak_is_growth_whatever_else_the_heap_does() {
         &[&[200, 2, 3, 4, 5, 6, 7, 8]],
         &[LEAK, &[500; 8]],
         &[&[501, 502, 503, 504, 505, 506, 507, 508]],
+        &[&[1, 2, 2, 4, 4, 4, 8, 8]],
     ] {
         assert_eq!(verdict(Origin::Executed, courses, Vec::new()), Kind::HeapGrowth, "{courses:?}");
     }
@@ -72,7 +73,12 @@ fn steady_leak_is_growth_whatever_else_the_heap_does() {
 
 #[test]
 fn cache_that_fills_and_blocks_that_come_and_go_are_no_growth() {
-    for course in [[3, 6, 9, 9, 9, 9, 9, 9], [9, 1, 9, 1, 9, 1, 1, 9]] {
+    for course in [
+        [3, 6, 9, 9, 9, 9, 9, 9],
+        [9, 1, 9, 1, 9, 1, 1, 9],
+        [40, 64, 78, 87, 92, 95, 97, 98],
+        [2, 4, 6, 8, 10, 10, 10, 10],
+    ] {
         assert_eq!(verdict(Origin::Executed, &[&course], Vec::new()), Kind::NoGrowth, "{course:?}");
     }
 }
@@ -89,7 +95,7 @@ fn growth_after_attach_needs_the_process_to_have_grown() {
             vec![memory(0, 1 << 30), memory(8 * SECOND, (1 << 30) + bytes)],
         )
     };
-    assert_eq!([grown_by(0), grown_by(8 << 20)], [Kind::Unknown, Kind::HeapGrowth]);
+    assert_eq!([grown_by(0), grown_by(8 << 20)], [Kind::NoGrowth, Kind::HeapGrowth]);
 }
 
 #[test]
@@ -113,4 +119,17 @@ fn thread_that_exits_after_the_probes_came_off_leaves_nothing_outlived() {
         verdict(Origin::Executed, &[&[1, 1, 1, 1]], vec![end.into(), exit.into()])
     };
     assert_eq!([exiting_at(3), exiting_at(5)], [Kind::Outlived, Kind::Unknown]);
+}
+
+#[test]
+fn blocks_that_move_from_one_stack_to_another_are_no_growth() {
+    assert_eq!(
+        verdict(Origin::Executed, &[LEAK, &[8, 7, 6, 5, 4, 3, 2, 1]], Vec::new()),
+        Kind::NoGrowth
+    );
+}
+
+#[test]
+fn one_late_step_is_too_little_to_go_by() {
+    assert_eq!(verdict(Origin::Executed, &[&[1, 1, 1, 1, 1, 1, 9, 9]], Vec::new()), Kind::Unknown);
 }

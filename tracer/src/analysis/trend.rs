@@ -1,77 +1,234 @@
-//! Which blocks were still piling up when the window ended.
+//! Which stacks were still piling blocks up when the window ended, and how fast.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::view::Row;
+use super::view::{Row, total};
 use crate::{
     amount::Amount,
-    ids::{Nanos, StackId},
-    model::Process,
-    recording::Step,
+    ids::{Nanos, SECOND, StackId},
+    model::{Book, Model, Process},
+    recording::{Layer, Step, tick_length},
 };
 
 /// Less growth than this is the ordinary coming and going of blocks.
 const LEAST_GROWTH: u64 = 4 << 10;
+/// Less than this is growth only if it is steady: start-up and lazy set-up leave as much behind.
+pub const MATERIAL: u64 = 1 << 20;
+const PARTS: usize = 8;
+/// A window shows a trend if it has this many ticks, and has lasted so long or has ended by itself.
+const LEAST_TICKS: u64 = 5;
+const LEAST_WINDOW: Nanos = SECOND;
+const LEAST_LIFE: Nanos = SECOND / 5;
 
-/// The rows that were growing late in a window of the given length, and by how much.
-///
-/// Each stack is judged alone, so that neither a large steady heap nor a spike hides a leak. If none
-/// grows enough, all are judged together.
-pub fn growing(process: &Process, window: Nanos, rows: &[Row]) -> Option<(Vec<Row>, u64)> {
-    let mut stacks: FxHashMap<StackId, (Amount, Vec<&Step>)> = FxHashMap::default();
-    for row in rows {
-        stacks.entry(row.stack).or_default().0 += row.amount;
-    }
-    let owners: rustc_hash::FxHashSet<_> = rows.iter().map(|row| (row.thread, row.stack)).collect();
-    let all: Vec<_> = process.history.iter().filter(|step| owners.contains(&step.owner)).collect();
-    for &step in &all {
-        stacks.entry(step.owner.1).or_default().1.push(step);
-    }
-    let rises = stacks
-        .iter()
-        .filter_map(|(&stack, (held, steps))| Some((stack, rise(process, window, *held, steps)?)));
-    let rises: FxHashMap<_, _> = rises.collect();
-    if rises.is_empty() {
-        let held = rows.iter().map(|row| row.amount).sum();
-        return Some((rows.to_vec(), rise(process, window, held, &all)?));
-    }
-    let rows = rows.iter().filter(|row| rises.contains_key(&row.stack)).copied().collect();
-    Some((rows, rises.values().fold(0, |sum, &rise| sum.saturating_add(rise))))
+/// The live bytes of some stacks in one part of the window.
+#[derive(Clone, Copy, Default)]
+struct Part {
+    floor: u64,
+    ceiling: u64,
+    end: u64,
+    fell: bool,
 }
 
-/// Either the end lies above the whole first half, or the floor of the last quarter lies above the
-/// floor of the one before. Blocks that only come and go do neither. The rise must be a tenth of what
-/// is held, unless it is unbroken through both of the last quarters.
-fn rise(process: &Process, window: Nanos, held: Amount, steps: &[&Step]) -> Option<u64> {
-    let mut ticks = steps.chunk_by(|one, other| one.time == other.time).peekable();
-    let mut live = 0u64;
-    let quarters = [1, 2, 3, 4].map(|quarter| {
-        let end = if quarter == 4 {
-            Nanos::MAX
-        } else {
-            process.started.saturating_add(window / 4 * quarter)
+struct Course([Part; PARTS]);
+
+impl Course {
+    fn end(&self, part: usize) -> u64 {
+        self.0[part].end
+    }
+
+    /// By how much the end lies above the whole first half, or the floor of the last quarter above
+    /// that of the one before. Blocks that only come and go do neither.
+    fn risen(&self) -> u64 {
+        let ceiling = self.0[..4].iter().map(|it| it.ceiling).max().unwrap_or(0);
+        let floor = |from: usize| self.0[from].floor.min(self.0[from + 1].floor);
+        self.end(7).saturating_sub(ceiling).max(floor(6).saturating_sub(floor(4)))
+    }
+
+    /// The parts at whose end there were more bytes that never went away again.
+    fn rises(&self) -> Vec<usize> {
+        let lasting = |part: usize| {
+            self.0[part + 1..].iter().fold(self.end(part), |least, it| least.min(it.floor))
         };
-        let (start, mut floor, mut ceiling, mut fell) = (live, live, live, false);
-        while let Some(tick) = ticks.next_if(|tick| tick[0].time <= end) {
-            let change = tick.iter().fold(0i64, |sum, step| sum.saturating_add(step.bytes));
-            live = live.saturating_add_signed(change);
-            (floor, ceiling, fell) = (floor.min(live), ceiling.max(live), fell || change < 0);
-        }
-        (floor, ceiling, live > start && !fell)
-    });
-    let [(_, first, _), (_, second, _), (third, _, rose), (fourth, _, rose_again)] = quarters;
-    let risen = live.saturating_sub(first.max(second)).max(fourth.saturating_sub(third));
-    let noise = held.bytes - held.interval(process.mean).0;
-    (risen > LEAST_GROWTH.max(noise) && (risen > held.bytes / 10 || (rose && rose_again)))
-        .then_some(risen)
+        (0..PARTS).filter(|&part| lasting(part) > part.checked_sub(1).map_or(0, lasting)).collect()
+    }
+
+    /// It has paused for longer than it ever did before, or each quarter has added far less than the last.
+    fn levels_off(&self) -> bool {
+        let rises = self.rises();
+        let longest = rises.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or(1);
+        let [second, third, fourth] =
+            [3, 5, 7].map(|part| self.end(part).saturating_sub(self.end(part - 2)) as f64);
+        rises.last().is_none_or(|last| PARTS - 1 - last > 2 * longest)
+            || (third < 0.7 * second && fourth < 0.7 * third)
+    }
+
+    fn is_unbroken(&self) -> bool {
+        !self.0[4..].iter().any(|it| it.fell)
+            && self.end(3) < self.end(5)
+            && self.end(5) < self.end(7)
+    }
+
+    /// What it lost in the later half, if it did so steadily.
+    fn shrunk(&self) -> u64 {
+        let falls = (4..PARTS).filter(|&part| self.end(part) < self.end(part - 1)).count();
+        if falls >= 3 { self.end(3).saturating_sub(self.end(7)) } else { 0 }
+    }
 }
 
-/// The most that was live at the end of any tick from `since` on, and just before.
-pub fn most_live_since(process: &Process, since: Nanos) -> u64 {
-    let (mut live, mut most) = (0u64, 0);
-    for tick in process.history.chunk_by(|one, other| one.time == other.time) {
-        live = tick.iter().fold(live, |live, step| live.saturating_add_signed(step.bytes));
-        most = if tick[0].time < since { live } else { most.max(live) };
+pub struct Growth {
+    pub rows: Vec<Row>,
+    /// In the later half of the window.
+    pub risen: u64,
+}
+
+/// One layer of one process over a window that is long enough to show a trend.
+pub struct Trend<'a> {
+    start: Nanos,
+    window: Nanos,
+    mean: f64,
+    /// How many parts a small rise must be spread over.
+    steady: usize,
+    book: &'a Book,
+    steps: FxHashMap<StackId, Vec<&'a Step>>,
+}
+
+/// How long a layer was followed.
+fn window(model: &Model, process: &Process, layer: Layer) -> Nanos {
+    match layer {
+        Layer::Mapped(_) | Layer::Resident(_) | Layer::Released => {
+            model.end_of(process).saturating_sub(process.started)
+        }
+        _ => model.heap_window(process),
     }
-    most
+}
+
+impl<'a> Trend<'a> {
+    pub fn of(model: &Model, process: &'a Process, layer: Layer) -> Option<Self> {
+        let (start, window, book) =
+            (process.started, window(model, process, layer), process.book(layer));
+        let ticks = window / tick_length(start.saturating_add(window));
+        if ticks < LEAST_TICKS
+            || window < if process.fate.is_some() { LEAST_LIFE } else { LEAST_WINDOW }
+        {
+            return None;
+        }
+        let mut steps: FxHashMap<_, Vec<_>> = FxHashMap::default();
+        book.history.iter().for_each(|step| steps.entry(step.owner.1).or_default().push(step));
+        let mean = if layer == Layer::Heap { process.mean } else { 0.0 };
+        Some(Self { start, window, mean, steady: if ticks < 7 { 3 } else { 5 }, book, steps })
+    }
+
+    fn course(&self, steps: &[&Step]) -> Course {
+        let (mut ticks, mut live) =
+            (steps.chunk_by(|one, other| one.time == other.time).peekable(), 0u64);
+        Course(std::array::from_fn(|index| {
+            let end = self.start.saturating_add(self.window / PARTS as u64 * (index as u64 + 1));
+            let mut part = Part { floor: live, ceiling: live, ..Part::default() };
+            while let Some(tick) = ticks.next_if(|tick| tick[0].time <= end || index == PARTS - 1) {
+                let change = tick.iter().fold(0i64, |sum, step| sum.saturating_add(step.bytes));
+                live = live.saturating_add_signed(change);
+                (part.floor, part.ceiling) = (part.floor.min(live), part.ceiling.max(live));
+                part.fell |= change < 0;
+            }
+            Part { end: live, ..part }
+        }))
+    }
+
+    /// The rise must pass the sampling error, and be a tenth of what is held unless it is unbroken.
+    fn rise(&self, course: &Course, held: Amount) -> Option<u64> {
+        let (risen, noise) = (course.risen(), held.bytes - held.interval(self.mean).0);
+        (risen > LEAST_GROWTH.max(noise) && (risen > held.bytes / 10 || course.is_unbroken()))
+            .then_some(risen)
+    }
+
+    fn steady_rise(&self, course: &Course, held: Amount) -> Option<u64> {
+        let risen = self.rise(course, held)?;
+        let needed = if risen < MATERIAL { self.steady } else { 3 };
+        (course.rises().len() >= needed && !course.levels_off()).then_some(risen)
+    }
+
+    fn by_stack(
+        &self,
+        rows: &[Row],
+        judge: impl Fn(&Course, Amount) -> Option<u64>,
+    ) -> Option<Growth> {
+        let mut held: FxHashMap<StackId, Amount> = FxHashMap::default();
+        rows.iter().for_each(|row| *held.entry(row.stack).or_default() += row.amount);
+        let rises = held.into_iter().filter_map(|(stack, held)| {
+            Some((stack, judge(&self.course(self.steps.get(&stack)?), held)?))
+        });
+        let rises: FxHashMap<_, _> = rises.collect();
+        let rows: Vec<_> =
+            rows.iter().filter(|row| rises.contains_key(&row.stack)).copied().collect();
+        (!rows.is_empty()).then(|| Growth {
+            rows,
+            risen: rises.values().fold(0, |sum, &it| sum.saturating_add(it)),
+        })
+    }
+
+    /// Each stack is judged alone, so that neither a large steady heap nor a spike hides a leak. If
+    /// none grows enough, all are judged together. Growth that only takes over from stacks that
+    /// shrink is none.
+    pub fn growing(&self, rows: &[Row]) -> Option<Growth> {
+        let growth =
+            self.by_stack(rows, |course, held| self.steady_rise(course, held)).or_else(|| {
+                let stacks: FxHashSet<_> = rows.iter().map(|row| row.stack).collect();
+                let steps: Vec<_> =
+                    self.book.history.iter().filter(|it| stacks.contains(&it.owner.1)).collect();
+                let risen = self.steady_rise(&self.course(&steps), total(rows))?;
+                Some(Growth {
+                    risen,
+                    ..self.by_stack(rows, |it, _| (it.end(7) > it.end(3)).then_some(0))?
+                })
+            })?;
+        let shrunk =
+            self.steps.values().fold(0u64, |sum, it| sum.saturating_add(self.course(it).shrunk()));
+        (growth.risen.saturating_sub(shrunk) > growth.risen / 4).then_some(growth)
+    }
+
+    /// The stacks that rose late in too few steps to tell whether they will go on.
+    pub fn stepping(&self, rows: &[Row]) -> Option<Growth> {
+        self.by_stack(rows, |course, held| {
+            self.rise(course, held)
+                .filter(|_| course.rises().len() < 3 && course.rises().last() >= Some(&5))
+        })
+    }
+}
+
+/// How fast the stacks of these rows grew, after the first quarter of the window, which is start-up.
+pub fn per_second(model: &Model, process: &Process, rows: &[Row]) -> Option<i64> {
+    let (layer, stacks) =
+        (rows.first()?.layer, rows.iter().map(|it| it.stack).collect::<FxHashSet<_>>());
+    let window = Some(window(model, process, layer)).filter(|&it| it >= LEAST_LIFE)?;
+    let (history, quarter) =
+        (&process.book(layer).history, process.started.saturating_add(window / 4));
+    // A step covers the time since the tick before it.
+    let (early, late) = history.split_at(history.partition_point(|step| step.time <= quarter));
+    let from =
+        early.last().map_or(0, |it| it.time).max(quarter.saturating_sub(tick_length(quarter)));
+    let change = late
+        .iter()
+        .filter(|it| stacks.contains(&it.owner.1))
+        .map(|it| it.bytes as f64)
+        .sum::<f64>();
+    let span =
+        process.started.saturating_add(window).saturating_sub(from.max(process.started)).max(1);
+    Some((change * SECOND as f64 / span as f64) as i64)
+}
+
+/// How old the live blocks of these rows are: the youngest, the middle byte, and the oldest.
+pub fn ages(process: &Process, rows: &[Row]) -> Option<[Nanos; 3]> {
+    let (ages, largest) = (process.ages.as_ref()?, rows.iter().max_by_key(|row| row.amount.bytes)?);
+    let births =
+        ages.stacks.iter().find(|it| it.stack == largest.stack && largest.layer == Layer::Heap)?;
+    let others = ages.stacks.iter().filter(|it| rows.iter().any(|row| row.stack == it.stack));
+    let (first, last) = others
+        .fold((births.first, births.last), |span, it| (span.0.min(it.first), span.1.max(it.last)));
+    Some([last, births.middle, first].map(|born| ages.time.saturating_sub(born)))
+}
+
+/// The most that was live at the end of any tick from `since` to `until`, and just before.
+pub fn most_live(book: &Book, since: Nanos, until: Nanos) -> u64 {
+    let levels = book.levels().take_while(|level| level.0 <= until);
+    levels.fold(0, |most, (time, live)| if time < since { live } else { most.max(live) })
 }

@@ -2,11 +2,15 @@
 
 use std::collections::BTreeMap;
 
+use super::maker::Maker;
 use crate::{
     amount::Amount,
     ids::{StackId, ThreadId},
-    model::{Model, Process},
+    model::{Model, Place, Process},
+    recording::{Backing, Layer},
 };
+
+pub const BACKINGS: [Backing; 3] = [Backing::Anonymous, Backing::File, Backing::Shared];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum View {
@@ -18,6 +22,9 @@ pub enum View {
     Outlived,
     HandedOff,
     CrossThread,
+    Stranded,
+    Mapped,
+    Released,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,10 +48,38 @@ pub struct Row {
     pub thread: ThreadId,
     pub stack: StackId,
     pub amount: Amount,
+    pub layer: Layer,
+}
+
+impl Row {
+    /// From root to leaf. A mapping that is not the program's own has a first frame that says whose.
+    pub fn places<'a>(&self, model: &'a Model) -> Vec<&'a Place> {
+        let mut places = model.stacks.places(self.stack);
+        if let Layer::Mapped(backing) = self.layer {
+            places.splice(..0, Maker::of(&places, backing).marker());
+        }
+        places
+    }
+}
+
+pub fn total(rows: &[Row]) -> Amount {
+    rows.iter().map(|row| row.amount).sum()
+}
+
+/// What is live in a layer.
+pub fn live_in(process: &Process, layer: Layer) -> impl Iterator<Item = Row> {
+    let cells = process.book(layer).cells.iter();
+    let rows = cells.map(move |(&(thread, stack), cell)| Row {
+        thread,
+        stack,
+        amount: cell.live(),
+        layer,
+    });
+    rows.filter(|row| !row.amount.is_empty())
 }
 
 impl View {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 11] = [
         Self::Live,
         Self::Allocated,
         Self::Freed,
@@ -53,6 +88,9 @@ impl View {
         Self::Outlived,
         Self::HandedOff,
         Self::CrossThread,
+        Self::Stranded,
+        Self::Mapped,
+        Self::Released,
     ];
 
     /// As it is typed after `--view`.
@@ -66,6 +104,9 @@ impl View {
             Self::Outlived => "outlived",
             Self::HandedOff => "handed-off",
             Self::CrossThread => "cross-thread",
+            Self::Stranded => "stranded",
+            Self::Mapped => "mapped",
+            Self::Released => "released",
         }
     }
 
@@ -79,39 +120,87 @@ impl View {
             Self::Outlived => "Live at the end, from threads that have exited",
             Self::HandedOff => "Freed after the allocating thread had exited",
             Self::CrossThread => "Freed by another thread",
+            Self::Stranded => "Left in a pool by threads that have exited",
+            Self::Mapped => "Mapped at the end",
+            Self::Released => "Unmapped, or given back with madvise",
         }
     }
 
-    /// The rows that are not empty.
+    /// Which stack it shows.
+    pub fn stack_word(self) -> &'static str {
+        match self {
+            Self::Stranded | Self::Released => "releasing",
+            Self::Mapped => "mapping",
+            _ => "allocating",
+        }
+    }
+
+    /// Whether a stack that is in it may be at fault.
+    pub fn blames(self) -> bool {
+        matches!(self, Self::Live | Self::Outlived | Self::Stranded | Self::Mapped)
+    }
+
+    /// The sampling mean of its amounts. Only the heap is sampled.
+    pub fn mean(self, process: &Process, pool: Option<u32>) -> f64 {
+        if self.layers(process, pool) == [Layer::Heap] { process.mean } else { 0.0 }
+    }
+
+    fn layers(self, process: &Process, pool: Option<u32>) -> Vec<Layer> {
+        match self {
+            Self::Mapped => BACKINGS.map(Layer::Mapped).into(),
+            Self::Released => vec![Layer::Released],
+            Self::Stranded => {
+                let pools = process.pools.iter().copied();
+                pools.filter(|&it| pool.is_none_or(|pool| pool == it)).map(Layer::Cached).collect()
+            }
+            _ => vec![pool.map_or(Layer::Heap, Layer::Taken)],
+        }
+    }
+
+    /// The rows that are not empty. With `pool`, a view of the heap is of that pool's blocks instead.
     pub fn rows<'a>(
         self,
         model: &'a Model,
         process: &'a Process,
+        pool: Option<u32>,
     ) -> impl Iterator<Item = Row> + 'a {
-        process.cells.iter().filter_map(move |(&(thread, stack), cell)| {
-            let amount = match self {
-                Self::Live => cell.live(),
-                Self::Allocated => cell.allocated,
-                Self::Freed => cell.freed,
-                Self::Peak => process.at_peak(cell),
-                Self::Temporary => cell.temporary,
-                Self::Outlived if model.is_outlived(process, thread) => cell.live(),
-                Self::Outlived => return None,
-                Self::HandedOff => cell.handed_off,
-                Self::CrossThread => cell.cross_thread,
-            };
-            (!amount.is_empty()).then_some(Row { thread, stack, amount })
+        self.layers(process, pool).into_iter().flat_map(move |layer| {
+            let book = process.book(layer);
+            book.cells.iter().filter_map(move |(&(thread, stack), cell)| {
+                let amount = match self {
+                    Self::Outlived | Self::Stranded if !model.is_outlived(process, thread) => {
+                        return None;
+                    }
+                    Self::Live
+                    | Self::Outlived
+                    | Self::Stranded
+                    | Self::Mapped
+                    | Self::Released => cell.live(),
+                    Self::Allocated => cell.allocated,
+                    Self::Freed => cell.freed,
+                    Self::Peak => book.at_peak(cell),
+                    Self::Temporary => cell.temporary,
+                    Self::HandedOff => cell.handed_off,
+                    Self::CrossThread => cell.cross_thread,
+                };
+                (!amount.is_empty()).then_some(Row { thread, stack, amount, layer })
+            })
         })
     }
 
-    pub fn total(self, model: &Model, process: &Process) -> Amount {
-        self.rows(model, process).map(|row| row.amount).sum()
+    pub fn total(self, model: &Model, process: &Process, pool: Option<u32>) -> Amount {
+        self.rows(model, process, pool).map(|row| row.amount).sum()
     }
 
-    /// By allocating thread.
-    pub fn by_thread(self, model: &Model, process: &Process) -> BTreeMap<ThreadId, Amount> {
+    /// By the thread of each row.
+    pub fn by_thread(
+        self,
+        model: &Model,
+        process: &Process,
+        pool: Option<u32>,
+    ) -> BTreeMap<ThreadId, Amount> {
         let mut totals = BTreeMap::new();
-        for row in self.rows(model, process) {
+        for row in self.rows(model, process, pool) {
             *totals.entry(row.thread).or_default() += row.amount;
         }
         totals

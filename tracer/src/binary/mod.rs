@@ -3,6 +3,7 @@
 
 mod cfi;
 mod debug_file;
+mod demangle;
 mod elf;
 
 use std::{
@@ -15,7 +16,8 @@ use rustc_hash::FxHashMap;
 
 pub use self::{
     cfi::{Cfi, Rule},
-    elf::{Elf, Function},
+    demangle::demangle,
+    elf::{Elf, Function, Slot},
 };
 use crate::procfs::{FileKey, Mapping, Root};
 

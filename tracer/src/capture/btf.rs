@@ -64,6 +64,7 @@ impl KernelTypes {
             signal_live: at("signal_struct.live")?,
             signal_oom_mm: at("signal_struct.oom_mm")?,
             mm_start_stack: at("mm_struct.start_stack")?,
+            mm_break: at("mm_struct.brk")?,
             files_table: at("files_struct.fdt")?,
             table_files: at("fdtable.fd")?,
             file_dentry: at("file.f_path.dentry")?,

@@ -1,21 +1,24 @@
 //! Turns the records of the rings into events.
 
-use std::{ffi::OsStr, os::unix::ffi::OsStrExt, path::PathBuf};
+use std::{ffi::OsStr, ops::Range, os::unix::ffi::OsStrExt, path::PathBuf};
 
 use bytemuck::Pod;
 use tracer_common::{
-    event::{self as raw, flag, kind},
+    event::{self as raw, call, flag, kind},
     sampler::Mean,
     state::Tally,
 };
 
 use super::{perf::Plan, scout::Stranger};
 use crate::{
-    event::{Caller, Counts, Detail, Event, HeapEvent, Hit, Kind, Sample, StackCopy},
-    ids::{ProcessId, ThreadId},
+    event::{
+        Caller, Counts, Detail, Event, HeapEvent, Hit, Kind, PoolEvent, RegionEvent, Sample,
+        StackCopy,
+    },
+    ids::{Nanos, ProcessId, ThreadId},
     inert,
     procfs::{FileKey, Mapping, PAGE},
-    recording::Fate,
+    recording::{Backing, Fate},
 };
 
 pub fn read<T: Pod>(bytes: &[u8]) -> Option<T> {
@@ -36,10 +39,17 @@ pub fn event(bytes: &[u8], epoch: u64, plan: &Plan) -> Option<(Event, Option<Tag
     let (process, kind) = match header.kind {
         kind::ALLOC => {
             let raw::Alloc { block, size, mean } = read(bytes)?;
+            let refills = u32::from(header.flags >> flag::BACKING_SHIFT).checked_sub(1);
             let by = Caller { thread, calls: block.calls };
             (
                 block.process,
-                Kind::Alloc(Sample { by, address: block.address, size, mean: Mean(mean).bytes() }),
+                Kind::Alloc(Sample {
+                    by,
+                    address: block.address,
+                    size,
+                    mean: Mean(mean).bytes(),
+                    refills,
+                }),
             )
         }
         kind::FREE..=kind::SETTLED | kind::GONE => {
@@ -73,16 +83,34 @@ pub fn event(bytes: &[u8], epoch: u64, plan: &Plan) -> Option<(Event, Option<Tag
             let map: raw::FileMap = read(bytes)?;
             (map.range.process, Kind::Map { pid: map.range.pid, mapping: mapping(&map)?, held })
         }
-        kind::UNMAP => {
-            let range: raw::Range = read(bytes)?;
-            (range.process, Kind::Unmap(pages(&range)?))
+        kind::REGION => {
+            let raw: raw::Region = read(bytes)?;
+            (raw.process, Kind::Region(thread, region(&raw, epoch)))
+        }
+        kind::TAKE | kind::GIVE => {
+            let raw::PoolBlock { block, size, pool } = read(bytes)?;
+            let (by, taken) = (Caller { thread, calls: block.calls }, header.kind == kind::TAKE);
+            (
+                block.process,
+                Kind::Pool(PoolEvent {
+                    pool: pool as u32,
+                    taken,
+                    by,
+                    address: block.address,
+                    size,
+                }),
+            )
         }
         _ => {
             let task: raw::Task = read(bytes)?;
             (task.process, of_task(&task, held)?)
         }
     };
-    let tag = if let Kind::Hit(hit) = &kind { hit.source + 1 } else { 0 };
+    let tag = match &kind {
+        Kind::Hit(hit) => hit.source + 1,
+        _ if header.flags & flag::INSIDE != 0 => raw::INSIDE,
+        _ => 0,
+    };
     let event =
         Event { time: header.time.saturating_sub(epoch), process: ProcessId(process), kind };
     Some((event, (header.flags & flag::HAS_STACK != 0).then_some((thread, tag.into()))))
@@ -180,8 +208,37 @@ pub fn counts(tally: &Tally) -> Counts {
     }
 }
 
-fn pages(range: &raw::Range) -> Option<std::ops::Range<u64>> {
-    Some(range.start..range.start.checked_add(range.len.checked_next_multiple_of(PAGE)?)?)
+/// The whole pages that a system call means by a start and a length.
+fn pages(start: u64, len: u64) -> Range<u64> {
+    start..start.saturating_add(page_up(len))
+}
+
+fn page_up(bytes: u64) -> u64 {
+    bytes.checked_next_multiple_of(PAGE).unwrap_or(u64::MAX)
+}
+
+fn region(raw: &raw::Region, epoch: u64) -> RegionEvent {
+    let [first, second, third, flags] = raw.arguments;
+    let has = |flag: i32| flags & flag as u64 != 0;
+    // It is zero where calls are not timed, and for one that was made before the window.
+    let began = if raw.began == 0 { Nanos::MAX } else { raw.began.saturating_sub(epoch) };
+    let mapped = |len, backing| RegionEvent::Map(pages(raw.result, len), backing);
+    match raw.call {
+        call::MMAP if has(libc::MAP_SHARED) => mapped(second, Backing::Shared),
+        call::MMAP if has(libc::MAP_ANONYMOUS) => mapped(second, Backing::Anonymous),
+        call::MMAP => mapped(second, Backing::File),
+        call::MUNMAP => RegionEvent::Unmap(pages(first, second), began),
+        call::MREMAP if has(libc::MREMAP_DONTUNMAP) => mapped(third, Backing::Anonymous),
+        call::MREMAP => {
+            RegionEvent::Move { from: pages(first, second), to: pages(raw.result, third), began }
+        }
+        call::BRK if first == 0 => RegionEvent::Discard(0..0),
+        call::BRK if raw.result >= first => {
+            RegionEvent::Map(page_up(first)..page_up(raw.result), Backing::Anonymous)
+        }
+        call::BRK => RegionEvent::Unmap(page_up(raw.result)..page_up(first), began),
+        _ => RegionEvent::Discard(pages(first, second)),
+    }
 }
 
 fn mapping(map: &raw::FileMap) -> Option<Mapping> {
@@ -189,5 +246,5 @@ fn mapping(map: &raw::FileMap) -> Option<Mapping> {
     let mut path = PathBuf::from("/");
     path.extend(components.filter(|name| !name.is_empty()).map(OsStr::from_bytes));
     let file = FileKey { major: map.device >> 20, minor: map.device & 0xf_ffff, inode: map.inode };
-    Some(Mapping { range: pages(&map.range)?, offset: map.offset, file, path })
+    Some(Mapping { range: pages(map.range.start, map.range.len), offset: map.offset, file, path })
 }

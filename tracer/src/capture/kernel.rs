@@ -14,6 +14,7 @@ use aya::{
 };
 use aya_log::EbpfLogger;
 use tracer_common::{
+    pool::PoolSite,
     recipe::GROUP_SIZE,
     sampler::Mean,
     state::{BlockKey, Config, Counter, Thread, command},
@@ -45,6 +46,7 @@ const NO_PRIVILEGE: &str = "tracing needs root or CAP_SYS_ADMIN; run it with sud
 /// aya's maps want types of its own `Pod`, which arrays of words are.
 type Words<const N: usize> = [u64; N];
 type ThreadWords = Words<{ size_of::<Thread>() / 8 }>;
+pub type PoolSites = maps::Array<MapData, Words<{ size_of::<PoolSite>() / 8 }>>;
 
 pub struct Rings {
     pub events: RingBuf<MapData>,
@@ -94,7 +96,7 @@ pub fn refusal(what: &str, error: impl Into<anyhow::Error>) -> anyhow::Error {
 }
 
 impl Kernel {
-    pub fn load(settings: &Settings, plan: &Plan) -> Result<(Self, Rings)> {
+    pub fn load(settings: &Settings, plan: &Plan) -> Result<(Self, Rings, PoolSites)> {
         check_privilege()?;
         let types = KernelTypes::read()?;
         let preempt = types.preempt_functions().filter(|_| !settings.perf_links);
@@ -112,6 +114,9 @@ impl Kernel {
             preempt_calls: preempt.is_some().into(),
             off_cpu: plan.off_cpu.map_or(0, |recipe| recipe.0),
             strangers: settings.searching.into(),
+            mappings: settings.mappings.into(),
+            pools: (!settings.pools.is_empty()).into(),
+            padding: 0,
             offsets: types.offsets()?,
         };
         drop(types);
@@ -152,6 +157,7 @@ impl Kernel {
         let Map::PerfEventArray(group_events) = take("GROUP_EVENTS")? else {
             anyhow::bail!("GROUP_EVENTS is no array of events")
         };
+        let pool_sites = take("POOL_SITES")?.try_into()?;
         let mut kernel = Self {
             presets: take("PRESETS")?.try_into()?,
             group_slots: take("GROUP_SLOTS")?.try_into()?,
@@ -169,7 +175,7 @@ impl Kernel {
             .load()
             .map_err(|error| refusal("the eBPF programs", error))?;
         kernel.command([command::INIT]);
-        Ok((kernel, rings))
+        Ok((kernel, rings, pool_sites))
     }
 
     fn tracepoint(&mut self, name: &str) -> Result<&mut RawTracePoint> {
@@ -248,7 +254,10 @@ impl Kernel {
     }
 
     pub fn threads(&self) -> impl Iterator<Item = Thread> {
-        self.threads.iter().filter_map(Result::ok).map(|(_, words)| bytemuck::cast(words))
+        self.threads
+            .iter()
+            .filter_map(Result::ok)
+            .map(|(_, words)| bytemuck::pod_read_unaligned(bytemuck::cast_slice(&words)))
     }
 
     pub fn set_mean(&mut self, process: ProcessId, bytes: f64) {

@@ -13,6 +13,7 @@ mod scout;
 mod sleepers;
 mod steward;
 mod supervisor;
+mod surveyor;
 mod targets;
 mod trial;
 mod waits;
@@ -31,13 +32,14 @@ use nix::time::{ClockId, clock_gettime};
 
 use self::{
     drain::Drain,
-    kernel::{Kernel, Rings},
+    kernel::{Kernel, PoolSites, Rings},
     perf::{Events, Plan},
     prober::Prober,
     programs::Link,
     scout::{Scout, Stranger},
     steward::Steward,
     supervisor::Supervisor,
+    surveyor::Surveyor,
     targets::Targets,
 };
 pub use self::{
@@ -49,6 +51,7 @@ pub use self::{
     trial::Features,
 };
 use crate::{
+    allocator::pool,
     binary::Library,
     event::{Input, Sink},
     ids::{Nanos, ProcessId},
@@ -64,6 +67,9 @@ const MOST_STRANGERS: usize = 4096;
 pub struct Settings {
     pub sampling: Sampling,
     pub events: Wish,
+    pub pools: Vec<pool::Spec>,
+    /// Mappings are followed by stack, and the pages in them are surveyed.
+    pub mappings: bool,
     /// The bytes of the stack ring. The other buffers are sized from it.
     pub buffer: u32,
     pub max_tracked: u32,
@@ -144,6 +150,7 @@ pub struct Engine {
     settings: Settings,
     kernel: Kernel,
     rings: Rings,
+    pool_sites: PoolSites,
     plan: Plan,
     events: Events,
     trial_links: Vec<Link>,
@@ -153,12 +160,12 @@ impl Engine {
     pub fn load(settings: Settings) -> Result<Self> {
         let mut plan = Plan::new(&settings.events)?;
         plan.group_late = plan.group.is_some() && !settings.hold;
-        let (mut kernel, rings) = Kernel::load(&settings, &plan)?;
+        let (mut kernel, rings, pool_sites) = Kernel::load(&settings, &plan)?;
         let mut trial_links = Vec::new();
         let features = trial::run(&mut kernel, &settings, &mut trial_links)?;
         kernel.attach_tracepoints(&plan)?;
         let events = Events::load(&plan, &kernel, &settings)?;
-        Ok(Self { features, settings, kernel, rings, plan, events, trial_links })
+        Ok(Self { features, settings, kernel, rings, pool_sites, plan, events, trial_links })
     }
 
     /// What is sampled beside the heap, and which of it samples all CPU time.
@@ -168,13 +175,15 @@ impl Engine {
 
     /// Opens the window.
     pub fn start(self, library: Arc<Library>, sink: impl Sink) -> Result<Capture> {
-        let Self { features, settings, kernel, rings, plan, events, trial_links } = self;
+        let Self { features, settings, kernel, rings, pool_sites, plan, events, trial_links } =
+            self;
         let (clock, (orders, inbox)) = (Clock::start(), mpsc::channel());
         let (inputs, told) = mpsc::channel();
         let off_cpu = plan.off_cpu.map(|recipe| recipe.source());
         let (introduce, strangers) = mpsc::sync_channel(MOST_STRANGERS);
         let drain = Drain::new(rings, clock, plan, told, orders.clone(), introduce, sink)?;
-        let prober = Prober::new(features, settings.empty_probes);
+        let prober =
+            Prober::new(features, settings.empty_probes, settings.pools.clone(), pool_sites);
         let scope = targets::Scope {
             heap: settings.sampling != Sampling::Off,
             off_cpu,
@@ -188,7 +197,16 @@ impl Engine {
             Builder::new().name("drain".into()).spawn(move || drain.run(stop))?
         };
         let steward = Builder::new().name("steward".into()).spawn(move || steward.run(inbox))?;
+        let (end_surveys, ended) = mpsc::channel();
+        let surveyor = Surveyor::new(targets.clone(), clock, settings.mappings);
+        let surveyor = (
+            end_surveys,
+            Builder::new().name("surveyor".into()).spawn(move || surveyor.run(ended))?,
+        );
         Ok(Capture {
+            clock,
+            mappings: settings.mappings,
+            surveyor,
             targets,
             inputs,
             strangers: Some(strangers),
@@ -209,6 +227,9 @@ impl Engine {
 }
 
 pub struct Capture {
+    clock: Clock,
+    mappings: bool,
+    surveyor: (Sender<()>, JoinHandle<()>),
     targets: Shared,
     inputs: Sender<Input>,
     strangers: Option<Receiver<Stranger>>,
@@ -255,6 +276,12 @@ impl Capture {
         self.inputs.clone()
     }
 
+    /// Why a pool has not been found in any process so far.
+    pub fn missing_pool(&self) -> Option<String> {
+        let search = self.targets.lock().prober.pools.clone();
+        search.complaint()
+    }
+
     /// Whether no traced process runs.
     pub fn is_idle(&self) -> bool {
         self.targets.lock().is_idle()
@@ -268,8 +295,9 @@ impl Capture {
         tell: impl Fn(Progress) + Send + 'static,
     ) -> Result<()> {
         let (targets, (started, outcome)) = (self.targets.clone(), mpsc::channel());
+        let surveyor = Surveyor::new(targets.clone(), self.clock, self.mappings);
         Builder::new().name("supervisor".into()).spawn(move || {
-            match Supervisor::start(targets, &arguments, inheritance) {
+            match Supervisor::start(targets, surveyor, &arguments, inheritance) {
                 Ok(supervisor) => {
                     drop(started.send(Ok(())));
                     supervisor.run(tell);
@@ -287,6 +315,8 @@ impl Capture {
 
     /// Ends the window, and sends the last inputs. The probes may still be coming off.
     pub fn stop(self) -> Detaching {
+        drop(self.surveyor.0);
+        drop(self.surveyor.1.join());
         drop(self.orders.send(Order::Stop));
         self.stop.get_or_init(|| self.steward.join().unwrap_or_default());
         drop(self.drain.join());

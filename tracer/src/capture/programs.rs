@@ -20,7 +20,10 @@ use tracer_common::{
     state::{PREEMPT_DISABLE, PREEMPT_ENABLE},
 };
 
-use crate::sys::bpf::{self, LinkType, ProgramType};
+use crate::sys::{
+    bpf::{self, LinkType, Point, ProgramType},
+    perf,
+};
 
 /// How uprobes are attached, from the oldest way to the best.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,8 +43,7 @@ pub type Link = Box<dyn Send>;
 #[derive(Clone, Copy)]
 pub struct Places<'a> {
     pub file: &'a Path,
-    /// File offsets and cookies.
-    pub sites: &'a [(u64, u64)],
+    pub sites: &'a [Point],
     /// A live thread under [`Mechanism::Perf`], and the process otherwise.
     pub task: u32,
 }
@@ -103,7 +105,13 @@ impl Programs {
         let scope = UProbeScope::OneProcess(
             NonZeroU32::new(places.task).context("no thread to attach through")?,
         );
-        for &(offset, cookie) in places.sites {
+        for &Point { offset, cookie, semaphore } in places.sites {
+            // aya's own probes cannot have a semaphore.
+            if semaphore != 0 {
+                let event = perf::open_uprobe(places.file, offset, semaphore, places.task)?;
+                links.push(Box::new(bpf::link_event(probe.fd()?.as_fd(), event.as_fd(), cookie)?));
+                continue;
+            }
             let point = UProbeAttachPoint { location: offset.into(), cookie: Some(cookie) };
             let link = probe.attach(point, places.file, scope)?;
             links.push(Box::new(probe.take_link(link)?));

@@ -8,7 +8,7 @@ use std::{ffi::CString, io};
 use anyhow::{Context, Result};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Shared, targets::Timing, waits::Waits};
+use super::{Shared, surveyor::Surveyor, targets::Timing, waits::Waits};
 use crate::{
     procfs,
     sys::{
@@ -46,11 +46,17 @@ pub struct Supervisor {
     /// The tasks that stop at each system call, and how often they have.
     stepping: FxHashMap<u32, u32>,
     waits: Waits,
+    surveyor: Surveyor,
 }
 
 impl Supervisor {
     /// Must be called on the thread that will call [`Self::run`]: a ptracer is a thread.
-    pub fn start(targets: Shared, arguments: &[CString], inheritance: Inheritance) -> Result<Self> {
+    pub fn start(
+        targets: Shared,
+        surveyor: Surveyor,
+        arguments: &[CString],
+        inheritance: Inheritance,
+    ) -> Result<Self> {
         let mut command = fork_command(arguments, inheritance).context("cannot start a process")?;
         ptrace::seize(command.pid).context(
             "ptrace is not allowed here, so the command cannot be held while probes go in; \
@@ -65,7 +71,7 @@ impl Supervisor {
         command.release()?;
         raise_priority();
         let (known, leaving, stepping, waits) = Default::default();
-        Ok(Self { targets, command, known, leaving, stepping, waits })
+        Ok(Self { targets, command, known, leaving, stepping, waits, surveyor })
     }
 
     pub fn run(mut self, tell: impl Fn(Progress)) {
@@ -123,6 +129,11 @@ impl Supervisor {
                     &|other| self.leaving.contains(&other),
                     Timing::InTime,
                 );
+            }
+            // At an `exec`, the other threads exit and the process goes on.
+            Stop::Exiting if ptrace::ends_process(task) => {
+                let leaving = self.targets.lock().take_leaving(task);
+                leaving.into_iter().for_each(|subject| self.surveyor.last_look(subject));
             }
             _ => {}
         }

@@ -17,7 +17,7 @@ use super::{
 use crate::{
     event::TrapCosts,
     procfs,
-    sys::{Decoy, process::fork_confined},
+    sys::{Decoy, bpf::Point, process::fork_confined},
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -79,7 +79,7 @@ impl Trial<'_> {
         let ours = procfs::mappings(std::process::id())?;
         let site = |decoy: &Decoy| {
             let mapping = ours.iter().find(|mapping| mapping.range.contains(&decoy.address()))?;
-            Some((decoy.address() - mapping.range.start + mapping.offset, 0))
+            Some(Point::at(decoy.address() - mapping.range.start + mapping.offset, 0))
         };
         let sites: Vec<_> =
             decoys.iter().map(site).collect::<Option<_>>().context("/proc is not ours")?;

@@ -57,7 +57,7 @@ pub fn agent(arguments: args::Agent) -> Result<u8> {
     let ends: SigSet =
         [Signal::SIGINT, Signal::SIGTERM, Signal::SIGQUIT].into_iter().chain(hangup).collect();
     ends.thread_block()?;
-    let settings = settings(&arguments);
+    let settings = settings(&arguments)?;
     let engine = Engine::load(settings.capture.clone())?;
     let sink = shelf_in_use.as_mut().map_or(Ok(Box::new(std::io::sink()) as _), Shelf::begin)?;
     let mut session = Session::start(engine, &settings, sink)?;
@@ -66,6 +66,7 @@ pub fn agent(arguments: args::Agent) -> Result<u8> {
     }
     let wanted = search.to_string();
     let pids = session.search(search)?;
+    session.capture.missing_pool().into_iter().for_each(|it| say(format!("warning: {it}")));
     block_on(async {
         let signals = watch_signals(&ends)?;
         let agent = Agent {
@@ -83,8 +84,8 @@ pub fn agent(arguments: args::Agent) -> Result<u8> {
     })
 }
 
-fn settings(arguments: &args::Agent) -> session::Settings {
-    let mut settings = arguments.capture.settings(Mode::Search);
+fn settings(arguments: &args::Agent) -> Result<session::Settings> {
+    let mut settings = arguments.capture.settings(Mode::Search, false)?;
     settings.rolling = true;
     let wish = &mut settings.capture.events;
     if !arguments.no_cpu && !arguments.capture.provides("cpu") {
@@ -93,7 +94,7 @@ fn settings(arguments: &args::Agent) -> session::Settings {
         }
         wish.events.push("cpu".into());
     }
-    settings
+    Ok(settings)
 }
 
 fn client(args::Agent { target, push: options, .. }: &args::Agent) -> Result<Option<push::Client>> {

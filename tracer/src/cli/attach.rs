@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 
 use super::{
     args::{self, Mode},
@@ -24,7 +24,14 @@ pub fn attach(arguments: args::Attach) -> Result<u8> {
     block_on(async {
         let mut trace = Trace::start(&target.word(), &capture, &output, mode)?;
         let (pids, wanted) = match aim {
-            Aim::Pids(pids) => trace.session.capture.attach(&pids).map(|()| (pids, None))?,
+            Aim::Pids(pids) => {
+                trace.session.capture.attach(&pids)?;
+                trace
+                    .session
+                    .capture
+                    .missing_pool()
+                    .map_or(Ok((pids, None)), |it| Err(anyhow!(it)))?
+            }
             Aim::Search(search) => {
                 let wanted = search.to_string();
                 (trace.session.search(search)?, Some(wanted))
@@ -50,6 +57,6 @@ pub fn attach(arguments: args::Attach) -> Result<u8> {
                 break;
             }
         }
-        trace.finish().map(|()| 0)
+        trace.finish()
     })
 }

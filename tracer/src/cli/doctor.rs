@@ -52,7 +52,9 @@ pub fn doctor(arguments: args::Doctor) -> Result<u8> {
 
 fn machine(checkup: &mut Checkup) -> Option<Features> {
     checkup.require("privilege", capture::check_privilege(), "the capabilities are held")?;
-    let engine = Engine::load(args::Capture::defaults().settings(args::Mode::Attach).capture);
+    let engine = args::Capture::defaults()
+        .settings(args::Mode::Attach, false)
+        .and_then(|it| Engine::load(it.capture));
     let engine = checkup.require("kernel", engine, "BTF, eBPF, tracepoints and uprobes work")?;
     let features = engine.features;
     engine.discard();

@@ -2,7 +2,7 @@
 
 use std::{
     fs::File,
-    io::{self, BufReader},
+    io::{self, BufReader, Write},
     os::fd::AsFd,
     path::Path,
 };
@@ -11,9 +11,12 @@ use anyhow::{Result, anyhow, ensure};
 
 use super::{args, cause, destination::Destination, say};
 use crate::{
-    model::Model,
+    analysis::budget::Outcome,
+    ids::Nanos,
+    model::{Cut, Model},
     recording::Ending,
     report::{self, Format, Options},
+    units::duration,
 };
 
 pub fn report(arguments: args::Report) -> Result<u8> {
@@ -41,7 +44,14 @@ pub fn report(arguments: args::Report) -> Result<u8> {
         !output.is(&source),
         "the report would overwrite its own recording; give -o another file"
     );
-    let (model, ending) = Model::read(BufReader::new(source)).map_err(unreadable)?;
+    let [since, until] = [arguments.since, arguments.until].map(|it| Some(it?.as_nanos() as Nanos));
+    ensure!(
+        until.is_none() || since < until,
+        "--since is not before --until; both count from the start of the recording"
+    );
+    let cut = Cut::new(since.unwrap_or(0), until);
+    let (model, ending) = Model::read(BufReader::new(source), cut).map_err(unreadable)?;
+    check_cut(&model, [since, until])?;
     ensure!(
         model.complete || model.processes().next().is_some(),
         "cannot read {}: it ends before its first process; record it again",
@@ -54,8 +64,22 @@ pub fn report(arguments: args::Report) -> Result<u8> {
             path.display()
         ));
     }
-    write(&model, &options, output)?;
-    Ok(0)
+    write(&model, &options, output)
+}
+
+fn check_cut(model: &Model, times: [Option<Nanos>; 2]) -> Result<()> {
+    ensure!(
+        model.since == 0 || model.since < model.now,
+        "the recording ends at {}; give --since an earlier time",
+        duration(model.now)
+    );
+    let summed = model.rolled.as_ref().map_or(0, |it| it.time);
+    ensure!(
+        times.into_iter().flatten().all(|time| time == 0 || time >= summed),
+        "the recording has only a summary of the time up to {}; give a later time, or an earlier file",
+        duration(summed)
+    );
+    Ok(())
 }
 
 /// As opposed to one of decompression, which also comes as an I/O error.
@@ -63,13 +87,25 @@ fn error_is_the_files(error: &io::Error) -> bool {
     error.raw_os_error().is_some()
 }
 
-pub fn write(model: &Model, options: &Options, output: Destination) -> Result<()> {
+/// Returns the exit status that the budgets give.
+pub fn write(model: &Model, options: &Options, output: Destination) -> Result<u8> {
     if let Some(refusal) = options.refusal(model) {
         anyhow::bail!(refusal);
     }
-    // Warnings must not end up among the stacks.
-    if options.format == Format::Folded && (output.path.is_some() || !output.is(io::stderr())) {
+    // Nothing else may end up in a report for a program to read.
+    let may_speak = output.path.is_some() || !output.is(io::stderr());
+    if options.format == Format::Folded && may_speak {
         report::warnings(model).into_iter().for_each(|warning| say(format!("warning: {warning}")));
     }
-    output.write(|out| report::write(model, options, out))
+    let in_sight = options.format == Format::Text && output.path.is_none();
+    output.write(|out| report::write(model, options, out))?;
+    let (outcome, text) = options.outcome(model);
+    if may_speak && !in_sight {
+        let _ = io::stderr().write_all(text.as_bytes());
+    }
+    Ok(match outcome {
+        Outcome::Met => 0,
+        Outcome::Exceeded => 3,
+        Outcome::Undecided => 4,
+    })
 }

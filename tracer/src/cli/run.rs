@@ -70,7 +70,7 @@ pub fn run(arguments: args::Run) -> Result<u8> {
         }
         let status = status.unwrap_or(FAILED);
         // The command's own failure matters more to a script than ours.
-        trace.finish().map(|()| status).or_else(|error| {
+        trace.finish().map(|budgets| if status == 0 { budgets } else { status }).or_else(|error| {
             say(format!("{error:#}"));
             Ok(if status == 0 { FAILED } else { status })
         })

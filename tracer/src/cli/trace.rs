@@ -1,6 +1,9 @@
 //! What `run` and `attach` share: setting a trace up, waiting on it, and ending it with a report.
 
-use std::{io, time::Duration};
+use std::{
+    io,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Result, anyhow, ensure};
 use nix::sys::{
@@ -12,6 +15,7 @@ use tokio::{io::unix::AsyncFd, time::Interval};
 
 use super::{args, cause, destination::Destination, report, say, status::StatusLine};
 use crate::{
+    analysis::budget::Measure,
     capture::{Engine, PASSED_ON},
     report::{Format, Options},
     session::{Outcome, Session, Sink},
@@ -20,6 +24,9 @@ use crate::{
         signal::{is_ignored, watch_signals},
     },
 };
+
+/// By then a program has loaded its libraries, though it may yet open more.
+const POOLS_DUE: Duration = Duration::from_secs(2);
 
 pub struct Trace {
     pub session: Session,
@@ -31,6 +38,8 @@ pub struct Trace {
     recording: Option<Destination>,
     output: Destination,
     options: Options,
+    /// When to say so if a pool has not been found.
+    pools_due: Option<Instant>,
 }
 
 pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
@@ -53,7 +62,16 @@ impl Trace {
         mode: args::Mode,
     ) -> Result<Self> {
         let launching = mode == args::Mode::Launch;
-        let (settings, options) = (capture.settings(mode), output.options()?);
+        let options = output.options()?;
+        let settings = capture.settings(
+            mode,
+            options.budgets.iter().any(|it| it.measure != Measure::ResidentGrowth),
+        )?;
+        let pools: Vec<_> =
+            settings.capture.pools.iter().map(|it| it.take.name.to_string()).collect();
+        if let Some(layer) = options.layer.as_ref().filter(|it| !pools.contains(it)) {
+            anyhow::bail!(crate::report::missing_layer(layer, &pools));
+        }
         if let Some(view) = options.lens.as_ref().filter(|view| !capture.provides(view)) {
             anyhow::bail!(crate::report::missing_view(view));
         }
@@ -99,6 +117,7 @@ impl Trace {
             recording,
             output,
             options,
+            pools_due: Some(Instant::now() + POOLS_DUE),
         })
     }
 
@@ -124,15 +143,21 @@ impl Trace {
             }
             _ = self.beat.tick() => {
                 self.status.update(&self.session.board.take());
+                if self.pools_due.take_if(|due| *due < Instant::now()).is_some()
+                    && let Some(missing) = self.session.capture.missing_pool()
+                {
+                    self.status.say(&format!("warning: so far, {missing}"));
+                }
                 Ok(None)
             }
         }
     }
 
-    /// Ends the window and writes the report.
-    pub fn finish(self) -> Result<()> {
+    /// Ends the window and writes the report. Returns the exit status that the budgets give.
+    pub fn finish(self) -> Result<u8> {
         let Self { session, status, mut recording, output, options, .. } = self;
         drop(status);
+        let missing_pool = session.capture.missing_pool();
         let outcome = session.finish();
         if let Ok(Outcome { model, .. }) = &outcome
             && let Some(wanted) =
@@ -157,13 +182,13 @@ impl Trace {
         if let Some(path) = path.filter(|_| outcome.recorded.is_ok() && !crowded) {
             say(format!("recorded in {}; `tracer report` shows other views of it", path.display()));
         }
-        reported?;
+        let status = reported?;
         outcome.recorded.as_ref().map_err(|error| {
             anyhow!(
                 "the recording is incomplete: {}; give --record a place with room",
                 cause(error)
             )
         })?;
-        Ok(())
+        missing_pool.map_or(Ok(status), |missing| Err(anyhow!(missing)))
     }
 }

@@ -12,7 +12,7 @@ use crate::{
     amount::Amount,
     event::{Caller, Sample},
     ids::{Nanos, ProcessId, StackId, ThreadId},
-    recording::Tick,
+    recording::{Ages, Tick},
 };
 
 #[derive(Clone, Copy)]
@@ -123,12 +123,23 @@ impl Heap {
         self.exited.insert(thread);
     }
 
-    /// Frees the block at `address`, unless it came after the free at `time`.
-    pub fn free_unseen(&mut self, address: u64, time: Nanos) {
-        if let Some(&block) = self.blocks.get(&address).filter(|block| block.born <= time) {
-            self.blocks.remove(&address);
-            self.journal.freed(block.owner, block.amount(), false);
-        }
+    /// Frees the block at `address`, unless it came after the free at `time`. Returns whether it did.
+    pub fn free_unseen(&mut self, address: u64, time: Nanos) -> bool {
+        let Some(&block) = self.blocks.get(&address).filter(|block| block.born <= time) else {
+            return false;
+        };
+        self.blocks.remove(&address);
+        self.journal.freed(block.owner, block.amount(), false);
+        true
+    }
+
+    pub fn size_of(&self, address: u64) -> Option<u64> {
+        self.blocks.get(&address).map(|block| block.size)
+    }
+
+    pub fn ages(&self, process: ProcessId, time: Nanos) -> Ages {
+        let blocks = self.blocks.values().map(|it| (it.owner.1, it.born, it.amount().bytes));
+        Ages { process, time, stacks: super::ages::births(blocks) }
     }
 
     /// Frees every block allocated up to `time`, and returns how many there were.

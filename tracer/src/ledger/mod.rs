@@ -1,19 +1,25 @@
 //! Matches frees to blocks and threads, and sums the outcome by tick. Addresses end here.
 
+mod ages;
 mod budget;
 mod heap;
 mod journal;
+mod layers;
+mod pools;
 mod profile;
+mod spaces;
 #[cfg(test)]
 mod tests;
+
+use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 use tracer_common::sampler::Random;
 
-pub use self::profile::Profile;
-use self::{budget::Budget, heap::Heap};
+use self::{budget::Budget, heap::Heap, pools::Pools};
+pub use self::{profile::Profile, spaces::Spaces};
 use crate::{
-    event::{HeapEvent, Sample},
+    event::{HeapEvent, PoolEvent, Sample},
     ids::{Nanos, ProcessId, StackId, ThreadId},
     recording::{Losses, Mean, Record, Sampling},
 };
@@ -41,9 +47,17 @@ fn uniform(random: &mut Random) -> f64 {
 
 struct Account {
     heap: Heap,
+    pools: Pools,
     /// Present under `--sample auto`.
     budget: Option<Budget>,
     frozen: bool,
+}
+
+impl Account {
+    fn tick(&mut self, process: ProcessId, time: Nanos, records: &mut Vec<Record>) {
+        records.extend(self.heap.tick(process, time).map(Record::from));
+        self.pools.tick(process, time, records);
+    }
 }
 
 pub struct Ledger {
@@ -79,7 +93,10 @@ impl Ledger {
 
     pub fn open(&mut self, process: ProcessId, time: Nanos) {
         let budget = (self.sampling == Sampling::Auto).then(|| Budget::new(time));
-        self.accounts.insert(process, Account { heap: Heap::default(), budget, frozen: false });
+        self.accounts.insert(
+            process,
+            Account { heap: Heap::default(), pools: Pools::default(), budget, frozen: false },
+        );
     }
 
     /// Ends a process's heap figures, but for the frees from before now that have yet to be told.
@@ -90,10 +107,12 @@ impl Ledger {
 
     /// Ends a process's heap figures for good.
     pub fn close(&mut self, process: ProcessId, time: Nanos) {
-        let Some(Account { mut heap, .. }) = self.accounts.remove(&process) else { return };
-        heap.commit_all();
-        self.records.extend(heap.tick(process, time).map(Record::from));
-        self.forget(process, heap.addresses());
+        let Some(mut account) = self.accounts.remove(&process) else { return };
+        account.heap.commit_all();
+        account.tick(process, time, &mut self.records);
+        self.records
+            .extend((account.heap.len() > 0).then(|| account.heap.ages(process, time).into()));
+        self.forget(process, account.heap.addresses());
         if self.sampling == Sampling::Auto {
             self.requests.push(Request::SetMean(process, 0.0));
         }
@@ -111,7 +130,8 @@ impl Ledger {
         let dither = self.random.draw() as u32;
         self.losses.unseen_frees +=
             u64::from(account.heap.alloc(time, sample, stack, weight, dither));
-        let budget = account.budget.as_mut();
+        sample.refills.into_iter().for_each(|pool| account.pools.refill(time, pool, sample, stack));
+        let budget = account.budget.as_mut().filter(|_| sample.refills.is_none());
         if let Some(mean) = budget.and_then(|budget| budget.spend(time, sample.size, weight)) {
             self.set_mean(process, mean);
         }
@@ -122,14 +142,24 @@ impl Ledger {
     }
 
     pub fn apply(&mut self, process: ProcessId, time: Nanos, event: HeapEvent) {
-        let Some(Account { heap, frozen, .. }) = self.accounts.get_mut(&process) else { return };
+        let Some(Account { heap, pools, frozen, .. }) = self.accounts.get_mut(&process) else {
+            return;
+        };
+        match event {
+            _ if pools.is_empty() => {}
+            HeapEvent::Free(_, address) | HeapEvent::Release(_, address) if !*frozen => {
+                pools.freed(address, heap.size_of(address), Nanos::MAX)
+            }
+            HeapEvent::LateFree(address) => pools.freed(address, heap.size_of(address), time),
+            _ => {}
+        }
         match event {
             HeapEvent::Free(..) | HeapEvent::Release(..) if *frozen => {}
             HeapEvent::Free(by, address) => heap.free(by, address),
             HeapEvent::Release(by, address) => heap.release(by, address),
             HeapEvent::Commit(thread) => heap.commit(thread),
             HeapEvent::Restore(thread, address) => heap.restore(thread, address),
-            HeapEvent::LateFree(address) => heap.free_unseen(address, time),
+            HeapEvent::LateFree(address) => drop(heap.free_unseen(address, time)),
             // Thinned blocks are gone already, so this one took the address of one in the meantime.
             HeapEvent::Forget(address) => {
                 self.losses.untracked_blocks += u64::from(heap.withdraw(address))
@@ -137,10 +167,30 @@ impl Ledger {
         }
     }
 
-    pub fn thread_exit(&mut self, process: ProcessId, thread: ThreadId) {
-        if let Some(account) = self.accounts.get_mut(&process) {
-            account.heap.thread_exit(thread);
+    pub fn in_pool(&mut self, process: ProcessId, time: Nanos, event: PoolEvent, stack: StackId) {
+        if let Some(account) = self.accounts.get_mut(&process).filter(|it| !it.frozen) {
+            account.pools.apply(time, event, stack);
         }
+    }
+
+    /// A pool may have its blocks in memory that it mapped itself.
+    pub fn unmapped(&mut self, process: ProcessId, range: Range<u64>, time: Nanos) {
+        if let Some(account) = self.accounts.get_mut(&process).filter(|it| !it.frozen) {
+            account.pools.give_back(range, time);
+        }
+    }
+
+    pub fn thread_exit(&mut self, process: ProcessId, thread: ThreadId, time: Nanos) {
+        let Some(account) = self.accounts.get_mut(&process) else { return };
+        account.heap.thread_exit(thread);
+        account.pools.thread_exit(thread);
+        // What the pools hold at each exit is what shows whether blocks are stranded.
+        account.pools.tick(process, time, &mut self.records);
+    }
+
+    pub fn tell_ages(&mut self, time: Nanos) {
+        let holding = self.accounts.iter().filter(|it| it.1.heap.len() > 0);
+        self.records.extend(holding.map(|(&process, it)| it.heap.ages(process, time).into()));
     }
 
     /// Counts the blocks allocated up to `time` as freed: their frees may have been lost, and a lost
@@ -148,7 +198,8 @@ impl Ledger {
     pub fn write_off(&mut self, only: Option<ProcessId>, time: Nanos) {
         for (&process, account) in &mut self.accounts {
             if only.is_none_or(|only| only == process) {
-                self.losses.written_off += account.heap.write_off(time);
+                self.losses.written_off +=
+                    account.heap.write_off(time) + account.pools.give_back(0..u64::MAX, time);
             }
         }
     }
@@ -156,7 +207,14 @@ impl Ledger {
     /// Closes the tick of every process.
     pub fn tick(&mut self, time: Nanos) {
         for (&process, account) in &mut self.accounts {
-            self.records.extend(account.heap.tick(process, time).map(Record::from));
+            account.tick(process, time, &mut self.records);
+        }
+    }
+
+    /// Closes the tick of one.
+    pub fn tick_of(&mut self, process: ProcessId, time: Nanos) {
+        if let Some(account) = self.accounts.get_mut(&process) {
+            account.tick(process, time, &mut self.records);
         }
     }
 
@@ -172,7 +230,10 @@ impl Ledger {
 
     /// Lets `visit` change the stack of each live block. The tick must have been closed.
     pub fn each_owner(&mut self, visit: &mut dyn FnMut(&mut (ThreadId, StackId))) {
-        self.accounts.values_mut().for_each(|account| account.heap.each_owner(visit));
+        for account in self.accounts.values_mut() {
+            account.heap.each_owner(visit);
+            account.pools.each_owner(visit);
+        }
     }
 
     pub fn take_records(&mut self) -> Vec<Record> {

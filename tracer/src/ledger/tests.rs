@@ -158,7 +158,7 @@ fn play(history: &[(u32, u64, Act)], books: &mut Books, mean: f64) -> Reckoning 
                 books.ledger.alloc(
                     PROCESS,
                     time,
-                    Sample { by, address, size, mean },
+                    Sample { by, address, size, mean, refills: None },
                     StackId(stack),
                 );
                 truth.alloc(address, (by, StackId(stack), size));
@@ -183,7 +183,7 @@ fn play(history: &[(u32, u64, Act)], books: &mut Books, mean: f64) -> Reckoning 
                 truth.free(address, None);
             }
             Act::Exit => {
-                books.ledger.thread_exit(PROCESS, thread);
+                books.ledger.thread_exit(PROCESS, thread, 0);
                 books.model.apply(recording::ThreadExit { id: thread, time }.into()).unwrap();
                 truth.exited.insert(thread);
             }
@@ -204,7 +204,7 @@ proptest! {
         let (model, process) = books.close();
         // An empty heap has no peak to speak of.
         for view in View::ALL.into_iter().filter(|&view| view != View::Peak || truth.highest > 0) {
-            let rows = view.rows(model, process).map(|it| ((it.thread, it.stack), (it.amount.blocks, it.amount.bytes)));
+            let rows = view.rows(model, process, None).map(|it| ((it.thread, it.stack), (it.amount.blocks, it.amount.bytes)));
             prop_assert_eq!(rows.collect::<Totals>(), truth.views.remove(view.name()).unwrap_or_default(), "{:?}", view);
         }
     }
@@ -215,14 +215,14 @@ proptest! {
         let truth = play(&history, &mut books, 2000.0);
         books.tick();
         let tally = |amount: Amount| (amount.blocks, amount.bytes);
-        for cell in books.model.process(PROCESS).unwrap().cells.values() {
+        for cell in books.model.process(PROCESS).unwrap().heap.cells.values() {
             prop_assert_eq!(tally(cell.allocated), tally(cell.freed + cell.live()));
         }
         let by = Caller { thread: ThreadId(0), calls: u32::MAX };
         for &address in truth.live.keys().chain(truth.live.keys()) {
             books.ledger.apply(PROCESS, books.time, HeapEvent::Free(by, address));
         }
-        for cell in books.close().1.cells.values() {
+        for cell in books.close().1.heap.cells.values() {
             prop_assert_eq!(tally(cell.allocated), tally(cell.freed));
         }
     }
@@ -244,7 +244,7 @@ fn covered(sampling: Sampling, tracked: usize, keep: u64, seed: u64) -> [bool; 2
         books.ledger.alloc(
             PROCESS,
             books.time,
-            Sample { by, address, size, mean: used.bytes() },
+            Sample { by, address, size, mean: used.bytes(), refills: None },
             StackId::LOST,
         );
         if !kept {
@@ -259,7 +259,7 @@ fn covered(sampling: Sampling, tracked: usize, keep: u64, seed: u64) -> [bool; 2
     let (model, process) = books.close();
     assert!(process.is_sampled());
     [(View::Allocated, truth[0]), (View::Live, truth[1])].map(|(view, truth)| {
-        let (low, high) = view.total(model, process).interval(process.mean);
+        let (low, high) = view.total(model, process, None).interval(process.mean);
         (low..=high).contains(&truth)
     })
 }
@@ -286,10 +286,15 @@ fn interval_holds_the_truth_with_many_samples_with_few_under_auto_and_after_thin
 fn late_free_spares_a_newer_block_at_its_address() {
     let mut books = Books::new(Sampling::All, 0, 0);
     let by = Caller { thread: ThreadId(0), calls: 1 };
-    books.ledger.alloc(PROCESS, 10, Sample { by, address: 8, size: 5, mean: 0.0 }, StackId::LOST);
+    books.ledger.alloc(
+        PROCESS,
+        10,
+        Sample { by, address: 8, size: 5, mean: 0.0, refills: None },
+        StackId::LOST,
+    );
     books.ledger.apply(PROCESS, 9, HeapEvent::LateFree(8));
     books.ledger.write_off(None, 9);
-    assert_eq!(books.close().1.live_bytes, 5);
+    assert_eq!(books.close().1.heap.live_bytes, 5);
 }
 
 #[test]

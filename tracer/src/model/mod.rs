@@ -3,6 +3,8 @@
 //! A live report and a report from a recording both come from here, so they are the same. Every
 //! name is made inert on the way in, and every reference is checked, since a recording is input.
 
+mod book;
+mod cut;
 mod interner;
 mod process;
 mod stacks;
@@ -13,6 +15,8 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 
 pub use self::{
+    book::Book,
+    cut::Cut,
     interner::Interner,
     process::Process,
     stacks::{Place, Stacks},
@@ -22,7 +26,9 @@ use crate::{
     amount::Amount,
     ids::{Nanos, ProcessId, StackId, ThreadId},
     inert,
-    recording::{self, Ending, Fate, Losses, MAX_DEPTH, Origin, Reader, Record, Sampling, Start},
+    recording::{
+        self, Ending, Fate, Layer, Losses, MAX_DEPTH, Origin, Reader, Record, Sampling, Start, Tick,
+    },
 };
 
 pub struct Thread {
@@ -58,6 +64,8 @@ pub struct Model {
     pub start: Start,
     /// The latest time in any record.
     pub now: Nanos,
+    /// Where the window was cut to begin, if not at zero.
+    pub since: Nanos,
     /// The tracer ended the window.
     pub complete: bool,
     /// The tracer is still at work on this model.
@@ -72,6 +80,8 @@ pub struct Model {
     pub last_loss: Option<Nanos>,
     pub lost_samples: u64,
     pub sources: Vec<recording::Source>,
+    /// The names of the pools.
+    pub pools: Vec<String>,
     pub stacks: Stacks,
     processes: BTreeMap<ProcessId, Process>,
     threads: BTreeMap<ThreadId, Thread>,
@@ -83,6 +93,8 @@ impl Model {
             stacks: Stacks::new(start.depth as usize),
             start,
             now: 0,
+            since: 0,
+            pools: Vec::new(),
             complete: false,
             ongoing: false,
             scope: None,
@@ -107,7 +119,7 @@ impl Model {
     }
 
     /// Reads a recording, and says how its bytes ended.
-    pub fn read(source: impl std::io::Read) -> Result<(Self, Ending)> {
+    pub fn read(source: impl std::io::Read, mut cut: Cut) -> Result<(Self, Ending)> {
         let mut model = None;
         let ending = Reader::new(source)?.read(|record| {
             match (&mut model, record) {
@@ -119,11 +131,13 @@ impl Model {
                     model = Some(Self::new(start));
                 }
                 (None, _) => anyhow::bail!("it does not begin with its start"),
-                (Some(model), record) => model.apply(record)?,
+                (Some(model), record) => cut.apply(record, model)?,
             }
             Ok(())
         })?;
-        Ok((model.context("it ends before its first record; record it again")?, ending))
+        let mut model = model.context("it ends before its first record; record it again")?;
+        cut.finish(&mut model);
+        Ok((model, ending))
     }
 
     /// The listed ones, in the order of their starts.
@@ -135,14 +149,15 @@ impl Model {
     pub fn is_listed(&self, process: &Process) -> bool {
         let launcher =
             matches!(process.origin, Origin::Forked(_)) && process.fate == Some(Fate::Replaced);
-        let idle = process.cells.is_empty() && process.profile.is_empty();
-        !(self.is_unseen(process) || (launcher && idle))
+        let idle = process.heap.cells.is_empty() && process.profile.is_empty();
+        let earlier = self.since > 0 && process.ended.is_some_and(|end| end <= self.since);
+        !(self.is_unseen(process) || (launcher && idle) || earlier)
     }
 
     fn is_unseen(&self, process: &Process) -> bool {
         self.scope.is_some()
             && process.memory.is_empty()
-            && process.cells.is_empty()
+            && process.heap.cells.is_empty()
             && !process.out_of_memory
     }
 
@@ -176,6 +191,8 @@ impl Model {
             Record::HeapEnd(it) => it.process,
             Record::Overhead(it) => it.process,
             Record::Container(it) => it.process,
+            Record::PoolProbed(it) => it.process,
+            Record::Reading(it) => it.process,
             _ => return false,
         };
         !self.processes.contains_key(&process)
@@ -198,7 +215,7 @@ impl Model {
     /// than blocks are reported.
     pub fn counted(&self, process: &Process) -> Amount {
         let counted: Amount = self.threads(process).map(|thread| thread.counted).sum();
-        let reported = || process.cells.values().map(|cell| cell.allocated).sum();
+        let reported = || process.heap.cells.values().map(|cell| cell.allocated).sum();
         let lags = !self.complete && !process.is_sampled();
         lags.then(reported).filter(|it: &Amount| it.blocks > counted.blocks).unwrap_or(counted)
     }
@@ -269,12 +286,22 @@ impl Model {
             Record::Module(module) => self.stacks.add_module(module),
             Record::Frame(frame) => self.stacks.add_frame(frame)?,
             Record::Stacks(stacks) => self.stacks.add_nodes(stacks)?,
-            Record::Tick(tick) => {
-                let changes = tick.changes.iter().map(|it| (it.thread, it.stack));
-                let transfers =
-                    tick.transfers.iter().flat_map(|it| [(it.thread, it.stack), (it.to, it.stack)]);
-                self.check(tick.process, changes.chain(transfers))?;
-                self.process_at(tick.process, tick.time)?.apply(tick);
+            Record::Tick(tick) => self.tick(Layer::Heap, tick)?,
+            Record::LayerTick(it) => self.tick(it.layer, it.tick)?,
+            Record::Pool(pool) => self.pools.push(inert::text(pool.name)),
+            Record::PoolProbed(it) => {
+                ensure!((it.pool as usize) < self.pools.len(), "a record names an unknown pool");
+                self.process_at(it.process, 0)?.pools.insert(it.pool);
+            }
+            Record::Census(it) => self.process_at(it.process, it.time)?.censuses.push(it),
+            Record::Reading(it) => self.process_at(it.process, it.time)?.readings.push(it),
+            Record::Ages(ages) => {
+                ensure!(
+                    ages.stacks.iter().all(|it| self.stacks.contains(it.stack)),
+                    "an age names an unknown stack"
+                );
+                let process = ages.process;
+                self.process_at(process, 0)?.ages = Some(ages);
             }
             Record::Source(mut source) => {
                 source.name = inert::text(source.name);
@@ -328,7 +355,7 @@ impl Model {
                     carried.process,
                     cells.chain(pairs.map(|it| (it, StackId::LOST))).chain(steps),
                 )?;
-                self.process_at(carried.process, 0)?.carry(carried);
+                self.process_at(carried.process, 0)?.book_mut(carried.layer).carry(carried);
             }
             Record::Rolled(rolled) => {
                 self.advance(rolled.time);
@@ -336,6 +363,15 @@ impl Model {
                 self.rolled = Some(rolled);
             }
         }
+        Ok(())
+    }
+
+    fn tick(&mut self, layer: Layer, tick: Tick) -> Result<()> {
+        let changes = tick.changes.iter().map(|it| (it.thread, it.stack));
+        let transfers =
+            tick.transfers.iter().flat_map(|it| [(it.thread, it.stack), (it.to, it.stack)]);
+        self.check(tick.process, changes.chain(transfers))?;
+        self.process_at(tick.process, tick.time)?.book_mut(layer).apply(tick);
         Ok(())
     }
 

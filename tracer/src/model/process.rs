@@ -1,33 +1,19 @@
-//! One process: what each thread allocated from each stack, and its totals over time.
+//! One process: its layers of blocks, and what the kernel has said of its memory.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::LazyLock,
+};
 
+use super::Book;
 use crate::{
-    amount::Amount,
     container::SHORT_ID,
     ids::{Nanos, ProcessId, StackId, ThreadId},
     inert,
-    recording::{self, Allocator, Caveat, Fate, Limit, Memory, Origin, Step, Tick},
+    recording::{
+        self, Ages, Allocator, Caveat, Census, Fate, Layer, Limit, Memory, Origin, Reading,
+    },
 };
-
-/// The blocks that one thread allocated from one stack.
-#[derive(Default)]
-pub struct Cell {
-    pub allocated: Amount,
-    pub freed: Amount,
-    pub temporary: Amount,
-    pub cross_thread: Amount,
-    pub handed_off: Amount,
-    /// What was live at peak number `peak`. At a later peak it was what is live now.
-    at_peak: Amount,
-    peak: u64,
-}
-
-impl Cell {
-    pub fn live(&self) -> Amount {
-        self.allocated - self.freed
-    }
-}
 
 pub struct Process {
     pub id: ProcessId,
@@ -41,11 +27,14 @@ pub struct Process {
     pub out_of_memory: bool,
     pub container: Option<recording::Container>,
     pub threads: Vec<ThreadId>,
-    pub cells: BTreeMap<(ThreadId, StackId), Cell>,
-    /// By allocating and freeing thread.
-    pub cross_thread: BTreeMap<(ThreadId, ThreadId), Amount>,
-    pub live_bytes: u64,
-    pub history: Vec<Step>,
+    pub heap: Book,
+    /// All but the heap.
+    layers: BTreeMap<Layer, Book>,
+    /// The pools that were probed.
+    pub pools: BTreeSet<u32>,
+    pub censuses: Vec<Census>,
+    pub readings: Vec<Reading>,
+    pub ages: Option<Ages>,
     /// When the heap probes came off, if the process ran on without them.
     pub heap_cut: Option<Nanos>,
     /// By source, thread and stack.
@@ -55,13 +44,11 @@ pub struct Process {
     pub memory: Vec<Memory>,
     /// The largest sampling mean. Zero if every block was taken.
     pub mean: f64,
-    pub samples: u64,
     pub probed: BTreeSet<Allocator>,
     pub caveats: Vec<Caveat>,
     /// The estimated CPU time that the probes cost it.
     pub overhead: Nanos,
     pub(super) used: u64,
-    peaks: u64,
 }
 
 impl Process {
@@ -77,21 +64,21 @@ impl Process {
             out_of_memory: false,
             container: None,
             threads: Vec::new(),
-            cells: BTreeMap::new(),
-            cross_thread: BTreeMap::new(),
-            live_bytes: 0,
-            history: Vec::new(),
+            heap: Book::default(),
+            layers: BTreeMap::new(),
+            pools: BTreeSet::new(),
+            censuses: Vec::new(),
+            readings: Vec::new(),
+            ages: None,
             heap_cut: None,
             profile: BTreeMap::new(),
             fields: BTreeMap::new(),
             memory: Vec::new(),
             mean,
-            samples: 0,
             probed: BTreeSet::new(),
             caveats: Vec::new(),
             overhead: 0,
             used: 0,
-            peaks: 0,
         }
     }
 
@@ -123,42 +110,34 @@ impl Process {
         self.probed.iter().copied().filter(|allocator| self.used & allocator.bit() != 0)
     }
 
-    /// What a cell had live when the whole heap was largest.
-    pub fn at_peak(&self, cell: &Cell) -> Amount {
-        if cell.peak == self.peaks { cell.at_peak } else { cell.live() }
+    pub fn book(&self, layer: Layer) -> &Book {
+        static EMPTY: LazyLock<Book> = LazyLock::new(Book::default);
+        if layer == Layer::Heap { &self.heap } else { self.layers.get(&layer).unwrap_or(&EMPTY) }
+    }
+
+    pub fn books(&self) -> impl Iterator<Item = (Layer, &Book)> {
+        [(Layer::Heap, &self.heap)]
+            .into_iter()
+            .chain(self.layers.iter().map(|(&layer, book)| (layer, book)))
+    }
+
+    pub(super) fn book_mut(&mut self, layer: Layer) -> &mut Book {
+        if layer == Layer::Heap { &mut self.heap } else { self.layers.entry(layer).or_default() }
     }
 
     pub(super) fn footprint(&self) -> usize {
+        let series = size_of_val(&self.memory[..])
+            + size_of_val(&self.censuses[..])
+            + size_of_val(&self.readings[..]);
+        let books: usize = self.books().map(|(_, book)| book.footprint()).sum();
         // A tree's nodes and a vector's room are about half used.
-        2 * (size_of::<Self>()
-            + self.cells.len() * size_of::<Cell>()
-            + (self.cross_thread.len() + self.profile.len()) * size_of::<Amount>()
-            + size_of_val(&self.history[..])
-            + size_of_val(&self.memory[..]))
+        2 * (size_of::<Self>() + books + series + self.profile.len() * 32)
     }
 
     pub(super) fn place_in(&mut self, container: recording::Container) {
         let [id, runtime, name] =
             [&container.id, &container.runtime, &container.name].map(inert::text);
         self.container = Some(recording::Container { id, runtime, name, ..container });
-    }
-
-    pub(super) fn carry(&mut self, carried: recording::Carried) {
-        self.samples = self.samples.saturating_add(carried.samples);
-        for it in carried.cells {
-            let cell = self.cells.entry((it.thread, it.stack)).or_default();
-            cell.allocated += it.allocated;
-            cell.freed += it.freed;
-            cell.temporary += it.temporary;
-            cell.cross_thread += it.cross_thread;
-            cell.handed_off += it.handed_off;
-            (cell.peak, cell.at_peak) = (self.peaks, cell.at_peak + it.at_peak);
-            self.live_bytes = self.live_bytes.saturating_add((it.allocated - it.freed).bytes);
-        }
-        for (from, to, amount) in carried.pairs {
-            *self.cross_thread.entry((from, to)).or_default() += amount;
-        }
-        self.history.extend(carried.steps);
     }
 
     pub(super) fn add_caveat(&mut self, mut caveat: Caveat) {
@@ -183,40 +162,6 @@ impl Process {
         for new in fields.values {
             let hits = values.entry(new.value.map(inert::text)).or_default();
             *hits = hits.saturating_add(new.hits);
-        }
-    }
-
-    pub(super) fn apply(&mut self, tick: Tick) {
-        self.samples = self.samples.saturating_add(tick.samples);
-        for change in tick.changes {
-            let owner = (change.thread, change.stack);
-            let cell = self.cells.entry(owner).or_default();
-            let before = cell.live();
-            if cell.peak != self.peaks {
-                (cell.peak, cell.at_peak) = (self.peaks, before);
-            }
-            cell.allocated = cell.allocated + change.allocated - change.withdrawn;
-            cell.freed += change.freed;
-            cell.temporary += change.temporary;
-            let bytes = cell.live().bytes.wrapping_sub(before.bytes) as i64;
-            self.live_bytes = self.live_bytes.saturating_add_signed(bytes);
-            self.history.extend((bytes != 0).then_some(Step { time: tick.time, owner, bytes }));
-        }
-        for transfer in tick.transfers {
-            *self.cross_thread.entry((transfer.thread, transfer.to)).or_default() +=
-                transfer.amount;
-            let cell = self.cells.entry((transfer.thread, transfer.stack)).or_default();
-            cell.cross_thread += transfer.amount;
-            if transfer.handed_off {
-                cell.handed_off += transfer.amount;
-            }
-        }
-        let Some(peak) = tick.peak else { return };
-        self.peaks += 1;
-        for since in peak.since {
-            if let Some(cell) = self.cells.get_mut(&(since.thread, since.stack)) {
-                (cell.peak, cell.at_peak) = (self.peaks, cell.live() + since.removed - since.added);
-            }
         }
     }
 }

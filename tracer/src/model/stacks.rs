@@ -111,6 +111,14 @@ impl Stacks {
         Ok(())
     }
 
+    /// The whole paths of the modules that have this file name.
+    pub fn paths<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a str> {
+        self.modules
+            .iter()
+            .map(|it| it.path.as_str())
+            .filter(move |it| it.rsplit('/').next() == Some(name))
+    }
+
     /// With the copies that the unwinder and the interner keep.
     pub(super) fn footprint(&self) -> usize {
         self.nodes.len() * 64 + self.frames.len() * 256 + self.places.len() * 512

@@ -3,8 +3,20 @@
 //! `docs/recording.md` describes the container. Within a format version, a record's fields never
 //! change, an enum only gains variants at its end, and new facts get a new kind of record.
 
+/// Gives each type the derives that a record needs.
+macro_rules! stored {
+    ($($item:item)*) => {$(
+        #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+        $item
+    )*};
+}
+
 mod container;
+mod layers;
 mod record;
+mod summary;
 
 pub use container::{Ending, MAGIC, Reader, Writer};
+pub use layers::*;
 pub use record::*;
+pub use summary::*;

@@ -2,9 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::{layers::*, summary::*};
 use crate::{
     amount::Amount,
-    ids::{FrameId, ModuleId, Nanos, ProcessId, StackId, ThreadId},
+    ids::{FrameId, ModuleId, Nanos, ProcessId, SECOND, StackId, ThreadId},
 };
 
 /// The path of the kernel's [`Module`]. Its frames have no offset, which would give its address away.
@@ -12,6 +13,11 @@ pub const KERNEL: &str = "[kernel]";
 
 /// The largest [`Start::depth`].
 pub const MAX_DEPTH: u32 = 16_384;
+
+/// Ticks grow with the window, so that a short trace has detail and a long one stays small.
+pub fn tick_length(time: Nanos) -> Nanos {
+    (time / 8).clamp(SECOND / 40, SECOND)
+}
 
 macro_rules! records {
     ($($tag:literal => $kind:ident,)*) => {
@@ -75,14 +81,12 @@ records! {
     28 => Rolled,
     29 => Carried,
     30 => Merged,
-}
-
-/// Gives each type the derives that a record needs.
-macro_rules! stored {
-    ($($item:item)*) => {$(
-        #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-        $item
-    )*};
+    31 => LayerTick,
+    32 => Pool,
+    33 => PoolProbed,
+    34 => Census,
+    35 => Reading,
+    36 => Ages,
 }
 
 stored! {
@@ -397,53 +401,7 @@ stored! {
         pub samples: u64,
     }
 
-    /// Ends the summary with which a rolling recording begins. All records before it stand for
-    /// what happened up to `time`.
-    pub struct Rolled {
-        pub time: Nanos,
-        /// When an event was last lost.
-        pub last_loss: Option<Nanos>,
-        /// How many processes that had ended are left out.
-        pub forgotten: u64,
-    }
-
-    /// A part of a process's heap figures in a summary. Parts add up.
-    pub struct Carried {
-        pub process: ProcessId,
-        pub samples: u64,
-        pub cells: Vec<CarriedCell>,
-        /// The allocating and the freeing thread, and what passed between them.
-        pub pairs: Vec<(ThreadId, ThreadId, Amount)>,
-        /// In the order of their times.
-        pub steps: Vec<Step>,
-    }
-
-    pub struct CarriedCell {
-        pub thread: ThreadId,
-        pub stack: StackId,
-        pub allocated: Amount,
-        pub freed: Amount,
-        pub temporary: Amount,
-        pub cross_thread: Amount,
-        pub handed_off: Amount,
-        pub at_peak: Amount,
-    }
-
-    /// A change in the live bytes that one thread allocated from one stack.
-    #[derive(Copy)]
-    pub struct Step {
-        pub time: Nanos,
-        pub owner: (ThreadId, StackId),
-        pub bytes: i64,
-    }
-
-    /// In a summary, this thread stands for several that have exited.
-    pub struct Merged {
-        pub thread: ThreadId,
-        pub threads: u64,
-    }
-
-/// What has been lost since the last such record.
+    /// What has been lost since the last such record.
     #[derive(Copy, Default)]
     pub struct Losses {
         /// Sampled blocks that found the event ring full.

@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::Options;
-use crate::model::Model;
+use crate::{analysis::Exempt, model::Model};
 
 pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Result<()> {
     let several = model.processes().nth(1).is_some();
@@ -18,11 +18,13 @@ pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Resul
                 .into_iter()
                 .map(|it| (it.thread, it.places, it.value))
                 .collect(),
-            None => options
-                .view
-                .rows(model, process)
-                .map(|it| (it.thread, model.stacks.places(it.stack), options.unit.of(it.amount)))
-                .collect(),
+            None => {
+                let exempt = Exempt::find(model, process, &options.suppressions);
+                let rows = options.view.rows(model, process, options.pool(model));
+                let rows =
+                    rows.filter(|it| !options.view.blames() || exempt.suppression(it).is_none());
+                rows.map(|it| (it.thread, it.places(model), options.unit.of(it.amount))).collect()
+            }
         };
         for (thread, places, value) in rows {
             let labels = [

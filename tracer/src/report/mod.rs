@@ -9,7 +9,11 @@ mod text;
 use std::io::{self, Write};
 
 use crate::{
-    analysis::{Direction, Lens, Unit, View},
+    analysis::{
+        self, Assessed, Direction, Lens, Unit, View,
+        budget::{Budget, Outcome, Ruling},
+        suppress::Suppression,
+    },
     model::Model,
     recording::Sampling,
 };
@@ -35,6 +39,10 @@ pub struct Options {
     pub per_thread: bool,
     /// How many stacks the text and JSON formats list for a process.
     pub top: usize,
+    /// The pool whose blocks the views are of, by its name.
+    pub layer: Option<String>,
+    pub suppressions: Vec<Suppression>,
+    pub budgets: Vec<Budget>,
 }
 
 impl Options {
@@ -50,6 +58,9 @@ impl Options {
             unit: Unit::Bytes,
             per_thread: false,
             top: 5,
+            layer: None,
+            suppressions: Vec::new(),
+            budgets: Vec::new(),
         }
     }
 
@@ -66,7 +77,35 @@ impl Options {
 
     /// Why the model cannot give the view that was asked for.
     pub fn refusal(&self, model: &Model) -> Option<String> {
-        self.lens.as_deref().filter(|_| self.lens(model).is_none()).map(missing_view)
+        let view = self.lens.as_deref().filter(|_| self.lens(model).is_none()).map(missing_view);
+        let layer = self.layer.as_ref().filter(|_| self.pool(model).is_none());
+        view.or(layer.map(|name| missing_layer(name, &model.pools)))
+    }
+
+    fn pool(&self, model: &Model) -> Option<u32> {
+        model.pools.iter().position(|name| Some(name) == self.layer.as_ref()).map(|at| at as u32)
+    }
+
+    fn assess<'a>(&self, model: &'a Model) -> Vec<Assessed<'a>> {
+        analysis::rank_processes(model, self.view, &self.suppressions)
+    }
+
+    fn rulings<'a>(&self, model: &'a Model, assessed: &[Assessed<'a>]) -> Vec<Ruling<'a>> {
+        self.budgets.iter().flat_map(|budget| budget.rule(model, assessed)).collect()
+    }
+
+    /// The worst outcome of the budgets, and the text on them and on the suppressions.
+    pub fn outcome(&self, model: &Model) -> (Outcome, String) {
+        if self.budgets.is_empty() && self.suppressions.is_empty() {
+            return (Outcome::Met, String::new());
+        }
+        let (assessed, mut text) = (self.assess(model), Vec::new());
+        let rulings = self.rulings(model, &assessed);
+        let _ = text::limits::write(model, self, &assessed, &rulings, &mut text);
+        (
+            rulings.iter().map(|it| it.outcome).max().unwrap_or(Outcome::Met),
+            String::from_utf8_lossy(&text).into(),
+        )
     }
 }
 
@@ -77,6 +116,13 @@ pub fn parse_view(text: &str) -> Result<String, String> {
         return Ok(text.to_owned());
     }
     Err(format!("expected {} or event:NAME", names.collect::<Vec<_>>().join(", ")))
+}
+
+pub fn missing_layer(name: &str, pools: &[String]) -> String {
+    match pools {
+        [] => format!("the trace has no pool {name}; take one with --pool {name}:FREE"),
+        _ => format!("the trace has no pool {name}; give --layer one of {}", pools.join(", ")),
+    }
 }
 
 pub fn missing_view(name: &str) -> String {

@@ -153,7 +153,9 @@ impl Sink for Intake {
                 }
                 return;
             }
-            Kind::Unmap(range) => return self.unwinder.unmap(process, range),
+            Kind::Region(_, change) => {
+                change.vacated().into_iter().for_each(|it| self.unwinder.unmap(process, it))
+            }
             _ => {}
         }
         let lost = Unwound { stack: StackId::LOST, root: StackId::LOST };

@@ -41,9 +41,9 @@ use crate::{
     binary::Library,
     capture::{self, Capture, Detaching, Engine, Search},
     event::{Fact, Input},
-    ledger::{Ledger, Profile},
+    ledger::{Ledger, Profile, Spaces},
     model::Model,
-    recording::Start,
+    recording::{Pool, Start},
     unwind::Unwinder,
 };
 
@@ -89,11 +89,21 @@ impl Session {
         let scribe = Builder::new().name("scribe".into()).spawn(move || scribe.run(desk))?;
         let intake = Intake::new(Unwinder::new(settings.depth as usize), library.clone(), batches);
         let (sources, whole_cpu) = engine.sources();
-        let _ = jobs.send(Job::Records(sources.iter().cloned().map(Into::into).collect()));
+        let pools =
+            settings.capture.pools.iter().map(|it| Pool { name: it.take.name.to_string() }.into());
+        let _ =
+            jobs.send(Job::Records(sources.iter().cloned().map(Into::into).chain(pools).collect()));
         let capture = engine.start(library, intake)?;
+        let spaces = settings.capture.mappings.then(Spaces::default);
         let ledger = Ledger::new(sampling, max_tracked as usize, seed);
-        let pipeline =
-            Pipeline::new(ledger, Profile::new(sources, whole_cpu), meter, jobs, capture.orders());
+        let pipeline = Pipeline::new(
+            ledger,
+            Profile::new(sources, whole_cpu),
+            spaces,
+            meter,
+            jobs,
+            capture.orders(),
+        );
         Builder::new().name("pipeline".into()).spawn(move || pipeline.run(inbox))?;
         let remote = Remote { inputs: capture.inputs(), questions, sequels };
         Ok(Self { capture, board, remote, scribe })

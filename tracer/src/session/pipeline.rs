@@ -1,7 +1,7 @@
 //! Takes events in their order through the ledger, and cuts time into ticks.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, VecDeque},
     sync::{
         atomic::Ordering::Relaxed,
         mpsc::{Receiver, Sender},
@@ -19,22 +19,29 @@ use super::{
 };
 use crate::{
     capture::Order,
-    event::{Counts, Detail, Event, Fact, Hit, Kind, Sleeper},
+    event::{Counts, Detail, Event, Fact, Hit, Kind, RegionEvent, Sleeper},
     ids::{Nanos, ProcessId, SECOND, StackId, ThreadId},
-    ledger::{Ledger, Profile},
-    recording::{self, Calls, End, Fate, Losses, Origin, Overhead, Record},
+    ledger::{Ledger, Profile, Spaces},
+    recording::{self, Calls, End, Fate, Losses, Origin, Overhead, Record, tick_length},
+    residency::Survey,
     sys::process::raise_priority,
     unwind::Unwound,
 };
 
-/// Ticks grow with the window, so that a short trace has detail and a long one stays small.
-fn tick_length(time: Nanos) -> Nanos {
-    (time / 8).clamp(SECOND / 20, SECOND)
-}
+/// Ages take a pass over all blocks, so those who ask often get the same for this long.
+const AGES_LAST: Nanos = 5 * SECOND;
+
+/// A survey, and when it was begun and done.
+type Surveyed = (ProcessId, Nanos, Nanos, Box<Survey>);
 
 pub struct Pipeline {
     ledger: Ledger,
     profile: Profile,
+    /// Absent where mappings are not followed.
+    spaces: Option<Spaces>,
+    /// They wait for the events from before their end.
+    surveys: VecDeque<Surveyed>,
+    next_ages: Nanos,
     meter: Meter,
     jobs: Sender<Job>,
     orders: Sender<Order>,
@@ -58,6 +65,7 @@ impl Pipeline {
     pub fn new(
         ledger: Ledger,
         profile: Profile,
+        spaces: Option<Spaces>,
         meter: Meter,
         jobs: Sender<Job>,
         orders: Sender<Order>,
@@ -68,6 +76,9 @@ impl Pipeline {
         Self {
             ledger,
             profile,
+            spaces,
+            surveys: VecDeque::new(),
+            next_ages: 0,
             meter,
             jobs,
             orders,
@@ -116,7 +127,14 @@ impl Pipeline {
             Fact::Counts(time, threads) => self.counts(time, threads),
             Fact::Note(process, record) => self.notes.push((process, record)),
             Fact::Record(record) => self.records.push(record),
+            Fact::Survey { process, began, done, survey } => {
+                self.surveys.push_back((process, began, done, survey))
+            }
             Fact::Mark => {
+                if self.now >= self.next_ages {
+                    self.next_ages = self.now + AGES_LAST;
+                    self.ledger.tell_ages(self.now);
+                }
                 self.tick(self.now);
                 self.send(Job::Answer(self.now));
             }
@@ -125,10 +143,13 @@ impl Pipeline {
     }
 
     fn roll(&mut self) {
+        self.next_ages = 0;
+        self.ledger.tell_ages(self.now);
         self.tick(self.now);
         let mut held = Held::new(self.threads.keys().copied());
         self.ledger.each_owner(&mut |owner| held.take(owner));
         self.profile.each_owner(&mut |owner| held.take(owner));
+        self.spaces.iter_mut().for_each(|it| it.each_owner(&mut |owner| held.take(owner)));
         self.send(Job::Roll(self.now, held));
     }
 
@@ -153,6 +174,11 @@ impl Pipeline {
                 self.judge(root);
                 self.profile.hit(process, time, *hit, stack);
             }
+            Kind::Pool(event) => {
+                self.judge(root);
+                self.ledger.in_pool(process, time, event, stack);
+            }
+            Kind::Region(thread, event) => self.region(process, time, event, (thread, stack)),
             Kind::Resume(thread) => self.profile.resume(thread, time),
             Kind::Heap(event) => self.ledger.apply(process, time, event),
             Kind::WriteOff { all } => self.ledger.write_off((!all).then_some(process), time),
@@ -197,7 +223,7 @@ impl Pipeline {
                 self.records.push(recording::ThreadName { id, name }.into());
             }
             Kind::ThreadExit { thread, .. } => {
-                self.ledger.thread_exit(process, thread);
+                self.ledger.thread_exit(process, thread, time);
                 self.records.push(recording::ThreadExit { id: thread, time }.into());
             }
             Kind::ThreadEnd { thread, counts, run_time }
@@ -209,8 +235,23 @@ impl Pipeline {
             Kind::ThreadStart { .. }
             | Kind::ThreadName(..)
             | Kind::ThreadEnd { .. }
-            | Kind::Map { .. }
-            | Kind::Unmap(_) => {}
+            | Kind::Map { .. } => {}
+        }
+    }
+
+    fn region(
+        &mut self,
+        process: ProcessId,
+        time: Nanos,
+        event: RegionEvent,
+        owner: (ThreadId, StackId),
+    ) {
+        if let RegionEvent::Unmap(range, began) = &event {
+            self.ledger.unmapped(process, range.clone(), *began);
+        }
+        if let Some(spaces) = &mut self.spaces {
+            self.losses.stacks += u64::from(owner.1 == StackId::LOST);
+            spaces.apply(process, time, event, owner);
         }
     }
 
@@ -241,6 +282,7 @@ impl Pipeline {
     fn begin(&mut self, id: ProcessId, time: Nanos, pid: u32, name: String, origin: Origin) {
         if self.processes.insert(id) {
             self.ledger.open(id, time);
+            self.spaces.iter_mut().for_each(|spaces| spaces.open(id));
             self.meter.open(id, time);
             self.records.push(recording::Process { id, time, pid, name, origin }.into());
         }
@@ -251,6 +293,7 @@ impl Pipeline {
             return;
         }
         self.ledger.freeze(id);
+        self.spaces.iter_mut().for_each(|spaces| spaces.close(id, time));
         self.ending.insert(id, recording::ProcessEnd { id, time, fate });
         if let Some(old) = self.departed.insert(id) {
             self.forget(old);
@@ -290,6 +333,14 @@ impl Pipeline {
     }
 
     fn advance(&mut self, time: Nanos) {
+        while let Some((process, began, done, survey)) =
+            self.surveys.pop_front_if(|it| it.2 <= time)
+        {
+            // The heap's figures are taken at the same moment, so that the two can be compared.
+            self.now = self.now.max(done);
+            self.ledger.tick_of(process, self.now);
+            self.spaces.iter_mut().for_each(|it| it.survey(process, began, self.now, &survey));
+        }
         if time >= self.next_tick {
             let end = self.next_tick.max(self.now);
             self.ledger.review(end);
@@ -302,13 +353,15 @@ impl Pipeline {
     fn tick(&mut self, end: Nanos) {
         self.ledger.tick(end);
         self.records.extend(self.profile.tick(end));
+        self.records.extend(self.spaces.iter_mut().flat_map(|spaces| spaces.tick(end)));
         self.publish(None);
     }
 
     fn end(&mut self, time: Nanos) {
         let time = time.max(self.now);
+        self.advance(time);
         self.ledger.close_all(time);
-        self.records.extend(self.profile.tick(time));
+        self.tick(time);
         self.notes
             .extend(std::mem::take(&mut self.ending).into_iter().map(|(id, end)| (id, end.into())));
         self.publish(Some(End { time }));

@@ -11,7 +11,7 @@ use crate::{
     amount::Amount,
     ids::{FrameId, ModuleId, StackId, ThreadId},
     model::{Interner, Model, Summary},
-    recording::{Frame, Record, SincePeak, Tick},
+    recording::{Frame, LayerTick, Record, SincePeak, Tick},
 };
 
 /// The stacks that last through a roll are numbered from here, far from any new one.
@@ -81,7 +81,12 @@ impl Renamer {
             }
             _ => {
                 match &mut record {
-                    Record::Tick(tick) => self.tick(tick),
+                    Record::Tick(tick) | Record::LayerTick(LayerTick { tick, .. }) => {
+                        self.tick(tick)
+                    }
+                    Record::Ages(ages) => {
+                        ages.stacks.iter_mut().for_each(|it| it.stack = self.stack(it.stack))
+                    }
                     Record::Samples(samples) => {
                         samples.weights.iter_mut().for_each(|it| it.stack = self.stack(it.stack))
                     }

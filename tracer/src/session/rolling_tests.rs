@@ -112,7 +112,7 @@ impl Trace {
         let by = |thread: usize| Caller { thread: self.threads[thread], calls: 0 };
         match *one {
             Move::Alloc { thread, address, size, ref path } => {
-                let sample = Sample { by: by(thread), address, size, mean: 0.0 };
+                let sample = Sample { by: by(thread), address, size, mean: 0.0, refills: None };
                 let stack = self.stack(path);
                 self.ledger.alloc(PROCESS, self.time, sample, stack);
             }
@@ -120,7 +120,7 @@ impl Trace {
                 self.ledger.apply(PROCESS, self.time, HeapEvent::Free(by(thread), address))
             }
             Move::Replace { thread } => {
-                self.ledger.thread_exit(PROCESS, self.threads[thread]);
+                self.ledger.thread_exit(PROCESS, self.threads[thread], 0);
                 self.send(ThreadExit { id: self.threads[thread], time: self.time });
                 self.start(thread);
             }
@@ -143,7 +143,7 @@ impl Trace {
 fn figures(model: &Model) -> BTreeMap<(&str, &str, Vec<&str>), (u64, u64)> {
     let (process, mut figures) = (model.process(PROCESS).unwrap(), BTreeMap::new());
     for view in View::ALL {
-        for row in view.rows(model, process) {
+        for row in view.rows(model, process, None) {
             let names = model.stacks.places(row.stack).iter().map(|it| it.name.as_str()).collect();
             let sum = figures
                 .entry((view.name(), model.thread(row.thread).name.as_str(), names))
@@ -163,9 +163,9 @@ proptest! {
         prop_assert_eq!(figures(&rolled), figures(&whole));
         let totals = |model: &Model| {
             let process = model.process(PROCESS).unwrap();
-            let history: i64 = process.history.iter().map(|step| step.bytes).sum();
-            let passed: u64 = process.cross_thread.values().map(|it| it.bytes).sum();
-            (model.count_threads(process.threads.iter().copied()), process.live_bytes, history, passed)
+            let history: i64 = process.heap.history.iter().map(|step| step.bytes).sum();
+            let passed: u64 = process.heap.cross_thread.values().map(|it| it.bytes).sum();
+            (model.count_threads(process.threads.iter().copied()), process.heap.live_bytes, history, passed)
         };
         prop_assert_eq!(totals(&rolled), totals(&whole));
     }
@@ -179,7 +179,7 @@ fn ten_thousand_exited_threads_come_to_a_few() {
     };
     let model = Trace::play(&(0..10_000).flat_map(round).collect::<Vec<_>>(), true);
     let process = model.process(PROCESS).unwrap();
-    assert_eq!(View::Outlived.total(&model, process).bytes, 100_000);
-    assert_eq!([process.threads.len(), process.cells.len()], [20, 17]);
-    assert!(process.history.len() < 200, "{}", process.history.len());
+    assert_eq!(View::Outlived.total(&model, process, None).bytes, 100_000);
+    assert_eq!([process.threads.len(), process.heap.cells.len()], [20, 17]);
+    assert!(process.heap.history.len() < 200, "{}", process.heap.history.len());
 }

@@ -57,7 +57,7 @@ impl Board {
     pub(super) fn update(&self, model: &Model, surplus: usize) {
         let running = || model.processes().filter(|process| process.ended.is_none());
         let mut status = self.lock();
-        status.live = running().map(|process| process.live_bytes).sum();
+        status.live = running().map(|process| process.heap.live_bytes).sum();
         status.sampled = running().any(|process| process.is_sampled());
         status.allocations =
             running().flat_map(|it| model.threads(it)).map(|it| it.counted.blocks).sum();

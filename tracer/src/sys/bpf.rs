@@ -99,12 +99,38 @@ pub fn load(
     Err(error)
 }
 
-/// Attaches `program` at each `(file offset, cookie)` of a file, in one process and in that order.
+/// A place in a file to probe.
+#[derive(Clone, Copy)]
+pub struct Point {
+    pub offset: u64,
+    pub cookie: u64,
+    /// The file offset of a counter that the kernel raises while the probe is in, or zero.
+    pub semaphore: u64,
+}
+
+impl Point {
+    pub fn at(offset: u64, cookie: u64) -> Self {
+        Self { offset, cookie, semaphore: 0 }
+    }
+}
+
+/// Has `program` run at each hit of a perf event. The link keeps the event open.
+pub fn link_event(program: BorrowedFd, event: BorrowedFd, cookie: u64) -> io::Result<OwnedFd> {
+    const PERF_EVENT: u64 = 41;
+    let descriptors = program.as_raw_fd() as u64 | (event.as_raw_fd() as u64) << 32;
+    // SAFETY: the layout is BPF_LINK_CREATE's for perf events, and the descriptor is new.
+    unsafe {
+        bpf(LINK_CREATE, &mut [descriptors, PERF_EVENT, cookie])
+            .map(|fd| OwnedFd::from_raw_fd(fd as i32))
+    }
+}
+
+/// Attaches `program` at each point of a file, in one process and in that order.
 pub fn link_uprobes(
     program: BorrowedFd,
     link: LinkType,
     file: &Path,
-    places: &[(u64, u64)],
+    places: &[Point],
     pid: u32,
     on_return: bool,
 ) -> io::Result<OwnedFd> {
@@ -128,7 +154,8 @@ pub fn link_uprobes(
         return Err(io::ErrorKind::InvalidInput.into());
     }
     let path = CString::new(file.as_os_str().as_bytes())?;
-    let (offsets, cookies): (Vec<u64>, Vec<u64>) = places.iter().copied().unzip();
+    let (offsets, cookies, semaphores): (Vec<u64>, Vec<u64>, Vec<u64>) =
+        places.iter().map(|it| (it.offset, it.cookie, it.semaphore)).collect();
     let mut attributes = Attributes {
         program: program.as_raw_fd() as u32,
         target: 0,
@@ -136,7 +163,7 @@ pub fn link_uprobes(
         link_flags: 0,
         path: path.as_ptr() as u64,
         offsets: offsets.as_ptr() as u64,
-        reference_counters: 0,
+        reference_counters: semaphores.as_ptr() as u64,
         cookies: cookies.as_ptr() as u64,
         count: places.len() as u32,
         flags: on_return.into(),

@@ -1,8 +1,13 @@
 //! Perf events, and a private mount of tracefs.
 
 use std::{
+    ffi::CString,
     io,
-    os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+    os::{
+        fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+        unix::ffi::OsStrExt,
+    },
+    path::Path,
 };
 
 use super::check;
@@ -19,7 +24,9 @@ pub struct Attributes {
     pub sample_type: u64,
     pub read_format: u64,
     pub flags: u64,
-    pub unused: [u64; 3],
+    pub wakeup: u64,
+    /// For a uprobe, the address of its file's path, and its offset.
+    pub more_config: [u64; 2],
     pub branch_sample_type: u64,
 }
 
@@ -58,6 +65,21 @@ pub fn open(
             CLOEXEC,
         ))
     }
+}
+
+/// Opens a uprobe on one thread's process. `semaphore` is as in [`Point`](super::bpf::Point).
+pub fn open_uprobe(file: &Path, offset: u64, semaphore: u64, task: u32) -> io::Result<OwnedFd> {
+    let kind = std::fs::read_to_string("/sys/bus/event_source/devices/uprobe/type")?;
+    let (kind, path) = (
+        kind.trim().parse().map_err(io::Error::other)?,
+        CString::new(file.as_os_str().as_bytes())?,
+    );
+    let more_config = [path.as_ptr() as u64, offset];
+    open(
+        Attributes { kind, config: semaphore << 32, more_config, ..Attributes::default() },
+        task,
+        None,
+    )
 }
 
 /// Has `program` run at each sample, and starts the event.

@@ -55,6 +55,13 @@ pub fn registers(task: u32) -> io::Result<Registers> {
     Ok(Registers(nix::sys::ptrace::getregs(nix::unistd::Pid::from_raw(task as i32))?))
 }
 
+/// Whether a tracee that is stopped at its exit takes its whole process with it.
+pub fn ends_process(task: u32) -> bool {
+    let status = nix::sys::ptrace::getevent(nix::unistd::Pid::from_raw(task as i32));
+    status.is_ok_and(|status| status != 0)
+        || registers(task).is_ok_and(|it| it.syscall() == libc::SYS_exit_group)
+}
+
 pub fn peek(task: u32, address: u64) -> io::Result<u64> {
     Ok(nix::sys::ptrace::read(nix::unistd::Pid::from_raw(task as i32), address as *mut _)? as u64)
 }

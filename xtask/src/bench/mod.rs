@@ -4,6 +4,7 @@
 mod contender;
 mod cpu;
 mod lifecycle;
+mod real;
 pub mod soak;
 
 use anyhow::Result;
@@ -35,9 +36,32 @@ impl Spread {
     }
 }
 
-pub fn run(rounds: u32) -> Result<()> {
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Part {
+    Heap,
+    Cpu,
+    Mappings,
+}
+
+/// No `parts` means all.
+pub fn run(rounds: u32, parts: &[Part]) -> Result<()> {
     packages::install(packages::PEERS)?;
-    let stage = Stage::set()?;
+    let (stage, wanted) = (Stage::set()?, |part| parts.is_empty() || parts.contains(&part));
+    if wanted(Part::Heap) {
+        heap(&stage, rounds)?;
+    }
+    if wanted(Part::Cpu) {
+        cpu::print(&(0..rounds).map(|_| cpu::round(&stage)).collect::<Result<Vec<_>>>()?);
+    }
+    if wanted(Part::Mappings) {
+        real::print_mappings(
+            &(0..rounds).map(|_| real::mappings(&stage)).collect::<Result<Vec<_>>>()?,
+        );
+    }
+    Ok(())
+}
+
+fn heap(stage: &Stage, rounds: u32) -> Result<()> {
     let contenders = [
         ("untraced", Contender::Untraced),
         (
@@ -55,13 +79,11 @@ pub fn run(rounds: u32) -> Result<()> {
         ("heaptrack (every block, in-process)", Contender::Heaptrack),
     ];
     let (mut pairs, mut cycles, mut scripts) = (Vec::new(), Vec::new(), Vec::new());
-    let mut profiles = Vec::new();
     for round in 1..=rounds {
         eprintln!("round {round} of {rounds}");
-        pairs.push(contenders.iter().map(|it| it.1.time_pair(&stage)).collect::<Result<Vec<_>>>()?);
-        cycles.push(lifecycle::attach_and_detach(&stage)?);
-        scripts.push(lifecycle::sqlite(&stage)?);
-        profiles.push(cpu::round(&stage)?);
+        pairs.push(contenders.iter().map(|it| it.1.time_pair(stage)).collect::<Result<Vec<_>>>()?);
+        cycles.push(lifecycle::attach_and_detach(stage)?);
+        scripts.push(lifecycle::sqlite(stage)?);
     }
     let ratio = |of: usize, to: usize| Spread::of(pairs.iter().map(|round| round[of] / round[to]));
     let (floor, sampled, all, memleak) = (1, 2, 5, 6);
@@ -87,6 +109,5 @@ pub fn run(rounds: u32) -> Result<()> {
         "under 150",
         |it| it < 150.0,
     );
-    cpu::print(&profiles);
     Ok(())
 }

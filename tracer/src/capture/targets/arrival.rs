@@ -89,7 +89,16 @@ impl Targets {
         }
         let (examined, probed, links, anchored) = Default::default();
         let wants_probes = self.scope.heap;
-        Ok(Target { subject, examined, probed, links, anchored, wants_probes, stepped: false })
+        Ok(Target {
+            subject,
+            examined,
+            probed,
+            links,
+            anchored,
+            wants_probes,
+            stepped: false,
+            leaving: false,
+        })
     }
 
     /// Looks at a process that runs on meanwhile.

@@ -28,7 +28,7 @@ use crate::{
     event::{Fact, Input},
     ids::{Nanos, ProcessId},
     procfs,
-    recording::{Caveat, Limit, Memory, Probed, Record, SampleLosses},
+    recording::{Caveat, Limit, Memory, PoolProbed, Probed, Record, SampleLosses},
 };
 
 /// Whether a process can have run the code that is about to be probed.
@@ -52,6 +52,7 @@ struct Target {
     anchored: Vec<Link>,
     wants_probes: bool,
     stepped: bool,
+    leaving: bool,
 }
 
 /// What is traced of each process, and how processes are come by.
@@ -202,7 +203,7 @@ impl Targets {
         for binary in binaries {
             let plan = self.prober.plan(&binary);
             plan.limits.iter().for_each(|limit| self.caveat(id, limit.clone()));
-            if plan.allocators.is_empty() || !target.wants_probes {
+            if (plan.allocators.is_empty() && plan.pools.is_empty()) || !target.wants_probes {
                 continue;
             }
             if let Err(error) = self.probe(target, &binary, true) {
@@ -213,11 +214,28 @@ impl Targets {
             plan.allocators
                 .iter()
                 .for_each(|&allocator| self.note(id, Probed { process: id, allocator }));
+            plan.pools
+                .iter()
+                .for_each(|it| self.note(id, PoolProbed { process: id, pool: it.number }));
             if timing == Timing::Late {
                 self.caveat(id, Limit::ProbedLate);
             }
         }
         Ok(())
+    }
+
+    /// Without those that are held on their way out.
+    pub fn subjects(&self) -> Vec<Subject> {
+        self.by_pid.values().filter(|it| !it.leaving).map(|target| target.subject).collect()
+    }
+
+    /// The process of a thread that is held on its way out, the first time that it is asked for.
+    pub fn take_leaving(&mut self, task: u32) -> Option<Subject> {
+        let target = self.by_pid.get_mut(&procfs::process_of(task)?).filter(|it| !it.leaving)?;
+        target.leaving = true;
+        let subject = Subject { anchor: task, ..target.subject };
+        self.sample_memory(subject);
+        Some(subject)
     }
 
     fn sample_all_memory(&self) {

@@ -2,10 +2,12 @@
 
 use std::{hash::BuildHasher, path::PathBuf};
 
+use anyhow::ensure;
 use clap::{Parser, value_parser};
-use tracer_common::sampler::Mean;
+use tracer_common::{pool::MOST_POOLS, sampler::Mean};
 
 use crate::{
+    allocator::pool,
     capture,
     recording::{MAX_DEPTH, Sampling},
     session, units,
@@ -29,8 +31,16 @@ pub struct Capture {
     #[arg(long, conflicts_with = "record")]
     pub no_record: bool,
     /// auto, all, off, or the mean bytes between samples, such as 512k
-    #[arg(long, value_name = "HOW", default_value = "auto", value_parser = parse_sampling)]
-    sample: Sampling,
+    /// [default: auto, but all for run with a heap budget]
+    #[arg(long, value_name = "HOW", value_parser = parse_sampling)]
+    sample: Option<Sampling>,
+    /// Also trace a custom allocator, such as pool_get:pool_put, 'Pool::get,size=arg1:Pool::put,ptr=arg1',
+    /// 'libx.so!get,size=64:put' or usdt:app:take:usdt:app:give; may be repeated
+    #[arg(long, value_name = "ALLOC:FREE", value_parser = pool::parse)]
+    pool: Vec<pool::Spec>,
+    /// Do not follow mmap and its like, nor find out where resident memory is
+    #[arg(long)]
+    no_mappings: bool,
     /// Also sample cpu, off-cpu, faults, a perf event, SUBSYSTEM:TRACEPOINT or a {group,of,events}; may be repeated
     #[arg(long, value_name = "NAME")]
     event: Vec<String>,
@@ -97,12 +107,28 @@ impl Capture {
         }
     }
 
-    pub fn settings(&self, mode: Mode) -> session::Settings {
+    /// With `counting`, a figure of the heap is held against a limit.
+    pub fn settings(&self, mode: Mode, counting: bool) -> anyhow::Result<session::Settings> {
         let launching = mode == Mode::Launch;
+        let sampling = self.sample.unwrap_or(if launching && counting {
+            Sampling::All
+        } else {
+            Sampling::Auto
+        });
+        ensure!(
+            self.pool.len() <= MOST_POOLS,
+            "at most {MOST_POOLS} pools can be traced at once; give fewer --pool options"
+        );
+        ensure!(
+            self.pool.is_empty() || sampling != Sampling::Off,
+            "a pool's blocks go back through free, which --sample off does not see; use --sample 1G"
+        );
         let testing = |name| self.testing.iter().any(|given| given == name);
-        let guarded = !launching && self.sample != Sampling::All;
+        let guarded = !launching && sampling != Sampling::All;
         let capture = capture::Settings {
-            sampling: self.sample,
+            sampling,
+            pools: self.pool.clone(),
+            mappings: !self.no_mappings,
             events: capture::Wish {
                 events: self.event.clone(),
                 frequency: self.frequency,
@@ -123,7 +149,7 @@ impl Capture {
         };
         let max_overhead =
             self.max_overhead.or(guarded.then_some(0.25)).filter(|limit| limit.is_finite());
-        session::Settings { capture, depth: self.depth, max_overhead, rolling: false }
+        Ok(session::Settings { capture, depth: self.depth, max_overhead, rolling: false })
     }
 }
 

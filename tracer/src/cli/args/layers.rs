@@ -112,7 +112,8 @@ fn from_variables(command: &Command) -> Layer {
         let (long, value) = (rest.to_lowercase().replace('_', "-"), value.to_string_lossy());
         if let Some(option) = options(command).find(|it| it.get_long() == Some(&long)) {
             let values = match option.get_action() {
-                ArgAction::Append => split_list(&value),
+                // A pool has commas of its own.
+                ArgAction::Append if long != "pool" => split_list(&value),
                 _ => vec![value.into()],
             };
             layer.insert(long, Setting { values, origin: name.into() });

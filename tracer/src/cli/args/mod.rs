@@ -102,6 +102,12 @@ pub struct Attach {
 pub struct Report {
     /// A file that `run`, `attach` or `agent` wrote, or - for standard input
     pub recording: PathBuf,
+    /// Leave out the time before this, counted from the start of the recording
+    #[arg(long, value_name = "TIME", value_parser = parse_moment)]
+    pub since: Option<Duration>,
+    /// Leave out the time after this
+    #[arg(long, value_name = "TIME", value_parser = units::parse_duration)]
+    pub until: Option<Duration>,
     #[command(flatten)]
     pub output: Output,
 }
@@ -111,4 +117,8 @@ pub struct Doctor {
     /// Also say what would be seen of this process
     #[arg(short, long, value_parser = value_parser!(u32).range(1..))]
     pub pid: Option<u32>,
+}
+
+fn parse_moment(text: &str) -> Result<Duration, String> {
+    if matches!(text.trim(), "0" | "0s") { Ok(Duration::ZERO) } else { units::parse_duration(text) }
 }

@@ -2,14 +2,21 @@
 
 use std::path::PathBuf;
 
+use anyhow::anyhow;
 use clap::{
     Args,
     builder::{PossibleValuesParser, TypedValueParser},
 };
 
 use crate::{
-    analysis::{Direction, Unit},
+    analysis::{
+        Direction, Unit, View,
+        budget::{Budget, Measure},
+        suppress::{self, Suppression},
+    },
+    files,
     report::{Format, Options, parse_view},
+    units,
 };
 
 #[derive(Args)]
@@ -22,7 +29,7 @@ pub struct Output {
     #[arg(short, long, value_name = "FILE")]
     pub output: Option<PathBuf>,
     /// live (the default), allocated, freed, peak, temporary, outlived, handed-off, cross-thread,
-    /// cpu, off-cpu, wall, faults or event:NAME
+    /// stranded, mapped, released, cpu, off-cpu, wall, faults or event:NAME
     #[arg(long, value_parser = parse_view)]
     view: Option<String>,
     /// Which way the call tree of an event runs
@@ -37,6 +44,24 @@ pub struct Output {
     /// How many stacks to list in text and JSON
     #[arg(long, value_name = "N", default_value_t = 5)]
     top: usize,
+    /// Show the blocks of this pool, named by its ALLOC, in place of the heap's
+    #[arg(long, value_name = "POOL")]
+    layer: Option<String>,
+    /// Do not blame the stacks that this file's leak:PATTERN lines match; may be repeated
+    #[arg(long, value_name = "FILE")]
+    suppress: Vec<PathBuf>,
+    /// Exit with 3 if a process ends with more heap live, or with 4 if the trace cannot tell
+    #[arg(long, value_name = "SIZE", value_parser = units::parse_size, help_heading = "Budgets")]
+    max_live: Option<f64>,
+    /// The same for blocks that have outlived their threads
+    #[arg(long, value_name = "SIZE", value_parser = units::parse_size, help_heading = "Budgets")]
+    max_outlived: Option<f64>,
+    /// The same for blocks that are stranded in pools
+    #[arg(long, value_name = "SIZE", value_parser = units::parse_size, help_heading = "Budgets")]
+    max_stranded: Option<f64>,
+    /// The same for resident memory, from the start to its peak
+    #[arg(long, value_name = "SIZE", value_parser = units::parse_size, help_heading = "Budgets")]
+    max_rss_growth: Option<f64>,
 }
 
 const FORMATS: [(&str, Format); 3] =
@@ -56,7 +81,46 @@ impl Output {
         }
         let format = self.format.or(implied.map(|format| format.1)).unwrap_or(Format::Text);
         let Self { tree, unit, per_thread, top, .. } = *self;
-        Ok(Options { tree, unit, per_thread, top, ..Options::new(format, self.view.as_deref()) })
+        let (layer, suppressions, budgets) =
+            (self.layer.clone(), self.suppressions()?, self.budgets());
+        Ok(Options {
+            tree,
+            unit,
+            per_thread,
+            top,
+            layer,
+            suppressions,
+            budgets,
+            ..Options::new(format, self.view.as_deref())
+        })
+    }
+
+    fn budgets(&self) -> Vec<Budget> {
+        let limits = [
+            (Measure::Blocks(View::Live), self.max_live),
+            (Measure::Blocks(View::Outlived), self.max_outlived),
+            (Measure::Blocks(View::Stranded), self.max_stranded),
+            (Measure::ResidentGrowth, self.max_rss_growth),
+        ];
+        limits
+            .into_iter()
+            .filter_map(|(measure, limit)| Some(Budget { measure, limit: limit? as u64 }))
+            .collect()
+    }
+
+    fn suppressions(&self) -> anyhow::Result<Vec<Suppression>> {
+        let mut all = Vec::new();
+        for path in &self.suppress {
+            let file = path.display().to_string();
+            let text = files::read_text(path).map_err(|error| {
+                anyhow!(
+                    "cannot read {file}: {}; give --suppress a file of leak:PATTERN lines",
+                    files::cause(&error)
+                )
+            })?;
+            all.extend(suppress::parse(&file, &text).map_err(anyhow::Error::msg)?);
+        }
+        Ok(all)
     }
 }
 

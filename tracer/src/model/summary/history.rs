@@ -9,7 +9,7 @@ use crate::{
     recording::Step,
 };
 
-const MOST_READINGS: u64 = 256;
+const MOST_READINGS: u64 = 128;
 /// The points that each stack keeps: as many as fit in `MOST_STEPS` for all, within these bounds.
 const POINTS: (usize, usize) = (4, 128);
 const MOST_STEPS: usize = 100_000;
@@ -20,14 +20,16 @@ fn span(model: &Model, process: &Process, points: u64) -> Nanos {
     (life / points).checked_next_power_of_two().unwrap_or(Nanos::MAX)
 }
 
+pub fn span_of_readings(model: &Model, process: &Process) -> Nanos {
+    span(model, process, MOST_READINGS)
+}
+
 /// The first reading, and the last of each span.
-pub fn thin<'a, T: Clone>(
-    model: &Model,
-    process: &Process,
-    readings: &'a [T],
+pub fn thin<T: Clone>(
+    span: Nanos,
+    readings: &[T],
     time: fn(&T) -> Nanos,
-) -> impl Iterator<Item = T> + use<'a, T> {
-    let span = span(model, process, MOST_READINGS);
+) -> impl Iterator<Item = T> {
     let (first, rest) = readings.split_at(readings.len().min(1));
     let spans = rest.chunk_by(move |one, other| time(one) / span == time(other) / span);
     first.iter().chain(spans.filter_map(<[T]>::last)).cloned()

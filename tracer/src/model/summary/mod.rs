@@ -11,11 +11,11 @@ use std::{cmp::Reverse, collections::BTreeMap};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Interner, Model, Process, interner::Copier};
+use super::{Book, Interner, Model, Process, interner::Copier};
 use crate::{
     amount::Amount,
     ids::{StackId, ThreadId},
-    recording::{self, Carried, CarriedCell, Fate, Record, Samples, Weight},
+    recording::{self, Carried, CarriedCell, Fate, Layer, Record, Samples, Weight},
 };
 
 /// Of the processes that the OOM killer ended, that other signals did, and that exited.
@@ -50,12 +50,15 @@ impl Summary {
         let mut writer = Writer { model, stacks: Copier::new(&model.stacks), merged, records };
         held.iter_mut().for_each(|stack| *stack = writer.stacks.copy(*stack));
         writer.records.extend(model.sources.iter().cloned().map(Record::from));
+        writer
+            .records
+            .extend(model.pools.iter().map(|name| recording::Pool { name: name.clone() }.into()));
         writer.records.extend(model.scope.clone().map(|wanted| recording::Scope { wanted }.into()));
         for &process in &kept {
             writer.describe(process);
             threads::write(model, process, running, &mut writer.merged, &mut writer.records);
         }
-        writer.heaps(&kept);
+        writer.books(&kept);
         writer.profiles(&kept);
         let listed = kept.iter().filter(|it| model.is_listed(it)).count();
         let forgotten = (model.processes().count() - listed) as u64;
@@ -109,8 +112,12 @@ impl Writer<'_> {
         records.push(recording::Mean { process: id, bytes: process.mean }.into());
         records.push(recording::Overhead { process: id, cost: process.overhead }.into());
         records.extend(
-            history::thin(self.model, process, &process.memory, |it| it.time).map(Record::from),
+            process.pools.iter().map(|&pool| recording::PoolProbed { process: id, pool }.into()),
         );
+        let span = history::span_of_readings(self.model, process);
+        records.extend(history::thin(span, &process.memory, |it| it.time).map(Record::from));
+        records.extend(history::thin(span, &process.censuses, |it| it.time).map(Record::from));
+        records.extend(history::thin(span, &process.readings, |it| it.time).map(Record::from));
         records
             .extend(process.heap_cut.map(|time| recording::HeapEnd { process: id, time }.into()));
         records
@@ -127,24 +134,26 @@ impl Writer<'_> {
         if kept { self.stacks.copy(stack) } else { self.stacks.to.marker(OTHER_STACKS) }
     }
 
-    fn heaps(&mut self, processes: &[&Process]) {
-        let totals: Vec<_> = processes.iter().map(|it| self.by_merged_thread(it)).collect();
-        let spent = totals.iter().flat_map(|it| it.values()).filter(|it| it.1);
-        let least = threshold(spent.map(|it| it.0).collect());
-        let cells = totals.iter().flat_map(|it| it.values()).filter(|it| !it.1).count();
-        for (process, totals) in processes.iter().zip(totals) {
+    fn books(&mut self, processes: &[&Process]) {
+        let books =
+            processes.iter().flat_map(|&it| it.books().map(move |(layer, book)| (it, layer, book)));
+        let books: Vec<_> = books.map(|it| (it, self.by_merged_thread(it.2))).collect();
+        let totals = || books.iter().flat_map(|it| it.1.values());
+        let least = threshold(totals().filter(|it| it.1).map(|it| it.0).collect());
+        let cells = totals().filter(|it| !it.1).count();
+        for ((process, layer, _), totals) in books {
             let renamed = totals.into_iter().map(|(owner, (bytes, spent))| {
                 (owner, (owner.0, self.stack(owner.1, !spent || Some(bytes) > least)))
             });
             let renamed: FxHashMap<_, _> = renamed.collect();
-            self.heap(process, &renamed, cells);
+            self.book(process, layer, &renamed, cells);
         }
     }
 
     /// The bytes that each allocated, and whether all of them have been freed.
-    fn by_merged_thread(&self, process: &Process) -> BTreeMap<Owner, (u64, bool)> {
+    fn by_merged_thread(&self, book: &Book) -> BTreeMap<Owner, (u64, bool)> {
         let mut totals = BTreeMap::new();
-        for (&(thread, stack), cell) in &process.cells {
+        for (&(thread, stack), cell) in &book.cells {
             let (bytes, spent) = totals.entry((self.thread(thread), stack)).or_insert((0u64, true));
             (*bytes, *spent) =
                 (bytes.saturating_add(cell.allocated.bytes), *spent && cell.live().is_empty());
@@ -152,17 +161,24 @@ impl Writer<'_> {
         totals
     }
 
-    fn heap(&mut self, process: &Process, renamed: &FxHashMap<Owner, Owner>, all_cells: usize) {
+    fn book(
+        &mut self,
+        process: &Process,
+        layer: Layer,
+        renamed: &FxHashMap<Owner, Owner>,
+        all_cells: usize,
+    ) {
+        let book = process.book(layer);
         let owner = |(thread, stack): Owner| renamed[&(self.thread(thread), stack)];
         let mut cells = BTreeMap::new();
-        for (&old, cell) in &process.cells {
+        for (&old, cell) in &book.cells {
             let figures = [
                 cell.allocated,
                 cell.freed,
                 cell.temporary,
                 cell.cross_thread,
                 cell.handed_off,
-                process.at_peak(cell),
+                book.at_peak(cell),
             ];
             let sums: &mut [Amount; 6] = cells.entry(owner(old)).or_default();
             sums.iter_mut().zip(figures).for_each(|(sum, figure)| *sum += figure);
@@ -181,16 +197,17 @@ impl Writer<'_> {
             }
         });
         let mut pairs: BTreeMap<_, Amount> = BTreeMap::new();
-        for (&(from, to), &amount) in &process.cross_thread {
+        for (&(from, to), &amount) in &book.cross_thread {
             *pairs.entry((self.thread(from), self.thread(to))).or_default() += amount;
         }
         let pairs = pairs.into_iter().map(|((from, to), amount)| (from, to, amount));
-        let steps = history::coarsen(self.model, process, &process.history, all_cells, owner);
+        let steps = history::coarsen(self.model, process, &book.history, all_cells, owner);
         let (mut cells, mut pairs, mut steps, mut samples) =
-            (cells, pairs, steps.into_iter(), process.samples);
+            (cells, pairs, steps.into_iter(), book.samples);
         loop {
             let part = Carried {
                 process: process.id,
+                layer,
                 samples: std::mem::take(&mut samples),
                 cells: cells.by_ref().take(MOST_IN_A_RECORD).collect(),
                 pairs: pairs.by_ref().take(MOST_IN_A_RECORD).collect(),

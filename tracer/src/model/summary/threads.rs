@@ -26,7 +26,7 @@ pub fn write(
     let (mut exited, apart): (Vec<_>, Vec<_>) =
         model.threads(process).partition(|it| it.exited() && !running.contains(&it.id));
     let mut live: FxHashMap<ThreadId, Amount> = FxHashMap::default();
-    for (&(thread, _), cell) in &process.cells {
+    for (&(thread, _), cell) in &process.heap.cells {
         *live.entry(thread).or_default() += cell.live();
     }
     exited.sort_by_key(|it| {

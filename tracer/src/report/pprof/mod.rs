@@ -82,7 +82,7 @@ impl Profile {
     /// they have allocated.
     pub fn add_heaps(&mut self, model: &Model, allocated: bool) {
         for process in model.processes().filter(|process| process.is_current()) {
-            for (&(thread, stack), cell) in &process.cells {
+            for (&(thread, stack), cell) in &process.heap.cells {
                 let (all, live) =
                     (if allocated { cell.allocated } else { Amount::default() }, cell.live());
                 if !(all.is_empty() && live.is_empty()) {

@@ -8,10 +8,12 @@ use std::{
 use super::layout::{WIDTH, paragraph, shorten, table};
 use crate::{
     amount::Amount,
-    analysis::{self, Assessment, Culprit, View},
-    model::{Model, Place, Process},
+    analysis::{self, Assessment, Culprit, Kind, View},
+    ids::SECOND,
+    model::{Book, Model, Place, Process},
+    recording::Layer,
     report::Options,
-    units::{count, counted, size},
+    units::{count, counted, duration, size},
 };
 
 const CALLERS: usize = 2;
@@ -33,64 +35,83 @@ pub struct Evidence<'a> {
 impl Evidence<'_> {
     pub fn write(&self, out: &mut dyn Write) -> io::Result<()> {
         // Zeros would read as a clean bill.
-        if !self.process.cells.is_empty() {
+        let seen = !self.book().cells.is_empty();
+        if seen {
             self.totals(out)?;
-            self.stacks(out)?;
+        }
+        let view = self.view();
+        if seen || view.rows(self.model, self.process, self.pool()).next().is_some() {
+            self.stacks(view, out)?;
+        }
+        if seen {
             self.threads(out)?;
             self.pairs(out)?;
         }
-        if let [first, .., last] = self.process.memory[..]
-            && self.process.fate.is_none()
-        {
-            writeln!(
-                out,
-                "Resident memory went from {} to {}.",
-                size(first.resident),
-                size(last.resident)
-            )?;
-        }
-        let kept = self.assessment.set_aside.total();
-        if !kept.is_empty() {
+        super::memory::write(self.model, self.process, self.assessment, out)?;
+        let kept = self.assessment.exempt.set_aside();
+        if !kept.is_empty() && self.pool().is_none() {
             writeln!(
                 out,
                 "Set aside: {} that the runtime libraries keep on purpose.",
-                self.spell(kept)
+                self.spell(kept, View::Live)
             )?;
         }
         Ok(())
     }
 
-    fn bytes(&self, amount: Amount) -> String {
-        format!("{}{}", about(self.process), size(amount.bytes))
+    fn pool(&self) -> Option<u32> {
+        self.options.pool(self.model)
     }
 
-    fn spell(&self, amount: Amount) -> String {
+    fn book(&self) -> &Book {
+        self.process.book(self.pool().map_or(Layer::Heap, Layer::Taken))
+    }
+
+    /// Unless one was asked for, it is the one that shows the verdict's stacks.
+    fn view(&self) -> View {
+        match self.assessment.verdict().kind {
+            _ if !self.options.overview => self.options.view,
+            Kind::Stranded => View::Stranded,
+            Kind::MappedGrowth | Kind::ThreadStacks => View::Mapped,
+            Kind::AllocatorRetention => View::Peak,
+            _ => self.options.view,
+        }
+    }
+
+    fn mean(&self, view: View) -> f64 {
+        view.mean(self.process, self.pool())
+    }
+
+    fn about(&self, view: View) -> &'static str {
+        if self.mean(view) > 0.0 { "~" } else { "" }
+    }
+
+    fn bytes(&self, amount: Amount, view: View) -> String {
+        format!("{}{}", self.about(view), size(amount.bytes))
+    }
+
+    fn spell(&self, amount: Amount, view: View) -> String {
         format!(
             "{} in {}{}",
-            self.bytes(amount),
-            about(self.process),
+            self.bytes(amount, view),
+            self.about(view),
             counted(amount.blocks, "block")
         )
-    }
-
-    fn range(&self, amount: Amount) -> String {
-        let (low, high) = amount.interval(self.process.mean);
-        format!("{} to {}", size(low), size(high))
     }
 
     fn totals(&self, out: &mut dyn Write) -> io::Result<()> {
         let views =
             [View::Allocated, View::Freed, View::Live, View::Peak, View::Outlived, View::HandedOff];
-        let totals = views.map(|view| view.total(self.model, self.process));
+        let totals = views.map(|view| view.total(self.model, self.process, self.pool()));
         let row = |title: &str, cell: &dyn Fn(Amount) -> String| {
             [title.to_owned()].into_iter().chain(totals.map(cell)).collect::<Vec<_>>()
         };
         let mut rows = vec![
             [""].into_iter().chain(views.map(View::name)).map(String::from).collect(),
-            row("  blocks", &|total| format!("{}{}", about(self.process), count(total.blocks))),
-            row("  bytes", &|total| self.bytes(total)),
+            row("  blocks", &|total| format!("{}{}", self.about(View::Live), count(total.blocks))),
+            row("  bytes", &|total| self.bytes(total, View::Live)),
         ];
-        if self.process.is_sampled() {
+        if self.mean(View::Live) > 0.0 {
             rows.push(row("  95% low", &|total| size(total.interval(self.process.mean).0)));
             rows.push(row("  95% high", &|total| size(total.interval(self.process.mean).1)));
         }
@@ -98,44 +119,65 @@ impl Evidence<'_> {
         writeln!(out)
     }
 
-    fn stacks(&self, out: &mut dyn Write) -> io::Result<()> {
-        let &Options { view, unit, per_thread, top, .. } = self.options;
-        let rows = self.assessment.set_aside.rest(view, self.model, self.process);
+    fn stacks(&self, view: View, out: &mut dyn Write) -> io::Result<()> {
+        let &Options { unit, per_thread, top, .. } = self.options;
+        let rows = self.assessment.exempt.rest(view, self.model, self.process, self.pool());
         let ranked = analysis::rank(self.model, rows, unit, per_thread);
         if ranked.is_empty() {
             return writeln!(out, "{}: nothing of the program's.\n", view.meaning());
         }
-        writeln!(out, "{}, by allocating stack", view.meaning())?;
-        let (shown, rest) = ranked.split_at(top.min(ranked.len()));
-        for (index, culprit) in shown.iter().enumerate() {
-            self.stack(index + 1, culprit, out)?;
+        writeln!(out, "{}, by {} stack", view.meaning(), view.stack_word())?;
+        // Beside the mappings that a verdict is about, those of the loader are noise.
+        let least = if view != self.options.view { ranked[0].amount.bytes / 50 } else { 0 };
+        let (shown, rest) = ranked
+            .split_at(ranked.iter().take(top).take_while(|it| it.amount.bytes >= least).count());
+        for (number, culprit) in (1..).zip(shown) {
+            describe_stack(number, &culprit.places, out)?;
+            self.figures(view, culprit, out)?;
+            self.course(view, culprit, out)?;
         }
         if !rest.is_empty() {
-            let amount = self.spell(rest.iter().map(|culprit| culprit.amount).sum());
+            let amount = self.spell(rest.iter().map(|culprit| culprit.amount).sum(), view);
+            let option =
+                if shown.len() < top { format!("--view {}", view.name()) } else { "--top".into() };
             writeln!(
                 out,
-                "    and {amount} from {} (--top shows more)",
+                "    and {amount} from {} ({option} shows more)",
                 counted(rest.len() as u64, "more stack")
             )?;
         }
         writeln!(out)
     }
 
-    fn stack(&self, number: usize, culprit: &Culprit, out: &mut dyn Write) -> io::Result<()> {
-        let mut places = culprit.places[..=analysis::head(&culprit.places)].iter().rev();
-        if let Some(head) = places.next() {
-            writeln!(out, "{number:>2}. {}", locate(head, WIDTH - 4))?;
+    /// A leak has blocks of every age, and grows. Start-up has only old ones, and a cache is level.
+    fn course(&self, view: View, culprit: &Culprit, out: &mut dyn Write) -> io::Result<()> {
+        let slope = analysis::per_second(self.model, self.process, &culprit.rows);
+        let Some(slope) = slope.filter(|_| view.blames() && !self.options.per_thread) else {
+            return Ok(());
+        };
+        let seconds = self.model.heap_window(self.process) as f64 / SECOND as f64;
+        let mut line = match size(slope.unsigned_abs()) {
+            _ if slope.unsigned_abs() as f64 * seconds < culprit.amount.bytes as f64 / 50.0 => {
+                "level".into()
+            }
+            pace => format!("{}{pace} a second", if slope < 0 { "-" } else { "+" }),
+        };
+        if let Some([youngest, median, oldest]) =
+            analysis::ages(self.process, &culprit.rows).map(|it| it.map(duration))
+        {
+            line += &match youngest == oldest {
+                true => format!(", {oldest} old"),
+                false => format!(", {youngest} to {oldest} old, half of it over {median}"),
+            };
         }
-        let callers = places.filter(|place| !analysis::in_runtime(place) && place.name != "_start");
-        let callers: Vec<_> = callers.take(CALLERS).collect();
-        let room = (WIDTH - 16) / callers.len().max(1) - 3;
-        let callers: Vec<_> = callers.iter().map(|place| locate(place, room)).collect();
-        if !callers.is_empty() {
-            writeln!(out, "    called from {}", callers.join(" < "))?;
-        }
-        let mut line = self.spell(culprit.amount);
-        if self.process.is_sampled() {
-            line += &format!(" ({})", self.range(culprit.amount));
+        writeln!(out, "    {line}")
+    }
+
+    fn figures(&self, view: View, culprit: &Culprit, out: &mut dyn Write) -> io::Result<()> {
+        let mut line = self.spell(culprit.amount, view);
+        if self.mean(view) > 0.0 {
+            let (low, high) = culprit.amount.interval(self.mean(view));
+            line += &format!(" ({} to {})", size(low), size(high));
         }
         let threads = || culprit.threads.iter().map(|&id| self.model.thread(id));
         if let Some(first) = threads().next() {
@@ -150,7 +192,7 @@ impl Evidence<'_> {
 
     fn threads(&self, out: &mut dyn Write) -> io::Result<()> {
         let views = [View::Allocated, View::Live, View::Outlived, View::HandedOff];
-        let totals = views.map(|view| view.by_thread(self.model, self.process));
+        let totals = views.map(|view| view.by_thread(self.model, self.process, self.pool()));
         let of = |thread| {
             totals.each_ref().map(|totals| totals.get(&thread).copied().unwrap_or_default())
         };
@@ -175,8 +217,9 @@ impl Evidence<'_> {
             let thread = self.model.thread(id);
             let label =
                 format!("  {}{}", thread.label(), if thread.exited() { ", exited" } else { "" });
-            let cells = of(id)
-                .map(|amount| if amount.is_empty() { "-".into() } else { self.bytes(amount) });
+            let cells = of(id).map(|amount| {
+                if amount.is_empty() { "-".into() } else { self.bytes(amount, View::Live) }
+            });
             rows.push([label].into_iter().chain(cells).collect());
         }
         table(out, &rows)?;
@@ -184,12 +227,12 @@ impl Evidence<'_> {
     }
 
     fn pairs(&self, out: &mut dyn Write) -> io::Result<()> {
-        let mut pairs: Vec<_> = self.process.cross_thread.iter().collect();
+        let mut pairs: Vec<_> = self.book().cross_thread.iter().collect();
         if pairs.is_empty() {
             return Ok(());
         }
         pairs.sort_by_key(|pair| Reverse(self.options.unit.of(*pair.1)));
-        let total = self.spell(pairs.iter().map(|pair| *pair.1).sum());
+        let total = self.spell(pairs.iter().map(|pair| *pair.1).sum(), View::Live);
         paragraph(
             out,
             &format!(
@@ -199,10 +242,36 @@ impl Evidence<'_> {
         )?;
         let rows = pairs.iter().take(PAIRS).map(|&(&(from, to), &amount)| {
             let [from, to] = [from, to].map(|id| self.model.thread(id).label());
-            vec![format!("  {from} -> {to}"), self.spell(amount)]
+            vec![format!("  {from} -> {to}"), self.spell(amount, View::Live)]
         });
         table(out, &rows.collect::<Vec<_>>())?;
         writeln!(out)
+    }
+}
+
+/// The program's innermost function, and its nearest callers.
+pub fn describe_stack(number: usize, places: &[&Place], out: &mut dyn Write) -> io::Result<()> {
+    let marker = places
+        .first()
+        .filter(|it| it.module.is_empty() && places.len() > 1 && it.name.starts_with('['));
+    let marker = marker.map(|it| format!(" {}", it.name)).unwrap_or_default();
+    let mut places = places.iter().take(analysis::head(places) + 1).rev();
+    if let Some(head) = places.next() {
+        writeln!(
+            out,
+            "{number:>2}. {}{marker}",
+            locate(head, (WIDTH - 4).saturating_sub(marker.len()))
+        )?;
+    }
+    let callers = places
+        .filter(|it| !analysis::in_runtime(it) && it.name != "_start" && !it.name.starts_with('['));
+    let callers: Vec<_> = callers.take(CALLERS).collect();
+    let room = (WIDTH - 16) / callers.len().max(1) - 3;
+    let callers: Vec<_> = callers.iter().map(|place| locate(place, room)).collect();
+    if callers.is_empty() {
+        Ok(())
+    } else {
+        writeln!(out, "    called from {}", callers.join(" < "))
     }
 }
 

@@ -2,6 +2,8 @@
 
 mod evidence;
 mod layout;
+pub(super) mod limits;
+mod memory;
 mod profile;
 mod trust;
 
@@ -14,7 +16,7 @@ pub use self::trust::warnings;
 use self::{evidence::Evidence, layout::paragraph, profile::Section};
 use super::Options;
 use crate::{
-    analysis::{self, Assessment, Kind, Lens},
+    analysis::{self, Assessed, Assessment, Lens},
     model::{Model, Process},
     recording::Origin,
     units::{count, duration, size},
@@ -28,17 +30,30 @@ const LEAST_ALARM: u64 = 1 << 20;
 
 pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Result<()> {
     scope(model, out)?;
-    if let Some(lens) = options.lens(model) {
-        return events(model, lens, options, out);
+    let ranked = options.assess(model);
+    match options.lens(model) {
+        Some(lens) => events(model, lens, options, out)?,
+        None => verdicts(model, &ranked, options, out)?,
     }
-    let ranked = analysis::rank_processes(model, options.view);
+    if !options.budgets.is_empty() || !options.suppressions.is_empty() {
+        writeln!(out)?;
+    }
+    limits::write(model, options, &ranked, &options.rulings(model, &ranked), out)
+}
+
+fn verdicts(
+    model: &Model,
+    ranked: &[Assessed],
+    options: &Options,
+    out: &mut dyn Write,
+) -> io::Result<()> {
     if ranked.is_empty() {
         writeln!(out, "The recording holds no process.\n")?;
     }
     // After the first, only a process that was named or that has an alarm gets the whole report.
     let (mut full, mut brief) = (Vec::new(), Vec::new());
-    for (process, assessment) in &ranked {
-        let alarming = matches!(assessment.verdict().kind, Kind::Outlived | Kind::HeapGrowth)
+    for (process, assessment) in ranked {
+        let alarming = assessment.verdict().kind.is_alarm()
             && assessment.verdict().bytes >= LEAST_ALARM.max(ranked[0].1.verdict().bytes / 10);
         let named = process.origin == Origin::Attached && model.scope.is_none();
         let wanted = full.is_empty() || alarming || named;
@@ -49,6 +64,9 @@ pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Resul
         writeln!(out, "{}\n", heading(model, process))?;
         let verdict = assessment.verdict();
         paragraph(out, &format!("Verdict: {}. {}", verdict.kind.name(), verdict.summary))?;
+        if !verdict.next.is_empty() {
+            paragraph(out, &format!("Next: {}", verdict.next))?;
+        }
         for finding in &assessment.findings[1..] {
             paragraph(out, &format!("Also: {}", finding.summary))?;
         }
@@ -120,7 +138,7 @@ fn others(brief: &[(&Process, &Assessment)], out: &mut dyn Write) -> io::Result<
     let titles = ["Other processes", "live", "verdict", "container"].map(String::from);
     let mut rows = vec![titles[..columns].to_vec()];
     rows.extend(brief.iter().take(IN_BRIEF).map(|(process, assessment)| {
-        let live = format!("{}{}", evidence::about(process), size(process.live_bytes));
+        let live = format!("{}{}", evidence::about(process), size(process.heap.live_bytes));
         let container = layout::shorten(&process.container_label().unwrap_or("-".into()), 32);
         let verdict = assessment.verdict().kind.name().into();
         [format!("  {}", process.label()), live, verdict, container][..columns].to_vec()

@@ -12,8 +12,11 @@ use crate::{
 
 pub fn write(model: &Model, process: &Process, out: &mut dyn Write) -> io::Result<()> {
     let mut clauses = vec![coverage(model, process)];
-    if process.origin != Origin::Executed && !process.cells.is_empty() {
+    if process.origin != Origin::Executed && !process.heap.cells.is_empty() {
         clauses.push("blocks from before the trace are not counted".into());
+    }
+    if model.since > 0 {
+        clauses.push("after --since a free counts for the newest blocks of its stack, so live is the least that it can be".into());
     }
     clauses.extend(process.caveats.iter().map(analysis::caveat));
     clauses.push(losses(model).unwrap_or("nothing lost".into()));
@@ -75,11 +78,11 @@ fn losses(model: &Model) -> Option<String> {
 pub fn warnings(model: &Model) -> Vec<String> {
     let mut warnings: Vec<_> = losses(model).into_iter().collect();
     for process in model.processes() {
-        let assessment = Assessment::of(model, process);
+        let assessment = Assessment::of(model, process, &[]);
         let verdict = assessment.verdict();
         let blind = verdict.kind == Kind::Unknown
             && model.sources.is_empty()
-            && (verdict.bytes >= 1 << 20 || model.processes().all(|it| it.cells.is_empty()));
+            && (verdict.bytes >= 1 << 20 || model.processes().all(|it| it.heap.cells.is_empty()));
         if blind {
             warnings.push(format!("{}: {}", process.label(), verdict.summary));
         } else {

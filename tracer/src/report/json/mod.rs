@@ -1,13 +1,17 @@
 //! The JSON report. `docs/report.schema.json` describes it, and keys are only ever added.
 
+mod blocks;
+mod limits;
+mod memory;
+
 use std::io::{self, Write};
 
 use serde_json::{Map, Value, json};
 
+use self::blocks::{Blocks, amount};
 use super::Options;
 use crate::{
-    amount::Amount,
-    analysis::{self, Assessment, Lens, View},
+    analysis::{self, Assessment, Lens},
     ids::{Nanos, SECOND},
     model::{Model, Place, Process},
     recording::{Fate, Origin, Sampling},
@@ -18,11 +22,11 @@ pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Resul
     let lost: Map<_, _> =
         losses.of_events().into_iter().map(|(key, _, count)| (key.into(), count.into())).collect();
     let mut processes = model.processes().peekable();
-    let mut listed: Vec<_> =
-        analysis::rank_processes(model, options.view).into_iter().zip(1..).collect();
+    let assessed = options.assess(model);
+    let mut listed: Vec<_> = assessed.iter().zip(1u64..).collect();
     listed.sort_by_key(|((process, _), _)| process.id);
-    let listed = listed.into_iter().map(|((it, assessment), rank): (_, u64)| {
-        let mut value = process(model, it, &assessment, options);
+    let listed = listed.into_iter().map(|((it, assessment), rank)| {
+        let mut value = process(model, it, assessment, options);
         value["rank"] = rank.into();
         value
     });
@@ -30,7 +34,8 @@ pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Resul
     let report = json!({
         "schema": 1,
         "window": {
-            "seconds": seconds(model.now),
+            "seconds": seconds(model.now.saturating_sub(model.since)),
+            "since": seconds(model.since),
             "complete": !model.is_cut(),
             "started": model.start.unix_seconds,
             "summarized_until": model.rolled.as_ref().map(|it| seconds(it.time)),
@@ -57,6 +62,9 @@ pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Resul
             "left_out": model.rolled.as_ref().map_or(0, |it| it.forgotten),
         })),
         "view": options.view.name(),
+        "layer": options.layer,
+        "budgets": limits::budgets(&options.rulings(model, &assessed)),
+        "suppressions": limits::suppressions(model, options, &assessed),
         "processes": listed,
     });
     serde_json::to_writer_pretty(&mut *out, &report)?;
@@ -67,26 +75,8 @@ fn seconds(nanos: Nanos) -> f64 {
     nanos as f64 / SECOND as f64
 }
 
-fn amount(process: &Process, amount: Amount) -> Value {
-    let mut value = exact(amount);
-    if process.is_sampled() {
-        let (low, high) = amount.interval(process.mean);
-        value["bytes_low"] = low.into();
-        value["bytes_high"] = high.into();
-    }
-    value
-}
-
-fn exact(amount: Amount) -> Value {
-    json!({ "blocks": amount.blocks, "bytes": amount.bytes })
-}
-
 fn known(text: &str) -> Option<&str> {
     Some(text).filter(|text| !text.is_empty())
-}
-
-fn key(view: View) -> String {
-    view.name().replace('-', "_")
 }
 
 fn names(places: &[&Place]) -> Value {
@@ -96,12 +86,20 @@ fn names(places: &[&Place]) -> Value {
 fn process(model: &Model, process: &Process, assessment: &Assessment, options: &Options) -> Value {
     let verdict = assessment.verdict();
     let findings = assessment.findings.iter().map(|it| {
-        json!({ "kind": it.kind.name(), "bytes": it.bytes, "summary": it.summary, "stack": names(&it.stack) })
+        json!({
+            "kind": it.kind.name(),
+            "bytes": it.bytes,
+            "bytes_per_second": it.per_second,
+            "summary": it.summary,
+            "next": known(&it.next),
+            "stack": names(&it.stack),
+        })
     });
-    let pairs = process.cross_thread.iter().map(|(&(from, to), &moved)| {
-        let mut pair = amount(process, moved);
-        (pair["from"], pair["to"]) = (from.0.into(), to.0.into());
-        pair
+    let blocks = |pool| Blocks { model, process, pool };
+    let pools = process.pools.iter().map(|&pool| {
+        let mut value = json!({ "name": model.pools[pool as usize] });
+        blocks(Some(pool)).add_to(&mut value);
+        value
     });
     let parent = if let Origin::Forked(parent) = process.origin { Some(parent.0) } else { None };
     let mut value = json!({
@@ -116,7 +114,7 @@ fn process(model: &Model, process: &Process, assessment: &Assessment, options: &
         "allocators": process.allocators().map(|it| it.name()).collect::<Value>(),
         "exact": analysis::is_exact(model, process),
         "caveats": process.caveats.iter().map(analysis::caveat).collect::<Value>(),
-        "samples": process.samples,
+        "samples": process.heap.samples,
         "sample_mean": process.mean,
         "seconds": seconds(model.end_of(process).saturating_sub(process.started)),
         "heap_ended_at": process.heap_cut.map(seconds),
@@ -131,22 +129,19 @@ fn process(model: &Model, process: &Process, assessment: &Assessment, options: &
             None if model.is_cut() => json!({ "kind": "cut" }),
             None => json!({ "kind": if model.complete { "detach" } else { "running" } }),
         },
-        "rss": process.memory.first().zip(process.memory.last()).map(|(first, last)| {
-            json!({ "first": first.resident, "last": last.resident })
-        }),
-        "verdict": { "kind": verdict.kind.name(), "summary": verdict.summary },
+        "rss": memory::resident(process, assessment),
+        "cgroup": memory::cgroup(process),
+        "verdict": { "kind": verdict.kind.name(), "summary": verdict.summary, "next": known(&verdict.next) },
         "findings": findings.collect::<Value>(),
-        "counted": exact(model.counted(process)),
-        "set_aside": amount(process, assessment.set_aside.total()),
-        "stacks": stacks(model, process, assessment, options),
-        "threads": threads(model, process),
+        "counted": amount(model.counted(process), 0.0),
+        "set_aside": amount(assessment.exempt.set_aside(), process.mean),
+        "suppressed": blocks(None).suppressed(assessment),
+        "stacks": blocks(options.pool(model)).stacks(assessment, options),
+        "pools": pools.collect::<Value>(),
         "events": {},
-        "cross_thread": pairs.collect::<Value>(),
     });
+    blocks(None).add_to(&mut value);
     add_events(model, process, &mut value);
-    for view in View::ALL.into_iter().filter(|&view| view != View::CrossThread) {
-        value[key(view)] = amount(process, view.total(model, process));
-    }
     value
 }
 
@@ -186,53 +181,4 @@ fn add_events(model: &Model, process: &Process, value: &mut Value) {
                 by_thread.get(thread).copied().unwrap_or(0).into();
         }
     }
-}
-
-fn stacks(model: &Model, process: &Process, assessment: &Assessment, options: &Options) -> Value {
-    let rows = assessment.set_aside.rest(options.view, model, process);
-    let ranked = analysis::rank(model, rows, options.unit, options.per_thread);
-    let stacks = ranked.iter().take(options.top).map(|culprit| {
-        let frames = culprit.places.iter().map(|place| {
-            json!({
-                "name": place.name,
-                "module": known(&place.module),
-                "file": known(&place.file),
-                "line": Some(place.line).filter(|&line| line > 0),
-            })
-        });
-        let mut stack = amount(process, culprit.amount);
-        stack["threads"] = culprit.threads.iter().map(|thread| thread.0).collect();
-        stack["frames"] = frames.collect();
-        stack
-    });
-    stacks.collect()
-}
-
-fn threads(model: &Model, process: &Process) -> Value {
-    let views = [
-        View::Allocated,
-        View::Freed,
-        View::Live,
-        View::Outlived,
-        View::HandedOff,
-        View::Temporary,
-    ];
-    let views = views.map(|view| (key(view), view.by_thread(model, process)));
-    let threads = model.threads(process).map(|thread| {
-        let mut value = json!({
-            "id": thread.id.0,
-            "tid": thread.tid,
-            "name": thread.name,
-            "exited": thread.exited(),
-            "stands_for": thread.count,
-            "seconds": seconds(thread.exit.unwrap_or(model.end_of(process)).saturating_sub(thread.started)),
-            "events": {},
-            "counted": exact(thread.counted),
-        });
-        for (key, totals) in &views {
-            value[key] = amount(process, totals.get(&thread.id).copied().unwrap_or_default());
-        }
-        value
-    });
-    threads.collect()
 }

@@ -1,5 +1,7 @@
 //! Control groups of both versions: where they are mounted, who is in one, and which a task is in.
 
+pub mod memory;
+
 use std::{
     ffi::OsString,
     fs,
@@ -8,7 +10,7 @@ use std::{
 };
 
 /// A task's place in one hierarchy.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Membership {
     /// Empty for version 2.
     pub controllers: String,

@@ -1,0 +1,186 @@
+/* The ways in which a process grows, and some that only look like it. Each takes a second or so. */
+#include "queue.h"
+
+#include <fcntl.h>
+#include <malloc.h>
+#include <stdatomic.h>
+#include <sys/mman.h>
+
+enum { KIB = 1 << 10, MIB = 1 << 20, STEPS = 100 };
+
+static void *filled(void *block, size_t size) {
+    CHECK(block && block != MAP_FAILED);
+    return keep(memset(block, 1, size));
+}
+
+static char *map(size_t size) {
+    return mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+}
+
+FRAME static void remember_request(void) {
+    for (int at = 0; at < 100; at++) filled(malloc(2000), 2000);
+}
+
+static void leak_in_churn(long unused) {
+    for (int step = 0; step < STEPS; step++) {
+        churn(40, 64);
+        remember_request();
+        usleep(5000);
+    }
+}
+
+static void *entries[200000];
+
+FRAME static void add_entry(size_t at, size_t size) {
+    free(entries[at]);
+    entries[at] = filled(malloc(size), size);
+}
+
+static void cache_fills(long unused) {
+    for (size_t at = 0; at < (size_t)STEPS * 1000; at++) {
+        add_entry(at % 20000, 1000);
+        if (at % 1000 == 0) usleep(5000);
+    }
+}
+
+static void cache_turns_over(long unused) {
+    for (size_t at = 0; at < 100000; at++) add_entry(at, 500);
+    rendezvous();
+    for (size_t at = 0; at < 100000; at++) {
+        add_entry(at, 500);
+        if (at % 1000 == 0) usleep(10000);
+    }
+    rendezvous();
+}
+
+/* With a number, it asks the allocator to give the free pages back. */
+static void scattered_frees(long trim) {
+    for (size_t at = 0; at < 100000; at++) add_entry(at, 1000);
+    for (size_t at = 0; at < 100000; at++) {
+        if (at % 100 != 99) free(entries[at]);
+    }
+    if (trim) malloc_trim(0);
+    usleep(700000);
+}
+
+static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
+static pthread_barrier_t everyone;
+
+/* Its last block keeps the arena from shrinking. */
+static void *fill_and_empty(void *unused) {
+    free(keep(malloc(1)));
+    pthread_barrier_wait(&everyone);
+    pthread_mutex_lock(&turn);
+    for (size_t at = 0; at < 1500; at++) entries[at] = filled(malloc(4000), 4000);
+    for (size_t at = 0; at < 1499; at++) free(entries[at]);
+    pthread_mutex_unlock(&turn);
+    pthread_barrier_wait(&everyone);
+    for (;;) pause();
+    return unused;
+}
+
+static void arenas(long unused) {
+    pthread_barrier_init(&everyone, NULL, 9);
+    for (int at = 0; at < 8; at++) start(fill_and_empty, NULL);
+    for (int at = 0; at < 2; at++) pthread_barrier_wait(&everyone);
+    usleep(700000);
+}
+
+/* Of each MiB, the two ends stay: 512 KiB in two pieces. */
+FRAME static void map_buffer(void) {
+    char *buffer = filled(map(MIB), MIB);
+    CHECK(munmap(buffer + (size_t)256 * KIB, (size_t)512 * KIB) == 0);
+}
+
+FRAME static char *grow_table(char *table, size_t from, size_t to) {
+    return filled(mremap(table, from, to, MREMAP_MAYMOVE), to);
+}
+
+FRAME static void use_scratch(void) {
+    char *scratch = filled(map(MIB), MIB);
+    CHECK(madvise(scratch, MIB / 2, MADV_DONTNEED) == 0 && munmap(scratch, MIB) == 0);
+    keep(NULL);
+}
+
+static void leaks_mappings(long unused) {
+    size_t part = (size_t)64 * KIB;
+    char *table = map(part);
+    for (size_t step = 1; step <= STEPS; step++) {
+        map_buffer();
+        table = grow_table(table, step * part, (step + 1) * part);
+        use_scratch();
+        free(filled(malloc((size_t)40 * MIB), 1));
+        usleep(5000);
+    }
+}
+
+static void *handle(void *unused) {
+    return unused;
+}
+
+FRAME static void start_handler(void) {
+    keep((void *)start(handle, NULL));
+}
+
+static void never_joins(long unused) {
+    for (int step = 0; step < STEPS; step++) {
+        start_handler();
+        usleep(7000);
+    }
+}
+
+/* A runtime with a heap of its own, whose finalizer gives each buffer back, at once or late. */
+static const size_t BUFFER = (size_t)50 * MIB;
+static atomic_int unreleased;
+static long lag;
+
+FRAME static void render(char *buffer) {
+    for (size_t at = 0; at < BUFFER; at += (size_t)4 * KIB) buffer[at] = 1;
+    keep(buffer);
+}
+
+static void *work(void *rounds) {
+    for (long round = 0; round < (long)rounds; round++) {
+        while (unreleased >= lag) usleep(100);
+        unreleased++;
+        char *buffer = map(BUFFER);
+        madvise(buffer, BUFFER, MADV_HUGEPAGE);
+        render(buffer);
+        push(buffer);
+    }
+    return NULL;
+}
+
+static void *finalize(void *unused) {
+    name_thread("finalizer");
+    for (void *buffer; (buffer = pop()); unreleased--) {
+        if (lag > 4 && unreleased < lag) usleep(100000);
+        CHECK(munmap(buffer, BUFFER) == 0);
+    }
+    return unused;
+}
+
+/* Four workers share 100 rounds. The number is how many buffers may wait. */
+static void own_heap(long most) {
+    pthread_t workers[4];
+    lag = most;
+    pthread_t finalizer = start(finalize, NULL);
+    for (size_t at = 0; at < COUNT(workers); at++) workers[at] = start(work, (void *)25);
+    for (size_t at = 0; at < COUNT(workers); at++) join(workers[at]);
+    lag = 0;
+    push(NULL);
+    join(finalizer);
+}
+
+/* Its standard input is a file on a tmpfs. */
+static void fills_tmpfs(long unused) {
+    static char page[256 * KIB];
+    for (int step = 0; step < 2 * STEPS; step++) {
+        churn(1, 1);
+        CHECK(write(STDIN_FILENO, page, sizeof page) > 0);
+        usleep(7000);
+    }
+}
+
+MAIN(SCENARIO(leak_in_churn), SCENARIO(cache_fills), SCENARIO(cache_turns_over), SCENARIO(scattered_frees),
+     SCENARIO(arenas), SCENARIO(leaks_mappings), SCENARIO(never_joins), SCENARIO(own_heap), SCENARIO(fills_tmpfs))

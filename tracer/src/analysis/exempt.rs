@@ -1,0 +1,91 @@
+//! The live blocks that are not blamed: those that the runtime keeps on purpose, and suppressed ones.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::{
+    Assessed, Assessment,
+    runtime::is_kept,
+    suppress::Suppression,
+    view::{Row, View, live_in},
+};
+use crate::{
+    amount::Amount,
+    ids::StackId,
+    model::{Model, Process},
+    recording::Layer,
+};
+
+/// A runtime's own blocks are few. More than this from one stack is the program's doing, such as
+/// files that are never closed.
+const MOST_KEPT: u64 = 256 << 10;
+
+pub struct Exempt {
+    kept: FxHashMap<StackId, Amount>,
+    /// The index of the first suppression that covers each stack.
+    suppressed: FxHashMap<StackId, usize>,
+}
+
+impl Exempt {
+    pub fn find(model: &Model, process: &Process, suppressions: &[Suppression]) -> Self {
+        let mut kept: FxHashMap<StackId, Amount> = FxHashMap::default();
+        for row in live_in(process, Layer::Heap) {
+            *kept.entry(row.stack).or_default() += row.amount;
+        }
+        kept.retain(|&stack, amount| {
+            amount.interval(process.mean).0 <= MOST_KEPT && is_kept(&model.stacks.places(stack))
+        });
+        let layers = process.books().map(|it| it.0).filter(|_| !suppressions.is_empty());
+        let stacks: FxHashSet<_> =
+            layers.flat_map(|it| live_in(process, it)).map(|row| row.stack).collect();
+        let suppressed =
+            stacks.into_iter().filter(|it| !kept.contains_key(it)).filter_map(|stack| {
+                let places = model.stacks.places(stack);
+                Some((stack, suppressions.iter().position(|it| it.covers(model, &places))?))
+            });
+        Self { suppressed: suppressed.collect(), kept }
+    }
+
+    pub fn set_aside(&self) -> Amount {
+        self.kept.values().copied().sum()
+    }
+
+    /// The index of the suppression that covers a row.
+    pub fn suppression(&self, row: &Row) -> Option<usize> {
+        self.suppressed.get(&row.stack).copied()
+    }
+
+    pub fn covers(&self, row: &Row) -> bool {
+        self.suppression(row).is_some()
+            || (row.layer == Layer::Heap && self.kept.contains_key(&row.stack))
+    }
+
+    /// The rows of a view, without these blocks if the view could blame them.
+    pub fn rest<'a>(
+        &'a self,
+        view: View,
+        model: &'a Model,
+        process: &'a Process,
+        pool: Option<u32>,
+    ) -> impl Iterator<Item = Row> + 'a {
+        view.rows(model, process, pool).filter(move |row| !(view.blames() && self.covers(row)))
+    }
+}
+
+/// The views that a suppression's effect is told in.
+pub const SUPPRESSED_VIEWS: [View; 3] = [View::Live, View::Stranded, View::Mapped];
+
+/// What each suppression covers in each of [`SUPPRESSED_VIEWS`], over these processes.
+pub fn suppressed(model: &Model, count: usize, processes: &[Assessed]) -> Vec<[Amount; 3]> {
+    let mut totals = vec![[Amount::default(); 3]; count];
+    for (process, Assessment { exempt, .. }) in processes.iter().filter(|_| count > 0) {
+        for (at, view) in SUPPRESSED_VIEWS.into_iter().enumerate() {
+            for row in view.rows(model, process, None) {
+                exempt
+                    .suppression(&row)
+                    .into_iter()
+                    .for_each(|index| totals[index][at] += row.amount);
+            }
+        }
+    }
+    totals
+}

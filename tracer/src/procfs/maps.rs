@@ -1,0 +1,107 @@
+//! A process's mappings.
+
+use std::{
+    fs, io,
+    ops::Range,
+    path::{Path, PathBuf},
+};
+
+use super::undeleted;
+
+/// The library that the kernel maps into every process.
+const VDSO: &str = "[vdso]";
+
+/// Part of a file that is mapped as code.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Mapping {
+    pub range: Range<u64>,
+    pub offset: u64,
+    pub file: FileKey,
+    /// As the target sees it.
+    pub path: PathBuf,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct FileKey {
+    pub major: u32,
+    pub minor: u32,
+    pub inode: u64,
+}
+
+/// One line of `/proc/TASK/maps`.
+pub struct Line {
+    pub range: Range<u64>,
+    permissions: [u8; 4],
+    offset: u64,
+    pub file: FileKey,
+    pub path: PathBuf,
+}
+
+impl Line {
+    /// One of `r`, `w`, `x`, and `p` for private.
+    pub fn allows(&self, permission: u8) -> bool {
+        self.permissions.contains(&permission)
+    }
+
+    fn code(self) -> Option<Mapping> {
+        let is_code = (self.file.inode != 0 || self.path == Path::new(VDSO)) && self.allows(b'x');
+        let Self { range, offset, file, path, .. } = self;
+        is_code.then_some(Mapping { range, offset, file, path })
+    }
+}
+
+/// `task` is any live thread of the process: a main thread that has exited shows no memory.
+pub fn lines(task: u32) -> io::Result<Vec<Line>> {
+    let text = fs::read(format!("/proc/{task}/maps"))?;
+    Ok(text.split(|&byte| byte == b'\n').filter_map(parse_line).collect())
+}
+
+/// Those lines that are of code.
+pub fn mappings(task: u32) -> io::Result<Vec<Mapping>> {
+    Ok(lines(task)?.into_iter().filter_map(Line::code).collect())
+}
+
+fn parse_line(line: &[u8]) -> Option<Line> {
+    let mut fields = line.splitn(6, |&byte| byte == b' ');
+    let mut field = || str::from_utf8(fields.next()?).ok();
+    let (range, permissions, offset, device, inode) =
+        (field()?, field()?, field()?, field()?, field()?);
+    let hex = |text| u64::from_str_radix(text, 16).ok();
+    let ((start, end), (major, minor)) = (range.split_once('-')?, device.split_once(':')?);
+    Some(Line {
+        range: hex(start)?..hex(end)?,
+        permissions: permissions.as_bytes().try_into().ok()?,
+        offset: hex(offset)?,
+        file: FileKey {
+            major: hex(major)? as u32,
+            minor: hex(minor)? as u32,
+            inode: inode.parse().ok()?,
+        },
+        path: undeleted(fields.next().unwrap_or_default().trim_ascii_start()),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{ffi::OsString, os::unix::ffi::OsStringExt};
+
+    use super::*;
+
+    fn parse_mapping(line: &[u8]) -> Option<Mapping> {
+        parse_line(line)?.code()
+    }
+
+    #[test]
+    fn mapping_keeps_spaces_and_drops_the_deleted_mark() {
+        let line = b"7f00-8f00 r-xp 00026000 fe:01 1234      /opt/my app/lib\xff.so (deleted)";
+        let expected = Mapping {
+            range: 0x7f00..0x8f00,
+            offset: 0x26000,
+            file: FileKey { major: 0xfe, minor: 1, inode: 1234 },
+            path: OsString::from_vec(b"/opt/my app/lib\xff.so".to_vec()).into(),
+        };
+        assert_eq!(parse_mapping(line), Some(expected));
+        assert_eq!(parse_mapping(b"7f00-8f00 rw-p 00000000 fe:01 1234 /data"), None);
+        assert_eq!(parse_mapping(b"7f00-8f00 r-xp 00000000 00:00 0    [uprobes]"), None);
+    }
+}

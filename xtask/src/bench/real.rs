@@ -1,0 +1,106 @@
+//! Real programs under a tool, by their own CPU time.
+
+use std::{
+    fs::{self, File},
+    process::{Command, Stdio},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+
+use super::{Spread, contender::Stage};
+use crate::{programs, shell::Run};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Program {
+    Sqlite,
+    Python,
+    Redis,
+}
+
+impl Program {
+    pub const ALL: [Self; 3] = [Self::Sqlite, Self::Python, Self::Redis];
+
+    pub fn name(self) -> &'static str {
+        ["sqlite3", "python3", "redis-server"][self as usize]
+    }
+
+    /// Its user and system seconds, when `wrapper` starts a shell that starts it.
+    pub fn time(self, stage: &Stage, mut wrapper: Command) -> Result<f64> {
+        let (line, input) = match self {
+            Self::Sqlite => ("sqlite3 :memory:", "workload.sql"),
+            Self::Python => ("PYTHONMALLOC=malloc /usr/bin/python3", "workload.py"),
+            Self::Redis => ("redis-server --port 0 --unixsocket socket --save ''", "workload.sql"),
+        };
+        wrapper.args([
+            "bash",
+            "-c",
+            &format!("TIMEFORMAT='%3U %3S'; {{ time {line} > /dev/null; }} 2> seconds"),
+        ]);
+        wrapper
+            .stdin(File::open(programs::sources().join(input))?)
+            .stdout(Stdio::null())
+            .stderr(Stdio::null());
+        let mut child = wrapper.spawn()?;
+        if self == Self::Redis {
+            load_redis(stage)?;
+        }
+        ensure!(child.wait()?.success(), "{wrapper:?} failed");
+        let printed = fs::read_to_string(stage.scratch.path().join("seconds"))?;
+        let times =
+            printed.lines().last().unwrap_or_default().split_whitespace().map(str::parse::<f64>);
+        times.sum::<Result<_, _>>().context("the shell printed no time")
+    }
+}
+
+fn load_redis(stage: &Stage) -> Result<()> {
+    let client = |line: &str| {
+        let (program, arguments) = line.split_once(' ').unwrap_or_default();
+        let mut client = stage.command(program);
+        client
+            .args(["-s", "socket"])
+            .args(arguments.split(' '))
+            .stdout(Stdio::null())
+            .stderr(Stdio::null());
+        client
+    };
+    let ready = (0..1000).any(|_| {
+        std::thread::sleep(Duration::from_millis(10));
+        client("redis-cli ping").run().is_ok()
+    });
+    ensure!(ready, "redis-server did not start");
+    let loaded =
+        client("redis-benchmark -q -c 4 -P 32 -n 400000 -r 200000 -d 500 -t set,get").run();
+    client("redis-cli shutdown nosave").run().and(loaded)
+}
+
+/// For each program: the percent that following mappings slows it by, and the percent of its time
+/// that the eBPF programs measured for themselves.
+pub fn mappings(stage: &Stage) -> Result<Vec<[f64; 2]>> {
+    let measure = |program: Program| {
+        let tracer =
+            |more| stage.tracer(&format!("run --sample off {more} --no-record -o bench.json --"));
+        let [without, with] = ["--no-mappings", ""].map(|more| program.time(stage, tracer(more)));
+        let report: serde_json::Value =
+            serde_json::from_slice(&fs::read(stage.scratch.path().join("bench.json"))?)?;
+        let costs = report["processes"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter_map(|it| it["overhead_seconds"].as_f64());
+        let with = with?;
+        Ok([(with / without? - 1.0) * 100.0, costs.sum::<f64>() / with * 100.0])
+    };
+    Program::ALL.into_iter().map(measure).collect()
+}
+
+pub fn print_mappings(rounds: &[Vec<[f64; 2]>]) {
+    println!(
+        "\n| following mappings | percent slower | percent of its time in the eBPF programs |\n|---|---|---|"
+    );
+    for (index, program) in Program::ALL.into_iter().enumerate() {
+        let [slower, inside] =
+            [0, 1].map(|at| Spread::of(rounds.iter().map(|round| round[index][at])).show(2));
+        println!("| {} | {slower} | {inside} |", program.name());
+    }
+}
