@@ -8,8 +8,7 @@ use serde_json::Value;
 use crate::rig::*;
 
 /// As the files in `deploy/` have them.
-const PRIVILEGES: &str =
-    "--cap-drop all --cap-add SYS_ADMIN,SYS_PTRACE --read-only --security-opt no-new-privileges";
+const PRIVILEGES: &str = "--cap-drop all --cap-add SYS_ADMIN,SYS_PTRACE,DAC_READ_SEARCH --read-only --security-opt no-new-privileges";
 
 fn podman(line: &str) -> Command {
     command(&format!("podman --runtime runc --cgroup-manager cgroupfs {line}"))

@@ -47,7 +47,7 @@ fn blocks_whose_frees_may_be_lost_are_written_off() {
 
 #[test]
 fn totals_stay_exact_when_stacks_are_given_up() {
-    let traced = run("--sample all --buffer-size 32k", "stacks wide 65536");
+    let traced = run("--sample all --no-mappings --buffer-size 32k", "stacks wide 65536");
     assert_eq!(traced.view("live").of("[stack lost]"), (1, 123));
     assert_eq!(
         [&traced.json["trust"]["lost_stacks"], &traced.json["trust"]["lost_events"]],

@@ -91,6 +91,16 @@ fn leaked_mappings_are_told_from_the_allocators_piece_by_piece() {
 }
 
 #[test]
+fn mappings_without_a_stack_are_the_heaps_only_if_it_needs_them() {
+    let mut target = Running::ready("service-musl leaks_on_cue 64");
+    let attached = attach("--duration 1.5s", target.pid());
+    target.go();
+    let traced = attached.wait().expect("heap-growth", "leak_session");
+    assert!(traced.growth("live_heap") * 2 > traced.growth("total"));
+    run("", "growth-musl leaks_mappings").expect("mapped-growth", "");
+}
+
+#[test]
 fn unjoined_threads_are_thread_stacks_with_their_number() {
     let traced = run("", "growth never_joins").expect("thread-stacks", "start_handler");
     assert!(traced.process()["verdict"]["summary"].as_str().unwrap().contains(" 100 threads"));

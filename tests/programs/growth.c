@@ -59,7 +59,10 @@ static void scattered_frees(long trim) {
     for (size_t at = 0; at < 100000; at++) {
         if (at % 100 != 99) free(entries[at]);
     }
+    #ifdef __GLIBC__
     if (trim) malloc_trim(0);
+#endif
+
     usleep(700000);
 }
 

@@ -28,6 +28,7 @@ const BUILDS: &[(&str, &str, &str, &str)] = &[
     ("pools", "gcc", "pools.c", ""),
     ("pool_class", "g++", "pool_class.cpp", "-std=c++17"),
     ("service", "gcc", "service.c", ""),
+    ("growth-musl", "musl-gcc", "growth.c", ""),
     ("service-musl", "musl-gcc", "service.c", ""),
     ("sizes", "gcc", "sizes.c", ""),
     ("stacks", "gcc", "stacks.c", "-Wl,-rpath,$ORIGIN"),

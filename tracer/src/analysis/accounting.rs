@@ -2,7 +2,11 @@
 
 use rustc_hash::FxHashMap;
 
-use super::{maker::Maker, view::BACKINGS};
+use super::{
+    maker::Maker,
+    trend::MATERIAL,
+    view::{BACKINGS, View},
+};
 use crate::{
     ids::{Nanos, SECOND},
     model::{Model, Process},
@@ -33,6 +37,12 @@ fn signed(bytes: u64) -> i64 {
     bytes.min(1 << 56) as i64
 }
 
+/// Whether the heap was ever large enough to have needed these bytes, whose maker is unknown.
+pub fn may_be_heap(model: &Model, process: &Process, bytes: u64) -> bool {
+    let peak = View::Peak.total(model, process, None).bytes;
+    peak > 0 && bytes <= peak.saturating_mul(2).saturating_add(MATERIAL)
+}
+
 impl Accounting {
     pub fn of(model: &Model, process: &Process) -> Option<Self> {
         let (first, last) = (process.censuses.first()?, process.censuses.last()?);
@@ -49,7 +59,8 @@ impl Accounting {
             Self { total: grown(|it| it.resident), pages: last.pages, time, ..Self::default() };
         (all.files, all.shared, all.thread_stacks) =
             (grown(|it| it.file), grown(|it| it.shared), grown(|it| it.stacks));
-        let (mut heap, mut unknown) = (grown(|it| it.heap), grown(|it| it.unknown));
+        let (mut heap, mut unknown, mut nameless) =
+            (grown(|it| it.heap), grown(|it| it.unknown), 0);
         for backing in BACKINGS {
             let mut by_stack: FxHashMap<_, i64> = FxHashMap::default();
             for step in
@@ -64,18 +75,24 @@ impl Accounting {
                     Maker::Allocator => &mut heap,
                     Maker::Threads => &mut all.thread_stacks,
                     Maker::Program | Maker::Runtime => &mut all.anonymous,
-                    Maker::Unknown => &mut unknown,
+                    Maker::Unknown => &mut nameless,
                 };
                 *part = part.saturating_add(bytes).clamp(-(1 << 56), 1 << 56);
             }
         }
         let mut statics = grown(|it| it.statics);
+        if may_be_heap(model, process, nameless.unsigned_abs()) {
+            heap += std::mem::take(&mut nameless);
+        }
+
         if process.probed.is_empty() || process.heap_cut.is_some() {
             all.untraced_heap = heap;
         } else {
             let live = signed(process.heap.live_at(time)) - signed(process.heap.live_at(since));
-            // Blocks that no known mapping of the allocator's has room for lie in one from before.
-            for older in [&mut unknown, &mut statics].into_iter().filter(|_| !from_nothing) {
+            // Blocks that no known mapping of the allocator's has room for lie in one from before, or
+            // in one whose maker is unknown.
+            let older = [&mut unknown, &mut statics].into_iter().filter(|_| !from_nothing);
+            for older in older.chain([&mut nameless]) {
                 let taken = (live - heap).clamp(0, (*older).max(0));
                 (heap, *older) = (heap + taken, *older - taken);
             }
@@ -83,7 +100,7 @@ impl Accounting {
             all.live_heap = live.clamp(0, heap.max(0));
             all.allocator = heap - all.live_heap;
         }
-        all.anonymous += statics;
+        all.anonymous += statics + nameless;
         all.unexplained = all.total - all.parts().iter().map(|part| part.2).sum::<i64>();
         Some(all)
     }

@@ -31,7 +31,7 @@ pub enum Maker {
     Threads,
     /// The loader, or libc for a locale and its like.
     Runtime,
-    /// The stack was lost.
+    /// The stack was lost, or ends at the system call, as it does in musl.
     Unknown,
 }
 
@@ -58,6 +58,7 @@ impl Maker {
             }
             Some(caller) if is_libc(caller) && backing == Backing::Anonymous => Self::Allocator,
             Some(caller) if is_libc(caller) => Self::Runtime,
+            Some(caller) if caller.name.starts_with('[') => Self::Unknown,
             None if places.iter().all(|it| it.name.starts_with('[')) => Self::Unknown,
             _ => Self::Program,
         })

@@ -79,6 +79,8 @@ pub struct Growth {
     pub rows: Vec<Row>,
     /// In the later half of the window.
     pub risen: u64,
+    /// No stack grows enough by itself.
+    pub diffuse: bool,
 }
 
 /// One layer of one process over a window that is long enough to show a trend.
@@ -162,6 +164,7 @@ impl<'a> Trend<'a> {
             rows.iter().filter(|row| rises.contains_key(&row.stack)).copied().collect();
         (!rows.is_empty()).then(|| Growth {
             rows,
+            diffuse: false,
             risen: rises.values().fold(0, |sum, &it| sum.saturating_add(it)),
         })
     }
@@ -178,6 +181,7 @@ impl<'a> Trend<'a> {
                 let risen = self.steady_rise(&self.course(&steps), total(rows))?;
                 Some(Growth {
                     risen,
+                    diffuse: true,
                     ..self.by_stack(rows, |it, _| (it.end(7) > it.end(3)).then_some(0))?
                 })
             })?;

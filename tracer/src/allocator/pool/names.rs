@@ -29,9 +29,9 @@ pub fn short(name: &str) -> String {
 
 fn fits(demangled: &str, typed: &str) -> bool {
     let packed = |text: &str| text.replace(' ', "");
-    let (typed, bare) = (packed(typed), short(demangled));
-    let forms =
-        [demangled, demangled.trim_end_matches(" const"), &bare, &without(&bare, ['<', '>'])];
+    let (typed, whole, bare) =
+        (packed(typed), demangled.trim_end_matches(" const"), short(demangled));
+    let forms = [demangled, whole, &without(whole, ['<', '>']), &bare, &without(&bare, ['<', '>'])];
     // A namespace, or a template's return type, may come before it.
     let ends_so = |form: &str| {
         let mut starts = form.char_indices().filter(|&(at, _)| !form[..at].ends_with(is_word));
@@ -69,9 +69,13 @@ mod tests {
     #[test]
     fn parameters_templates_and_namespaces_may_be_left_out() {
         let name = "void* app::Pool<int, 4>::get(unsigned long) const";
-        for typed in
-            ["get", "Pool::get", "app::Pool<int,4>::get", "Pool<int, 4>::get(unsigned long)"]
-        {
+        for typed in [
+            "get",
+            "Pool::get",
+            "Pool::get(unsigned long)",
+            "app::Pool<int,4>::get",
+            "Pool<int, 4>::get(unsigned long)",
+        ] {
             assert!(super::fits(name, typed), "{typed}");
         }
         for typed in ["et", "Pool", "Pool<long, 4>::get", "get(int)"] {

@@ -44,7 +44,9 @@ impl<'a> Judge<'a, '_> {
                 .flatten()
                 .collect();
         };
-        let Some(growth) = trend.growing(rows).filter(|it| !self.only_turns_over(it)) else {
+        let is_harmless =
+            |it: &Growth| self.only_turns_over(it) || (it.diffuse && self.has_tidied_up(layer));
+        let Some(growth) = trend.growing(rows).filter(|it| !is_harmless(it)) else {
             let late = trend.stepping(&held).filter(|it| !self.only_turns_over(it));
             let late = late.and_then(|it| self.left_over(&it.rows, true));
             return [self.outlived(&self.abandoned(layer, outlived, rows)), late]
@@ -149,22 +151,27 @@ impl<'a> Judge<'a, '_> {
         }
     }
 
-    /// Blocks whose course shows no trend: the window is too short, or they came `late` in a step.
-    /// A program that has freed most of what it had by its exit has tidied up, and left its constants.
-    fn left_over(&self, rows: &[Row], late: bool) -> Option<Finding<'a>> {
-        let (source, layer) = (self.source(rows)?, rows[0].layer);
+    /// It has exited with most of its peak freed. What is left of many stacks is then its constants.
+    fn has_tidied_up(&self, layer: Layer) -> bool {
         let book = self.process.book(layer);
         let peak = book
             .cells
             .values()
             .fold(0u64, |sum, cell| sum.saturating_add(book.at_peak(cell).bytes));
+        self.has_exited() && book.live_bytes < peak / 2
+    }
+
+    /// Blocks whose course shows no trend: the window is too short, or they came `late` in a step.
+    fn left_over(&self, rows: &[Row], late: bool) -> Option<Finding<'a>> {
+        let (source, layer) = (self.source(rows)?, rows[0].layer);
+        let book = self.process.book(layer);
         let (held, share) =
             (self.spell(source.amount, layer) + &self.of_pool(layer), &source.share);
         if self.has_exited() {
             let summary = format!("It exited without freeing {held}, {share}.");
             let next = self.next_for_growth(&source, layer);
             let most = source.amount.bytes >= if late { book.live_bytes / 2 } else { 0 }
-                && book.live_bytes >= peak / 2;
+                && !self.has_tidied_up(layer);
             return most.then(|| source.finding(Kind::HeapGrowth, summary, next));
         }
         let summary = match duration(self.model.heap_window(self.process)) {

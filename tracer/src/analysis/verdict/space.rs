@@ -7,6 +7,7 @@ use rustc_hash::FxHashSet;
 use super::{Finding, Judge, Kind};
 use crate::{
     analysis::{
+        accounting::may_be_heap,
         culprit::rank,
         maker::Maker,
         trend::{MATERIAL, Trend},
@@ -60,7 +61,12 @@ impl<'a> Judge<'a, '_> {
         let mut rows = Vec::new();
         for backing in BACKINGS {
             let (layer, resident) = (Layer::Mapped(backing), Layer::Resident(backing));
-            let mut own = self.made_by(Maker::Program, layer);
+            let (mut own, nameless) =
+                (self.made_by(Maker::Program, layer), self.made_by(Maker::Unknown, layer));
+            if !may_be_heap(self.model, self.process, total(&nameless).bytes) {
+                own.extend(nameless);
+            }
+
             if Trend::of(self.model, self.process, layer).is_none() {
                 let left = self.has_exited() && (heap_is_seen || self.process.caveats.is_empty());
                 let stacks = rank(self.model, own.into_iter(), Unit::Bytes, false);
