@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use nix::sys::signal::Signal;
+
 use crate::rig::*;
 
 /// The exit status, and what was said on standard error.
@@ -71,6 +73,10 @@ fn trace_that_cannot_decide_never_passes() {
         ("run --max-live 1G --sample off -- threads dropped", "--sample off"),
         ("run --max-live 100000 --sample 50k -- threads dropped", "use --sample all"),
         ("run --max-stranded 1G -- threads dropped", "add --pool"),
+        (
+            "run --max-stranded 1G --pool pool_get:jump_get -- pools handover 100",
+            "check the names and arguments",
+        ),
         ("run --max-live 1G --buffer-size 8k -- threads one_thread 2000", "events were lost"),
     ] {
         assert_judged(&bench, &line.replace("run ", "run --no-record --seed 1 "), 4, words);
@@ -86,6 +92,42 @@ fn trace_that_cannot_decide_never_passes() {
     for budget in ["--max-live 1G", "--max-live 0", "--max-rss-growth 1G"] {
         assert_judged(&bench, &format!("report it.trace -o text {budget}"), 4, "cut short");
     }
+}
+
+#[test]
+fn peak_that_no_reading_may_have_seen_never_passes() {
+    let mut target = Running::ready("growth spikes_twice");
+    let attached = attach("", target.pid());
+    target.go();
+    target.expect("ready");
+    let bench = attached.stop(Signal::SIGINT).bench;
+    assert_judged(&bench, "report it.trace -o text --max-rss-growth 20M", 0, "met");
+    for line in [
+        "report it.trace -o text --max-rss-growth 7M",
+        "run --no-record --max-rss-growth 7M -- growth grows_and_execs",
+    ] {
+        let (status, said) = judged(&bench, line);
+        assert!(matches!(status, 3 | 4), "{line}: {status}: {said}");
+    }
+}
+
+#[test]
+fn unclosed_files_and_a_named_pools_blocks_count() {
+    let bench = Bench::new();
+    assert_judged(
+        &bench,
+        "run --no-record --max-live 64K -- growth never_closes 30",
+        3,
+        "never_closes",
+    );
+    let pool = "run --no-record --pool jump_get:pool_put --layer jump_get --max-live";
+    assert_judged(
+        &bench,
+        &format!("{pool} 499 -- pools ways"),
+        3,
+        "500 B live in the pool jump_get",
+    );
+    assert_judged(&bench, &format!("{pool} 500 -- pools ways"), 0, "met");
 }
 
 #[test]
@@ -117,6 +159,7 @@ fn suppressed_stacks_are_not_blamed_and_each_line_says_what_it_matched() {
         [amount(&traced.process()["suppressed"]), amount(&traced.json["suppressions"][0]["live"])],
         [(100, 100_000); 2]
     );
+    assert!(traced.process()["verdict"]["summary"].as_str().unwrap().contains("is suppressed"));
     let said = text(&traced.output.stderr);
     assert!(
         said.contains("(known:2): 97.7 KiB live in 100 blocks")

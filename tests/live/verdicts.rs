@@ -23,7 +23,9 @@ fn steady_leak_among_churn_is_heap_growth_with_its_rate_and_ages() {
 
 #[test]
 fn cache_that_fills_and_stays_level_is_no_growth() {
-    run("", "growth cache_fills").expect("no-growth", "");
+    let traced = run("", "growth cache_fills").expect("no-growth", "");
+    let rate = traced.process()["stacks"][0]["bytes_per_second"].as_f64().unwrap();
+    assert!(rate.abs() * traced.process()["seconds"].as_f64().unwrap() < 6e6, "{rate}");
 }
 
 #[test]

@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <malloc.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <sys/mman.h>
 
 enum { KIB = 1 << 10, MIB = 1 << 20, STEPS = 100 };
@@ -175,6 +176,31 @@ static void own_heap(long most) {
     join(finalizer);
 }
 
+static void spike(size_t size) {
+    CHECK(munmap(filled(map(size), size), size) == 0);
+}
+
+/* The kernel's mark of its peak does not move for the second. */
+static void spikes_twice(long unused) {
+    spike((size_t)64 * MIB);
+    rendezvous();
+    spike((size_t)8 * MIB);
+    rendezvous();
+}
+
+static void grows_and_execs(long unused) {
+    filled(malloc((size_t)8 * MIB), (size_t)8 * MIB);
+    CHECK(execl("/usr/bin/env", "env", "--version", NULL) == 0);
+}
+
+static void never_closes(long files) {
+    for (long at = 0; at < files; at++) {
+        FILE *file = keep(fopen("/dev/zero", "r"));
+        CHECK(file && fgetc(file) == 0);
+    }
+}
+
+
 /* Its standard input is a file on a tmpfs. */
 static void fills_tmpfs(long unused) {
     static char page[256 * KIB];
@@ -186,4 +212,5 @@ static void fills_tmpfs(long unused) {
 }
 
 MAIN(SCENARIO(leak_in_churn), SCENARIO(cache_fills), SCENARIO(cache_turns_over), SCENARIO(scattered_frees),
-     SCENARIO(arenas), SCENARIO(leaks_mappings), SCENARIO(never_joins), SCENARIO(own_heap), SCENARIO(fills_tmpfs))
+     SCENARIO(arenas), SCENARIO(leaks_mappings), SCENARIO(never_joins), SCENARIO(own_heap), SCENARIO(fills_tmpfs),
+     SCENARIO(spikes_twice), SCENARIO(grows_and_execs), SCENARIO(never_closes))

@@ -120,12 +120,16 @@ impl Accounting {
     }
 }
 
-/// The most that was resident in the window. The kernel's own mark counts if it was set in it.
-pub fn peak_resident(process: &Process) -> Option<u64> {
+/// Whether the kernel's mark of the most that was resident was set within the window.
+pub fn mark_is_ours(process: &Process) -> bool {
     let marks = process.readings.first().zip(process.readings.last());
-    let mark =
-        marks.filter(|(first, last)| process.origin == Origin::Executed || last.peak > first.peak);
-    process.memory.iter().map(|it| it.resident).chain(mark.map(|it| it.1.peak)).max()
+    marks.is_some_and(|(first, last)| process.origin == Origin::Executed || last.peak > first.peak)
+}
+
+/// The most that was seen to be resident in the window.
+pub fn peak_resident(process: &Process) -> Option<u64> {
+    let mark = process.readings.last().filter(|_| mark_is_ours(process));
+    process.memory.iter().map(|it| it.resident).chain(mark.map(|it| it.peak)).max()
 }
 
 /// The readings of the cgroup that the process was last in.

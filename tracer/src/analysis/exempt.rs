@@ -4,7 +4,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
     Assessed, Assessment,
-    runtime::is_kept,
+    runtime::{is_kept, is_stream_buffer},
     suppress::Suppression,
     view::{Row, View, live_in},
 };
@@ -15,9 +15,10 @@ use crate::{
     recording::Layer,
 };
 
-/// A runtime's own blocks are few. More than this from one stack is the program's doing, such as
-/// files that are never closed.
+/// A runtime's own blocks are few. More than this from one stack is the program's doing.
 const MOST_KEPT: u64 = 256 << 10;
+/// More buffers than this from one stack are of files that are never closed.
+const STANDARD_STREAMS: u64 = 3;
 
 pub struct Exempt {
     kept: FxHashMap<StackId, Amount>,
@@ -32,7 +33,11 @@ impl Exempt {
             *kept.entry(row.stack).or_default() += row.amount;
         }
         kept.retain(|&stack, amount| {
-            amount.interval(process.mean).0 <= MOST_KEPT && is_kept(&model.stacks.places(stack))
+            let places = model.stacks.places(stack);
+            let unclosed = !process.is_sampled()
+                && amount.blocks > STANDARD_STREAMS
+                && is_stream_buffer(&places);
+            amount.interval(process.mean).0 <= MOST_KEPT && !unclosed && is_kept(&places)
         });
         let layers = process.books().map(|it| it.0).filter(|_| !suppressions.is_empty());
         let stacks: FxHashSet<_> =

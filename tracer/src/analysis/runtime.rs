@@ -157,6 +157,10 @@ pub fn head(places: &[&Place]) -> usize {
     own.or_else(outside_kernel).unwrap_or(places.len().saturating_sub(1))
 }
 
+pub fn is_stream_buffer(places: &[&Place]) -> bool {
+    places.last().is_some_and(|leaf| leaf.name.ends_with("_IO_file_doallocate"))
+}
+
 /// Whether the runtime keeps the blocks of this stack on purpose.
 pub fn is_kept(places: &[&Place]) -> bool {
     let runtime = || places.iter().rev().take_while(|place| in_runtime(place));

@@ -199,17 +199,16 @@ impl<'a> Trend<'a> {
     }
 }
 
-/// How fast the stacks of these rows grew, after the first quarter of the window, which is start-up.
+/// How fast the stacks of these rows grew in the later half of the window, which leaves start-up out.
 pub fn per_second(model: &Model, process: &Process, rows: &[Row]) -> Option<i64> {
     let (layer, stacks) =
         (rows.first()?.layer, rows.iter().map(|it| it.stack).collect::<FxHashSet<_>>());
     let window = Some(window(model, process, layer)).filter(|&it| it >= LEAST_LIFE)?;
-    let (history, quarter) =
-        (&process.book(layer).history, process.started.saturating_add(window / 4));
+    let (history, half) =
+        (&process.book(layer).history, process.started.saturating_add(window / 2));
     // A step covers the time since the tick before it.
-    let (early, late) = history.split_at(history.partition_point(|step| step.time <= quarter));
-    let from =
-        early.last().map_or(0, |it| it.time).max(quarter.saturating_sub(tick_length(quarter)));
+    let (early, late) = history.split_at(history.partition_point(|step| step.time <= half));
+    let from = early.last().map_or(0, |it| it.time).max(half.saturating_sub(tick_length(half)));
     let change = late
         .iter()
         .filter(|it| stacks.contains(&it.owner.1))

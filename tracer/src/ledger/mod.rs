@@ -185,7 +185,9 @@ impl Ledger {
         account.heap.thread_exit(thread);
         account.pools.thread_exit(thread);
         // What the pools hold at each exit is what shows whether blocks are stranded.
-        account.pools.tick(process, time, &mut self.records);
+        if !account.pools.is_empty() {
+            account.tick(process, time, &mut self.records);
+        }
     }
 
     pub fn tell_ages(&mut self, time: Nanos) {

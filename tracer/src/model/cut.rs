@@ -130,7 +130,7 @@ impl Cut {
 
     pub(super) fn finish(self, model: &mut Model) {
         if let Some(until) = self.until.filter(|&until| until < self.now) {
-            (model.now, model.complete) = (until, true);
+            (model.now, model.complete, model.goes_on) = (until, true, true);
         }
         let since = self.since;
         model.since = since;

@@ -66,6 +66,8 @@ pub struct Model {
     pub now: Nanos,
     /// Where the window was cut to begin, if not at zero.
     pub since: Nanos,
+    /// The window was cut to end before the recording does.
+    pub goes_on: bool,
     /// The tracer ended the window.
     pub complete: bool,
     /// The tracer is still at work on this model.
@@ -95,6 +97,7 @@ impl Model {
             now: 0,
             since: 0,
             pools: Vec::new(),
+            goes_on: false,
             complete: false,
             ongoing: false,
             scope: None,

@@ -91,7 +91,10 @@ impl Options {
     }
 
     fn rulings<'a>(&self, model: &'a Model, assessed: &[Assessed<'a>]) -> Vec<Ruling<'a>> {
-        self.budgets.iter().flat_map(|budget| budget.rule(model, assessed)).collect()
+        self.budgets
+            .iter()
+            .flat_map(|budget| budget.rule(model, assessed, self.pool(model)))
+            .collect()
     }
 
     /// The worst outcome of the budgets, and the text on them and on the suppressions.

@@ -71,6 +71,7 @@ pub fn parse(text: &str) -> Result<Spec, String> {
     let (take, give) = (side(&mut words, true)?, side(&mut words, false)?);
     match (words.next(), take.name == give.name) {
         (None, false) => Ok(Spec { take, give }),
+        (None, true) => Err("ALLOC and FREE are the same; name the two sides of the pool".into()),
         _ => Err(FORM.into()),
     }
 }

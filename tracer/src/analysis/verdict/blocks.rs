@@ -97,7 +97,7 @@ impl<'a> Judge<'a, '_> {
         let summary = format!(
             "{held} stayed live, {share}, but the process grew by {grown}, so they may only have replaced older blocks."
         );
-        Some(source.finding(Kind::Unknown, summary, "Trace it for longer."))
+        Some(source.finding(Kind::Unknown, summary, self.longer()))
     }
 
     fn outlived(&self, rows: &[Row]) -> Option<Finding<'a>> {
@@ -184,7 +184,11 @@ impl<'a> Judge<'a, '_> {
                 format!("{held} stayed live, {share}, but {window} is too short to show a trend.")
             }
         };
-        Some(source.finding(Kind::Unknown, summary, "Trace it for longer."))
+        Some(source.finding(Kind::Unknown, summary, self.longer()))
+    }
+
+    fn longer(&self) -> &'static str {
+        if self.model.goes_on { "Give a later --until." } else { "Trace it for longer." }
     }
 
     fn of_pool(&self, layer: Layer) -> String {

@@ -5,7 +5,7 @@ use crate::{
     amount::Amount,
     analysis::{
         trust,
-        view::{View, total},
+        view::{View, live_in, total},
     },
     recording::{Fate, Layer, Origin},
     units::{duration, size},
@@ -38,7 +38,11 @@ impl<'a> Judge<'a, '_> {
         let rows = self.live(Layer::Heap);
         let (amount, grown) = (total(&rows), self.memory_growth(|it| it.anonymous));
         let held = self.spell(amount, Layer::Heap);
-        let mut summary = if amount.is_empty() && process.is_sampled() {
+        let suppressed =
+            live_in(process, Layer::Heap).any(|row| self.exempt.suppression(&row).is_some());
+        let mut summary = if amount.is_empty() && suppressed {
+            "Every block that the program still holds is suppressed".into()
+        } else if amount.is_empty() && process.is_sampled() {
             format!(
                 "Every sampled block of the program was freed, so under {} is live",
                 size(amount.interval(process.mean).1)

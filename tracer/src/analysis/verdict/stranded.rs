@@ -36,6 +36,11 @@ impl<'a> Judge<'a, '_> {
             )];
         }
         let mut findings = self.blocks(Layer::Taken(pool), &self.live(Layer::Taken(pool)));
+        if View::Freed.total(self.model, self.process, Some(pool)).is_empty() {
+            for finding in &mut findings {
+                finding.next += " No block at all was seen to go back, so check FREE and its ptr= in --pool first.";
+            }
+        }
         findings.extend(self.stranded(pool, name).or_else(|| self.hoarded(pool, name)));
         findings
     }

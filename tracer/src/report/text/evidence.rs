@@ -124,7 +124,11 @@ impl Evidence<'_> {
         let rows = self.assessment.exempt.rest(view, self.model, self.process, self.pool());
         let ranked = analysis::rank(self.model, rows, unit, per_thread);
         if ranked.is_empty() {
-            return writeln!(out, "{}: nothing of the program's.\n", view.meaning());
+            let nothing = match view == View::Stranded && self.process.pools.is_empty() {
+                true => "not known, since no pool was traced; add --pool ALLOC:FREE",
+                false => "nothing of the program's",
+            };
+            return writeln!(out, "{}: {nothing}.\n", view.meaning());
         }
         writeln!(out, "{}, by {} stack", view.meaning(), view.stack_word())?;
         // Beside the mappings that a verdict is about, those of the loader are noise.
