@@ -40,7 +40,13 @@ pub struct Book {
 }
 
 impl Book {
+    /// No byte was ever in it.
+    pub fn is_untouched(&self) -> bool {
+        self.cells.values().all(|cell| cell.allocated.bytes == 0)
+    }
+
     /// What a cell had live when the whole layer was largest.
+
     pub fn at_peak(&self, cell: &Cell) -> Amount {
         if cell.peak == self.peaks { cell.at_peak } else { cell.live() }
     }

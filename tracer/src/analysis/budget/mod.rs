@@ -11,7 +11,7 @@ use super::{
 use crate::{
     amount::Amount,
     model::{Model, Place, Process},
-    recording::{Fate, Limit},
+    recording::{Fate, Layer, Limit},
     units::{counted, size},
 };
 
@@ -82,12 +82,12 @@ impl Budget {
         let mut rulings: Vec<_> = rulings.collect();
         let unproven = (0..).zip(&model.pools).find(|&(number, _)| {
             let proof = if self.measure == Measure::Blocks(View::Stranded) {
-                View::Freed
+                Layer::Cached(number)
             } else {
-                View::Allocated
+                Layer::Taken(number)
             };
             let is_held = self.is_on_pools(pool) && pool.is_none_or(|pool| pool == number);
-            is_held && model.processes().all(|it| proof.total(model, it, Some(number)).is_empty())
+            is_held && model.processes().all(|it| it.book(proof).is_untouched())
         });
         let gap = match model.missed() {
             _ if rulings.is_empty() && self.is_on_pools(pool) => {

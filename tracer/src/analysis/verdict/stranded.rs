@@ -36,7 +36,7 @@ impl<'a> Judge<'a, '_> {
             )];
         }
         let mut findings = self.blocks(Layer::Taken(pool), &self.live(Layer::Taken(pool)));
-        if View::Freed.total(self.model, self.process, Some(pool)).is_empty() {
+        if self.process.book(Layer::Cached(pool)).is_untouched() {
             for finding in &mut findings {
                 finding.next += " No block at all was seen to go back, so check FREE and its ptr= in --pool first.";
             }

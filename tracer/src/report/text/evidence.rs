@@ -160,10 +160,11 @@ impl Evidence<'_> {
             return Ok(());
         };
         let seconds = self.model.heap_window(self.process) as f64 / SECOND as f64;
+        // The slope is between two estimates, half of the window apart.
+        let (held, (low, high)) = (culprit.amount.bytes, culprit.amount.interval(self.mean(view)));
+        let noise = (held / 100).max(high - low);
         let mut line = match size(slope.unsigned_abs()) {
-            _ if slope.unsigned_abs() as f64 * seconds < culprit.amount.bytes as f64 / 50.0 => {
-                "level".into()
-            }
+            _ if slope.unsigned_abs() as f64 * seconds / 2.0 < noise as f64 => "level".into(),
             pace => format!("{}{pace} a second", if slope < 0 { "-" } else { "+" }),
         };
         if let Some([youngest, median, oldest]) =
