@@ -46,7 +46,6 @@ impl Book {
     }
 
     /// What a cell had live when the whole layer was largest.
-
     pub fn at_peak(&self, cell: &Cell) -> Amount {
         if cell.peak == self.peaks { cell.at_peak } else { cell.live() }
     }
