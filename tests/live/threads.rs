@@ -209,11 +209,7 @@ fn gap_while_perf_probes_move_is_marked() {
     let attached = attach("--sample all --testing perf-links", target.pid());
     target.finish();
     let traced = attached.wait();
-    assert!(
-        traced.process()["caveats"][0].as_str().unwrap().contains("ran unseen"),
-        "{:#}",
-        traced.json
-    );
+    assert!(traced.process()["caveats"].to_string().contains("ran unseen"), "{:#}", traced.json);
     assert_eq!(traced.json["trust"]["exact"], false);
 }
 

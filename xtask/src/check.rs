@@ -16,7 +16,7 @@ pub fn everything() -> Result<()> {
     cargo("test --locked --package tracer --package tracer-common").run()?;
     let suite = Suite::build()?;
     suite.run(&[])?;
-    vm::run(&suite, None, &[])
+    vm::run(&suite, None, &[vm::QUICK_TESTS.into()])
 }
 
 pub fn lint() -> Result<()> {

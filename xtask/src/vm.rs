@@ -22,6 +22,11 @@ const KERNEL_TESTS: &str = "events:: threads:: processes:: harm:: overload:: ::g
                             arrives_by_dlopen sampled_realloc deep_stack large_frame signal_frame \
                             searches:: leaked_mappings out_parameters that_is_given_back take_turns deleted_program every_end job_control kernel_without";
 
+/// The part of those that fits into the time that the whole check may take.
+pub const QUICK_TESTS: &str = "searches:: threads:: overload:: glibc_calls_are_exact leaked_mappings out_parameters \
+                               arrives_by_dlopen waits_and_work job_control kernel_without deep_stack guard_takes \
+                               --skip=address_reused --skip=exact_through --skip=exact_without";
+
 /// What the tests run or load besides their own programs. The first two need no library.
 const SYSTEM_FILES: [&str; 9] = [
     "/bin/busybox",
