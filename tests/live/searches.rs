@@ -46,9 +46,8 @@ fn cgroup_takes_all_below_it_and_counts_those_that_end_too_soon() {
     let traced = attached.stop(Signal::SIGTERM);
     let (mut pids, missed) = (pids(&traced.json), number(&traced.json["search"]["ended_too_soon"]));
     pids.dedup();
-    // On a slow machine a short one may last long enough to be listed, and may be counted as well.
-    let listed = pids.len() as u64;
-    assert!(listed + missed >= 12 && listed <= 12 && missed <= 10, "{:#}", traced.json);
+    // On a slow machine a short one may last long enough to be listed.
+    assert_eq!(pids.len() as u64 + missed, 12, "{:#}", traced.json);
     assert_eq!([pids[0], pids[pids.len() - 1]], [inside.pid(), moved.pid()].map(u64::from));
 }
 

@@ -201,6 +201,11 @@ impl Model {
         !self.processes.contains_key(&process)
     }
 
+    /// Whether the recording is cut before the process's end.
+    pub fn cuts_short(&self, process: &Process) -> bool {
+        self.is_cut() && process.fate.is_none()
+    }
+
     pub fn process(&self, id: ProcessId) -> Option<&Process> {
         self.processes.get(&id)
     }

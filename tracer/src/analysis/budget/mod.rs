@@ -89,21 +89,20 @@ impl Budget {
             let is_held = self.is_on_pools(pool) && pool.is_none_or(|pool| pool == number);
             is_held && model.processes().all(|it| it.book(proof).is_untouched())
         });
-        let gap = match model.missed() {
-            _ if rulings.is_empty() && self.is_on_pools(pool) => {
-                "no pool was traced; add --pool ALLOC:FREE".into()
-            }
-            _ if unproven.is_some() => format!(
-                "no block was seen to leave the pool {} and go back; check the names and arguments in --pool",
-                unproven.map_or("", |it| it.1)
-            ),
-
-            _ if rulings.is_empty() => "no process was traced".into(),
-            0 if model.is_cut() && rulings.iter().all(|it| it.outcome == Outcome::Met) => {
-                "the recording is cut short".into()
-            }
-            0 => return rulings,
-            missed => format!("{} ended too soon to be traced", counted(missed, "program")),
+        let gap = if rulings.is_empty() && self.is_on_pools(pool) {
+            "no pool was traced; add --pool ALLOC:FREE".into()
+        } else if let Some((_, name)) = unproven {
+            format!(
+                "no block was seen to leave the pool {name} and go back; check the names and arguments in --pool"
+            )
+        } else if rulings.is_empty() {
+            "no process was traced".into()
+        } else if let missed @ 1.. = model.missed() {
+            format!("{} ended too soon to be traced", counted(missed, "program"))
+        } else if model.is_cut() && rulings.iter().all(|it| it.outcome == Outcome::Met) {
+            "the recording is cut short".into()
+        } else {
+            return rulings;
         };
         rulings.push(self.ruling(None, Outcome::Undecided, None, gap));
         rulings
@@ -162,7 +161,7 @@ impl Budget {
             .caveats
             .iter()
             .any(|it| matches!(it.limit, Limit::ProbedLate | Limit::ProbesMoved));
-        let (outcome, reason) = if model.is_cut() && process.fate.is_none() {
+        let (outcome, reason) = if model.cuts_short(process) {
             (Outcome::Undecided, "the recording is cut short".into())
         } else if let Some(reason) = trust::blindness(model, process).filter(|_| !idle_helper) {
             (Outcome::Undecided, reason.trim_end_matches('.').into())

@@ -36,7 +36,7 @@ impl Budget {
         let figure = format!("{} more resident at its peak", size(grown));
         let (outcome, reason) = if grown > self.limit {
             (Outcome::Exceeded, figure)
-        } else if model.is_cut() && process.fate.is_none() {
+        } else if model.cuts_short(process) {
             (Outcome::Undecided, "the recording is cut short".into())
         } else if after_the_last_reading(model, process) > most {
             (Outcome::Undecided, format!("{figure}, but it ended between two readings"))

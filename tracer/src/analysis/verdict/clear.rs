@@ -13,7 +13,7 @@ use crate::{
 
 impl<'a> Judge<'a, '_> {
     pub(super) fn cut(&self) -> Option<Finding<'a>> {
-        (self.model.is_cut() && self.process.fate.is_none()).then(|| {
+        self.model.cuts_short(self.process).then(|| {
             let (time, live) = (duration(self.model.now), size(self.process.heap.live_bytes));
             let summary = format!("The recording is cut after {time}, so the {live} live at that point may have been freed later.");
             Finding::new(Kind::Unknown, 0, summary, "To judge the time before the cut, give --until a moment within it.")

@@ -13,6 +13,7 @@ use crate::{
         trend::{MATERIAL, Trend},
         view::{BACKINGS, Row, Unit, live_in, total},
     },
+    ids::{Nanos, SECOND},
     recording::{Backing, Layer, Limit, Origin},
     units::{count, counted, size},
 };
@@ -22,6 +23,8 @@ const STACK_CACHE: u64 = 41 << 20;
 const LEAST_STACKS: u64 = 8;
 /// A program too short for a trend must have left this many mappings from one stack.
 const LEAST_LEFT: u64 = 8;
+/// A runtime maps its first few arenas one after the other, for about this long.
+const START_UP: Nanos = 5 * SECOND;
 
 impl<'a> Judge<'a, '_> {
     fn made_by(&self, maker: Maker, layer: Layer) -> Vec<Row> {
@@ -38,7 +41,11 @@ impl<'a> Judge<'a, '_> {
         let private = matches!(layer, Layer::Mapped(Backing::Anonymous) | Layer::Resident(_));
         let confirmed =
             self.process.origin == Origin::Executed || !private || grown >= growth.risen / 4;
-        (confirmed && total(&growth.rows).bytes >= MATERIAL / 4).then_some(growth.rows)
+        let held = total(&growth.rows);
+        let starting = held.blocks < LEAST_LEFT
+            && held.bytes < 4 * MATERIAL
+            && self.model.end_of(self.process).saturating_sub(self.process.started) < START_UP;
+        (confirmed && !starting && held.bytes >= MATERIAL / 4).then_some(growth.rows)
     }
 
     /// What is resident in the mappings of these rows, as far as it is known.

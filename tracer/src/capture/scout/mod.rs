@@ -7,6 +7,7 @@ mod search;
 mod seat;
 
 use std::{
+    collections::VecDeque,
     sync::mpsc::{Receiver, RecvTimeoutError},
     time::{Duration, Instant},
 };
@@ -24,6 +25,8 @@ use crate::{
 /// The least time between searches, and how many times its own length a search rests.
 const PAUSE: Duration = Duration::from_secs(1);
 const REST: u32 = 100;
+/// No word of an `exec` is later, and no pid comes round sooner.
+const SETTLED_FOR: Duration = Duration::from_secs(2);
 
 /// A process that is not traced, as it was when it called `exec`.
 pub struct Stranger {
@@ -38,8 +41,8 @@ pub struct Scout {
     alert: Box<dyn Fn(String) + Send>,
     /// Those that cannot be traced, and are not tried again while they match.
     refused: FxHashSet<u32>,
-    /// Those that were dealt with last. Word of a second `exec` of one may have come meanwhile.
-    met: Vec<u32>,
+    /// The last ones that were adopted or counted as missed. Word of an `exec` can come after either.
+    settled: VecDeque<(u32, Instant)>,
     next_scan: Instant,
 }
 
@@ -51,7 +54,7 @@ impl Scout {
             search,
             alert,
             refused: FxHashSet::default(),
-            met: Vec::new(),
+            settled: VecDeque::new(),
             next_scan: Instant::now(),
         }
     }
@@ -81,9 +84,14 @@ impl Scout {
         std::thread::sleep(Duration::from_nanos(GRACE));
         pids.sort_unstable();
         pids.dedup();
-        let met = std::mem::replace(&mut self.met, pids.clone());
-        let missed = pids.iter().filter(|&&pid| self.adopt(pid).is_none() && !met.contains(&pid));
-        let missed = missed.count() as u64;
+        let mut missed = 0;
+        for pid in pids {
+            let known = self.settled.iter().any(|it| it.0 == pid);
+            if self.adopt(pid).is_none() && !known && !self.targets.lock().kernel.is_enrolled(pid) {
+                missed += 1;
+                self.settle(pid);
+            }
+        }
         if missed > 0 {
             self.targets.lock().send(Fact::Record(Missed { processes: missed }.into()));
         }
@@ -101,6 +109,11 @@ impl Scout {
         found
     }
 
+    fn settle(&mut self, pid: u32) {
+        while self.settled.pop_front_if(|it| it.1.elapsed() > SETTLED_FOR).is_some() {}
+        self.settled.push_back((pid, Instant::now()));
+    }
+
     /// Whether the process is traced from now on, or `None` if it has gone.
     fn adopt(&mut self, pid: u32) -> Option<bool> {
         let alive = || procfs::live_thread(pid, |_| false);
@@ -109,6 +122,9 @@ impl Scout {
         }
         alive()?;
         let adopted = self.targets.lock().adopt(pid);
+        if matches!(adopted, Ok(true)) {
+            self.settle(pid);
+        }
         adopted.map(Some).unwrap_or_else(|error| {
             alive()?;
             (self.alert)(format!("cannot attach to {} ({pid}): {error:#}", procfs::name(pid)));
