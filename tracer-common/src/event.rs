@@ -70,6 +70,8 @@ pub mod flag {
     pub const OUT_OF_MEMORY: u16 = 8;
     /// The stack begins inside a function, and has the tag [`INSIDE`](super::INSIDE).
     pub const INSIDE: u16 = 16;
+    /// The gate has sampled the block.
+    pub const GATED: u16 = 32;
     /// The bits from here up are one more than the number of the pool that allocated the block.
     pub const BACKING_SHIFT: u16 = 8;
 }

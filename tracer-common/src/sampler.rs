@@ -63,12 +63,7 @@ impl Sampler {
     #[inline(always)]
     fn draw(&mut self, mean: Mean) {
         self.mean = mean;
-        self.gap = 0;
-        if mean != Mean::EVERY_BLOCK {
-            let factor = negative_log(self.random.draw());
-            // In two halves, so that neither product passes 64 bits.
-            self.gap = (mean.0 >> 24) * factor + (((mean.0 & 0xff_ffff) * factor) >> 24);
-        }
+        self.gap = self.random.gap(mean);
     }
 }
 
@@ -91,6 +86,23 @@ impl Random {
         bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
         bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
         bits ^ bits >> 31
+    }
+
+    /// In fixed point.
+    #[inline(always)]
+    fn gap(&mut self, mean: Mean) -> u64 {
+        if mean == Mean::EVERY_BLOCK {
+            return 0;
+        }
+        let factor = negative_log(self.draw());
+        // In two halves, so that neither product passes 64 bits.
+        (mean.0 >> 24) * factor + (((mean.0 & 0xff_ffff) * factor) >> 24)
+    }
+
+    /// A gap for a countdown in whole bytes. Sizes are whole too, so it samples as a [`Sampler`] does.
+    #[inline(always)]
+    pub fn whole_gap(&mut self, mean: Mean) -> u64 {
+        self.gap(mean) >> PLACES
     }
 }
 

@@ -80,6 +80,10 @@ impl Site {
 pub struct Cookie(pub u64);
 
 impl Cookie {
+    /// For a probe that needs to be told nothing else.
+    pub const fn of_process(process: u32) -> Self {
+        Self((process as u64) << 32)
+    }
     /// For a probe on a pool, whose site is at `index` in a table.
     pub const fn of_pool(index: u16, stepped: bool, process: u32) -> Self {
         Self(index as u64 | (stepped as u64) << 23 | (process as u64) << 32)
@@ -116,6 +120,30 @@ impl Cookie {
     }
     pub const fn process(self) -> u32 {
         (self.0 >> 32) as u32
+    }
+
+    /// Whether the call gives up the block at its `pointer`.
+    #[inline(always)]
+    pub const fn replaces(self) -> bool {
+        !self.is(Op::Alloc) && !self.is(Op::AllocInto)
+    }
+
+    /// The block that a call has made, or zero. `stored` reads the word at `pointer`.
+    #[inline(always)]
+    pub fn block(self, result: u64, pointer: u64, size: u64, stored: impl FnOnce() -> u64) -> u64 {
+        if self.is(Op::AllocInto) {
+            if result as u32 == 0 { stored() } else { 0 }
+        } else if self.is(Op::Resize) {
+            if result >= size { pointer } else { 0 }
+        } else {
+            result
+        }
+    }
+
+    /// Whether a call that [replaces](Self::replaces) a block has freed the old one.
+    #[inline(always)]
+    pub const fn has_freed(self, block: u64, size: u64) -> bool {
+        block != 0 || size == 0 || self.is(Op::ReallocOrFree)
     }
 }
 

@@ -104,7 +104,9 @@ pub struct Call {
     pub pointer: u64,
     pub size: u64,
     pub mean: u64,
-    pub sampled: u32,
+    pub sampled: u16,
+    /// The flags of its event.
+    pub flags: u16,
     /// `pointer` was reported as released.
     pub released: u16,
     /// One more than the number of the pool whose call this is made in.
@@ -129,6 +131,8 @@ pub struct Thread {
     /// When its current system call was made, and the program break at that time.
     pub syscall_began: u64,
     pub old_break: u64,
+    /// Stands for the allocations that the gate has let through, where only a change matters.
+    pub unseen_calls: u64,
     pub sampler: Sampler,
     pub call: Call,
     pub pool_calls: [PoolCall; MOST_POOLS],

@@ -120,19 +120,13 @@ fn enter(thread: &mut Thread, cookie: Cookie, registers: Registers, may_skip: bo
     if cookie.counted() {
         size = product(size, arguments[cookie.count()]);
     }
-    let process = thread.process;
-    let backing = if config!(pools) != 0 { pool::enclosing(thread, sp) } else { 0 };
-    let sample = match backing {
-        0 => thread.sampler.sample(size, || threads::mean_of(process)),
-        _ => Some(Mean::EVERY_BLOCK),
-    };
+    let (sample, backing) = decide(thread, size, sp);
     if may_skip && cookie.leaf() && sample.is_none() {
         thread.call.sp = 0;
         count_block(thread, cookie, size);
         return false;
     }
-    let replaces = !cookie.is(Op::Alloc) && !cookie.is(Op::AllocInto);
-    let released = replaces && release(thread, pointer, kind::RELEASE);
+    let released = cookie.replaces() && release(thread, pointer, kind::RELEASE);
     thread.call = Call {
         sp,
         return_address: read_user(sp),
@@ -141,10 +135,21 @@ fn enter(thread: &mut Thread, cookie: Cookie, registers: Registers, may_skip: bo
         size,
         mean: sample.map_or(0, |mean| mean.0),
         sampled: sample.is_some().into(),
+        flags: 0,
         released: released.into(),
         backing,
     };
     true
+}
+
+/// Whether a block is sampled, and one more than the number of the pool in whose call it is made.
+#[inline(always)]
+pub fn decide(thread: &mut Thread, size: u64, sp: u64) -> (Option<Mean>, u16) {
+    let process = thread.process;
+    match if config!(pools) != 0 { pool::enclosing(thread, sp) } else { 0 } {
+        0 => (thread.sampler.sample(size, || threads::mean_of(process)), 0),
+        backing => (Some(Mean::EVERY_BLOCK), backing),
+    }
 }
 
 /// A product too large for any allocator to grant comes out as the largest size.
@@ -160,7 +165,7 @@ fn product(left: u64, right: u64) -> u64 {
 /// A call left by `longjmp` stays pending, so its frame must still hold its return address, or the
 /// kernel's trampoline, which begins a page.
 #[inline(always)]
-fn is_nested(outer: &Call, sp: u64) -> bool {
+pub fn is_nested(outer: &Call, sp: u64) -> bool {
     if sp > outer.sp || Cookie(outer.cookie).yields() {
         return false;
     }
@@ -182,7 +187,7 @@ fn key(thread: &Thread, address: u64) -> BlockKey {
 
 /// Reports the free of a block if it was sampled. Returns whether the report is in the ring.
 #[inline(always)]
-fn release(thread: &Thread, address: u64, kind: u16) -> bool {
+pub fn release(thread: &Thread, address: u64, kind: u16) -> bool {
     if address == 0 {
         return false;
     }
@@ -234,18 +239,19 @@ fn leave(thread: &mut Thread, entry_sp: u64, result: u64, fp: u64) {
         return;
     }
     let cookie = Cookie(thread.call.cookie);
-    let address = if cookie.is(Op::AllocInto) {
-        if result as u32 == 0 { read_user(thread.call.pointer) } else { 0 }
-    } else if cookie.is(Op::Resize) {
-        if result >= thread.call.size { thread.call.pointer } else { 0 }
-    } else {
-        result
-    };
+    let (pointer, size) = (thread.call.pointer, thread.call.size);
+    let address = cookie.block(result, pointer, size, || read_user(pointer));
     if thread.call.released != 0 {
-        settle(thread, address != 0 || thread.call.size == 0 || cookie.is(Op::ReallocOrFree));
+        settle(thread, cookie.has_freed(address, size));
     }
+    finish(thread, address, fp);
+}
+
+/// Ends the pending call, which has made the block at `address` unless that is zero.
+#[inline(always)]
+pub fn finish(thread: &mut Thread, address: u64, fp: u64) {
     if address != 0 {
-        count_block(thread, cookie, thread.call.size);
+        count_block(thread, Cookie(thread.call.cookie), thread.call.size);
         if thread.call.sampled != 0 {
             report_alloc(thread, address, fp);
         }
@@ -258,7 +264,7 @@ fn leave(thread: &mut Thread, entry_sp: u64, result: u64, fp: u64) {
 
 /// Says what became of the block that `realloc` released. Without this word it counts as freed.
 #[inline(never)]
-fn settle(thread: &Thread, freed: bool) {
+pub fn settle(thread: &Thread, freed: bool) {
     let address = thread.call.pointer;
     let lives = !freed && watch(thread, address);
     let event = block(thread, if lives { kind::RESTORE } else { kind::COMMIT }, 0, address);
@@ -280,8 +286,12 @@ fn report_alloc(thread: &mut Thread, address: u64, fp: u64) {
     let (call, begun) = (&thread.call, now());
     let start = Start { ip: call.return_address, sp: call.sp + RETURN_ADDRESS_SIZE, fp, tag: 0 };
     let event = |flags| {
-        let block =
-            block(thread, kind::ALLOC, flags | call.backing << flag::BACKING_SHIFT, address);
+        let block = block(
+            thread,
+            kind::ALLOC,
+            flags | call.flags | call.backing << flag::BACKING_SHIFT,
+            address,
+        );
         Alloc { block, size: call.size, mean: call.mean }
     };
     let written = unpreempted(|| stack::emit_with(thread, &start, event));

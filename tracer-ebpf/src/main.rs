@@ -5,6 +5,7 @@
 #![expect(internal_features, reason = "the BPF target has atomic adds only as intrinsics")]
 
 mod command;
+mod gate;
 mod heap;
 mod kernel;
 mod lifecycle;

@@ -5,6 +5,7 @@ use aya_ebpf::{
 };
 use tracer_common::{
     event::{FileMap, PATH_COMPONENT, PATH_STARTS, Range, flag, kind},
+    gate::MAPPING_FLAGS,
     state::{Counter, Thread},
 };
 
@@ -31,6 +32,9 @@ pub fn sys_exit(context: RawTracePointContext) {
     let Some(kind) = regions::kind_of(call, number, maps_code).filter(|_| result >= 0) else {
         return;
     };
+    if number == SYS_MMAP && call.argument(3) & MAPPING_FLAGS == MAPPING_FLAGS {
+        return;
+    }
     let Some(thread) = threads::current() else { return };
     regions::report(thread, call, kind, result as u64);
     if maps_code && call.argument(3) & MAP_ANONYMOUS == 0 {

@@ -23,5 +23,6 @@ pub fn count_trap(thread: &mut Thread, cookie: Cookie) {
 #[inline(always)]
 pub fn block(thread: &Thread, kind: u16, flags: u16, address: u64) -> Block {
     let header = header(kind, flags, thread.serial);
-    Block { header, address, process: thread.process, calls: thread.tally.calls as u32 }
+    let calls = thread.tally.calls.wrapping_add(thread.unseen_calls) as u32;
+    Block { header, address, process: thread.process, calls }
 }

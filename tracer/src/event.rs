@@ -157,6 +157,8 @@ pub struct Sample {
     pub mean: f64,
     /// The pool in whose call it was allocated.
     pub refills: Option<u32>,
+    /// The gate has drawn it.
+    pub gated: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -211,6 +213,15 @@ pub struct StackCopy<'a> {
     pub bytes: &'a [u8],
 }
 
+/// Code of the gate's that stands in for an allocator's.
+#[derive(Clone, Debug)]
+pub struct Alias {
+    pub range: Range<u64>,
+    /// The stack is as it would be at this instruction, with so many bytes more.
+    pub ip: u64,
+    pub pushed: u64,
+}
+
 /// What a source tells beside its events.
 pub enum Input {
     /// The code mappings of a process, read while it was running. Events take precedence.
@@ -219,6 +230,7 @@ pub enum Input {
         root: Arc<Root>,
         mappings: Vec<Mapping>,
     },
+    Aliases(ProcessId, Vec<Alias>),
     Sleeper(ProcessId, Nanos, Sleeper),
     /// Each stage is to drop what it no longer needs, and a new recording is to begin.
     Roll,

@@ -14,6 +14,7 @@ mod cli;
 mod container;
 mod event;
 mod files;
+mod gate;
 mod ids;
 mod inert;
 mod ledger;

@@ -5,7 +5,7 @@ use std::{fs, path::PathBuf, process::Command};
 use anyhow::{Context, Result, ensure};
 
 use crate::{
-    ebpf, packages, programs,
+    ebpf, gate, packages, programs,
     shell::{Run, as_root, build_tracer, cargo, workspace},
     vm,
 };
@@ -13,7 +13,8 @@ use crate::{
 pub fn everything() -> Result<()> {
     lint()?;
     ebpf::check()?;
-    cargo("test --locked --package tracer --package tracer-common").run()?;
+    gate::check()?;
+    cargo("test --locked --package tracer --package tracer-common --package tracer-gate").run()?;
     let suite = Suite::build()?;
     suite.run(&[])?;
     vm::run(&suite, None, &[vm::QUICK_TESTS.into()])
@@ -25,6 +26,7 @@ pub fn lint() -> Result<()> {
     cargo("fmt --all --check").run()?;
     cargo("clippy --locked --workspace --all-targets -- -D warnings").run()?;
     ebpf::clippy()?;
+    gate::clippy()?;
     Command::new("shellcheck")
         .args([".ci/run", "xtask/guest-init.sh"])
         .current_dir(workspace())

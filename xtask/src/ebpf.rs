@@ -9,10 +9,9 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use object::{Object, ObjectSection, ObjectSymbol, RelocationTarget, SectionKind};
 
-use crate::shell::{Run, cache_dir, cargo, on_path, target_dir, workspace};
+use crate::shell::{RUST, Run, cache_dir, cargo, check_compiler, on_path, target_dir, workspace};
 
-/// The linker uses the compiler's own LLVM, so the two versions go together.
-const RUST: &str = "1.95.0";
+/// It uses the compiler's own LLVM, so its version goes with [`RUST`].
 const BPF_LINKER: &str = "0.10.3";
 const COMMITTED: &str = "tracer/src/capture/tracer.bpf.o";
 const LIBRARY: &str = "lib/rustlib/src/rust/library";
@@ -42,13 +41,7 @@ fn compile() -> Result<Vec<u8>> {
 }
 
 fn bpf_cargo(verb: &str) -> Result<Command> {
-    let version = Command::new("rustc").arg("--version").read()?;
-    ensure!(
-        version.split_whitespace().nth(1) == Some(RUST),
-        "the eBPF object is built with Rust {RUST}, and this is {}; \
-         run `rustup override set {RUST}` in the checkout",
-        version.trim()
-    );
+    check_compiler("the eBPF object")?;
     let library = standard_library()?;
     let cargo_home = env::var_os("CARGO_HOME").map(PathBuf::from);
     let cargo_home = cargo_home.or_else(|| Some(env::home_dir()?.join(".cargo")));

@@ -3,6 +3,7 @@
 mod bench;
 mod check;
 mod ebpf;
+mod gate;
 mod manifests;
 mod packages;
 mod programs;
@@ -56,6 +57,8 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
+    /// Rebuild the committed library of the gate
+    BuildGate,
 }
 
 fn main() -> Result<()> {
@@ -73,6 +76,7 @@ fn main() -> Result<()> {
         Task::Manifests => manifests::check(),
         Task::BuildEbpf { check: true } => ebpf::check(),
         Task::BuildEbpf { check: false } => ebpf::build(),
+        Task::BuildGate => gate::build(),
     }
 }
 

@@ -29,6 +29,19 @@ pub fn cargo(arguments: &str) -> Command {
     command
 }
 
+/// The compiler of the built files that are committed.
+pub const RUST: &str = "1.95.0";
+
+pub fn check_compiler(of: &str) -> Result<()> {
+    let version = Command::new("rustc").arg("--version").read()?;
+    ensure!(
+        version.split_whitespace().nth(1) == Some(RUST),
+        "{of} is built with Rust {RUST}, and this is {}; run `rustup override set {RUST}` in the checkout",
+        version.trim()
+    );
+    Ok(())
+}
+
 pub const TARGET: &str = "x86_64-unknown-linux-gnu";
 
 /// Builds the release binary, statically linked as it is for an image, and returns its path.

@@ -92,6 +92,17 @@ fn operator(name: &str) -> Option<Signature> {
     matches!(rest, "" | "RKSt9nothrow_t").then_some(signature)
 }
 
+/// See [`Found::twin`](super::Found::twin).
+pub fn twin(name: &str, signature: Signature) -> (&'static str, bool) {
+    match (signature.op, signature.count) {
+        (Op::Realloc, None) => ("mi_realloc", false),
+        (Op::Realloc, Some(_)) => ("mi_reallocn", false),
+        (_, Some(_)) => ("mi_mallocn", false),
+        _ if name.contains("align") => ("memalign", true),
+        _ => ("malloc", false),
+    }
+}
+
 /// Whose function a name is, as far as the name alone tells.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Owner {

@@ -8,10 +8,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use tracer_common::site::{Op, Site};
 
-use self::{
-    catalog::{Owner, Signature},
-    x86_64 as arch,
-};
+pub use self::catalog::Signature;
+use self::{catalog::Owner, x86_64 as arch};
 use crate::{
     binary::{Binary, Function},
     recording::{Allocator, Limit},
@@ -39,6 +37,7 @@ pub struct Plan {
     /// Entries that get a return probe too.
     pub calls: Vec<Probe>,
     pub allocators: BTreeSet<Allocator>,
+    pub functions: Vec<Found>,
     pub limits: Vec<Limit>,
     /// These are attached last.
     pub pools: Vec<pool::Found>,
@@ -55,11 +54,45 @@ pub fn is_entry(name: &str) -> bool {
     catalog::look_up(name).is_some()
 }
 
-struct Found {
-    name: String,
-    function: Function,
-    signature: Signature,
-    allocator: Allocator,
+/// A function of an allocator.
+pub struct Found {
+    /// The shortest of its names.
+    pub name: String,
+    names: Vec<String>,
+    pub function: Function,
+    pub signature: Signature,
+    pub allocator: Allocator,
+}
+
+impl Found {
+    pub fn code(&self, binary: &Binary) -> Option<Vec<u8>> {
+        binary.elf.loaded(self.function.address, self.function.size.min(LONGEST_FUNCTION))
+    }
+
+    /// It calls no other function of an allocator.
+    pub fn is_leaf(&self) -> bool {
+        let plain = match self.name.as_str() {
+            "malloc" | "je_malloc" | "_rjem_malloc" | "tc_malloc" | "mi_malloc" => true,
+            name => name == "calloc" && self.allocator == Allocator::Glibc,
+        };
+        plain && !self.signature.throws && self.allocator != Allocator::Custom
+    }
+
+    /// With the arguments where they are at its entry.
+    pub fn site(&self) -> Site {
+        let Signature { op, pointer, size, count, .. } = self.signature;
+        let [pointer, size, count] = [pointer, size, count].map(|it| it.unwrap_or(0) as u8);
+        let (counted, allocator) = (self.signature.count.is_some(), self.allocator as u8);
+        Site { pointer, size, count, counted, allocator, ..Site::new(op) }
+    }
+
+    /// For a function that may throw, the one among `all` that does the same and returns null
+    /// instead, and whether that takes its first two arguments the other way round.
+    pub fn twin<'a>(&self, all: &'a [Self]) -> Option<(&'a Self, bool)> {
+        let (name, swapped) = catalog::twin(&self.name, self.signature);
+        let fits = |it: &&Self| it.names.iter().any(|it| it == name) && !it.signature.throws;
+        Some((all.iter().find(fits)?, swapped))
+    }
 }
 
 /// `return_probes` says whether the kernel's can be used at all.
@@ -95,6 +128,7 @@ pub fn plan(binary: &Binary, return_probes: bool) -> Plan {
     {
         plan.limits.push(Limit::NoSymbols);
     }
+    plan.functions = found;
     plan
 }
 
@@ -110,7 +144,7 @@ fn find(binary: &Binary) -> Vec<Found> {
         }
     });
     // glibc's loader has a small allocator of its own for the time before libc is ready.
-    if loader {
+    if loader || binary.is_gate() {
         return Vec::new();
     }
     let defines = |wanted: &str| named.iter().find(|it| it.0 == wanted).map(|it| it.1);
@@ -141,11 +175,13 @@ fn find(binary: &Binary) -> Vec<Found> {
         let Some(allocator) = allocator else { continue };
         let known = found.entry(function.address).or_insert(Found {
             name: name.clone(),
+            names: Vec::new(),
             function,
             signature,
             allocator,
         });
         known.signature.throws |= signature.throws;
+        known.names.push(name.clone());
         if name.len() < known.name.len() {
             known.name = name;
         }
@@ -154,23 +190,15 @@ fn find(binary: &Binary) -> Vec<Found> {
 }
 
 fn add(plan: &mut Plan, binary: &Binary, found: &Found, return_probes: bool) -> Option<()> {
-    let Found { name, function, signature, allocator } = found;
-    let code = binary.elf.loaded(function.address, function.size.min(LONGEST_FUNCTION))?;
+    let Found { name, function, signature, allocator, .. } = found;
+    let code = found.code(binary)?;
     let entry = arch::entry_site(
         &code,
         function.address,
         [signature.pointer, signature.size, signature.count],
     );
     let [pointer, size, count] = entry.registers;
-    let mut site = Site {
-        pointer,
-        size,
-        count,
-        counted: signature.count.is_some(),
-        stepped: entry.stepped,
-        allocator: *allocator as u8,
-        ..Site::new(signature.op)
-    };
+    let mut site = Site { pointer, size, count, stepped: entry.stepped, ..found.site() };
     let probe = |address, site| {
         Some(Probe { name: name.clone(), offset: binary.elf.offset_of(address)?, site })
     };
@@ -179,10 +207,7 @@ fn add(plan: &mut Plan, binary: &Binary, found: &Found, return_probes: bool) -> 
     if signature.op == Op::Free {
         plan.entries.push(probe(entry.address, site)?);
     } else if return_probes && !signature.throws && *allocator != Allocator::Custom {
-        site.leaf = matches!(
-            name.as_str(),
-            "malloc" | "je_malloc" | "_rjem_malloc" | "tc_malloc" | "mi_malloc"
-        ) || (name == "calloc" && *allocator == Allocator::Glibc);
+        site.leaf = found.is_leaf();
         plan.calls.push(probe(entry.address, site)?);
     } else {
         let exits = arch::exits(binary, function.address)?;

@@ -26,7 +26,7 @@ pub fn blindness(model: &Model, process: &Process) -> Option<String> {
         .find(|it| matches!(it.limit, Limit::GoHeap | Limit::NoSymbols | Limit::NotProbed(_)));
     let pooled =
         process.pools.iter().any(|&pool| !process.book(Layer::Taken(pool)).cells.is_empty());
-    let silent = process.heap.cells.is_empty() && !pooled && model.counted(process).is_empty();
+    let silent = !pooled && !model.has_allocated(process);
     Some(if model.start.sampling == Sampling::Off {
         "The heap was not traced, because of --sample off.".into()
     } else if let Some(hidden) = hidden.filter(|it| silent || it.limit == Limit::GoHeap) {
@@ -45,7 +45,7 @@ pub fn doubt(model: &Model, process: &Process) -> Option<(&'static str, &'static
     if model.last_loss.is_some_and(|loss| loss >= process.started) {
         Some(("events were lost", "Raise --buffer-size."))
     } else if process.heap_cut.is_some() {
-        Some(("the probes were taken off early", "Pass --max-overhead off."))
+        Some(("the probes were taken off early", "Pass --engine gate, or --max-overhead off."))
     } else {
         let partly = process.caveats.iter().any(|it| matches!(it.limit, Limit::NotProbed(_)));
         partly.then_some(("not all of its allocator was probed", "`tracer doctor --pid` says why."))
@@ -69,7 +69,8 @@ pub fn limit(limit: &Limit, since: Nanos) -> String {
         ),
         Limit::TooCostly(share) => format!(
             "the heap figures end at {}, when the probes were taken off for costing it {:.0}% of a \
-             core (to accept that, pass --max-overhead off, or trace it under a lighter load)",
+             core (--engine gate costs far less, but changes its code while it is traced; \
+             --max-overhead off accepts the cost)",
             units::duration(since),
             share * 100.0
         ),
@@ -82,6 +83,6 @@ pub fn limit(limit: &Limit, since: Nanos) -> String {
                 .into()
         }
         Limit::EventsPartial => "its threads came and went too fast to be sure that all have the perf events (`tracer run` misses none)".into(),
-Limit::NotProbed(reason) => reason.clone(),
+        Limit::NotProbed(reason) => reason.clone(),
     }
 }

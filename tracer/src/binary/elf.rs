@@ -14,6 +14,8 @@ use object::{
     read::elf::{FileHeader, ProgramHeader, SectionHeader, Sym},
 };
 
+use crate::procfs::PAGE;
+
 /// No table that we read is larger in an honest file.
 const MAX_READ: u64 = 1 << 30;
 
@@ -143,6 +145,12 @@ impl Elf {
 
     pub fn offset_of(&self, address: u64) -> Option<u64> {
         self.locate(address).map(|bytes| bytes.start)
+    }
+
+    /// The offset at which the last segment ends that begins in the page at `offset`.
+    pub fn end_of_segment(&self, offset: u64) -> Option<u64> {
+        let segments = self.segments.iter().filter(|it| it.offset / PAGE == offset / PAGE);
+        segments.filter_map(|it| it.offset.checked_add(it.len)).max()
     }
 
     /// From `address` to the end of its segment.

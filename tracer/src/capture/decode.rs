@@ -49,6 +49,7 @@ pub fn event(bytes: &[u8], epoch: u64, plan: &Plan) -> Option<(Event, Option<Tag
                     size,
                     mean: Mean(mean).bytes(),
                     refills,
+                    gated: header.flags & flag::GATED != 0,
                 }),
             )
         }

@@ -102,11 +102,7 @@ impl Kernel {
         let preempt = types.preempt_functions().filter(|_| !settings.perf_links);
         let config = Config {
             seed: settings.seed,
-            mean: if let Sampling::Every(mean) = settings.sampling {
-                Mean::from_bytes(mean).0
-            } else {
-                0
-            },
+            mean: settings.first_mean().0,
             event_ring: settings.event_ring().into(),
             stack_ring: settings.stack_ring().into(),
             every_block: (settings.sampling == Sampling::All).into(),

@@ -1,4 +1,4 @@
-//! The probe engine: loads the eBPF programs, attaches them, drains their rings, and counts what
+//! Loads the eBPF programs, attaches them to allocators or gates, drains their rings, and counts what
 //! was lost. The only user of aya.
 
 mod btf;
@@ -29,6 +29,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use nix::time::{ClockId, clock_gettime};
+use tracer_common::sampler::Mean;
 
 use self::{
     drain::Drain,
@@ -48,6 +49,7 @@ pub use self::{
     programs::Mechanism,
     scout::Search,
     supervisor::{PASSED_ON, Progress, can_hold},
+    targets::Choice,
     trial::Features,
 };
 use crate::{
@@ -66,6 +68,7 @@ const MOST_STRANGERS: usize = 4096;
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub sampling: Sampling,
+    pub engine: Choice,
     pub events: Wish,
     pub pools: Vec<pool::Spec>,
     /// Mappings are followed by stack, and the pages in them are surveyed.
@@ -88,6 +91,13 @@ pub struct Settings {
 }
 
 impl Settings {
+    fn first_mean(&self) -> Mean {
+        match self.sampling {
+            Sampling::Every(mean) => Mean::from_bytes(mean),
+            _ => Mean::EVERY_BLOCK,
+        }
+    }
+
     fn stack_ring(&self) -> u32 {
         self.buffer.next_power_of_two()
     }
@@ -186,6 +196,7 @@ impl Engine {
             Prober::new(features, settings.empty_probes, settings.pools.clone(), pool_sites);
         let scope = targets::Scope {
             heap: settings.sampling != Sampling::Off,
+            engines: targets::Engines::new(&settings),
             off_cpu,
             searching: settings.searching,
         };
@@ -207,6 +218,7 @@ impl Engine {
             clock,
             mappings: settings.mappings,
             surveyor,
+            _restorer: Restorer(targets.clone()),
             targets,
             inputs,
             strangers: Some(strangers),
@@ -226,11 +238,23 @@ impl Engine {
     }
 }
 
+/// Restores the code of the targets if a capture is given up without being stopped.
+struct Restorer(Shared);
+
+impl Drop for Restorer {
+    fn drop(&mut self) {
+        let mut targets = self.0.lock();
+        targets.stop();
+        targets.close_gates();
+    }
+}
+
 pub struct Capture {
     clock: Clock,
     mappings: bool,
     surveyor: (Sender<()>, JoinHandle<()>),
     targets: Shared,
+    _restorer: Restorer,
     inputs: Sender<Input>,
     strangers: Option<Receiver<Stranger>>,
     orders: Sender<Order>,

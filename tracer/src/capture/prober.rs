@@ -1,6 +1,9 @@
-//! Puts a binary's planned probes into one process.
+//! Puts planned probes into one process.
 
-use std::sync::{Arc, Weak};
+use std::{
+    fs::File,
+    sync::{Arc, Weak},
+};
 
 use anyhow::Result;
 use rustc_hash::FxHashMap;
@@ -27,6 +30,27 @@ pub struct Subject {
     /// The live thread that its probes hang on: the main thread, until that exits.
     pub anchor: u32,
 }
+
+/// A set of probes that go on one file.
+#[derive(Clone)]
+pub enum Hook {
+    Allocators(Arc<Binary>),
+    Pools(Arc<Binary>),
+    /// The library, and the offset of its no-op.
+    Gate(Arc<File>, u64),
+}
+
+impl Hook {
+    fn file(&self) -> &File {
+        match self {
+            Self::Allocators(binary) | Self::Pools(binary) => &binary.elf.file,
+            Self::Gate(file, _) => file,
+        }
+    }
+}
+
+/// A program, how it is attached, and where.
+type Step = (&'static str, Mechanism, Vec<Point>);
 
 pub struct Prober {
     pub features: Features,
@@ -63,10 +87,36 @@ impl Prober {
     pub fn attach(
         &mut self,
         programs: &mut Programs,
-        binary: &Arc<Binary>,
+        hook: &Hook,
         to: Subject,
         links: &mut Vec<Link>,
     ) -> Result<()> {
+        let task = if self.features.plain() == Mechanism::Perf { to.anchor } else { to.pid };
+        let file = &path_of(hook.file());
+        self.steps(hook, to.id)?.into_iter().try_for_each(|(program, by, sites)| {
+            programs.attach(program, by, Places { file, sites: &sites, task }, links)
+        })
+    }
+
+    fn steps(&mut self, hook: &Hook, ProcessId(id): ProcessId) -> Result<Vec<Step>> {
+        let plain = self.features.plain();
+        match hook {
+            Hook::Allocators(binary) => Ok(self.on_allocators(binary, id)),
+            Hook::Pools(binary) => {
+                let plan = self.plan(binary);
+                let sites = plan.pools.iter().flat_map(|pool| &pool.probes).map(|probe| {
+                    let cookie = Cookie::of_pool(self.index_of(probe.site)?, probe.stepped, id).0;
+                    Ok(Point { offset: probe.offset, cookie, semaphore: probe.semaphore })
+                });
+                Ok(vec![("pool_probe", plain, sites.collect::<Result<_>>()?)])
+            }
+            &Hook::Gate(_, site) => {
+                Ok(vec![("gate_report", plain, vec![Point::at(site, Cookie::of_process(id).0)])])
+            }
+        }
+    }
+
+    fn on_allocators(&mut self, binary: &Arc<Binary>, id: u32) -> Vec<Step> {
         let (plan, plain) = (self.plan(binary), self.features.plain());
         let [entry, on_return, exit] = match self.empty {
             true => ["empty_entry", "empty_return", "empty_entry"],
@@ -79,20 +129,8 @@ impl Prober {
             // Returns first, so that no call is seen to begin without being seen to end.
             steps.extend([(on_return, plain, &plan.calls), (entry, plain, &plan.calls)]);
         }
-        let task = if plain == Mechanism::Perf { to.anchor } else { to.pid };
-        let file = &path_of(&binary.elf.file);
-        for (program, by, probes) in steps {
-            let sites: Vec<_> =
-                probes.iter().map(|it| Point::at(it.offset, it.site.cookie(to.id.0).0)).collect();
-            programs.attach(program, by, Places { file, sites: &sites, task }, links)?;
-        }
-        let probes = plan.pools.iter().flat_map(|pool| &pool.probes);
-        let sites = probes.map(|probe| {
-            let cookie = Cookie::of_pool(self.index_of(probe.site)?, probe.stepped, to.id.0).0;
-            Ok(Point { offset: probe.offset, cookie, semaphore: probe.semaphore })
-        });
-        let sites = sites.collect::<Result<Vec<_>>>()?;
-        programs.attach("pool_probe", plain, Places { file, sites: &sites, task }, links)
+        let point = |it: &Probe| Point::at(it.offset, it.site.cookie(id).0);
+        steps.into_iter().map(|(name, by, it)| (name, by, it.iter().map(point).collect())).collect()
     }
 
     fn index_of(&mut self, site: PoolSite) -> Result<u16> {
@@ -113,18 +151,17 @@ impl Prober {
     pub fn pin(
         &mut self,
         programs: &mut Programs,
-        binary: &Arc<Binary>,
+        hook: &Hook,
         to: Subject,
         links: &mut Vec<Link>,
     ) -> Result<()> {
         if self.features.mechanism == Mechanism::Perf || to.anchor == to.pid {
             return Ok(());
         }
-        let plan = self.plan(binary);
-        let pools = plan.pools.iter().flat_map(|pool| &pool.probes);
-        let pools = pools.map(|it| Point { offset: it.offset, cookie: 0, semaphore: it.semaphore });
-        let sites: Vec<_> = plan.probes().map(|it| Point::at(it.offset, 0)).chain(pools).collect();
-        let places = Places { file: &path_of(&binary.elf.file), sites: &sites, task: to.anchor };
+        let mut sites: Vec<_> = self.steps(hook, to.id)?.into_iter().flat_map(|it| it.2).collect();
+        sites.sort_by_key(|it| it.offset);
+        sites.dedup_by_key(|it| it.offset);
+        let places = Places { file: &path_of(hook.file()), sites: &sites, task: to.anchor };
         programs.attach("empty_entry", Mechanism::Perf, places, links)
     }
 }

@@ -61,7 +61,7 @@ impl Steward {
                 Ok(Order::Executed(pid)) => targets.executed(pid, Timing::Late),
                 Ok(Order::Ended(process)) => targets.ended(process),
                 Ok(Order::Ledger(Request::SetMean(process, mean))) => {
-                    targets.kernel.set_mean(process, mean)
+                    targets.set_mean(process, mean)
                 }
                 Ok(Order::Ledger(Request::Forget(process, blocks))) => {
                     targets.mailbox.forget(process, &blocks)
@@ -102,6 +102,7 @@ impl Steward {
     fn finish(&mut self, targets: &mut Targets) -> Nanos {
         targets.stop();
         let end = self.clock.now();
+        targets.close_gates();
         self.account_losses(targets);
         self.count(targets);
         targets.mailbox.drop_forgets();

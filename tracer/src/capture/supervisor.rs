@@ -116,7 +116,7 @@ impl Supervisor {
             Stop::Attached if self.known.insert(task) => {
                 let mut targets = self.targets.lock();
                 targets.add_group(task);
-                targets.refresh(task, Timing::InTime);
+                targets.holding(task, |it| it.refresh(task, Timing::InTime));
             }
             Stop::Exec => self.exec(task),
             Stop::Syscall => self.step(task),
@@ -149,7 +149,9 @@ impl Supervisor {
         if !targets.kernel.take_hold(task, signal) {
             return signal;
         }
-        targets.refresh(procfs::process_of(task).unwrap_or(task), Timing::InTime);
+        targets.holding(task, |it| {
+            it.refresh(procfs::process_of(task).unwrap_or(task), Timing::InTime)
+        });
         0
     }
 
@@ -163,7 +165,8 @@ impl Supervisor {
         if deaf {
             self.stepping.insert(task, 0);
         }
-        self.targets.lock().executed(task, if deaf { Timing::Stepped } else { Timing::InTime });
+        let timing = if deaf { Timing::Stepped } else { Timing::InTime };
+        self.targets.lock().holding(task, |it| it.executed(task, timing));
     }
 
     fn step(&mut self, task: u32) {
@@ -173,9 +176,9 @@ impl Supervisor {
         *steps += 1;
         if registers.syscall() == libc::SYS_set_tid_address || *steps > MOST_STEPS {
             self.stepping.remove(&task);
-            self.targets.lock().refresh(task, Timing::InTime);
+            self.targets.lock().holding(task, |it| it.refresh(task, Timing::InTime));
         } else if registers.syscall() == libc::SYS_mmap {
-            self.targets.lock().refresh(task, Timing::Stepped);
+            self.targets.lock().holding(task, |it| it.refresh(task, Timing::Stepped));
         }
     }
 }

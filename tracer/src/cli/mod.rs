@@ -5,6 +5,7 @@ mod args;
 mod attach;
 mod destination;
 mod doctor;
+mod gate;
 mod relay;
 mod report;
 mod run;
@@ -31,6 +32,7 @@ pub fn main() -> ExitCode {
         Command::Attach(arguments) => (attach::attach(arguments), 1),
         Command::Report(arguments) => (report::report(arguments), 1),
         Command::Agent(arguments) => (agent::agent(*arguments), 1),
+        Command::Gate(args::Gate::Install { folder }) => (gate::install(&folder), 1),
         Command::Doctor(arguments) => (doctor::doctor(arguments), 1),
     };
     ExitCode::from(result.unwrap_or_else(|error| {

@@ -5,10 +5,15 @@
 //! refill rate.
 
 use super::chance;
-use crate::ids::{Nanos, SECOND};
+use crate::{
+    event::Sample,
+    ids::{Nanos, SECOND},
+};
 
 const BURST: f64 = 10_000.0;
 const PER_SECOND: f64 = 10_000.0;
+/// What a sample takes from those under the gate, where samples are all that tracing costs.
+const GATED_PRICE: f64 = 10.0;
 /// The fewest samples that a rise of the mean is based on.
 const EVIDENCE: u32 = 500;
 /// Below this mean nearly every block is sampled anyway.
@@ -16,6 +21,9 @@ const SMALLEST_MEAN: f64 = 2.0;
 
 pub struct Budget {
     mean: f64,
+    /// The mean that the live samples were last thinned to, and how many were left.
+    thinned: (f64, usize),
+    price: f64,
     tokens: f64,
     refilled: Nanos,
     since: Nanos,
@@ -28,6 +36,8 @@ impl Budget {
     pub fn new(time: Nanos) -> Self {
         Self {
             mean: 0.0,
+            thinned: (0.0, 0),
+            price: 1.0,
             tokens: BURST,
             refilled: time,
             since: time,
@@ -37,9 +47,11 @@ impl Budget {
     }
 
     /// Counts a sample, and returns the new mean if it has to change.
-    pub fn spend(&mut self, time: Nanos, size: u64, weight: f64) -> Option<f64> {
+    pub fn spend(&mut self, time: Nanos, sample: Sample, weight: f64) -> Option<f64> {
+        let size = sample.size;
+        self.price = if sample.gated { GATED_PRICE } else { 1.0 };
         let refill = seconds(self.refilled, time) * PER_SECOND;
-        self.tokens = ((self.tokens + refill).min(BURST) - 1.0).max(-1.0);
+        self.tokens = ((self.tokens + refill).min(BURST) - self.price).max(-1.0);
         self.refilled = self.refilled.max(time);
         let class = &mut self.classes[size.max(1).ilog2() as usize];
         *class = (class.0 + weight, class.1 + weight * size as f64);
@@ -51,10 +63,20 @@ impl Budget {
         self.adopt(fitting.max(self.mean))
     }
 
-    /// Lets the mean follow the program, falling by no more than half at a time.
-    pub fn review(&mut self, time: Nanos) -> Option<f64> {
+    /// Lets the mean follow the program, falling by no more than half at a time. It has `live` samples.
+    pub fn review(&mut self, time: Nanos, live: usize) -> Option<f64> {
+        if live < self.thinned.1 / 4 {
+            self.thinned = (0.0, 0);
+        }
         let fitting = self.fit(time);
-        self.adopt(fitting.clamp(self.mean / 2.0, self.mean))
+        self.adopt(fitting.clamp(self.mean / 2.0, self.mean).max(self.thinned.0))
+    }
+
+    /// A gate keeps the addresses that were thinned out, so it must not go on adding them as fast.
+    pub fn note_thinning(&mut self, mean: f64, left: usize) {
+        if self.price == GATED_PRICE {
+            self.thinned = (mean, left);
+        }
     }
 
     fn adopt(&mut self, mean: f64) -> Option<f64> {
@@ -64,7 +86,7 @@ impl Budget {
 
     /// The smallest mean that would have kept to the rate since the last call.
     fn fit(&mut self, time: Nanos) -> f64 {
-        let allowed = (seconds(self.since, time) * PER_SECOND).max(1.0);
+        let allowed = (seconds(self.since, time) * PER_SECOND / self.price).max(1.0);
         let classes = std::mem::replace(&mut self.classes, [(0.0, 0.0); 64]);
         (self.since, self.samples) = (self.since.max(time), 0);
         let used = classes.iter().filter(|class| class.0 > 0.0);

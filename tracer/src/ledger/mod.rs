@@ -132,7 +132,7 @@ impl Ledger {
             u64::from(account.heap.alloc(time, sample, stack, weight, dither));
         sample.refills.into_iter().for_each(|pool| account.pools.refill(time, pool, sample, stack));
         let budget = account.budget.as_mut().filter(|_| sample.refills.is_none());
-        if let Some(mean) = budget.and_then(|budget| budget.spend(time, sample.size, weight)) {
+        if let Some(mean) = budget.and_then(|budget| budget.spend(time, sample, weight)) {
             self.set_mean(process, mean);
         }
         self.room -= 1;
@@ -223,7 +223,7 @@ impl Ledger {
     /// Lets each sampling mean follow its program.
     pub fn review(&mut self, time: Nanos) {
         let means = self.accounts.iter_mut().filter_map(|(&process, account)| {
-            Some((process, account.budget.as_mut()?.review(time)?))
+            Some((process, account.budget.as_mut()?.review(time, account.heap.len())?))
         });
         for (process, mean) in means.collect::<Vec<_>>() {
             self.set_mean(process, mean);
@@ -270,6 +270,7 @@ impl Ledger {
             let largest = self.accounts.iter_mut().max_by_key(|(_, account)| account.heap.len());
             let Some((&process, account)) = largest else { break };
             let (bytes, dropped) = account.heap.thin(time, &mut self.random);
+            account.budget.iter_mut().for_each(|it| it.note_thinning(bytes, account.heap.len()));
             self.records.push(Mean { process, bytes }.into());
             self.forget(process, dropped);
         }

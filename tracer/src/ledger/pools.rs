@@ -78,7 +78,7 @@ impl Pools {
             pool.addresses.insert(address);
             pool.taken.alloc(
                 time,
-                Sample { by, address, size, mean: 0.0, refills: None },
+                Sample { by, address, size, mean: 0.0, refills: None, gated: false },
                 stack,
                 1.0,
                 0,

@@ -158,7 +158,7 @@ fn play(history: &[(u32, u64, Act)], books: &mut Books, mean: f64) -> Reckoning 
                 books.ledger.alloc(
                     PROCESS,
                     time,
-                    Sample { by, address, size, mean, refills: None },
+                    Sample { by, address, size, mean, refills: None, gated: false },
                     StackId(stack),
                 );
                 truth.alloc(address, (by, StackId(stack), size));
@@ -244,7 +244,7 @@ fn covered(sampling: Sampling, tracked: usize, keep: u64, seed: u64) -> [bool; 2
         books.ledger.alloc(
             PROCESS,
             books.time,
-            Sample { by, address, size, mean: used.bytes(), refills: None },
+            Sample { by, address, size, mean: used.bytes(), refills: None, gated: false },
             StackId::LOST,
         );
         if !kept {
@@ -289,7 +289,7 @@ fn late_free_spares_a_newer_block_at_its_address() {
     books.ledger.alloc(
         PROCESS,
         10,
-        Sample { by, address: 8, size: 5, mean: 0.0, refills: None },
+        Sample { by, address: 8, size: 5, mean: 0.0, refills: None, gated: false },
         StackId::LOST,
     );
     books.ledger.apply(PROCESS, 9, HeapEvent::LateFree(8));
@@ -297,10 +297,26 @@ fn late_free_spares_a_newer_block_at_its_address() {
     assert_eq!(books.close().1.heap.live_bytes, 5);
 }
 
+/// The last mean that 20,000 samples of 64 bytes in 20 ms lead to.
+fn burst(budget: &mut Budget, gated: bool) -> f64 {
+    let by = Caller { thread: ThreadId(1), calls: 0 };
+    let sample = Sample { by, address: 8, size: 64, mean: 0.0, refills: None, gated };
+    (0..20_000).filter_map(|nth| budget.spend(nth * 1000, sample, 1.0)).last().unwrap()
+}
+
 #[test]
 fn auto_returns_to_exact_when_the_program_calms_down() {
     let mut budget = Budget::new(0);
-    let raised = (0..20_000).filter_map(|sample| budget.spend(sample * 1000, 64, 1.0)).last();
-    assert!(raised.is_some_and(|mean| mean > 1000.0), "{raised:?}");
-    assert_eq!((1..30).filter_map(|second| budget.review(second * SECOND)).last(), Some(0.0));
+    assert!(burst(&mut budget, false) > 1000.0);
+    assert_eq!((1..30).filter_map(|second| budget.review(second * SECOND, 0)).last(), Some(0.0));
+}
+
+#[test]
+fn gate_takes_a_tenth_of_the_samples_and_keeps_to_a_thinning_while_the_heap_is_large() {
+    let mut budget = Budget::new(0);
+    assert!(burst(&mut budget, true) > 4.0 * burst(&mut Budget::new(0), false));
+    budget.note_thinning(5000.0, 1000);
+    let mut last =
+        |from, live| (from..from + 30).filter_map(|it| budget.review(it * SECOND, live)).last();
+    assert_eq!([last(1, 900), last(31, 100)], [Some(5000.0), Some(0.0)]);
 }

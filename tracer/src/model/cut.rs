@@ -71,7 +71,10 @@ impl Cut {
             }
             Record::ProcessEnd(end) if self.beyond.contains(&end.id) => Ok(()),
             // These can be told a tick later than they were found out.
-            Record::Probed(_) | Record::PoolProbed(_) | Record::Container(_)
+            Record::Probed(_)
+            | Record::Engine(_)
+            | Record::PoolProbed(_)
+            | Record::Container(_)
                 if !model.has_forgotten(&record) =>
             {
                 model.apply(record)

@@ -190,6 +190,8 @@ impl Model {
             Record::Fields(it) => it.process,
             Record::Memory(it) => it.process,
             Record::Probed(it) => it.process,
+            Record::Engine(it) => it.process,
+            Record::Halted(it) => it.process,
             Record::Caveat(it) => it.process,
             Record::HeapEnd(it) => it.process,
             Record::Overhead(it) => it.process,
@@ -219,13 +221,20 @@ impl Model {
         process.threads.iter().map(|&id| self.thread(id))
     }
 
-    /// A process's allocations, sampled or not. While the trace goes on, they are read less often
-    /// than blocks are reported.
+    /// A process's allocations, sampled or not: an estimate unless it [counts](Process::counts_calls)
+    /// them. While the trace goes on, the counters are read less often than blocks are reported.
     pub fn counted(&self, process: &Process) -> Amount {
         let counted: Amount = self.threads(process).map(|thread| thread.counted).sum();
         let reported = || process.heap.cells.values().map(|cell| cell.allocated).sum();
+        if !process.counts_calls() {
+            return reported();
+        }
         let lags = !self.complete && !process.is_sampled();
         lags.then(reported).filter(|it: &Amount| it.blocks > counted.blocks).unwrap_or(counted)
+    }
+
+    pub fn has_allocated(&self, process: &Process) -> bool {
+        !process.heap.cells.is_empty() || self.threads(process).any(|it| !it.counted.is_empty())
     }
 
     /// How many threads these stand for.
@@ -335,6 +344,14 @@ impl Model {
             }
             Record::Probed(probed) => {
                 self.process_at(probed.process, 0)?.probed.insert(probed.allocator);
+            }
+            Record::Engine(it) => {
+                let (process, reason) = (it.process, inert::text(&it.reason));
+                self.process_at(process, 0)?.engine = Some(recording::Engine { reason, ..it });
+            }
+            Record::Halted(it) => {
+                let process = self.process_at(it.process, 0)?;
+                process.halted = process.halted.max(it.time);
             }
             Record::Caveat(caveat) => {
                 self.process_at(caveat.process, caveat.time)?.add_caveat(caveat)

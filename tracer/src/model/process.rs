@@ -45,6 +45,9 @@ pub struct Process {
     /// The largest sampling mean. Zero if every block was taken.
     pub mean: f64,
     pub probed: BTreeSet<Allocator>,
+    pub engine: Option<recording::Engine>,
+    /// The longest time for which it was stopped, to change its code.
+    pub halted: Nanos,
     pub caveats: Vec<Caveat>,
     /// The estimated CPU time that the probes cost it.
     pub overhead: Nanos,
@@ -76,6 +79,8 @@ impl Process {
             memory: Vec::new(),
             mean,
             probed: BTreeSet::new(),
+            engine: None,
+            halted: 0,
             caveats: Vec::new(),
             overhead: 0,
             used: 0,
@@ -103,6 +108,19 @@ impl Process {
 
     pub fn is_sampled(&self) -> bool {
         self.mean > 0.0
+    }
+
+    pub fn is_gated(&self) -> bool {
+        self.engine.as_ref().is_some_and(|it| it.gate)
+    }
+
+    pub fn engine_name(&self) -> &'static str {
+        if self.is_gated() { "gate" } else { "probe" }
+    }
+
+    /// A gate lets the calls that it does not sample through uncounted.
+    pub fn counts_calls(&self) -> bool {
+        !(self.is_gated() && self.is_sampled())
     }
 
     /// The allocators that served at least one block.

@@ -43,10 +43,10 @@ impl Line {
         self.permissions.contains(&permission)
     }
 
-    fn code(self) -> Option<Mapping> {
+    pub fn code(&self) -> Option<Mapping> {
         let is_code = (self.file.inode != 0 || self.path == Path::new(VDSO)) && self.allows(b'x');
-        let Self { range, offset, file, path, .. } = self;
-        is_code.then_some(Mapping { range, offset, file, path })
+        let &Self { ref range, offset, file, ref path, .. } = self;
+        is_code.then(|| Mapping { range: range.clone(), offset, file, path: path.clone() })
     }
 }
 
@@ -58,7 +58,7 @@ pub fn lines(task: u32) -> io::Result<Vec<Line>> {
 
 /// Those lines that are of code.
 pub fn mappings(task: u32) -> io::Result<Vec<Mapping>> {
-    Ok(lines(task)?.into_iter().filter_map(Line::code).collect())
+    Ok(lines(task)?.iter().filter_map(Line::code).collect())
 }
 
 fn parse_line(line: &[u8]) -> Option<Line> {

@@ -1,6 +1,7 @@
 //! What `/proc` tells of a process.
 
 mod maps;
+mod memory;
 mod root;
 
 use std::{
@@ -11,7 +12,7 @@ use std::{
     path::PathBuf,
 };
 
-pub use self::{maps::*, root::*};
+pub use self::{maps::*, memory::Memory, root::*};
 use crate::inert;
 
 pub const PAGE: u64 = 4096;

@@ -87,6 +87,8 @@ records! {
     34 => Census,
     35 => Reading,
     36 => Ages,
+    37 => Engine,
+    38 => Halted,
 }
 
 stored! {
@@ -190,7 +192,7 @@ stored! {
         pub time: Nanos,
     }
 
-    /// A thread's allocations so far, sampled or not.
+    /// A thread's allocations so far, sampled or not. Of a gate's, only those that it reported.
     pub struct Calls {
         pub thread: ThreadId,
         pub calls: u64,
@@ -299,6 +301,19 @@ stored! {
     pub struct Probed {
         pub process: ProcessId,
         pub allocator: Allocator,
+    }
+
+    /// How a process's allocator calls are seen. The last counts, and with none it is by probes.
+    pub struct Engine {
+        pub process: ProcessId,
+        pub gate: bool,
+        pub reason: String,
+    }
+
+    /// The threads of a process were stopped for so long, to change its code.
+    pub struct Halted {
+        pub process: ProcessId,
+        pub time: Nanos,
     }
 
     #[derive(Copy, Eq, PartialOrd, Ord)]

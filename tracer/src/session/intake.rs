@@ -112,6 +112,8 @@ impl Sink for Intake {
                 sleeper.stack = Vec::new();
                 return self.steps.push(Step::Sleeper(process, time, Box::new(sleeper), unwound));
             }
+            Input::Aliases(process, _) if self.ended.contains(process) => return,
+            Input::Aliases(process, aliases) => return self.unwinder.alias(process, aliases),
             Input::Roll => {
                 self.steps.push(Step::Roll);
                 self.flush(None);

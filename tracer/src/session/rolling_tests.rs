@@ -112,7 +112,14 @@ impl Trace {
         let by = |thread: usize| Caller { thread: self.threads[thread], calls: 0 };
         match *one {
             Move::Alloc { thread, address, size, ref path } => {
-                let sample = Sample { by: by(thread), address, size, mean: 0.0, refills: None };
+                let sample = Sample {
+                    by: by(thread),
+                    address,
+                    size,
+                    mean: 0.0,
+                    refills: None,
+                    gated: false,
+                };
                 let stack = self.stack(path);
                 self.ledger.alloc(PROCESS, self.time, sample, stack);
             }

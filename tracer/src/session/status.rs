@@ -59,8 +59,7 @@ impl Board {
         let mut status = self.lock();
         status.live = running().map(|process| process.heap.live_bytes).sum();
         status.sampled = running().any(|process| process.is_sampled());
-        status.allocations =
-            running().flat_map(|it| model.threads(it)).map(|it| it.counted.blocks).sum();
+        status.allocations = running().map(|it| model.counted(it).blocks).sum();
         status.lost = model.losses.events() + model.lost_samples;
         status.overhead = running()
             .filter(|it| it.heap_cut.is_none())

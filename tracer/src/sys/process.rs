@@ -18,6 +18,15 @@ pub fn raise_priority() {
     unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, -20) };
 }
 
+/// The same for a thread that others wait for, and that must not wait for those that it wakes.
+pub fn take_precedence() {
+    raise_priority();
+    // SAFETY: the call reads its argument.
+    unsafe {
+        libc::sched_setscheduler(0, libc::SCHED_FIFO, &libc::sched_param { sched_priority: 1 })
+    };
+}
+
 /// A child that waits to be released. If we die first, it exits without doing anything.
 pub struct Waiting {
     pub pid: u32,

@@ -2,6 +2,10 @@
 
 use std::arch::naked_asm;
 
+const ERESTARTSYS: i64 = 512;
+const ERESTARTNOHAND: i64 = 514;
+const ERESTART_RESTARTBLOCK: i64 = 516;
+
 /// A stopped tracee's registers.
 #[derive(Clone, Copy)]
 pub struct Registers(pub(super) libc::user_regs_struct);
@@ -15,6 +19,42 @@ impl Registers {
     pub fn argument(&self, index: usize) -> u64 {
         let all = &self.0;
         [all.rdi, all.rsi, all.rdx, all.r10, all.r8, all.r9][index]
+    }
+
+    pub fn result(&self) -> i64 {
+        self.0.rax as i64
+    }
+
+    pub fn ip(&self) -> u64 {
+        self.0.rip
+    }
+
+    pub fn sp(&self) -> u64 {
+        self.0.rsp
+    }
+
+    /// As [`Loan::registers`](tracer_common::gate::Loan::registers).
+    pub fn lent(&self) -> [u64; 10] {
+        let all = &self.0;
+        [all.rax, all.rdi, all.rsi, all.rdx, all.r10, all.r8, all.r9, all.rcx, all.r11, all.rip]
+    }
+
+    /// At another instruction, and in no system call.
+    pub fn at(mut self, ip: u64) -> Self {
+        (self.0.rip, self.0.orig_rax) = (ip, u64::MAX);
+        self
+    }
+
+    /// As the kernel would leave them on its way out: before an interrupted call, to make it again.
+    pub fn resumed(self) -> Self {
+        const SYSCALL_LEN: u64 = 2;
+        let call = match self.result().wrapping_neg() {
+            _ if self.syscall() < 0 => return self,
+            ERESTARTSYS..=ERESTARTNOHAND => self.syscall(),
+            ERESTART_RESTARTBLOCK => libc::SYS_restart_syscall,
+            _ => return self.at(self.ip()),
+        };
+        self.returning(call).at(self.ip().wrapping_sub(SYSCALL_LEN))
     }
 
     /// The kernel presets this result before it runs a call.
@@ -36,7 +76,6 @@ impl Registers {
 
     /// Makes the call start again, unless a signal handler runs.
     pub fn restarting(self) -> Self {
-        const ERESTARTNOHAND: i64 = 514;
         self.returning(-ERESTARTNOHAND)
     }
 }

@@ -4,7 +4,7 @@ mod space;
 mod tree;
 mod x86_64;
 
-use std::{ops::Range, sync::Arc};
+use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
 use rustc_hash::FxHashMap;
 
@@ -16,7 +16,7 @@ use self::{
 };
 use crate::{
     binary::{Binary, Rule},
-    event::StackCopy,
+    event::{Alias, StackCopy},
     ids::{FrameId, ProcessId, StackId},
     recording::Stacks,
 };
@@ -43,7 +43,8 @@ pub struct Unwound {
 /// What is known of one place in code.
 #[derive(Clone, Copy)]
 struct Place {
-    frame: FrameId,
+    /// `None` in the gate, which is no part of the program.
+    frame: Option<FrameId>,
     /// `None` where there is no unwind entry.
     rule: Option<Rule>,
     /// The module, and the address as its file numbers it.
@@ -68,6 +69,8 @@ struct Process {
     space: Space,
     /// By address. Emptied whenever code is mapped over or unmapped.
     places: FxHashMap<u64, Place>,
+    /// By the start of their range.
+    aliases: BTreeMap<u64, Alias>,
 }
 
 struct Module {
@@ -100,7 +103,7 @@ impl Code {
         let mut number = |frame| {
             self.fresh.push(frame);
             self.frames += 1;
-            FrameId(self.frames - 1)
+            Some(FrameId(self.frames - 1))
         };
         let Some((index, offset)) = space.find(address) else {
             let new = || Place {
@@ -123,8 +126,8 @@ impl Code {
             } else {
                 address.and_then(|it| Some(binary.cfi().at(it)?.1))
             };
-            let frame =
-                number(NewFrame::InFile(binary.clone(), offset.wrapping_add(signal.into())));
+            let frame = NewFrame::InFile(binary.clone(), offset.wrapping_add(signal.into()));
+            let frame = if binary.is_gate() { None } else { number(frame) };
             Place { frame, rule, home: address.map(|address| (index, address)) }
         })
     }
@@ -189,9 +192,17 @@ impl Unwinder {
         }
     }
 
+    pub fn alias(&mut self, process: ProcessId, aliases: Vec<Alias>) {
+        let aliases = aliases.into_iter().map(|it| (it.range.start, it));
+        self.processes.entry(process).or_default().aliases.extend(aliases);
+    }
+
     pub fn fork(&mut self, parent: ProcessId, child: ProcessId) {
-        let inherited = self.processes.get(&parent).map(|it| it.space.clone()).unwrap_or_default();
-        self.processes.entry(child).or_default().space.cover_with(&inherited);
+        let Some(parent) = self.processes.get(&parent) else { return };
+        let (space, mut aliases) = (parent.space.clone(), parent.aliases.clone());
+        let child = self.processes.entry(child).or_default();
+        child.space.cover_with(&space);
+        child.aliases.append(&mut aliases);
     }
 
     pub fn forget(&mut self, process: ProcessId) {
@@ -224,12 +235,13 @@ impl Unwinder {
     pub fn branch(&mut self, id: ProcessId, [from, to]: [u64; 2]) -> Unwound {
         let space = &self.processes.entry(id).or_default().space;
         let frames = [to, from].map(|address| self.code.place(id, space, address).frame);
+        let frames: Vec<_> = frames.into_iter().flatten().collect();
         Unwound { stack: self.tree.intern(StackId::WHOLE, &frames), root: StackId::WHOLE }
     }
 
     /// Appends the user's frames, and returns their root.
     fn walk(&mut self, id: ProcessId, stack: &StackCopy) -> StackId {
-        let Process { space, places } = self.processes.entry(id).or_default();
+        let Process { space, places, aliases } = self.processes.entry(id).or_default();
         let mut frame =
             Frame { ip: stack.ip, sp: stack.sp, fp: stack.fp, interrupted: stack.interrupted };
         let mut whole = StackId::WHOLE;
@@ -244,11 +256,20 @@ impl Unwinder {
             let address = frame.address();
             let place =
                 *places.entry(address).or_insert_with(|| self.code.place(id, space, address));
-            if self.frames.len() >= self.depth {
+            // The gate's frames count for nothing, but a stack can be made to hold any number.
+            if self.frames.len() >= self.depth || self.visited.len() > 4 * self.depth + 16 {
                 break StackId::TRUNCATED;
             }
-            self.frames.push(place.frame);
+            self.frames.extend(place.frame);
             self.visited.push(frame.sp);
+            if place.frame.is_none()
+                && let Some((_, alias)) = aliases.range(..=address).next_back()
+                && alias.range.contains(&address)
+            {
+                let sp = frame.sp.wrapping_add(alias.pushed);
+                frame = Frame { ip: alias.ip, sp, interrupted: true, ..frame };
+                continue;
+            }
             if place.rule == Some(Rule::Root) {
                 break whole;
             }

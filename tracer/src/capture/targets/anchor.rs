@@ -1,33 +1,41 @@
 //! Probes hang on one thread of their process, and have to move when it exits.
 
-use std::sync::Arc;
-
 use anyhow::Result;
 use tracer_common::event::kind;
 
 use super::{Target, Targets, Timing};
 use crate::{
-    binary::Binary,
-    capture::{prober::Subject, programs::Mechanism},
+    capture::{
+        kernel::refusal,
+        prober::{Hook, Subject},
+        programs::Mechanism,
+    },
     procfs,
     recording::Limit,
 };
 
 impl Targets {
-    /// Unless the binary is `new` to the target, only what hangs on the anchor is attached.
-    pub(super) fn probe(
-        &mut self,
-        target: &mut Target,
-        binary: &Arc<Binary>,
-        new: bool,
-    ) -> Result<()> {
+    pub(super) fn add_hook(&mut self, target: &mut Target, hook: Hook) -> Result<()> {
+        let what = match &hook {
+            Hook::Allocators(it) | Hook::Pools(it) => {
+                format!("the probes on {}", it.path.display())
+            }
+            Hook::Gate(..) => "the probe on the gate".into(),
+        };
+        self.probe(target, &hook, true).map_err(|error| refusal(&what, error))?;
+        target.hooks.push(hook);
+        Ok(())
+    }
+
+    /// Unless the hook is `new` to the target, only what hangs on the anchor is attached.
+    fn probe(&mut self, target: &mut Target, hook: &Hook, new: bool) -> Result<()> {
         let programs = &mut self.kernel.programs;
         if self.prober.features.mechanism == Mechanism::Perf {
-            return self.prober.attach(programs, binary, target.subject, &mut target.anchored);
+            return self.prober.attach(programs, hook, target.subject, &mut target.anchored);
         }
-        self.prober.pin(programs, binary, target.subject, &mut target.anchored)?;
+        self.prober.pin(programs, hook, target.subject, &mut target.anchored)?;
         if new {
-            self.prober.attach(programs, binary, target.subject, &mut target.links)
+            self.prober.attach(programs, hook, target.subject, &mut target.links)
         } else {
             Ok(())
         }
@@ -44,8 +52,8 @@ impl Targets {
                 let old = std::mem::take(&mut target.anchored);
                 target.subject.anchor = next;
                 self.anchors.insert(next, target.subject);
-                let probed = target.probed.clone();
-                moved = probed.iter().all(|binary| self.probe(&mut target, binary, false).is_ok());
+                let hooks = target.hooks.clone();
+                moved = hooks.iter().all(|hook| self.probe(&mut target, hook, false).is_ok());
                 self.closer.close(old);
             }
             self.by_pid.insert(pid, target);

@@ -87,12 +87,14 @@ impl Targets {
         if self.events.lacks(pid) && self.cover(pid, id).is_err() {
             self.caveat(id, Limit::EventsPartial);
         }
-        let (examined, probed, links, anchored) = Default::default();
+        let (examined, hooks, links, anchored) = Default::default();
         let wants_probes = self.scope.heap;
         Ok(Target {
             subject,
             examined,
-            probed,
+            hooks,
+            gate: None,
+            deferrals: 0,
             links,
             anchored,
             wants_probes,

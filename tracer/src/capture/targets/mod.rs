@@ -1,8 +1,9 @@
-//! The traced processes, and keeping probes on whatever allocators they map.
+//! The traced processes, and keeping an engine on whatever allocators they map.
 
 mod anchor;
 mod arrival;
 mod departure;
+mod engines;
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -13,22 +14,26 @@ use anyhow::Result;
 use rustc_hash::FxHashMap;
 use tracer_common::event::kind;
 
-pub use self::arrival::GRACE;
+pub use self::{
+    arrival::GRACE,
+    engines::{Choice, Engines},
+};
 use super::{
     Clock,
-    kernel::{Kernel, refusal},
+    kernel::Kernel,
     mailbox::Mailbox,
     perf::Events,
-    prober::{Prober, Subject},
+    prober::{Hook, Prober, Subject},
     programs::{Closer, Link},
 };
 use crate::{
     binary::{Binary, Library},
     container::Containers,
     event::{Fact, Input},
+    gate::{Gate, View},
     ids::{Nanos, ProcessId},
     procfs,
-    recording::{Caveat, Limit, Memory, PoolProbed, Probed, Record, SampleLosses},
+    recording::{Caveat, Limit, Memory, PoolProbed, Record, SampleLosses},
 };
 
 /// Whether a process can have run the code that is about to be probed.
@@ -45,8 +50,10 @@ struct Target {
     subject: Subject,
     /// The binaries that have been looked at, by number. Holding one keeps its number.
     examined: FxHashMap<usize, Arc<Binary>>,
-    /// Those with an allocator.
-    probed: Vec<Arc<Binary>>,
+    hooks: Vec<Hook>,
+    gate: Option<Gate>,
+    /// How often a look at it was put off for its preloaded gate to start.
+    deferrals: u32,
     links: Vec<Link>,
     /// The links that die with the anchor.
     anchored: Vec<Link>,
@@ -56,9 +63,9 @@ struct Target {
 }
 
 /// What is traced of each process, and how processes are come by.
-#[derive(Clone, Copy)]
 pub struct Scope {
     pub heap: bool,
+    pub engines: Engines,
     /// The source under which blocked threads count, if that is sampled.
     pub off_cpu: Option<u32>,
     pub searching: bool,
@@ -82,6 +89,8 @@ pub struct Targets {
     containers: Containers,
     /// By thread id. An entry outlasts its target, since word of the thread's exit may come later.
     anchors: FxHashMap<u32, Subject>,
+    /// The thread that the supervisor has stopped for what is being done.
+    held: Option<u32>,
     stopped: bool,
 }
 
@@ -111,8 +120,16 @@ impl Targets {
             departed,
             containers,
             anchors,
+            held: None,
             stopped: false,
         }
+    }
+
+    /// For the ptracer of a task that is stopped with no signal to deliver.
+    pub fn holding(&mut self, task: u32, work: impl FnOnce(&mut Self)) {
+        self.held = Some(task);
+        work(self);
+        self.held = None;
     }
 
     /// Looks at a process that has called `exec`.
@@ -179,7 +196,7 @@ impl Targets {
             self.kernel.process(pid) == Some(id) && !mappings.is_empty(),
             "it has exited"
         );
-        let binaries = mappings.iter().filter_map(|mapping| {
+        let code = mappings.iter().filter_map(|mapping| {
             let opened = self.library.open(&root, mapping);
             let stays = || procfs::mappings(anchor).is_ok_and(|now| now.contains(mapping));
             let note = |error: &std::io::Error| {
@@ -192,36 +209,49 @@ impl Targets {
                     self.caveat(id, Limit::NotProbed(reason));
                 }
             };
-            opened.inspect_err(note).ok()?
+            Some((mapping.clone(), opened.inspect_err(note).ok()??))
         });
-        let binaries: Vec<_> =
-            binaries.filter(|it| target.examined.insert(it.number, it.clone()).is_none()).collect();
-        self.send(Input::Snapshot { process: id, root, mappings });
+        let code: Vec<_> = code.collect();
+        self.send(Input::Snapshot { process: id, root: root.clone(), mappings });
+        let view = View { pid, task: anchor, root: &root, code: &code };
+        if self.scope.heap && self.defers(target, &view, timing) {
+            return Ok(());
+        }
+        let binaries = code.iter().map(|it| &it.1);
+        let fresh: Vec<_> = binaries
+            .filter(|&it| target.examined.insert(it.number, it.clone()).is_none())
+            .collect();
         if !self.scope.heap {
             return Ok(());
         }
-        for binary in binaries {
-            let plan = self.prober.plan(&binary);
-            plan.limits.iter().for_each(|limit| self.caveat(id, limit.clone()));
-            if (plan.allocators.is_empty() && plan.pools.is_empty()) || !target.wants_probes {
-                continue;
-            }
-            if let Err(error) = self.probe(target, &binary, true) {
-                self.stop_heap(target);
-                return Err(refusal(&format!("the probes on {}", binary.path.display()), error));
-            }
-            target.probed.push(binary);
-            plan.allocators
-                .iter()
-                .for_each(|&allocator| self.note(id, Probed { process: id, allocator }));
-            plan.pools
-                .iter()
-                .for_each(|it| self.note(id, PoolProbed { process: id, pool: it.number }));
-            if timing == Timing::Late {
-                self.caveat(id, Limit::ProbedLate);
-            }
+        for binary in &fresh {
+            self.prober.plan(binary).limits.iter().for_each(|it| self.caveat(id, it.clone()));
+        }
+        if !target.wants_probes {
+            return Ok(());
+        }
+        let covered = self
+            .cover_allocators(target, &view)
+            .and_then(|allocators| Ok(self.cover_pools(target, &fresh)? || allocators));
+        if covered.inspect_err(|_| self.stop_heap(target))? && timing == Timing::Late {
+            self.caveat(id, Limit::ProbedLate);
         }
         Ok(())
+    }
+
+    /// Returns whether there were any.
+    fn cover_pools(&mut self, target: &mut Target, binaries: &[&Arc<Binary>]) -> Result<bool> {
+        let (process, known) = (target.subject.id, target.hooks.len());
+        for &binary in binaries {
+            let plan = self.prober.plan(binary);
+            if !plan.pools.is_empty() {
+                self.add_hook(target, Hook::Pools(binary.clone()))?;
+            }
+            plan.pools
+                .iter()
+                .for_each(|it| self.note(process, PoolProbed { process, pool: it.number }));
+        }
+        Ok(target.hooks.len() > known)
     }
 
     /// Without those that are held on their way out.
@@ -269,7 +299,8 @@ impl Targets {
         self.mailbox.post(kind::HEAP_END, target.subject.id, 0, self.clock.monotonic());
         self.mailbox.deliver_all(&mut self.kernel);
         target.wants_probes = false;
-        target.probed.clear();
+        target.hooks.clear();
+        self.close_gate(target);
         self.closer.close(target.links.drain(..).chain(target.anchored.drain(..)));
     }
 

@@ -59,8 +59,9 @@ pub struct Capture {
     /// Record taken branches with each sample of a hardware event
     #[arg(long, requires = "event")]
     branches: bool,
-    /// How allocator calls are seen
-    #[arg(long, default_value = "auto", value_parser = ["auto", "probe"])]
+    /// probe traps on every allocator call; gate runs inside the target, and traps only on sampled ones;
+    /// auto takes the gate under run, and in a process that has one
+    #[arg(long, default_value = "auto", value_parser = ["auto", "probe", "gate"])]
     engine: String,
     /// Take the probes off a process that they cost more of one core for 3 s, or off
     /// [default: 25, but off for run and for --sample all]
@@ -127,6 +128,11 @@ impl Capture {
         let guarded = !launching && sampling != Sampling::All;
         let capture = capture::Settings {
             sampling,
+            engine: match self.engine.as_str() {
+                "probe" => capture::Choice::Probe,
+                "gate" => capture::Choice::Gate,
+                _ => capture::Choice::Auto,
+            },
             pools: self.pool.clone(),
             mappings: !self.no_mappings,
             events: capture::Wish {

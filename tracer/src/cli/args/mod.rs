@@ -20,6 +20,7 @@ const EXAMPLES: &str = "\
 Examples:
   sudo tracer run -- ./app --port 8080
   sudo tracer attach -p 4312 --duration 30s
+  sudo tracer attach -p 4312 --engine gate --duration 1h
   sudo tracer attach --container 3f2a --duration 1m
   sudo tracer agent --name app --dir /var/lib/tracer
   sudo tracer run --sample off --event cpu --event off-cpu --view wall -- ./app
@@ -50,6 +51,9 @@ pub enum Command {
     Agent(Box<Agent>),
     /// Report on a recording; needs no root
     Report(Report),
+    /// The gate as a library, for a service or an image to preload
+    #[command(subcommand)]
+    Gate(Gate),
     /// Say what works on this machine, and how to fix what does not
     Doctor(Doctor),
 }
@@ -110,6 +114,15 @@ pub struct Report {
     pub until: Option<Duration>,
     #[command(flatten)]
     pub output: Output,
+}
+
+#[derive(Subcommand)]
+pub enum Gate {
+    /// Write the library into a folder, and print its path for LD_PRELOAD; needs no root
+    Install {
+        #[arg(value_name = "DIR")]
+        folder: PathBuf,
+    },
 }
 
 #[derive(Args)]

@@ -108,6 +108,8 @@ impl Writer<'_> {
                 .iter()
                 .map(|&allocator| recording::Probed { process: id, allocator }.into()),
         );
+        records.extend(process.engine.clone().map(Record::from));
+        records.push(recording::Halted { process: id, time: process.halted }.into());
         records.extend(process.caveats.iter().cloned().map(Record::from));
         records.push(recording::Mean { process: id, bytes: process.mean }.into());
         records.push(recording::Overhead { process: id, cost: process.overhead }.into());

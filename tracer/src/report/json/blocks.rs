@@ -77,7 +77,8 @@ impl Blocks<'_> {
             for (key, mean, totals) in &views {
                 value[key] = amount(totals.get(&thread.id).copied().unwrap_or_default(), *mean);
             }
-            value["counted"] = if pool.is_none() { amount(thread.counted, 0.0) } else { value["allocated"].clone() };
+            let exact = pool.is_none() && process.counts_calls();
+ value["counted"] = if exact { amount(thread.counted, 0.0) } else { value["allocated"].clone() };
             value
         });
         threads.collect()

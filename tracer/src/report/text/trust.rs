@@ -30,6 +30,12 @@ pub fn write(model: &Model, process: &Process, out: &mut dyn Write) -> io::Resul
     clauses.extend(
         flaws.map(|(number, noun, flaw)| format!("{} {flaw}{scope}", counted(number, noun))),
     );
+    if let Some(engine) = &process.engine {
+        clauses.push(format!("{} engine ({})", process.engine_name(), engine.reason));
+    }
+    if process.halted > 0 {
+        clauses.push(format!("its threads were stopped for {} at most", duration(process.halted)));
+    }
     if process.overhead > 0 && !process.probed.is_empty() {
         let share = model.overhead_share(process) * 100.0;
         clauses.push(format!(
@@ -43,8 +49,9 @@ pub fn write(model: &Model, process: &Process, out: &mut dyn Write) -> io::Resul
 fn coverage(model: &Model, process: &Process) -> String {
     let calls = model.counted(process);
     let allocators: Vec<_> = process.allocators().map(|it| it.name()).collect();
-    let calls =
-        format!("{} from {}", counted(calls.blocks, "allocation"), allocators.join(" and "));
+    let calls = counted(calls.blocks, "allocation");
+    let about = if process.counts_calls() { "" } else { "about " };
+    let calls = format!("{about}{calls} from {}", allocators.join(" and "));
     if model.start.sampling == Sampling::Off || process.probed.is_empty() {
         "the heap was not traced".into()
     } else if allocators.is_empty() {

@@ -1,0 +1,39 @@
+//! `tracer gate install`.
+
+use std::{
+    fs::{self, Permissions},
+    io::{self, Write},
+    os::unix::{ffi::OsStrExt, fs::PermissionsExt},
+    path::Path,
+};
+
+use anyhow::{Result, anyhow, ensure};
+
+use crate::{
+    binary::gate::{FILE_NAME, LIBRARY},
+    files::cause,
+    inert,
+};
+
+pub fn install(folder: &Path) -> Result<u8> {
+    let path = std::path::absolute(folder.join(FILE_NAME))?;
+    ensure!(
+        !path.as_os_str().as_bytes().iter().any(|byte| b" :".contains(byte)),
+        "LD_PRELOAD cannot name {}; choose a folder without a space or a colon in its path",
+        path.display()
+    );
+    write(folder, &path).map_err(|error| {
+        anyhow!("cannot write {}: {}; choose another folder", path.display(), cause(&error))
+    })?;
+    let _ = writeln!(io::stdout(), "{}", inert::text(&path));
+    Ok(0)
+}
+
+/// An older file is replaced and never written to, since processes may be running its code.
+fn write(folder: &Path, path: &Path) -> io::Result<()> {
+    fs::create_dir_all(folder)?;
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    file.write_all(LIBRARY)?;
+    file.as_file().set_permissions(Permissions::from_mode(0o755))?;
+    file.persist(path).map(drop).map_err(|failure| failure.error)
+}

@@ -1,0 +1,32 @@
+//! The contents of a process's memory.
+
+use std::{fs::File, io, os::unix::fs::FileExt};
+
+use bytemuck::Pod;
+
+/// It stays bound to the program that it was opened on: after an `exec` every access fails.
+pub struct Memory(File);
+
+impl Memory {
+    /// Writes reach code too, in a private copy of its page.
+    pub fn open(task: u32) -> io::Result<Self> {
+        File::options().read(true).write(true).open(format!("/proc/{task}/mem")).map(Self)
+    }
+
+    pub fn read(&self, address: u64, len: usize) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; len];
+        self.0.read_exact_at(&mut bytes, address).map(|()| bytes)
+    }
+
+    pub fn get<T: Pod>(&self, address: u64) -> io::Result<T> {
+        Ok(bytemuck::pod_read_unaligned(&self.read(address, size_of::<T>())?))
+    }
+
+    pub fn write(&self, address: u64, bytes: &[u8]) -> io::Result<()> {
+        self.0.write_all_at(bytes, address)
+    }
+
+    pub fn set(&self, address: u64, value: impl Pod) -> io::Result<()> {
+        self.write(address, bytemuck::bytes_of(&value))
+    }
+}
