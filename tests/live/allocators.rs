@@ -59,7 +59,7 @@ fn assert_calls(options: &str, program: &str, allocator: &str) {
 macro_rules! calls {
     ($($test:ident: $options:expr, $program:expr, $allocator:expr;)*) => {$(
         #[test]
-        fn $test() {
+        pub fn $test() {
             assert_calls($options, &$program, $allocator);
         }
     )*};
@@ -85,7 +85,7 @@ calls! {
 }
 
 #[test]
-fn jemallocs_own_calls_are_exact() {
+pub fn jemallocs_own_calls_are_exact() {
     for program in [&format!("{JEMALLOC} calls"), "calls-je_"] {
         let traced = run_exact(&format!("{program} extended"));
         let live = traced.view("live");
@@ -98,13 +98,13 @@ fn jemallocs_own_calls_are_exact() {
 }
 
 #[test]
-fn sampled_realloc_that_fails_keeps_its_block() {
+pub fn sampled_realloc_that_fails_keeps_its_block() {
     let live = run("--sample 1", "calls resizing").view("live");
     assert_eq!([live.of("kept_by_failure"), live.of("freed_after_failure")], [(1, 40), (0, 0)]);
 }
 
 #[test]
-fn each_new_and_delete_counts_once_under_its_caller() {
+pub fn each_new_and_delete_counts_once_under_its_caller() {
     let forms = [
         "plain",
         "array",
@@ -134,7 +134,7 @@ fn each_new_and_delete_counts_once_under_its_caller() {
 }
 
 #[test]
-fn rust_program_is_demangled_and_counted_once() {
+pub fn rust_program_is_demangled_and_counted_once() {
     for (program, allocator) in [("rust_app", "glibc"), ("rust_app-jemalloc", "jemalloc")] {
         let traced = run_exact(program);
         assert_allocator(&traced, allocator);
@@ -163,7 +163,7 @@ fn unfamiliar_allocators_own_new_is_traced() {
 }
 
 #[test]
-fn allocator_that_arrives_by_dlopen_is_traced_beside_the_first() {
+pub fn allocator_that_arrives_by_dlopen_is_traced_beside_the_first() {
     let traced = run_exact("stacks late_allocator 9");
     assert_eq!(traced.process()["allocators"], serde_json::json!(["glibc", "mimalloc"]));
     let stacks = traced.folded("");

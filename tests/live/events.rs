@@ -211,7 +211,10 @@ fn user_only_keeps_the_switches_that_the_program_causes() {
 
 #[test]
 fn time_in_our_probes_is_not_charged_to_the_program() {
-    let traced = run("--event cpu --frequency 499", &format!("spend allocates {}", scaled(50_000)));
+    let traced = run(
+        "--engine probe --event cpu --frequency 499",
+        &format!("spend allocates {}", scaled(50_000)),
+    );
     let total = number(&traced.process()["events"]["cpu"]["total"]);
     assert!(
         under(&traced, "cpu", "[tracer probes]") * 2 > total,

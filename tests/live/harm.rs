@@ -24,7 +24,7 @@ pub fn is_unprobed(pid: u32) -> bool {
 }
 
 #[test]
-fn exceptions_jumps_and_stack_switches_work_as_untraced() {
+pub fn exceptions_jumps_and_stack_switches_work_as_untraced() {
     // Debian's mimalloc is built as C, and aborts where `new` should throw.
     for (preload, allocator) in &PRELOADS[..3] {
         let line = format!("{preload} operators escapes");
@@ -41,9 +41,9 @@ fn exceptions_jumps_and_stack_switches_work_as_untraced() {
 }
 
 #[test]
-fn two_hundred_attaches_and_kills_leave_a_busy_target_unharmed() {
+fn attaches_and_kills_leave_a_busy_target_unharmed() {
     let mut target = Running::ready("processes busy 2");
-    for round in 0..scaled(200) {
+    for round in 0..scaled(if is_thorough() { 200 } else { 24 }) {
         let attached = attach("--buffer-size 4M", target.pid());
         assert!(!is_unprobed(target.pid()));
         if round % 4 == 0 {
@@ -78,7 +78,7 @@ fn command_runs_on_when_the_tracer_is_killed() {
 }
 
 #[test]
-fn process_under_a_seccomp_filter_is_unharmed() {
+pub fn process_under_a_seccomp_filter_is_unharmed() {
     for options in ["--sample all", "--sample all --testing no-return-probes"] {
         assert_eq!(
             run(options, "processes confined 50").exact().view("live").of("in_child"),
@@ -129,7 +129,7 @@ fn command_inherits_what_it_would_have_without_us() {
 fn guard_takes_the_probes_off_a_process_that_they_slow() {
     let mut target = Running::ready("processes busy 2");
     let mut attached = attach("--max-overhead 2", target.pid());
-    attached.tracer.expect("--max-overhead off");
+    assert!(attached.tracer.expect("--max-overhead off").contains("--engine gate"));
     eventually("the probes are gone", || is_unprobed(target.pid()));
     target.finish();
     let traced = attached.wait();

@@ -28,7 +28,7 @@ fn lost(traced: &Traced, kind: &str) -> u64 {
 }
 
 #[test]
-fn frees_that_find_the_ring_full_are_applied_late() {
+pub fn frees_that_find_the_ring_full_are_applied_late() {
     for sample in ["all", "64"] {
         let traced = outrun(&format!("--sample {sample}"));
         assert!(
@@ -63,7 +63,7 @@ fn threads_beyond_the_limit_are_counted_and_cause_no_leak() {
 }
 
 #[test]
-fn full_tracked_set_is_thinned_or_counted() {
+pub fn full_tracked_set_is_thinned_or_counted() {
     let traced = run("--sample 1 --max-tracked 4000 --seed 1", "sizes hoard 20000");
     let live = &traced.process()["live"];
     let truth = 100 * (20_000 - lost(&traced, "untracked_blocks"));

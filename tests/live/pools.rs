@@ -11,7 +11,7 @@ fn pool(traced: &Traced, index: usize) -> &Value {
 }
 
 #[test]
-fn unflushed_caches_are_stranded_exactly_whatever_the_sampling() {
+pub fn unflushed_caches_are_stranded_exactly_whatever_the_sampling() {
     for sample in ["all", "auto", "1G"] {
         let traced = run(&format!("{POOL} --sample {sample}"), "pools rounds 0")
             .expect("stranded", "finish_requests");
@@ -43,7 +43,7 @@ fn cache_that_is_flushed_or_shared_is_no_growth() {
 }
 
 #[test]
-fn pool_has_threads_and_pairs_of_its_own() {
+pub fn pool_has_threads_and_pairs_of_its_own() {
     let traced = run(POOL, "pools handover 50000").expect("no-growth", "");
     let (pairs, [taker, giver]) =
         (&pool(&traced, 0)["cross_thread"], ["taker", "giver"].map(|it| &traced.thread(it)["id"]));

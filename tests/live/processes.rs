@@ -11,7 +11,7 @@ fn heaps(traced: &Traced) -> Vec<(u64, u64)> {
 }
 
 #[test]
-fn children_and_new_programs_have_heaps_of_their_own() {
+pub fn children_and_new_programs_have_heaps_of_their_own() {
     for options in ["--sample all", "--sample all --testing perf-links"] {
         for scenario in ["forks", "vforks", "execs_from_thread", "execs_with_signals_blocked"] {
             let traced = run(options, &format!("processes {scenario}")).exact();
@@ -22,7 +22,7 @@ fn children_and_new_programs_have_heaps_of_their_own() {
 }
 
 #[test]
-fn daemon_is_followed_after_the_command_has_ended() {
+pub fn daemon_is_followed_after_the_command_has_ended() {
     let traced = run_exact("processes daemonizes");
     assert_eq!(heaps(&traced), [(4, 400), (0, 0), (7, 1400)]);
     let label = format!("processes ({});", traced.process()["pid"]);
@@ -30,7 +30,7 @@ fn daemon_is_followed_after_the_command_has_ended() {
 }
 
 #[test]
-fn shell_wrapper_does_not_hide_its_programs() {
+pub fn shell_wrapper_does_not_hide_its_programs() {
     let script = format!(
         "{0} in_child 1 | cat; exec {0} in_child 2",
         programs().join("processes").display()
@@ -41,7 +41,7 @@ fn shell_wrapper_does_not_hide_its_programs() {
 }
 
 #[test]
-fn attach_follows_a_fork_and_admits_the_gap() {
+pub fn attach_follows_a_fork_and_admits_the_gap() {
     let mut target = Running::ready("processes forks 1");
     let attached = attach("--sample all", target.pid());
     target.go();
@@ -56,7 +56,7 @@ fn attach_follows_a_fork_and_admits_the_gap() {
 }
 
 #[test]
-fn attach_follows_an_exec() {
+pub fn attach_follows_an_exec() {
     let script =
         format!("echo ready; read line; exec {} on_cue", programs().join("stacks").display());
     let mut target = Running::spawn(command("sh -c").arg(script));

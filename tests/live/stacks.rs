@@ -5,7 +5,7 @@ use std::fs;
 use crate::rig::*;
 
 #[test]
-fn deep_stack_without_frame_pointers_is_whole() {
+pub fn deep_stack_without_frame_pointers_is_whole() {
     for program in ["stacks", "stacks-static"] {
         let traced = run_exact(&format!("{program} deep 100"));
         let live = traced.view("live");
@@ -49,7 +49,7 @@ fn large_frame_is_crossed_and_a_huge_one_is_marked() {
 }
 
 #[test]
-fn signal_frame_is_crossed_unless_the_handler_has_its_own_stack() {
+pub fn signal_frame_is_crossed_unless_the_handler_has_its_own_stack() {
     let live = run_exact("stacks signalled 0").view("live");
     let stack = live.ending(";handler;leaf");
     assert!(stack.starts_with("_start;") && stack.contains(";main;signalled;"), "{stack}");
@@ -71,7 +71,7 @@ fn process_that_lives_a_millisecond_is_complete_and_resolved() {
 }
 
 #[test]
-fn libraries_that_take_turns_at_one_address_keep_their_names() {
+pub fn libraries_that_take_turns_at_one_address_keep_their_names() {
     let mut target = Running::ready("stacks plugins 20");
     let attached = attach("--sample all", target.pid());
     target.finish();
@@ -82,7 +82,7 @@ fn libraries_that_take_turns_at_one_address_keep_their_names() {
 }
 
 #[test]
-fn deleted_program_on_a_replaced_libc_is_traced_and_resolved() {
+pub fn deleted_program_on_a_replaced_libc_is_traced_and_resolved() {
     let files = Bench::new();
     let (program, libc) = (files.path("program"), files.path("libc.so.6"));
     // Not by `fs::copy`: a fork by another test would inherit the open file, and `exec` refuse it.

@@ -1,4 +1,4 @@
-//! The sampler in the kernel does what its mathematics says.
+//! The sampler does what its mathematics says.
 
 use crate::rig::*;
 
@@ -17,7 +17,7 @@ const PATTERNS: [Pattern; 4] = [
 const BLOCKS: u64 = 50_000;
 
 #[test]
-fn sample_counts_meet_their_expectation_at_every_rate_and_pattern() {
+pub fn sample_counts_meet_their_expectation_at_every_rate_and_pattern() {
     for rate in [0.00001, 0.001, 0.1, 0.9] {
         for (seed, (name, size)) in PATTERNS.into_iter().enumerate() {
             let traced = run(
@@ -33,7 +33,7 @@ fn sample_counts_meet_their_expectation_at_every_rate_and_pattern() {
                 (seen - expected).abs() <= 5.7 * variance.sqrt() + 1e-6,
                 "{name} at {rate}: {seen} for {expected}"
             );
-            assert_eq!(amount(&process["counted"]), (BLOCKS, (0..BLOCKS).map(size).sum()));
+            assert_counted(&process["counted"], (BLOCKS, (0..BLOCKS).map(size).sum()));
             assert_eq!(amount(&process["live"]), (0, 0));
         }
     }
@@ -51,18 +51,24 @@ fn all_gives_every_block_and_off_gives_none() {
 
 #[test]
 fn auto_is_exact_for_a_modest_program_and_keeps_to_its_budget_for_a_busy_one() {
-    run("", "sizes mixed 9000").exact();
-    let traced = run("", "sizes mixed 1000000");
-    let process = traced.process();
-    // The budget is in samples a second, so this holds however fast the machine is.
-    let budget = 10_000.0 * (1.0 + process["seconds"].as_f64().unwrap());
-    assert!((number(&process["samples"]) as f64) < 2.0 * budget, "{process:#}");
-    assert_eq!(traced.json["trust"]["exact"], false);
+    for (engine, burst, blocks) in [("probe", 10_000, 500_000), ("gate", 1000, 10_000_000)] {
+        let options = format!("--engine {engine}");
+        run(&options, &format!("sizes mixed {}", burst * 9 / 10)).exact();
+        let traced = run(&options, &format!("sizes mixed {blocks}"));
+        let process = traced.process();
+        // The budget is in samples a second, so this holds however fast the machine is. Some
+        // thousands more are drawn while word of a new mean is on its way.
+        let budget = f64::from(burst) * (1.0 + process["seconds"].as_f64().unwrap());
+        assert!((number(&process["samples"]) as f64) < 2.0 * budget + 8000.0, "{process:#}");
+        assert_eq!(traced.json["trust"]["exact"], false);
+    }
 }
 
 #[test]
-fn interval_holds_the_truth_in_nine_of_ten_runs() {
-    for (sample, blocks) in [("auto", 25_000), ("64k", 5000), ("2M", 5000)] {
+pub fn interval_holds_the_truth_in_nine_of_ten_runs() {
+    // Going beyond the probe engine's budget 200 times takes a minute.
+    let auto = (is_thorough() || !On::Probes.is_set()).then_some(("auto", 25_000));
+    for (sample, blocks) in auto.into_iter().chain([("64k", 5000), ("2M", 5000)]) {
         let traced = run(&format!("--sample {sample} --seed 7"), &format!("sizes trials {blocks}"));
         let trials = &traced.processes()[1..];
         assert_eq!((trials.len(), number(&traced.json["trust"]["lost_events"])), (200, 0));

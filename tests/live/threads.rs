@@ -21,7 +21,7 @@ fn assert_clean(traced: &Traced) {
 }
 
 #[test]
-fn one_thread_that_frees_everything_leaves_nothing() {
+pub fn one_thread_that_frees_everything_leaves_nothing() {
     let rounds = scaled(10_000);
     let traced = run_exact(&format!("threads one_thread {rounds}"));
     let process = traced.process();
@@ -35,7 +35,7 @@ fn one_thread_that_frees_everything_leaves_nothing() {
 }
 
 #[test]
-fn blocks_freed_through_a_queue_are_one_pair() {
+pub fn blocks_freed_through_a_queue_are_one_pair() {
     let blocks = scaled(50_000);
     let traced = run_exact(&format!("threads handover {blocks}"));
     let [pair] = pairs(&traced) else { panic!("{:#}", traced.json) };
@@ -49,7 +49,7 @@ fn blocks_freed_through_a_queue_are_one_pair() {
 }
 
 #[test]
-fn pair_holds_only_the_other_threads_share() {
+pub fn pair_holds_only_the_other_threads_share() {
     let blocks = scaled(50_000);
     let traced = run_exact(&format!("threads partial_handover {blocks}"));
     assert_eq!(amount(&traced.thread("producer")["freed"]).0, blocks);
@@ -60,7 +60,7 @@ fn pair_holds_only_the_other_threads_share() {
 }
 
 #[test]
-fn short_lived_pairs_of_threads_leave_nothing_outlived() {
+pub fn short_lived_pairs_of_threads_leave_nothing_outlived() {
     let blocks = scaled(1000);
     let traced = run_exact(&format!("threads short_lived_pairs {blocks}"));
     let threads = traced.process()["threads"].as_array().unwrap();
@@ -70,7 +70,7 @@ fn short_lived_pairs_of_threads_leave_nothing_outlived() {
 }
 
 #[test]
-fn four_consumers_add_up_to_their_producer() {
+pub fn four_consumers_add_up_to_their_producer() {
     let blocks = scaled(60_000).max(6000);
     let traced = run_exact(&format!("threads fan_out {blocks}"));
     assert_eq!(pairs(&traced).len(), 4);
@@ -94,12 +94,12 @@ fn eight_busy_threads_lose_nothing() {
 }
 
 #[test]
-fn two_hundred_threads_are_each_exact() {
+pub fn two_hundred_threads_are_each_exact() {
     assert_each_worker("many_threads", 200, scaled(100), 10);
 }
 
 #[test]
-fn blocks_that_a_worker_drops_are_outlived() {
+pub fn blocks_that_a_worker_drops_are_outlived() {
     let traced = run_exact("threads dropped");
     let (process, worker) = (traced.process(), traced.thread("worker"));
     assert_eq!([amount(&process["outlived"]), amount(&worker["outlived"])], [(100, 100_000); 2]);
@@ -113,7 +113,7 @@ fn blocks_that_a_worker_drops_are_outlived() {
 }
 
 #[test]
-fn blocks_freed_after_the_join_are_handed_off() {
+pub fn blocks_freed_after_the_join_are_handed_off() {
     // Many rounds, since the joiner races the rest of the thread's exit.
     let traced = run_exact("threads returned 50");
     let handed: Vec<_> =
@@ -124,7 +124,7 @@ fn blocks_freed_after_the_join_are_handed_off() {
 }
 
 #[test]
-fn block_freed_by_tls_destructor_is_not_outlived() {
+pub fn block_freed_by_tls_destructor_is_not_outlived() {
     let traced = run_exact("operators destructors");
     assert!(
         traced
@@ -137,7 +137,7 @@ fn block_freed_by_tls_destructor_is_not_outlived() {
 }
 
 #[test]
-fn threads_that_end_with_their_process_have_not_exited() {
+pub fn threads_that_end_with_their_process_have_not_exited() {
     for (how, status, end) in [(0, 0, "exit"), (1, 137, "signal"), (2, 0, "exec")] {
         let traced = Bench::new()
             .run_with("--sample all", &format!("threads end_while_held {how}"), |it| it)
@@ -156,7 +156,7 @@ fn threads_that_end_with_their_process_have_not_exited() {
 }
 
 #[test]
-fn reused_thread_id_is_another_thread_with_its_last_name() {
+pub fn reused_thread_id_is_another_thread_with_its_last_name() {
     let bench = Bench::new();
     let line = "run --sample all -o it.json -- threads reused_id";
     let output = bench.wrapped("unshare --pid --fork --mount-proc", line).output().unwrap();
@@ -169,7 +169,7 @@ fn reused_thread_id_is_another_thread_with_its_last_name() {
 }
 
 #[test]
-fn threads_are_traced_after_the_main_thread_exits() {
+pub fn threads_are_traced_after_the_main_thread_exits() {
     for options in ["--sample all", "--sample all --testing perf-links"] {
         let traced = run(options, "threads main_exits").exact();
         assert_eq!(
@@ -182,7 +182,7 @@ fn threads_are_traced_after_the_main_thread_exits() {
 }
 
 #[test]
-fn process_whose_main_thread_is_gone_can_be_attached_to() {
+pub fn process_whose_main_thread_is_gone_can_be_attached_to() {
     let mut target = Running::ready("threads main_exits 1");
     let attached = attach("--sample all", target.pid());
     target.finish();
@@ -214,7 +214,7 @@ fn gap_while_perf_probes_move_is_marked() {
 }
 
 #[test]
-fn attach_sees_old_and_new_threads() {
+pub fn attach_sees_old_and_new_threads() {
     let mut target = Running::ready("threads before_and_after");
     let attached = attach("--sample all", target.pid());
     target.finish();
@@ -237,7 +237,7 @@ fn address_reused_at_once_by_another_thread_is_no_leak() {
         assert_eq!(traced.json["trust"]["lost_events"], 0);
         assert!(pairs(&traced).is_empty());
         for worker in traced.threads("worker") {
-            assert_eq!(amount(&worker["counted"]), (blocks + blocks / 4, blocks * 2750));
+            assert_counted(&worker["counted"], (blocks + blocks / 4, blocks * 2750));
             assert_eq!(amount(&worker["live"]), (0, 0));
             assert!(sample != "all" || amount(&worker["allocated"]) == amount(&worker["counted"]));
         }

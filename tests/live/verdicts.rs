@@ -9,7 +9,7 @@ use crate::rig::*;
 const MIB: i64 = 1 << 20;
 
 #[test]
-fn steady_leak_among_churn_is_heap_growth_with_its_rate_and_ages() {
+pub fn steady_leak_among_churn_is_heap_growth_with_its_rate_and_ages() {
     let traced = run("", "growth leak_in_churn").expect("heap-growth", "remember_request");
     let (process, stack) = (traced.process(), &traced.process()["stacks"][0]);
     let (seconds, rate) =
@@ -29,7 +29,7 @@ fn cache_that_fills_and_stays_level_is_no_growth() {
 }
 
 #[test]
-fn cache_that_turns_over_after_attach_is_no_growth() {
+pub fn cache_that_turns_over_after_attach_is_no_growth() {
     let mut target = Running::ready("growth cache_turns_over");
     let attached = attach("--max-overhead off", target.pid());
     target.go();
@@ -39,7 +39,7 @@ fn cache_that_turns_over_after_attach_is_no_growth() {
 }
 
 #[test]
-fn scattered_frees_are_retention_and_trimming_helps() {
+pub fn scattered_frees_are_retention_and_trimming_helps() {
     let kept = run("", "growth scattered_frees").expect("allocator-retention", "add_entry");
     assert!(kept.process()["verdict"]["next"].as_str().unwrap().contains("malloc_trim"));
     let trimmed = run("", "growth scattered_frees 1").expect("no-growth", "");
@@ -74,7 +74,7 @@ fn emptied_arenas_are_retention_and_the_setting_that_is_named_helps() {
 }
 
 #[test]
-fn leaked_mappings_are_told_from_the_allocators_piece_by_piece() {
+pub fn leaked_mappings_are_told_from_the_allocators_piece_by_piece() {
     let traced = run("", "growth leaks_mappings").expect("mapped-growth", "map_buffer");
     let mapped = traced.view("mapped");
     assert_eq!(
@@ -90,6 +90,11 @@ fn leaked_mappings_are_told_from_the_allocators_piece_by_piece() {
     assert!((56 * MIB..58 * MIB).contains(&traced.growth("anonymous")));
     let heap = run("", "threads dropped").view("mapped");
     assert!(heap.of("[allocator]").1 >= 64 << 20 && heap.of("[thread stacks]").0 == 1, "{heap:#?}");
+}
+
+#[test]
+fn first_few_arenas_of_a_runtime_are_no_leak() {
+    run("", "growth maps_arenas").expect("no-growth", "");
 }
 
 #[test]

@@ -118,6 +118,15 @@ static void leaks_mappings(long unused) {
     }
 }
 
+/* As a runtime does that starts up. */
+static void maps_arenas(long unused) {
+    for (int step = 0; step < 3; step++) {
+        churn(1, 8);
+        filled(map(MIB), MIB);
+        usleep(100000);
+    }
+}
+
 static void *handle(void *unused) {
     return unused;
 }
@@ -213,4 +222,4 @@ static void fills_tmpfs(long unused) {
 
 MAIN(SCENARIO(leak_in_churn), SCENARIO(cache_fills), SCENARIO(cache_turns_over), SCENARIO(scattered_frees),
      SCENARIO(arenas), SCENARIO(leaks_mappings), SCENARIO(never_joins), SCENARIO(own_heap), SCENARIO(fills_tmpfs),
-     SCENARIO(spikes_twice), SCENARIO(grows_and_execs), SCENARIO(never_closes))
+     SCENARIO(spikes_twice), SCENARIO(grows_and_execs), SCENARIO(never_closes), SCENARIO(maps_arenas))

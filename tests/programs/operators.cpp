@@ -50,6 +50,13 @@ static void forms(long) {
     }
 }
 
+static void often(long rounds) {
+    using namespace shop;
+    while (rounds--) {
+        for (auto form : {plain, sized_array, nothrow, align}) form();
+    }
+}
+
 static void container(long) {
     shop::fill_basket();
 }
@@ -124,4 +131,4 @@ static void escapes(long) {
     say("switched\n");
 }
 
-MAIN(SCENARIO(forms), SCENARIO(container), SCENARIO(destructors), SCENARIO(escapes))
+MAIN(SCENARIO(forms), SCENARIO(often), SCENARIO(container), SCENARIO(destructors), SCENARIO(escapes))

@@ -1,8 +1,10 @@
-/* The benchmark's loop: prints the nanoseconds that one malloc and free of 16 to 128 bytes take. */
+/* The benchmark's loops, of malloc and free of 16 to 128 bytes. */
 #include "common.h"
 
 #include <stdio.h>
 #include <time.h>
+
+enum { MOST_THREADS = 8, BATCH = 20000 };
 
 static double now(void) {
     struct timespec time;
@@ -14,6 +16,7 @@ FRAME static void loop(long pairs) {
     for (long at = 0; at < pairs; at++) free(keep(malloc(16 + at % 8 * 16)));
 }
 
+/* Prints the nanoseconds that a pair takes. */
 static void timed(long pairs) {
     rendezvous();
     loop(pairs / 10);
@@ -22,4 +25,43 @@ static void timed(long pairs) {
     printf("pair %.2f\n", (now() - begun) / (double)pairs);
 }
 
-MAIN(SCENARIO(timed))
+static long threads, share;
+static pthread_barrier_t turn;
+static void *batches[MOST_THREADS][BATCH];
+
+static void *alone(void *unused) {
+    loop(share);
+    return unused;
+}
+
+/* Fills its batch, and frees its neighbour's. */
+static void *crossing(void *batch) {
+    void **own = batch, **next = own + BATCH == batches[0] + threads * BATCH ? batches[0] : own + BATCH;
+    for (long done = 0; done < share; done += BATCH) {
+        for (long at = 0; at < BATCH; at++) own[at] = malloc(16 + at % 8 * 16);
+        pthread_barrier_wait(&turn);
+        for (long at = 0; at < BATCH; at++) free(next[at]);
+        pthread_barrier_wait(&turn);
+    }
+    return NULL;
+}
+
+static void share_out(void *(*work)(void *), long count, long pairs) {
+    pthread_t started[MOST_THREADS];
+    threads = count;
+    share = pairs / count;
+    CHECK(pthread_barrier_init(&turn, NULL, (unsigned)count) == 0);
+    for (long at = 0; at < count; at++) started[at] = start(work, batches[at]);
+    for (long at = 0; at < count; at++) join(started[at]);
+}
+
+#define SHARED(name, work, count) \
+    static void name(long pairs) { share_out(work, count, pairs); }
+
+SHARED(two, alone, 2)
+SHARED(eight, alone, 8)
+SHARED(two_crossing, crossing, 2)
+SHARED(eight_crossing, crossing, 8)
+
+MAIN(SCENARIO(timed), SCENARIO(loop), SCENARIO(two), SCENARIO(eight), SCENARIO(two_crossing),
+     SCENARIO(eight_crossing))

@@ -33,4 +33,8 @@ FRAME static void use(long blocks) {
     }
 }
 
-MAIN(SCENARIO(use), SCENARIO(construct))
+static void waits(long unused) {
+    rendezvous();
+}
+
+MAIN(SCENARIO(use), SCENARIO(construct), SCENARIO(waits))

@@ -71,7 +71,7 @@ mod tests {
     #[test]
     fn million_addresses_are_all_found_and_let_nine_in_ten_others_pass_the_cell() {
         let (memory, mut random) = (fresh_memory(), Random::new(1));
-        let mut address = || 0x7f00_0000_0000 + (random.draw() % (1 << 36) & !31);
+        let mut address = || 0x7f00_0000_0000 + ((random.draw() % (1 << 36)) & !31);
         let sampled: Vec<_> = (0..1_000_000).map(|_| address()).collect();
         let refused = sampled.iter().filter(|&&it| !insert(&memory, it)).count();
         assert!(refused < 10, "{refused}");

@@ -10,23 +10,35 @@ use crate::{
     vm,
 };
 
-pub fn everything() -> Result<()> {
-    lint()?;
-    ebpf::check()?;
-    gate::check()?;
-    cargo("test --locked --package tracer --package tracer-common --package tracer-gate").run()?;
+pub fn everything(thorough: bool) -> Result<()> {
+    // Installing mostly waits, so it goes on beside the compiling.
+    std::thread::scope(|scope| {
+        let others = scope.spawn(|| {
+            packages::install(&[packages::TESTS, packages::LINTERS, packages::GUESTS].join(" "))?;
+            vm::KERNELS.into_iter().try_for_each(|version| vm::image(version).map(drop))?;
+            lint_others()
+        });
+        lint_rust()?;
+        ebpf::check()?;
+        gate::check()?;
+        cargo("test --locked --package tracer --package tracer-common --package tracer-gate")
+            .run()?;
+        others.join().expect("no panic")
+    })?;
     let suite = Suite::build()?;
-    suite.run(&[])?;
+    suite.run(&[], thorough)?;
     vm::run(&suite, None, &[vm::QUICK_TESTS.into()])
 }
 
-pub fn lint() -> Result<()> {
-    packages::install(packages::TESTS)?;
-    packages::install(packages::LINTERS)?;
+pub fn lint_rust() -> Result<()> {
     cargo("fmt --all --check").run()?;
     cargo("clippy --locked --workspace --all-targets -- -D warnings").run()?;
     ebpf::clippy()?;
-    gate::clippy()?;
+    gate::clippy()
+}
+
+pub fn lint_others() -> Result<()> {
+    packages::install(&[packages::TESTS, packages::LINTERS].join(" "))?;
     Command::new("shellcheck")
         .args([".ci/run", "xtask/guest-init.sh"])
         .current_dir(workspace())
@@ -85,8 +97,9 @@ impl Suite {
         Ok(Self { tests, tracer, programs })
     }
 
-    pub fn run(&self, filters: &[String]) -> Result<()> {
+    pub fn run(&self, filters: &[String], thorough: bool) -> Result<()> {
         as_root("env")
+            .args(thorough.then_some("TRACER_TEST_THOROUGH=1"))
             .arg(format!("TRACER_TEST_BINARY={}", self.tracer.display()))
             .arg(format!("TRACER_TEST_PROGRAMS={}", self.programs.display()))
             .arg(&self.tests)

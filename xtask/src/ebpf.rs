@@ -69,7 +69,8 @@ fn linker() -> Result<PathBuf> {
     let root = cache_dir(&format!("bpf-linker-{BPF_LINKER}"))?;
     let linker = root.join("bin/bpf-linker");
     if !linker.exists() {
-        cargo("install bpf-linker --locked --version")
+        // Its work is done by LLVM, so it gains nothing from being optimised.
+        cargo("install bpf-linker --debug --locked --version")
             .args([BPF_LINKER, "--root"])
             .arg(root)
             .run()?;

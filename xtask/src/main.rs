@@ -22,6 +22,9 @@ enum Task {
     Demo,
     /// Run the linters and all tests, here and in QEMU
     Test {
+        /// Take every round and step of the tests that repeat something, for half an hour more
+        #[arg(long)]
+        thorough: bool,
         /// Run only the live tests whose names contain one of these, and only here
         filters: Vec<String>,
     },
@@ -64,9 +67,9 @@ enum Task {
 fn main() -> Result<()> {
     match Task::parse() {
         Task::Demo => demo(),
-        Task::Test { filters } if filters.is_empty() => check::everything(),
-        Task::Test { filters } => check::Suite::build()?.run(&filters),
-        Task::Lint => check::lint(),
+        Task::Test { thorough, filters } if filters.is_empty() => check::everything(thorough),
+        Task::Test { thorough, filters } => check::Suite::build()?.run(&filters, thorough),
+        Task::Lint => check::lint_rust().and_then(|()| check::lint_others()),
         Task::Vm { kernel, filters } => {
             vm::run(&check::Suite::build()?, kernel.as_deref(), &filters)
         }

@@ -14,11 +14,10 @@ pub const COMPILER: &str = "gcc libc6-dev";
 pub const TESTS: &str = "gcc g++ libc6-dev binutils xz-utils musl-tools golang-go libjemalloc2 libjemalloc-dev \
                          libtcmalloc-minimal4 libmimalloc2.0 sqlite3 redis-server redis-tools python3 valgrind \
                          linux-perf util-linux bsdutils mount podman runc prometheus openssl \
-                         systemtap-sdt-dev";
+                         systemtap-sdt-dev strace";
 pub const LINTERS: &str = "clang-tidy shellcheck golang-go pyflakes3";
 pub const GUESTS: &str = "qemu-system-x86 busybox-static cpio";
-pub const PEERS: &str =
-    "gcc libc6-dev heaptrack bpfcc-tools linux-perf sqlite3 python3 redis-server redis-tools";
+pub const PEERS: &str = "gcc libc6-dev heaptrack bpfcc-tools linux-perf sqlite3 python3 redis-server redis-tools libjemalloc2 util-linux";
 
 fn is_installed(package: &str) -> bool {
     let mut query = Command::new("dpkg-query");

@@ -23,6 +23,9 @@ const JEMALLOC_API: &str = "malloc calloc realloc free aligned_alloc posix_memal
 const BUILDS: &[(&str, &str, &str, &str)] = &[
     ("threads", "gcc", "threads.c", ""),
     ("processes", "gcc", "processes.c", ""),
+    ("patient", "gcc", "patient.c", "-Wl,-rpath,$ORIGIN"),
+    ("patient-fixed", "gcc", "patient.c", "-no-pie -static -Wl,--no-warnings"),
+    ("patient-musl", "musl-gcc", "patient.c", "-Wl,-rpath,$ORIGIN"),
     ("spend", "gcc", "spend.c", ""),
     ("growth", "gcc", "growth.c", ""),
     ("pools", "gcc", "pools.c", ""),

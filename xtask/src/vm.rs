@@ -56,7 +56,7 @@ pub fn run(suite: &Suite, only: Option<&str>, filters: &[String]) -> Result<()> 
     })
 }
 
-fn image(version: &str) -> Result<PathBuf> {
+pub fn image(version: &str) -> Result<PathBuf> {
     let pattern =
         format!(r"^linux-image-{}\.[0-9][-+.0-9deb]*-cloud-amd64$", version.replace('.', r"\."));
     let boot = packages::unpacked(&format!("linux-{version}"), &[&pattern])?.join("boot");

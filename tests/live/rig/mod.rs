@@ -2,6 +2,7 @@
 
 mod agent;
 mod cgroup;
+mod engine;
 mod redis;
 
 use std::{
@@ -20,7 +21,7 @@ use nix::{
 use serde_json::Value;
 use tempfile::TempDir;
 
-pub use self::{agent::*, cgroup::Cgroup, redis::Redis};
+pub use self::{agent::*, cgroup::Cgroup, engine::*, redis::Redis};
 
 fn setting(name: &str) -> PathBuf {
     env::var_os(name).unwrap_or_else(|| panic!("{name} is not set; run `cargo xtask test`")).into()
@@ -41,6 +42,11 @@ pub fn is_emulated() -> bool {
 /// An emulated guest is some fifty times slower, and does less of the same.
 pub fn scaled(count: u64) -> u64 {
     if is_emulated() { count.div_ceil(50) } else { count }
+}
+
+/// Whether to take the minutes that every round and step of a test need.
+pub fn is_thorough() -> bool {
+    env::var_os("TRACER_TEST_THOROUGH").is_some()
 }
 
 /// Splits a command line at spaces. A word that names one of our programs becomes its path.
@@ -108,7 +114,8 @@ impl Bench {
 
     /// The tracer as another program starts it.
     pub fn wrapped(&self, wrapper: &str, line: &str) -> Command {
-        let mut command = command(&format!("{wrapper} {} {line}", binary().display()));
+        let mut command =
+            command(&format!("{wrapper} {} {}", binary().display(), engine::adapt(line)));
         command.current_dir(&self.0);
         command
     }
@@ -128,7 +135,9 @@ impl Bench {
     pub fn collect(self, output: Output) -> Traced {
         let json =
             fs::read(self.path("it.json")).unwrap_or_else(|_| panic!("no report: {output:?}"));
-        Traced { json: serde_json::from_slice(&json).unwrap(), output, bench: self }
+        let traced = Traced { json: serde_json::from_slice(&json).unwrap(), output, bench: self };
+        engine::confirm(&traced);
+        traced
     }
 }
 
@@ -359,6 +368,16 @@ pub fn number(value: &Value) -> u64 {
 /// Blocks and bytes.
 pub fn amount(value: &Value) -> (u64, u64) {
     (number(&value["blocks"]), number(&value["bytes"]))
+}
+
+/// Where the gate samples, the count is an estimate, and the truth has to lie near its interval.
+#[track_caller]
+pub fn assert_counted(value: &Value, truth: (u64, u64)) {
+    let Some((low, high)) = value["bytes_low"].as_u64().zip(value["bytes_high"].as_u64()) else {
+        return assert_eq!(amount(value), truth);
+    };
+    let slack = high - low;
+    assert!((low.saturating_sub(slack)..=high + slack).contains(&truth.1), "{value} for {truth:?}");
 }
 
 /// The process with this pid in a JSON report: the last, where it has called `exec`.

@@ -13,12 +13,9 @@ use super::{
     detour::{Detour, JUMP_BYTES},
     halt::Stopped,
     homes::{Homes, own_layout},
-    loan::{Borrowed, Slack},
+    loan::{Borrowed, Extent, Slack},
 };
-use crate::{
-    allocator::Found, binary::gate::Role, event::Alias, procfs::Memory, recording::Allocator,
-    sys::ptrace,
-};
+use crate::{allocator::Found, event::Alias, procfs::Memory, recording::Allocator, sys::ptrace};
 
 /// A change to an allocator's code.
 #[derive(Clone)]
@@ -176,12 +173,12 @@ impl Fitting {
     }
 
     /// Makes every change, the jumps last. `stopped` are the threads that may have run the
-    /// allocators' code. `mapped` hears of the file of a new gate.
+    /// allocators' code. `mapped` hears of each new mapping.
     pub fn carry_out(
         &self,
         borrowed: &mut Borrowed,
         stopped: &[Stopped],
-        mapped: &mut dyn FnMut(File),
+        mapped: &mut dyn FnMut(&Extent, File),
     ) -> Result<()> {
         let memory = &self.controls.memory;
         for Pending { found: (address, bytes), .. } in &self.pending {
@@ -194,10 +191,7 @@ impl Fitting {
             bail!(Again("a signal handler has interrupted its allocator, and does not return"));
         }
         for (extent, slack) in self.homes.missing.iter().zip(self.slack.iter().cycle()) {
-            let file = borrowed.map(extent, own_layout()?, slack)?;
-            if extent.role == Role::Gate {
-                mapped(file);
-            }
+            mapped(extent, borrowed.map(extent, own_layout()?, slack)?);
         }
         self.write_cells()?;
         for thread in stopped {

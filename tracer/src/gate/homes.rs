@@ -59,6 +59,7 @@ impl Homes {
     /// If the process has no gate, one is planned `near` an address.
     pub fn of(view: &View, memory: &Memory, near: u64) -> Result<Self> {
         let (own, lines) = (own_layout()?, procfs::lines(view.task)?);
+        ensure!(!lines.is_empty(), "it has exited");
         let read =
             |address| Some(Home { address, cells: memory.read(address, CELLS * CELL_BYTES).ok()? });
         let mut found = find_gate(view, &lines, memory, own);

@@ -19,7 +19,7 @@ pub use self::controls::{Controls, Setting};
 use self::{
     detour::{Detour, JUMP_BYTES},
     fitting::{Fitting, Jump},
-    loan::Borrowed,
+    loan::{Borrowed, Extent},
 };
 use crate::{
     allocator::{Found, Plan},
@@ -152,6 +152,8 @@ pub struct Outcome {
     pub aliases: Vec<Alias>,
     /// The longest time for which the process was stopped.
     pub stopped: Duration,
+    /// The writable address space that was added to it.
+    pub mapped: u64,
 }
 
 /// What the gates of all processes share.
@@ -184,9 +186,12 @@ impl Gates {
                 file.is_none() || !fitting.controls.is_taken(self.setting.owner)?,
                 "another tracer is using its gate"
             );
-            let mut mapped = |new: File| {
-                let inode = new.metadata().map_or(0, |it| it.ino());
-                file = Some(self.files.entry(inode).insert_entry(Arc::new(new)).get().clone());
+            let mut mapped = |extent: &Extent, new: File| {
+                outcome.mapped += extent.data.end - extent.data.start;
+                if extent.role == Role::Gate {
+                    let inode = new.metadata().map_or(0, |it| it.ino());
+                    file = Some(self.files.entry(inode).insert_entry(Arc::new(new)).get().clone());
+                }
             };
             change(view, &fitting, access, patience, &mut mapped, &mut outcome.stopped)?;
             let site = (file.context("the gate was not mapped")?, fitting.homes.layout.site);
@@ -223,7 +228,7 @@ fn change(
     fitting: &Fitting,
     access: Access,
     patience: Duration,
-    mapped: &mut (dyn FnMut(File) + Send),
+    mapped: &mut (dyn FnMut(&Extent, File) + Send),
     longest: &mut Duration,
 ) -> Result<()> {
     let memory = &*fitting.controls.memory;

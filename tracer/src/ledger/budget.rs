@@ -14,8 +14,8 @@ const BURST: f64 = 10_000.0;
 const PER_SECOND: f64 = 10_000.0;
 /// What a sample takes from those under the gate, where samples are all that tracing costs.
 const GATED_PRICE: f64 = 10.0;
-/// The fewest samples that a rise of the mean is based on.
-const EVIDENCE: u32 = 500;
+/// The price of the fewest samples that a rise of the mean is based on.
+const EVIDENCE: f64 = 500.0;
 /// Below this mean nearly every block is sampled anyway.
 const SMALLEST_MEAN: f64 = 2.0;
 
@@ -56,7 +56,7 @@ impl Budget {
         let class = &mut self.classes[size.max(1).ilog2() as usize];
         *class = (class.0 + weight, class.1 + weight * size as f64);
         self.samples += 1;
-        if self.tokens >= 0.0 || self.samples < EVIDENCE {
+        if self.tokens >= 0.0 || f64::from(self.samples) * self.price < EVIDENCE {
             return None;
         }
         let fitting = self.fit(time);

@@ -21,7 +21,7 @@ use crate::{
 /// What the benchmark runs, and a folder to run it in.
 pub struct Stage {
     tracer: PathBuf,
-    pairs: PathBuf,
+    pub pairs: PathBuf,
     pub scratch: TempDir,
 }
 
@@ -87,7 +87,7 @@ impl Stage {
     }
 
     /// A run that lost events did less work than it should have, and must not count.
-    pub fn check_report(&self) -> Result<()> {
+    pub fn check_report(&self) -> Result<serde_json::Value> {
         let report: serde_json::Value =
             serde_json::from_slice(&std::fs::read(self.scratch.path().join("bench.json"))?)?;
         let trust = &report["trust"];
@@ -95,18 +95,18 @@ impl Stage {
             trust["lost_events"] == 0 && trust["lost_stacks"] == 0,
             "the tracer could not keep up: {trust}"
         );
-        Ok(())
+        Ok(report)
     }
 }
 
 /// A child that is killed when it is dropped.
 pub struct Process {
     pub child: Child,
-    output: BufReader<Box<dyn Read>>,
+    output: BufReader<Box<dyn Read + Send>>,
 }
 
 impl Process {
-    fn reading_stdout(command: &mut Command) -> Result<Self> {
+    pub fn reading_stdout(command: &mut Command) -> Result<Self> {
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         Ok(Self {
             output: BufReader::new(Box::new(child.stdout.take().context("no pipe")?)),
@@ -115,7 +115,7 @@ impl Process {
     }
 
     /// What follows `start` on the next line that begins with it.
-    fn line_with(&mut self, start: &str) -> Result<String> {
+    pub fn line_with(&mut self, start: &str) -> Result<String> {
         let mut lines = self.output.by_ref().lines().map_while(Result::ok);
         lines
             .find_map(|line| Some(line.strip_prefix(start)?.to_owned()))
@@ -153,7 +153,7 @@ impl Contender {
         let tool = match self {
             Self::Untraced | Self::Heaptrack => None,
             Self::Tracer(options) => Some(stage.attach(&target, options)?),
-            Self::Memleak => Some(memleak(stage, &target)?),
+            Self::Memleak => Some(memleak(stage, target.child.id(), "c")?),
         };
         drop(target.child.stdin.take());
         let time = target.line_with("pair ")?.parse()?;
@@ -166,9 +166,9 @@ impl Contender {
     }
 }
 
-fn memleak(stage: &Stage, target: &Process) -> Result<Process> {
+pub fn memleak(stage: &Stage, pid: u32, library: &str) -> Result<Process> {
     let mut command = stage.command("/usr/sbin/memleak-bpfcc");
-    command.args(["-p", &target.child.id().to_string(), "3"]).stderr(Stdio::null());
+    command.args(["-p", &pid.to_string(), "-O", library, "3"]).stderr(Stdio::null());
     command
         .env("BCC_KERNEL_SOURCE", stage.scratch.path().join("headers"))
         .env("PYTHONUNBUFFERED", "1");

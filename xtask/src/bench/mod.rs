@@ -3,6 +3,8 @@
 
 mod contender;
 mod cpu;
+mod cycles;
+mod gate;
 mod lifecycle;
 mod real;
 pub mod soak;
@@ -38,6 +40,8 @@ impl Spread {
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Part {
+    Gate,
+    Cycles,
     Heap,
     Cpu,
     Mappings,
@@ -47,6 +51,12 @@ pub enum Part {
 pub fn run(rounds: u32, parts: &[Part]) -> Result<()> {
     packages::install(packages::PEERS)?;
     let (stage, wanted) = (Stage::set()?, |part| parts.is_empty() || parts.contains(&part));
+    if wanted(Part::Gate) {
+        gate::run(&stage, rounds)?;
+    }
+    if wanted(Part::Cycles) {
+        cycles::run(&stage)?;
+    }
     if wanted(Part::Heap) {
         heap(&stage, rounds)?;
     }

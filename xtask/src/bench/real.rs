@@ -2,6 +2,7 @@
 
 use std::{
     fs::{self, File},
+    path::Path,
     process::{Command, Stdio},
     time::Duration,
 };
@@ -25,13 +26,19 @@ impl Program {
         ["sqlite3", "python3", "redis-server"][self as usize]
     }
 
+    /// Its command line, and the file that it reads.
+    pub fn line(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Sqlite => ("sqlite3 :memory:", "workload.sql"),
+            Self::Python => ("/usr/bin/python3", "workload.py"),
+            Self::Redis => ("redis-server --port 0 --unixsocket socket --save ''", "workload.sql"),
+        }
+    }
+
     /// Its user and system seconds, when `wrapper` starts a shell that starts it.
     pub fn time(self, stage: &Stage, mut wrapper: Command) -> Result<f64> {
-        let (line, input) = match self {
-            Self::Sqlite => ("sqlite3 :memory:", "workload.sql"),
-            Self::Python => ("PYTHONMALLOC=malloc /usr/bin/python3", "workload.py"),
-            Self::Redis => ("redis-server --port 0 --unixsocket socket --save ''", "workload.sql"),
-        };
+        let (line, input) = self.line();
+        wrapper.env("PYTHONMALLOC", "malloc");
         wrapper.args([
             "bash",
             "-c",
@@ -43,7 +50,7 @@ impl Program {
             .stderr(Stdio::null());
         let mut child = wrapper.spawn()?;
         if self == Self::Redis {
-            load_redis(stage)?;
+            load_redis(stage.scratch.path())?;
         }
         ensure!(child.wait()?.success(), "{wrapper:?} failed");
         let printed = fs::read_to_string(stage.scratch.path().join("seconds"))?;
@@ -53,25 +60,29 @@ impl Program {
     }
 }
 
-fn load_redis(stage: &Stage) -> Result<()> {
-    let client = |line: &str| {
-        let (program, arguments) = line.split_once(' ').unwrap_or_default();
-        let mut client = stage.command(program);
-        client
-            .args(["-s", "socket"])
-            .args(arguments.split(' '))
-            .stdout(Stdio::null())
-            .stderr(Stdio::null());
-        client
-    };
+/// A client of the server in `folder`.
+pub fn redis_client(folder: &Path, line: &str) -> Command {
+    let (program, arguments) = line.split_once(' ').unwrap_or_default();
+    let mut client = Command::new(program);
+    client.args(["-s", "socket"]).args(arguments.split(' ')).current_dir(folder);
+    client.stdout(Stdio::null()).stderr(Stdio::null());
+    client
+}
+
+pub fn await_redis(folder: &Path) -> Result<()> {
     let ready = (0..1000).any(|_| {
         std::thread::sleep(Duration::from_millis(10));
-        client("redis-cli ping").run().is_ok()
+        redis_client(folder, "redis-cli ping").run().is_ok()
     });
     ensure!(ready, "redis-server did not start");
-    let loaded =
-        client("redis-benchmark -q -c 4 -P 32 -n 400000 -r 200000 -d 500 -t set,get").run();
-    client("redis-cli shutdown nosave").run().and(loaded)
+    Ok(())
+}
+
+pub fn load_redis(folder: &Path) -> Result<()> {
+    await_redis(folder)?;
+    let load = "redis-benchmark -q -c 4 -P 32 -n 400000 -r 200000 -d 500 -t set,get";
+    let loaded = redis_client(folder, load).run();
+    redis_client(folder, "redis-cli shutdown nosave").run().and(loaded)
 }
 
 /// For each program: the percent that following mappings slows it by, and the percent of its time

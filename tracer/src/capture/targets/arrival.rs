@@ -94,6 +94,7 @@ impl Targets {
             examined,
             hooks,
             gate: None,
+            gate_space: 0,
             deferrals: 0,
             links,
             anchored,

@@ -148,6 +148,7 @@ impl Targets {
         let (process, mut outcome) = (target.subject.id, Outcome::default());
         let gate = self.scope.engines.gates.cover(view, allocators, access, &mut outcome);
         self.note_halt(process, outcome.stopped);
+        target.gate_space += outcome.mapped;
         let gate = gate?;
         if let Ok((root, mappings)) = procfs::look_at(view.task) {
             self.send(Input::Snapshot { process, root, mappings });

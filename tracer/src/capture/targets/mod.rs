@@ -52,6 +52,8 @@ struct Target {
     examined: FxHashMap<usize, Arc<Binary>>,
     hooks: Vec<Hook>,
     gate: Option<Gate>,
+    /// The address space that we have mapped for it, which is no growth of the process.
+    gate_space: u64,
     /// How often a look at it was put off for its preloaded gate to start.
     deferrals: u32,
     links: Vec<Link>,
@@ -277,6 +279,7 @@ impl Targets {
         if let Some(usage) = procfs::usage(anchor).filter(|_| self.kernel.process(pid) == Some(id))
         {
             let procfs::Usage { resident, anonymous, data } = usage;
+            let data = data.saturating_sub(self.by_pid.get(&pid).map_or(0, |it| it.gate_space));
             self.note(
                 id,
                 Memory { process: id, time: self.clock.now(), resident, anonymous, data },

@@ -1,0 +1,223 @@
+//! What each tool costs a target, by the target's own CPU time.
+//!
+//! A shared machine's speed drifts by far more than the gate costs. So a program of one thread runs
+//! with and without the tool at once, both on one core, where they take turns every few milliseconds.
+
+use std::{fs, io::Write, path::PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::{
+    resource::{UsageWho, getrusage},
+    time::TimeValLike,
+};
+
+use super::{
+    Spread,
+    contender::{Process, Stage, memleak},
+    real::{Program, load_redis},
+};
+use crate::{programs, shell::Run};
+
+const JEMALLOC: &str = "/usr/lib/x86_64-linux-gnu/libjemalloc.so.2";
+const HEAPTRACK: &str = "/usr/lib/heaptrack/libheaptrack_preload.so";
+
+#[derive(Clone, Copy, PartialEq)]
+enum Tool {
+    None,
+    Dormant,
+    Tracer(&'static str),
+    /// Whether it profiles.
+    Jemalloc(bool),
+    Heaptrack,
+    Memleak,
+}
+
+/// Each with what its loops' lengths are divided by.
+const TOOLS: [(&str, Tool, u64); 8] = [
+    ("gate, default (sampled)", Tool::Tracer(""), 1),
+    ("gate, `--sample 512K` (sampled)", Tool::Tracer("--sample 512K"), 1),
+    ("dormant gate", Tool::Dormant, 1),
+    ("no tool, for the noise", Tool::None, 1),
+    ("jemalloc's profiler, 512K, over jemalloc (sampled)", Tool::Jemalloc(true), 1),
+    ("heaptrack (exact)", Tool::Heaptrack, 20),
+    ("probes, default (sampled)", Tool::Tracer("--engine probe"), 100),
+    ("bcc memleak (exact)", Tool::Memleak, 100),
+];
+
+#[derive(Clone, Copy, PartialEq)]
+enum Work {
+    /// A scenario of `pairs.c`, and its pairs.
+    Loop(&'static str, u64),
+    Real(Program),
+}
+
+const LOOPS: [(&str, Work); 5] = [
+    ("1 thread", Work::Loop("loop", 80_000_000)),
+    ("2 threads", Work::Loop("two", 80_000_000)),
+    ("8 threads", Work::Loop("eight", 80_000_000)),
+    ("2, cross-thread", Work::Loop("two_crossing", 32_000_000)),
+    ("8, cross-thread", Work::Loop("eight_crossing", 32_000_000)),
+];
+
+impl Work {
+    fn is_serial(self) -> bool {
+        matches!(self, Self::Real(_) | Self::Loop("loop", _))
+    }
+}
+
+/// A shell that is ready to run a program and time it.
+struct Runner {
+    shell: Process,
+    folder: PathBuf,
+    _memleak: Option<Process>,
+}
+
+impl Runner {
+    fn ready(stage: &Stage, folder: &str, tool: Tool, work: Work, divisor: u64) -> Result<Self> {
+        let folder = stage.scratch.path().join(folder);
+        fs::create_dir_all(&folder)?;
+        let line = match work {
+            Work::Loop(name, pairs) => {
+                format!("{} {name} {}", stage.pairs.display(), pairs / divisor)
+            }
+            Work::Real(program) => {
+                let (line, input) = program.line();
+                format!("{line} < {}", programs::sources().join(input).display())
+            }
+        };
+        let variables = match tool {
+            Tool::Dormant => {
+                format!("LD_PRELOAD={}", stage.tracer("gate install .").read()?.trim())
+            }
+            Tool::Jemalloc(on) => format!("LD_PRELOAD={JEMALLOC} MALLOC_CONF=prof:{on}"),
+            Tool::Heaptrack => format!("LD_PRELOAD={HEAPTRACK} DUMP_HEAPTRACK_OUTPUT=/dev/null"),
+            _ => String::new(),
+        };
+        let mut shell = match tool {
+            Tool::Tracer(options) => {
+                stage.tracer(&format!("run {options} --record bench.trace -o ../bench.json --"))
+            }
+            _ => stage.command("env"),
+        };
+        if work.is_serial() {
+            shell.args(["taskset", "-c", "0"]);
+        }
+        let timed = format!(
+            "echo pid $BASHPID; read; {variables} PYTHONMALLOC=malloc exec {line} &> /dev/null"
+        );
+        let script = format!("TIMEFORMAT='seconds %3U %3S'; {{ time ({timed}); }} 2>&1");
+        let mut shell =
+            Process::reading_stdout(shell.args(["bash", "-c", &script]).current_dir(&folder))?;
+        let pid = shell.line_with("pid ")?.parse()?;
+        let library = if work == Work::Real(Program::Redis) { JEMALLOC } else { "c" };
+        let _memleak = (tool == Tool::Memleak).then(|| memleak(stage, pid, library)).transpose()?;
+        Ok(Self { shell, folder, _memleak })
+    }
+
+    /// The program's CPU seconds.
+    fn time(&mut self, work: Work) -> Result<f64> {
+        writeln!(self.shell.child.stdin.as_ref().context("no pipe")?)?;
+        if work == Work::Real(Program::Redis) {
+            load_redis(&self.folder)?;
+        }
+        Ok(self
+            .shell
+            .line_with("seconds ")?
+            .split(' ')
+            .map(str::parse::<f64>)
+            .sum::<Result<_, _>>()?)
+    }
+
+    /// The CPU seconds of all that it has started.
+    fn reap(mut self) -> Result<f64> {
+        let used = || {
+            let usage = getrusage(UsageWho::RUSAGE_CHILDREN)?;
+            anyhow::Ok((usage.user_time() + usage.system_time()).num_microseconds() as f64 / 1e6)
+        };
+        let before = used()?;
+        ensure!(self.shell.child.wait()?.success(), "a program of the benchmark failed");
+        Ok(used()? - before)
+    }
+}
+
+/// How many times slower the program is, and the CPU seconds of a tracer.
+fn compare(stage: &Stage, tool: Tool, work: Work, divisor: u64) -> Result<[f64; 2]> {
+    let plain = if tool == Tool::Jemalloc(true) { Tool::Jemalloc(false) } else { Tool::None };
+    let mut with = Runner::ready(stage, "with", tool, work, divisor)?;
+    let mut without = Runner::ready(stage, "without", plain, work, 1)?;
+    let (slow, fast) = std::thread::scope(|scope| {
+        if !work.is_serial() {
+            return (with.time(work), without.time(work));
+        }
+        let other = scope.spawn(|| with.time(work));
+        let fast = without.time(work);
+        (other.join().expect("no panic"), fast)
+    });
+    let (slow, fast, all) = (slow?, fast?, with.reap()?);
+    without.reap()?;
+    if let Tool::Tracer(options) = tool {
+        let report = stage.check_report()?;
+        let engine = &report["processes"]
+            .as_array()
+            .and_then(|it| it.last())
+            .context("no process")?["engine"];
+        ensure!((engine == "probe") == options.contains("probe"), "the engine was {engine}");
+    }
+    let scale = if let Work::Loop(..) = work { divisor as f64 } else { 1.0 };
+    Ok([slow * scale / fast, all - slow])
+}
+
+pub fn run(stage: &Stage, rounds: u32) -> Result<()> {
+    let real = Program::ALL.map(|it| (it.name(), Work::Real(it)));
+    let works: Vec<_> = real.into_iter().chain(LOOPS).collect();
+    let mut results = TOOLS.map(|_| vec![Vec::new(); works.len()]);
+    for round in 1..=rounds {
+        eprintln!("round {round} of {rounds}");
+        // Those that take ten times as long are not close to any target.
+        for (&(_, tool, divisor), results) in
+            TOOLS.iter().zip(&mut results).filter(|it| round == 1 || it.0.2 == 1)
+        {
+            for (&(_, work), results) in works.iter().zip(results) {
+                results.push(compare(stage, tool, work, divisor)?);
+            }
+        }
+    }
+    let spread = |tool: usize, work: usize, at: usize| {
+        Spread::of(results[tool][work].iter().map(|it| it[at]))
+    };
+    for (title, columns) in
+        [("real programs", 0..real.len()), ("bare loop", real.len()..works.len())]
+    {
+        let names: Vec<_> = works[columns.clone()].iter().map(|it| it.0).collect();
+        println!(
+            "\n| {title}, times slower | {} |\n|---|{}",
+            names.join(" | "),
+            "---|".repeat(names.len())
+        );
+        let row = |name: &str, cell: &dyn Fn(usize) -> String| {
+            println!("| {name} | {} |", columns.clone().map(cell).collect::<Vec<_>>().join(" | "));
+        };
+        for (tool, &(name, _, divisor)) in TOOLS.iter().enumerate() {
+            row(name, &|work| match divisor {
+                1 => spread(tool, work, 0).show(if work < real.len() { 3 } else { 2 }),
+                _ => format!("{:.1}", spread(tool, work, 0).0[0]),
+            });
+        }
+        for (tool, name) in [(0, "default"), (1, "512K")] {
+            row(&format!("tracer's own CPU seconds, {name}"), &|work| {
+                format!("{:.2}", spread(tool, work, 1).0[0])
+            });
+        }
+    }
+    println!("\n| the worst of its kind | measured | target | |\n|---|---|---|---|");
+    for (what, tools, columns, most) in [
+        ("gate on a real program", 0..2, 0..real.len(), 1.02),
+        ("gate on a bare loop", 0..2, real.len()..works.len(), 1.25),
+        ("dormant gate on a bare loop", 2..3, real.len()..works.len(), 1.1),
+    ] {
+        let all = tools.flat_map(|tool| columns.clone().map(move |work| spread(tool, work, 0)));
+        let worst = all.max_by(|a, b| a.0[0].total_cmp(&b.0[0])).context("no figure")?;
+        worst.check(what, &format!("at most {most}"), |it| it <= most);
+    }
+    Ok(())
+}
