@@ -54,7 +54,7 @@ fn estimates_are_right_for_each_way_into_each_allocator() {
     let preloaded = PRELOADS.map(|(preload, _)| format!("{preload} patient"));
     for program in preloaded.iter().map(|it| &it[..]).chain(["patient-musl", "patient-fixed"]) {
         let (views, traced) = trace(&format!("{program} often 16000"));
-        for way in ["malloc", "calloc", "realloc", "memalign", "posix_memalign"] {
+        for way in ["malloc", "calloc", "realloc", "growing", "memalign", "posix_memalign"] {
             assert_near(&traced, &views, &format!("by_{way}"), 16_000 * 128);
         }
     }

@@ -56,10 +56,9 @@ fn auto_is_exact_for_a_modest_program_and_keeps_to_its_budget_for_a_busy_one() {
         run(&options, &format!("sizes mixed {}", burst * 9 / 10)).exact();
         let traced = run(&options, &format!("sizes mixed {blocks}"));
         let process = traced.process();
-        // The budget is in samples a second, so this holds however fast the machine is. Some
-        // thousands more are drawn while word of a new mean is on its way.
+        // The budget is in samples a second, so this holds however fast the machine is.
         let budget = f64::from(burst) * (1.0 + process["seconds"].as_f64().unwrap());
-        assert!((number(&process["samples"]) as f64) < 2.0 * budget + 8000.0, "{process:#}");
+        assert!((number(&process["samples"]) as f64) < 2.0 * budget, "{process:#}");
         assert_eq!(traced.json["trust"]["exact"], false);
     }
 }

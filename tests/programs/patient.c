@@ -218,14 +218,23 @@ static void manners(long wait) {
         }                                        \
     }
 
+static void *small_blocks[20000], **next_small = small_blocks;
+
+static void *small_block(void) {
+    return *next_small++;
+}
+
 OFTEN(by_malloc, block = malloc(128))
 OFTEN(by_calloc, block = calloc(4, 32))
 OFTEN(by_realloc, block = realloc(NULL, 128))
+OFTEN(by_growing, block = realloc(small_block(), 128))
 OFTEN(by_memalign, block = memalign(16, 128))
 OFTEN(by_posix_memalign, CHECK(posix_memalign(&block, 64, 128) == 0))
 
 /* Each way makes so many blocks of 128 bytes, and keeps half. */
 static void often(long blocks) {
+    for (long at = 0; at < blocks; at++) small_blocks[at] = malloc(16);
+    by_growing(blocks);
     by_malloc(blocks);
     by_calloc(blocks);
     by_realloc(blocks);

@@ -32,7 +32,7 @@ pub struct Directory {
 
 /// The byte at the site while no probe is on it.
 pub const UNPROBED: u8 = 0x90;
-pub const CELL_BYTES: usize = 256;
+pub const CELL_BYTES: usize = 512;
 pub const CELLS: usize = 128;
 
 /// The functions that the library defines when it is preloaded.
@@ -112,6 +112,9 @@ pub struct Control {
     pub every_call: AtomicU64,
     /// A bit for each allocator of which a call has been reported.
     pub reported: AtomicU64,
+    /// How many more samples may be taken before the gate raises the mean by itself. That bounds the
+    /// cost while the tracer has yet to hear of a burst, or is stopped.
+    pub credit: AtomicI64,
     /// How many of [`TIERS`] have been used.
     pub tiers: AtomicU64,
 }

@@ -19,6 +19,10 @@ impl Mean {
     /// The largest mean whose gaps cannot overflow: 1 TiB.
     pub const MAX_BYTES: u64 = 1 << 40;
 
+    pub const fn of_bytes(bytes: u64) -> Self {
+        Self(bytes << PLACES)
+    }
+
     pub fn from_bytes(bytes: f64) -> Self {
         Self((bytes.min(Self::MAX_BYTES as f64) * (1u64 << PLACES) as f64) as u64)
     }

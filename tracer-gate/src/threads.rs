@@ -16,6 +16,10 @@ const IDLE_GAP: i64 = 1 << 20;
 /// No allocator call uses more stack before it makes another.
 const DEEPEST_CALL: u64 = 64 << 10;
 
+/// Without credit, the mean is at least this, and doubles after so many samples.
+const OVERDRAWN_MEAN: Mean = Mean::of_bytes(2048);
+const DOUBLING: u64 = 32;
+
 /// The calling thread.
 #[derive(Clone, Copy)]
 pub struct Thread<'a> {
@@ -94,13 +98,20 @@ impl Countdown<'_> {
         }
         let used = self.slot.mean.load(Relaxed);
         self.slot.rested.store(-1, Relaxed);
+        self.thread.memory.control.credit.fetch_sub(1, Relaxed);
         self.draw();
         (used != Self::UNHEARD).then_some(Mean(used))
     }
 
     #[inline(never)]
     fn draw(&self) {
-        let mean = Mean(self.thread.memory.control.mean.load(Relaxed));
+        let control = &self.thread.memory.control;
+        let mut mean = Mean(control.mean.load(Relaxed));
+        if let debt @ ..0 = control.credit.load(Relaxed) {
+            let factor = 2 << (debt.unsigned_abs() / DOUBLING).min(32);
+            let raised = mean.0.max(OVERDRAWN_MEAN.0).saturating_mul(factor);
+            mean = Mean(raised.min(Mean::of_bytes(Mean::MAX_BYTES).0));
+        }
         let (mean, gap) = match (self.is_heard)() {
             true => (mean.0, self.thread.random().whole_gap(mean) as i64),
             false => (Self::UNHEARD, IDLE_GAP),
@@ -139,7 +150,8 @@ mod tests {
     fn threads_that_take_each_others_slots_sample_without_bias() {
         for (threads, spacing) in [(1, STACK), (7, 64), (5000, STACK)] {
             let memory = &*fresh_memory();
-            memory.control.mean.store(Mean::from_bytes(10_000.0).0, Relaxed);
+            memory.control.mean.store(Mean::of_bytes(10_000).0, Relaxed);
+            memory.control.credit.store(i64::MAX, Relaxed);
             let sampled = (0..1_000_000).filter(|round| {
                 let thread = Thread { memory, pointer: (1 << 46) + round % threads * spacing };
                 thread.countdown(SP, || true).unwrap().sample(100).is_some()
@@ -149,6 +161,17 @@ mod tests {
             let draws = memory.draws.load(Relaxed) as usize;
             assert!(threads > 7 || draws < sampled + 1000, "they never settle: {draws}");
         }
+    }
+
+    #[test]
+    fn samples_beyond_the_credit_grow_rare_and_still_weigh_right() {
+        let memory = &*fresh_memory();
+        memory.control.credit.store(1000, Relaxed);
+        let thread = Thread { memory, pointer: 1 << 46 };
+        let samples = (0..5_000_000).filter_map(|_| thread.countdown(SP, || true)?.sample(100));
+        let weights: Vec<_> = samples.map(|mean| -1.0 / (-100.0 / mean.bytes()).exp_m1()).collect();
+        assert!(weights[..1000].iter().all(|&it| it == 1.0) && weights.len() < 1500);
+        assert!((3.5e6..6.5e6).contains(&weights.iter().sum::<f64>()));
     }
 
     #[test]

@@ -78,6 +78,13 @@ impl Found {
         plain && !self.signature.throws && self.allocator != Allocator::Custom
     }
 
+    /// It is a `realloc` that calls no other function that allocates, unless it is given null or
+    /// memory has run out.
+    pub fn is_leaf_with_block(&self) -> bool {
+        matches!(self.name.as_str(), "realloc" | "je_realloc" | "_rjem_realloc")
+            && matches!(self.allocator, Allocator::Glibc | Allocator::Jemalloc)
+    }
+
     /// With the arguments where they are at its entry.
     pub fn site(&self) -> Site {
         let Signature { op, pointer, size, count, .. } = self.signature;

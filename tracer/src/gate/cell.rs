@@ -17,12 +17,22 @@ use crate::event::Alias;
 const DOOR: usize = size_of::<Entry>();
 const ITSELF: usize = DOOR + 8;
 const FUNCTION: usize = ITSELF + 8;
-const ORIGINAL: usize = FUNCTION + 8;
-const SLOW: usize = 104;
-const FAST: usize = 128;
+const MALLOC: usize = FUNCTION + 8;
+const ORIGINAL: usize = MALLOC + 8;
+/// For `realloc` of null.
+const ANEW: usize = 128;
+const SLOW: usize = 160;
+const FAST: usize = 192;
+/// Beyond this, there may be room for no more than one instruction and a jump.
+const FULL: usize = CELL_BYTES - 20;
 
 const TRAP: u8 = 0xcc;
 const JUMP: u8 = 0xe9;
+/// The short branches.
+const JMP: u8 = 0xeb;
+const JO: u8 = 0x70;
+const JB: u8 = 0x72;
+const JNE: u8 = 0x75;
 
 /// How a cell tells that it may let a call through.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -31,8 +41,10 @@ pub enum Check {
     Never,
     /// No sampled block lies in the region of the first argument.
     Filter,
-    /// The thread's gap is larger than the first argument, or than the product of the first two.
+    /// The thread's gap is larger than the block.
     Countdown,
+    /// Both, for `realloc`. Without a block it goes on at this address, as `malloc`.
+    Both(u64),
 }
 
 pub struct Recipe<'a> {
@@ -58,7 +70,7 @@ pub struct Cell {
 
 /// Whether these bytes are a cell of the function.
 pub fn serves(bytes: &[u8], function: u64) -> bool {
-    bytes[FUNCTION..ORIGINAL] == function.to_le_bytes()
+    bytes[FUNCTION..MALLOC] == function.to_le_bytes()
 }
 
 /// Where the bytes at `address` lead, if they are a jump.
@@ -79,9 +91,16 @@ impl Cell {
         let (cookie, original) = (site.cookie(0).0, cell.original());
         let entry = Entry { cookie, original, twin, swapped: swapped.into() };
         cell.bytes.extend(bytemuck::bytes_of(&entry));
-        cell.bytes.extend(bytemuck::bytes_of(&[door, address, function]));
+        let malloc = if let Check::Both(malloc) = recipe.check { malloc } else { 0 };
+        cell.bytes.extend(bytemuck::bytes_of(&[door, address, function, malloc]));
 
         cell.go_on(recipe, true)?;
+        if malloc != 0 {
+            cell.pad_to(ANEW)?;
+            cell.undo(recipe);
+            cell.refer(&[0x48, 0x89, 0xf7, 0xff, 0x25], MALLOC); // mov rdi, rsi; jmp
+            cell.stands_for(function, 0);
+        }
         cell.pad_to(SLOW)?;
         cell.undo(recipe);
         cell.refer(&[0xff, 0x35], ITSELF); // push
@@ -161,14 +180,20 @@ impl Cell {
 
     /// Runs the function, from its `start` or from where its jump is.
     fn go_on(&mut self, recipe: &Recipe, start: bool) -> Option<()> {
-        let Some(Detour { lead, displaced, .. }) = recipe.detour else {
+        let Some(Detour { lead, displaced, sequel, .. }) = recipe.detour else {
             self.refer(&[0xff, 0x25], FUNCTION); // jmp
             self.stands_for(recipe.function, 0);
             return Some(());
         };
         let lead = lead.filter(|it| start || it.pushed == 0).map(|it| it.instruction);
         lead.iter().chain(displaced).try_for_each(|&it| self.relocate(it))?;
-        let back = displaced.last()?.next_ip();
+        let mut back = displaced.last()?.next_ip();
+        for &instruction in sequel {
+            if start || self.bytes.len() > FULL || self.relocate(instruction).is_none() {
+                break;
+            }
+            back = instruction.next_ip();
+        }
         let distance = back.wrapping_sub(self.here() + JUMP_BYTES as u64);
         self.put(&[JUMP], i32::try_from(distance as i64).ok()?);
         self.stands_for(back, 0);
@@ -185,39 +210,44 @@ impl Cell {
 
     /// It may change `rax`, `r10`, `r11` and the flags.
     fn check(&mut self, recipe: &Recipe) {
-        const JMP: u8 = 0xeb;
-        const JO: u8 = 0x70;
-        const JB: u8 = 0x72;
-        const JNE: u8 = 0x75;
-        let load_r11 =
-            |cell: &mut Self, field| cell.put(&[0x49, 0xbb], recipe.memory + field as u64);
         match recipe.check {
             Check::Never => self.branch_to_slow(JMP),
-            Check::Filter => {
-                self.put(&[0x89, 0xf8, 0xc1, 0xe8], REGION_SHIFT as u8); // mov eax, edi; shr eax
-                load_r11(self, offset_of!(Memory, regions));
-                self.put(&[0x41, 0x80, 0x3c, 0x03], 0u8); // cmp byte [r11 + rax]
-                self.branch_to_slow(JNE);
-            }
-            Check::Countdown => {
-                self.put(&[0x64, 0x69, 0x04, 0x25], [2, SLOT_FACTOR]); // imul eax, fs:[2]
-                self.put(&[0x25], SLOT_MASK); // and eax
-                load_r11(self, offset_of!(Memory, slots));
-                self.put(&[0x64, 0x4c, 0x8b, 0x14, 0x25], 0u32); // mov r10, fs:[0]
-                self.put(&[0x4d, 0x39, 0x54, 0x03], offset_of!(Slot, key) as u8); // cmp [r11 + rax], r10
-                self.branch_to_slow(JNE);
-                // The carry of the comparison makes an empty block count as one byte.
-                let subtract: &[u8] = if recipe.site.counted {
-                    self.bytes.extend([0x49, 0x89, 0xfa, 0x4c, 0x0f, 0xaf, 0xd6]); // mov r10, rdi; imul r10, rsi
-                    self.branch_to_slow(JO);
-                    &[0x49, 0x83, 0xfa, 1, 0x4d, 0x19, 0x54, 0x03] // cmp r10, 1; sbb [r11 + rax], r10
-                } else {
-                    &[0x48, 0x83, 0xff, 1, 0x49, 0x19, 0x7c, 0x03] // cmp rdi, 1; sbb [r11 + rax], rdi
-                };
-                self.put(subtract, offset_of!(Slot, gap) as u8);
-                self.branch_to_slow(JB);
+            Check::Filter => self.filter(recipe),
+            Check::Countdown => self.count_down(recipe),
+            Check::Both(_) => {
+                self.refer(&[0x48, 0x85, 0xff, 0x0f, 0x84], ANEW); // test rdi, rdi; jz
+                self.filter(recipe);
+                self.count_down(recipe);
             }
         }
+    }
+
+    fn filter(&mut self, recipe: &Recipe) {
+        self.put(&[0x89, 0xf8, 0xc1, 0xe8], REGION_SHIFT as u8); // mov eax, edi; shr eax
+        self.put(&[0x49, 0xbb], recipe.memory + offset_of!(Memory, regions) as u64); // mov r11
+        self.put(&[0x41, 0x80, 0x3c, 0x03], 0u8); // cmp byte [r11 + rax]
+        self.branch_to_slow(JNE);
+    }
+
+    fn count_down(&mut self, recipe: &Recipe) {
+        self.put(&[0x64, 0x69, 0x04, 0x25], [2, SLOT_FACTOR]); // imul eax, fs:[2]
+        self.put(&[0x25], SLOT_MASK); // and eax
+        self.put(&[0x49, 0xbb], recipe.memory + offset_of!(Memory, slots) as u64); // mov r11
+        self.put(&[0x64, 0x4c, 0x8b, 0x14, 0x25], 0u32); // mov r10, fs:[0]
+        self.put(&[0x4d, 0x39, 0x54, 0x03], offset_of!(Slot, key) as u8); // cmp [r11 + rax], r10
+        self.branch_to_slow(JNE);
+        // The carry of the comparison makes an empty block count as one byte.
+        let subtract: &[u8] = if recipe.site.counted {
+            self.bytes.extend([0x49, 0x89, 0xfa, 0x4c, 0x0f, 0xaf, 0xd6]); // mov r10, rdi; imul r10, rsi
+            self.branch_to_slow(JO);
+            &[0x49, 0x83, 0xfa, 1, 0x4d, 0x19, 0x54, 0x03] // cmp r10, 1; sbb [r11 + rax], r10
+        } else if recipe.site.size == 0 {
+            &[0x48, 0x83, 0xff, 1, 0x49, 0x19, 0x7c, 0x03] // cmp rdi, 1; sbb [r11 + rax], rdi
+        } else {
+            &[0x48, 0x83, 0xfe, 1, 0x49, 0x19, 0x74, 0x03] // cmp rsi, 1; sbb [r11 + rax], rsi
+        };
+        self.put(subtract, offset_of!(Slot, gap) as u8);
+        self.branch_to_slow(JB);
     }
 
     /// The function itself may call `malloc`, which would count the block again.

@@ -19,6 +19,7 @@ pub struct Setting {
     pub seed: u64,
     pub mean: Mean,
     pub every_call: bool,
+    pub credit: i64,
 }
 
 pub struct Controls {
@@ -71,14 +72,21 @@ impl Controls {
             self.renew_gaps()?;
             self.empty_filter()?;
         }
-        const { assert!(offset_of!(Control, reported) == offset_of!(Control, owner) + 32) };
-        let Setting { owner, seed, mean, every_call } = setting;
+        const { assert!(offset_of!(Control, credit) == offset_of!(Control, owner) + 40) };
+        let Setting { owner, seed, mean, every_call, credit } = setting;
         self.memory.set(field!(self.draws), 0u64)?;
-        self.memory.set(field!(self.control.owner), [owner, seed, mean.0, every_call.into(), 0])
+        self.memory.set(
+            field!(self.control.owner),
+            [owner, seed, mean.0, every_call.into(), 0, credit as u64],
+        )
     }
 
     pub fn set_mean(&self, mean: Mean) -> io::Result<()> {
         self.memory.set(field!(self.control.mean), mean.0)
+    }
+
+    pub fn set_credit(&self, samples: i64) -> io::Result<()> {
+        self.memory.set(field!(self.control.credit), samples)
     }
 
     /// Takes each thread's slot away, so that it draws a new gap.

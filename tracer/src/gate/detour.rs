@@ -13,11 +13,12 @@ use crate::{
     allocator::{Found, Signature},
     binary::Binary,
     procfs::PAGE,
+    recording::Allocator,
 };
 
 pub const JUMP_BYTES: usize = 5;
-/// No first instruction and displaced ones together are longer.
-pub const LONGEST_START: u64 = 40;
+/// No more of a function's start is looked at.
+pub const LONGEST_START: u64 = 128;
 
 /// The function's first instruction, if it runs before the jump.
 #[derive(Clone, Copy)]
@@ -32,7 +33,9 @@ pub struct Detour {
     /// The address of the jump.
     pub at: u64,
     pub displaced: Vec<Instruction>,
-    /// The file's bytes from the function's start to the end of the displaced ones.
+    /// Those that follow, as far as a copy of them would work. Running it may save the jump back.
+    pub sequel: Vec<Instruction>,
+    /// The file's bytes from the function's start to the end of all those.
     pub bytes: Vec<u8>,
 }
 
@@ -41,7 +44,18 @@ impl Detour {
     pub fn plan(binary: &Binary, found: &Found, address: u64) -> Result<Self> {
         let start = binary.elf.loaded(found.function.address, LONGEST_START);
         let (start, body) = start.zip(found.code(binary)).context("its code cannot be read")?;
-        Self::of(&start, &body, address, found.signature)
+        // tcmalloc may have restartable sequences, which the kernel knows by their addresses.
+        let copies =
+            matches!(found.allocator, Allocator::Glibc | Allocator::Jemalloc | Allocator::Mimalloc);
+        let mut detour = Self::of(&start, &body, address, found.signature)?;
+        if let Some(last) = detour.displaced.last().filter(|it| copies && goes_on(it)) {
+            let rest =
+                start.get(detour.bytes.len()..body.len().min(start.len())).unwrap_or_default();
+            let decoder = Decoder::with_ip(64, rest, last.next_ip(), DecoderOptions::NONE);
+            detour.sequel = decoder.into_iter().take_while(goes_on).collect();
+            detour.bytes.extend(&rest[..detour.sequel.iter().map(Instruction::len).sum()]);
+        }
+        Ok(detour)
     }
 
     /// `start` may go on beyond the function's `body`.
@@ -61,7 +75,7 @@ impl Detour {
             ensure!(at / PAGE == (closed.end - 1) / PAGE, "it begins at the end of a page");
             let end = displaced.last().map_or(at, Instruction::next_ip).max(closed.end);
             let bytes = start.get(..(end - address) as usize).context("it is too short")?.to_vec();
-            Ok(Self { lead, at, displaced, bytes })
+            Ok(Self { lead, at, displaced, sequel: Vec::new(), bytes })
         };
         let lead = first.first().and_then(|it| lead(it, signature));
         lead.ok_or_else(|| anyhow!("")).and_then(|it| after(Some(it))).or_else(|_| after(None))
@@ -71,6 +85,10 @@ impl Detour {
     pub fn inner_starts(&self) -> impl Iterator<Item = u64> {
         self.displaced.iter().skip(1).map(Instruction::ip)
     }
+}
+
+fn goes_on(instruction: &Instruction) -> bool {
+    instruction.flow_control() == FlowControl::Next || instruction.is_jcc_short_or_near()
 }
 
 fn displace(code: &[Instruction], at: u64, end: u64, throws: bool) -> Result<Vec<Instruction>> {

@@ -93,11 +93,11 @@ impl Fitting {
             "{} has no C library that we know, so its threads cannot be told apart",
             binary.path.display()
         );
-        // A twin's cell comes before those that call it.
-        let (throwing, plain): (Vec<_>, Vec<_>) =
-            plan.functions.iter().partition(|it| it.signature.throws);
-        let mut originals = BTreeMap::new();
-        for found in plain.into_iter().chain(throwing) {
+        // A cell comes before those that lead to it.
+        let mut functions: Vec<_> = plan.functions.iter().collect();
+        functions.sort_by_key(|it| (it.signature.throws, it.signature.op == Op::Realloc));
+        let (mut originals, mut mallocs) = (BTreeMap::new(), BTreeMap::new());
+        for found in functions {
             let function = placed.address_of(found);
             let mut add = || {
                 let twin = found.signature.throws.then(|| twin_of(placed, found)).transpose()?;
@@ -106,7 +106,11 @@ impl Fitting {
                 let cell = self.homes.cell(&Recipe {
                     function,
                     site: found.site(),
-                    check: if every_call { Check::Never } else { check(found, twin) },
+                    check: if every_call {
+                        Check::Never
+                    } else {
+                        check(found, twin, mallocs.get(&found.allocator).copied())
+                    },
                     detour: detour.as_ref(),
                     twin: twin.map(|(it, swapped)| (originals[&it.function.address], swapped)),
                     door: self.homes.base + self.homes.layout.door,
@@ -121,6 +125,9 @@ impl Fitting {
             if let Some(next) = fronts {
                 let routes = self.routes.get_or_insert(next).iter_mut();
                 routes.filter(|it| **it == function).for_each(|it| *it = cell.entrance());
+            }
+            if found.is_leaf() && !found.site().counted {
+                mallocs.insert(found.allocator, fronts.map_or(function, |_| cell.entrance()));
             }
             originals.insert(found.function.address, cell.original());
             self.aliases.extend(cell.aliases);
@@ -221,11 +228,11 @@ fn twin_of<'a>(placed: &'a Placed, found: &Found) -> Result<(&'a Found, bool)> {
 }
 
 /// A call that is let through is not marked as under way, so no call inside it may count.
-fn check(found: &Found, twin: Option<(&Found, bool)>) -> Check {
+fn check(found: &Found, twin: Option<(&Found, bool)>, malloc: Option<u64>) -> Check {
     match twin {
         _ if found.allocator == Allocator::Custom => Check::Never,
         _ if found.signature.op == Op::Free => Check::Filter,
         _ if twin.map_or(found, |it| it.0).is_leaf() => Check::Countdown,
-        _ => Check::Never,
+        _ => malloc.filter(|_| found.is_leaf_with_block()).map_or(Check::Never, Check::Both),
     }
 }

@@ -16,6 +16,10 @@ const PER_SECOND: f64 = 10_000.0;
 const GATED_PRICE: f64 = 10.0;
 /// The price of the fewest samples that a rise of the mean is based on.
 const EVIDENCE: f64 = 500.0;
+/// How many samples a gate may take before it has word from us.
+pub const FIRST_CREDIT: i64 = (BURST / GATED_PRICE) as i64;
+/// Its credit is renewed after this many.
+const RENEWAL: u32 = 100;
 /// Below this mean nearly every block is sampled anyway.
 const SMALLEST_MEAN: f64 = 2.0;
 
@@ -24,6 +28,9 @@ pub struct Budget {
     /// The mean that the live samples were last thinned to, and how many were left.
     thinned: (f64, usize),
     price: f64,
+    /// The gate's samples since its credit was renewed, and the largest mean of any.
+    owed: u32,
+    largest: f64,
     tokens: f64,
     refilled: Nanos,
     since: Nanos,
@@ -38,6 +45,8 @@ impl Budget {
             mean: 0.0,
             thinned: (0.0, 0),
             price: 1.0,
+            owed: 0,
+            largest: 0.0,
             tokens: BURST,
             refilled: time,
             since: time,
@@ -56,6 +65,7 @@ impl Budget {
         let class = &mut self.classes[size.max(1).ilog2() as usize];
         *class = (class.0 + weight, class.1 + weight * size as f64);
         self.samples += 1;
+        self.owed += u32::from(sample.gated);
         if self.tokens >= 0.0 || f64::from(self.samples) * self.price < EVIDENCE {
             return None;
         }
@@ -70,6 +80,21 @@ impl Budget {
         }
         let fitting = self.fit(time);
         self.adopt(fitting.clamp(self.mean / 2.0, self.mean).max(self.thinned.0))
+    }
+
+    /// The gate's new credit, if that is due. It is sooner due at a `review`.
+    pub fn renew_credit(&mut self, review: bool) -> Option<i64> {
+        (self.owed >= if review { 1 } else { RENEWAL }).then(|| {
+            self.owed = 0;
+            (self.tokens / GATED_PRICE) as i64 + 3 * i64::from(RENEWAL)
+        })
+    }
+
+    /// Whether a gate has drawn this sample with a mean of its own that is the largest so far.
+    pub fn is_surprised_by(&mut self, sample: Sample) -> bool {
+        let known = self.largest.max(self.mean);
+        self.largest = known.max(sample.mean);
+        sample.gated && sample.mean > known
     }
 
     /// A gate keeps the addresses that were thinned out, so it must not go on adding them as fast.

@@ -17,7 +17,7 @@ use rustc_hash::FxHashMap;
 use tracer_common::sampler::Random;
 
 use self::{budget::Budget, heap::Heap, pools::Pools};
-pub use self::{profile::Profile, spaces::Spaces};
+pub use self::{budget::FIRST_CREDIT, profile::Profile, spaces::Spaces};
 use crate::{
     event::{HeapEvent, PoolEvent, Sample},
     ids::{Nanos, ProcessId, StackId, ThreadId},
@@ -29,6 +29,8 @@ use crate::{
 pub enum Request {
     /// Draw the process's gaps with this mean from now on.
     SetMean(ProcessId, f64),
+    /// Its gate may take so many samples from now on, before it raises the mean by itself.
+    Credit(ProcessId, i64),
     /// Stop watching these blocks, and answer with [`HeapEvent::Forget`] for each that was watched.
     Forget(ProcessId, Vec<u64>),
     /// Tell what is left of the process's late and lost frees, and then that this was all.
@@ -131,9 +133,12 @@ impl Ledger {
         self.losses.unseen_frees +=
             u64::from(account.heap.alloc(time, sample, stack, weight, dither));
         sample.refills.into_iter().for_each(|pool| account.pools.refill(time, pool, sample, stack));
-        let budget = account.budget.as_mut().filter(|_| sample.refills.is_none());
-        if let Some(mean) = budget.and_then(|budget| budget.spend(time, sample, weight)) {
-            self.set_mean(process, mean);
+        if let Some(budget) = account.budget.as_mut().filter(|_| sample.refills.is_none()) {
+            let raised =
+                budget.is_surprised_by(sample).then_some(Mean { process, bytes: sample.mean });
+            self.records.extend(raised.map(Record::from));
+            let news = (budget.spend(time, sample, weight), budget.renew_credit(false));
+            self.steer(process, news);
         }
         self.room -= 1;
         if self.room == 0 {
@@ -222,11 +227,12 @@ impl Ledger {
 
     /// Lets each sampling mean follow its program.
     pub fn review(&mut self, time: Nanos) {
-        let means = self.accounts.iter_mut().filter_map(|(&process, account)| {
-            Some((process, account.budget.as_mut()?.review(time, account.heap.len())?))
+        let news = self.accounts.iter_mut().filter_map(|(&process, account)| {
+            let budget = account.budget.as_mut()?;
+            Some((process, (budget.review(time, account.heap.len()), budget.renew_credit(true))))
         });
-        for (process, mean) in means.collect::<Vec<_>>() {
-            self.set_mean(process, mean);
+        for (process, news) in news.collect::<Vec<_>>() {
+            self.steer(process, news);
         }
     }
 
@@ -249,9 +255,12 @@ impl Ledger {
         std::mem::take(&mut self.requests)
     }
 
-    fn set_mean(&mut self, process: ProcessId, bytes: f64) {
-        self.records.push(Mean { process, bytes }.into());
-        self.requests.push(Request::SetMean(process, bytes));
+    fn steer(&mut self, process: ProcessId, (mean, credit): (Option<f64>, Option<i64>)) {
+        if let Some(bytes) = mean {
+            self.records.push(Mean { process, bytes }.into());
+            self.requests.push(Request::SetMean(process, bytes));
+        }
+        self.requests.extend(credit.map(|samples| Request::Credit(process, samples)));
     }
 
     fn forget(&mut self, process: ProcessId, addresses: Vec<u64>) {

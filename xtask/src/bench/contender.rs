@@ -153,7 +153,7 @@ impl Contender {
         let tool = match self {
             Self::Untraced | Self::Heaptrack => None,
             Self::Tracer(options) => Some(stage.attach(&target, options)?),
-            Self::Memleak => Some(memleak(stage, target.child.id(), "c")?),
+            Self::Memleak => Some(memleak(stage, target.child.id())?),
         };
         drop(target.child.stdin.take());
         let time = target.line_with("pair ")?.parse()?;
@@ -166,9 +166,9 @@ impl Contender {
     }
 }
 
-pub fn memleak(stage: &Stage, pid: u32, library: &str) -> Result<Process> {
+pub fn memleak(stage: &Stage, pid: u32) -> Result<Process> {
     let mut command = stage.command("/usr/sbin/memleak-bpfcc");
-    command.args(["-p", &pid.to_string(), "-O", library, "3"]).stderr(Stdio::null());
+    command.args(["-p", &pid.to_string(), "3"]).stderr(Stdio::null());
     command
         .env("BCC_KERNEL_SOURCE", stage.scratch.path().join("headers"))
         .env("PYTHONUNBUFFERED", "1");

@@ -95,7 +95,7 @@ impl Runner {
         };
         let mut shell = match tool {
             Tool::Tracer(options) => {
-                stage.tracer(&format!("run {options} --record bench.trace -o ../bench.json --"))
+                stage.tracer(&format!("run {options} --record ../bench.trace -o ../bench.json --"))
             }
             _ => stage.command("env"),
         };
@@ -105,12 +105,11 @@ impl Runner {
         let timed = format!(
             "echo pid $BASHPID; read; {variables} PYTHONMALLOC=malloc exec {line} &> /dev/null"
         );
-        let script = format!("TIMEFORMAT='seconds %3U %3S'; {{ time ({timed}); }} 2>&1");
+        let script = format!("TIMEFORMAT='seconds %3U %3S'; {{ time {{ ({timed}); }}; }} 2>&1");
         let mut shell =
             Process::reading_stdout(shell.args(["bash", "-c", &script]).current_dir(&folder))?;
         let pid = shell.line_with("pid ")?.parse()?;
-        let library = if work == Work::Real(Program::Redis) { JEMALLOC } else { "c" };
-        let _memleak = (tool == Tool::Memleak).then(|| memleak(stage, pid, library)).transpose()?;
+        let _memleak = (tool == Tool::Memleak).then(|| memleak(stage, pid)).transpose()?;
         Ok(Self { shell, folder, _memleak })
     }
 

@@ -1,6 +1,6 @@
 //! Which engine sees the calls of each allocator of a process, and why that one.
 
-use std::{hash::BuildHasher, time::Duration};
+use std::{hash::BuildHasher, io, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
 use tracer_common::sampler::Mean;
@@ -9,8 +9,9 @@ use super::{GRACE, Target, Targets, Timing};
 use crate::{
     capture::{Settings, prober::Hook},
     event::Input,
-    gate::{Access, Gates, Outcome, Placed, Setting, View},
+    gate::{Access, Controls, Gates, Outcome, Placed, Setting, View},
     ids::ProcessId,
+    ledger::FIRST_CREDIT,
     procfs::{self, Memory},
     recording::{Engine, Halted, Limit, Probed, Sampling},
 };
@@ -46,6 +47,7 @@ impl Engines {
             seed: settings.seed,
             mean: settings.first_mean(),
             every_call: every_call.is_some(),
+            credit: if settings.sampling == Sampling::Auto { FIRST_CREDIT } else { i64::MAX },
         });
         Self { choice: settings.engine, every_call, launched: settings.hold, gates }
     }
@@ -171,11 +173,14 @@ impl Targets {
     /// Has a process's gaps drawn with this mean from now on.
     pub fn set_mean(&mut self, process: ProcessId, bytes: f64) {
         self.kernel.set_mean(process, bytes);
+        self.control(process, |gate| gate.set_mean(Mean::from_bytes(bytes)));
+    }
+
+    /// Changes a setting of the process's gate, if it has one.
+    pub fn control(&self, process: ProcessId, change: impl FnOnce(&Controls) -> io::Result<()>) {
         let target = self.by_pid.values().find(|it| it.subject.id == process);
-        if let Some(gate) = target.and_then(|it| it.gate.as_ref()) {
-            // It fails only where the program has ended.
-            let _ = gate.controls.set_mean(Mean::from_bytes(bytes));
-        }
+        // It fails only where the program has ended.
+        drop(target.and_then(|it| it.gate.as_ref()).map(|gate| change(&gate.controls)));
     }
 
     pub(super) fn close_gate(&self, target: &mut Target) {
