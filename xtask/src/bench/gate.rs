@@ -1,14 +1,18 @@
 //! What each tool costs a target, by the target's own CPU time.
 //!
 //! A shared machine's speed drifts by far more than the gate costs. So a program of one thread runs
-//! with and without the tool at once, both on one core, where they take turns every few milliseconds.
+//! with and without the tool at once, on two cores that they swap every few milliseconds.
 
-use std::{fs, io::Write, path::PathBuf};
+use std::{fs, io::Write, path::PathBuf, process::Stdio, thread, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use nix::sys::{
-    resource::{UsageWho, getrusage},
-    time::TimeValLike,
+use nix::{
+    sched::{CpuSet, sched_setaffinity},
+    sys::{
+        resource::{UsageWho, getrusage},
+        time::TimeValLike,
+    },
+    unistd::Pid,
 };
 
 use super::{
@@ -32,7 +36,7 @@ enum Tool {
     Memleak,
 }
 
-/// Each with what its loops' lengths are divided by.
+/// Each with what its loops' lengths are divided by. The slow ones get short programs too.
 const TOOLS: [(&str, Tool, u64); 8] = [
     ("gate, default (sampled)", Tool::Tracer(""), 1),
     ("gate, `--sample 512K` (sampled)", Tool::Tracer("--sample 512K"), 1),
@@ -49,6 +53,8 @@ enum Work {
     /// A scenario of `pairs.c`, and its pairs.
     Loop(&'static str, u64),
     Real(Program),
+    /// With its own allocator for small objects, as it is usually run.
+    PlainPython,
 }
 
 const LOOPS: [(&str, Work); 5] = [
@@ -61,29 +67,43 @@ const LOOPS: [(&str, Work); 5] = [
 
 impl Work {
     fn is_serial(self) -> bool {
-        matches!(self, Self::Real(_) | Self::Loop("loop", _))
+        !matches!(self, Self::Loop(name, _) if name != "loop")
     }
 }
 
 /// A shell that is ready to run a program and time it.
 struct Runner {
     shell: Process,
+    pid: u32,
     folder: PathBuf,
     _memleak: Option<Process>,
 }
 
 impl Runner {
-    fn ready(stage: &Stage, folder: &str, tool: Tool, work: Work, divisor: u64) -> Result<Self> {
+    fn ready(
+        stage: &Stage,
+        folder: &str,
+        tool: Tool,
+        work: Work,
+        divisor: u64,
+        long: bool,
+    ) -> Result<Self> {
         let folder = stage.scratch.path().join(folder);
         fs::create_dir_all(&folder)?;
+        let with_input = |program: Program| {
+            let (line, input) = program.line();
+            let mut input = fs::read_to_string(programs::sources().join(input))?;
+            if program == Program::Sqlite && long {
+                input = (input + "\nDROP TABLE item;\n").repeat(8);
+            }
+            fs::write(folder.join("input"), input).map(|()| format!("{line} < input"))
+        };
         let line = match work {
             Work::Loop(name, pairs) => {
                 format!("{} {name} {}", stage.pairs.display(), pairs / divisor)
             }
-            Work::Real(program) => {
-                let (line, input) = program.line();
-                format!("{line} < {}", programs::sources().join(input).display())
-            }
+            Work::Real(program) => with_input(program)?,
+            Work::PlainPython => with_input(Program::Python)?,
         };
         let variables = match tool {
             Tool::Dormant => {
@@ -99,25 +119,23 @@ impl Runner {
             }
             _ => stage.command("env"),
         };
-        if work.is_serial() {
-            shell.args(["taskset", "-c", "0"]);
-        }
-        let timed = format!(
-            "echo pid $BASHPID; read; {variables} PYTHONMALLOC=malloc exec {line} &> /dev/null"
-        );
+        shell.env("ROUNDS", if long { "40" } else { "2" });
+        shell.env("PYTHONMALLOC", if work == Work::PlainPython { "default" } else { "malloc" });
+        let timed = format!("echo pid $BASHPID; read; {variables} exec {line} &> /dev/null");
         let script = format!("TIMEFORMAT='seconds %3U %3S'; {{ time {{ ({timed}); }}; }} 2>&1");
-        let mut shell =
-            Process::reading_stdout(shell.args(["bash", "-c", &script]).current_dir(&folder))?;
+        let mut shell = Process::reading_stdout(
+            shell.args(["bash", "-c", &script]).current_dir(&folder).stderr(Stdio::null()),
+        )?;
         let pid = shell.line_with("pid ")?.parse()?;
         let _memleak = (tool == Tool::Memleak).then(|| memleak(stage, pid)).transpose()?;
-        Ok(Self { shell, folder, _memleak })
+        Ok(Self { shell, pid, folder, _memleak })
     }
 
     /// The program's CPU seconds.
-    fn time(&mut self, work: Work) -> Result<f64> {
+    fn time(&mut self, work: Work, long: bool) -> Result<f64> {
         writeln!(self.shell.child.stdin.as_ref().context("no pipe")?)?;
         if work == Work::Real(Program::Redis) {
-            load_redis(&self.folder)?;
+            load_redis(&self.folder, if long { 4 } else { 1 })?;
         }
         Ok(self
             .shell
@@ -139,18 +157,31 @@ impl Runner {
     }
 }
 
+/// It fails only for a process that has ended.
+fn pin(pid: u32, core: usize) {
+    let mut cores = CpuSet::new();
+    let _ = cores.set(core).and_then(|()| sched_setaffinity(Pid::from_raw(pid as i32), &cores));
+}
+
 /// How many times slower the program is, and the CPU seconds of a tracer.
 fn compare(stage: &Stage, tool: Tool, work: Work, divisor: u64) -> Result<[f64; 2]> {
     let plain = if tool == Tool::Jemalloc(true) { Tool::Jemalloc(false) } else { Tool::None };
-    let mut with = Runner::ready(stage, "with", tool, work, divisor)?;
-    let mut without = Runner::ready(stage, "without", plain, work, 1)?;
-    let (slow, fast) = std::thread::scope(|scope| {
+    let long = divisor == 1;
+    let mut with = Runner::ready(stage, "with", tool, work, divisor, long)?;
+    let mut without = Runner::ready(stage, "without", plain, work, 1, long)?;
+    let (slow, fast) = thread::scope(|scope| {
         if !work.is_serial() {
-            return (with.time(work), without.time(work));
+            return (with.time(work, long), without.time(work, long));
         }
-        let other = scope.spawn(|| with.time(work));
-        let fast = without.time(work);
-        (other.join().expect("no panic"), fast)
+        let pids = [with.pid, without.pid];
+        let [slow, fast] =
+            [&mut with, &mut without].map(|it| scope.spawn(move || it.time(work, long)));
+        for turn in (0..).take_while(|_| !slow.is_finished() && !fast.is_finished()) {
+            pin(pids[0], turn % 2);
+            pin(pids[1], 1 - turn % 2);
+            thread::sleep(Duration::from_millis(20));
+        }
+        (slow.join().expect("no panic"), fast.join().expect("no panic"))
     });
     let (slow, fast, all) = (slow?, fast?, with.reap()?);
     without.reap()?;
@@ -167,7 +198,12 @@ fn compare(stage: &Stage, tool: Tool, work: Work, divisor: u64) -> Result<[f64; 
 }
 
 pub fn run(stage: &Stage, rounds: u32) -> Result<()> {
-    let real = Program::ALL.map(|it| (it.name(), Work::Real(it)));
+    let real = [
+        ("sqlite3", Work::Real(Program::Sqlite)),
+        ("redis-server", Work::Real(Program::Redis)),
+        ("python3", Work::PlainPython),
+        ("python3, all through malloc", Work::Real(Program::Python)),
+    ];
     let works: Vec<_> = real.into_iter().chain(LOOPS).collect();
     let mut results = TOOLS.map(|_| vec![Vec::new(); works.len()]);
     for round in 1..=rounds {
@@ -199,6 +235,12 @@ pub fn run(stage: &Stage, rounds: u32) -> Result<()> {
         for (tool, &(name, _, divisor)) in TOOLS.iter().enumerate() {
             row(name, &|work| match divisor {
                 1 => spread(tool, work, 0).show(if work < real.len() { 3 } else { 2 }),
+                // It cannot probe jemalloc, which Debian's redis-server uses.
+                _ if TOOLS[tool].1 == Tool::Memleak
+                    && works[work].1 == Work::Real(Program::Redis) =>
+                {
+                    "-".into()
+                }
                 _ => format!("{:.1}", spread(tool, work, 0).0[0]),
             });
         }
@@ -210,7 +252,8 @@ pub fn run(stage: &Stage, rounds: u32) -> Result<()> {
     }
     println!("\n| the worst of its kind | measured | target | |\n|---|---|---|---|");
     for (what, tools, columns, most) in [
-        ("gate on a real program", 0..2, 0..real.len(), 1.02),
+        ("gate on sqlite3, redis-server or python3", 0..2, 0..3, 1.02),
+        ("gate on python3, all through malloc", 0..2, 3..4, 1.02),
         ("gate on a bare loop", 0..2, real.len()..works.len(), 1.25),
         ("dormant gate on a bare loop", 2..3, real.len()..works.len(), 1.1),
     ] {

@@ -26,7 +26,7 @@ pub fn attach_and_detach(stage: &Stage) -> Result<[f64; 2]> {
 }
 
 pub const SQLITE_RUNS: [&str; 4] =
-    ["untraced", "heaptrack", "`tracer run`", "`tracer run --sample all`"];
+    ["untraced", "heaptrack", "`tracer run`, on the gate", "`tracer run --sample all`"];
 
 pub struct Sqlite {
     /// For each of [`SQLITE_RUNS`].

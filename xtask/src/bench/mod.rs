@@ -32,7 +32,7 @@ impl Spread {
     fn check(&self, what: &str, target: &str, met: impl Fn(f64) -> bool) {
         println!(
             "| {what} | {} | {target} | {} |",
-            self.show(2),
+            self.show(if (1.0..1.1).contains(&self.0[0]) { 3 } else { 2 }),
             if met(self.0[0]) { "met" } else { "MISSED" }
         );
     }

@@ -50,7 +50,7 @@ impl Program {
             .stderr(Stdio::null());
         let mut child = wrapper.spawn()?;
         if self == Self::Redis {
-            load_redis(stage.scratch.path())?;
+            load_redis(stage.scratch.path(), 1)?;
         }
         ensure!(child.wait()?.success(), "{wrapper:?} failed");
         let printed = fs::read_to_string(stage.scratch.path().join("seconds"))?;
@@ -78,10 +78,10 @@ pub fn await_redis(folder: &Path) -> Result<()> {
     Ok(())
 }
 
-pub fn load_redis(folder: &Path) -> Result<()> {
+pub fn load_redis(folder: &Path, times: u32) -> Result<()> {
     await_redis(folder)?;
     let load = "redis-benchmark -q -c 4 -P 32 -n 400000 -r 200000 -d 500 -t set,get";
-    let loaded = redis_client(folder, load).run();
+    let loaded = (0..times).try_for_each(|_| redis_client(folder, load).run());
     redis_client(folder, "redis-cli shutdown nosave").run().and(loaded)
 }
 
