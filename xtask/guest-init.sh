@@ -21,6 +21,6 @@ mount -t devtmpfs dev /dev
 mount -t cgroup2 cgroup /sys/fs/cgroup
 ip link set lo up
 export TRACER_TEST_BINARY=/suite/tracer TRACER_TEST_PROGRAMS=/suite/programs TRACER_TEST_SLOW=1
-/suite/tests --test-threads=1 --color=never --include-ignored "$@"
+RUSTC_BOOTSTRAP=1 /suite/tests -Zunstable-options --report-time --test-threads=1 --color=never --include-ignored "$@"
 echo "guest status: $?"
 poweroff -f

@@ -15,6 +15,10 @@ spec:
             allowPrivilegeEscalation: false
             capabilities:
               drop: [ALL]
+        - name: tracer
+          securityContext:
+            capabilities:
+              add: [SYS_ADMIN, SYS_PTRACE, DAC_OVERRIDE]
       containers:
         - name: app
           env:

@@ -29,6 +29,11 @@ struct Pod {
 
 impl Pod {
     fn start() -> Self {
+        Self::prepared(|_| String::new())
+    }
+
+    /// `prepare` runs once the images are there, and gives more options for the container.
+    fn prepared(prepare: impl FnOnce(&Self) -> String) -> Self {
         let bench = Bench::new();
         let name =
             format!("tracer-test{}", bench.0.path().file_name().unwrap().display()).to_lowercase();
@@ -51,8 +56,11 @@ impl Pod {
                     .current_dir(&pod.bench.0),
             );
         }
-        let line =
-            format!("--detach --name {0} --user 1000 {0}-app /usr/bin/env leaks 16", pod.name);
+        let line = format!(
+            "--detach {1} --name {0} --user 1000 {0}-app /usr/bin/env leaks 16",
+            pod.name,
+            prepare(&pod)
+        );
         pod.id = output(&mut run_in(&line)).trim().into();
         pod
     }
@@ -152,5 +160,33 @@ fn recording_comes_out_of_a_debug_container_or_one_with_the_hosts_pids() {
             serde_json::from_str(&output(&mut pod.bench.tracer("report it.trace --format json")))
                 .unwrap();
         assert_leak(&report["processes"][0], &pod, pid);
+    }
+}
+
+#[test]
+fn sidecar_wakes_the_gate_that_an_init_container_installed() {
+    let pod = Pod::prepared(|pod| {
+        let volume = format!("--volume {}:/gate", pod.bench.path("gate").display());
+        output(command("mkdir -m 777").arg(pod.bench.path("gate")));
+        let init = format!(
+            "--rm --user 65534 --cap-drop all --read-only {volume} {}-tracer gate install /gate",
+            pod.name
+        );
+        format!("{volume}:ro --env LD_PRELOAD={}", output(&mut run_in(&init)).trim())
+    });
+    for (options, engine, reason) in
+        [("", "probe", "CAP_DAC_OVERRIDE"), ("--cap-add DAC_OVERRIDE", "gate", "has a gate")]
+    {
+        let line = "attach --pid 1 --duration 1s --no-record --format json";
+        let report: Value =
+            serde_json::from_str(&output(&mut pod.sidecar(&format!("--rm {options}"), line)))
+                .unwrap();
+        let process = &report["processes"][0];
+        assert!(
+            process["engine"] == engine
+                && process["engine_reason"].as_str().unwrap().contains(reason),
+            "{process:#}"
+        );
+        assert!(has_blocks(&report, 1));
     }
 }

@@ -137,6 +137,35 @@ fn target_survives_the_tracers_death_at_any_step() {
 }
 
 #[test]
+fn signal_that_comes_while_a_thread_is_borrowed_ends_its_wait() {
+    let mut target = Running::ready("patient awaits_signal");
+    let (pid, bench) = (target.pid(), Bench::new());
+    let slowed = "strace -f -o /dev/null -e trace=ptrace -e inject=ptrace:delay_enter=30ms";
+    let line = format!("attach -p {pid} {GATE} --no-record --duration 1ms -o it.json");
+    let mut tracer = Running::logging(&mut bench.wrapped(slowed, &line));
+    eventually("the thread is borrowed", || status(pid, "SigBlk:").starts_with('f'));
+    signal(pid, Signal::SIGUSR1);
+    tracer.expect("tracing ");
+    eventually("the wait has ended", || {
+        fs::read_to_string(format!("/proc/{pid}/syscall")).unwrap().starts_with("0 0x0 ")
+    });
+    target.expect("woken");
+}
+
+#[test]
+fn process_that_keeps_calling_exec_is_not_held_up() {
+    let target = Running::ready("patient execs");
+    for _ in 0..if is_thorough() { 200 } else { 4 } {
+        let line =
+            format!("attach -p {} {GATE} --no-record --duration 100ms -o it.json", target.pid());
+        // It may well fail, on a program that is gone by then.
+        let status = Bench::new().wrapped("timeout -s KILL 60", &line).output().unwrap().status;
+        assert!(matches!(status.code(), Some(0 | 1)), "{status}");
+    }
+    assert_unharmed(target);
+}
+
+#[test]
 fn code_that_a_killed_tracer_left_is_used_or_restored_but_never_probed() {
     let mut target = Running::ready("patient by_other_ways 2");
     let pid = target.pid();

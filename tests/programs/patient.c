@@ -173,6 +173,41 @@ static void by_other_ways(long rounds) {
     rendezvous();
 }
 
+static volatile sig_atomic_t rung;
+
+static void ring(int unused) {
+    rung = 1;
+}
+
+/* Each signal has to end its wait, also one that comes while the thread is borrowed. */
+static void awaits_signal(long unused) {
+    struct sigaction action = {.sa_handler = ring};
+    char byte;
+    CHECK(sigaction(SIGUSR1, &action, NULL) == 0 && pipe(quiet) == 0);
+    say("ready\n");
+    CHECK(read(quiet[0], &byte, 1) == -1 && errno == EINTR && rung);
+    say("woken\n");
+    rendezvous();
+}
+
+/* Its threads take turns at starting the program anew. */
+static void *start_anew(void *unused) {
+    usleep(3000);
+    execl("/proc/self/exe", "patient", "execs", "1", NULL);
+    return unused;
+}
+
+static void execs(long again) {
+    struct pollfd input = {STDIN_FILENO, POLLIN, 0};
+    if (!again) say("ready\n");
+    if (poll(&input, 1, 0) == 1) {
+        say("unharmed\n");
+        return;
+    }
+    for (int at = 0; at < 6; at++) start(sleep_briefly, NULL);
+    join(start(start_anew, NULL));
+}
+
 static void confined(long unused) {
     const int strict = 1;
     CHECK(prctl(PR_SET_SECCOMP, strict) == 0);
@@ -264,4 +299,5 @@ static void forks(long unused) {
 }
 
 MAIN(SCENARIO(small), SCENARIO(crowd), SCENARIO(by_other_ways), SCENARIO(confined),
-     SCENARIO(manners), SCENARIO(often), SCENARIO(forks))
+     SCENARIO(manners), SCENARIO(often), SCENARIO(forks), SCENARIO(awaits_signal),
+     SCENARIO(execs))

@@ -6,10 +6,16 @@ use tracer_common::{
     gate::report,
     sampler::Mean,
     site::{Op, Site},
-    state::{Call, Counter},
+    state::{Call, Counter, Thread},
 };
 
-use crate::{arch::Registers, heap, kernel::read_user, maps::count, probe::subject};
+use crate::{
+    arch::Registers,
+    heap,
+    kernel::read_user,
+    maps::{config, count},
+    probe::subject,
+};
 
 #[uprobe]
 pub fn gate_report(context: ProbeContext) -> u32 {
@@ -18,8 +24,14 @@ pub fn gate_report(context: ProbeContext) -> u32 {
     let says = |bits| what & bits != 0;
     thread.tally.emulated += 1;
     thread.unseen_calls += u64::from(says(report::MOVED_ON));
+    // Unless it reports every call, the gate has the set of sampled blocks, and we need none.
+    let filtered = config!(every_block) == 0 && config!(pools) == 0;
+    let release = |thread: &Thread, kind| match filtered {
+        true => heap::report_free(thread, address, kind),
+        false => heap::release(thread, address, kind),
+    };
     if says(report::FREE) {
-        heap::release(thread, address, kind::FREE);
+        release(thread, kind::FREE);
         return 0;
     }
     // Inside a call of an allocator that has probes instead.
@@ -28,10 +40,11 @@ pub fn gate_report(context: ProbeContext) -> u32 {
     }
     if says(report::RELEASE) {
         thread.call.pointer = address;
-        thread.call.released = heap::release(thread, address, kind::RELEASE).into();
+        thread.call.released = release(thread, kind::RELEASE).into();
         return 0;
     }
     if says(report::FREED | report::KEPT) && thread.call.released != 0 {
+        thread.call.flags = if filtered { flag::GATED } else { 0 };
         heap::settle(thread, says(report::FREED));
     }
     if says(report::UNTRACKED) {

@@ -203,7 +203,7 @@ pub fn release(thread: &Thread, address: u64, kind: u16) -> bool {
 }
 
 #[inline(never)]
-fn report_free(thread: &Thread, address: u64, kind: u16) -> bool {
+pub fn report_free(thread: &Thread, address: u64, kind: u16) -> bool {
     let event = block(thread, kind, 0, address);
     if unpreempted(|| emit_block(&event)) {
         return true;
@@ -213,9 +213,15 @@ fn report_free(thread: &Thread, address: u64, kind: u16) -> bool {
     false
 }
 
+/// Whether the block of the pending call has to be in `BLOCKS` for its free to be reported.
+#[inline(always)]
+fn needs_watching(thread: &Thread) -> bool {
+    config!(every_block) == 0 && thread.call.flags & flag::GATED == 0
+}
+
 #[inline(always)]
 fn watch(thread: &Thread, address: u64) -> bool {
-    let watched = config!(every_block) != 0 || BLOCKS.insert(key(thread, address), 0, 0).is_ok();
+    let watched = !needs_watching(thread) || BLOCKS.insert(key(thread, address), 0, 0).is_ok();
     if !watched {
         count(Counter::UntrackedBlocks);
     }
@@ -226,7 +232,7 @@ fn watch(thread: &Thread, address: u64) -> bool {
 /// word of it ahead of this block's in the ring.
 #[inline(never)]
 fn confirm_watched(thread: &Thread, address: u64) {
-    let unwatched = config!(every_block) == 0 && BLOCKS.get_ptr(key(thread, address)).is_none();
+    let unwatched = needs_watching(thread) && BLOCKS.get_ptr(key(thread, address)).is_none();
     if unwatched && !emit_lifecycle(&block(thread, kind::FORGET, 0, address), QUIET) {
         count(Counter::LostFrees);
     }

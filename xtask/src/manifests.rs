@@ -93,6 +93,8 @@ pub fn check() -> Result<()> {
         "label namespace tracer pod-security.kubernetes.io/enforce=privileged",
         "apply --dry-run=server --validate=strict --warnings-as-errors --filename kubernetes/sidecar.yaml",
         "apply --dry-run=server --validate=strict --warnings-as-errors --filename kubernetes/daemonset.yaml",
+        "apply --filename kubernetes/sidecar.yaml",
+        "patch deployment app --dry-run=server --warnings-as-errors --patch-file kubernetes/sidecar-gate.yaml",
         // The recipe of docs/containers.md, on a pod that no node will ever run.
         "run app --image=app",
         "debug app --target=app --container=tracer --image=tracer --profile=general \

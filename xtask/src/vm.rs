@@ -20,11 +20,13 @@ pub const KERNELS: [&str; 2] = ["6.1", "6.12"];
 /// The tests whose outcome depends on the kernel. Each trace takes seconds under emulation.
 const KERNEL_TESTS: &str = "events:: threads:: processes:: harm:: overload:: ::glibc_calls each_new_and_delete \
                             arrives_by_dlopen sampled_realloc deep_stack large_frame signal_frame \
-                            searches:: leaked_mappings out_parameters that_is_given_back take_turns deleted_program every_end job_control kernel_without";
+                            searches:: leaked_mappings out_parameters that_is_given_back take_turns deleted_program every_end job_control kernel_without \
+                            sampling_gate::children saved_pointers borrowed_thread wakes_a_preloaded crowd_of_threads";
 
 /// The part of those that fits into the time that the whole check may take.
 pub const QUICK_TESTS: &str = "searches:: threads:: overload:: glibc_calls_are_exact leaked_mappings out_parameters \
                                arrives_by_dlopen waits_and_work job_control kernel_without deep_stack guard_takes \
+                               borrowed_thread wakes_a_preloaded sampling_gate::daemon gate::threads_are_traced \
                                --skip=address_reused --skip=exact_through --skip=exact_without";
 
 /// What the tests run or load besides their own programs. The first two need no library.

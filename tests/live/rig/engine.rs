@@ -37,7 +37,13 @@ pub(super) fn adapt(line: &str) -> String {
     match (ENGINE.get(), line.split_once(' ')) {
         (Some(on), Some((verb @ ("run" | "attach"), rest))) => {
             let sample = if on == On::SamplingGate { "--sample auto" } else { "--sample all" };
-            format!("{verb} --engine {} {}", on.name(), rest.replace("--sample all", sample))
+            // The gate fills the ring faster than probes can.
+            let room = if on == On::Gate && !rest.contains("--buffer-size") {
+                "--buffer-size 128M"
+            } else {
+                ""
+            };
+            format!("{verb} --engine {} {room} {}", on.name(), rest.replace("--sample all", sample))
         }
         _ => line.into(),
     }

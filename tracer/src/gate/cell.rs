@@ -33,6 +33,7 @@ const JMP: u8 = 0xeb;
 const JO: u8 = 0x70;
 const JB: u8 = 0x72;
 const JNE: u8 = 0x75;
+const JS: u8 = 0x78;
 
 /// How a cell tells that it may let a call through.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -248,6 +249,8 @@ impl Cell {
         };
         self.put(subtract, offset_of!(Slot, gap) as u8);
         self.branch_to_slow(JB);
+        // A thread that has just lost this slot may have left it below zero.
+        self.branch_to_slow(JS);
     }
 
     /// The function itself may call `malloc`, which would count the block again.

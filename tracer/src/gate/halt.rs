@@ -3,11 +3,12 @@
 use std::{
     collections::BTreeMap,
     io::IoSliceMut,
+    sync::mpsc::{self, RecvTimeoutError},
     thread,
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use nix::{
     sys::uio::{RemoteIoVec, process_vm_readv},
     unistd::Pid,
@@ -24,6 +25,8 @@ use crate::{
 };
 
 pub const POLL: Duration = Duration::from_micros(20);
+/// A thread in a throttled cgroup gets its turn within this time.
+const STRAGGLERS: Duration = Duration::from_millis(250);
 /// A signal's frame lies no further above the stack pointer of its handler.
 const DEEPEST_HANDLER: usize = 128 << 10;
 
@@ -41,55 +44,81 @@ pub fn while_stopped<T: Send>(
     patience: Duration,
     work: impl FnOnce(&[Stopped]) -> Result<T> + Send,
 ) -> (Result<T>, Duration) {
-    let halt = || {
+    let (alive, over) = mpsc::channel::<()>();
+    let halt = move || {
+        let (_alive, mut halt) =
+            (alive, Halt { pid, awaited: BTreeMap::new(), stopped: Vec::new() });
         take_precedence();
-        let (began, mut stopped) = (Instant::now(), Vec::new());
-        let result = stop_all(pid, began + patience, &mut stopped).and_then(|()| work(&stopped));
-        stopped.iter().for_each(|it| drop(ptrace::detach(it.task, it.signal)));
-        (result, began.elapsed())
+        let began = Instant::now();
+        let result = halt.stop_all(began + patience).and_then(|()| work(&halt.stopped));
+        halt.release();
+        let took = began.elapsed();
+        // Those that stop only now have to be set right too.
+        while halt.is_awaiting() && began.elapsed() < took + STRAGGLERS {
+            halt.poll();
+            halt.release();
+        }
+        (result, took)
     };
-    // A ptracer is a thread. Its end lets go of those that never stopped, or that have exited.
+    // A ptracer is a thread. Its end lets go of those that never stopped.
     let done = thread::scope(|scope| {
-        thread::Builder::new().name("halt".into()).spawn_scoped(scope, halt).ok()?.join().ok()
+        let halter = thread::Builder::new().name("halt".into()).spawn_scoped(scope, halt).ok()?;
+        // An `exec` waits for us to reap the other threads, and holds up our seizing meanwhile.
+        while over.recv_timeout(patience) == Err(RecvTimeoutError::Timeout) {
+            procfs::threads(pid).filter(|&task| task != pid).for_each(ptrace::reap_if_ended);
+        }
+        halter.join().ok()
     });
     done.unwrap_or((Err(anyhow!("no thread could be started to stop it")), Duration::ZERO))
 }
 
-fn stop_all(pid: u32, deadline: Instant, stopped: &mut Vec<Stopped>) -> Result<()> {
-    // Whether each is still awaited.
-    let mut seized = BTreeMap::new();
-    let mut failure = None;
-    loop {
-        let known = seized.len();
-        for task in procfs::threads(pid).collect::<Vec<_>>() {
-            if failure.is_some() || seized.contains_key(&task) {
-                continue;
+struct Halt {
+    pid: u32,
+    /// For each thread that was met, whether it has yet to stop.
+    awaited: BTreeMap<u32, bool>,
+    stopped: Vec<Stopped>,
+}
+
+impl Halt {
+    fn stop_all(&mut self, deadline: Instant) -> Result<()> {
+        loop {
+            let new: Vec<_> =
+                procfs::threads(self.pid).filter(|it| !self.awaited.contains_key(it)).collect();
+            if new.is_empty() {
+                ensure!(!self.stopped.is_empty(), "it has exited");
+                return Ok(());
             }
-            match ptrace::interrupt(task) {
-                Err(_) if procfs::usage(task).is_none() => seized.insert(task, false),
-                Err(error) => {
-                    failure = Some(error);
-                    continue;
+            for task in new {
+                let seized = ptrace::interrupt(task);
+                self.awaited.insert(task, seized.is_ok());
+                if seized.is_err() && procfs::usage(task).is_some() {
+                    return seized.context("ptrace is not allowed on it; add CAP_SYS_PTRACE");
                 }
-                Ok(()) => seized.insert(task, !settle(task, stopped)),
-            };
-        }
-        while seized.values().any(|&awaited| awaited) {
-            if Instant::now() > deadline {
-                bail!(Again("one of its threads does not stop"));
             }
-            thread::sleep(POLL);
-            for (&task, awaited) in seized.iter_mut().filter(|it| *it.1) {
-                // A main thread that has exited is not reported before the others.
-                *awaited = !settle(task, stopped) && (task != pid || procfs::usage(pid).is_some());
+            while self.is_awaiting() {
+                self.poll();
+                if self.is_awaiting() && Instant::now() > deadline {
+                    bail!(Again("one of its threads does not stop"));
+                }
             }
         }
-        if let Some(error) = failure {
-            return Err(error).context("ptrace is not allowed on it; add CAP_SYS_PTRACE");
+    }
+
+    fn is_awaiting(&self) -> bool {
+        self.awaited.values().any(|&awaited| awaited)
+    }
+
+    fn poll(&mut self) {
+        thread::sleep(POLL);
+        for (&task, awaited) in self.awaited.iter_mut().filter(|it| *it.1) {
+            // A main thread that has exited is not reported before the others.
+            *awaited = !settle(task, &mut self.stopped)
+                && (task != self.pid || procfs::usage(task).is_some());
         }
-        if seized.len() == known {
-            return if stopped.is_empty() { Err(anyhow!("it has exited")) } else { Ok(()) };
-        }
+    }
+
+    fn release(&mut self) {
+        self.stopped.drain(..).for_each(|it| drop(ptrace::detach(it.task, it.signal)));
     }
 }
 

@@ -95,7 +95,7 @@ impl<'a> Borrowed<'a> {
     /// Returns the file that is mapped. The thread is left stopped.
     pub fn map(&mut self, extent: &Extent, layout: &Layout, slack: &Slack) -> Result<File> {
         let Self { task, memory, .. } = *self;
-        let mut own = ptrace::registers(task)?.resumed();
+        let mut own = ptrace::registers(task)?;
         if let Some(ip) = ptrace::abort_address(task, own.ip()) {
             own = own.at(ip);
         }
@@ -103,7 +103,7 @@ impl<'a> Borrowed<'a> {
             code: [extent.code.start, extent.code.end - extent.code.start],
             data: [extent.data.start, extent.data.end - extent.data.start],
             blocked_signals: ptrace::blocked_signals(task)?,
-            registers: own.lent(),
+            registers: own.resumed().lent(),
             name: [0; _],
         };
         loan.name.iter_mut().zip(extent.role.name().bytes()).for_each(|(to, byte)| *to = byte);
@@ -117,6 +117,9 @@ impl<'a> Borrowed<'a> {
         ptrace::set_registers(task, own.at(slack.address))?;
         ptrace::block_signals(task, u64::MAX)?;
         let mapped = self.follow_stub()?;
+        // From a stop like its first, the kernel decides whether a signal ends its system call.
+        ptrace::interrupt_again(task)?;
+        self.run_until(|stop| matches!(stop, Stop::Attached | Stop::Group))?;
         ptrace::set_registers(task, own)?;
         memory.write(slack.address, &slack.bytes)?;
         mapped
@@ -153,18 +156,23 @@ impl<'a> Borrowed<'a> {
 
     /// To the next entry or exit of a system call.
     fn step(&mut self) -> Result<Registers> {
+        self.run_until(|stop| stop == Stop::Syscall)
+    }
+
+    fn run_until(&mut self, wanted: fn(Stop) -> bool) -> Result<Registers> {
         let deadline = Instant::now() + PATIENCE;
         ptrace::resume(self.task, 0, true)?;
         loop {
-            match ptrace::state(self.task) {
+            let state = ptrace::state(self.task);
+            self.owes_stop |= matches!(state, Some(Stop::Group | Stop::Signal(libc::SIGSTOP)));
+            match state {
                 None => {
                     ensure!(Instant::now() < deadline, "one of its threads hangs");
                     thread::sleep(POLL);
                     continue;
                 }
-                Some(Stop::Syscall) => return Ok(ptrace::registers(self.task)?),
-                Some(Stop::Group | Stop::Signal(libc::SIGSTOP)) => self.owes_stop = true,
-                Some(Stop::Attached) => {}
+                Some(stop) if wanted(stop) => return Ok(ptrace::registers(self.task)?),
+                Some(Stop::Attached | Stop::Group | Stop::Signal(libc::SIGSTOP)) => {}
                 Some(_) => bail!("it has exited"),
             }
             ptrace::resume(self.task, 0, true)?;

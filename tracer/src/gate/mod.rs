@@ -177,7 +177,7 @@ impl Gates {
         access: Access,
         outcome: &mut Outcome,
     ) -> Result<Gate> {
-        let memory = Arc::new(Memory::open(view.task).context("its memory cannot be opened")?);
+        let memory = Arc::new(Memory::open(view.task).context("its memory cannot be written without CAP_SYS_PTRACE and, for another user's, CAP_DAC_OVERRIDE")?);
         let (mut fitting, site) = persist(|patience| {
             let fitting = Fitting::plan(view, &memory, allocators, self.setting.every_call)?;
             let known = fitting.homes.mapping.as_ref().map(|it| self.file_of(view, it));
@@ -255,7 +255,8 @@ fn change(
                 obstacles::to_mapping(view.task, false)?;
             }
             let (result, stopped) = halt::while_stopped(view.pid, patience, |threads| {
-                let idle = threads.iter().find(|it| it.signal == 0);
+                // io_uring's workers have no code of their own.
+                let idle = threads.iter().find(|it| it.signal == 0 && it.registers.ip() != 0);
                 let Some(idle) = idle else { bail!(Again("it gets one signal after another")) };
                 if maps {
                     // Each thread has a filter of its own.

@@ -12,14 +12,17 @@ use crate::{
 
 const BURST: f64 = 10_000.0;
 const PER_SECOND: f64 = 10_000.0;
-/// What a sample takes from those under the gate, where samples are all that tracing costs.
-const GATED_PRICE: f64 = 10.0;
+/// Under the gate, samples are most of what tracing costs: some 10 µs each, with cold caches.
+const GATED_BURST: f64 = 1000.0;
+const GATED_PER_SECOND: f64 = 400.0;
+/// What one of those takes from the burst.
+const GATED_PRICE: f64 = BURST / GATED_BURST;
 /// The price of the fewest samples that a rise of the mean is based on.
 const EVIDENCE: f64 = 500.0;
 /// How many samples a gate may take before it has word from us.
-pub const FIRST_CREDIT: i64 = (BURST / GATED_PRICE) as i64;
+pub const FIRST_CREDIT: i64 = GATED_BURST as i64;
 /// Its credit is renewed after this many.
-const RENEWAL: u32 = 100;
+const RENEWAL: u32 = 50;
 /// Below this mean nearly every block is sampled anyway.
 const SMALLEST_MEAN: f64 = 2.0;
 
@@ -59,7 +62,7 @@ impl Budget {
     pub fn spend(&mut self, time: Nanos, sample: Sample, weight: f64) -> Option<f64> {
         let size = sample.size;
         self.price = if sample.gated { GATED_PRICE } else { 1.0 };
-        let refill = seconds(self.refilled, time) * PER_SECOND;
+        let refill = seconds(self.refilled, time) * self.per_second() * self.price;
         self.tokens = ((self.tokens + refill).min(BURST) - self.price).max(-1.0);
         self.refilled = self.refilled.max(time);
         let class = &mut self.classes[size.max(1).ilog2() as usize];
@@ -104,6 +107,10 @@ impl Budget {
         }
     }
 
+    fn per_second(&self) -> f64 {
+        if self.price == GATED_PRICE { GATED_PER_SECOND } else { PER_SECOND }
+    }
+
     fn adopt(&mut self, mean: f64) -> Option<f64> {
         let mean = if mean < SMALLEST_MEAN { 0.0 } else { mean };
         (std::mem::replace(&mut self.mean, mean) != mean).then_some(mean)
@@ -111,7 +118,7 @@ impl Budget {
 
     /// The smallest mean that would have kept to the rate since the last call.
     fn fit(&mut self, time: Nanos) -> f64 {
-        let allowed = (seconds(self.since, time) * PER_SECOND / self.price).max(1.0);
+        let allowed = (seconds(self.since, time) * self.per_second()).max(1.0);
         let classes = std::mem::replace(&mut self.classes, [(0.0, 0.0); 64]);
         (self.since, self.samples) = (self.since.max(time), 0);
         let used = classes.iter().filter(|class| class.0 > 0.0);

@@ -312,7 +312,7 @@ fn auto_returns_to_exact_when_the_program_calms_down() {
 }
 
 #[test]
-fn gate_takes_a_tenth_of_the_samples_and_keeps_to_a_thinning_while_the_heap_is_large() {
+fn gate_takes_fewer_samples_and_keeps_to_a_thinning_while_the_heap_is_large() {
     let mut budget = Budget::new(0);
     assert!(burst(&mut budget, true) > 4.0 * burst(&mut Budget::new(0), false));
     budget.note_thinning(5000.0, 1000);

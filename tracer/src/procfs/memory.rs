@@ -13,6 +13,10 @@ impl Memory {
         File::options().read(true).write(true).open(format!("/proc/{task}/mem")).map(Self)
     }
 
+    pub fn open_to_read(task: u32) -> io::Result<Self> {
+        File::open(format!("/proc/{task}/mem")).map(Self)
+    }
+
     pub fn read(&self, address: u64, len: usize) -> io::Result<Vec<u8>> {
         let mut bytes = vec![0; len];
         self.0.read_exact_at(&mut bytes, address).map(|()| bytes)

@@ -43,6 +43,11 @@ pub fn seize(pid: u32) -> io::Result<()> {
 /// Without the option, our death during a stop at a system call would send it SIGTRAP.
 pub fn interrupt(task: u32) -> io::Result<()> {
     request(libc::PTRACE_SEIZE, task, libc::PTRACE_O_TRACESYSGOOD as usize)?;
+    interrupt_again(task)
+}
+
+/// A tracee that is stopped will stop again before it runs any code of its own.
+pub fn interrupt_again(task: u32) -> io::Result<()> {
     request(libc::PTRACE_INTERRUPT, task, 0)
 }
 
@@ -114,7 +119,7 @@ fn peek_at_stop(kind: libc::idtype_t, id: u32, flags: i32) -> io::Result<(u32, S
     // SAFETY: all zeros is a valid `siginfo_t`, and `waitid` fills in the fields that are read.
     let (task, code, status) = unsafe {
         let mut info: libc::siginfo_t = std::mem::zeroed();
-        check(libc::waitid(kind, id, &mut info, libc::WEXITED | libc::WNOWAIT | OURS | flags))?;
+        check(libc::waitid(kind, id, &mut info, libc::WEXITED | libc::WNOWAIT | flags))?;
         (info.si_pid(), info.si_code, info.si_status())
     };
     let stop = match (status >> 8, status & 0xff) {
@@ -132,15 +137,24 @@ fn peek_at_stop(kind: libc::idtype_t, id: u32, flags: i32) -> io::Result<(u32, S
 
 /// Why a tracee is stopped, or `None` if it runs. One that has ended is left for [`wait`].
 pub fn state(task: u32) -> Option<Stop> {
-    match peek_at_stop(libc::P_PID, task, libc::WNOHANG) {
+    match peek_at_stop(libc::P_PID, task, OURS | libc::WNOHANG) {
         Ok((found, stop)) => (found != 0).then_some(stop),
         Err(_) => Some(Stop::Ended(0)),
     }
 }
 
+/// For a tracee of any of our threads.
+pub fn reap_if_ended(task: u32) {
+    const ANY: i32 = libc::__WALL | libc::WNOHANG;
+    if let Ok((1.., Stop::Ended(_))) = peek_at_stop(libc::P_PID, task, ANY) {
+        // SAFETY: the call writes nothing.
+        unsafe { libc::waitpid(task as i32, std::ptr::null_mut(), ANY) };
+    }
+}
+
 /// Waits for a tracee or child of the calling thread. Fails with `ECHILD` when there is none left.
 pub fn wait() -> io::Result<(u32, Stop)> {
-    let (task, stop) = peek_at_stop(libc::P_ALL, 0, 0)?;
+    let (task, stop) = peek_at_stop(libc::P_ALL, 0, OURS)?;
     let collect = |flags| {
         let mut status = 0;
         // SAFETY: the call writes only `status`.

@@ -18,8 +18,11 @@ pub fn run(stage: &Stage) -> Result<()> {
         "\n| {CYCLES} cycles | ms stopped | under 20 | mappings, after 10 and at the end | KiB resident, the same |\n\
          |---|---|---|---|---|"
     );
-    let mut crowd = stage.command(programs::build_plain("patient")?);
-    let mut crowd = Process::reading_stdout(crowd.arg("crowd"))?;
+    // Or each tracer would take seconds to load.
+    let mut crowd = stage.command("nice");
+    let mut crowd = Process::reading_stdout(
+        crowd.arg("-19").arg(programs::build_plain("patient")?).arg("crowd"),
+    )?;
     crowd.line_with("ready")?;
     cycle(stage, "16 busy threads, and 6 that wait", &crowd)?;
     drop(crowd.child.stdin.take());
@@ -39,7 +42,7 @@ pub fn run(stage: &Stage) -> Result<()> {
 fn cycle(stage: &Stage, name: &str, target: &Process) -> Result<()> {
     let (mut stops, mut sizes) = (Vec::new(), Vec::new());
     for _ in 0..CYCLES {
-        let mut tracer = stage.attach(target, "--engine gate --duration 50ms")?;
+        let mut tracer = stage.attach(target, "--engine gate --buffer-size 4M --duration 20ms")?;
         ensure!(tracer.child.wait()?.success(), "the tracer failed");
         let process = &stage.check_report()?["processes"][0];
         ensure!(process["caveats"][0].is_null(), "{}", process["caveats"]);

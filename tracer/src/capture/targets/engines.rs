@@ -9,7 +9,7 @@ use super::{GRACE, Target, Targets, Timing};
 use crate::{
     capture::{Settings, prober::Hook},
     event::Input,
-    gate::{Access, Controls, Gates, Outcome, Placed, Setting, View},
+    gate::{Access, Controls, Gate, Gates, Outcome, Placed, Setting, View},
     ids::ProcessId,
     ledger::FIRST_CREDIT,
     procfs::{self, Memory},
@@ -78,15 +78,19 @@ impl Targets {
             return Ok(false);
         }
         let first = target.hooks.iter().all(|it| matches!(it, Hook::Pools(_)));
+        // What cannot be looked at may be.
         let is_redirected = |it: &Placed| {
-            Memory::open(view.task).is_ok_and(|memory| it.is_redirected(view, &memory))
+            Memory::open_to_read(view.task)
+                .ok()
+                .is_none_or(|memory| it.is_redirected(view, &memory))
         };
         let redirected = view.has_gate() && new.iter().any(is_redirected);
         let gated = self.access(target, view, redirected).and_then(|(access, reason)| {
-            self.lead_to_gate(target, view, &new, access).map(|()| reason)
+            Ok((self.lead_to_gate(target, view, &new, access)?, reason))
         });
         let (news, reason) = match gated {
-            Ok(reason) => (first, reason.to_owned()),
+            // Now that code leads to the gate, probes cannot stand in after a failure.
+            Ok((gate, reason)) => self.listen(target, gate).map(|()| (first, reason.to_owned()))?,
             Err(error) if first && self.scope.engines.choice == Choice::Gate => {
                 bail!("the gate cannot be used, since {error:#}; use --engine probe")
             }
@@ -146,7 +150,7 @@ impl Targets {
         view: &View,
         allocators: &[Placed],
         access: Access,
-    ) -> Result<()> {
+    ) -> Result<Gate> {
         let (process, mut outcome) = (target.subject.id, Outcome::default());
         let gate = self.scope.engines.gates.cover(view, allocators, access, &mut outcome);
         self.note_halt(process, outcome.stopped);
@@ -156,18 +160,20 @@ impl Targets {
             self.send(Input::Snapshot { process, root, mappings });
         }
         self.send(Input::Aliases(process, outcome.aliases));
+        Ok(gate)
+    }
+
+    fn listen(&mut self, target: &mut Target, gate: Gate) -> Result<()> {
         if let Some(known) = &mut target.gate {
             known.absorb(gate);
             return Ok(());
         }
         let mut setting = self.scope.engines.gates.setting;
-        setting.seed = setting.seed.wrapping_add(u64::from(process.0) << 40);
-        let started = gate.controls.prepare(setting).context("it has exited").and_then(|()| {
-            self.add_hook(target, Hook::Gate(gate.site.0.clone(), gate.site.1))?;
-            gate.controls.renew_gaps().context("it has exited")
-        });
-        target.gate = Some(gate);
-        started.inspect_err(|_| self.close_gate(target))
+        setting.seed = setting.seed.wrapping_add(u64::from(target.subject.id.0) << 40);
+        let site = Hook::Gate(gate.site.0.clone(), gate.site.1);
+        target.gate.insert(gate).controls.prepare(setting).context("it has exited")?;
+        self.add_hook(target, site)?;
+        target.gate.iter().try_for_each(|it| it.controls.renew_gaps()).context("it has exited")
     }
 
     /// Has a process's gaps drawn with this mean from now on.
