@@ -14,7 +14,7 @@ fn flame_graph(folded: &str) -> String {
 
 #[test]
 fn report_from_the_recording_is_the_live_report() {
-    for format in ["text", "json", "folded"] {
+    for format in ["text", "json", "folded", "svg", "html", "speedscope"] {
         let bench = Bench::new();
         let live = bench
             .tracer(&format!("run --sample 8k --record it.trace --format {format} -o live -- demo"))

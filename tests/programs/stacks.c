@@ -73,6 +73,17 @@ static void distinct(long stacks) {
     for (long path = 0; path < stacks; path++) left(path, 17);
 }
 
+static void *ten_stacks(void *first) {
+    name_thread("worker");
+    for (long path = 0; path < 10; path++) left(*(long *)first + path, 17);
+    return NULL;
+}
+
+/* As many distinct stacks, on a tenth as many threads. */
+static void crowded(long stacks) {
+    for (long path = 0; path < stacks; path += 10) join(start(ten_stacks, &path));
+}
+
 static void *call_plugin(const char *file, const char *function) {
     void *library = dlopen(file, RTLD_NOW);
     CHECK(library);
@@ -131,4 +142,4 @@ FRAME static void on_cue(long unused) {
 
 MAIN(SCENARIO(deep), SCENARIO(inlined), SCENARIO(wide), SCENARIO(signalled), SCENARIO(distinct),
      SCENARIO(plugins), SCENARIO(late_allocator), SCENARIO(generated), SCENARIO(odd_names),
-     SCENARIO(on_cue))
+     SCENARIO(on_cue), SCENARIO(crowded))

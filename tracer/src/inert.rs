@@ -2,7 +2,7 @@
 
 use std::{ffi::OsStr, fmt::Write, os::unix::ffi::OsStrExt};
 
-/// Spells out control characters, direction overrides and bytes that are not UTF-8.
+/// Spells out control characters, direction overrides, the two code points that XML forbids, and bytes that are not UTF-8.
 pub fn bytes(bytes: &[u8]) -> String {
     let mut text = String::with_capacity(bytes.len());
     for chunk in bytes.utf8_chunks() {
@@ -14,7 +14,8 @@ pub fn bytes(bytes: &[u8]) -> String {
                 | 0x200e
                 | 0x200f
                 | 0x2028..=0x202e
-                | 0x2066..=0x2069) => {
+                | 0x2066..=0x2069
+                | 0xfffe..=0xffff) => {
                     write!(text, "\\u{{{code:x}}}")
                 }
                 _ => text.write_char(character),

@@ -15,6 +15,7 @@ mod container;
 mod event;
 mod files;
 mod gate;
+mod http;
 mod ids;
 mod inert;
 mod ledger;
@@ -27,6 +28,7 @@ mod session;
 mod spelling;
 mod symbolize;
 mod sys;
+mod top;
 mod units;
 mod unwind;
 

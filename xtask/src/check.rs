@@ -43,6 +43,21 @@ pub fn lint_others() -> Result<()> {
         .args([".ci/run", "xtask/guest-init.sh"])
         .current_dir(workspace())
         .run()?;
+    let tools = packages::for_the_page()?;
+    for (tool, arguments) in [
+        (
+            tools.join("eslint"),
+            "--config tests/page/eslint.config.js --max-warnings 0 tests/page/*.js tracer/src/report/html/*.js",
+        ),
+        (tools.join("tsc"), "--project tests/page"),
+        (
+            tools.join("stylelint"),
+            "--config tests/page/stylelint.json tracer/src/report/html/page.css",
+        ),
+        ("tidy".into(), "-errors -quiet --drop-empty-elements no tracer/src/report/html/page.html"),
+    ] {
+        Command::new(tool).args(arguments.split(' ')).current_dir(workspace()).run()?;
+    }
     for entry in fs::read_dir(programs::sources())? {
         let path = entry?.path();
         let tidy = |flags: &[&str]| {
@@ -82,6 +97,7 @@ pub struct Suite {
 impl Suite {
     pub fn build() -> Result<Self> {
         packages::install(packages::TESTS)?;
+        packages::for_the_page()?;
         let (tracer, programs) = (build_tracer()?, programs::build_all()?);
         let messages = cargo("test --locked --package tracer-tests --no-run --message-format=json-render-diagnostics").read()?;
         let executable = |line| {

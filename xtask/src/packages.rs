@@ -8,14 +8,14 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 
-use crate::shell::{Run, as_root, cache_dir, on_path};
+use crate::shell::{Run, as_root, cache_dir, on_path, workspace};
 
 pub const COMPILER: &str = "gcc libc6-dev";
 pub const TESTS: &str = "gcc g++ libc6-dev binutils xz-utils musl-tools golang-go libjemalloc2 libjemalloc-dev \
                          libtcmalloc-minimal4 libmimalloc2.0 sqlite3 redis-server redis-tools python3 valgrind \
                          linux-perf util-linux bsdutils mount podman runc prometheus openssl \
-                         systemtap-sdt-dev strace";
-pub const LINTERS: &str = "clang-tidy shellcheck golang-go pyflakes3";
+                         systemtap-sdt-dev strace chromium fonts-dejavu-core tmux debuginfod iproute2";
+pub const LINTERS: &str = "clang-tidy shellcheck golang-go pyflakes3 tidy";
 pub const GUESTS: &str = "qemu-system-x86 busybox-static cpio";
 pub const PEERS: &str = "gcc libc6-dev heaptrack bpfcc-tools linux-perf sqlite3 python3 redis-server redis-tools libjemalloc2 util-linux";
 
@@ -95,4 +95,17 @@ pub fn from_conda(name: &str, packages: &str) -> Result<PathBuf> {
         create.args(packages.split_whitespace()).run()?;
     }
     Ok(prefix.join("bin"))
+}
+
+/// Installs the tools that check the HTML report, and returns the folder of their programs.
+pub fn for_the_page() -> Result<PathBuf> {
+    if !on_path("npm") {
+        install("npm")?;
+    }
+    let folder = workspace().join("tests/page");
+    let modified = |name| fs::metadata(folder.join(name)).and_then(|it| it.modified()).ok();
+    if modified("node_modules/.package-lock.json") < modified("package-lock.json") {
+        Command::new("npm").args(["ci", "--ignore-scripts"]).current_dir(&folder).run()?;
+    }
+    Ok(folder.join("node_modules/.bin"))
 }

@@ -35,6 +35,7 @@ const BUILDS: &[(&str, &str, &str, &str)] = &[
     ("service-musl", "musl-gcc", "service.c", ""),
     ("sizes", "gcc", "sizes.c", ""),
     ("stacks", "gcc", "stacks.c", "-Wl,-rpath,$ORIGIN"),
+    ("stacks-other-build", "gcc", "stacks.c", "-O1 -no-pie"),
     ("stacks-no-build-id", "gcc", "stacks.c", "-Wl,--build-id=none"),
     ("stacks-static", "gcc", "stacks.c", "-static -Wl,--no-warnings"),
     ("libplugin_a.so", "gcc", "plugin.c", "-shared -fPIC -DNAME=plugin_a -DSIZE=11"),

@@ -24,19 +24,20 @@ const KERNEL_TESTS: &str = "events:: threads:: processes:: harm:: overload:: ::g
                             sampling_gate::children saved_pointers borrowed_thread wakes_a_preloaded crowd_of_threads";
 
 /// The part of those that fits into the time that the whole check may take.
-pub const QUICK_TESTS: &str = "searches:: threads:: overload:: glibc_calls_are_exact leaked_mappings out_parameters \
-                               arrives_by_dlopen waits_and_work job_control kernel_without deep_stack guard_takes \
-                               borrowed_thread wakes_a_preloaded sampling_gate::daemon gate::threads_are_traced \
-                               --skip=address_reused --skip=exact_through --skip=exact_without";
+pub const QUICK_TESTS: &str = "searches:: overload:: sampling_gate::static_glibc allocators::glibc_calls_are_exact \
+                               verdicts::leaked_mappings waits_and_work job_control kernel_without wakes_a_preloaded \
+                               threads::attach_sees threads::blocks_freed_after threads::gap_while threads::probes_outlast \
+                               --skip=exact_through --skip=exact_without";
 
 /// What the tests run or load besides their own programs. The first two need no library.
-const SYSTEM_FILES: [&str; 9] = [
+const SYSTEM_FILES: [&str; 10] = [
     "/bin/busybox",
     "/lib/ld-musl-x86_64.so.1",
     "/bin/dash",
     "/usr/bin/env",
     "/usr/bin/unshare",
     "/lib/x86_64-linux-gnu/libgcc_s.so.1",
+    "/lib/x86_64-linux-gnu/libdl.so.2",
     "/usr/lib/x86_64-linux-gnu/libjemalloc.so.2",
     "/usr/lib/x86_64-linux-gnu/libmimalloc.so.2",
     "/usr/lib/x86_64-linux-gnu/libtcmalloc_minimal.so.4",

@@ -160,13 +160,18 @@ async fn report(
         Options::new(format, view.map_err(|it| wrong(format!("view: {it}")))?.as_deref());
     for (key, value) in &given {
         match (key.as_str(), value.as_str()) {
-            ("view", _) | ("unit", "bytes") | ("per_thread", "0" | "false") => {}
+            ("view", _) | ("unit", "bytes") | ("per_thread" | "group_threads", "0" | "false") => {}
             ("unit", "blocks") => options.unit = Unit::Blocks,
             ("per_thread", "" | "1" | "true") => options.per_thread = true,
+            ("group_threads", "" | "1" | "true") => options.filter.group_threads = true,
+            ("process", _) => options.filter.processes.push(value.clone()),
+            ("thread", _) => options.filter.threads.push(value.clone()),
+            ("function", _) => options.filter.functions.push(value.clone()),
             ("top", top) if let Ok(top @ ..=MOST_STACKS) = top.parse() => options.top = top,
             _ => {
                 let known = format!(
-                    "view=VIEW, unit=bytes or blocks, per_thread=1, top=0 to {MOST_STACKS}"
+                    "view=VIEW, unit=bytes or blocks, per_thread=1, top=0 to {MOST_STACKS}, \
+                     process=NAME, thread=NAME, function=TEXT, group_threads=1"
                 );
                 return Err(wrong(format!("{key}={value} is not understood; there are {known}")));
             }
@@ -204,7 +209,7 @@ async fn heap(
             id.and_then(|id| desk.close_tap(id)).unwrap_or((Profile::of_heap(), 0));
         profile.add_heaps(&desk.model, id.is_none());
         profile.prefer(first);
-        report::warnings(&desk.model).iter().take(20).for_each(|warning| profile.comment(warning));
+        profile.note_warnings(&desk.model);
         profile.write(&desk.model, since, out)
     };
     shared.answer(&shared.reports, BINARY, write).await

@@ -64,6 +64,18 @@ impl Exempt {
             || (row.layer == Layer::Heap && self.kept.contains_key(&row.stack))
     }
 
+    /// The rows of a view, without the suppressed ones if the view could blame them.
+    pub fn unsuppressed<'a>(
+        &'a self,
+        view: View,
+        model: &'a Model,
+        process: &'a Process,
+        pool: Option<u32>,
+    ) -> impl Iterator<Item = Row> + 'a {
+        view.rows(model, process, pool)
+            .filter(move |row| !view.blames() || self.suppression(row).is_none())
+    }
+
     /// The rows of a view, without these blocks if the view could blame them.
     pub fn rest<'a>(
         &'a self,

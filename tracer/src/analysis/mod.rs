@@ -2,6 +2,7 @@
 
 mod accounting;
 pub mod budget;
+pub mod change;
 mod culprit;
 mod exempt;
 mod fate;
@@ -30,5 +31,5 @@ pub use self::{
     trend::{ages, per_second},
     trust::{caveat, is_exact, limit},
     verdict::{Assessment, Kind},
-    view::{Unit, View},
+    view::{Row, Unit, View},
 };

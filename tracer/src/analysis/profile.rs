@@ -77,6 +77,14 @@ impl<'a> Lens<'a> {
         self.sources[0].1.measure == Measure::Faults
     }
 
+    pub fn unit(&self) -> &'static str {
+        match (self.is_time(), self.is_bytes()) {
+            (true, _) => "microseconds",
+            (_, true) => "bytes",
+            _ => "count",
+        }
+    }
+
     pub fn kernel_frames_denied(&self) -> bool {
         self.sources.iter().any(|source| source.1.kernel_frames_denied)
     }

@@ -20,6 +20,7 @@ pub fn is_exact(model: &Model, process: &Process) -> bool {
 
 /// Why its heap was not seen, as a sentence.
 pub fn blindness(model: &Model, process: &Process) -> Option<String> {
+    let process = process.whole();
     let hidden = process
         .caveats
         .iter()

@@ -34,6 +34,10 @@ pub enum Unit {
 }
 
 impl Unit {
+    pub fn name(self) -> &'static str {
+        if self == Self::Bytes { "bytes" } else { "blocks" }
+    }
+
     pub fn of(self, amount: Amount) -> u64 {
         match self {
             Self::Bytes => amount.bytes,
@@ -145,7 +149,7 @@ impl View {
         if self.layers(process, pool) == [Layer::Heap] { process.mean } else { 0.0 }
     }
 
-    fn layers(self, process: &Process, pool: Option<u32>) -> Vec<Layer> {
+    pub fn layers(self, process: &Process, pool: Option<u32>) -> Vec<Layer> {
         match self {
             Self::Mapped => BACKINGS.map(Layer::Mapped).into(),
             Self::Released => vec![Layer::Released],

@@ -14,16 +14,10 @@ use object::{
     read::elf::{FileHeader, ProgramHeader, SectionHeader, Sym},
 };
 
-use crate::procfs::PAGE;
+use crate::{procfs::PAGE, recording::Segment};
 
 /// No table that we read is larger in an honest file.
 const MAX_READ: u64 = 1 << 30;
-
-struct Segment {
-    address: u64,
-    offset: u64,
-    len: u64,
-}
 
 struct Section {
     name: Vec<u8>,
@@ -53,7 +47,7 @@ pub struct Elf {
     /// It is a program that needs no dynamic loader.
     pub is_static: bool,
     stamp: Option<(u64, SystemTime)>,
-    segments: Vec<Segment>,
+    pub segments: Vec<Segment>,
     sections: Vec<Section>,
     /// The address and size of `.eh_frame_hdr`, which is known even without section headers.
     pub(super) eh_frame_hdr: Option<(u64, u64)>,
@@ -139,8 +133,7 @@ impl Elf {
     }
 
     pub fn address_of(&self, offset: u64) -> Option<u64> {
-        let segment = self.segments.iter().find(|it| offset.wrapping_sub(it.offset) < it.len)?;
-        segment.address.checked_add(offset.wrapping_sub(segment.offset))
+        self.segments.iter().find_map(|it| it.address_of(offset))
     }
 
     pub fn offset_of(&self, address: u64) -> Option<u64> {
@@ -177,6 +170,11 @@ impl Elf {
 
     pub fn has_section(&self, name: &str) -> bool {
         self.sections.iter().any(|section| section.name == name.as_bytes())
+    }
+
+    /// False for a debug file that was split from its binary.
+    pub fn has_code(&self) -> bool {
+        self.sections.iter().any(|it| it.name == b".text" && !it.bytes.is_empty())
     }
 
     /// Its address and its bytes.

@@ -37,6 +37,11 @@ pub struct Binary {
 }
 
 impl Binary {
+    /// One that is in no [`Library`].
+    pub fn apart(path: PathBuf, elf: Elf) -> Self {
+        Self { number: 0, path, elf, debug: None, cfi: OnceLock::new() }
+    }
+
     /// As [`Elf::symbols`], with those of the debug file.
     pub fn symbols(&self, mut visit: impl FnMut(&[u8], Option<Function>)) {
         self.debug.iter().chain([&self.elf]).for_each(|elf| elf.symbols(&mut visit));

@@ -20,25 +20,10 @@ const LOOK_EVERY: Duration = Duration::from_millis(250);
 pub fn attach(arguments: args::Attach) -> Result<u8> {
     let args::Attach { target, duration, capture, output } = arguments;
     let aim = target.aim(false)?;
-    let mode = if let Aim::Pids(_) = aim { Mode::Attach } else { Mode::Search };
+    let mode = aim.mode();
     block_on(async {
         let mut trace = Trace::start(&target.word(), &capture, &output, mode)?;
-        let (pids, wanted) = match aim {
-            Aim::Pids(pids) => {
-                trace.session.capture.attach(&pids)?;
-                trace
-                    .session
-                    .capture
-                    .missing_pool()
-                    .map_or(Ok((pids, None)), |it| Err(anyhow!(it)))?
-            }
-            Aim::Search(search) => {
-                let wanted = search.to_string();
-                (trace.session.search(search)?, Some(wanted))
-            }
-        };
-        let line = inert::text(target.announce(&pids, wanted.as_deref()));
-        let _ = writeln!(std::io::stderr(), "tracing {line}; Ctrl-C ends it with a report");
+        let pids = begin(&mut trace, &target, aim)?;
         let deadline = duration.map(|duration| Instant::now() + duration);
         let mut looked = Instant::now();
         while deadline.is_none_or(|deadline| Instant::now() < deadline)
@@ -59,4 +44,21 @@ pub fn attach(arguments: args::Attach) -> Result<u8> {
         }
         trace.finish()
     })
+}
+
+/// Returns the processes that are traced from the start.
+pub fn begin(trace: &mut Trace, target: &args::Target, aim: Aim) -> Result<Vec<u32>> {
+    let (pids, wanted) = match aim {
+        Aim::Pids(pids) => {
+            trace.session.capture.attach(&pids)?;
+            trace.session.capture.missing_pool().map_or(Ok((pids, None)), |it| Err(anyhow!(it)))?
+        }
+        Aim::Search(search) => {
+            let wanted = search.to_string();
+            (trace.session.search(search)?, Some(wanted))
+        }
+    };
+    let line = inert::text(target.announce(&pids, wanted.as_deref()));
+    let _ = writeln!(std::io::stderr(), "tracing {line}; Ctrl-C ends it with a report");
+    Ok(pids)
 }

@@ -12,7 +12,11 @@ use std::{
 
 use anyhow::{Result, anyhow, ensure};
 
-use super::{args::Capture, cause};
+use super::{
+    args::{Capture, Output},
+    cause,
+};
+use crate::report::Format;
 
 pub struct Destination {
     file: File,
@@ -48,6 +52,19 @@ impl Destination {
         })
     }
 
+    /// The file that `-o` names, or else `stream`.
+    pub fn report(options: &Output, stream: impl AsFd, format: Format) -> Result<Self> {
+        let output = match &options.output {
+            Some(path) => Self::named(path, "-o")?,
+            None => Self::stream(stream)?,
+        };
+        ensure!(
+            format != Format::Pprof || !output.file.is_terminal(),
+            "a pprof profile is not text; give -o a file, such as heap.pb.gz"
+        );
+        Ok(output)
+    }
+
     fn create(path: &Path) -> io::Result<Self> {
         let file = crate::files::create(path, 0o666)?;
         Ok(Self { file, path: Some(path.into()), unused: true })
@@ -66,25 +83,25 @@ impl Destination {
         if options.no_record {
             return Ok(None);
         }
+        Self::fresh(name, "trace", "pass --record FILE or --no-record").map(Some)
+    }
+
+    /// A new file in the current folder, named after a target and the time.
+    pub fn fresh(name: &str, extension: &str, fix: &str) -> Result<Self> {
         let plain = |letter: char| {
             if letter.is_ascii_alphanumeric() || "-_.".contains(letter) { letter } else { '_' }
         };
         let name: String = name.chars().take(40).map(plain).collect();
         let stem =
             format!("tracer-{name}-{}", jiff::ZonedDateTime::now().strftime("%Y%m%d-%H%M%S"));
-        let mut path = PathBuf::from(format!("{stem}.trace"));
-        for copy in 2.. {
+        let (mut path, mut copy) = (PathBuf::from(format!("{stem}.{extension}")), 1);
+        loop {
             match Self::create(&path) {
-                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-                    path = format!("{stem}-{copy}.trace").into()
-                }
-                Err(error) => {
-                    return Err(unwritable(&path, &error, "pass --record FILE or --no-record"));
-                }
-                Ok(recording) => return Ok(Some(recording)),
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => copy += 1,
+                made => return made.map_err(|error| unwritable(&path, &error, fix)),
             }
+            path = format!("{stem}-{copy}.{extension}").into();
         }
-        Ok(None)
     }
 
     pub fn is_stdout(&self) -> bool {

@@ -4,13 +4,17 @@ mod agent;
 mod args;
 mod attach;
 mod destination;
+mod diff;
 mod doctor;
 mod gate;
+mod manual;
+mod reading;
 mod relay;
 mod report;
 mod run;
 mod status;
 mod target;
+mod top;
 mod trace;
 
 use std::{io::Write, process::ExitCode};
@@ -33,6 +37,10 @@ pub fn main() -> ExitCode {
         Command::Report(arguments) => (report::report(arguments), 1),
         Command::Agent(arguments) => (agent::agent(*arguments), 1),
         Command::Gate(args::Gate::Install { folder }) => (gate::install(&folder), 1),
+        Command::Top(arguments) => (top::top(arguments), 1),
+        Command::Diff(arguments) => (diff::diff(arguments), 1),
+        Command::Completions { shell } => (manual::completions(shell), 1),
+        Command::Man { folder } => (manual::pages(&folder), 1),
         Command::Doctor(arguments) => (doctor::doctor(arguments), 1),
     };
     ExitCode::from(result.unwrap_or_else(|error| {

@@ -1,7 +1,7 @@
 //! `tracer run`.
 
 use std::{
-    ffi::{CString, OsStr},
+    ffi::{CString, OsStr, OsString},
     io,
     os::unix::ffi::OsStrExt,
     path::Path,
@@ -32,9 +32,7 @@ pub fn run(arguments: args::Run) -> Result<u8> {
     if let Err(error) = check_program(program) {
         return Ok(not_started(program, &error));
     }
-    let command = arguments.command.iter().map(|word| CString::new(word.as_bytes()));
-    let command = command.collect::<Result<_, _>>()?;
-    let name = Path::new(program).file_name().unwrap_or(program).to_string_lossy();
+    let (name, command) = prepare(&arguments.command)?;
     block_on(async {
         let mut trace =
             Trace::start(&name, &arguments.capture, &arguments.output, args::Mode::Launch)?;
@@ -77,12 +75,19 @@ pub fn run(arguments: args::Run) -> Result<u8> {
     })
 }
 
+/// The name of a command, and its words as `exec` takes them.
+pub fn prepare(words: &[OsString]) -> Result<(String, Vec<CString>)> {
+    let name = Path::new(&words[0]).file_name().unwrap_or(&words[0]).to_string_lossy();
+    let words = words.iter().map(|word| CString::new(word.as_bytes()));
+    Ok((name.into(), words.collect::<Result<_, _>>()?))
+}
+
 fn exit_status(raw: i32) -> u8 {
     (if libc::WIFSIGNALED(raw) { 128 + libc::WTERMSIG(raw) } else { libc::WEXITSTATUS(raw) }) as u8
 }
 
 /// Looks for the program as `execvp` will.
-fn check_program(program: &OsStr) -> io::Result<()> {
+pub fn check_program(program: &OsStr) -> io::Result<()> {
     let check = |path: &Path| match path.metadata()?.is_dir() {
         true => Err(io::Error::from_raw_os_error(libc::EISDIR)),
         false => Ok(access(path, AccessFlags::X_OK)?),
@@ -107,7 +112,7 @@ fn check_program(program: &OsStr) -> io::Result<()> {
     Err(failure)
 }
 
-fn not_started(program: &OsStr, error: &io::Error) -> u8 {
+pub fn not_started(program: &OsStr, error: &io::Error) -> u8 {
     let (status, fix) = match error.kind() {
         io::ErrorKind::NotFound
             if Path::new(program).is_file() && program.as_bytes().contains(&b'/') =>

@@ -22,18 +22,43 @@ pub struct StatusLine {
     drawn: Instant,
     /// The height of the terminal, while the line is on it.
     rows: Option<u16>,
+    /// What is to be said, while another part of the program has the screen.
+    held: Option<Vec<String>>,
 }
 
 impl StatusLine {
     pub fn new(wanted: bool, shared: bool) -> Self {
         let wanted = wanted && std::env::var_os("TERM").is_none_or(|kind| kind != "dumb");
-        Self { wanted, shared, started: Instant::now(), drawn: Instant::now(), rows: None }
+        Self {
+            wanted,
+            shared,
+            started: Instant::now(),
+            drawn: Instant::now(),
+            rows: None,
+            held: None,
+        }
     }
 
     /// Says something that stays.
     pub fn say(&mut self, message: &str) {
         self.erase();
-        say(message);
+        match &mut self.held {
+            Some(held) => held.push(message.into()),
+            None => say(message),
+        }
+    }
+
+    /// From now on it writes nothing, and [`Self::take_held`] gives its messages.
+    pub fn hold(&mut self) {
+        (self.wanted, self.held) = (false, Some(Vec::new()));
+    }
+
+    pub fn is_held(&self) -> bool {
+        self.held.is_some()
+    }
+
+    pub fn take_held(&mut self) -> Vec<String> {
+        self.held.as_mut().map(std::mem::take).unwrap_or_default()
     }
 
     pub fn update(&mut self, status: &Status) {

@@ -21,6 +21,12 @@ pub enum Aim {
     Search(Search),
 }
 
+impl Aim {
+    pub fn mode(&self) -> super::args::Mode {
+        if let Self::Pids(_) = self { super::args::Mode::Attach } else { super::args::Mode::Search }
+    }
+}
+
 /// The process that `pid` is, or is a thread of.
 pub fn find_process(pid: u32) -> Result<u32> {
     let process = procfs::process_of(pid)

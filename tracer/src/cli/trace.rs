@@ -17,6 +17,7 @@ use super::{args, cause, destination::Destination, report, say, status::StatusLi
 use crate::{
     analysis::budget::Measure,
     capture::{Engine, PASSED_ON},
+    model::Filter,
     report::{Format, Options},
     session::{Outcome, Session, Sink},
     sys::{
@@ -37,7 +38,7 @@ pub struct Trace {
     beat: Interval,
     recording: Option<Destination>,
     output: Destination,
-    options: Options,
+    pub options: Options,
     /// When to say so if a pool has not been found.
     pools_due: Option<Instant>,
 }
@@ -78,10 +79,9 @@ impl Trace {
         crate::capture::check_privilege()?;
         let mut recording = Destination::recording(capture, name)?;
         let divert_stdout = recording.as_ref().is_some_and(Destination::is_stdout);
-        let output = match &output.output {
-            Some(path) => Destination::named(path, "-o")?,
-            None if launching || divert_stdout => Destination::stream(io::stderr())?,
-            None => Destination::stream(io::stdout())?,
+        let output = match launching || divert_stdout {
+            true => Destination::report(output, io::stderr(), options.format)?,
+            false => Destination::report(output, io::stdout(), options.format)?,
         };
         let clash = recording.as_ref().is_some_and(|recording| recording.is(&output));
         ensure!(
@@ -110,7 +110,12 @@ impl Trace {
         };
         Ok(Self {
             session: Session::start(engine, &settings, sink)?,
-            inheritance: Inheritance { blocked_signals, open_files, divert_stdout },
+            inheritance: Inheritance {
+                blocked_signals,
+                open_files,
+                divert_stdout,
+                streams: [None; 3],
+            },
             status: StatusLine::new(!capture.quiet, launching),
             signals,
             beat: tokio::time::interval(Duration::from_millis(20)),
@@ -130,6 +135,9 @@ impl Trace {
                 match signal {
                     None => ready.clear_ready(),
                     Some(info) if info.ssi_signo as i32 == libc::SIGTSTP => {
+                        if self.status.is_held() {
+                            return Ok(signal);
+                        }
                         self.status.erase();
                         let stop = SigSet::from(Signal::SIGTSTP);
                         stop.thread_unblock().and_then(|()| raise(Signal::SIGTSTP)).and_then(|()| stop.thread_block())?;
@@ -155,7 +163,7 @@ impl Trace {
 
     /// Ends the window and writes the report. Returns the exit status that the budgets give.
     pub fn finish(self) -> Result<u8> {
-        let Self { session, status, mut recording, output, options, .. } = self;
+        let Self { session, status, mut recording, output, mut options, .. } = self;
         drop(status);
         let missing_pool = session.capture.missing_pool();
         let outcome = session.finish();
@@ -177,6 +185,11 @@ impl Trace {
         // Anything more on that stream would spoil a report for a program to read.
         let crowded =
             options.format != Format::Text && output.path.is_none() && output.is(io::stderr());
+        // A mistyped filter must not cost the trace.
+        let mistyped = options.filter.complaint(&outcome.model);
+        if mistyped.is_some() {
+            options.filter = Filter::default();
+        }
         let reported = report::write(&outcome.model, &options, output);
         let path = recording.as_ref().and_then(|recording| recording.path.as_ref());
         if let Some(path) = path.filter(|_| outcome.recorded.is_ok() && !crowded) {
@@ -189,6 +202,6 @@ impl Trace {
                 cause(error)
             )
         })?;
-        missing_pool.map_or(Ok(status), |missing| Err(anyhow!(missing)))
+        missing_pool.or(mistyped).map_or(Ok(status), |missing| Err(anyhow!(missing)))
     }
 }

@@ -22,6 +22,8 @@ use crate::{
 const LOWEST: u64 = 1 << 20;
 /// The addresses that a process gets without asking for more.
 const HIGHEST: u64 = 1 << 47;
+/// More than a stack or a heap will ever take. A static program may have no other gap than theirs.
+const ROOM_TO_GROW: u64 = 1 << 44;
 /// A step that changes each of the upper bytes of a jump.
 const STRIDE: u64 = 0x0602_0000;
 
@@ -129,7 +131,7 @@ impl Homes {
     }
 
     /// The nearest first. They lie at the top of a gap, so that the heap below can still grow, and
-    /// not in the gap that the stack grows into.
+    /// far from the stack.
     fn places(&self, role: Role, near: u64) -> Result<Vec<Extent>> {
         let layout = own_layout()?;
         let code = layout.code_end.next_multiple_of(PAGE);
@@ -143,8 +145,9 @@ impl Homes {
         taken.sort_by_key(|it| it.0.start);
         let (mut floor, mut starts) = (LOWEST, Vec::new());
         for (range, is_stack) in taken {
-            let below = (0..4).filter_map(|nth| range.start.checked_sub(len + nth * STRIDE));
-            starts.extend(below.filter(|&start| start >= floor && !is_stack));
+            let room = if is_stack { ROOM_TO_GROW } else { 0 };
+            let below = (0..4).filter_map(|nth| range.start.checked_sub(room + len + nth * STRIDE));
+            starts.extend(below.filter(|&start| start >= floor + room));
             floor = floor.max(range.end);
         }
         starts.sort_by_key(|start| start.abs_diff(near));

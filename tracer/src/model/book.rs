@@ -9,7 +9,7 @@ use crate::{
 };
 
 /// The blocks that one thread allocated from one stack.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Cell {
     pub allocated: Amount,
     pub freed: Amount,
@@ -27,11 +27,24 @@ impl Cell {
     }
 }
 
-#[derive(Default)]
+/// Blocks that another thread freed in one tick.
+#[derive(Clone, Copy)]
+pub struct Crossing {
+    pub time: Nanos,
+    /// What a summary carries has no stack, and the time zero.
+    pub owner: Owner,
+    pub to: ThreadId,
+    pub amount: Amount,
+}
+
+pub type Owner = (ThreadId, StackId);
+
+#[derive(Clone, Default)]
 pub struct Book {
     pub cells: BTreeMap<(ThreadId, StackId), Cell>,
     /// By allocating and freeing thread.
     pub cross_thread: BTreeMap<(ThreadId, ThreadId), Amount>,
+    pub crossings: Vec<Crossing>,
     pub live_bytes: u64,
     /// In the order of their times.
     pub history: Vec<Step>,
@@ -67,7 +80,43 @@ impl Book {
     pub(super) fn footprint(&self) -> usize {
         let cells =
             self.cells.len() * size_of::<Cell>() + self.cross_thread.len() * size_of::<Amount>();
-        size_of::<Self>() + cells + size_of_val(&self.history[..])
+        size_of::<Self>()
+            + cells
+            + size_of_val(&self.history[..])
+            + size_of_val(&self.crossings[..])
+    }
+
+    fn cross(&mut self, crossing: Crossing) {
+        *self.cross_thread.entry((crossing.owner.0, crossing.to)).or_default() += crossing.amount;
+        self.crossings.push(crossing);
+    }
+
+    /// The part whose owners are `kept`, with each thread put under the one that stands for it.
+    pub(super) fn narrowed(
+        &self,
+        kept: &mut dyn FnMut(Owner) -> bool,
+        group: &dyn Fn(ThreadId) -> ThreadId,
+    ) -> Self {
+        let mut part = Self { samples: self.samples, ..Self::default() };
+        let mut place = |owner: Owner| kept(owner).then(|| (group(owner.0), owner.1));
+        for (owner, cell) in self.cells.iter().filter_map(|it| Some((place(*it.0)?, it.1))) {
+            let sum = part.cells.entry(owner).or_default();
+            sum.allocated += cell.allocated;
+            sum.freed += cell.freed;
+            sum.temporary += cell.temporary;
+            sum.cross_thread += cell.cross_thread;
+            sum.handed_off += cell.handed_off;
+            sum.at_peak += self.at_peak(cell);
+            part.live_bytes = part.live_bytes.saturating_add(cell.live().bytes);
+        }
+        part.history.extend(
+            self.history.iter().filter_map(|it| Some(Step { owner: place(it.owner)?, ..*it })),
+        );
+        for (owner, crossing) in self.crossings.iter().filter_map(|it| Some((place(it.owner)?, it)))
+        {
+            part.cross(Crossing { owner, to: group(crossing.to), ..*crossing });
+        }
+        part
     }
 
     pub(super) fn carry(&mut self, carried: recording::Carried) {
@@ -83,7 +132,7 @@ impl Book {
             self.live_bytes = self.live_bytes.saturating_add((it.allocated - it.freed).bytes);
         }
         for (from, to, amount) in carried.pairs {
-            *self.cross_thread.entry((from, to)).or_default() += amount;
+            self.cross(Crossing { time: 0, owner: (from, StackId::LOST), to, amount });
         }
         self.history.extend(carried.steps);
     }
@@ -105,9 +154,14 @@ impl Book {
             self.history.extend((bytes != 0).then_some(Step { time: tick.time, owner, bytes }));
         }
         for transfer in tick.transfers {
-            *self.cross_thread.entry((transfer.thread, transfer.to)).or_default() +=
-                transfer.amount;
-            let cell = self.cells.entry((transfer.thread, transfer.stack)).or_default();
+            let owner = (transfer.thread, transfer.stack);
+            self.cross(Crossing {
+                time: tick.time,
+                owner,
+                to: transfer.to,
+                amount: transfer.amount,
+            });
+            let cell = self.cells.entry(owner).or_default();
             cell.cross_thread += transfer.amount;
             if transfer.handed_off {
                 cell.handed_off += transfer.amount;

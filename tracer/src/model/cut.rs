@@ -62,9 +62,11 @@ impl Cut {
         let (early, late) =
             (at <= self.since && self.since > 0, self.until.is_some_and(|until| at > until));
         match record {
-            Record::Module(_) | Record::Frame(_) | Record::Stacks(_) | Record::Rolled(_) => {
-                model.apply(record)
-            }
+            Record::Module(_)
+            | Record::Placement(_)
+            | Record::Frame(_)
+            | Record::Stacks(_)
+            | Record::Rolled(_) => model.apply(record),
             Record::Tick(tick) | Record::LayerTick(LayerTick { tick, .. }) if late => {
                 self.beyond.insert(tick.process);
                 Ok(())

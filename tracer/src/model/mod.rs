@@ -5,6 +5,7 @@
 
 mod book;
 mod cut;
+mod filter;
 mod interner;
 mod process;
 mod stacks;
@@ -15,8 +16,9 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 
 pub use self::{
-    book::Book,
+    book::{Book, Owner},
     cut::Cut,
+    filter::{Filter, stem},
     interner::Interner,
     process::Process,
     stacks::{Place, Stacks},
@@ -31,6 +33,7 @@ use crate::{
     },
 };
 
+#[derive(Clone)]
 pub struct Thread {
     pub id: ThreadId,
     pub process: ProcessId,
@@ -60,6 +63,7 @@ impl Thread {
     }
 }
 
+#[derive(Clone)]
 pub struct Model {
     pub start: Start,
     /// The latest time in any record.
@@ -121,10 +125,15 @@ impl Model {
         !self.complete && !self.ongoing
     }
 
-    /// Reads a recording, and says how its bytes ended.
-    pub fn read(source: impl std::io::Read, mut cut: Cut) -> Result<(Self, Ending)> {
+    /// Reads a recording, and says how its bytes ended. `amend` sees each record first.
+    pub fn read(
+        source: impl std::io::Read,
+        mut cut: Cut,
+        amend: &mut dyn FnMut(&mut Record),
+    ) -> Result<(Self, Ending)> {
         let mut model = None;
-        let ending = Reader::new(source)?.read(|record| {
+        let ending = Reader::new(source)?.read(|mut record| {
+            amend(&mut record);
             match (&mut model, record) {
                 (None, Record::Start(start)) => {
                     ensure!(
@@ -150,6 +159,7 @@ impl Model {
 
     /// Left out are forks that did nothing but call `exec`, and what a search had no time to look at.
     pub fn is_listed(&self, process: &Process) -> bool {
+        let process = process.whole();
         let launcher =
             matches!(process.origin, Origin::Forked(_)) && process.fate == Some(Fate::Replaced);
         let idle = process.heap.cells.is_empty() && process.profile.is_empty();
@@ -301,6 +311,7 @@ impl Model {
                 self.process_at(process, 0)?.used |= calls.allocators;
             }
             Record::Module(module) => self.stacks.add_module(module),
+            Record::Placement(it) => drop(self.stacks.placements.insert(it.build_id.clone(), it)),
             Record::Frame(frame) => self.stacks.add_frame(frame)?,
             Record::Stacks(stacks) => self.stacks.add_nodes(stacks)?,
             Record::Tick(tick) => self.tick(Layer::Heap, tick)?,

@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::LazyLock,
+    sync::{Arc, LazyLock},
 };
 
 use super::Book;
@@ -15,6 +15,7 @@ use crate::{
     },
 };
 
+#[derive(Clone)]
 pub struct Process {
     pub id: ProcessId,
     pub pid: u32,
@@ -52,6 +53,9 @@ pub struct Process {
     /// The estimated CPU time that the probes cost it.
     pub overhead: Nanos,
     pub(super) used: u64,
+    /// What it was before a filter, and whether that left only some of each thread's stacks.
+    pub(super) whole: Option<Arc<Self>>,
+    pub(super) by_function: bool,
 }
 
 impl Process {
@@ -84,7 +88,13 @@ impl Process {
             caveats: Vec::new(),
             overhead: 0,
             used: 0,
+            whole: None,
+            by_function: false,
         }
+    }
+
+    pub fn whole(&self) -> &Self {
+        self.whole.as_deref().unwrap_or(self)
     }
 
     pub fn label(&self) -> String {
@@ -118,9 +128,9 @@ impl Process {
         if self.is_gated() { "gate" } else { "probe" }
     }
 
-    /// A gate lets the calls that it does not sample through uncounted.
+    /// A gate lets the calls that it does not sample through uncounted, and no count is by function.
     pub fn counts_calls(&self) -> bool {
-        !(self.is_gated() && self.is_sampled())
+        !(self.by_function || self.is_gated() && self.is_sampled())
     }
 
     /// The allocators that served at least one block.

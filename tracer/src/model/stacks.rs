@@ -1,5 +1,7 @@
 //! The tree of stacks, and the names of their frames.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result, ensure};
 use rustc_hash::FxHashMap;
 
@@ -25,12 +27,25 @@ impl Place {
         self.module == recording::KERNEL
     }
 
+    /// Its name, and its file and line if those are known.
+    pub fn located(&self) -> String {
+        match self.line {
+            0 => self.name.clone(),
+            line => format!(
+                "{} ({}:{line})",
+                self.name,
+                self.file.rsplit('/').next().unwrap_or_default()
+            ),
+        }
+    }
+
     pub fn marker(name: &str) -> Self {
         Self { name: name.to_owned(), file: String::new(), line: 0, module: String::new() }
     }
 }
 
 /// A frame, with its symbols as indices into the places, outermost first.
+#[derive(Clone)]
 struct Named {
     module: Option<ModuleId>,
     offset: u64,
@@ -38,9 +53,12 @@ struct Named {
     places: Vec<usize>,
 }
 
+#[derive(Clone)]
 pub struct Stacks {
     depth: usize,
     modules: Vec<Module>,
+    /// By build id.
+    pub(super) placements: BTreeMap<Vec<u8>, recording::Placement>,
     frames: Vec<Named>,
     places: Vec<Place>,
     known_places: FxHashMap<Place, usize>,
@@ -56,6 +74,7 @@ impl Stacks {
         Self {
             depth,
             modules: Vec::new(),
+            placements: BTreeMap::new(),
             frames: Vec::new(),
             places: Vec::new(),
             known_places: FxHashMap::default(),
@@ -109,6 +128,16 @@ impl Stacks {
             self.nodes.push((StackId(parent.context("a stack names an unknown parent")?), frame));
         }
         Ok(())
+    }
+
+    /// Whether this is a part of any function's name.
+    pub(super) fn mentions(&self, part: &str) -> bool {
+        self.places.iter().any(|it| it.name.contains(part))
+    }
+
+    /// Those of its modules.
+    pub(super) fn used_placements(&self) -> impl Iterator<Item = &recording::Placement> {
+        self.modules.iter().filter_map(|it| self.placements.get(&it.build_id))
     }
 
     /// The whole paths of the modules that have this file name.

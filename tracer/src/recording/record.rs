@@ -89,6 +89,7 @@ records! {
     36 => Ages,
     37 => Engine,
     38 => Halted,
+    39 => Placement,
 }
 
 stored! {
@@ -205,6 +206,19 @@ stored! {
     pub struct Module {
         pub path: String,
         pub build_id: Vec<u8>,
+    }
+
+    /// Where the bytes of the file with this build id are loaded, which its debug file does not say.
+    /// It comes before the frames in that file.
+    pub struct Placement {
+        pub build_id: Vec<u8>,
+        pub segments: Vec<Segment>,
+    }
+
+    pub struct Segment {
+        pub address: u64,
+        pub offset: u64,
+        pub len: u64,
     }
 
     #[derive(Eq, Hash)]
@@ -441,6 +455,12 @@ stored! {
         pub truncated_stacks: u64,
         /// Samples whose stack was unwound partly by frame pointers.
         pub guessed_stacks: u64,
+    }
+}
+
+impl Segment {
+    pub fn address_of(&self, offset: u64) -> Option<u64> {
+        self.address.checked_add(offset.checked_sub(self.offset).filter(|&it| it < self.len)?)
     }
 }
 

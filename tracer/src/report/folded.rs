@@ -6,46 +6,38 @@ use std::{
 };
 
 use super::Options;
-use crate::{analysis::Exempt, model::Model};
+use crate::model::Model;
 
 pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Result<()> {
+    lines(model, options).iter().try_for_each(|line| writeln!(out, "{line}"))
+}
+
+pub fn lines(model: &Model, options: &Options) -> Vec<String> {
     let several = model.processes().nth(1).is_some();
     let mut lines: BTreeMap<String, u64> = BTreeMap::new();
     for process in model.processes() {
-        let rows: Vec<_> = match options.lens(model) {
-            Some(lens) => lens
-                .lines(model, process)
-                .into_iter()
-                .map(|it| (it.thread, it.places, it.value))
-                .collect(),
-            None => {
-                let exempt = Exempt::find(model, process, &options.suppressions);
-                let rows = options.view.rows(model, process, options.pool(model));
-                let rows =
-                    rows.filter(|it| !options.view.blames() || exempt.suppression(it).is_none());
-                rows.map(|it| (it.thread, it.places(model), options.unit.of(it.amount))).collect()
-            }
-        };
-        for (thread, places, value) in rows {
+        for (thread, places, value) in options.weigh(model, process) {
             let labels = [
                 several.then(|| process.label()),
                 options.per_thread.then(|| model.thread(thread).label()),
             ];
             let names = labels.iter().flatten().chain(places.iter().map(|place| &place.name));
-            let sum = lines
-                .entry(names.map(|name| frame(name)).collect::<Vec<_>>().join(";"))
-                .or_default();
+            let sum = lines.entry(stack(names)).or_default();
             *sum = sum.saturating_add(value);
         }
     }
     let mut lines: Vec<_> = lines
         .into_iter()
         .filter(|line| line.1 > 0)
-        .map(|(stack, value)| format!("{stack} {value}\n"))
+        .map(|(stack, value)| format!("{stack} {value}"))
         .collect();
     // Whole lines sort differently from their stacks where a name goes on after a space.
     lines.sort_unstable();
-    lines.iter().try_for_each(|line| out.write_all(line.as_bytes()))
+    lines
+}
+
+pub fn stack(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    names.into_iter().map(|name| frame(name.as_ref())).collect::<Vec<_>>().join(";")
 }
 
 /// The format has no escapes. Besides `;`, its readers take a leading `#` for a comment, and a

@@ -1,20 +1,25 @@
 //! The output formats, one to a file. All of them read the same model through the same views.
 
+pub mod diff;
 mod folded;
 mod html;
 mod json;
 pub mod pprof;
+mod source;
+mod speedscope;
+mod svg;
 mod text;
 
 use std::io::{self, Write};
 
 use crate::{
     analysis::{
-        self, Assessed, Direction, Lens, Unit, View,
+        self, Assessed, Direction, Exempt, Lens, Unit, View,
         budget::{Budget, Outcome, Ruling},
         suppress::Suppression,
     },
-    model::Model,
+    ids::ThreadId,
+    model::{Filter, Model, Place, Process},
     recording::Sampling,
 };
 
@@ -23,7 +28,10 @@ pub enum Format {
     Text,
     Json,
     Folded,
+    Svg,
     Html,
+    Pprof,
+    Speedscope,
 }
 
 #[derive(Clone, Debug)]
@@ -43,6 +51,9 @@ pub struct Options {
     pub layer: Option<String>,
     pub suppressions: Vec<Suppression>,
     pub budgets: Vec<Budget>,
+    pub filter: Filter,
+    /// Lines may be quoted from the source files that frames name.
+    pub quotes_source: bool,
 }
 
 impl Options {
@@ -61,6 +72,8 @@ impl Options {
             layer: None,
             suppressions: Vec::new(),
             budgets: Vec::new(),
+            filter: Filter::default(),
+            quotes_source: false,
         }
     }
 
@@ -80,6 +93,33 @@ impl Options {
         let view = self.lens.as_deref().filter(|_| self.lens(model).is_none()).map(missing_view);
         let layer = self.layer.as_ref().filter(|_| self.pool(model).is_none());
         view.or(layer.map(|name| missing_layer(name, &model.pools)))
+            .or_else(|| self.filter.complaint(model))
+    }
+
+    /// What each thread has in the view from each stack, without what is suppressed.
+    fn weigh<'a>(
+        &self,
+        model: &'a Model,
+        process: &'a Process,
+    ) -> Vec<(ThreadId, Vec<&'a Place>, u64)> {
+        if let Some(lens) = self.lens(model) {
+            return lens
+                .lines(model, process)
+                .into_iter()
+                .map(|it| (it.thread, it.places, it.value))
+                .collect();
+        }
+        let exempt = Exempt::find(model, process.whole(), &self.suppressions);
+        let rows = exempt.unsuppressed(self.view, model, process, self.pool(model));
+        rows.map(|it| (it.thread, it.places(model), self.unit.of(it.amount))).collect()
+    }
+
+    /// The name of the view that [`Self::weigh`] gives, and of its unit.
+    fn weighed(&self, model: &Model) -> (String, &'static str) {
+        match self.lens(model) {
+            Some(lens) => (lens.name.clone(), lens.unit()),
+            None => (self.view.name().into(), self.unit.name()),
+        }
     }
 
     fn pool(&self, model: &Model) -> Option<u32> {
@@ -102,6 +142,7 @@ impl Options {
         if self.budgets.is_empty() && self.suppressions.is_empty() {
             return (Outcome::Met, String::new());
         }
+        let model = &*self.filter.apply(model);
         let (assessed, mut text) = (self.assess(model), Vec::new());
         let rulings = self.rulings(model, &assessed);
         let _ = text::limits::write(model, self, &assessed, &rulings, &mut text);
@@ -135,11 +176,15 @@ pub fn missing_view(name: &str) -> String {
 }
 
 pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Result<()> {
+    let model = &*options.filter.apply(model);
     match options.format {
         Format::Text => text::write(model, options, out),
         Format::Json => json::write(model, options, out),
         Format::Folded => folded::write(model, options, out),
         Format::Html => html::write(model, options, out),
+        Format::Svg => svg::write(model, options, out),
+        Format::Pprof => pprof::write(model, options, out),
+        Format::Speedscope => speedscope::write(model, options, out),
     }
 }
 

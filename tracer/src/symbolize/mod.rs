@@ -1,5 +1,7 @@
 //! Names a frame: its function, the functions inlined there, and their files and lines.
 
+mod debuginfod;
+mod later;
 mod perf_map;
 
 use std::{cell::OnceCell, os::unix::ffi::OsStrExt, sync::Arc};
@@ -7,13 +9,14 @@ use std::{cell::OnceCell, os::unix::ffi::OsStrExt, sync::Arc};
 use blazesym::symbolize::{self as blaze, CodeInfo, Input, Sym, Symbolized, source};
 use rustc_hash::FxHashMap;
 
+pub use self::later::Later;
 use self::perf_map::PerfMap;
 use crate::{
     binary::{Binary, Elf, Function, demangle},
     ids::{ModuleId, ProcessId},
     inert,
     procfs::{Root, path_of},
-    recording::{Frame, KERNEL, Module, Record, Symbol},
+    recording::{Frame, KERNEL, Module, Placement, Record, Symbol},
 };
 
 /// A source that has failed this often is broken as a whole, and each try would parse it again.
@@ -32,6 +35,13 @@ struct Known {
 }
 
 impl Known {
+    fn new(id: ModuleId, binary: Arc<Binary>) -> Self {
+        let debug = binary.debug.iter().map(|debug| source(debug, true));
+        let sources = debug.chain([true, false].map(|dwarf| source(&binary.elf, dwarf)));
+        let sources = sources.map(|source| (source, 0)).collect();
+        Self { id, binary, sources, misspelt: OnceCell::new() }
+    }
+
     fn resolve(&mut self, blaze: &blaze::Symbolizer, address: u64) -> Option<Vec<Symbol>> {
         let Self { binary, sources, misspelt, .. } = self;
         for (source, failures) in sources.iter_mut().filter(|source| source.1 < MOST_FAILURES) {
@@ -82,13 +92,11 @@ impl Symbolizer {
         let id = self.next_module();
         let known = self.modules.entry(binary.number).or_insert_with(|| {
             let path = inert::text(&binary.path);
-            records.push(Module { path, build_id: binary.elf.build_id.clone() }.into());
-            let debug = binary.debug.iter().map(|debug| source(debug, true));
-            let sources = debug
-                .chain([true, false].map(|dwarf| source(&binary.elf, dwarf)))
-                .map(|source| (source, 0))
-                .collect();
-            Known { id, binary: binary.clone(), sources, misspelt: OnceCell::new() }
+            let Elf { build_id, segments, .. } = &binary.elf;
+            let placement = Placement { build_id: build_id.clone(), segments: segments.clone() };
+            records.extend((!build_id.is_empty()).then_some(placement.into()));
+            records.push(Module { path, build_id: build_id.clone() }.into());
+            Known::new(id, binary.clone())
         });
         let intact =
             binary.elf.is_unchanged() && binary.debug.as_ref().is_none_or(Elf::is_unchanged);

@@ -4,7 +4,7 @@ use std::{
     ffi::CString,
     fs::File,
     io::{self, Read, Write},
-    os::fd::AsRawFd,
+    os::fd::{AsRawFd, RawFd},
 };
 
 use nix::{fcntl::OFlag, sys::signal::SigSet, unistd::pipe2};
@@ -75,6 +75,8 @@ pub struct Inheritance {
     pub open_files: (u64, u64),
     /// Standard output carries the recording, so the command's goes to standard error.
     pub divert_stdout: bool,
+    /// For each standard stream, a file to take its place.
+    pub streams: [Option<RawFd>; 3],
 }
 
 pub fn fork_command(arguments: &[CString], inheritance: Inheritance) -> io::Result<Waiting> {
@@ -86,6 +88,9 @@ pub fn fork_command(arguments: &[CString], inheritance: Inheritance) -> io::Resu
     // SAFETY: these calls take no lock, and what they point to was built before the fork.
     unsafe {
         Waiting::fork(|| {
+            for (stream, file) in (0..).zip(inheritance.streams) {
+                libc::dup2(file.unwrap_or(stream), stream);
+            }
             if inheritance.divert_stdout {
                 libc::dup2(libc::STDERR_FILENO, libc::STDOUT_FILENO);
             }

@@ -1,4 +1,14 @@
-//! The terminal on standard error.
+//! The size of the terminal, and its state after our death.
+
+use std::{
+    fs::File,
+    io::{self, Write},
+    os::fd::AsRawFd,
+};
+
+use nix::{fcntl::OFlag, unistd::pipe2};
+
+use super::check;
 
 pub struct Terminal {
     pub rows: u16,
@@ -7,7 +17,7 @@ pub struct Terminal {
     pub plain: bool,
 }
 
-/// `None` if it is no terminal, or if we are in its background.
+/// The one on standard error. `None` if it is no terminal, or if we are in its background.
 pub fn current() -> Option<Terminal> {
     const FD: i32 = libc::STDERR_FILENO;
     // SAFETY: all zeros is valid for both structures, and the calls only write to them.
@@ -21,5 +31,41 @@ pub fn current() -> Option<Terminal> {
             columns: if size.ws_col == 0 { 80 } else { size.ws_col },
             plain: modes.c_lflag & libc::ICANON != 0,
         })
+    }
+}
+
+/// A child that puts the terminal on standard output back as it is now, if we die while it is armed.
+pub struct Heir(File);
+
+impl Heir {
+    pub fn fork(farewell: &'static [u8]) -> io::Result<Self> {
+        const FD: i32 = libc::STDOUT_FILENO;
+        let (orders, pipe) = pipe2(OFlag::O_CLOEXEC)?;
+        // SAFETY: all zeros is a valid `termios`. The child makes plain system calls and never returns.
+        unsafe {
+            let mut modes: libc::termios = std::mem::zeroed();
+            check(libc::tcgetattr(FD, &mut modes))?;
+            if check(libc::fork())? != 0 {
+                return Ok(Self(pipe.into()));
+            }
+            // Outside the session, no signal of the terminal's reaches it, and no job control stops it.
+            libc::setsid();
+            libc::close(pipe.as_raw_fd());
+            let mut armed = 0u8;
+            while libc::read(orders.as_raw_fd(), (&raw mut armed).cast(), 1) == 1 {}
+            let mut now = modes;
+            if armed != 0 && libc::tcgetattr(FD, &mut now) == 0 {
+                libc::write(FD, farewell.as_ptr().cast(), farewell.len());
+                // A shell may have set modes of its own by now, and those keep signals on.
+                if now.c_lflag & libc::ISIG == 0 {
+                    libc::tcsetattr(FD, libc::TCSANOW, &modes);
+                }
+            }
+            libc::_exit(0)
+        }
+    }
+
+    pub fn arm(&mut self, armed: bool) {
+        let _ = self.0.write_all(&[armed.into()]);
     }
 }

@@ -6,6 +6,7 @@ mod cpu;
 mod cycles;
 mod gate;
 mod lifecycle;
+mod page;
 mod real;
 pub mod soak;
 
@@ -45,6 +46,7 @@ pub enum Part {
     Heap,
     Cpu,
     Mappings,
+    Page,
 }
 
 /// No `parts` means all.
@@ -56,6 +58,9 @@ pub fn run(rounds: u32, parts: &[Part]) -> Result<()> {
     }
     if wanted(Part::Cycles) {
         cycles::run(&stage)?;
+    }
+    if wanted(Part::Page) {
+        page::run(&stage, rounds)?;
     }
     if wanted(Part::Heap) {
         heap(&stage, rounds)?;

@@ -1,16 +1,16 @@
 //! One request to Pyroscope's `/ingest`.
 
-use std::{io::Read, net::IpAddr, path::Path, sync::Arc, time::Duration};
+use std::{io::Read, path::Path, time::Duration};
 
 use anyhow::{Result, anyhow, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use ureq::{
     Agent,
     http::{StatusCode, Uri, header},
-    tls::{PemItem, RootCerts, TlsConfig, parse_pem},
+    tls::{PemItem, RootCerts, parse_pem},
 };
 
-use crate::{agent::Secret, files};
+use crate::{agent::Secret, files, http};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(50);
@@ -113,19 +113,9 @@ impl Client {
                 anyhow!("cannot use {}: {error}; give --push-ca a PEM file", path.display())
             })
         })?;
-        #[expect(deprecated, reason = "its successor adds a minute of C to every build")]
-        let crypto = Arc::new(rustls::crypto::ring::default_provider());
-        let tls = TlsConfig::builder().root_certs(roots).unversioned_rustls_crypto_provider(crypto);
-        let host = settings.url.0.host().unwrap_or_default().trim_matches(['[', ']']);
-        let local = host == "localhost" || host.parse().is_ok_and(|it: IpAddr| it.is_loopback());
-        let config = Agent::config_builder()
-            .tls_config(tls.build())
-            .proxy(ureq::Proxy::try_from_env().filter(|_| !local))
-            .timeout_global(Some(TIMEOUT))
-            // A redirection would take the profile to a server that nobody has named.
-            .max_redirects(0)
-            .http_status_as_error(false)
-            .user_agent(concat!("tracer/", env!("CARGO_PKG_VERSION")));
+        // A redirection would take the profile to a server that nobody has named.
+        let config =
+            http::config(&settings.url.0, roots).timeout_global(Some(TIMEOUT)).max_redirects(0);
         Ok(Self { settings, agent: config.build().new_agent() })
     }
 

@@ -156,7 +156,7 @@ impl Budget {
         // Beside a program that allocates, a helper that does not is no sign of blindness.
         let idle_helper = process.caveats.is_empty()
             && !process.probed.is_empty()
-            && model.processes().any(|it| !it.heap.cells.is_empty());
+            && model.processes().any(|it| !it.whole().heap.cells.is_empty());
         let late = process
             .caveats
             .iter()

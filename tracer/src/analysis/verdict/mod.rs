@@ -15,7 +15,7 @@ use super::{
     runtime::head,
     suppress::Suppression,
     trend::{self, MATERIAL},
-    view::{Row, Unit, live_in, total},
+    view::{Row, Unit, View, live_in, total},
 };
 use crate::{
     amount::Amount,
@@ -38,6 +38,16 @@ pub enum Kind {
 }
 
 impl Kind {
+    /// The view that shows its stacks, if `live` does not.
+    pub fn view(self) -> Option<View> {
+        match self {
+            Self::Stranded => Some(View::Stranded),
+            Self::MappedGrowth | Self::ThreadStacks => Some(View::Mapped),
+            Self::AllocatorRetention => Some(View::Peak),
+            _ => None,
+        }
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::NoGrowth => "no-growth",
@@ -93,6 +103,7 @@ pub struct Assessment<'a> {
 
 impl<'a> Assessment<'a> {
     pub fn of(model: &'a Model, process: &'a Process, suppressions: &[Suppression]) -> Self {
+        let process = process.whole();
         let (exempt, accounting) =
             (Exempt::find(model, process, suppressions), Accounting::of(model, process));
         let findings = Judge { model, process, exempt: &exempt, accounting }.findings();

@@ -2,6 +2,7 @@
 
 mod agent;
 mod capture;
+mod examples;
 mod layers;
 mod output;
 
@@ -16,20 +17,9 @@ pub use self::{
 };
 use crate::units;
 
-const EXAMPLES: &str = "\
-Examples:
-  sudo tracer run -- ./app --port 8080
-  sudo tracer attach -p 4312 --duration 30s
-  sudo tracer attach -p 4312 --engine gate --duration 1h
-  sudo tracer attach --container 3f2a --duration 1m
-  sudo tracer agent --name app --dir /var/lib/tracer
-  sudo tracer run --sample off --event cpu --event off-cpu --view wall -- ./app
-  tracer report tracer-app-20260105-101500.trace --view peak
-  tracer report app.trace --format folded | inferno-flamegraph > live.svg";
-
 /// Finds where a growing process's memory goes, by stack and by thread.
 #[derive(Parser)]
-#[command(name = "tracer", version, after_help = EXAMPLES, max_term_width = 100)]
+#[command(name = "tracer", version, after_help = examples::ALL, max_term_width = 100)]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
@@ -44,18 +34,38 @@ pub struct Cli {
 #[derive(Subcommand)]
 pub enum Command {
     /// Start a program and trace it from its first allocation
+    #[command(after_help = examples::RUN)]
     Run(Run),
     /// Trace running processes, until Ctrl-C or their end
+    #[command(after_help = examples::ATTACH)]
     Attach(Attach),
+    /// Watch processes, threads and stacks grow, live
+    #[command(after_help = examples::TOP)]
+    Top(Top),
     /// Trace for weeks: serve metrics and profiles, push them, and keep rolling recordings
+    #[command(after_help = examples::AGENT)]
     Agent(Box<Agent>),
     /// Report on a recording; needs no root
+    #[command(after_help = examples::REPORT)]
     Report(Report),
+    /// Say what grew between two recordings; needs no root
+    #[command(after_help = examples::DIFF)]
+    Diff(Diff),
     /// The gate as a library, for a service or an image to preload
-    #[command(subcommand)]
+    #[command(subcommand, after_help = examples::GATE)]
     Gate(Gate),
     /// Say what works on this machine, and how to fix what does not
+    #[command(after_help = examples::DOCTOR)]
     Doctor(Doctor),
+    /// Print a shell's completions
+    #[command(after_help = examples::COMPLETIONS)]
+    Completions { shell: clap_complete::Shell },
+    /// Write the manual pages into a folder
+    #[command(after_help = examples::MAN)]
+    Man {
+        #[arg(value_name = "DIR")]
+        folder: PathBuf,
+    },
 }
 
 #[derive(Args)]
@@ -103,6 +113,46 @@ pub struct Attach {
 }
 
 #[derive(Args)]
+#[command(mut_group("Target", |target| target.arg("command")))]
+pub struct Top {
+    #[command(flatten)]
+    pub target: Target,
+    /// A program to start and its arguments, in place of a target
+    #[arg(trailing_var_arg = true, value_name = "COMMAND")]
+    pub command: Vec<OsString>,
+    /// Where the command's output goes, if it would go to the terminal [default: nowhere]
+    #[arg(long, value_name = "FILE")]
+    pub log: Option<PathBuf>,
+    #[command(flatten)]
+    pub capture: Capture,
+    #[command(flatten)]
+    pub output: Output,
+}
+
+#[derive(Args)]
+pub struct Symbols {
+    /// Name frames from the debug files or unstripped binaries in this folder; may be repeated.
+    /// The servers in DEBUGINFOD_URLS are asked too
+    #[arg(long, value_name = "DIR")]
+    pub debug_dir: Vec<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Diff {
+    /// The recording to compare with
+    pub before: PathBuf,
+    /// The recording that may have grown
+    pub after: PathBuf,
+    #[command(flatten)]
+    pub symbols: Symbols,
+    #[command(flatten)]
+    pub output: Output,
+    /// Exit with 3 if the view has grown by more, or with 4 if the recordings cannot tell
+    #[arg(long, value_name = "SIZE", value_parser = units::parse_size, help_heading = "Budgets")]
+    pub max_growth: Option<f64>,
+}
+
+#[derive(Args)]
 pub struct Report {
     /// A file that `run`, `attach` or `agent` wrote, or - for standard input
     pub recording: PathBuf,
@@ -112,6 +162,8 @@ pub struct Report {
     /// Leave out the time after this
     #[arg(long, value_name = "TIME", value_parser = units::parse_duration)]
     pub until: Option<Duration>,
+    #[command(flatten)]
+    pub symbols: Symbols,
     #[command(flatten)]
     pub output: Output,
 }

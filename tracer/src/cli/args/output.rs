@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::anyhow;
 use clap::{
     Args,
-    builder::{PossibleValuesParser, TypedValueParser},
+    builder::{NonEmptyStringValueParser, PossibleValuesParser, TypedValueParser},
 };
 
 use crate::{
@@ -15,6 +15,7 @@ use crate::{
         suppress::{self, Suppression},
     },
     files,
+    model::Filter,
     report::{Format, Options, parse_view},
     units,
 };
@@ -47,6 +48,18 @@ pub struct Output {
     /// Show the blocks of this pool, named by its ALLOC, in place of the heap's
     #[arg(long, value_name = "POOL")]
     layer: Option<String>,
+    /// Show only this process: a pid, a name, or a name's beginning and *; may be repeated
+    #[arg(long, value_name = "WHICH", value_parser = NonEmptyStringValueParser::new())]
+    process: Vec<String>,
+    /// The same for threads
+    #[arg(long, value_name = "WHICH", value_parser = NonEmptyStringValueParser::new())]
+    thread: Vec<String>,
+    /// Show only the stacks through a function with this in its name; may be repeated
+    #[arg(long, value_name = "TEXT", value_parser = NonEmptyStringValueParser::new())]
+    function: Vec<String>,
+    /// Show threads as one if their names differ only in a number at the end
+    #[arg(long)]
+    group_threads: bool,
     /// Do not blame the stacks that this file's leak:PATTERN lines match; may be repeated
     #[arg(long, value_name = "FILE")]
     suppress: Vec<PathBuf>,
@@ -64,21 +77,29 @@ pub struct Output {
     max_rss_growth: Option<f64>,
 }
 
-const FORMATS: [(&str, Format); 3] =
-    [("text", Format::Text), ("json", Format::Json), ("folded", Format::Folded)];
+const FORMATS: [(&str, Format); 7] = [
+    ("text", Format::Text),
+    ("json", Format::Json),
+    ("folded", Format::Folded),
+    ("svg", Format::Svg),
+    ("html", Format::Html),
+    ("pprof", Format::Pprof),
+    ("speedscope", Format::Speedscope),
+];
+/// The endings of a file's name that tell its format, beside the format's own name.
+const ENDINGS: [(&str, Format); 4] = [
+    ("speedscope.json", Format::Speedscope),
+    ("pb.gz", Format::Pprof),
+    ("pprof.gz", Format::Pprof),
+    ("htm", Format::Html),
+];
 
 impl Output {
     pub fn options(&self) -> anyhow::Result<Options> {
-        let extension = self.output.as_ref().and_then(|path| path.extension()).unwrap_or_default();
-        let implied = FORMATS.into_iter().find(|format| extension.eq_ignore_ascii_case(format.0));
-        let graphic = ["svg", "html"]
-            .into_iter()
-            .find(|it| self.format.is_none() && extension.eq_ignore_ascii_case(it));
-        if let Some(format) = graphic {
-            anyhow::bail!(
-                "there is no {format} format; write --format folded and give that to a flame graph tool"
-            );
-        }
+        let name =
+            self.output.as_ref().map(|it| it.to_string_lossy().to_lowercase()).unwrap_or_default();
+        let implied =
+            ENDINGS.into_iter().chain(FORMATS).find(|it| name.ends_with(&format!(".{}", it.0)));
         let format = self.format.or(implied.map(|format| format.1)).unwrap_or(Format::Text);
         let Self { tree, unit, per_thread, top, .. } = *self;
         let (layer, suppressions, budgets) =
@@ -91,6 +112,13 @@ impl Output {
             layer,
             suppressions,
             budgets,
+            filter: Filter {
+                processes: self.process.clone(),
+                threads: self.thread.clone(),
+                functions: self.function.clone(),
+                group_threads: self.group_threads,
+            },
+            quotes_source: true,
             ..Options::new(format, self.view.as_deref())
         })
     }

@@ -70,7 +70,9 @@ impl Summary {
             recording::Rolled { time: model.now, last_loss: model.last_loss, forgotten }.into(),
         ]);
         let mut interner = writer.stacks.to;
-        let mut records = interner.take_records();
+        let mut records: Vec<_> =
+            model.stacks.used_placements().cloned().map(Record::from).collect();
+        records.append(&mut interner.take_records());
         records.append(&mut writer.records);
         Self { records, interner, merged: writer.merged }
     }

@@ -8,7 +8,8 @@ use std::io::{self, Write};
 
 use serde_json::{Map, Value, json};
 
-use self::blocks::{Blocks, amount};
+use self::blocks::Blocks;
+pub(super) use self::blocks::amount;
 use super::Options;
 use crate::{
     analysis::{self, Assessment, Lens},
@@ -63,6 +64,7 @@ pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Resul
         })),
         "view": options.view.name(),
         "layer": options.layer,
+        "filter": options.filter.describe(),
         "budgets": limits::budgets(&options.rulings(model, &assessed)),
         "suppressions": limits::suppressions(model, options, &assessed),
         "processes": listed,
@@ -165,15 +167,8 @@ fn add_events(model: &Model, process: &Process, value: &mut Value) {
                     .collect(),
             )
         });
-        let unit = if lens.is_time() {
-            "microseconds"
-        } else if lens.is_bytes() {
-            "bytes"
-        } else {
-            "count"
-        };
         value["events"][&lens.name] = json!({
-            "unit": unit,
+            "unit": lens.unit(),
             "total": total,
             "fields": fields.collect::<Map<_, _>>(),
             "kernel_frames_denied": lens.kernel_frames_denied(),

@@ -13,6 +13,7 @@ use prost::Message;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use self::message::{Function, Label, Line, Location, Mapping, Sample, ValueType};
+use super::Options;
 use crate::{
     amount::Amount,
     ids::{Nanos, SECOND},
@@ -28,6 +29,29 @@ const HEAP: [(&str, &str); 4] = [
 ];
 /// A module's made-up addresses lie in a range of this many bits.
 const ADDRESS_BITS: u32 = 44;
+
+/// One view, under the name that Go gives it if there is one.
+pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Result<()> {
+    let (view, unit) = options.weighed(model);
+    let stem = match view.as_str() {
+        "live" => "inuse",
+        "allocated" => "alloc",
+        name => name,
+    };
+    let kind = match unit {
+        _ if options.lens(model).is_some() => (view.clone(), unit),
+        "blocks" => (format!("{stem}_objects"), "count"),
+        _ => (format!("{stem}_space"), unit),
+    };
+    let mut profile = Profile::new(&[(&kind.0, kind.1)], (&kind.0, kind.1));
+    for process in model.processes() {
+        for (thread, places, value) in options.weigh(model, process) {
+            profile.add(process, model.thread(thread), &places, &[value]);
+        }
+    }
+    profile.note_warnings(model);
+    profile.write(model, model.since, out)
+}
 
 #[derive(Default)]
 pub struct Profile {
@@ -69,9 +93,11 @@ impl Profile {
         self.message.default_sample_type = self.string(value);
     }
 
-    pub fn comment(&mut self, text: &str) {
-        let comment = self.string(text);
-        self.message.comments.push(comment);
+    pub fn note_warnings(&mut self, model: &Model) {
+        for warning in super::warnings(model).iter().take(20) {
+            let comment = self.string(warning);
+            self.message.comments.push(comment);
+        }
     }
 
     pub fn is_empty(&self) -> bool {

@@ -8,15 +8,17 @@ use std::{
 use super::layout::{WIDTH, paragraph, shorten, table};
 use crate::{
     amount::Amount,
-    analysis::{self, Assessment, Culprit, Kind, View},
+    analysis::{self, Assessment, Culprit, View},
     ids::SECOND,
     model::{Book, Model, Place, Process},
     recording::Layer,
-    report::Options,
+    report::{Options, source},
     units::{count, counted, duration, size},
 };
 
 const CALLERS: usize = 2;
+/// How many stacks get their line of source.
+const QUOTED: usize = 3;
 const THREADS: usize = 5;
 const PAIRS: usize = 3;
 
@@ -49,7 +51,7 @@ impl Evidence<'_> {
         }
         super::memory::write(self.model, self.process, self.assessment, out)?;
         let kept = self.assessment.exempt.set_aside();
-        if !kept.is_empty() && self.pool().is_none() {
+        if !kept.is_empty() && self.pool().is_none() && self.options.filter.describe().is_none() {
             writeln!(
                 out,
                 "Set aside: {} that the runtime libraries keep on purpose.",
@@ -71,10 +73,7 @@ impl Evidence<'_> {
     fn view(&self) -> View {
         match self.assessment.verdict().kind {
             _ if !self.options.overview => self.options.view,
-            Kind::Stranded => View::Stranded,
-            Kind::MappedGrowth | Kind::ThreadStacks => View::Mapped,
-            Kind::AllocatorRetention => View::Peak,
-            _ => self.options.view,
+            kind => kind.view().unwrap_or(self.options.view),
         }
     }
 
@@ -136,7 +135,14 @@ impl Evidence<'_> {
         let (shown, rest) = ranked
             .split_at(ranked.iter().take(top).take_while(|it| it.amount.bytes >= least).count());
         for (number, culprit) in (1..).zip(shown) {
-            describe_stack(number, &culprit.places, out)?;
+            let quoted = self.options.quotes_source && number <= QUOTED;
+            let head = culprit.places.get(analysis::head(&culprit.places)).filter(|_| quoted);
+            describe_stack(
+                number,
+                &culprit.places,
+                head.and_then(|it| source::line(self.model, it)),
+                out,
+            )?;
             self.figures(view, culprit, out)?;
             self.course(view, culprit, out)?;
         }
@@ -202,7 +208,7 @@ impl Evidence<'_> {
             totals.each_ref().map(|totals| totals.get(&thread).copied().unwrap_or_default())
         };
         let mut threads: Vec<_> = totals[0].keys().copied().collect();
-        if self.process.threads.len() < 2 {
+        if self.model.count_threads(self.process.threads.iter().copied()) < 2 {
             return Ok(());
         }
         threads.sort_by_key(|&thread| {
@@ -255,7 +261,12 @@ impl Evidence<'_> {
 }
 
 /// The program's innermost function, and its nearest callers.
-pub fn describe_stack(number: usize, places: &[&Place], out: &mut dyn Write) -> io::Result<()> {
+pub fn describe_stack(
+    number: usize,
+    places: &[&Place],
+    source: Option<String>,
+    out: &mut dyn Write,
+) -> io::Result<()> {
     let marker = places
         .first()
         .filter(|it| it.module.is_empty() && places.len() > 1 && it.name.starts_with('['));
@@ -267,6 +278,9 @@ pub fn describe_stack(number: usize, places: &[&Place], out: &mut dyn Write) -> 
             "{number:>2}. {}{marker}",
             locate(head, (WIDTH - 4).saturating_sub(marker.len()))
         )?;
+    }
+    if let Some(line) = source {
+        writeln!(out, "    | {}", shorten(&line, WIDTH - 6))?;
     }
     let callers = places
         .filter(|it| !analysis::in_runtime(it) && it.name != "_start" && !it.name.starts_with('['));

@@ -58,7 +58,7 @@ pub fn write(
                 &format!("Budget {budget}: {}{whose}: {}.", ruling.outcome.name(), ruling.reason),
             )?;
             for (number, (places, bytes)) in (1..).zip(&ruling.stacks) {
-                describe_stack(number, places, out)?;
+                describe_stack(number, places, None, out)?;
                 writeln!(out, "    {}", size(*bytes))?;
             }
         }

@@ -1,11 +1,11 @@
 //! The text report: a verdict, the evidence and how far to trust it, on one screen.
 
 mod evidence;
-mod layout;
+pub(super) mod layout;
 pub(super) mod limits;
 mod memory;
 mod profile;
-mod trust;
+pub(super) mod trust;
 
 use std::{
     cmp::Reverse,
@@ -30,6 +30,13 @@ const LEAST_ALARM: u64 = 1 << 20;
 
 pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Result<()> {
     scope(model, out)?;
+    if let Some(filter) = options.filter.describe() {
+        paragraph(
+            out,
+            &format!("Only {filter}. Verdicts and resident memory are of whole processes."),
+        )?;
+        writeln!(out)?;
+    }
     let ranked = options.assess(model);
     match options.lens(model) {
         Some(lens) => events(model, lens, options, out)?,
@@ -108,7 +115,7 @@ fn events(model: &Model, lens: Lens, options: &Options, out: &mut dyn Write) -> 
     }
 }
 
-fn heading(model: &Model, process: &Process) -> String {
+pub fn heading(model: &Model, process: &Process) -> String {
     let time = duration(model.end_of(process).saturating_sub(process.started));
     let (subject, ending) = (analysis::subject(process), analysis::ending(model, process));
     format!("{subject} was traced for {time} and {ending}")

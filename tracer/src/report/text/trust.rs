@@ -11,6 +11,10 @@ use crate::{
 };
 
 pub fn write(model: &Model, process: &Process, out: &mut dyn Write) -> io::Result<()> {
+    paragraph(out, &format!("Trust: {}.", clauses(model, process).join("; ")))
+}
+
+pub fn clauses(model: &Model, process: &Process) -> Vec<String> {
     let mut clauses = vec![coverage(model, process)];
     if process.origin != Origin::Executed && !process.heap.cells.is_empty() {
         clauses.push("blocks from before the trace are not counted".into());
@@ -43,7 +47,7 @@ pub fn write(model: &Model, process: &Process, out: &mut dyn Write) -> io::Resul
             duration(process.overhead)
         ));
     }
-    paragraph(out, &format!("Trust: {}.", clauses.join("; ")))
+    clauses
 }
 
 fn coverage(model: &Model, process: &Process) -> String {

@@ -1,0 +1,192 @@
+//! What differs between two recordings. Stacks are matched by the names of their functions alone,
+//! so the two may be of different builds.
+
+use std::{cmp::Reverse, collections::BTreeMap};
+
+use super::{Exempt, Unit, View, budget::Outcome, head, suppress::Suppression, trust};
+use crate::{
+    amount::Amount,
+    model::{Model, Place, Process},
+    recording::Fate,
+    units::size,
+};
+
+/// What a compiler adds to the name of a copy or a part of a function.
+const VARIANTS: [&str; 7] =
+    [".constprop.", ".isra.", ".part.", ".cold", ".llvm.", ".lto_priv.", " [clone "];
+
+/// One side of a comparison.
+#[derive(Clone, Copy, Default)]
+pub struct Figure {
+    pub amount: Amount,
+    /// The largest sampling mean in its recording.
+    pub mean: f64,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Change(pub [Figure; 2]);
+
+impl Change {
+    pub fn by(self, unit: Unit) -> i128 {
+        let [before, after] = self.0.map(|it| i128::from(unit.of(it.amount)));
+        after - before
+    }
+
+    /// The least and the most that its bytes can have grown, by the two intervals. That is wider than
+    /// 95%, since one stack in twenty would be a change by chance.
+    pub fn bounds(self) -> (i128, i128) {
+        let [before, after] = self.0.map(|it| it.amount.interval(it.mean));
+        (i128::from(after.0) - i128::from(before.1), i128::from(after.1) - i128::from(before.0))
+    }
+
+    pub fn is_estimated(self) -> bool {
+        self.0.iter().any(|it| it.mean > 0.0)
+    }
+
+    /// Whether it is beyond the sampling error.
+    pub fn is_real(self, unit: Unit) -> bool {
+        let (least, most) = self.bounds();
+        self.by(unit) != 0 && (!self.is_estimated() || least > 0 || most < 0)
+    }
+}
+
+/// From the root to the leaf.
+pub type Names<'a> = Vec<&'a str>;
+
+pub struct Comparison<'a> {
+    pub models: [&'a Model; 2],
+    pub view: View,
+    pub total: Change,
+    /// Each with the index of its innermost function that is the program's own.
+    pub stacks: BTreeMap<Names<'a>, (usize, Change)>,
+}
+
+/// A frame without a name is known by its file, since its offset differs from build to build.
+fn function(place: &Place) -> &str {
+    let unnamed =
+        place.name.strip_prefix(&place.module).is_some_and(|rest| rest.starts_with("+0x"));
+    let end = VARIANTS.iter().filter_map(|it| place.name.find(it)).min();
+    if unnamed { &place.module } else { &place.name[..end.unwrap_or(place.name.len())] }
+}
+
+/// What a program holds as it calls `exec` is gone with it.
+fn compared(model: &Model, view: View) -> impl Iterator<Item = &Process> {
+    model.processes().filter(move |it| !view.blames() || it.fate != Some(Fate::Replaced))
+}
+
+impl<'a> Comparison<'a> {
+    /// `pools` has the pool to compare in each model, in place of the heap.
+    pub fn of(
+        models: [&'a Model; 2],
+        view: View,
+        pools: [Option<u32>; 2],
+        suppressions: &[Suppression],
+    ) -> Self {
+        let nothing = Change([0, 1].map(|side| {
+            let means = compared(models[side], view).map(|it| view.mean(it, pools[side]));
+            Figure { amount: Amount::default(), mean: means.fold(0.0, f64::max) }
+        }));
+        let (mut total, mut stacks) = (nothing, BTreeMap::new());
+        for (side, model) in models.into_iter().enumerate() {
+            for process in compared(model, view) {
+                let exempt = Exempt::find(model, process.whole(), suppressions);
+                for row in exempt.unsuppressed(view, model, process, pools[side]) {
+                    let places = row.places(model);
+                    let stack = stacks.entry(places.iter().map(|it| function(it)).collect());
+                    stack.or_insert((head(&places), nothing)).1.0[side].amount += row.amount;
+                    total.0[side].amount += row.amount;
+                }
+            }
+        }
+        Self { models, view, total, stacks }
+    }
+
+    /// By the program's innermost function, the one that grew most first. Each comes with that of
+    /// its stacks which changed most, up to that function.
+    pub fn functions(&self, unit: Unit) -> Vec<(&[&'a str], Change)> {
+        let mut all: BTreeMap<&str, (&[&str], u128, Change)> = BTreeMap::new();
+        for (names, &(head, change)) in &self.stacks {
+            let (stack, moved) = (&names[..=head], change.by(unit).unsigned_abs());
+            all.entry(names[head])
+                .and_modify(|(best, most, sum)| {
+                    (0..2).for_each(|side| sum.0[side].amount += change.0[side].amount);
+                    if moved > *most {
+                        (*best, *most) = (stack, moved);
+                    }
+                })
+                .or_insert((stack, moved, change));
+        }
+        let mut all: Vec<_> = all.into_values().map(|it| (it.0, it.2)).collect();
+        all.sort_by_key(|it| Reverse(it.1.by(unit)));
+        all
+    }
+
+    /// Why the figures may not be comparable, each as a clause.
+    pub fn doubts(&self) -> Vec<String> {
+        let doubt = |model: &Model| {
+            let processes = || compared(model, self.view);
+            let blind = |it: &Process| trust::blindness(model, it);
+            let hidden = processes().filter(|it| !it.caveats.is_empty()).find_map(blind);
+            let nothing_seen = processes().all(|it| blind(it).is_some());
+            let unseen = hidden.or_else(|| {
+                nothing_seen
+                    .then(|| processes().find_map(blind).unwrap_or("It holds no process.".into()))
+            });
+            let cut = model.is_cut().then(|| "it is cut short".into());
+            let lossy = || processes().find_map(|it| Some(trust::doubt(model, it)?.0.into()));
+            cut.or(unseen.map(|it| it.trim_end_matches('.').into())).or_else(lossy)
+        };
+        let sides = ["first", "second"].into_iter().zip(self.models);
+        sides
+            .filter_map(|(which, model)| {
+                doubt(model).map(|it: String| format!("in the {which} recording: {it}"))
+            })
+            .collect()
+    }
+
+    /// Whether the total has grown by no more than `limit`, and a clause on why.
+    pub fn rule(&self, limit: u64) -> (Outcome, String) {
+        let ((least, most), limit) = (self.total.bounds(), i128::from(limit));
+        let about = if self.total.is_estimated() { "about " } else { "" };
+        let figure = format!(
+            "{} changed by {about}{}",
+            self.view.name(),
+            signed_size(self.total.by(Unit::Bytes))
+        );
+        match self.doubts().first() {
+            Some(doubt) => (Outcome::Undecided, format!("{figure}, but {doubt}")),
+            None if least > limit => (Outcome::Exceeded, figure),
+            None if most <= limit => (Outcome::Met, figure),
+            None => {
+                let [least, most] = [least, most].map(signed_size);
+                (
+                    Outcome::Undecided,
+                    format!("{figure}, but it may be {least} to {most}; record with --sample all"),
+                )
+            }
+        }
+    }
+}
+
+pub fn signed_size(bytes: i128) -> String {
+    let sign = ["-", "", "+"][(bytes.signum() + 1) as usize];
+    format!("{sign}{}", size(u64::try_from(bytes.unsigned_abs()).unwrap_or(u64::MAX)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn functions_are_known_without_what_differs_between_builds() {
+        let place = |name: &str| Place { module: "app".into(), ..Place::marker(name) };
+        for (name, known) in [
+            ("parse.constprop.0.isra.0", "parse"),
+            ("shop::fill(int) [clone .cold]", "shop::fill(int)"),
+            ("app+0x1a2b", "app"),
+            ("append", "append"),
+        ] {
+            assert_eq!(function(&place(name)), known);
+        }
+    }
+}

@@ -1,0 +1,25 @@
+//! What our HTTP clients share.
+
+use std::{net::IpAddr, sync::Arc};
+
+use ureq::{
+    Agent,
+    config::ConfigBuilder,
+    http::Uri,
+    tls::{RootCerts, TlsConfig},
+    typestate::AgentScope,
+};
+
+/// No status is an error, and no proxy is used for this machine.
+pub fn config(url: &Uri, roots: RootCerts) -> ConfigBuilder<AgentScope> {
+    #[expect(deprecated, reason = "its successor adds a minute of C to every build")]
+    let crypto = Arc::new(rustls::crypto::ring::default_provider());
+    let tls = TlsConfig::builder().root_certs(roots).unversioned_rustls_crypto_provider(crypto);
+    let host = url.host().unwrap_or_default().trim_matches(['[', ']']);
+    let local = host == "localhost" || host.parse().is_ok_and(|it: IpAddr| it.is_loopback());
+    Agent::config_builder()
+        .tls_config(tls.build())
+        .proxy(ureq::Proxy::try_from_env().filter(|_| !local))
+        .http_status_as_error(false)
+        .user_agent(concat!("tracer/", env!("CARGO_PKG_VERSION")))
+}

@@ -1,0 +1,202 @@
+//! Draws the live view.
+
+use ratatui::{
+    Frame,
+    layout::{Constraint, Layout, Rect},
+    style::{Color, Style, Stylize},
+    text::{Line, Span},
+    widgets::{Block, Borders, Cell, Paragraph, Row as TableRow, Table, TableState, Wrap},
+};
+
+use super::{
+    Top,
+    survey::SECONDS,
+    table::{Key, Level, Row},
+};
+use crate::{
+    analysis::change::signed_size,
+    ids::SECOND,
+    inert,
+    units::{counted, duration, size},
+};
+
+/// Any higher, and they would run into the row above.
+const BARS: [char; 6] = ['▁', '▂', '▃', '▄', '▅', '▆'];
+const FIGURE_WIDTH: u16 = 10;
+const KEYS: [(&str, &str); 8] = [
+    ("Tab", "view"),
+    ("Enter", "open"),
+    ("Esc", "back"),
+    ("s", "sort"),
+    ("/", "filter"),
+    ("p", "pause"),
+    ("w", "save"),
+    ("q", "quit"),
+];
+
+pub fn draw(top: &Top, frame: &mut Frame, coloured: bool) {
+    let tint = |colour| if coloured { Style::new().fg(colour) } else { Style::new() };
+    let detail = if frame.area().height >= 16 && top.opened.is_none() { 5 } else { 0 };
+    let heights = [
+        Constraint::Length(1),
+        Constraint::Length(1),
+        Constraint::Fill(1),
+        Constraint::Length(detail),
+        Constraint::Length(1),
+    ];
+    let [title, tabs, body, detail, keys] = Layout::vertical(heights).areas(frame.area());
+    frame.render_widget(headline(top, tint(Color::Yellow)), title);
+    frame.render_widget(whereabouts(top, tint(Color::Cyan)), tabs);
+    match top.opened {
+        Some((stack, scrolled)) => {
+            let stack = &top.survey.stacks[stack];
+            let lines =
+                stack.frames.iter().enumerate().skip(scrolled).take(body.height.into()).map(
+                    |(at, text)| {
+                        Line::styled(
+                            format!(" {at:>3}  {text}"),
+                            if at == stack.head { tint(Color::Cyan).bold() } else { Style::new() },
+                        )
+                    },
+                );
+            frame.render_widget(Paragraph::new(lines.collect::<Vec<_>>()), body);
+        }
+        None => table(top, frame, body, &tint),
+    }
+    let rule = Block::new().borders(Borders::TOP).border_style(Style::new().dim());
+    frame.render_widget(Paragraph::new(details(top)).wrap(Wrap { trim: true }).block(rule), detail);
+    let help = KEYS.iter().flat_map(|&(key, does)| {
+        [Span::styled(key, tint(Color::Cyan).bold()), format!(" {does}  ").dim()]
+    });
+    let line = match () {
+        _ if top.typing => Line::from(format!("filter: {}▏", inert::text(&top.scope.filter))),
+        _ if !top.message.is_empty() => {
+            Line::styled(inert::text(&top.message), tint(Color::Yellow))
+        }
+        _ => help.collect(),
+    };
+    frame.render_widget(line, keys);
+}
+
+fn headline(top: &Top, warning: Style) -> Line<'static> {
+    let survey = &top.survey;
+    let running = survey.processes.values().filter(|it| !it.ended).count();
+    let state = match running {
+        0 if survey.processes.is_empty() => "waiting for a process".into(),
+        0 => "all have ended".into(),
+        1 => format!("1 process  {} resident", size(survey.resident)),
+        _ => format!("{running} processes  {} resident", size(survey.resident)),
+    };
+    let mut spans =
+        vec!["tracer top".bold(), format!("  {}  {state}", duration(survey.now)).into()];
+    spans.extend(
+        (survey.lost > 0)
+            .then(|| Span::styled(format!("  {} lost", counted(survey.lost, "event")), warning)),
+    );
+    spans.extend(top.paused.then(|| Span::styled("  PAUSED", warning.bold())));
+    spans.into()
+}
+
+fn whereabouts(top: &Top, accent: Style) -> Line<'static> {
+    let tabs = [
+        (Level::Processes, " Processes "),
+        (Level::Threads, " Threads "),
+        (Level::Stacks, " Stacks "),
+    ];
+    let tabs = tabs.map(|(level, name)| {
+        Span::styled(
+            name,
+            if level == top.scope.level { accent.reversed() } else { Style::new().dim() },
+        )
+    });
+    let process = top
+        .scope
+        .process
+        .and_then(|it| top.survey.processes.get(&it))
+        .map(|it| format!(" of {}", it.label));
+    let thread =
+        top.scope.thread.and_then(|it| top.survey.threads.get(&it)).map(|it| format!(" › {it}"));
+    let filter = (!top.scope.filter.is_empty())
+        .then(|| format!(" with \"{}\"", inert::text(&top.scope.filter)));
+    tabs.into_iter()
+        .chain([process, thread, filter].into_iter().flatten().map(Span::from))
+        .collect()
+}
+
+fn table(top: &Top, frame: &mut Frame, area: Rect, tint: &dyn Fn(Color) -> Style) {
+    let spark = match area.width {
+        ..70 => 0,
+        70..110 => 10,
+        _ => SECONDS,
+    };
+    let right = |text: String| Cell::from(Line::from(text).right_aligned());
+    let titles = ["live", "growth/s", "alloc/s"].into_iter().enumerate();
+    let titles = titles.map(|(at, title)| {
+        right(format!("{}{title}", if at == top.order as usize { "▾" } else { "" }))
+    });
+    let name = ["process", "thread", "allocated in"][top.scope.level as usize];
+    let header =
+        [Cell::from(name)].into_iter().chain(titles).chain([Cell::from(format!("last {spark} s"))]);
+    // Only the rows in sight are made.
+    let (place, room) = (top.place(), usize::from(area.height.saturating_sub(1)).max(1));
+    let first = place / room * room;
+    let rows = top.rows.iter().skip(first).take(room).map(|row| {
+        let about = if row.estimated { "~" } else { "" };
+        let growth = if row.growth as i64 == 0 {
+            "-".into()
+        } else {
+            format!("{about}{}", signed_size(row.growth as i128))
+        };
+        TableRow::new([
+            Cell::from(Line::from(vec![row.name.clone().into(), callers(top, row).dim()])),
+            right(format!("{about}{}", size(row.levels[0].max(0) as u64))),
+            right(growth).style(if row.growth >= 1.0 { tint(Color::Red) } else { Style::new() }),
+            right(if row.rate < 1.0 {
+                "-".into()
+            } else {
+                format!("{about}{}", size(row.rate as u64))
+            }),
+            Cell::from(sparkline(row, spark, (top.survey.now / SECOND) as usize + 1))
+                .style(tint(Color::Cyan)),
+        ])
+    });
+    let figure = Constraint::Length(FIGURE_WIDTH);
+    let table = Table::new(
+        rows,
+        [Constraint::Fill(1), figure, figure, figure, Constraint::Length(spark as u16)],
+    );
+    let table = table
+        .header(TableRow::new(header).bold())
+        .row_highlight_style(Style::new().bold())
+        .highlight_symbol("▶ ");
+    frame.render_stateful_widget(table, area, &mut TableState::new().with_selected(place - first));
+}
+
+/// They tell apart the stacks that end in one function.
+fn callers(top: &Top, row: &Row) -> String {
+    let Key::Stack(at) = row.key else { return String::new() };
+    let stack = &top.survey.stacks[at];
+    stack.frames.iter().skip(stack.head + 1).take(4).flat_map(|it| [" < ", it]).collect()
+}
+
+/// From zero to its own highest, so that what is level looks level. It is `known` for so many seconds.
+fn sparkline(row: &Row, width: usize, known: usize) -> String {
+    let levels = &row.levels[..width.min(known)];
+    let highest = levels.iter().copied().max().unwrap_or(0).max(1) as f64;
+    let bars = levels
+        .iter()
+        .rev()
+        .map(|&it| BARS[(it.max(0) as f64 / highest * (BARS.len() - 1) as f64).round() as usize]);
+    format!("{:>width$}", bars.collect::<String>())
+}
+
+fn details(top: &Top) -> String {
+    match top.rows.get(top.place()) {
+        None if top.scope.filter.is_empty() => "No block has been seen here yet.".into(),
+        None => "Nothing matches the filter. Esc clears it.".into(),
+        Some(&Row { key: Key::Stack(at), .. }) => {
+            top.survey.stacks[at].frames[top.survey.stacks[at].head..].join(" < ")
+        }
+        Some(row) => top.survey.processes[&row.process].about.clone(),
+    }
+}

@@ -1,0 +1,93 @@
+//! The terminal in full-screen mode. It is restored however we end.
+
+use std::{
+    io::{self, IsTerminal},
+    time::Duration,
+};
+
+use anyhow::{Result, ensure};
+use nix::sys::signal::{Signal, raise};
+use ratatui::{
+    DefaultTerminal,
+    crossterm::{
+        cursor::Show,
+        event::{self, Event, KeyEvent},
+        execute,
+    },
+};
+
+use super::{Top, screen};
+use crate::sys::terminal::Heir;
+
+/// Leaves the second screen and shows the cursor.
+const FAREWELL: &[u8] = b"\x1b[?1049l\x1b[?25h";
+
+pub enum Input {
+    Key(KeyEvent),
+    Resized,
+}
+
+pub struct Terminal {
+    /// While it is in full-screen mode.
+    screen: Option<DefaultTerminal>,
+    heir: Heir,
+    coloured: bool,
+}
+
+impl Terminal {
+    /// To be called before any probe is placed, which the heir would keep alive.
+    pub fn new() -> Result<Self> {
+        ensure!(
+            io::stdout().is_terminal()
+                && io::stdin().is_terminal()
+                && std::env::var_os("TERM").is_none_or(|it| it != "dumb"),
+            "top needs a terminal; use `tracer attach` or `tracer run` for a report"
+        );
+        let coloured = std::env::var_os("NO_COLOR").is_none_or(|it| it.is_empty());
+        Ok(Self { screen: None, heir: Heir::fork(FAREWELL)?, coloured })
+    }
+
+    /// Takes the screen if it does not have it.
+    pub fn draw(&mut self, top: &Top) -> io::Result<()> {
+        let screen = match &mut self.screen {
+            Some(screen) => screen,
+            none => {
+                self.heir.arm(true);
+                none.insert(ratatui::try_init()?)
+            }
+        };
+        screen.draw(|frame| screen::draw(top, frame, self.coloured)).map(drop)
+    }
+
+    pub fn input(&self) -> io::Result<Option<Input>> {
+        while event::poll(Duration::ZERO)? {
+            match event::read()? {
+                Event::Key(key) => return Ok(Some(Input::Key(key))),
+                Event::Resize(..) => return Ok(Some(Input::Resized)),
+                _ => {}
+            }
+        }
+        Ok(None)
+    }
+
+    pub fn restore(&mut self) {
+        if let Some(screen) = self.screen.take() {
+            // Dropping it would print if the terminal has gone, and panic for that.
+            std::mem::forget(screen);
+            let _ = (ratatui::try_restore(), execute!(io::stdout(), Show));
+            self.heir.arm(false);
+        }
+    }
+
+    /// As Ctrl-Z would, which a terminal in raw mode leaves to us.
+    pub fn suspend(&mut self) {
+        self.restore();
+        let _ = raise(Signal::SIGSTOP);
+    }
+}
+
+impl Drop for Terminal {
+    fn drop(&mut self) {
+        self.restore();
+    }
+}
