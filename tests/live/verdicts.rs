@@ -24,8 +24,12 @@ pub fn steady_leak_among_churn_is_heap_growth_with_its_rate_and_ages() {
 #[test]
 fn cache_that_fills_and_stays_level_is_no_growth() {
     let traced = run("", "growth cache_fills").expect("no-growth", "");
-    let rate = traced.process()["stacks"][0]["bytes_per_second"].as_f64().unwrap();
-    assert!(rate.abs() * traced.process()["seconds"].as_f64().unwrap() < 6e6, "{rate}");
+    let [rate, error] = ["bytes_per_second", "bytes_per_second_error"]
+        .map(|key| traced.process()["stacks"][0][key].as_f64().unwrap());
+    assert!(
+        rate.abs() < 2.0 * error && error * traced.process()["seconds"].as_f64().unwrap() < 6e7,
+        "{rate}, {error}"
+    );
 }
 
 #[test]

@@ -28,7 +28,7 @@ pub use self::{
     ranking::{Assessed, rank_processes},
     runtime::{head, in_runtime},
     tree::{Direction, Node},
-    trend::{ages, per_second},
+    trend::{ages, error_per_second, per_second},
     trust::{caveat, is_exact, limit},
     verdict::{Assessment, Kind},
     view::{Row, Unit, View},

@@ -219,6 +219,12 @@ pub fn per_second(model: &Model, process: &Process, rows: &[Row]) -> Option<i64>
     Some((change * SECOND as f64 / span as f64) as i64)
 }
 
+/// By how much sampling may put [`per_second`] off: it is between two estimates, half of the window apart.
+pub fn error_per_second(model: &Model, process: &Process, held: Amount, mean: f64) -> u64 {
+    let (low, high) = held.interval(mean);
+    ((high - low) as f64 * 2.0 * SECOND as f64 / model.heap_window(process).max(1) as f64) as u64
+}
+
 /// How old the live blocks of these rows are: the youngest, the middle byte, and the oldest.
 pub fn ages(process: &Process, rows: &[Row]) -> Option<[Nanos; 3]> {
     let (ages, largest) = (process.ages.as_ref()?, rows.iter().max_by_key(|row| row.amount.bytes)?);

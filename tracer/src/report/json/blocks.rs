@@ -112,6 +112,8 @@ impl Blocks<'_> {
             stack["frames"] = frames.collect();
             if view.blames() && !options.per_thread {
                 stack["bytes_per_second"] = analysis::per_second(model, process, &culprit.rows).into();
+                let error = analysis::error_per_second(model, process, culprit.amount, view.mean(process, pool));
+                stack["bytes_per_second_error"] = error.into();
                 let ages = analysis::ages(process, &culprit.rows).map(|ages| ages.map(seconds));
                 stack["age"] = ages.map(|[youngest, median, oldest]| json!({ "youngest": youngest, "median": median, "oldest": oldest })).into();
             }

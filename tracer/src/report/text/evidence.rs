@@ -166,11 +166,12 @@ impl Evidence<'_> {
             return Ok(());
         };
         let seconds = self.model.heap_window(self.process) as f64 / SECOND as f64;
-        // The slope is between two estimates, half of the window apart.
-        let (held, (low, high)) = (culprit.amount.bytes, culprit.amount.interval(self.mean(view)));
-        let noise = (held / 100).max(high - low);
+        let error =
+            analysis::error_per_second(self.model, self.process, culprit.amount, self.mean(view));
+        let trifle =
+            (slope.unsigned_abs() as f64 * seconds / 2.0) < (culprit.amount.bytes / 100) as f64;
         let mut line = match size(slope.unsigned_abs()) {
-            _ if slope.unsigned_abs() as f64 * seconds / 2.0 < noise as f64 => "level".into(),
+            _ if trifle || slope.unsigned_abs() < error => "level".into(),
             pace => format!("{}{pace} a second", if slope < 0 { "-" } else { "+" }),
         };
         if let Some([youngest, median, oldest]) =
