@@ -48,6 +48,14 @@ fn filters_narrow_the_figures_and_leave_the_verdict_whole() {
 }
 
 #[test]
+fn budget_on_a_function_is_not_met_while_stacks_are_cut_below_it() {
+    // With one frame, open_session's blocks do not say who called it.
+    let traced = run("--sample all --depth 1", "demo");
+    let output = traced.bench.tracer("report it.trace --max-live 1k --function read_request").output().unwrap();
+    assert!(output.status.code() == Some(4) && text(&output.stdout).contains("whole stack"), "{output:?}");
+}
+
+#[test]
 fn process_filter_leaves_one_of_a_tree() {
     let traced = run_exact("processes forks");
     let child = &traced.process()["pid"];
@@ -98,7 +106,7 @@ fn filter_that_matches_nothing_is_named_and_costs_no_trace() {
 }
 
 #[test]
-fn source_line_is_quoted_only_from_an_unchanged_source_file_that_anybody_may_read() {
+fn source_line_is_quoted_only_from_an_unchanged_source_file_that_is_open_to_the_user() {
     use std::os::unix::fs::PermissionsExt;
     let bench = Bench::new();
     let source = bench.path("leak.c");
@@ -111,9 +119,12 @@ fn source_line_is_quoted_only_from_an_unchanged_source_file_that_anybody_may_rea
     let traced = bench.run_with("", "./leak", |it| it);
     let is_quoted = || traced.report("").contains("\n    | return !malloc(77); /* \\x1b[2J */\n");
     assert!(is_quoted(), "{}", traced.report(""));
-    fs::set_permissions(&source, fs::Permissions::from_mode(0o600)).unwrap();
-    assert!(!is_quoted());
-    fs::set_permissions(&source, fs::Permissions::from_mode(0o644)).unwrap();
+    for (path, closed, open) in [(&source, 0o600, 0o644), (&traced.bench.path(""), 0o700, 0o755)] {
+        std::os::unix::fs::chown(path, Some(61_234), None).unwrap();
+        fs::set_permissions(path, fs::Permissions::from_mode(closed)).unwrap();
+        assert!(!is_quoted());
+        fs::set_permissions(path, fs::Permissions::from_mode(open)).unwrap();
+    }
     fs::rename(&source, traced.bench.path("secret")).unwrap();
     std::os::unix::fs::symlink("secret", &source).unwrap();
     assert!(!is_quoted());

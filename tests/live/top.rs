@@ -144,6 +144,18 @@ fn terminal_is_restored_however_top_ends() {
 }
 
 #[test]
+fn top_groups_threads_and_ends_with_its_report_when_the_terminal_goes() {
+    let mut target = Running::ready("service leaks_in_threads 40");
+    let options = format!("-p {} --no-record --group-threads -o it.json", target.pid());
+    let window = Window::open(Bench::new(), "env --ignore-signal=HUP", &options);
+    window.wait_for("1 process");
+    target.go();
+    window.press("Tab", "worker* (40 threads)");
+    output(&mut window.tmux("kill-server"));
+    eventually("it has reported", || fs::metadata(window.0.path("it.json")).is_ok_and(|it| it.len() > 0));
+}
+
+#[test]
 fn command_with_hostile_names_is_shown_as_text_and_without_colour_if_asked() {
     let bench = Bench::new();
     fs::write(

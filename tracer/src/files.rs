@@ -43,10 +43,15 @@ fn decode(bytes: &[u8]) -> Option<String> {
     (!text.contains('\0')).then_some(text)
 }
 
+/// `SUDO_UID` or `SUDO_GID`.
+pub fn sudo_id(variable: &str) -> Option<u32> {
+    std::env::var(variable).ok()?.parse().ok()
+}
+
 /// A new file. Under sudo, it belongs to the user who called that.
 pub fn create(path: &Path, mode: u32) -> io::Result<File> {
     let file = File::options().write(true).create_new(true).mode(mode).open(path)?;
-    let [user, group] = ["SUDO_UID", "SUDO_GID"].map(|name| std::env::var(name).ok()?.parse().ok());
+    let [user, group] = ["SUDO_UID", "SUDO_GID"].map(sudo_id);
     let _ = std::os::unix::fs::fchown(&file, user, group);
     Ok(file)
 }

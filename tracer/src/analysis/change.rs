@@ -3,11 +3,11 @@
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
-use super::{Exempt, Unit, View, budget::Outcome, head, suppress::Suppression, trust};
+use super::{Exempt, Unit, View, budget::{Budget, Measure, Outcome}, head, rank_processes, suppress::Suppression};
 use crate::{
     amount::Amount,
     model::{Model, Place, Process},
-    recording::Fate,
+    recording::{Fate, Layer},
     units::size,
 };
 
@@ -54,7 +54,10 @@ impl Change {
 pub type Names<'a> = Vec<&'a str>;
 
 pub struct Comparison<'a> {
-    pub models: [&'a Model; 2],
+    /// Why the figures may not be comparable, each as a clause.
+    pub doubts: Vec<String>,
+    /// The bytes of the second recording that a filter by function could not place.
+    unplaced: u64,
     pub view: View,
     pub total: Change,
     /// Each with the index of its innermost function that is the program's own.
@@ -72,6 +75,17 @@ fn function(place: &Place) -> &str {
 /// What a program holds as it calls `exec` is gone with it.
 fn compared(model: &Model, view: View) -> impl Iterator<Item = &Process> {
     model.processes().filter(move |it| !view.blames() || it.fate != Some(Fate::Replaced))
+}
+
+/// Whatever would keep even a budget without a limit from being met.
+fn doubt(model: &Model, view: View, pool: Option<u32>) -> Option<String> {
+    let follows_mappings = |it: &Process| it.whole().books().any(|it| matches!(it.0, Layer::Mapped(_))) || !it.censuses.is_empty();
+    if matches!(view, View::Mapped | View::Released) && !model.processes().any(follows_mappings) {
+        return Some("mappings were not followed".into());
+    }
+    let budget = Budget { measure: Measure::Blocks(view), limit: u64::MAX };
+    let rulings = budget.rule(model, &rank_processes(model, view, &[]), pool);
+    rulings.into_iter().find(|it| it.outcome == Outcome::Undecided).map(|it| it.reason)
 }
 
 impl<'a> Comparison<'a> {
@@ -98,7 +112,11 @@ impl<'a> Comparison<'a> {
                 }
             }
         }
-        Self { models, view, total, stacks }
+        let doubts = ["first", "second"].into_iter().enumerate().filter_map(|(side, which)| {
+            Some(format!("in the {which} recording: {}", doubt(models[side], view, pools[side])?))
+        });
+        let unplaced = compared(models[1], view).fold(0u64, |sum, it| sum.saturating_add(it.unplaced));
+        Self { doubts: doubts.collect(), unplaced, view, total, stacks }
     }
 
     /// By the program's innermost function, the one that grew most first. Each comes with that of
@@ -121,29 +139,6 @@ impl<'a> Comparison<'a> {
         all
     }
 
-    /// Why the figures may not be comparable, each as a clause.
-    pub fn doubts(&self) -> Vec<String> {
-        let doubt = |model: &Model| {
-            let processes = || compared(model, self.view);
-            let blind = |it: &Process| trust::blindness(model, it);
-            let hidden = processes().filter(|it| !it.caveats.is_empty()).find_map(blind);
-            let nothing_seen = processes().all(|it| blind(it).is_some());
-            let unseen = hidden.or_else(|| {
-                nothing_seen
-                    .then(|| processes().find_map(blind).unwrap_or("It holds no process.".into()))
-            });
-            let cut = model.is_cut().then(|| "it is cut short".into());
-            let lossy = || processes().find_map(|it| Some(trust::doubt(model, it)?.0.into()));
-            cut.or(unseen.map(|it| it.trim_end_matches('.').into())).or_else(lossy)
-        };
-        let sides = ["first", "second"].into_iter().zip(self.models);
-        sides
-            .filter_map(|(which, model)| {
-                doubt(model).map(|it: String| format!("in the {which} recording: {it}"))
-            })
-            .collect()
-    }
-
     /// Whether the total has grown by no more than `limit`, and a clause on why.
     pub fn rule(&self, limit: u64) -> (Outcome, String) {
         let ((least, most), limit) = (self.total.bounds(), i128::from(limit));
@@ -153,7 +148,8 @@ impl<'a> Comparison<'a> {
             self.view.name(),
             signed_size(self.total.by(Unit::Bytes))
         );
-        match self.doubts().first() {
+        let most = most + i128::from(self.unplaced);
+        match self.doubts.first() {
             Some(doubt) => (Outcome::Undecided, format!("{figure}, but {doubt}")),
             None if least > limit => (Outcome::Exceeded, figure),
             None if most <= limit => (Outcome::Met, figure),

@@ -35,7 +35,9 @@ pub fn diff(arguments: args::Diff) -> Result<u8> {
         );
     }
     let [before, after] = models.each_ref().map(|it| options.filter.apply(it));
-    let diff = Diff::new([&before, &after], &options, arguments.max_growth.map(|it| it as u64));
+    let unmatched = options.filter.complaint(&models[1]);
+    let least = if unmatched.is_some() && !options.budgets.is_empty() { Outcome::Undecided } else { Outcome::Met };
+    let diff = Diff::new([&before, &after], &options, arguments.max_growth.map(|it| it as u64), unmatched);
     let in_sight = options.format == Format::Text && output.path.is_none();
     output.write(|out| diff.write(out))?;
     if !in_sight {
@@ -45,5 +47,5 @@ pub fn diff(arguments: args::Diff) -> Result<u8> {
     // The other budgets hold for the second recording.
     let (outcome, text) = options.outcome(&models[1]);
     let _ = io::stderr().write_all(text.as_bytes());
-    Ok(status(diff.ruling.map_or(Outcome::Met, |it| it.1).max(outcome)))
+    Ok(status(diff.ruling.map_or(Outcome::Met, |it| it.1).max(outcome).max(least)))
 }

@@ -121,13 +121,13 @@ impl Watch {
                 Some(libc::SIGTSTP) => Some(Action::Suspend),
                 Some(_) => return Ok(()),
             };
-            while let Some(input) =
-                action.is_none().then(|| self.terminal.input()).transpose()?.flatten()
-            {
+            while action.is_none() && let Some(input) = self.terminal.input() {
                 stale = true;
-                if let Input::Key(key) = input {
-                    action = self.top.press(key);
-                }
+                action = match input {
+                    Input::Key(key) => self.top.press(key),
+                    Input::Resized => None,
+                    Input::Closed => Some(Action::Quit),
+                };
             }
             match action {
                 Some(Action::Quit) => break,
@@ -167,10 +167,12 @@ impl Watch {
     }
 
     fn ask(&self, mut surveyor: Surveyor) {
-        let (tell, Options { filter, suppressions, .. }) =
+        let (tell, Options { mut filter, suppressions, .. }) =
             (self.tell.clone(), self.trace.options.clone());
         self.trace.session.remote.ask(move |desk| {
-            let survey = surveyor.survey(&filter.apply(&desk.model), &suppressions);
+            // A filter's groups would not be the same ones from one survey to the next.
+            let grouped = std::mem::take(&mut filter.group_threads);
+            let survey = surveyor.survey(&filter.apply(&desk.model), &suppressions, grouped);
             drop(tell.send(News::Survey(Box::new((surveyor, survey)))));
         });
     }

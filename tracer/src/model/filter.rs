@@ -8,7 +8,7 @@ use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
 use rustc_hash::FxHashMap;
 
 use super::{Model, Process, Thread};
-use crate::ids::{StackId, ThreadId};
+use crate::{amount::Amount, ids::{StackId, ThreadId}};
 
 const MOST_NAMED: usize = 8;
 
@@ -42,6 +42,7 @@ impl Filter {
             return Cow::Borrowed(model);
         }
         let mut part = model.clone();
+        part.missed = model.missed();
         part.processes
             .retain(|_, it| model.is_listed(it) && allows(&self.processes, it.pid, &it.name));
         let mut stacks: FxHashMap<StackId, bool> = FxHashMap::default();
@@ -77,6 +78,10 @@ impl Filter {
                 *process.book_mut(layer) = book.narrowed(&mut kept, &group);
             }
             process.by_function = !self.functions.is_empty();
+            let unplaced = whole.heap.cells.iter().filter(|&(&owner, _)| {
+                self.keeps(model.thread(owner.0)) && !kept(owner) && !model.stacks.is_whole(owner.1)
+            });
+            process.unplaced = unplaced.map(|it| it.1.live()).sum::<Amount>().bytes;
             process.whole = Some(whole);
         }
         Cow::Owned(part)

@@ -170,7 +170,7 @@ impl Model {
     fn is_unseen(&self, process: &Process) -> bool {
         self.scope.is_some()
             && process.memory.is_empty()
-            && process.heap.cells.is_empty()
+            && process.whole().heap.cells.is_empty()
             && !process.out_of_memory
     }
 

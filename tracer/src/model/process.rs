@@ -56,6 +56,8 @@ pub struct Process {
     /// What it was before a filter, and whether that left only some of each thread's stacks.
     pub(super) whole: Option<Arc<Self>>,
     pub(super) by_function: bool,
+    /// The live bytes that such a filter left out for a stack that is lost or truncated.
+    pub unplaced: u64,
 }
 
 impl Process {
@@ -90,6 +92,7 @@ impl Process {
             used: 0,
             whole: None,
             by_function: false,
+unplaced: 0,
         }
     }
 

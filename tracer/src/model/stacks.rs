@@ -168,6 +168,10 @@ impl Stacks {
         (module.map(|id| &self.modules[id.0 as usize]), *offset, symbols.collect())
     }
 
+    pub(super) fn is_whole(&self, stack: StackId) -> bool {
+        self.places(stack).first().is_some_and(|&root| *root != self.lost && *root != self.truncated)
+    }
+
     /// The stack from its root to its leaf. It begins with a marker if it is not whole.
     pub fn places(&self, mut stack: StackId) -> Vec<&Place> {
         let mut places = Vec::new();

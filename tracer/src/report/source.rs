@@ -9,7 +9,7 @@ use std::{
 };
 
 use crate::{
-    inert,
+    files, inert,
     model::{Model, Place},
     procfs::open_regular,
 };
@@ -18,16 +18,24 @@ const EXTENSIONS: &str = "c cc cpp cxx c++ h hh hpp hxx inl ipp tcc rs go zig d 
 const LARGEST_FILE: u64 = 16 << 20;
 const LONGEST_LINE: usize = 200;
 
-/// Only from a source file that anybody may read or that is ours, and that has not changed since.
+/// Whether the user behind root, if there is one, could read it without being root.
+fn is_open(path: &Path) -> bool {
+    let user = files::sudo_id("SUDO_UID").unwrap_or(0);
+    let allows = |(depth, part): (usize, &Path)| {
+        let needed = if depth == 0 { 0o004 } else { 0o001 };
+        part.metadata().is_ok_and(|it| it.uid() == user || it.mode() & needed != 0)
+    };
+    !nix::unistd::getuid().is_root() || path.ancestors().enumerate().all(allows)
+}
+
+/// Only from a source file that is open to the user, and that has not changed since.
 pub fn line(model: &Model, place: &Place) -> Option<String> {
-    let path = Some(Path::new(&place.file)).filter(|it| it.is_absolute())?;
-    let extension = path.canonicalize().ok()?.extension()?.to_ascii_lowercase();
-    let file =
-        EXTENSIONS.split(' ').any(|it| extension == it).then(|| open_regular(path).ok())??;
-    let (facts, user) = (file.metadata().ok()?, nix::unistd::getuid());
-    let open_to_us = facts.mode() & 0o004 != 0 || !user.is_root();
-    let lines = BufReader::new(file.take(LARGEST_FILE)).split(b'\n');
-    let mut lines = (open_to_us && facts.mtime() <= model.start.unix_seconds).then_some(lines)?;
+    let path = Some(Path::new(&place.file)).filter(|it| it.is_absolute())?.canonicalize().ok()?;
+    let extension = path.extension()?.to_ascii_lowercase();
+    let wanted = EXTENSIONS.split(' ').any(|it| extension == it) && is_open(&path);
+    let file = wanted.then(|| open_regular(&path).ok())??;
+    let unchanged = file.metadata().ok()?.mtime() <= model.start.unix_seconds;
+    let mut lines = unchanged.then(|| BufReader::new(file.take(LARGEST_FILE)).split(b'\n'))?;
     let mut line = lines.nth(place.line.checked_sub(1)? as usize)?.ok()?;
     line.iter_mut().filter(|byte| **byte == b'\t').for_each(|tab| *tab = b' ');
     let line: String = inert::bytes(line.trim_ascii()).chars().take(LONGEST_LINE).collect();

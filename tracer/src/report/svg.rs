@@ -37,6 +37,7 @@ pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Resul
         all => vec![format!("{} processes", all.len())],
     };
     notes.extend(options.filter.describe().map(|it| format!("only {it}")));
+    notes.extend((!options.suppressions.is_empty()).then(|| "without what is suppressed".into()));
     notes.extend(sampled.then(|| "estimated from samples".into()));
     notes.extend(model.is_cut().then(|| "the recording is cut short".into()));
     draw(&lines, title, notes.join(" · "), unit, out)

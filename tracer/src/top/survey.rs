@@ -7,7 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::{
     analysis::{self, Assessment, suppress::Suppression},
     ids::{Nanos, ProcessId, SECOND, StackId, ThreadId},
-    model::{Model, Owner, Place, Process},
+    model::{Model, Owner, Place, Process, stem},
 };
 
 /// How many seconds of history are kept.
@@ -69,7 +69,7 @@ pub struct Surveyor {
 }
 
 impl Surveyor {
-    pub fn survey(&mut self, model: &Model, suppressions: &[Suppression]) -> Survey {
+    pub fn survey(&mut self, model: &Model, suppressions: &[Suppression], grouped: bool) -> Survey {
         let mut survey =
             Survey { now: model.now, lost: model.losses.events(), ..Survey::default() };
         let (then, before) = match self.earlier.len() < RATE_SPAN {
@@ -86,6 +86,10 @@ impl Surveyor {
             let verdict =
                 (rank < MOST_VERDICTS).then(|| Assessment::of(model, process, suppressions));
             survey.processes.insert(process.id, subject(model, process, verdict));
+            let mut groups: FxHashMap<&str, Vec<ThreadId>> = FxHashMap::default();
+            for thread in model.threads(process).filter(|_| grouped) {
+                groups.entry(stem(&thread.name)).or_default().push(thread.id);
+            }
             let mut changes: FxHashMap<Owner, Vec<_>> = FxHashMap::default();
             let recent = process
                 .heap
@@ -105,14 +109,18 @@ impl Surveyor {
                 if live == 0 && new == 0 && changes.is_empty() {
                     continue;
                 }
-                let thread = model.thread(owner.0);
-                survey.threads.entry(thread.id).or_insert_with(|| {
-                    thread.label() + if thread.exited() { ", exited" } else { "" }
+                let thread = groups.get(stem(&model.thread(owner.0).name)).map_or(owner.0, |it| it[0]);
+                survey.threads.entry(thread).or_insert_with(|| {
+                    let it = model.thread(thread);
+                    match groups.get(stem(&it.name)).map(Vec::len) {
+                        Some(count @ 2..) => format!("{}* ({count} threads)", stem(&it.name)),
+                        _ => it.label() + if it.exited() { ", exited" } else { "" },
+                    }
                 });
                 let (stack, rate) = (self.stack(model, owner.1), new as f64 / seconds);
                 survey.cells.push(Cell {
                     process: process.id,
-                    thread: thread.id,
+                    thread,
                     stack,
                     live,
                     rate,

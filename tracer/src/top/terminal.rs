@@ -2,11 +2,13 @@
 
 use std::{
     io::{self, IsTerminal},
-    time::Duration,
+    os::fd::AsFd,
+    sync::mpsc::{self, Receiver, TryRecvError},
+    thread,
 };
 
 use anyhow::{Result, ensure};
-use nix::sys::signal::{Signal, raise};
+use nix::{poll::{PollFd, PollFlags, PollTimeout, poll}, sys::signal::{Signal, raise}};
 use ratatui::{
     DefaultTerminal,
     crossterm::{
@@ -25,11 +27,14 @@ const FAREWELL: &[u8] = b"\x1b[?1049l\x1b[?25h";
 pub enum Input {
     Key(KeyEvent),
     Resized,
+    Closed,
 }
 
 pub struct Terminal {
     /// While it is in full-screen mode.
     screen: Option<DefaultTerminal>,
+    stdin: io::Stdin,
+    events: Option<Receiver<Event>>,
     heir: Heir,
     coloured: bool,
 }
@@ -44,7 +49,7 @@ impl Terminal {
             "top needs a terminal; use `tracer attach` or `tracer run` for a report"
         );
         let coloured = std::env::var_os("NO_COLOR").is_none_or(|it| it.is_empty());
-        Ok(Self { screen: None, heir: Heir::fork(FAREWELL)?, coloured })
+        Ok(Self { screen: None, stdin: io::stdin(), events: None, heir: Heir::fork(FAREWELL)?, coloured })
     }
 
     /// Takes the screen if it does not have it.
@@ -59,15 +64,24 @@ impl Terminal {
         screen.draw(|frame| screen::draw(top, frame, self.coloured)).map(drop)
     }
 
-    pub fn input(&self) -> io::Result<Option<Input>> {
-        while event::poll(Duration::ZERO)? {
-            match event::read()? {
-                Event::Key(key) => return Ok(Some(Input::Key(key))),
-                Event::Resize(..) => return Ok(Some(Input::Resized)),
-                _ => {}
-            }
+    /// Keys are read on a thread of their own, since the library never returns from a terminal that
+    /// has hung up. It has the caller's signal mask.
+    pub fn input(&mut self) -> Option<Input> {
+        let mut stdin = [PollFd::new(self.stdin.as_fd(), PollFlags::empty())];
+        if poll(&mut stdin, PollTimeout::ZERO).is_ok_and(|hung_up| hung_up > 0) {
+            return Some(Input::Closed);
         }
-        Ok(None)
+        let events = self.events.get_or_insert_with(|| {
+            let (tell, events) = mpsc::channel();
+            let read = move || while event::read().is_ok_and(|event| tell.send(event).is_ok()) {};
+            drop(thread::Builder::new().name("keys".into()).spawn(read));
+            events
+        });
+        match events.try_recv() {
+            Ok(Event::Key(key)) => Some(Input::Key(key)),
+            Ok(_) => Some(Input::Resized),
+            Err(error) => (error == TryRecvError::Disconnected).then_some(Input::Closed),
+        }
     }
 
     pub fn restore(&mut self) {

@@ -171,6 +171,9 @@ impl Budget {
             (Outcome::Undecided, format!("{figure}, but {doubt}"))
         } else if late || (model.since > 0 && process.started == model.since) {
             (Outcome::Undecided, format!("{figure}, but that is only the least that it can be"))
+        } else if high <= self.limit && high.saturating_add(process.unplaced) > self.limit {
+            let unplaced = size(process.unplaced);
+            (Outcome::Undecided, format!("{figure}, but {unplaced} more have no whole stack to find the function in"))
         } else if high > self.limit {
             (
                 Outcome::Undecided,

@@ -65,6 +65,6 @@ pub fn write(diff: &Diff, out: &mut dyn Write) -> io::Result<()> {
         .then(|| format!("{} did not change{noise}.", counted(steady.len() as u64, "function")));
     let notes =
         steady.into_iter().chain(diff.options.filter.describe().map(|it| format!("Only {it}.")));
-    let notes = notes.chain(diff.doubts().into_iter().map(|it| format!("Doubt {it}.")));
+    let notes = notes.chain(diff.doubts().iter().map(|it| format!("Doubt {it}.")));
     notes.chain(diff.verdict()).try_for_each(|note| paragraph(out, &note))
 }

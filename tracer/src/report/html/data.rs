@@ -133,13 +133,14 @@ impl<'a> Page<'a> {
         let filter = options.filter.describe();
         let notes = filter
             .map(|it| format!("Only {it}. Verdicts and resident memory are of whole processes."));
+        let suppressed = (!options.suppressions.is_empty()).then(|| "The stacks and threads below are without what is suppressed.".into());
         Self {
             version: env!("CARGO_PKG_VERSION"),
             started: model.start.unix_seconds,
             since: seconds(model.since),
             until: seconds(model.now.checked_next_multiple_of(SECOND / 1000).unwrap_or(model.now)),
             summarized: model.rolled.as_ref().map_or(0.0, |it| seconds(it.time)),
-            notes: notes.into_iter().collect(),
+            notes: notes.into_iter().chain(suppressed).collect(),
             unit: options.unit.name(),
             names: tree.names,
             nodes: tree.nodes,
@@ -304,7 +305,8 @@ impl<'a> Maker<'a, '_> {
     /// Sums steps by their key and their rounded time in milliseconds.
     fn coarsen<K: Ord + Copy>(&self, steps: &[(Nanos, K, i64)]) -> BTreeMap<(u64, K), i64> {
         let end = self.model.now.div_ceil(SECOND / 1000);
-        let mut width = (end / MOST_MOMENTS).max(1);
+        let window = end.saturating_sub(self.model.since / (SECOND / 1000));
+        let mut width = (window / MOST_MOMENTS).max(1);
         loop {
             let mut sums = BTreeMap::new();
             for &(time, key, bytes) in steps {
@@ -312,7 +314,7 @@ impl<'a> Maker<'a, '_> {
                 let sum: &mut i64 = sums.entry((moment, key)).or_default();
                 *sum = sum.saturating_add(bytes);
             }
-            if sums.len() <= MOST_CHANGES || width > end / 16 {
+            if sums.len() <= MOST_CHANGES || width > window / 16 {
                 return sums;
             }
             width *= 4;
