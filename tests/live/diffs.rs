@@ -82,8 +82,16 @@ fn recording_that_cannot_tell_never_passes() {
     let (seen, blind) = (run_exact("demo"), run("--sample off", "demo"));
     assert_eq!(diff(&seen, &blind, "--max-growth 1G").status.code(), Some(4));
     let (unmapped, other) = (run("--sample all --no-mappings", "demo"), run_exact("stacks deep 3"));
-    for (after, options) in [(&unmapped, "--view mapped"), (&seen, "--view stranded"), (&other, "--function open_session")] {
-        assert_eq!(diff(&seen, after, &format!("--max-growth 1G {options}")).status.code(), Some(4), "{options}");
+    for (after, options) in [
+        (&unmapped, "--view mapped"),
+        (&seen, "--view stranded"),
+        (&other, "--function open_session"),
+    ] {
+        assert_eq!(
+            diff(&seen, after, &format!("--max-growth 1G {options}")).status.code(),
+            Some(4),
+            "{options}"
+        );
     }
     let whole = fs::read(seen.bench.path("it.trace")).unwrap();
     fs::write(blind.bench.path("it.trace"), &whole[..whole.len() - 1]).unwrap();

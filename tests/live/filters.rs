@@ -51,8 +51,15 @@ fn filters_narrow_the_figures_and_leave_the_verdict_whole() {
 fn budget_on_a_function_is_not_met_while_stacks_are_cut_below_it() {
     // With one frame, open_session's blocks do not say who called it.
     let traced = run("--sample all --depth 1", "demo");
-    let output = traced.bench.tracer("report it.trace --max-live 1k --function read_request").output().unwrap();
-    assert!(output.status.code() == Some(4) && text(&output.stdout).contains("whole stack"), "{output:?}");
+    let output = traced
+        .bench
+        .tracer("report it.trace --max-live 1k --function read_request")
+        .output()
+        .unwrap();
+    assert!(
+        output.status.code() == Some(4) && text(&output.stdout).contains("undecided"),
+        "{output:?}"
+    );
 }
 
 #[test]

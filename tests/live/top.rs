@@ -152,7 +152,9 @@ fn top_groups_threads_and_ends_with_its_report_when_the_terminal_goes() {
     target.go();
     window.press("Tab", "worker* (40 threads)");
     output(&mut window.tmux("kill-server"));
-    eventually("it has reported", || fs::metadata(window.0.path("it.json")).is_ok_and(|it| it.len() > 0));
+    eventually("it has reported", || {
+        fs::metadata(window.0.path("it.json")).is_ok_and(|it| it.len() > 0)
+    });
 }
 
 #[test]

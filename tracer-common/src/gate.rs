@@ -63,8 +63,9 @@ pub const SLOTS: usize = 1024;
 pub const SLOT_FACTOR: u32 = 0x9e37;
 pub const SLOT_MASK: u32 = ((SLOTS - 1) * size_of::<Slot>()) as u32;
 
-/// An address's region is its low 32 bits without this many.
-pub const REGION_SHIFT: u32 = 8;
+/// An address's region is its low 32 bits without this many. A region has 32 granules.
+pub const REGION_SHIFT: u32 = 10;
+pub const GRANULE_SHIFT: u32 = REGION_SHIFT - 5;
 pub const REGIONS: usize = 1 << (32 - REGION_SHIFT);
 
 /// Each tier of the set of sampled addresses is four times the last. It is touched only once that
@@ -90,8 +91,8 @@ pub struct Memory {
     pub draws: AtomicU64,
     pub slots: [Slot; SLOTS],
     pub buckets: [Bucket; buckets_in(TIERS)],
-    /// How many sampled addresses each region has.
-    pub regions: [AtomicU8; REGIONS],
+    /// The low half of each has a bit for each granule that may hold a sampled address.
+    pub regions: [AtomicU64; REGIONS],
 }
 
 #[cfg(not(target_arch = "bpf"))]

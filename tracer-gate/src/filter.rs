@@ -1,13 +1,42 @@
 //! The addresses of the sampled blocks that are live.
 //!
-//! A cell tests only the count of the address's region, which lies beside those of its neighbours in
-//! the heap and so is in the cache. The exact set behind it spares the other blocks of a region a trap.
+//! A cell tests only the bit of the address's granule, which lies beside those of its neighbours in
+//! the heap and so is in the cache. The exact set behind it spares other blocks with that bit a trap.
 
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use tracer_common::gate::{Bucket, Memory, TIERS, buckets_in, region_of};
+use tracer_common::gate::{Bucket, GRANULE_SHIFT, Memory, TIERS, buckets_in, region_of};
 
 // The allocator orders all that is done to one address, and nothing else needs an order.
+
+/// Above its bits, a region counts its addresses.
+const ONE: u64 = 1 << 32;
+/// Two addresses have had one bit, so no bit is cleared until the region is empty.
+const SHARED: u64 = 1 << 63;
+
+fn bit_of(address: u64) -> u64 {
+    1 << ((address >> GRANULE_SHIFT) % 32)
+}
+
+fn mark(memory: &Memory, address: u64) {
+    let bit = bit_of(address);
+    let marked = |old: u64| Some(old.wrapping_add(ONE) | if old & bit == 0 { bit } else { SHARED });
+    let _ = memory.regions[region_of(address)].fetch_update(Relaxed, Relaxed, marked);
+}
+
+fn unmark(memory: &Memory, address: u64) {
+    let unmarked = |old: u64| match (old & !SHARED) / ONE {
+        // A tracer that attaches may have emptied the filter meanwhile.
+        0 | 1 => Some(0),
+        _ if old & SHARED != 0 => Some(old - ONE),
+        _ => Some((old - ONE) & !bit_of(address)),
+    };
+    let _ = memory.regions[region_of(address)].fetch_update(Relaxed, Relaxed, unmarked);
+}
+
+fn is_marked(memory: &Memory, address: u64) -> bool {
+    memory.regions[region_of(address)].load(Relaxed) & bit_of(address) != 0
+}
 
 /// The bucket of an address in each tier, with the number of tiers up to that one.
 #[inline(always)]
@@ -28,10 +57,7 @@ fn replace(bucket: &Bucket, old: u64, new: u64) -> bool {
 
 /// Returns whether there was room.
 pub fn insert(memory: &Memory, address: u64) -> bool {
-    let region = &memory.regions[region_of(address)];
-    if region.fetch_update(Relaxed, Relaxed, |count| count.checked_add(1)).is_err() {
-        return false;
-    }
+    mark(memory, address);
     for (tiers, bucket) in buckets(memory, address) {
         if memory.control.tiers.load(Relaxed) < tiers {
             memory.control.tiers.fetch_max(tiers, Relaxed);
@@ -40,19 +66,17 @@ pub fn insert(memory: &Memory, address: u64) -> bool {
             return true;
         }
     }
-    region.fetch_sub(1, Relaxed);
+    unmark(memory, address);
     false
 }
 
 /// Returns whether the address was there.
 pub fn remove(memory: &Memory, address: u64) -> bool {
-    let region = &memory.regions[region_of(address)];
     let used = memory.control.tiers.load(Relaxed) as usize;
-    let found = region.load(Relaxed) != 0
+    let found = is_marked(memory, address)
         && buckets(memory, address).take(used).any(|(_, bucket)| replace(bucket, address, 0));
     if found {
-        // A tracer that attaches may have emptied the filter meanwhile.
-        let _ = region.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1));
+        unmark(memory, address);
     }
     found
 }
@@ -65,7 +89,7 @@ mod tests {
     use crate::fresh_memory;
 
     fn passes_cell(memory: &Memory, address: u64) -> bool {
-        memory.regions[region_of(address)].load(Relaxed) == 0
+        !is_marked(memory, address)
     }
 
     #[test]
@@ -83,11 +107,13 @@ mod tests {
     }
 
     #[test]
-    fn full_region_refuses_and_forgets_none() {
+    fn addresses_with_one_bit_are_all_kept_and_a_neighbour_is_not_held_up() {
         let memory = fresh_memory();
         let aliases = || (1..=300).map(|it| it << 32);
-        assert_eq!(aliases().filter(|&it| insert(&memory, it)).count(), 255);
-        assert!(aliases().take(255).all(|it| !passes_cell(&memory, it) && remove(&memory, it)));
+        assert!(aliases().all(|it| insert(&memory, it)));
+        assert!(aliases().all(|it| !passes_cell(&memory, it) && remove(&memory, it)));
+        assert!(insert(&memory, 64) && insert(&memory, 96) && remove(&memory, 96));
+        assert_eq!([0, 32, 64, 96].map(|it| passes_cell(&memory, it)), [true, true, false, true]);
     }
 
     #[test]

@@ -88,5 +88,5 @@ fn demo() -> Result<()> {
         packages::install(packages::COMPILER)?;
     }
     let (tracer, demo) = (build_tracer()?, programs::build_plain("demo")?);
-    as_root(tracer).args(["run", "--no-record", "--"]).arg(demo).run()
+    as_root(tracer).args(["run", "--sample", "all", "--no-record", "--"]).arg(demo).run()
 }

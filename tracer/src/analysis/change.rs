@@ -3,7 +3,12 @@
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
-use super::{Exempt, Unit, View, budget::{Budget, Measure, Outcome}, head, rank_processes, suppress::Suppression};
+use super::{
+    Exempt, Unit, View,
+    budget::{Budget, Measure, Outcome},
+    head, rank_processes,
+    suppress::Suppression,
+};
 use crate::{
     amount::Amount,
     model::{Model, Place, Process},
@@ -79,7 +84,9 @@ fn compared(model: &Model, view: View) -> impl Iterator<Item = &Process> {
 
 /// Whatever would keep even a budget without a limit from being met.
 fn doubt(model: &Model, view: View, pool: Option<u32>) -> Option<String> {
-    let follows_mappings = |it: &Process| it.whole().books().any(|it| matches!(it.0, Layer::Mapped(_))) || !it.censuses.is_empty();
+    let follows_mappings = |it: &Process| {
+        it.whole().books().any(|it| matches!(it.0, Layer::Mapped(_))) || !it.censuses.is_empty()
+    };
     if matches!(view, View::Mapped | View::Released) && !model.processes().any(follows_mappings) {
         return Some("mappings were not followed".into());
     }
@@ -115,7 +122,8 @@ impl<'a> Comparison<'a> {
         let doubts = ["first", "second"].into_iter().enumerate().filter_map(|(side, which)| {
             Some(format!("in the {which} recording: {}", doubt(models[side], view, pools[side])?))
         });
-        let unplaced = compared(models[1], view).fold(0u64, |sum, it| sum.saturating_add(it.unplaced));
+        let unplaced =
+            compared(models[1], view).fold(0u64, |sum, it| sum.saturating_add(it.unplaced));
         Self { doubts: doubts.collect(), unplaced, view, total, stacks }
     }
 

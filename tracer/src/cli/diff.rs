@@ -36,8 +36,13 @@ pub fn diff(arguments: args::Diff) -> Result<u8> {
     }
     let [before, after] = models.each_ref().map(|it| options.filter.apply(it));
     let unmatched = options.filter.complaint(&models[1]);
-    let least = if unmatched.is_some() && !options.budgets.is_empty() { Outcome::Undecided } else { Outcome::Met };
-    let diff = Diff::new([&before, &after], &options, arguments.max_growth.map(|it| it as u64), unmatched);
+    let least = if unmatched.is_some() && !options.budgets.is_empty() {
+        Outcome::Undecided
+    } else {
+        Outcome::Met
+    };
+    let diff =
+        Diff::new([&before, &after], &options, arguments.max_growth.map(|it| it as u64), unmatched);
     let in_sight = options.format == Format::Text && output.path.is_none();
     output.write(|out| diff.write(out))?;
     if !in_sight {

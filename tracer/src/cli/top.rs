@@ -121,7 +121,9 @@ impl Watch {
                 Some(libc::SIGTSTP) => Some(Action::Suspend),
                 Some(_) => return Ok(()),
             };
-            while action.is_none() && let Some(input) = self.terminal.input() {
+            while action.is_none()
+                && let Some(input) = self.terminal.input()
+            {
                 stale = true;
                 action = match input {
                     Input::Key(key) => self.top.press(key),

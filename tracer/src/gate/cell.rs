@@ -7,7 +7,7 @@ use std::mem::offset_of;
 
 use iced_x86::{Encoder, Instruction};
 use tracer_common::{
-    gate::{CELL_BYTES, Entry, Memory, REGION_SHIFT, SLOT_FACTOR, SLOT_MASK, Slot},
+    gate::{CELL_BYTES, Entry, GRANULE_SHIFT, Memory, REGION_SHIFT, SLOT_FACTOR, SLOT_MASK, Slot},
     site::Site,
 };
 
@@ -21,7 +21,7 @@ const MALLOC: usize = FUNCTION + 8;
 const ORIGINAL: usize = MALLOC + 8;
 /// For `realloc` of null.
 const ANEW: usize = 128;
-const SLOW: usize = 160;
+const SLOW: usize = 168;
 const FAST: usize = 192;
 /// Beyond this, there may be room for no more than one instruction and a jump.
 const FULL: usize = CELL_BYTES - 20;
@@ -40,7 +40,7 @@ const JS: u8 = 0x78;
 pub enum Check {
     /// It never may. This leaves every register as it was.
     Never,
-    /// No sampled block lies in the region of the first argument.
+    /// No sampled block lies in the granule of the first argument.
     Filter,
     /// The thread's gap is larger than the block.
     Countdown,
@@ -111,6 +111,7 @@ impl Cell {
         cell.pad_to(FAST - 1)?;
         cell.bytes.push(0x90);
         cell.check(recipe);
+        i8::try_from(SLOW as i32 - cell.bytes.len() as i32).ok()?;
         cell.stands_for(detour.map_or(function, |it| it.at), 0);
         match recipe.check {
             Check::Never => {}
@@ -167,6 +168,7 @@ impl Cell {
     }
 
     fn branch_to_slow(&mut self, opcode: u8) {
+        // `assemble` refuses a check that is too long for this.
         self.put(&[opcode], (SLOW as i32 - (self.bytes.len() + 2) as i32) as i8);
     }
 
@@ -226,8 +228,9 @@ impl Cell {
     fn filter(&mut self, recipe: &Recipe) {
         self.put(&[0x89, 0xf8, 0xc1, 0xe8], REGION_SHIFT as u8); // mov eax, edi; shr eax
         self.put(&[0x49, 0xbb], recipe.memory + offset_of!(Memory, regions) as u64); // mov r11
-        self.put(&[0x41, 0x80, 0x3c, 0x03], 0u8); // cmp byte [r11 + rax]
-        self.branch_to_slow(JNE);
+        self.put(&[0x41, 0x89, 0xfa, 0x41, 0xc1, 0xea], GRANULE_SHIFT as u8); // mov r10d, edi; shr r10d
+        self.bytes.extend([0x41, 0x8b, 0x04, 0xc3, 0x44, 0x0f, 0xa3, 0xd0]); // mov eax, [r11 + rax * 8]; bt eax, r10d
+        self.branch_to_slow(JB);
     }
 
     fn count_down(&mut self, recipe: &Recipe) {

@@ -101,7 +101,7 @@ impl Controls {
         let words = buckets_in(tiers) * size_of::<Bucket>() / 8;
         for (address, block) in self.nonzero(field!(self.buckets), words, 8)? {
             self.memory.set(address, 0u64)?;
-            self.memory.set(field!(self.regions) + region_of(block) as u64, 0u8)?;
+            self.memory.set(field!(self.regions) + 8 * region_of(block) as u64, 0u64)?;
         }
         Ok(())
     }

@@ -8,7 +8,10 @@ use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
 use rustc_hash::FxHashMap;
 
 use super::{Model, Process, Thread};
-use crate::{amount::Amount, ids::{StackId, ThreadId}};
+use crate::{
+    amount::Amount,
+    ids::{StackId, ThreadId},
+};
 
 const MOST_NAMED: usize = 8;
 

@@ -92,7 +92,7 @@ impl Process {
             used: 0,
             whole: None,
             by_function: false,
-unplaced: 0,
+            unplaced: 0,
         }
     }
 

@@ -169,7 +169,9 @@ impl Stacks {
     }
 
     pub(super) fn is_whole(&self, stack: StackId) -> bool {
-        self.places(stack).first().is_some_and(|&root| *root != self.lost && *root != self.truncated)
+        self.places(stack)
+            .first()
+            .is_some_and(|&root| *root != self.lost && *root != self.truncated)
     }
 
     /// The stack from its root to its leaf. It begins with a marker if it is not whole.

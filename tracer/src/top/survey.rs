@@ -109,7 +109,8 @@ impl Surveyor {
                 if live == 0 && new == 0 && changes.is_empty() {
                     continue;
                 }
-                let thread = groups.get(stem(&model.thread(owner.0).name)).map_or(owner.0, |it| it[0]);
+                let thread =
+                    groups.get(stem(&model.thread(owner.0).name)).map_or(owner.0, |it| it[0]);
                 survey.threads.entry(thread).or_insert_with(|| {
                     let it = model.thread(thread);
                     match groups.get(stem(&it.name)).map(Vec::len) {
@@ -118,14 +119,7 @@ impl Surveyor {
                     }
                 });
                 let (stack, rate) = (self.stack(model, owner.1), new as f64 / seconds);
-                survey.cells.push(Cell {
-                    process: process.id,
-                    thread,
-                    stack,
-                    live,
-                    rate,
-                    changes,
-                });
+                survey.cells.push(Cell { process: process.id, thread, stack, live, rate, changes });
             }
         }
         self.earlier.push_back((model.now, allocated));

@@ -8,7 +8,10 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use nix::{poll::{PollFd, PollFlags, PollTimeout, poll}, sys::signal::{Signal, raise}};
+use nix::{
+    poll::{PollFd, PollFlags, PollTimeout, poll},
+    sys::signal::{Signal, raise},
+};
 use ratatui::{
     DefaultTerminal,
     crossterm::{
@@ -49,7 +52,13 @@ impl Terminal {
             "top needs a terminal; use `tracer attach` or `tracer run` for a report"
         );
         let coloured = std::env::var_os("NO_COLOR").is_none_or(|it| it.is_empty());
-        Ok(Self { screen: None, stdin: io::stdin(), events: None, heir: Heir::fork(FAREWELL)?, coloured })
+        Ok(Self {
+            screen: None,
+            stdin: io::stdin(),
+            events: None,
+            heir: Heir::fork(FAREWELL)?,
+            coloured,
+        })
     }
 
     /// Takes the screen if it does not have it.

@@ -42,7 +42,7 @@ pub fn run(stage: &Stage) -> Result<()> {
 fn cycle(stage: &Stage, name: &str, target: &Process) -> Result<()> {
     let (mut stops, mut sizes) = (Vec::new(), Vec::new());
     for _ in 0..CYCLES {
-        let mut tracer = stage.attach(target, "--engine gate --buffer-size 4M --duration 20ms")?;
+        let mut tracer = stage.attach(target, "--engine gate --duration 20ms")?;
         ensure!(tracer.child.wait()?.success(), "the tracer failed");
         let process = &stage.check_report()?["processes"][0];
         ensure!(process["caveats"][0].is_null(), "{}", process["caveats"]);

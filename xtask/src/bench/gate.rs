@@ -1,7 +1,7 @@
 //! What each tool costs a target, by the target's own CPU time.
 //!
-//! A shared machine's speed drifts by far more than the gate costs. So a program of one thread runs
-//! with and without the tool at once, on two cores that they swap every few milliseconds.
+//! A shared machine's speed drifts by far more than the gate costs. So each program runs with and
+//! without the tool at once. Those of one thread swap their two cores every few milliseconds.
 
 use std::{fs, io::Write, path::PathBuf, process::Stdio, thread, time::Duration};
 
@@ -170,13 +170,12 @@ fn compare(stage: &Stage, tool: Tool, work: Work, divisor: u64) -> Result<[f64; 
     let mut with = Runner::ready(stage, "with", tool, work, divisor, long)?;
     let mut without = Runner::ready(stage, "without", plain, work, 1, long)?;
     let (slow, fast) = thread::scope(|scope| {
-        if !work.is_serial() {
-            return (with.time(work, long), without.time(work, long));
-        }
         let pids = [with.pid, without.pid];
         let [slow, fast] =
             [&mut with, &mut without].map(|it| scope.spawn(move || it.time(work, long)));
-        for turn in (0..).take_while(|_| !slow.is_finished() && !fast.is_finished()) {
+        for turn in
+            (0..).take_while(|_| work.is_serial() && !slow.is_finished() && !fast.is_finished())
+        {
             pin(pids[0], turn % 2);
             pin(pids[1], 1 - turn % 2);
             thread::sleep(Duration::from_millis(20));

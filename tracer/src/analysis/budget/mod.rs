@@ -173,7 +173,12 @@ impl Budget {
             (Outcome::Undecided, format!("{figure}, but that is only the least that it can be"))
         } else if high <= self.limit && high.saturating_add(process.unplaced) > self.limit {
             let unplaced = size(process.unplaced);
-            (Outcome::Undecided, format!("{figure}, but {unplaced} more have no whole stack to find the function in"))
+            (
+                Outcome::Undecided,
+                format!(
+                    "{figure}, but {unplaced} more have no whole stack to find the function in"
+                ),
+            )
         } else if high > self.limit {
             (
                 Outcome::Undecided,

@@ -26,10 +26,15 @@ impl<'a> Diff<'a> {
     pub const FORMATS: [Format; 4] = [Format::Text, Format::Json, Format::Svg, Format::Folded];
 
     /// `unmatched` says which filter matches nothing in the second recording.
-    pub fn new(models: [&'a Model; 2], options: &'a Options, max_growth: Option<u64>, unmatched: Option<String>) -> Self {
+    pub fn new(
+        models: [&'a Model; 2],
+        options: &'a Options,
+        max_growth: Option<u64>,
+        unmatched: Option<String>,
+    ) -> Self {
         let pools = models.map(|it| options.pool(it));
         let mut comparison = Comparison::of(models, options.view, pools, &options.suppressions);
-comparison.doubts.extend(unmatched.map(|it| format!("in the second recording: {it}")));
+        comparison.doubts.extend(unmatched.map(|it| format!("in the second recording: {it}")));
         let ruling = max_growth.map(|limit| {
             let (outcome, reason) = comparison.rule(limit);
             (limit, outcome, reason)

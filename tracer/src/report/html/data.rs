@@ -133,7 +133,8 @@ impl<'a> Page<'a> {
         let filter = options.filter.describe();
         let notes = filter
             .map(|it| format!("Only {it}. Verdicts and resident memory are of whole processes."));
-        let suppressed = (!options.suppressions.is_empty()).then(|| "The stacks and threads below are without what is suppressed.".into());
+        let suppressed = (!options.suppressions.is_empty())
+            .then(|| "The stacks and threads below are without what is suppressed.".into());
         Self {
             version: env!("CARGO_PKG_VERSION"),
             started: model.start.unix_seconds,
