@@ -84,16 +84,12 @@ mod tests {
         imports.sort();
         assert_eq!(imports, ["dlerror", "dlsym"]);
 
-        let text = file.section_by_name(".text").unwrap();
-        let (mut analyser, mut through_slots) = (InstructionInfoFactory::new(), 0);
-        let slots = file.section_by_name(".got").unwrap();
+        let [text, slots] = [".text", ".got"].map(|name| file.section_by_name(name).unwrap());
+        assert_eq!(slots.size(), 16, "only the two imports may need the loader");
+        let mut analyser = InstructionInfoFactory::new();
         for instruction in Decoder::with_ip(64, text.data().unwrap(), text.address(), 0) {
             let used = analyser.info(&instruction).used_registers();
             assert!(!used.iter().any(|it| it.register().is_vector_register()), "{instruction:?}");
-            let slot = instruction.ip_rel_memory_address().wrapping_sub(slots.address());
-            through_slots +=
-                u32::from(instruction.is_ip_rel_memory_operand() && slot < slots.size());
         }
-        assert_eq!(through_slots, 2, "only the two imports may need the loader");
     }
 }
