@@ -132,8 +132,8 @@ pub struct Slot {
     pub mean: AtomicU64,
     /// Its stack pointer as it entered that allocator call.
     pub outer: AtomicU64,
-    /// The thread that lost this slot last.
-    pub evicted: AtomicU64,
+    /// [`Memory::draws`] when it was last taken as a home.
+    pub taken: AtomicU64,
 }
 
 /// What a cell tells the gate of its function.

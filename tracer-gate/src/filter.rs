@@ -42,8 +42,11 @@ fn is_marked(memory: &Memory, address: u64) -> bool {
 #[inline(always)]
 fn buckets(memory: &Memory, address: u64) -> impl Iterator<Item = (u64, &Bucket)> {
     let mixed = address.wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    let hash = ((mixed ^ mixed >> 32).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 32) as usize;
+    let mixed = (mixed ^ mixed >> 32).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     (0..TIERS).map_while(move |tier| {
+        // Those that overflow one bucket must not meet again in the next tier.
+        let hash =
+            (mixed.wrapping_mul(1 + 0x94d0_49bb_1331_11ea_u64.wrapping_mul(tier)) >> 40) as usize;
         let (start, end) = (buckets_in(tier), buckets_in(tier + 1));
         Some((tier + 1, memory.buckets.get(start + (hash & (end - start - 1)))?))
     })

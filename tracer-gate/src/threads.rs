@@ -11,6 +11,8 @@ use tracer_common::{
 
 /// How many slots from its home on a thread may have.
 const NEIGHBOURS: usize = 8;
+/// In draws.
+const JUST_NOW: u64 = 8;
 /// The gap while no tracer listens.
 const IDLE_GAP: i64 = 1 << 20;
 /// No allocator call uses more stack before it makes another.
@@ -61,15 +63,17 @@ impl<'a> Thread<'a> {
         (!nested).then(|| countdown(slot))
     }
 
-    /// Its home, whose thread has mostly exited. If that one has just taken it from us, it runs.
+    /// Its home, whose thread has mostly exited. One that has only just taken it still runs.
     fn take_slot(self) -> &'a Slot {
-        let mut slot = self.slot(0);
-        if slot.evicted.load(Relaxed) == self.pointer && slot.key.load(Relaxed) != 0 {
-            slot = self.slot(1 + self.random().draw() as usize % (NEIGHBOURS - 1));
-            slot.key.swap(self.pointer, Relaxed);
+        let (mut slot, now) = (self.slot(0), self.memory.draws.load(Relaxed));
+        if slot.key.load(Relaxed) != 0 && now.wrapping_sub(slot.taken.load(Relaxed)) < JUST_NOW {
+            let free = (1..NEIGHBOURS).find(|&step| self.slot(step).key.load(Relaxed) == 0);
+            slot = self
+                .slot(free.unwrap_or_else(|| 1 + self.random().draw() as usize % (NEIGHBOURS - 1)));
         } else {
-            slot.evicted.store(slot.key.swap(self.pointer, Relaxed) & !1, Relaxed);
+            slot.taken.store(now, Relaxed);
         }
+        slot.key.swap(self.pointer, Relaxed);
         slot
     }
 
