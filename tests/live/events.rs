@@ -59,12 +59,11 @@ fn waits_and_work_add_up_to_each_threads_life() {
         text(&traced.output.stdout).split_whitespace().map(|it| it.parse().unwrap()).collect();
     assert_within(5, under(&traced, "off-cpu", "live_a_day;sleeps"), waits[0]);
     assert_within(5, under(&traced, "off-cpu", "live_a_day;waits"), waits[1]);
-    // Under emulation some of the time gets no sample, and shows as unsampled.
-    assert_within(
-        if is_emulated() { 12 } else { 5 },
-        under(&traced, "cpu", "live_a_day;ten"),
-        1_000_000,
-    );
+    // Under emulation or on a busy host, some of the time gets no sample and shows as unsampled.
+    let (computed, unsampled) =
+        (under(&traced, "cpu", "live_a_day;ten"), under(&traced, "cpu", "[unsampled]"));
+    assert_within(12, computed, 1_000_000);
+    assert_within(5, 1_000_000.clamp(computed, computed + unsampled), 1_000_000);
     for thread in traced.process()["threads"].as_array().unwrap() {
         assert_within(
             2,

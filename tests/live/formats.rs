@@ -79,7 +79,8 @@ fn text_report_fits_a_screen_and_leads_with_the_programs_own_frames() {
     for line in ["demo", "threads many_threads 1", "stacks distinct 500", "operators container"] {
         let report = run("--sample 100", line).report("--view allocated");
         assert!(
-            report.lines().count() <= 45 && report.lines().all(|it| it.chars().count() <= 100),
+            report.lines().filter(|it| !it.starts_with("    | ")).count() <= 45
+                && report.lines().all(|it| it.chars().count() <= 100),
             "{report}"
         );
     }

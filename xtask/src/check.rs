@@ -10,6 +10,13 @@ use crate::{
     vm,
 };
 
+/// The live tests that the usual check has no time for. Each has a quicker one of its kind.
+const SLOW_TESTS: &str = "sqlite_agrees_with_valgrind address_reused eight_busy_threads hundred_thousand_distinct \
+                          exact_without_return exact_through engines::probes::sample_counts engines::probes::scattered \
+                          engines::gate::unflushed engines::gate::one_thread sampling_gate::children \
+                          sampling_gate::jemalloc_calls_are_exact_under keeps_calling_exec redis_that_overwrites \
+                          page_of_a_hundred";
+
 pub fn everything(thorough: bool) -> Result<()> {
     // Installing mostly waits, so it goes on beside the compiling.
     std::thread::scope(|scope| {
@@ -26,7 +33,13 @@ pub fn everything(thorough: bool) -> Result<()> {
         others.join().expect("no panic")
     })?;
     let suite = Suite::build()?;
-    suite.run(&[], thorough)?;
+    if thorough {
+        suite.run(&[], true)?;
+        return vm::run(&suite, None, &[]);
+    }
+    eprintln!("skipped for time, and run by `cargo xtask test --thorough`: {SLOW_TESTS}");
+    let skips: Vec<_> = SLOW_TESTS.split_whitespace().map(|it| format!("--skip={it}")).collect();
+    suite.run(&skips, false)?;
     vm::run(&suite, None, &[vm::QUICK_TESTS.into()])
 }
 

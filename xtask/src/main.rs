@@ -22,7 +22,7 @@ enum Task {
     Demo,
     /// Run the linters and all tests, here and in QEMU
     Test {
-        /// Take every round and step of the tests that repeat something, for half an hour more
+        /// Also the slow tests, every round of those that repeat, and all in QEMU: about an hour
         #[arg(long)]
         thorough: bool,
         /// Run only the live tests whose names contain one of these, and only here

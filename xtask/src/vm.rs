@@ -24,10 +24,9 @@ const KERNEL_TESTS: &str = "events:: threads:: processes:: harm:: overload:: ::g
                             sampling_gate::children saved_pointers borrowed_thread wakes_a_preloaded crowd_of_threads";
 
 /// The part of those that fits into the time that the whole check may take.
-pub const QUICK_TESTS: &str = "searches:: overload:: sampling_gate::static_glibc allocators::glibc_calls_are_exact \
-                               verdicts::leaked_mappings waits_and_work job_control kernel_without wakes_a_preloaded \
-                               threads::attach_sees threads::blocks_freed_after threads::gap_while threads::probes_outlast \
-                               --skip=exact_through --skip=exact_without";
+pub const QUICK_TESTS: &str = "oom_killed_leaves overload::frees_that sampling_gate::static_glibc waits_and_work \
+                               kernel_without wakes_a_preloaded threads::attach_sees threads::gap_while \
+                               threads::blocks_freed_after";
 
 /// What the tests run or load besides their own programs. The first two need no library.
 const SYSTEM_FILES: [&str; 10] = [
