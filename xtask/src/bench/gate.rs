@@ -1,9 +1,9 @@
 //! What each tool costs a target, by the target's own CPU time.
 //!
-//! A shared machine's speed drifts by far more than the gate costs. So each program runs with and
-//! without the tool at once. Those of one thread swap their two cores every few milliseconds.
+//! A shared machine's speed drifts by far more than the gate costs. So a program of one thread runs
+//! with and without the tool at once, on two cores that they swap every few milliseconds.
 
-use std::{fs, io::Write, path::PathBuf, process::Stdio, thread, time::Duration};
+use std::{fs, io::Write, ops::Range, path::PathBuf, process::Stdio, thread, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use nix::{
@@ -170,12 +170,13 @@ fn compare(stage: &Stage, tool: Tool, work: Work, divisor: u64) -> Result<[f64; 
     let mut with = Runner::ready(stage, "with", tool, work, divisor, long)?;
     let mut without = Runner::ready(stage, "without", plain, work, 1, long)?;
     let (slow, fast) = thread::scope(|scope| {
+        if !work.is_serial() {
+            return (with.time(work, long), without.time(work, long));
+        }
         let pids = [with.pid, without.pid];
         let [slow, fast] =
             [&mut with, &mut without].map(|it| scope.spawn(move || it.time(work, long)));
-        for turn in
-            (0..).take_while(|_| work.is_serial() && !slow.is_finished() && !fast.is_finished())
-        {
+        for turn in (0..).take_while(|_| !slow.is_finished() && !fast.is_finished()) {
             pin(pids[0], turn % 2);
             pin(pids[1], 1 - turn % 2);
             thread::sleep(Duration::from_millis(20));
@@ -196,14 +197,34 @@ fn compare(stage: &Stage, tool: Tool, work: Work, divisor: u64) -> Result<[f64; 
     Ok([slow * scale / fast, all - slow])
 }
 
-pub fn run(stage: &Stage, rounds: u32) -> Result<()> {
-    let real = [
+pub fn real_programs(stage: &Stage, rounds: u32) -> Result<()> {
+    let works = [
         ("sqlite3", Work::Real(Program::Sqlite)),
         ("redis-server", Work::Real(Program::Redis)),
         ("python3", Work::PlainPython),
         ("python3, all through malloc", Work::Real(Program::Python)),
     ];
-    let works: Vec<_> = real.into_iter().chain(LOOPS).collect();
+    tabulate(stage, rounds, "real programs", &works, &[("gate", 0..2, 1.02)])
+}
+
+pub fn loops(stage: &Stage, rounds: u32) -> Result<()> {
+    tabulate(
+        stage,
+        rounds,
+        "bare loop",
+        &LOOPS,
+        &[("gate", 0..2, 1.25), ("dormant gate", 2..3, 1.1)],
+    )
+}
+
+/// Each target has the tools that it is for, and how many times slower they may make a program.
+fn tabulate(
+    stage: &Stage,
+    rounds: u32,
+    title: &str,
+    works: &[(&str, Work)],
+    targets: &[(&str, Range<usize>, f64)],
+) -> Result<()> {
     let mut results = TOOLS.map(|_| vec![Vec::new(); works.len()]);
     for round in 1..=rounds {
         eprintln!("round {round} of {rounds}");
@@ -219,46 +240,35 @@ pub fn run(stage: &Stage, rounds: u32) -> Result<()> {
     let spread = |tool: usize, work: usize, at: usize| {
         Spread::of(results[tool][work].iter().map(|it| it[at]))
     };
-    for (title, columns) in
-        [("real programs", 0..real.len()), ("bare loop", real.len()..works.len())]
-    {
-        let names: Vec<_> = works[columns.clone()].iter().map(|it| it.0).collect();
-        println!(
-            "\n| {title}, times slower | {} |\n|---|{}",
-            names.join(" | "),
-            "---|".repeat(names.len())
-        );
-        let row = |name: &str, cell: &dyn Fn(usize) -> String| {
-            println!("| {name} | {} |", columns.clone().map(cell).collect::<Vec<_>>().join(" | "));
-        };
-        for (tool, &(name, _, divisor)) in TOOLS.iter().enumerate() {
-            row(name, &|work| match divisor {
-                1 => spread(tool, work, 0).show(if work < real.len() { 3 } else { 2 }),
-                // It cannot probe jemalloc, which Debian's redis-server uses.
-                _ if TOOLS[tool].1 == Tool::Memleak
-                    && works[work].1 == Work::Real(Program::Redis) =>
-                {
-                    "-".into()
-                }
-                _ => format!("{:.1}", spread(tool, work, 0).0[0]),
-            });
-        }
-        for (tool, name) in [(0, "default"), (1, "512K")] {
-            row(&format!("tracer's own CPU seconds, {name}"), &|work| {
-                format!("{:.2}", spread(tool, work, 1).0[0])
-            });
-        }
+    let names: Vec<_> = works.iter().map(|it| it.0).collect();
+    println!(
+        "\n| {title}, times slower | {} |\n|---|{}",
+        names.join(" | "),
+        "---|".repeat(names.len())
+    );
+    let row = |name: &str, cell: &dyn Fn(usize) -> String| {
+        println!("| {name} | {} |", (0..works.len()).map(cell).collect::<Vec<_>>().join(" | "));
+    };
+    for (index, &(name, tool, divisor)) in TOOLS.iter().enumerate() {
+        row(name, &|work| match (divisor, works[work].1) {
+            (1, Work::Loop(..)) => spread(index, work, 0).show(2),
+            (1, _) => spread(index, work, 0).show(3),
+            // It cannot probe jemalloc, which Debian's redis-server uses.
+            (_, Work::Real(Program::Redis)) if tool == Tool::Memleak => "-".into(),
+            _ => format!("{:.1}", spread(index, work, 0).0[0]),
+        });
     }
-    println!("\n| the worst of its kind | measured | target | |\n|---|---|---|---|");
-    for (what, tools, columns, most) in [
-        ("gate on sqlite3, redis-server or python3", 0..2, 0..3, 1.02),
-        ("gate on python3, all through malloc", 0..2, 3..4, 1.02),
-        ("gate on a bare loop", 0..2, real.len()..works.len(), 1.25),
-        ("dormant gate on a bare loop", 2..3, real.len()..works.len(), 1.1),
-    ] {
-        let all = tools.flat_map(|tool| columns.clone().map(move |work| spread(tool, work, 0)));
+    for (tool, name) in [(0, "default"), (1, "512K")] {
+        row(&format!("tracer's own CPU seconds, {name}"), &|work| {
+            format!("{:.2}", spread(tool, work, 1).0[0])
+        });
+    }
+    println!("\n| the worst median | measured | target | |\n|---|---|---|---|");
+    for (what, tools, most) in targets {
+        let all =
+            tools.clone().flat_map(|tool| (0..works.len()).map(move |work| spread(tool, work, 0)));
         let worst = all.max_by(|a, b| a.0[0].total_cmp(&b.0[0])).context("no figure")?;
-        worst.check(what, &format!("at most {most}"), |it| it <= most);
+        worst.check(what, &format!("at most {most}"), |it| it <= *most);
     }
     Ok(())
 }

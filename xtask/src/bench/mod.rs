@@ -42,6 +42,7 @@ impl Spread {
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Part {
     Gate,
+    Loops,
     Cycles,
     Heap,
     Cpu,
@@ -54,7 +55,10 @@ pub fn run(rounds: u32, parts: &[Part]) -> Result<()> {
     packages::install(packages::PEERS)?;
     let (stage, wanted) = (Stage::set()?, |part| parts.is_empty() || parts.contains(&part));
     if wanted(Part::Gate) {
-        gate::run(&stage, rounds)?;
+        gate::real_programs(&stage, rounds)?;
+    }
+    if wanted(Part::Loops) {
+        gate::loops(&stage, rounds)?;
     }
     if wanted(Part::Cycles) {
         cycles::run(&stage)?;
