@@ -63,7 +63,7 @@ impl<'a> Thread<'a> {
         (!nested).then(|| countdown(slot))
     }
 
-    /// Its home, whose thread has mostly exited. One that has only just taken it still runs.
+    /// Its home, whose thread has mostly exited or rests. One that has just taken it from another runs.
     fn take_slot(self) -> &'a Slot {
         let (mut slot, now) = (self.slot(0), self.memory.draws.load(Relaxed));
         if slot.key.load(Relaxed) != 0 && now.wrapping_sub(slot.taken.load(Relaxed)) < JUST_NOW {
@@ -71,7 +71,8 @@ impl<'a> Thread<'a> {
             slot = self
                 .slot(free.unwrap_or_else(|| 1 + self.random().draw() as usize % (NEIGHBOURS - 1)));
         } else {
-            slot.taken.store(now, Relaxed);
+            let evicts = slot.key.load(Relaxed) != 0;
+            slot.taken.store(if evicts { now } else { now.wrapping_sub(JUST_NOW) }, Relaxed);
         }
         slot.key.swap(self.pointer, Relaxed);
         slot
@@ -176,6 +177,14 @@ mod tests {
         let weights: Vec<_> = samples.map(|mean| -1.0 / (-100.0 / mean.bytes()).exp_m1()).collect();
         assert!(weights[..1000].iter().all(|&it| it == 1.0) && weights.len() < 1500);
         assert!((3.5e6..6.5e6).contains(&weights.iter().sum::<f64>()));
+    }
+
+    #[test]
+    fn new_thread_gets_its_home_from_one_that_rests() {
+        let memory = &*fresh_memory();
+        let [first, second] = [0, 64].map(|it| Thread { memory, pointer: (1 << 46) + it });
+        assert!([first, second].iter().all(|it| it.countdown(SP, || true).is_some()));
+        assert_eq!(second.slot(0).key.load(Relaxed), second.pointer);
     }
 
     #[test]
