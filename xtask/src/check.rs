@@ -5,7 +5,7 @@ use std::{fs, path::PathBuf, process::Command};
 use anyhow::{Context, Result, ensure};
 
 use crate::{
-    ebpf, gate, packages, programs,
+    ebpf, gate, licences, packages, programs,
     shell::{Run, as_root, build_tracer, cargo, workspace},
     vm,
 };
@@ -45,6 +45,7 @@ pub fn everything(thorough: bool) -> Result<()> {
 
 pub fn lint_rust() -> Result<()> {
     cargo("fmt --all --check").run()?;
+    licences::check()?;
     cargo("clippy --locked --workspace --all-targets -- -D warnings").run()?;
     ebpf::clippy()?;
     gate::clippy()

@@ -4,6 +4,7 @@ mod bench;
 mod check;
 mod ebpf;
 mod gate;
+mod licences;
 mod manifests;
 mod packages;
 mod programs;

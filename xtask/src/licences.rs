@@ -1,0 +1,41 @@
+//! Holds the dependencies to `deny.toml`.
+
+use std::{path::PathBuf, process::Command};
+
+use anyhow::Result;
+
+use crate::{
+    packages,
+    shell::{Run, cargo, on_path, target_dir, workspace},
+};
+
+const CARGO_DENY: &str = "0.19.0";
+
+pub fn check() -> Result<()> {
+    // Advisories are left out: they need the network, and change without a commit.
+    Command::new(cargo_deny()?)
+        .args(["--workspace", "--locked", "check", "licenses", "bans", "sources"])
+        .current_dir(workspace())
+        .run()
+}
+
+/// The user's, or else conda-forge's, or else one that is compiled here.
+fn cargo_deny() -> Result<PathBuf> {
+    let name = format!("cargo-deny-{CARGO_DENY}");
+    if on_path("cargo-deny") {
+        return Ok("cargo-deny".into());
+    }
+    if on_path("micromamba") {
+        let tools = packages::from_conda(&name, &format!("cargo-deny={CARGO_DENY}"))?;
+        return Ok(tools.join("cargo-deny"));
+    }
+    let root = target_dir().join(name);
+    let program = root.join("bin/cargo-deny");
+    if !program.exists() {
+        cargo("install cargo-deny --debug --locked --version")
+            .args([CARGO_DENY, "--root"])
+            .arg(root)
+            .run()?;
+    }
+    Ok(program)
+}
