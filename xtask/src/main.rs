@@ -2,6 +2,7 @@
 
 mod bench;
 mod check;
+mod dist;
 mod ebpf;
 mod gate;
 mod licences;
@@ -53,6 +54,12 @@ enum Task {
     },
     /// Build the static binary that deploy/Containerfile takes
     Static,
+    /// Make the tarball and the Debian package in target/dist
+    Dist {
+        /// Then install tracer in every way, the package with dpkg, and trace a leak with each
+        #[arg(long)]
+        check: bool,
+    },
     /// Have a real kube-apiserver and Compose check the files in deploy/
     Manifests,
     /// Rebuild the committed eBPF object
@@ -77,6 +84,8 @@ fn main() -> Result<()> {
         Task::Bench { rounds, parts } => bench::run(rounds, &parts),
         Task::Soak { processes } => bench::soak::run(processes),
         Task::Static => build_tracer().map(|path| println!("{}", path.display())),
+        Task::Dist { check: true } => dist::trial::run(),
+        Task::Dist { check: false } => dist::build().map(drop),
         Task::Manifests => manifests::check(),
         Task::BuildEbpf { check: true } => ebpf::check(),
         Task::BuildEbpf { check: false } => ebpf::build(),

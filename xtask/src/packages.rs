@@ -16,10 +16,11 @@ pub const TESTS: &str = "gcc g++ libc6-dev binutils xz-utils musl-tools golang-g
                          linux-perf util-linux bsdutils mount podman runc prometheus openssl \
                          systemtap-sdt-dev strace chromium fonts-dejavu-core tmux debuginfod iproute2";
 pub const LINTERS: &str = "clang-tidy shellcheck golang-go pyflakes3 tidy";
+pub const DIST: &str = "gcc libc6-dev binutils git";
 pub const GUESTS: &str = "qemu-system-x86 busybox-static cpio";
 pub const PEERS: &str = "gcc libc6-dev heaptrack bpfcc-tools linux-perf sqlite3 python3 redis-server redis-tools libjemalloc2 util-linux";
 
-fn is_installed(package: &str) -> bool {
+pub fn is_installed(package: &str) -> bool {
     let mut query = Command::new("dpkg-query");
     query.args(["--show", "--showformat=${db:Status-Status}", package]).stderr(Stdio::null());
     query.output().is_ok_and(|output| output.stdout == b"installed")

@@ -29,6 +29,14 @@ pub fn cargo(arguments: &str) -> Command {
     command
 }
 
+/// A command from a line of words, to run in a folder.
+pub fn tool(line: &str, folder: impl AsRef<Path>) -> Command {
+    let mut words = line.split_whitespace();
+    let mut command = Command::new(words.next().unwrap_or_default());
+    command.args(words).current_dir(folder);
+    command
+}
+
 /// The compiler of the built files that are committed.
 pub const RUST: &str = "1.95.0";
 

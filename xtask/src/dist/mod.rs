@@ -1,0 +1,126 @@
+//! Packs the static binary and its documents as a tarball and a Debian package.
+
+mod notices;
+pub mod trial;
+
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::Result;
+
+use crate::{
+    packages,
+    shell::{Run, build_tracer, target_dir, tool, workspace},
+};
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+const DOCUMENTS: &str = "README.md ARCHITECTURE.md LICENSE-APACHE LICENSE-MIT docs deploy";
+
+/// pvm-dev has a `/usr/bin/tracer` of its own.
+const CONTROL: &str = "\
+Package: tracer
+Architecture: amd64
+Maintainer: The tracer contributors
+Section: devel
+Priority: optional
+Conflicts: pvm-dev
+Description: memory tracer for the process that keeps growing
+ Says where a process's memory went, and names the stacks and threads
+ responsible. It works on ordinary optimised programs, running or not yet
+ started, through eBPF. It needs Linux 6.1 or later, and root to trace.
+";
+
+pub struct Archives {
+    pub tarball: PathBuf,
+    pub deb: PathBuf,
+}
+
+pub fn build() -> Result<Archives> {
+    packages::install(packages::DIST)?;
+    let tracer = build_tracer()?;
+    let folder = target_dir().join("dist");
+    if folder.exists() {
+        fs::remove_dir_all(&folder)?;
+    }
+    fs::create_dir_all(&folder)?;
+    let scratch = tempfile::tempdir()?;
+    let (root, time) = (scratch.path(), source_date()?);
+    stage(&tracer, &root.join("usr"))?;
+    let names = [tarball(root, &time, &folder)?, deb(root, &time, &folder)?];
+    let sums = tool("sha256sum", &folder).args(&names).read()?;
+    fs::write(folder.join("SHA256SUMS"), sums)?;
+    let [tarball, deb] = names.map(|name| folder.join(name));
+    println!("{}\n{}", tarball.display(), deb.display());
+    Ok(Archives { tarball, deb })
+}
+
+/// The time that every packed file gets, in seconds since 1970.
+fn source_date() -> Result<String> {
+    let of_commit = |_| tool("git log -1 --format=%ct", workspace()).read();
+    Ok(env::var("SOURCE_DATE_EPOCH").or_else(of_commit)?.trim().to_owned())
+}
+
+/// Lays out what both archives hold, as it is under `/usr/local`.
+fn stage(tracer: &Path, prefix: &Path) -> Result<()> {
+    fs::create_dir_all(prefix.join("bin"))?;
+    tool("strip --remove-section=.comment -o bin/tracer", prefix).arg(tracer).run()?;
+    Command::new(tracer).arg("man").arg(prefix.join("share/man/man1")).run()?;
+    tool("gzip --best --no-name --recursive share/man", prefix).run()?;
+    for (shell, folder, name) in [
+        ("bash", "share/bash-completion/completions", "tracer"),
+        ("fish", "share/fish/vendor_completions.d", "tracer.fish"),
+        ("zsh", "share/zsh/site-functions", "_tracer"),
+    ] {
+        let script = Command::new(tracer).args(["completions", shell]).read()?;
+        fs::create_dir_all(prefix.join(folder))?;
+        fs::write(prefix.join(folder).join(name), script)?;
+    }
+    let documents = prefix.join("share/doc/tracer");
+    fs::create_dir_all(&documents)?;
+    let tracked = tool(&format!("git ls-files {DOCUMENTS}"), workspace()).read()?;
+    tool("cp --parents -t", workspace()).arg(&documents).args(tracked.lines()).run()?;
+    notices::write(&documents)
+}
+
+/// Makes modes and times independent of the umask and the clock.
+fn settle(root: &Path, time: &str) -> Result<()> {
+    tool("chmod -R u=rwX,go=rX,a-s .", root).run()?;
+    tool(&format!("find . -exec touch --date=@{time} {{}} +"), root).run()
+}
+
+fn tarball(root: &Path, time: &str, folder: &Path) -> Result<String> {
+    let top = format!("tracer-{VERSION}-x86_64-linux");
+    let name = format!("{top}.tar.gz");
+    settle(root, time)?;
+    tool("tar --create --format=gnu --sort=name --owner=root:0 --group=root:0", root)
+        .args(["--use-compress-program=gzip --best --no-name", "--file"])
+        .arg(folder.join(&name))
+        .args([&format!("--transform=s/^usr/{top}/"), "usr"])
+        .run()?;
+    Ok(name)
+}
+
+fn deb(root: &Path, time: &str, folder: &Path) -> Result<String> {
+    // A hyphen would sort a pre-release after its release.
+    let version = VERSION.replace('-', "~");
+    let name = format!("tracer_{version}_amd64.deb");
+    tool("mv site-functions vendor-completions", root.join("usr/share/zsh")).run()?;
+    let listing = tool("find usr -type f", root).read()?;
+    let mut files: Vec<_> = listing.lines().collect();
+    files.sort_unstable();
+    let kibibytes = |file| Ok(fs::metadata(root.join(file))?.len().div_ceil(1024));
+    let size = files.iter().map(kibibytes).sum::<Result<u64>>()?;
+    fs::create_dir(root.join("DEBIAN"))?;
+    fs::write(root.join("DEBIAN/md5sums"), tool("md5sum", root).args(&files).read()?)?;
+    let control = format!("{CONTROL}Version: {version}\nInstalled-Size: {size}\n");
+    fs::write(root.join("DEBIAN/control"), control)?;
+    settle(root, time)?;
+    tool("dpkg-deb --root-owner-group -Zxz --build .", root)
+        .arg(folder.join(&name))
+        .env("SOURCE_DATE_EPOCH", time)
+        .read()?;
+    Ok(name)
+}
