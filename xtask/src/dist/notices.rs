@@ -26,6 +26,8 @@ the libc6-dev package whose version NOTICES.txt gives. The crate btf-rs is under
 the LGPL 2.1 or later, and the crate inferno under the CDDL 1.0. The source of
 each crate is on crates.io. To link tracer with another glibc or btf-rs, build
 it from its source with `cargo xtask static`.
+
+On Debian, the LGPL is also in /usr/share/common-licenses/LGPL-2.1.
 ";
 
 pub fn write(folder: &Path) -> Result<()> {
