@@ -66,6 +66,11 @@ impl Amount {
     }
 }
 
+/// The sign before a figure, if it is an estimate.
+pub fn about(estimated: bool) -> &'static str {
+    if estimated { "~" } else { "" }
+}
+
 /// Wilson and Hilferty's approximation, at `z` standard normal deviations.
 fn gamma_quantile(mean: f64, variance: f64, z: f64) -> f64 {
     if mean <= 0.0 {

@@ -33,6 +33,11 @@ pub fn text(text: impl AsRef<OsStr>) -> String {
     bytes(text.as_ref().as_bytes())
 }
 
+/// For the text of an HTML or SVG element, but not for an attribute.
+pub fn markup(text: &str) -> String {
+    text.replace('&', "&amp;").replace('<', "&lt;")
+}
+
 #[cfg(test)]
 mod tests {
     #[test]

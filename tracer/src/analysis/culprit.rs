@@ -1,10 +1,10 @@
 //! Ranks stacks by what they hold.
 
-use std::{cmp::Reverse, collections::BTreeMap};
+use std::cmp::Reverse;
 
 use rustc_hash::FxHashMap;
 
-use super::view::{Row, Unit, total};
+use super::view::{Row, Unit, total, totals_by};
 use crate::{
     amount::Amount,
     ids::ThreadId,
@@ -48,10 +48,7 @@ pub fn rank(
 }
 
 fn threads(rows: &[Row]) -> Vec<ThreadId> {
-    let mut shares: BTreeMap<ThreadId, Amount> = BTreeMap::new();
-    for row in rows {
-        *shares.entry(row.thread).or_default() += row.amount;
-    }
+    let shares = totals_by(rows.iter().copied(), |row| row.thread);
     let mut threads: Vec<_> = shares.keys().copied().collect();
     threads.sort_by_key(|thread| Reverse(shares[thread].bytes));
     threads

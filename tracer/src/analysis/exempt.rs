@@ -59,9 +59,12 @@ impl Exempt {
         self.suppressed.get(&row.stack).copied()
     }
 
+    fn is_set_aside(&self, row: &Row) -> bool {
+        row.layer == Layer::Heap && self.kept.contains_key(&row.stack)
+    }
+
     pub fn covers(&self, row: &Row) -> bool {
-        self.suppression(row).is_some()
-            || (row.layer == Layer::Heap && self.kept.contains_key(&row.stack))
+        self.suppression(row).is_some() || self.is_set_aside(row)
     }
 
     /// The rows of a view, without the suppressed ones if the view could blame them.
@@ -76,7 +79,7 @@ impl Exempt {
             .filter(move |row| !view.blames() || self.suppression(row).is_none())
     }
 
-    /// The rows of a view, without these blocks if the view could blame them.
+    /// The same without what the runtime keeps, too.
     pub fn rest<'a>(
         &'a self,
         view: View,
@@ -84,7 +87,8 @@ impl Exempt {
         process: &'a Process,
         pool: Option<u32>,
     ) -> impl Iterator<Item = Row> + 'a {
-        view.rows(model, process, pool).filter(move |row| !(view.blames() && self.covers(row)))
+        self.unsuppressed(view, model, process, pool)
+            .filter(move |row| !view.blames() || !self.is_set_aside(row))
     }
 }
 
@@ -97,10 +101,9 @@ pub fn suppressed(model: &Model, count: usize, processes: &[Assessed]) -> Vec<[A
     for (process, Assessment { exempt, .. }) in processes.iter().filter(|_| count > 0) {
         for (at, view) in SUPPRESSED_VIEWS.into_iter().enumerate() {
             for row in view.rows(model, process, None) {
-                exempt
-                    .suppression(&row)
-                    .into_iter()
-                    .for_each(|index| totals[index][at] += row.amount);
+                if let Some(index) = exempt.suppression(&row) {
+                    totals[index][at] += row.amount;
+                }
             }
         }
     }

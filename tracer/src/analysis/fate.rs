@@ -3,6 +3,7 @@
 use nix::sys::signal::Signal;
 
 use crate::{
+    amount::about,
     model::{Model, Process},
     recording::Fate,
     units::size,
@@ -39,7 +40,7 @@ pub fn obituary(model: &Model, process: &Process) -> String {
         "{} {}, with {}{} of traced heap and {} last seen resident",
         subject(process),
         ending(model, process),
-        if process.is_sampled() { "~" } else { "" },
+        about(process.is_sampled()),
         size(process.heap.live_bytes),
         size(resident)
     )

@@ -2,10 +2,9 @@
 
 use std::sync::LazyLock;
 
-use super::runtime::is_libc;
+use super::runtime::{ALLOCATOR_MODULES, is_libc};
 use crate::{allocator, model::Place, recording::Backing};
 
-const ALLOCATOR_MODULES: [&str; 3] = ["libjemalloc", "libtcmalloc", "libmimalloc"];
 const ALLOCATOR_NAMES: [&str; 12] = [
     "je_",
     "_rjem_",

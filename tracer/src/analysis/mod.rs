@@ -30,6 +30,6 @@ pub use self::{
     tree::{Direction, Node},
     trend::{ages, error_per_second, per_second},
     trust::{caveat, is_exact, limit},
-    verdict::{Assessment, Kind},
-    view::{Row, Unit, View},
+    verdict::{Assessment, Finding, Kind},
+    view::{Row, Unit, View, layer_of},
 };

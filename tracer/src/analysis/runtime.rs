@@ -1,9 +1,9 @@
 //! Tells the language runtime's frames and blocks from the program's.
 
-use crate::model::Place;
+use crate::{model::Place, recording::KERNEL};
 
 const RUNTIME_MODULES: &[&str] = &[
-    "[kernel]",
+    KERNEL,
     "[vdso]",
     "libc.so",
     "libc-2.",
@@ -17,10 +17,9 @@ const RUNTIME_MODULES: &[&str] = &[
     "libc++",
     "libgcc_s",
     "libstd-",
-    "libjemalloc",
-    "libtcmalloc",
-    "libmimalloc",
 ];
+
+pub const ALLOCATOR_MODULES: &[&str] = &["libjemalloc", "libtcmalloc", "libmimalloc"];
 
 /// Beginnings of names that belong to an allocator or a standard library wherever they are linked.
 const RUNTIME_NAMES: &[&str] = &[
@@ -126,7 +125,7 @@ pub fn is_libc(place: &Place) -> bool {
 
 pub fn in_runtime(place: &Place) -> bool {
     let name = function_path(&place.name);
-    RUNTIME_MODULES.iter().any(|module| place.module.starts_with(module))
+    RUNTIME_MODULES.iter().chain(ALLOCATOR_MODULES).any(|module| place.module.starts_with(module))
         || RUNTIME_NAMES.iter().chain(WRAPPERS).any(|prefix| name.starts_with(prefix))
         || RUNTIME_FUNCTIONS.contains(&name)
         || RUNTIME_SOURCES.iter().any(|folder| place.file.contains(folder))

@@ -53,6 +53,10 @@ fn verdict(origin: Origin, courses: &[&[u64]], more: Vec<Record>) -> Kind {
     Assessment::of(&model, model.process(PROCESS).unwrap(), &[]).verdict().kind
 }
 
+fn memory(time: u64, bytes: u64) -> Record {
+    Memory { process: PROCESS, time, resident: bytes, anonymous: bytes, data: bytes }.into()
+}
+
 const LEAK: &[u64] = &[1, 2, 3, 4, 5, 6, 7, 8];
 
 #[test]
@@ -85,9 +89,6 @@ fn cache_that_fills_and_blocks_that_come_and_go_are_no_growth() {
 
 #[test]
 fn growth_after_attach_needs_the_process_to_have_grown() {
-    let memory = |time, bytes| {
-        Memory { process: PROCESS, time, resident: bytes, anonymous: bytes, data: bytes }.into()
-    };
     let grown_by = |bytes: u64| {
         verdict(
             Origin::Attached,
@@ -100,9 +101,6 @@ fn growth_after_attach_needs_the_process_to_have_grown() {
 
 #[test]
 fn memory_that_stays_resident_after_its_frees_is_no_clean_bill() {
-    let memory = |time, bytes| {
-        Memory { process: PROCESS, time, resident: bytes, anonymous: bytes, data: bytes }.into()
-    };
     let ending_at = |bytes| {
         verdict(Origin::Executed, &[&[100, 0, 0, 0]], vec![memory(0, 0), memory(4 * SECOND, bytes)])
     };

@@ -2,7 +2,7 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::view::{Row, total};
+use super::view::{Row, total, totals_by};
 use crate::{
     amount::Amount,
     ids::{Nanos, SECOND, StackId},
@@ -154,8 +154,7 @@ impl<'a> Trend<'a> {
         rows: &[Row],
         judge: impl Fn(&Course, Amount) -> Option<u64>,
     ) -> Option<Growth> {
-        let mut held: FxHashMap<StackId, Amount> = FxHashMap::default();
-        rows.iter().for_each(|row| *held.entry(row.stack).or_default() += row.amount);
+        let held = totals_by(rows.iter().copied(), |row| row.stack);
         let rises = held.into_iter().filter_map(|(stack, held)| {
             Some((stack, judge(&self.course(self.steps.get(&stack)?), held)?))
         });

@@ -70,6 +70,22 @@ pub fn total(rows: &[Row]) -> Amount {
     rows.iter().map(|row| row.amount).sum()
 }
 
+pub fn totals_by<K: Ord>(
+    rows: impl IntoIterator<Item = Row>,
+    key: impl Fn(&Row) -> K,
+) -> BTreeMap<K, Amount> {
+    let mut totals = BTreeMap::new();
+    for row in rows {
+        *totals.entry(key(&row)).or_default() += row.amount;
+    }
+    totals
+}
+
+/// The layer of the blocks that a pool hands out, or else the heap.
+pub fn layer_of(pool: Option<u32>) -> Layer {
+    pool.map_or(Layer::Heap, Layer::Taken)
+}
+
 /// What is live in a layer.
 pub fn live_in(process: &Process, layer: Layer) -> impl Iterator<Item = Row> {
     let cells = process.book(layer).cells.iter();
@@ -157,7 +173,7 @@ impl View {
                 let pools = process.pools.iter().copied();
                 pools.filter(|&it| pool.is_none_or(|pool| pool == it)).map(Layer::Cached).collect()
             }
-            _ => vec![pool.map_or(Layer::Heap, Layer::Taken)],
+            _ => vec![layer_of(pool)],
         }
     }
 
@@ -203,10 +219,6 @@ impl View {
         process: &Process,
         pool: Option<u32>,
     ) -> BTreeMap<ThreadId, Amount> {
-        let mut totals = BTreeMap::new();
-        for row in self.rows(model, process, pool) {
-            *totals.entry(row.thread).or_default() += row.amount;
-        }
-        totals
+        totals_by(self.rows(model, process, pool), |row| row.thread)
     }
 }

@@ -12,6 +12,7 @@ mod text;
 
 use std::io::{self, Write};
 
+pub use self::text::warnings;
 use crate::{
     analysis::{
         self, Assessed, Direction, Exempt, Lens, Unit, View,
@@ -187,5 +188,3 @@ pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Resul
         Format::Speedscope => speedscope::write(model, options, out),
     }
 }
-
-pub use text::warnings;

@@ -10,6 +10,8 @@ use rustc_hash::FxHashSet;
 
 use super::{Options, folded};
 use crate::{
+    amount::about,
+    inert,
     model::Model,
     units::{count, duration, size},
 };
@@ -30,7 +32,7 @@ pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Resul
     let title = format!(
         "{}: {}{total}",
         if of_heap { options.view.meaning() } else { &view },
-        if sampled { "~" } else { "" }
+        about(sampled)
     );
     let mut notes = match &model.processes().collect::<Vec<_>>()[..] {
         [process] => vec![process.label()],
@@ -70,7 +72,7 @@ pub fn draw(
     }
     if lines.iter().all(|line| line.ends_with(" 0")) {
         // inferno takes that for an error.
-        let title = options.title.replace('&', "&amp;").replace('<', "&lt;");
+        let title = inert::markup(&options.title);
         let style = r#"x="50%" y="36" text-anchor="middle" font-family="sans-serif""#;
         return writeln!(
             out,

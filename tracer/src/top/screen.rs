@@ -14,6 +14,7 @@ use super::{
     table::{Key, Level, Row},
 };
 use crate::{
+    amount::about,
     analysis::change::signed_size,
     ids::SECOND,
     inert,
@@ -141,7 +142,7 @@ fn table(top: &Top, frame: &mut Frame, area: Rect, tint: &dyn Fn(Color) -> Style
     let (place, room) = (top.place(), usize::from(area.height.saturating_sub(1)).max(1));
     let first = place / room * room;
     let rows = top.rows.iter().skip(first).take(room).map(|row| {
-        let about = if row.estimated { "~" } else { "" };
+        let about = about(row.estimated);
         let growth = if row.growth as i64 == 0 {
             "-".into()
         } else {

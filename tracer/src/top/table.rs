@@ -98,14 +98,19 @@ pub fn rows(survey: &Survey, scope: &Scope, order: Order) -> Vec<Row> {
     );
     let matches = |text: &str| filter.is_empty() || text.to_lowercase().contains(&filter);
     let finished = rows.into_values().filter_map(|mut row| {
-        (1..=SECONDS).for_each(|age| row.levels[age] = row.levels[age].saturating_add(row.levels[age - 1]));
+        for age in 1..=SECONDS {
+            row.levels[age] = row.levels[age].saturating_add(row.levels[age - 1]);
+        }
         row.growth = row.levels[0].saturating_sub(row.levels[GROWTH_SPAN]) as f64 / span;
         row.name = match row.key {
             Key::Process(id) => survey.processes[&id].label.clone(),
             Key::Thread(id) => survey.threads[&id].clone(),
             Key::Stack(at) => survey.stacks[at].frames[survey.stacks[at].head].to_string(),
         };
-        let in_stack = matches!(row.key, Key::Stack(at) if survey.stacks[at].frames.iter().any(|it| matches(it)));
+        let in_stack = match row.key {
+            Key::Stack(at) => survey.stacks[at].frames.iter().any(|it| matches(it)),
+            _ => false,
+        };
         (in_stack || matches(&row.name)).then_some(row)
     });
     let figure = |row: &Row| match order {

@@ -18,7 +18,8 @@ use super::{
     view::{Row, Unit, View, live_in, total},
 };
 use crate::{
-    amount::Amount,
+    amount::{Amount, about},
+    ids::Nanos,
     model::{Model, Place, Process},
     recording::{Fate, Layer, Memory},
     units::{counted, size},
@@ -188,6 +189,11 @@ impl<'a> Judge<'a, '_> {
         matches!(self.process.fate, Some(Fate::Exited(_))) && self.process.heap_cut.is_none()
     }
 
+    /// The middle of the time for which the heap was traced.
+    fn halfway(&self) -> Nanos {
+        self.process.started + self.model.heap_window(self.process) / 2
+    }
+
     /// The change in one of the kernel's figures while the heap was traced.
     fn memory_growth(&self, figure: fn(&Memory) -> u64) -> u64 {
         let end = self.process.started.saturating_add(self.model.heap_window(self.process));
@@ -200,27 +206,25 @@ impl<'a> Judge<'a, '_> {
         let ranked = rank(self.model, rows.iter().copied(), Unit::Bytes, false);
         let function = |culprit: &Culprit<'a>| culprit.places[head(&culprit.places)];
         let (top, amount) = (ranked.first()?, total(rows));
-        let Place { name, file, line, .. } = function(top);
+        let place @ Place { name, .. } = function(top);
         let part: Amount =
             ranked.iter().filter(|it| function(it).name == *name).map(|it| it.amount).sum();
         let share = match u128::from(part.bytes) * 100 / u128::from(amount.bytes.max(1)) {
             _ if part.bytes == amount.bytes => format!("all from {name}"),
             percent => format!("{percent}% from {name}"),
         };
-        let file = file.rsplit('/').next().unwrap_or_default();
-        let site = if *line == 0 { name.clone() } else { format!("{name} ({file}:{line})") };
         let per_second = trend::per_second(self.model, self.process, rows);
         Some(Source {
             stack: self.model.stacks.places(top.rows[0].stack),
             share,
-            site,
+            site: place.located(),
             amount,
             per_second,
         })
     }
 
     fn spell(&self, amount: Amount, layer: Layer) -> String {
-        let about = if layer == Layer::Heap && self.process.is_sampled() { "~" } else { "" };
+        let about = about(layer == Layer::Heap && self.process.is_sampled());
         format!("{about}{} in {about}{}", size(amount.bytes), counted(amount.blocks, "block"))
     }
 }

@@ -111,7 +111,7 @@ impl<'a> Judge<'a, '_> {
     pub(super) fn unexplained(&self, findings: &[Finding]) -> Option<Finding<'a>> {
         let Some(accounting) = self.accounting else { return self.beyond_the_heap() };
         let named = findings.iter().any(|it| it.kind == Kind::MappedGrowth);
-        let half = self.process.started + self.model.heap_window(self.process) / 2;
+        let half = self.halfway();
         let mut later =
             self.process.memory.iter().skip_while(|it| it.time < half).map(|it| it.anonymous);
         let still_growing = later

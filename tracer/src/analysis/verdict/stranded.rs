@@ -103,7 +103,7 @@ impl<'a> Judge<'a, '_> {
     fn hoarded(&self, pool: u32, name: &str) -> Option<Finding<'a>> {
         let layer = Layer::Cached(pool);
         let growth = Trend::of(self.model, self.process, layer)?.growing(&self.live(layer))?;
-        let half = self.process.started + self.model.heap_window(self.process) / 2;
+        let half = self.halfway();
         let [taken, cached] = [Layer::Taken(pool), layer].map(|it| self.process.book(it));
         let (then, now) = (
             taken.live_at(half).saturating_add(cached.live_at(half)),

@@ -4,6 +4,7 @@ use std::io::{self, Write};
 
 use super::Diff;
 use crate::{
+    amount::about,
     analysis::{
         Unit,
         change::{Change, Figure},
@@ -21,7 +22,7 @@ pub fn write(diff: &Diff, out: &mut dyn Write) -> io::Result<()> {
     let figure = |it: Figure| {
         let value =
             if unit == Unit::Bytes { size(it.amount.bytes) } else { count(it.amount.blocks) };
-        format!("{}{value}", if it.mean > 0.0 { "~" } else { "" })
+        format!("{}{value}", about(it.mean > 0.0))
     };
     let row = |name: String, change: Change| {
         let by = if change.is_real(unit) { diff.spell(change.by(unit)) } else { "-".into() };

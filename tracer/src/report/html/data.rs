@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use serde::Serialize;
 
 use crate::{
-    analysis::{self, Assessment, Kind, Lens, Row, View},
+    analysis::{self, Assessment, Lens, Row, View, layer_of},
     ids::{Nanos, SECOND, StackId, ThreadId},
     model::{Model, Place, Process, stem},
     recording::Layer,
@@ -130,9 +130,6 @@ impl<'a> Page<'a> {
             Maker { model, process, options, threads, tree: &mut tree }.subject(&assessment)
         });
         let processes = processes.collect();
-        let filter = options.filter.describe();
-        let notes = filter
-            .map(|it| format!("Only {it}. Verdicts and resident memory are of whole processes."));
         let suppressed = (!options.suppressions.is_empty())
             .then(|| "The stacks and threads below are without what is suppressed.".into());
         Self {
@@ -141,7 +138,7 @@ impl<'a> Page<'a> {
             since: seconds(model.since),
             until: seconds(model.now.checked_next_multiple_of(SECOND / 1000).unwrap_or(model.now)),
             summarized: model.rolled.as_ref().map_or(0.0, |it| seconds(it.time)),
-            notes: notes.into_iter().chain(suppressed).collect(),
+            notes: text::filter_note(options).into_iter().chain(suppressed).collect(),
             unit: options.unit.name(),
             names: tree.names,
             nodes: tree.nodes,
@@ -180,16 +177,12 @@ impl<'a> Maker<'a, '_> {
             to: seconds(it.exit.unwrap_or(model.end_of(process))),
             exited: it.exited(),
         });
-        let heap = process.book(options.pool(model).map_or(Layer::Heap, Layer::Taken));
+        let heap = process.book(layer_of(options.pool(model)));
         Subject {
             label: process.label(),
             heading: text::heading(model, process),
             trust: text::trust::clauses(model, process),
-            findings: assessment
-                .findings
-                .iter()
-                .map(|it| self.finding(it.kind, &it.summary, &it.next, &it.stack))
-                .collect(),
+            findings: assessment.findings.iter().map(|it| self.finding(it)).collect(),
             view,
             resident: thin(process.memory.iter().map(|it| (it.time, it.resident)).collect()),
             heap: thin(heap.levels().collect()),
@@ -199,7 +192,8 @@ impl<'a> Maker<'a, '_> {
         }
     }
 
-    fn finding(&self, kind: Kind, summary: &str, next: &str, stack: &[&Place]) -> Finding {
+    fn finding(&self, finding: &analysis::Finding) -> Finding {
+        let analysis::Finding { kind, summary, next, stack, .. } = finding;
         let frames = stack.iter().take(analysis::head(stack) + 1).rev().enumerate();
         let frames =
             frames.filter(|(at, it)| *at == 0 || !analysis::in_runtime(it) && it.name != "_start");
@@ -285,7 +279,7 @@ impl<'a> Maker<'a, '_> {
     }
 
     fn crossings(&mut self, lanes: &mut Vec<ThreadId>) -> Vec<u64> {
-        let layer = self.options.pool(self.model).map_or(Layer::Heap, Layer::Taken);
+        let layer = layer_of(self.options.pool(self.model));
         let steps = self.process.book(layer).crossings.iter().map(|it| {
             let (thread, stack) = it.owner;
             let [from, to] = [thread, it.to].map(|id| {

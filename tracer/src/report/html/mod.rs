@@ -11,7 +11,7 @@ use base64::{prelude::BASE64_STANDARD, write::EncoderWriter};
 use flate2::{Compression, write::GzEncoder};
 
 use super::{Options, text};
-use crate::model::Model;
+use crate::{inert::markup, model::Model};
 
 const PAGE: &str = include_str!("page.html");
 const STYLE: &str = concat!(include_str!("vendor/uPlot.min.css"), include_str!("page.css"));
@@ -31,10 +31,6 @@ const SCRIPTS: [&str; 7] = [
     include_str!("page.js"),
 ];
 
-fn escape(text: &str) -> String {
-    text.replace('&', "&amp;").replace('<', "&lt;")
-}
-
 pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Result<()> {
     // Every other part is the name of what goes there.
     for (index, part) in PAGE.split("@@").enumerate() {
@@ -43,11 +39,11 @@ pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Resul
             "style" => out.write_all(STYLE.as_bytes())?,
             "libraries" => out.write_all(LIBRARIES.join(";\n").as_bytes())?,
             "script" => out.write_all(SCRIPTS.concat().as_bytes())?,
-            "licences" => out.write_all(escape(include_str!("vendor/LICENSES.txt")).as_bytes())?,
+            "licences" => out.write_all(markup(include_str!("vendor/LICENSES.txt")).as_bytes())?,
             "text" => {
                 let mut report = Vec::new();
                 text::write(model, options, &mut report)?;
-                out.write_all(escape(&String::from_utf8_lossy(&report)).as_bytes())?
+                out.write_all(markup(&String::from_utf8_lossy(&report)).as_bytes())?
             }
             _ => {
                 let mut packed = GzEncoder::new(

@@ -5,9 +5,9 @@ use serde_json::{Value, json};
 use super::{known, seconds};
 use crate::{
     amount::Amount,
-    analysis::{self, Assessment, View},
+    analysis::{self, Assessment, View, layer_of},
+    ids::Nanos,
     model::{Model, Process},
-    recording::Layer,
     report::Options,
 };
 
@@ -31,6 +31,11 @@ pub fn amount(amount: Amount, mean: f64) -> Value {
     value
 }
 
+fn age(ages: [Nanos; 3]) -> Value {
+    let [youngest, median, oldest] = ages.map(seconds);
+    json!({ "youngest": youngest, "median": median, "oldest": oldest })
+}
+
 fn key(view: View) -> String {
     view.name().replace('-', "_")
 }
@@ -50,7 +55,7 @@ impl Blocks<'_> {
         for &view in BY_THREAD.iter().chain(&[View::Peak]).chain(of_mappings) {
             value[key(view)] = amount(view.total(model, process, pool), view.mean(process, pool));
         }
-        let pairs = process.book(pool.map_or(Layer::Heap, Layer::Taken)).cross_thread.iter();
+        let pairs = process.book(layer_of(pool)).cross_thread.iter();
         let pairs = pairs.map(|(&(from, to), &moved)| {
             let mut pair = amount(moved, View::CrossThread.mean(process, pool));
             (pair["from"], pair["to"]) = (from.0.into(), to.0.into());
@@ -65,20 +70,22 @@ impl Blocks<'_> {
             (key(view), view.mean(process, pool), view.by_thread(model, process, pool))
         });
         let threads = model.threads(process).map(|thread| {
+            let end = thread.exit.unwrap_or(model.end_of(process));
             let mut value = json!({
                 "id": thread.id.0,
                 "tid": thread.tid,
                 "name": thread.name,
                 "exited": thread.exited(),
                 "stands_for": thread.count,
-                "seconds": seconds(thread.exit.unwrap_or(model.end_of(process)).saturating_sub(thread.started)),
+                "seconds": seconds(end.saturating_sub(thread.started)),
                 "events": {},
             });
             for (key, mean, totals) in &views {
                 value[key] = amount(totals.get(&thread.id).copied().unwrap_or_default(), *mean);
             }
             let exact = pool.is_none() && process.counts_calls();
- value["counted"] = if exact { amount(thread.counted, 0.0) } else { value["allocated"].clone() };
+            value["counted"] =
+                if exact { amount(thread.counted, 0.0) } else { value["allocated"].clone() };
             value
         });
         threads.collect()
@@ -111,11 +118,17 @@ impl Blocks<'_> {
             stack["threads"] = culprit.threads.iter().map(|thread| thread.0).collect();
             stack["frames"] = frames.collect();
             if view.blames() && !options.per_thread {
-                stack["bytes_per_second"] = analysis::per_second(model, process, &culprit.rows).into();
-                let error = analysis::error_per_second(model, process, culprit.amount, view.mean(process, pool));
+                stack["bytes_per_second"] =
+                    analysis::per_second(model, process, &culprit.rows).into();
+                let error = analysis::error_per_second(
+                    model,
+                    process,
+                    culprit.amount,
+                    view.mean(process, pool),
+                );
                 stack["bytes_per_second_error"] = error.into();
-                let ages = analysis::ages(process, &culprit.rows).map(|ages| ages.map(seconds));
-                stack["age"] = ages.map(|[youngest, median, oldest]| json!({ "youngest": youngest, "median": median, "oldest": oldest })).into();
+
+                stack["age"] = analysis::ages(process, &culprit.rows).map(age).into();
             }
             stack
         });

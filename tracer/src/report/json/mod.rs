@@ -6,6 +6,7 @@ mod memory;
 
 use std::io::{self, Write};
 
+use rustc_hash::FxHashMap;
 use serde_json::{Map, Value, json};
 
 use self::blocks::Blocks;
@@ -152,7 +153,7 @@ fn process(model: &Model, process: &Process, assessment: &Assessment, options: &
 /// Adds the total of each perf event's view to a process and to its threads.
 fn add_events(model: &Model, process: &Process, value: &mut Value) {
     for lens in Lens::all(model) {
-        let (mut total, mut by_thread) = (0u64, std::collections::HashMap::<_, u64>::new());
+        let (mut total, mut by_thread) = (0u64, FxHashMap::<_, u64>::default());
         for line in lens.lines(model, process) {
             total = total.saturating_add(line.value);
             let sum = by_thread.entry(line.thread).or_default();

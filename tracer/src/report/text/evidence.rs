@@ -7,11 +7,10 @@ use std::{
 
 use super::layout::{WIDTH, paragraph, shorten, table};
 use crate::{
-    amount::Amount,
-    analysis::{self, Assessment, Culprit, View},
+    amount::{Amount, about},
+    analysis::{self, Assessment, Culprit, View, layer_of},
     ids::SECOND,
     model::{Book, Model, Place, Process},
-    recording::Layer,
     report::{Options, source},
     units::{count, counted, duration, size},
 };
@@ -21,11 +20,6 @@ const CALLERS: usize = 2;
 const QUOTED: usize = 3;
 const THREADS: usize = 5;
 const PAIRS: usize = 3;
-
-/// The sign before an estimated figure.
-pub fn about(process: &Process) -> &'static str {
-    if process.is_sampled() { "~" } else { "" }
-}
 
 pub struct Evidence<'a> {
     pub model: &'a Model,
@@ -66,7 +60,7 @@ impl Evidence<'_> {
     }
 
     fn book(&self) -> &Book {
-        self.process.book(self.pool().map_or(Layer::Heap, Layer::Taken))
+        self.process.book(layer_of(self.pool()))
     }
 
     /// Unless one was asked for, it is the one that shows the verdict's stacks.
@@ -82,7 +76,7 @@ impl Evidence<'_> {
     }
 
     fn about(&self, view: View) -> &'static str {
-        if self.mean(view) > 0.0 { "~" } else { "" }
+        about(self.mean(view) > 0.0)
     }
 
     fn bytes(&self, amount: Amount, view: View) -> String {
@@ -203,21 +197,23 @@ impl Evidence<'_> {
     }
 
     fn threads(&self, out: &mut dyn Write) -> io::Result<()> {
+        let all = self.model.count_threads(self.process.threads.iter().copied());
+        if all < 2 {
+            return Ok(());
+        }
         let views = [View::Allocated, View::Live, View::Outlived, View::HandedOff];
         let totals = views.map(|view| view.by_thread(self.model, self.process, self.pool()));
         let of = |thread| {
             totals.each_ref().map(|totals| totals.get(&thread).copied().unwrap_or_default())
         };
         let mut threads: Vec<_> = totals[0].keys().copied().collect();
-        if self.model.count_threads(self.process.threads.iter().copied()) < 2 {
-            return Ok(());
-        }
+
         threads.sort_by_key(|&thread| {
             let [allocated, live, outlived, _] = of(thread);
             Reverse((outlived.bytes, live.bytes, allocated.bytes))
         });
         let exited = self.model.threads(self.process).filter(|it| it.exited()).map(|it| it.id);
-        let all = self.model.count_threads(self.process.threads.iter().copied());
+
         let title = format!(
             "{}, {} exited",
             counted(all, "thread"),

@@ -4,6 +4,7 @@ use std::io::{self, Write};
 
 use super::{evidence::describe_stack, layout::paragraph};
 use crate::{
+    amount::about,
     analysis::{
         self, Assessed, SUPPRESSED_VIEWS,
         budget::{Outcome, Ruling},
@@ -24,7 +25,7 @@ pub fn write(
     out: &mut dyn Write,
 ) -> io::Result<()> {
     let totals = analysis::suppressed(model, options.suppressions.len(), assessed);
-    let about = if model.processes().any(|it| it.is_sampled()) { "~" } else { "" };
+    let about = about(model.processes().any(|it| it.is_sampled()));
     for (it, totals) in options.suppressions.iter().zip(totals) {
         let matched = SUPPRESSED_VIEWS.into_iter().zip(totals).filter(|it| !it.1.is_empty());
         let matched = matched.map(|(view, it)| {

@@ -16,6 +16,7 @@ pub use self::trust::warnings;
 use self::{evidence::Evidence, layout::paragraph, profile::Section};
 use super::Options;
 use crate::{
+    amount::about,
     analysis::{self, Assessed, Assessment, Lens},
     model::{Model, Process},
     recording::Origin,
@@ -30,11 +31,8 @@ const LEAST_ALARM: u64 = 1 << 20;
 
 pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Result<()> {
     scope(model, out)?;
-    if let Some(filter) = options.filter.describe() {
-        paragraph(
-            out,
-            &format!("Only {filter}. Verdicts and resident memory are of whole processes."),
-        )?;
+    if let Some(note) = filter_note(options) {
+        paragraph(out, &note)?;
         writeln!(out)?;
     }
     let ranked = options.assess(model);
@@ -79,9 +77,7 @@ fn verdicts(
         }
         writeln!(out)?;
         Evidence { model, process, assessment, options }.write(out)?;
-        for lens in Lens::all(model).iter().filter(|it| options.overview && it.name != "wall") {
-            Section { model, process, lens, options }.write(true, out)?;
-        }
+        other_events(model, process, None, options, out)?;
         trust::write(model, process, out)?;
         if full.len() + brief.len() > 1 {
             writeln!(out)?;
@@ -99,12 +95,7 @@ fn events(model: &Model, lens: Lens, options: &Options, out: &mut dyn Write) -> 
     for (index, &process) in ranked.iter().enumerate().take(IN_FULL) {
         writeln!(out, "{}{}\n", if index > 0 { "\n" } else { "" }, heading(model, process))?;
         Section { model, process, lens: &lens, options }.write(false, out)?;
-        for other in Lens::all(model)
-            .iter()
-            .filter(|it| options.overview && it.name != lens.name && it.name != "wall")
-        {
-            Section { model, process, lens: other, options }.write(true, out)?;
-        }
+        other_events(model, process, Some(&lens.name), options, out)?;
         trust::write(model, process, out)?;
     }
     match ranked.len().checked_sub(IN_FULL) {
@@ -113,6 +104,27 @@ fn events(model: &Model, lens: Lens, options: &Options, out: &mut dyn Write) -> 
         }
         _ => Ok(()),
     }
+}
+
+/// In an overview, a few lines on each perf event but the one that is `shown` in full.
+fn other_events(
+    model: &Model,
+    process: &Process,
+    shown: Option<&str>,
+    options: &Options,
+    out: &mut dyn Write,
+) -> io::Result<()> {
+    let is_wanted = |it: &&Lens| options.overview && it.name != "wall" && shown != Some(&it.name);
+    for lens in Lens::all(model).iter().filter(is_wanted) {
+        Section { model, process, lens, options }.write(true, out)?;
+    }
+    Ok(())
+}
+
+/// What a filter leaves, and what it has no say in.
+pub fn filter_note(options: &Options) -> Option<String> {
+    let filter = options.filter.describe()?;
+    Some(format!("Only {filter}. Verdicts and resident memory are of whole processes."))
 }
 
 pub fn heading(model: &Model, process: &Process) -> String {
@@ -145,7 +157,7 @@ fn others(brief: &[(&Process, &Assessment)], out: &mut dyn Write) -> io::Result<
     let titles = ["Other processes", "live", "verdict", "container"].map(String::from);
     let mut rows = vec![titles[..columns].to_vec()];
     rows.extend(brief.iter().take(IN_BRIEF).map(|(process, assessment)| {
-        let live = format!("{}{}", evidence::about(process), size(process.heap.live_bytes));
+        let live = format!("{}{}", about(process.is_sampled()), size(process.heap.live_bytes));
         let container = layout::shorten(&process.container_label().unwrap_or("-".into()), 32);
         let verdict = assessment.verdict().kind.name().into();
         [format!("  {}", process.label()), live, verdict, container][..columns].to_vec()

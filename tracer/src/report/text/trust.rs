@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use super::layout::paragraph;
+use super::{LEAST_ALARM, layout::paragraph};
 use crate::{
     analysis::{self, Assessment, Kind},
     model::{Model, Process},
@@ -93,7 +93,8 @@ pub fn warnings(model: &Model) -> Vec<String> {
         let verdict = assessment.verdict();
         let blind = verdict.kind == Kind::Unknown
             && model.sources.is_empty()
-            && (verdict.bytes >= 1 << 20 || model.processes().all(|it| it.heap.cells.is_empty()));
+            && (verdict.bytes >= LEAST_ALARM
+                || model.processes().all(|it| it.heap.cells.is_empty()));
         if blind {
             warnings.push(format!("{}: {}", process.label(), verdict.summary));
         } else {
