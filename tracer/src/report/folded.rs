@@ -5,7 +5,7 @@ use std::{
     io::{self, Write},
 };
 
-use super::Options;
+use super::{Options, weights::Weights};
 use crate::model::Model;
 
 pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Result<()> {
@@ -13,10 +13,11 @@ pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Resul
 }
 
 pub fn lines(model: &Model, options: &Options) -> Vec<String> {
+    let weights = Weights::new(model, options);
     let several = model.processes().nth(1).is_some();
     let mut lines: BTreeMap<String, u64> = BTreeMap::new();
     for process in model.processes() {
-        for (thread, places, value) in options.weigh(model, process) {
+        for (thread, places, value) in weights.of(process) {
             let labels = [
                 several.then(|| process.label()),
                 options.per_thread.then(|| model.thread(thread).label()),

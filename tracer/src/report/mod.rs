@@ -9,18 +9,18 @@ mod source;
 mod speedscope;
 mod svg;
 mod text;
+mod weights;
 
 use std::io::{self, Write};
 
 pub use self::text::warnings;
 use crate::{
     analysis::{
-        self, Assessed, Direction, Exempt, Lens, Unit, View,
+        self, Assessed, Direction, Lens, Unit, View,
         budget::{Budget, Outcome, Ruling},
         suppress::Suppression,
     },
-    ids::ThreadId,
-    model::{Filter, Model, Place, Process},
+    model::{Filter, Model},
     recording::Sampling,
 };
 
@@ -97,34 +97,9 @@ impl Options {
             .or_else(|| self.filter.complaint(model))
     }
 
-    /// What each thread has in the view from each stack, without what is suppressed.
-    fn weigh<'a>(
-        &self,
-        model: &'a Model,
-        process: &'a Process,
-    ) -> Vec<(ThreadId, Vec<&'a Place>, u64)> {
-        if let Some(lens) = self.lens(model) {
-            return lens
-                .lines(model, process)
-                .into_iter()
-                .map(|it| (it.thread, it.places, it.value))
-                .collect();
-        }
-        let exempt = Exempt::find(model, process.whole(), &self.suppressions);
-        let rows = exempt.unsuppressed(self.view, model, process, self.pool(model));
-        rows.map(|it| (it.thread, it.places(model), self.unit.of(it.amount))).collect()
-    }
-
-    /// The name of the view that [`Self::weigh`] gives, and of its unit.
-    fn weighed(&self, model: &Model) -> (String, &'static str) {
-        match self.lens(model) {
-            Some(lens) => (lens.name.clone(), lens.unit()),
-            None => (self.view.name().into(), self.unit.name()),
-        }
-    }
-
     fn pool(&self, model: &Model) -> Option<u32> {
-        model.pools.iter().position(|name| Some(name) == self.layer.as_ref()).map(|at| at as u32)
+        let layer = self.layer.as_ref()?;
+        model.pools.iter().position(|name| name == layer).map(|at| at as u32)
     }
 
     fn assess<'a>(&self, model: &'a Model) -> Vec<Assessed<'a>> {

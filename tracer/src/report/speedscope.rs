@@ -8,16 +8,17 @@ use std::{
 use rustc_hash::FxHashMap;
 use serde_json::json;
 
-use super::Options;
+use super::{Options, weights::Weights};
 use crate::model::Model;
 
 pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Result<()> {
-    let (view, unit) = options.weighed(model);
+    let weights = Weights::new(model, options);
+    let (view, unit) = (weights.view(), weights.unit());
     let unit = if matches!(unit, "bytes" | "microseconds") { unit } else { "none" };
     let (mut frames, mut numbers, mut profiles) = (Vec::new(), FxHashMap::default(), Vec::new());
     for process in model.processes() {
         let mut parts: BTreeMap<_, BTreeMap<Vec<usize>, u64>> = BTreeMap::new();
-        for (thread, places, value) in options.weigh(model, process) {
+        for (thread, places, value) in weights.of(process) {
             let stack = places.into_iter().map(|place| {
                 *numbers.entry((&place.name, &place.file)).or_insert_with(|| {
                     frames.push(match place.file.is_empty() {

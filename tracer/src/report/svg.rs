@@ -8,7 +8,7 @@ use inferno::flamegraph::{
 };
 use rustc_hash::FxHashSet;
 
-use super::{Options, folded};
+use super::{Options, folded, weights::Weights};
 use crate::{
     amount::about,
     inert,
@@ -17,7 +17,8 @@ use crate::{
 };
 
 pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Result<()> {
-    let (lines, (view, unit)) = (folded::lines(model, options), options.weighed(model));
+    let (lines, weights) = (folded::lines(model, options), Weights::new(model, options));
+    let (unit, sampled) = (weights.unit(), weights.is_estimated());
     let values = lines.iter().filter_map(|line| line.rsplit(' ').next()?.parse().ok());
     let total = values.fold(0, u64::saturating_add);
     let total = match unit {
@@ -26,14 +27,8 @@ pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Resul
         "blocks" => format!("{} blocks", count(total)),
         _ => count(total),
     };
-    let of_heap = options.lens(model).is_none();
-    let sampled =
-        of_heap && model.processes().any(|it| options.view.mean(it, options.pool(model)) > 0.0);
-    let title = format!(
-        "{}: {}{total}",
-        if of_heap { options.view.meaning() } else { &view },
-        about(sampled)
-    );
+    let meaning = if weights.is_of_blocks() { options.view.meaning() } else { weights.view() };
+    let title = format!("{meaning}: {}{total}", about(sampled));
     let mut notes = match &model.processes().collect::<Vec<_>>()[..] {
         [process] => vec![process.label()],
         all => vec![format!("{} processes", all.len())],

@@ -10,7 +10,7 @@ use crate::{
     ids::{Nanos, SECOND, StackId, ThreadId},
     model::{Model, Place, Process, stem},
     recording::Layer,
-    report::{Options, source, text},
+    report::{Options, source, text, weights::Weights},
 };
 
 /// Times are rounded up to this many parts of the window, or to fewer if that leaves too many rows.
@@ -125,9 +125,15 @@ impl<'a> Page<'a> {
         let (numbers, children, known) = Default::default();
         let mut tree =
             Tree { model, names: vec!["all"], numbers, nodes: vec![0, 0], children, known };
+        let (weights, lenses) = (Weights::new(model, options), Lens::all(model));
+        let asked = (!weights.is_of_blocks() || !options.overview).then(|| weights.view());
         let processes = options.assess(model).into_iter().map(|(process, assessment)| {
             let threads = process.threads.iter().copied().zip(0..).collect();
-            Maker { model, process, options, threads, tree: &mut tree }.subject(&assessment)
+            Maker { model, process, options, threads, tree: &mut tree }.subject(
+                &assessment,
+                &lenses,
+                asked,
+            )
         });
         let processes = processes.collect();
         let suppressed = (!options.suppressions.is_empty())
@@ -157,15 +163,18 @@ struct Maker<'a, 'b> {
 }
 
 impl<'a> Maker<'a, '_> {
-    fn subject(mut self, assessment: &Assessment) -> Subject {
+    /// Unless a view was `asked` for, the first is the one that shows the verdict's stacks.
+    fn subject(
+        mut self,
+        assessment: &Assessment,
+        lenses: &[Lens<'a>],
+        asked: Option<&str>,
+    ) -> Subject {
         let Self { model, process, options, .. } = self;
         let mut views: Vec<_> =
             View::ALL.into_iter().map(|it| self.of_blocks(it, assessment)).collect();
-        views.extend(Lens::all(model).iter().map(|it| self.of_events(it)));
-        let view = match assessment.verdict().kind {
-            _ if options.lens(model).is_some() || !options.overview => options.weighed(model).0,
-            kind => kind.view().unwrap_or(View::Live).name().into(),
-        };
+        views.extend(lenses.iter().map(|it| self.of_events(it)));
+        let view = asked.unwrap_or(assessment.verdict().kind.view().unwrap_or(View::Live).name());
         views.retain(|it| !it.rows.is_empty() || it.name == view);
         // A filter may have left out the threads that did the freeing.
         let mut ids = process.threads.clone();
@@ -183,7 +192,7 @@ impl<'a> Maker<'a, '_> {
             heading: text::heading(model, process),
             trust: text::trust::clauses(model, process),
             findings: assessment.findings.iter().map(|it| self.finding(it)).collect(),
-            view,
+            view: view.into(),
             resident: thin(process.memory.iter().map(|it| (it.time, it.resident)).collect()),
             heap: thin(heap.levels().collect()),
             threads: lanes.collect(),

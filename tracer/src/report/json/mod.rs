@@ -24,11 +24,12 @@ pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Resul
     let lost: Map<_, _> =
         losses.of_events().into_iter().map(|(key, _, count)| (key.into(), count.into())).collect();
     let mut processes = model.processes().peekable();
-    let assessed = options.assess(model);
+    let (assessed, lenses) = (options.assess(model), Lens::all(model));
     let mut listed: Vec<_> = assessed.iter().zip(1u64..).collect();
     listed.sort_by_key(|((process, _), _)| process.id);
     let listed = listed.into_iter().map(|((it, assessment), rank)| {
         let mut value = process(model, it, assessment, options);
+        add_events(model, it, &lenses, &mut value);
         value["rank"] = rank.into();
         value
     });
@@ -146,13 +147,13 @@ fn process(model: &Model, process: &Process, assessment: &Assessment, options: &
         "events": {},
     });
     blocks(None).add_to(&mut value);
-    add_events(model, process, &mut value);
+
     value
 }
 
 /// Adds the total of each perf event's view to a process and to its threads.
-fn add_events(model: &Model, process: &Process, value: &mut Value) {
-    for lens in Lens::all(model) {
+fn add_events(model: &Model, process: &Process, lenses: &[Lens], value: &mut Value) {
+    for lens in lenses {
         let (mut total, mut by_thread) = (0u64, FxHashMap::<_, u64>::default());
         for line in lens.lines(model, process) {
             total = total.saturating_add(line.value);

@@ -13,7 +13,7 @@ use prost::Message;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use self::message::{Function, Label, Line, Location, Mapping, Sample, ValueType};
-use super::Options;
+use super::{Options, weights::Weights};
 use crate::{
     amount::Amount,
     ids::{Nanos, SECOND},
@@ -32,20 +32,21 @@ const ADDRESS_BITS: u32 = 44;
 
 /// One view, under the name that Go gives it if there is one.
 pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Result<()> {
-    let (view, unit) = options.weighed(model);
-    let stem = match view.as_str() {
+    let weights = Weights::new(model, options);
+    let (view, unit) = (weights.view(), weights.unit());
+    let stem = match view {
         "live" => "inuse",
         "allocated" => "alloc",
         name => name,
     };
     let kind = match unit {
-        _ if options.lens(model).is_some() => (view.clone(), unit),
+        _ if !weights.is_of_blocks() => (view.to_owned(), unit),
         "blocks" => (format!("{stem}_objects"), "count"),
         _ => (format!("{stem}_space"), unit),
     };
     let mut profile = Profile::new(&[(&kind.0, kind.1)], (&kind.0, kind.1));
     for process in model.processes() {
-        for (thread, places, value) in options.weigh(model, process) {
+        for (thread, places, value) in weights.of(process) {
             profile.add(process, model.thread(thread), &places, &[value]);
         }
     }
