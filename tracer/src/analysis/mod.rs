@@ -7,6 +7,7 @@ mod culprit;
 mod exempt;
 mod fate;
 mod maker;
+mod pace;
 mod profile;
 mod ranking;
 mod runtime;
@@ -24,11 +25,11 @@ pub use self::{
     culprit::{Culprit, rank},
     exempt::{Exempt, SUPPRESSED_VIEWS, suppressed},
     fate::{ending, obituary, subject},
+    pace::{Pace, ages},
     profile::Lens,
     ranking::{Assessed, rank_processes},
     runtime::{head, in_runtime},
     tree::{Direction, Node},
-    trend::{ages, error_per_second, per_second},
     trust::{caveat, is_exact, limit},
     verdict::{Assessment, Finding, Kind},
     view::{Row, Unit, View, layer_of},

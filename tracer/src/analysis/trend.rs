@@ -1,8 +1,8 @@
-//! Which stacks were still piling blocks up when the window ended, and how fast.
+//! Which stacks were still piling blocks up when the window ended.
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
-use super::view::{Row, total, totals_by};
+use super::view::{Row, stacks, total, totals_by};
 use crate::{
     amount::Amount,
     ids::{Nanos, SECOND, StackId},
@@ -18,7 +18,7 @@ const PARTS: usize = 8;
 /// A window shows a trend if it has this many ticks, and has lasted so long or has ended by itself.
 const LEAST_TICKS: u64 = 5;
 const LEAST_WINDOW: Nanos = SECOND;
-const LEAST_LIFE: Nanos = SECOND / 5;
+pub const LEAST_LIFE: Nanos = SECOND / 5;
 
 /// The live bytes of some stacks in one part of the window.
 #[derive(Clone, Copy, Default)]
@@ -95,7 +95,7 @@ pub struct Trend<'a> {
 }
 
 /// How long a layer was followed.
-fn window(model: &Model, process: &Process, layer: Layer) -> Nanos {
+pub fn window(model: &Model, process: &Process, layer: Layer) -> Nanos {
     match layer {
         Layer::Mapped(_) | Layer::Resident(_) | Layer::Released => {
             model.end_of(process).saturating_sub(process.started)
@@ -174,7 +174,7 @@ impl<'a> Trend<'a> {
     pub fn growing(&self, rows: &[Row]) -> Option<Growth> {
         let growth =
             self.by_stack(rows, |course, held| self.steady_rise(course, held)).or_else(|| {
-                let stacks: FxHashSet<_> = rows.iter().map(|row| row.stack).collect();
+                let stacks = stacks(rows);
                 let steps: Vec<_> =
                     self.book.history.iter().filter(|it| stacks.contains(&it.owner.1)).collect();
                 let risen = self.steady_rise(&self.course(&steps), total(rows))?;
@@ -196,43 +196,6 @@ impl<'a> Trend<'a> {
                 .filter(|_| course.rises().len() < 3 && course.rises().last() >= Some(&5))
         })
     }
-}
-
-/// How fast the stacks of these rows grew in the later half of the window, which leaves start-up out.
-pub fn per_second(model: &Model, process: &Process, rows: &[Row]) -> Option<i64> {
-    let (layer, stacks) =
-        (rows.first()?.layer, rows.iter().map(|it| it.stack).collect::<FxHashSet<_>>());
-    let window = Some(window(model, process, layer)).filter(|&it| it >= LEAST_LIFE)?;
-    let (history, half) =
-        (&process.book(layer).history, process.started.saturating_add(window / 2));
-    // A step covers the time since the tick before it.
-    let (early, late) = history.split_at(history.partition_point(|step| step.time <= half));
-    let from = early.last().map_or(0, |it| it.time).max(half.saturating_sub(tick_length(half)));
-    let change = late
-        .iter()
-        .filter(|it| stacks.contains(&it.owner.1))
-        .map(|it| it.bytes as f64)
-        .sum::<f64>();
-    let span =
-        process.started.saturating_add(window).saturating_sub(from.max(process.started)).max(1);
-    Some((change * SECOND as f64 / span as f64) as i64)
-}
-
-/// By how much sampling may put [`per_second`] off: it is between two estimates, half of the window apart.
-pub fn error_per_second(model: &Model, process: &Process, held: Amount, mean: f64) -> u64 {
-    let (low, high) = held.interval(mean);
-    ((high - low) as f64 * 2.0 * SECOND as f64 / model.heap_window(process).max(1) as f64) as u64
-}
-
-/// How old the live blocks of these rows are: the youngest, the middle byte, and the oldest.
-pub fn ages(process: &Process, rows: &[Row]) -> Option<[Nanos; 3]> {
-    let (ages, largest) = (process.ages.as_ref()?, rows.iter().max_by_key(|row| row.amount.bytes)?);
-    let births =
-        ages.stacks.iter().find(|it| it.stack == largest.stack && largest.layer == Layer::Heap)?;
-    let others = ages.stacks.iter().filter(|it| rows.iter().any(|row| row.stack == it.stack));
-    let (first, last) = others
-        .fold((births.first, births.last), |span, it| (span.0.min(it.first), span.1.max(it.last)));
-    Some([last, births.middle, first].map(|born| ages.time.saturating_sub(born)))
 }
 
 /// The most that was live at the end of any tick from `since` to `until`, and just before.

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use rustc_hash::FxHashSet;
+
 use super::maker::Maker;
 use crate::{
     amount::Amount,
@@ -68,6 +70,10 @@ impl Row {
 
 pub fn total(rows: &[Row]) -> Amount {
     rows.iter().map(|row| row.amount).sum()
+}
+
+pub fn stacks(rows: &[Row]) -> FxHashSet<StackId> {
+    rows.iter().map(|row| row.stack).collect()
 }
 
 pub fn totals_by<K: Ord>(

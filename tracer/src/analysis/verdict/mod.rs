@@ -12,9 +12,10 @@ use super::{
     accounting::Accounting,
     culprit::{Culprit, rank},
     exempt::Exempt,
+    pace::Pace,
     runtime::head,
     suppress::Suppression,
-    trend::{self, MATERIAL},
+    trend::MATERIAL,
     view::{Row, Unit, View, live_in, total},
 };
 use crate::{
@@ -213,7 +214,7 @@ impl<'a> Judge<'a, '_> {
             _ if part.bytes == amount.bytes => format!("all from {name}"),
             percent => format!("{percent}% from {name}"),
         };
-        let per_second = trend::per_second(self.model, self.process, rows);
+        let per_second = Pace::of(self.model, self.process).per_second(rows);
         Some(Source {
             stack: self.model.stacks.places(top.rows[0].stack),
             share,

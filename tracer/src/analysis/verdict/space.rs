@@ -11,7 +11,7 @@ use crate::{
         culprit::rank,
         maker::Maker,
         trend::{MATERIAL, Trend},
-        view::{BACKINGS, Row, Unit, live_in, total},
+        view::{BACKINGS, Row, Unit, live_in, stacks, total},
     },
     ids::{Nanos, SECOND},
     recording::{Backing, Layer, Limit, Origin},
@@ -50,7 +50,7 @@ impl<'a> Judge<'a, '_> {
 
     /// What is resident in the mappings of these rows, as far as it is known.
     fn resident(&self, rows: &[Row]) -> u64 {
-        let stacks: FxHashSet<_> = rows.iter().map(|row| row.stack).collect();
+        let stacks = stacks(rows);
         let all = BACKINGS.into_iter().flat_map(|it| live_in(self.process, Layer::Resident(it)));
         let private = all
             .filter(|row| stacks.contains(&row.stack))

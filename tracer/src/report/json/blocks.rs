@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::{known, seconds};
 use crate::{
     amount::Amount,
-    analysis::{self, Assessment, View, layer_of},
+    analysis::{self, Assessment, Pace, View, layer_of},
     ids::Nanos,
     model::{Model, Process},
     report::Options,
@@ -105,6 +105,7 @@ impl Blocks<'_> {
             options.unit,
             options.per_thread,
         );
+        let (mut pace, mean) = (Pace::of(model, process), view.mean(process, pool));
         let stacks = ranked.iter().take(options.top).map(|culprit| {
             let frames = culprit.places.iter().map(|place| {
                 json!({
@@ -114,20 +115,13 @@ impl Blocks<'_> {
                     "line": Some(place.line).filter(|&line| line > 0),
                 })
             });
-            let mut stack = amount(culprit.amount, view.mean(process, pool));
+            let mut stack = amount(culprit.amount, mean);
             stack["threads"] = culprit.threads.iter().map(|thread| thread.0).collect();
             stack["frames"] = frames.collect();
             if view.blames() && !options.per_thread {
-                stack["bytes_per_second"] =
-                    analysis::per_second(model, process, &culprit.rows).into();
-                let error = analysis::error_per_second(
-                    model,
-                    process,
-                    culprit.amount,
-                    view.mean(process, pool),
-                );
-                stack["bytes_per_second_error"] = error.into();
-
+                stack["bytes_per_second"] = pace.per_second(&culprit.rows).into();
+                stack["bytes_per_second_error"] =
+                    pace.error_per_second(culprit.amount, mean).into();
                 stack["age"] = analysis::ages(process, &culprit.rows).map(age).into();
             }
             stack

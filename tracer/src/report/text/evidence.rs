@@ -8,7 +8,7 @@ use std::{
 use super::layout::{WIDTH, paragraph, shorten, table};
 use crate::{
     amount::{Amount, about},
-    analysis::{self, Assessment, Culprit, View, layer_of},
+    analysis::{self, Assessment, Culprit, Pace, View, layer_of},
     ids::SECOND,
     model::{Book, Model, Place, Process},
     report::{Options, source},
@@ -128,6 +128,7 @@ impl Evidence<'_> {
         let least = if view != self.options.view { ranked[0].amount.bytes / 50 } else { 0 };
         let (shown, rest) = ranked
             .split_at(ranked.iter().take(top).take_while(|it| it.amount.bytes >= least).count());
+        let mut pace = Pace::of(self.model, self.process);
         for (number, culprit) in (1..).zip(shown) {
             let quoted = self.options.quotes_source && number <= QUOTED;
             let head = culprit.places.get(analysis::head(&culprit.places)).filter(|_| quoted);
@@ -138,7 +139,7 @@ impl Evidence<'_> {
                 out,
             )?;
             self.figures(view, culprit, out)?;
-            self.course(view, culprit, out)?;
+            self.course(view, culprit, &mut pace, out)?;
         }
         if !rest.is_empty() {
             let amount = self.spell(rest.iter().map(|culprit| culprit.amount).sum(), view);
@@ -154,19 +155,24 @@ impl Evidence<'_> {
     }
 
     /// A leak has blocks of every age, and grows. Start-up has only old ones, and a cache is level.
-    fn course(&self, view: View, culprit: &Culprit, out: &mut dyn Write) -> io::Result<()> {
-        let slope = analysis::per_second(self.model, self.process, &culprit.rows);
+    fn course(
+        &self,
+        view: View,
+        culprit: &Culprit,
+        pace: &mut Pace,
+        out: &mut dyn Write,
+    ) -> io::Result<()> {
+        let slope = pace.per_second(&culprit.rows);
         let Some(slope) = slope.filter(|_| view.blames() && !self.options.per_thread) else {
             return Ok(());
         };
         let seconds = self.model.heap_window(self.process) as f64 / SECOND as f64;
-        let error =
-            analysis::error_per_second(self.model, self.process, culprit.amount, self.mean(view));
+        let error = pace.error_per_second(culprit.amount, self.mean(view));
         let trifle =
             (slope.unsigned_abs() as f64 * seconds / 2.0) < (culprit.amount.bytes / 100) as f64;
         let mut line = match size(slope.unsigned_abs()) {
             _ if trifle || slope.unsigned_abs() < error => "level".into(),
-            pace => format!("{}{pace} a second", if slope < 0 { "-" } else { "+" }),
+            bytes => format!("{}{bytes} a second", if slope < 0 { "-" } else { "+" }),
         };
         if let Some([youngest, median, oldest]) =
             analysis::ages(self.process, &culprit.rows).map(|it| it.map(duration))
