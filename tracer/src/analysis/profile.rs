@@ -90,7 +90,8 @@ impl<'a> Lens<'a> {
     }
 
     pub fn fields(&self, process: &'a Process) -> Vec<Field<'a>> {
-        let ours = process.fields.iter().filter(|(key, _)| key.0 == self.sources[0].0);
+        let index = self.sources[0].0;
+        let ours = process.fields.range((index, String::new())..).take_while(|it| it.0.0 == index);
         let fields = ours.map(|((_, field), values)| {
             let mut values: Vec<_> =
                 values.iter().map(|(value, &hits)| (value.as_deref(), hits)).collect();
@@ -118,8 +119,11 @@ impl<'a> Lens<'a> {
     }
 
     pub fn lines(&self, model: &'a Model, process: &'a Process) -> Vec<Line<'a>> {
-        let lines = process.profile.iter().filter_map(|(&(index, thread, stack), &value)| {
-            let measure = self.sources.iter().find(|source| source.0 == index)?.1.measure;
+        let cells = self.sources.iter().flat_map(|&(index, source)| {
+            let from = process.profile.range((index, ThreadId(0), StackId(0))..);
+            from.take_while(move |it| it.0.0 == index).map(|cell| (source.measure, cell))
+        });
+        let lines = cells.filter_map(|(measure, (&(_, thread, stack), &value))| {
             let places = self.places(model, measure, stack);
             let value = if self.is_time() { value.saturating_add(500) / 1000 } else { value };
             (value > 0).then_some(Line {

@@ -20,8 +20,7 @@ pub fn rank_processes<'a>(
     view: View,
     suppressions: &[Suppression],
 ) -> Vec<Assessed<'a>> {
-    let mut ranked: Vec<_> =
-        model.processes().map(|it| (it, Assessment::of(model, it, suppressions))).collect();
+    let mut ranked: Vec<_> = Assessment::all(model, suppressions).collect();
     let is_recent = |it: &Process| {
         model.rolled.is_none() || model.now.saturating_sub(model.end_of(it)) < RECENT
     };

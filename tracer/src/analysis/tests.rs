@@ -131,3 +131,30 @@ fn blocks_that_move_from_one_stack_to_another_are_no_growth() {
 fn one_late_step_is_too_little_to_go_by() {
     assert_eq!(verdict(Origin::Executed, &[&[1, 1, 1, 1, 1, 1, 9, 9]], Vec::new()), Kind::Unknown);
 }
+
+#[test]
+fn growth_of_a_shared_cgroup_is_laid_to_its_eldest_process() {
+    let younger = ProcessId(3);
+    let name = "young".into();
+    let mut records: Vec<Record> =
+        vec![Process { id: younger, time: SECOND, pid: 3, name, origin: Origin::Executed }.into()];
+    for (process, second) in [PROCESS, younger].into_iter().flat_map(|it| [(it, 2), (it, 4)]) {
+        let (time, shared) = (second * SECOND, second << 24);
+        let group = Some(Group {
+            id: 1,
+            usage: shared,
+            limit: None,
+            anonymous: 0,
+            file: 0,
+            shared,
+            kernel: 0,
+            alone: true,
+        });
+        records.push(
+            Reading { process, time, peak: 0, shared: 0, written: 0, last: false, group }.into(),
+        );
+    }
+    let model = model(Origin::Executed, &[&[1; 4]], records);
+    let verdicts: Vec<_> = Assessment::all(&model, &[]).map(|it| it.1.verdict().kind).collect();
+    assert_eq!(verdicts, [Kind::OutsideProcess, Kind::Unknown]);
+}

@@ -176,8 +176,8 @@ impl View {
             Self::Mapped => BACKINGS.map(Layer::Mapped).into(),
             Self::Released => vec![Layer::Released],
             Self::Stranded => {
-                let pools = process.pools.iter().copied();
-                pools.filter(|&it| pool.is_none_or(|pool| pool == it)).map(Layer::Cached).collect()
+                let wanted = pool.map_or(0..=u32::MAX, |pool| pool..=pool);
+                process.pools.range(wanted).copied().map(Layer::Cached).collect()
             }
             _ => vec![layer_of(pool)],
         }

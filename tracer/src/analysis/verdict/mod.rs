@@ -8,6 +8,7 @@ mod stranded;
 
 use std::cmp::Reverse;
 
+use self::resident::Eldest;
 use super::{
     accounting::Accounting,
     culprit::{Culprit, rank},
@@ -105,10 +106,28 @@ pub struct Assessment<'a> {
 
 impl<'a> Assessment<'a> {
     pub fn of(model: &'a Model, process: &'a Process, suppressions: &[Suppression]) -> Self {
+        Self::among(model, process, suppressions, &Eldest::default())
+    }
+
+    /// Of each listed process.
+    pub fn all(
+        model: &'a Model,
+        suppressions: &[Suppression],
+    ) -> impl Iterator<Item = (&'a Process, Self)> {
+        let eldest = Eldest::default();
+        model.processes().map(move |it| (it, Self::among(model, it, suppressions, &eldest)))
+    }
+
+    fn among(
+        model: &'a Model,
+        process: &'a Process,
+        suppressions: &[Suppression],
+        eldest: &Eldest,
+    ) -> Self {
         let process = process.whole();
         let (exempt, accounting) =
             (Exempt::find(model, process, suppressions), Accounting::of(model, process));
-        let findings = Judge { model, process, exempt: &exempt, accounting }.findings();
+        let findings = Judge { model, process, exempt: &exempt, accounting, eldest }.findings();
         Self { findings, exempt, accounting }
     }
 
@@ -122,6 +141,7 @@ struct Judge<'a, 'b> {
     process: &'a Process,
     exempt: &'b Exempt,
     accounting: Option<Accounting>,
+    eldest: &'b Eldest,
 }
 
 /// The stack that holds the most of some rows, and words for it.

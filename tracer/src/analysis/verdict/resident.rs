@@ -1,5 +1,9 @@
 //! Memory that no live block or mapping of the program accounts for.
 
+use std::cell::OnceCell;
+
+use rustc_hash::FxHashMap;
+
 use super::{Finding, Judge, Kind};
 use crate::{
     analysis::{
@@ -7,8 +11,8 @@ use crate::{
         trend::most_live,
         view::View,
     },
-    ids::{Nanos, SECOND},
-    model::Process,
+    ids::{Nanos, ProcessId, SECOND},
+    model::Model,
     recording::{Allocator, Group, Reading},
     units::{count, size},
 };
@@ -22,6 +26,25 @@ const LEAST_HOLD: Nanos = SECOND * 3 / 20;
 /// Less resident growth than this is explained by stacks, page rounding and the allocator's slack.
 const LEAST_UNEXPLAINED: u64 = 16 << 20;
 const LEAST_OUTSIDE: u64 = 8 << 20;
+
+/// The process that was traced for longest in each cgroup. All are found when the first is asked for.
+#[derive(Default)]
+pub struct Eldest(OnceCell<FxHashMap<u64, (Nanos, ProcessId)>>);
+
+impl Eldest {
+    fn of(&self, model: &Model, group: Group) -> Option<ProcessId> {
+        let all = self.0.get_or_init(|| {
+            let mut all = FxHashMap::default();
+            for process in model.processes() {
+                let Some(group) = process.readings.last().and_then(|it| it.group) else { continue };
+                let this = (model.end_of(process).saturating_sub(process.started), process.id);
+                all.entry(group.id).and_modify(|it| *it = this.max(*it)).or_insert(this);
+            }
+            all
+        });
+        all.get(&group.id).map(|it| it.1)
+    }
+}
 
 impl<'a> Judge<'a, '_> {
     pub(super) fn retention(&self) -> Option<Finding<'a>> {
@@ -79,16 +102,8 @@ impl<'a> Judge<'a, '_> {
             readings.iter().rfind(|it| it.0.time <= first.0.time.saturating_add(span / 2))?;
         let late = outside(last).checked_sub(outside(half)).filter(|&it| it >= grown / 5)?;
         let wrote = last.0.written.saturating_sub(first.0.written) >= grown / 2;
-        let in_group = |it: &&Process| {
-            it.readings.last().and_then(|it| it.group).is_some_and(|it| it.id == last.1.id)
-        };
-        let eldest = || {
-            self.model
-                .processes()
-                .filter(in_group)
-                .max_by_key(|it| self.model.end_of(it).saturating_sub(it.started))
-        };
-        let is_ours = wrote || (last.1.alone && eldest()?.id == self.process.id);
+        let is_ours =
+            wrote || (last.1.alone && self.eldest.of(self.model, last.1)? == self.process.id);
         if !is_ours {
             return None;
         }

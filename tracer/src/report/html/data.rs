@@ -127,9 +127,11 @@ impl<'a> Page<'a> {
             Tree { model, names: vec!["all"], numbers, nodes: vec![0, 0], children, known };
         let (weights, lenses) = (Weights::new(model, options), Lens::all(model));
         let asked = (!weights.is_of_blocks() || !options.overview).then(|| weights.view());
-        let processes = options.assess(model).into_iter().map(|(process, assessment)| {
+        let assessed = options.assess(model);
+        let several = assessed.len() > 1;
+        let processes = assessed.into_iter().map(|(process, assessment)| {
             let threads = process.threads.iter().copied().zip(0..).collect();
-            Maker { model, process, options, threads, tree: &mut tree }.subject(
+            Maker { model, process, options, several, threads, tree: &mut tree }.subject(
                 &assessment,
                 &lenses,
                 asked,
@@ -157,6 +159,8 @@ struct Maker<'a, 'b> {
     model: &'a Model,
     process: &'a Process,
     options: &'b Options,
+    /// The page has other processes too.
+    several: bool,
     /// Their places in the list of lanes.
     threads: FxHashMap<ThreadId, u64>,
     tree: &'b mut Tree<'a>,
@@ -190,7 +194,7 @@ impl<'a> Maker<'a, '_> {
         Subject {
             label: process.label(),
             heading: text::heading(model, process),
-            trust: text::trust::clauses(model, process),
+            trust: text::trust::clauses(model, process, self.several),
             findings: assessment.findings.iter().map(|it| self.finding(it)).collect(),
             view: view.into(),
             resident: thin(process.memory.iter().map(|it| (it.time, it.resident)).collect()),

@@ -11,10 +11,12 @@ use crate::{
 };
 
 pub fn write(model: &Model, process: &Process, out: &mut dyn Write) -> io::Result<()> {
-    paragraph(out, &format!("Trust: {}.", clauses(model, process).join("; ")))
+    let several = model.processes().nth(1).is_some();
+    paragraph(out, &format!("Trust: {}.", clauses(model, process, several).join("; ")))
 }
 
-pub fn clauses(model: &Model, process: &Process) -> Vec<String> {
+/// `several` is whether the report has other processes too.
+pub fn clauses(model: &Model, process: &Process, several: bool) -> Vec<String> {
     let mut clauses = vec![coverage(model, process)];
     if process.origin != Origin::Executed && !process.heap.cells.is_empty() {
         clauses.push("blocks from before the trace are not counted".into());
@@ -29,7 +31,7 @@ pub fn clauses(model: &Model, process: &Process) -> Vec<String> {
         (model.losses.guessed_stacks, "stack", "unwound partly by frame pointers"),
         (model.stacks.unresolved_frames, "frame", "without symbols"),
     ];
-    let scope = if model.processes().nth(1).is_some() { " in all processes" } else { "" };
+    let scope = if several { " in all processes" } else { "" };
     let flaws = flaws.into_iter().filter(|flaw| flaw.0 > 0);
     clauses.extend(
         flaws.map(|(number, noun, flaw)| format!("{} {flaw}{scope}", counted(number, noun))),
@@ -88,13 +90,12 @@ fn losses(model: &Model) -> Option<String> {
 /// What a reader must know about a format that has no place to say it.
 pub fn warnings(model: &Model) -> Vec<String> {
     let mut warnings: Vec<_> = losses(model).into_iter().collect();
-    for process in model.processes() {
-        let assessment = Assessment::of(model, process, &[]);
+    let none_seen = model.processes().all(|it| it.heap.cells.is_empty());
+    for (process, assessment) in Assessment::all(model, &[]) {
         let verdict = assessment.verdict();
         let blind = verdict.kind == Kind::Unknown
             && model.sources.is_empty()
-            && (verdict.bytes >= LEAST_ALARM
-                || model.processes().all(|it| it.heap.cells.is_empty()));
+            && (verdict.bytes >= LEAST_ALARM || none_seen);
         if blind {
             warnings.push(format!("{}: {}", process.label(), verdict.summary));
         } else {
