@@ -8,6 +8,8 @@ pub mod pprof;
 mod source;
 mod speedscope;
 mod svg;
+#[cfg(test)]
+mod tests;
 mod text;
 mod weights;
 

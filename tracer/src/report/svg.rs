@@ -16,6 +16,9 @@ use crate::{
     units::{count, duration, size},
 };
 
+/// inferno multiplies a difference by 150 to pick its colour.
+const MOST_DRAWN: u128 = i64::MAX as u128 / 150;
+
 pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Result<()> {
     let (lines, weights) = (folded::lines(model, options), Weights::new(model, options));
     let (unit, sampled) = (weights.unit(), weights.is_estimated());
@@ -62,7 +65,7 @@ pub fn draw(
     let values = lines
         .iter()
         .flat_map(|line| line.rsplit(' ').take(2).filter_map(|it| it.parse::<u64>().ok()));
-    if values.map(u128::from).sum::<u128>() > i64::MAX as u128 / 100 {
+    if values.map(u128::from).sum::<u128>() > MOST_DRAWN {
         return Err(io::Error::other("its figures are too large to draw"));
     }
     if lines.iter().all(|line| line.ends_with(" 0")) {
@@ -84,5 +87,20 @@ fn colour(name: &str) -> Color {
         _ if name.is_empty() || name.starts_with('[') => Color { r: 200, g: 205, b: 214 },
         _ if name.ends_with("_[k]") => Color { r: 150, g: 190 + one % 30, b: 230 },
         _ => Color { r: 248, g: 155 + one % 70, b: 105 + other % 30 },
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn difference_is_drawn_or_refused_however_large() {
+        let draw = |bytes: u128| {
+            let lines = [format!("a 0 {bytes}"), format!("b {} {}", bytes / 400, bytes / 200)];
+            draw(&lines, String::new(), String::new(), "bytes", &mut io::sink())
+        };
+        assert!(draw(MOST_DRAWN / 100 * 99).is_ok());
+        assert!(draw(MOST_DRAWN / 100 * 140).is_err());
     }
 }

@@ -82,7 +82,9 @@ impl Surveyor {
         processes.sort_by_key(|it| (it.ended.is_some(), std::cmp::Reverse(it.heap.live_bytes)));
         for (rank, process) in processes.into_iter().enumerate() {
             let resident = process.memory.last().map_or(0, |it| it.resident);
-            survey.resident += if process.ended.is_none() { resident } else { 0 };
+            if process.ended.is_none() {
+                survey.resident = survey.resident.saturating_add(resident);
+            }
             let verdict =
                 (rank < MOST_VERDICTS).then(|| Assessment::of(model, process, suppressions));
             survey.processes.insert(process.id, subject(model, process, verdict));

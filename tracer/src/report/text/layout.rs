@@ -30,11 +30,11 @@ pub fn table(out: &mut dyn Write, rows: &[Vec<String>]) -> io::Result<()> {
         |column| rows.iter().filter_map(|row| row.get(column)).map(|it: &String| width(it)).max();
     let widths: Vec<usize> = (0..).map_while(widest).collect();
     for row in rows {
-        let cells =
-            row.iter().zip(&widths).enumerate().map(|(column, (cell, &width))| match column {
-                0 => format!("{cell:<width$}"),
-                _ => format!("  {cell:>width$}"),
-            });
+        let cells = row.iter().zip(&widths).enumerate().map(|(column, (cell, widest))| {
+            // `format!` panics at a width above 65,535, and a name in a recording can be longer.
+            let padding = " ".repeat(widest - width(cell));
+            if column == 0 { format!("{cell}{padding}") } else { format!("  {padding}{cell}") }
+        });
         writeln!(out, "{}", cells.collect::<String>().trim_end())?;
     }
     Ok(())
@@ -49,4 +49,15 @@ pub fn shorten(text: &str, most: usize) -> String {
     let tail = most.saturating_sub(3) / 3;
     let start: String = letters[..most.saturating_sub(3 + tail)].iter().collect();
     format!("{start}...{}", letters[letters.len() - tail..].iter().collect::<String>())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn table_aligns_cells_of_any_width() {
+        let (long, mut out) = ("é".repeat(70_000), Vec::new());
+        let rows = [vec![long.clone(), "1".into()], vec!["a".into(), "22".into()]];
+        super::table(&mut out, &rows).unwrap();
+        assert!(out == format!("{long}   1\na{}22\n", " ".repeat(70_001)).as_bytes());
+    }
 }

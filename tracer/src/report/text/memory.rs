@@ -34,7 +34,7 @@ pub fn write(
             format!("went from {}", size(first.resident))
         };
         let mut text = format!("Resident memory {from} to {}", size(last.resident));
-        if peak > last.resident + last.resident / 20 {
+        if peak.saturating_sub(last.resident) > last.resident / 20 {
             text += &format!(", with a peak of {}", size(peak));
         }
         paragraph(out, &(text + &assessment.accounting.map(split).unwrap_or_default() + "."))?;
