@@ -26,6 +26,12 @@ const REST: u64 = 100;
 const MOST_SAVED: i64 = SECOND as i64 / 50;
 /// How long the last surveys may put off the end of the window.
 const LAST_SURVEYS: Nanos = SECOND / 2;
+const ATTEMPTS: u32 = 3;
+
+/// The least change that is worth a survey, in a process with so many anonymous bytes.
+fn noticeable(anonymous: u64) -> u64 {
+    (64 << 10).max(anonymous / 200)
+}
 
 pub struct Surveyor {
     targets: Shared,
@@ -109,7 +115,7 @@ impl Surveyor {
             let change = now.anonymous.abs_diff(then.anonymous)
                 + now.file.abs_diff(then.file)
                 + now.shared.abs_diff(then.shared);
-            (change > (64 << 10).max(now.anonymous / 200)).then_some((subject, change))
+            (change > noticeable(now.anonymous)).then_some((subject, change))
         });
         let mut changes: Vec<_> = changes.collect();
         changes.sort_by_key(|change| Reverse(change.1));
@@ -135,12 +141,20 @@ impl Surveyor {
     }
 
     fn survey(&mut self, subject: Subject) {
-        let began = self.clock.now();
-        // One that cannot be surveyed is not tried again until it has changed.
-        self.surveyed.extend(procfs::resident(subject.anchor).map(|now| (subject.id, now)));
-        if let Some(Ok(survey)) = self.pages.then(|| residency::survey(subject.anchor)) {
-            let (done, survey) = (self.clock.now(), Box::new(survey));
-            self.tell(subject, Fact::Survey { process: subject.id, began, done, survey });
+        for attempts_left in (0..ATTEMPTS).rev() {
+            let (began, before) = (self.clock.now(), procfs::resident(subject.anchor));
+            // One that cannot be surveyed is not tried again until it has changed.
+            self.surveyed.extend(before.map(|before| (subject.id, before)));
+            let Some(Ok(survey)) = self.pages.then(|| residency::survey(subject.anchor)) else {
+                return;
+            };
+            // Pages that went while it was under way are in its parts but not in its total.
+            let now = survey.status.anonymous;
+            let gone = before.map_or(0, |it| it.anonymous.saturating_sub(now));
+            if gone <= noticeable(now) || attempts_left == 0 {
+                let (done, survey) = (self.clock.now(), Box::new(survey));
+                return self.tell(subject, Fact::Survey { process: subject.id, began, done, survey });
+            }
         }
     }
 

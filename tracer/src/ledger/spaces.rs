@@ -29,6 +29,8 @@ struct Space {
     regions: BTreeMap<u64, Region>,
     /// As of the last survey.
     resident: Resident,
+    /// When that was begun.
+    surveyed: Nanos,
     journals: Journals,
 }
 
@@ -169,7 +171,9 @@ impl Spaces {
 
     /// The events up to `time`, when the survey was done, must have been applied.
     pub fn survey(&mut self, process: ProcessId, began: Nanos, time: Nanos, survey: &Survey) {
-        if let Some(space) = self.spaces.get_mut(&process) {
+        // One that was held up can be overtaken by the last look at a process that exits.
+        if let Some(space) = self.spaces.get_mut(&process).filter(|it| it.surveyed <= began) {
+            space.surveyed = began;
             let pages = space.survey(began, time, survey);
             space.journals.close(process, time, &mut self.records);
             self.records.push(Census { process, time, pages }.into());
@@ -194,5 +198,19 @@ impl Spaces {
             space.journals.close(process, time, &mut self.records);
         }
         std::mem::take(&mut self.records)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn survey_that_was_overtaken_by_a_later_one_is_dropped() {
+        let (mut spaces, process) = (Spaces::default(), ProcessId(1));
+        spaces.open(process);
+        spaces.survey(process, 20, 30, &Survey::default());
+        spaces.survey(process, 10, 40, &Survey::default());
+        assert!(matches!(&spaces.tick(50)[..], [Record::Census(Census { time: 30, .. })]));
     }
 }
