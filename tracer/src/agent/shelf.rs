@@ -12,7 +12,7 @@ use anyhow::{Result, anyhow};
 
 use super::kill::Kill;
 use crate::{
-    files::{self, cause},
+    files::{self, Access, cause},
     recording::MAGIC,
     session::Sink,
 };
@@ -88,9 +88,8 @@ pub struct Shelf {
 
 impl Shelf {
     pub fn open(path: &Path, room: u64, max_age: Duration) -> Result<Self> {
-        let lock = fs::create_dir_all(path)
-            .and_then(|()| File::open(path))
-            .map_err(|error| unusable(path, &error))?;
+        let lock =
+            files::make_folder(path, Access::Private).map_err(|error| unusable(path, &error))?;
         if let Err(fs::TryLockError::WouldBlock) = lock.try_lock() {
             anyhow::bail!(
                 "another agent records in {}; give --dir a folder of its own",
@@ -116,8 +115,8 @@ impl Shelf {
     pub fn begin(&mut self) -> Result<Sink> {
         let name =
             format!("{PREFIX}{}{SUFFIX}", jiff::Timestamp::now().strftime("%Y%m%dT%H%M%S%3fZ"));
-        let made = files::create(&self.folder.0.join(&name), 0o600)
-            .and_then(|it| Ok((it.try_clone()?, it)));
+        let made =
+            files::create(&self.folder.0.join(&name)).and_then(|it| Ok((it.try_clone()?, it)));
         let (ours, sink) = made.map_err(|error| unusable(&self.folder.0, &error))?;
         self.current = Some((name, ours));
         Ok(Box::new(sink))

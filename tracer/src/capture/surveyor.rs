@@ -153,7 +153,8 @@ impl Surveyor {
             let gone = before.map_or(0, |it| it.anonymous.saturating_sub(now));
             if gone <= noticeable(now) || attempts_left == 0 {
                 let (done, survey) = (self.clock.now(), Box::new(survey));
-                return self.tell(subject, Fact::Survey { process: subject.id, began, done, survey });
+                return self
+                    .tell(subject, Fact::Survey { process: subject.id, began, done, survey });
             }
         }
     }

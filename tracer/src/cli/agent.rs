@@ -56,7 +56,7 @@ pub fn agent(arguments: args::Agent) -> Result<u8> {
     let hangup = (!is_ignored(libc::SIGHUP)).then_some(Signal::SIGHUP);
     let ends: SigSet =
         [Signal::SIGINT, Signal::SIGTERM, Signal::SIGQUIT].into_iter().chain(hangup).collect();
-    ends.thread_block()?;
+    (ends | Signal::SIGXFSZ).thread_block()?;
     let settings = settings(&arguments)?;
     let engine = Engine::load(settings.capture.clone())?;
     let sink = shelf_in_use.as_mut().map_or(Ok(Box::new(std::io::sink()) as _), Shelf::begin)?;

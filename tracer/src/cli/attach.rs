@@ -38,7 +38,7 @@ pub fn attach(arguments: args::Attach) -> Result<u8> {
                 }
                 _ => !pids.iter().any(|&pid| capture.is_running(pid)),
             };
-            if over {
+            if over || trace.is_out_of_room {
                 break;
             }
         }

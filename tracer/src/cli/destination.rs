@@ -4,9 +4,12 @@
 //! only when there is something to put in it.
 
 use std::{
-    fs::{self, File, OpenOptions},
+    fs::{self, File},
     io::{self, BufWriter, IsTerminal, Write},
-    os::{fd::AsFd, unix::fs::MetadataExt},
+    os::{
+        fd::AsFd,
+        unix::fs::{FileExt, FileTypeExt, MetadataExt},
+    },
     path::{Path, PathBuf},
 };
 
@@ -16,7 +19,11 @@ use super::{
     args::{Capture, Output},
     cause,
 };
-use crate::report::Format;
+use crate::{
+    files::{self, Access},
+    recording::HEADER,
+    report::Format,
+};
 
 pub struct Destination {
     file: File,
@@ -40,15 +47,13 @@ impl Destination {
         if path == Path::new("-") {
             return Self::stream(io::stdout());
         }
-        let opened = Self::create(path).or_else(|error| match error.kind() {
-            io::ErrorKind::AlreadyExists => {
-                let file = OpenOptions::new().write(true).open(path)?;
-                Ok(Self { file, path: Some(path.into()), unused: false })
-            }
-            _ => Err(error),
+        let opened = files::open_or_create(path, Access::Private).map(|(file, unused)| Self {
+            file,
+            path: Some(path.into()),
+            unused,
         });
         opened.map_err(|error| {
-            unwritable(path, &error, &format!("give {option} a file in a writable folder"))
+            unwritable(path, &error, &format!("give {option} a file of yours in a writable folder"))
         })
     }
 
@@ -65,25 +70,21 @@ impl Destination {
         Ok(output)
     }
 
-    fn create(path: &Path) -> io::Result<Self> {
-        let file = crate::files::create(path, 0o666)?;
-        Ok(Self { file, path: Some(path.into()), unused: true })
-    }
-
     /// The recording that the options ask for. One that was not named never replaces a file.
     pub fn recording(options: &Capture, name: &str) -> Result<Option<Self>> {
-        if let Some(path) = &options.record {
-            let recording = Self::named(path, "--record")?;
-            ensure!(
-                !recording.file.is_terminal(),
-                "a recording is not text; redirect it, or give --record a file"
-            );
-            return Ok(Some(recording));
+        let mut recording = match &options.record {
+            Some(path) => Self::named(path, "--record")?,
+            None if options.no_record => return Ok(None),
+            None => Self::fresh(name, "trace", "pass --record FILE or --no-record")?,
+        };
+        ensure!(
+            !recording.file.is_terminal(),
+            "a recording is not text; redirect it, or give --record a file"
+        );
+        if recording.unused {
+            recording.begin_recording()?;
         }
-        if options.no_record {
-            return Ok(None);
-        }
-        Self::fresh(name, "trace", "pass --record FILE or --no-record").map(Some)
+        Ok(Some(recording))
     }
 
     /// A new file in the current folder, named after a target and the time.
@@ -96,9 +97,10 @@ impl Destination {
             format!("tracer-{name}-{}", jiff::ZonedDateTime::now().strftime("%Y%m%d-%H%M%S"));
         let (mut path, mut copy) = (PathBuf::from(format!("{stem}.{extension}")), 1);
         loop {
-            match Self::create(&path) {
+            match files::create(&path) {
+                Ok(file) => return Ok(Self { file, path: Some(path), unused: true }),
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => copy += 1,
-                made => return made.map_err(|error| unwritable(&path, &error, fix)),
+                Err(error) => return Err(unwritable(&path, &error, fix)),
             }
             path = format!("{stem}-{copy}.{extension}").into();
         }
@@ -110,7 +112,6 @@ impl Destination {
 
     /// Whether writing here would write into `other`. Many may write to a device.
     pub fn is(&self, other: impl AsFd) -> bool {
-        use std::os::unix::fs::FileTypeExt;
         let other = other.as_fd().try_clone_to_owned().and_then(|fd| File::from(fd).metadata());
         let (Ok(ours), Ok(other)) = (self.file.metadata(), other) else { return false };
         (ours.dev(), ours.ino()) == (other.dev(), other.ino()) && !ours.file_type().is_char_device()
@@ -118,10 +119,24 @@ impl Destination {
 
     /// Empties the file and returns a handle to write it by.
     pub fn begin(&mut self) -> io::Result<File> {
+        self.begin_with(&[])
+    }
+
+    /// The same, but the file is a recording at every moment, in case we are killed.
+    pub fn begin_recording(&mut self) -> Result<File> {
+        self.begin_with(&HEADER).map_err(|error| {
+            let path = self.path.as_deref().unwrap_or(Path::new("the recording"));
+            unwritable(path, &error, "give --record a place with room")
+        })
+    }
+
+    /// `head` must be what is written first.
+    fn begin_with(&mut self, head: &[u8]) -> io::Result<File> {
         if self.path.as_ref().is_some_and(|path| !path.starts_with("/dev/std"))
             && self.file.metadata()?.is_file()
         {
-            self.file.set_len(0)?;
+            self.file.write_all_at(head, 0)?;
+            self.file.set_len(head.len() as u64)?;
         }
         self.file.try_clone()
     }

@@ -1,7 +1,7 @@
 //! `tracer gate install`.
 
 use std::{
-    fs::{self, Permissions},
+    fs::Permissions,
     io::{self, Write},
     os::unix::{ffi::OsStrExt, fs::PermissionsExt},
     path::Path,
@@ -11,8 +11,9 @@ use anyhow::{Result, anyhow, ensure};
 
 use crate::{
     binary::gate::{FILE_NAME, LIBRARY},
-    files::cause,
+    files::{self, Access, cause},
     inert,
+    procfs::path_of,
 };
 
 pub fn install(folder: &Path) -> Result<u8> {
@@ -22,7 +23,7 @@ pub fn install(folder: &Path) -> Result<u8> {
         "LD_PRELOAD cannot name {}; choose a folder without a space or a colon in its path",
         path.display()
     );
-    write(folder, &path).map_err(|error| {
+    write(folder).map_err(|error| {
         anyhow!("cannot write {}: {}; choose another folder", path.display(), cause(&error))
     })?;
     let _ = writeln!(io::stdout(), "{}", inert::text(&path));
@@ -30,10 +31,10 @@ pub fn install(folder: &Path) -> Result<u8> {
 }
 
 /// An older file is replaced and never written to, since processes may be running its code.
-fn write(folder: &Path, path: &Path) -> io::Result<()> {
-    fs::create_dir_all(folder)?;
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+fn write(folder: &Path) -> io::Result<()> {
+    let folder = files::make_folder(folder, Access::Public)?;
+    let mut file = tempfile::NamedTempFile::new_in(path_of(&folder))?;
     file.write_all(LIBRARY)?;
     file.as_file().set_permissions(Permissions::from_mode(0o755))?;
-    file.persist(path).map(drop).map_err(|failure| failure.error)
+    file.persist(path_of(&folder).join(FILE_NAME)).map(drop).map_err(|failure| failure.error)
 }

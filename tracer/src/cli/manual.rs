@@ -1,12 +1,13 @@
 //! `tracer completions` and `tracer man`, both made from the options themselves.
 
-use std::{fs, io, path::Path};
+use std::{io, path::Path};
 
 use anyhow::{Result, anyhow};
-use clap::CommandFactory;
+use clap::{Command, CommandFactory};
 use clap_complete::Shell;
 
 use super::{args::Cli, cause, destination::Destination};
+use crate::files::{self, Access};
 
 pub fn completions(shell: Shell) -> Result<u8> {
     // The library panics if a write fails.
@@ -16,9 +17,18 @@ pub fn completions(shell: Shell) -> Result<u8> {
 }
 
 pub fn pages(folder: &Path) -> Result<u8> {
-    let written =
-        fs::create_dir_all(folder).and_then(|()| clap_mangen::generate_to(Cli::command(), folder));
+    let mut command = Cli::command().disable_help_subcommand(true);
+    command.build();
+    let written = files::make_folder(folder, Access::Public).and_then(|_| write(&command, folder));
     written.map(|()| 0).map_err(|error| {
         anyhow!("cannot write to {}: {}; choose another folder", folder.display(), cause(&error))
     })
+}
+
+/// The page of a command, and those of the commands below it.
+fn write(command: &Command, folder: &Path) -> io::Result<()> {
+    let page = clap_mangen::Man::new(command.clone());
+    let (mut file, _) = files::open_or_create(&folder.join(page.get_filename()), Access::Public)?;
+    file.set_len(0).and_then(|()| page.render(&mut file))?;
+    command.get_subcommands().try_for_each(|it| write(it, folder))
 }

@@ -16,6 +16,7 @@ mod status;
 mod target;
 mod top;
 mod trace;
+mod user;
 
 use std::{io::Write, process::ExitCode};
 

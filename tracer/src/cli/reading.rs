@@ -10,6 +10,10 @@ use std::{
 
 use anyhow::{Result, anyhow, ensure};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
+use nix::sys::{
+    resource::{Resource, getrlimit},
+    sysinfo::sysinfo,
+};
 
 use super::{args, cause, destination::Destination, say};
 use crate::{
@@ -64,7 +68,7 @@ pub fn read(path: &Path, cut: Cut, symbols: &args::Symbols, output: &Destination
         bar.set_message(inert::text(doing));
     };
     let (mut later, mut due) = (Later::new(&symbols.debug_dir, &tell), Instant::now() + PATIENCE);
-    let read = Model::read(BufReader::new(bar.wrap_read(source)), cut, &mut |record| {
+    let read = Model::read(BufReader::new(bar.wrap_read(source)), cut, room(), &mut |record| {
         later.amend(record);
         if Instant::now() > due {
             due = Instant::now() + PATIENCE;
@@ -80,11 +84,6 @@ pub fn read(path: &Path, cut: Cut, symbols: &args::Symbols, output: &Destination
             "warning: no file in --debug-dir names any frame; it must have the build id of the traced binary",
         );
     }
-    ensure!(
-        model.complete || model.processes().next().is_some(),
-        "cannot read {}: it ends before its first process; record it again",
-        path.display()
-    );
     if !model.complete {
         let flaw = if ending == Ending::Damaged { "damaged" } else { "cut short" };
         say(format!(
@@ -93,4 +92,11 @@ pub fn read(path: &Path, cut: Cut, symbols: &args::Symbols, output: &Destination
         ));
     }
     Ok(model)
+}
+
+/// Half of the memory that the machine has, or that we are allowed.
+fn room() -> usize {
+    let limits = [Resource::RLIMIT_AS, Resource::RLIMIT_DATA].map(getrlimit);
+    let limits = limits.into_iter().flatten().map(|limit| limit.0);
+    (limits.chain(sysinfo().map(|it| it.ram_total())).min().unwrap_or(u64::MAX) / 2) as usize
 }

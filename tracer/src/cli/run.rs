@@ -9,15 +9,23 @@ use std::{
 };
 
 use anyhow::Result;
-use nix::unistd::{AccessFlags, access};
+use nix::{
+    sys::signal::{SigSet, Signal},
+    unistd::{AccessFlags, access},
+};
+use tokio::sync::mpsc;
 
 use super::{
     args, cause,
     relay::Relay,
     say,
     trace::{Trace, block_on},
+    user,
 };
-use crate::capture::Progress;
+use crate::{
+    capture::{PASSED_ON, Progress},
+    sys::signal::watch_signals,
+};
 
 /// The statuses of `env`.
 pub const FAILED: u8 = 125;
@@ -33,46 +41,79 @@ pub fn run(arguments: args::Run) -> Result<u8> {
         return Ok(not_started(program, &error));
     }
     let (name, command) = prepare(&arguments.command)?;
+    let user = user::choose(arguments.identity.user.as_deref(), arguments.capture.quiet)?;
     block_on(async {
         let mut trace =
             Trace::start(&name, &arguments.capture, &arguments.output, args::Mode::Launch)?;
-        let (tell, mut news) = tokio::sync::mpsc::unbounded_channel();
-        trace
-            .session
-            .capture
-            .launch(command, trace.inheritance, move |progress| drop(tell.send(progress)))?;
-        let (mut relay, mut status, mut interrupted, mut ended) =
-            (Relay::default(), None, false, None);
-        while !(interrupted && status.is_some()) {
+        let (tell, mut news) = mpsc::unbounded_channel();
+        trace.launch(command, user, move |progress| drop(tell.send(progress)))?;
+        let (mut child, mut interrupted) = (Child::default(), false);
+        while !(child.is_over || trace.is_out_of_room || interrupted && child.status.is_some()) {
             tokio::select! {
                 biased;
-                progress = news.recv() => match progress {
-                    Some(Progress::Started(pid)) => relay.command = Some(pid),
-                    Some(Progress::Signalled(signal)) => relay.delivered(signal),
-                    Some(Progress::NotStarted(error)) => return Ok(not_started(program, &error)),
-                    Some(Progress::Ended(raw)) => {
-                        relay.command = None;
-                        (status, ended) = (Some(exit_status(raw)), Some(Instant::now()));
-                    }
-                    Some(Progress::AllEnded) | None => break,
-                },
+                progress = news.recv() => child.hear(progress),
                 signal = trace.wait() => if let Some(info) = signal? {
                     interrupted |= !matches!(info.ssi_signo as i32, libc::SIGUSR1 | libc::SIGUSR2);
-                    relay.received(&info);
+                    child.relay.received(&info);
                 },
             }
-            relay.pass_on();
-            if ended.take_if(|at| at.elapsed() > STRAGGLERS).is_some() {
+            if let Some(error) = &child.failure {
+                return Ok(not_started(program, error));
+            }
+            child.relay.pass_on();
+            if child.ended.take_if(|at| at.elapsed() > STRAGGLERS).is_some() {
                 trace.status.say("the command has ended, but not all that it started; Ctrl-C ends the trace with a report");
             }
         }
-        let status = status.unwrap_or(FAILED);
-        // The command's own failure matters more to a script than ours.
-        trace.finish().map(|budgets| if status == 0 { budgets } else { status }).or_else(|error| {
+        let ours = trace.finish().unwrap_or_else(|error| {
             say(format!("{error:#}"));
-            Ok(if status == 0 { FAILED } else { status })
-        })
+            FAILED
+        });
+        // The command's own failure matters more to a script than ours.
+        child.outlast(news).await.map(|status| if status == 0 { ours } else { status })
     })
+}
+
+/// What is known of the command.
+#[derive(Default)]
+struct Child {
+    relay: Relay,
+    status: Option<u8>,
+    ended: Option<Instant>,
+    failure: Option<io::Error>,
+    /// All that it started has ended too.
+    is_over: bool,
+}
+
+impl Child {
+    fn hear(&mut self, progress: Option<Progress>) {
+        match progress {
+            Some(Progress::Started(pid)) => self.relay.command = Some(pid),
+            Some(Progress::Signalled(signal)) => self.relay.delivered(signal),
+            Some(Progress::NotStarted(error)) => self.failure = Some(error),
+            Some(Progress::Ended(raw)) => {
+                self.relay.command = None;
+                (self.status, self.ended) = (Some(exit_status(raw)), Some(Instant::now()));
+            }
+            Some(Progress::AllEnded) | None => self.is_over = true,
+        }
+    }
+
+    /// Its status. Where the trace has ended first, it runs on untraced and still gets our signals.
+    async fn outlast(mut self, mut news: mpsc::UnboundedReceiver<Progress>) -> Result<u8> {
+        let passed_on = PASSED_ON.map(Signal::try_from).into_iter().flatten();
+        let signals = watch_signals(&passed_on.collect())?;
+        SigSet::from(Signal::SIGTSTP).thread_unblock()?;
+        while self.status.is_none() && !self.is_over {
+            tokio::select! {
+                progress = news.recv() => self.hear(progress),
+                () = tokio::time::sleep(Duration::from_millis(20)) => {}
+            }
+            signals.get_ref().read_signal()?.inspect(|info| self.relay.received(info));
+            self.relay.pass_on();
+        }
+        Ok(self.status.unwrap_or(FAILED))
+    }
 }
 
 /// The name of a command, and its words as `exec` takes them.
@@ -121,6 +162,9 @@ pub fn not_started(program: &OsStr, error: &io::Error) -> u8 {
         }
         io::ErrorKind::NotFound => {
             (NOT_FOUND, "check the name, or give its path (sudo may change PATH)")
+        }
+        io::ErrorKind::PermissionDenied if check_program(program).is_ok() => {
+            (NOT_EXECUTABLE, "give a program that its user may execute, or --user root")
         }
         _ => (NOT_EXECUTABLE, "give a program that may be executed"),
     };

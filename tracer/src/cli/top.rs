@@ -20,6 +20,7 @@ use super::{
     destination::Destination,
     run, say,
     trace::{Trace, block_on},
+    user,
 };
 use crate::{
     capture::Progress,
@@ -40,7 +41,7 @@ enum News {
 }
 
 pub fn top(arguments: args::Top) -> Result<u8> {
-    let args::Top { target, command, log, capture, output } = arguments;
+    let args::Top { target, command, log, identity, capture, output } = arguments;
     if let Some(program) = command.first()
         && let Err(error) = run::check_program(program)
     {
@@ -49,6 +50,7 @@ pub fn top(arguments: args::Top) -> Result<u8> {
     let aim = command.is_empty().then(|| target.aim(false)).transpose()?;
     let (name, words) =
         if command.is_empty() { (target.word(), Vec::new()) } else { run::prepare(&command)? };
+    let user = if aim.is_none() { user::choose(identity.user.as_deref(), true)? } else { None };
     let terminal = Terminal::new()?;
     block_on(async {
         let mut trace = Trace::start(
@@ -68,10 +70,7 @@ pub fn top(arguments: args::Top) -> Result<u8> {
             let errors = io::stderr().is_terminal().then_some(sink);
             trace.inheritance.streams = [Some(nowhere.as_raw_fd()), Some(sink), errors];
             let tell = tell.clone();
-            trace
-                .session
-                .capture
-                .launch(words, trace.inheritance, move |it| drop(tell.send(News::Command(it))))?;
+            trace.launch(words, user, move |it| drop(tell.send(News::Command(it))))?;
         }
         trace.status.hold();
         let mut watch = Watch {
@@ -112,7 +111,7 @@ impl Watch {
         // It travels to the scribe and back, so only one survey is ever under way.
         let (mut surveyor, mut due, mut stale) =
             (Some(Surveyor::default()), Instant::now() + FIRST_LOOK, true);
-        while self.failure.is_none() {
+        while self.failure.is_none() && !self.trace.is_out_of_room {
             if std::mem::take(&mut stale) {
                 self.terminal.draw(&self.top)?;
             }

@@ -1,6 +1,7 @@
 //! What `run` and `attach` share: setting a trace up, waiting on it, and ending it with a report.
 
 use std::{
+    ffi::CString,
     io,
     time::{Duration, Instant},
 };
@@ -16,12 +17,12 @@ use tokio::{io::unix::AsyncFd, time::Interval};
 use super::{args, cause, destination::Destination, report, say, status::StatusLine};
 use crate::{
     analysis::budget::Measure,
-    capture::{Engine, PASSED_ON},
+    capture::{Engine, PASSED_ON, Progress},
     model::Filter,
     report::{Format, Options},
     session::{Outcome, Session, Sink},
     sys::{
-        process::Inheritance,
+        process::{Inheritance, User},
         signal::{is_ignored, watch_signals},
     },
 };
@@ -41,6 +42,8 @@ pub struct Trace {
     pub options: Options,
     /// When to say so if a pool has not been found.
     pools_due: Option<Instant>,
+    /// The recording cannot be written any more, so the trace should end.
+    pub is_out_of_room: bool,
 }
 
 pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
@@ -100,17 +103,19 @@ impl Trace {
         let wanted =
             wanted.chain([libc::SIGTSTP].into_iter().filter(|&signal| !is_ignored(signal)));
         let wanted = wanted.map(Signal::try_from).collect::<Result<SigSet, _>>()?;
-        let blocked_signals = wanted.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+        // A limit on the size of files is then an error like a full disk.
+        let blocked_signals = (wanted | Signal::SIGXFSZ).thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
         let signals = watch_signals(&wanted)?;
 
         let engine = Engine::load(settings.capture.clone())?;
         let sink: Sink = match &mut recording {
-            Some(recording) => Box::new(recording.begin()?),
+            Some(recording) => Box::new(recording.begin_recording()?),
             None => Box::new(io::sink()),
         };
         Ok(Self {
             session: Session::start(engine, &settings, sink)?,
             inheritance: Inheritance {
+                user: None,
                 blocked_signals,
                 open_files,
                 divert_stdout,
@@ -123,7 +128,18 @@ impl Trace {
             output,
             options,
             pools_due: Some(Instant::now() + POOLS_DUE),
+            is_out_of_room: false,
         })
+    }
+
+    /// Starts a command, and traces it and all that it starts.
+    pub fn launch(
+        &self,
+        words: Vec<CString>,
+        user: Option<User>,
+        tell: impl Fn(Progress) + Send + 'static,
+    ) -> Result<()> {
+        self.session.capture.launch(words, Inheritance { user, ..self.inheritance.clone() }, tell)
     }
 
     /// Waits for a signal, but only for a moment, and keeps the status line current.
@@ -150,7 +166,9 @@ impl Trace {
                 Ok(signal)
             }
             _ = self.beat.tick() => {
-                self.status.update(&self.session.board.take());
+                let status = self.session.board.take();
+                self.is_out_of_room = status.recording_stopped;
+                self.status.update(&status);
                 if self.pools_due.take_if(|due| *due < Instant::now()).is_some()
                     && let Some(missing) = self.session.capture.missing_pool()
                 {
@@ -198,7 +216,8 @@ impl Trace {
         let status = reported?;
         outcome.recorded.as_ref().map_err(|error| {
             anyhow!(
-                "the recording is incomplete: {}; give --record a place with room",
+                "the trace ended early, since the recording could not be written: {}; give \
+                 --record a place with room",
                 cause(error)
             )
         })?;

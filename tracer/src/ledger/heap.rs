@@ -1,6 +1,7 @@
 //! The live sampled blocks of one process.
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use indexmap::IndexMap;
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use tracer_common::sampler::Random;
 
 use super::{
@@ -38,7 +39,9 @@ impl Block {
 
 #[derive(Default)]
 pub struct Heap {
-    blocks: FxHashMap<u64, Block>,
+    /// By address. Blocks lie side by side and only their index has gaps, so each takes 66 to 77
+    /// bytes, and 87 while the index doubles. A plain table would take up to 168.
+    blocks: IndexMap<u64, Block, FxBuildHasher>,
     /// The block that each thread has inside `realloc`. Its address may be in use again already.
     released: FxHashMap<ThreadId, (Caller, Block)>,
     exited: FxHashSet<ThreadId>,
@@ -78,7 +81,7 @@ impl Heap {
 
     /// An unknown address is a block from before the window, and no error.
     pub fn free(&mut self, by: Caller, address: u64) {
-        if let Some(block) = self.blocks.remove(&address) {
+        if let Some(block) = self.blocks.swap_remove(&address) {
             self.freed(by, block);
         }
     }
@@ -93,7 +96,7 @@ impl Heap {
 
     pub fn release(&mut self, by: Caller, address: u64) {
         self.commit(by.thread);
-        if let Some(block) = self.blocks.remove(&address) {
+        if let Some(block) = self.blocks.swap_remove(&address) {
             self.released.insert(by.thread, (by, block));
         }
     }
@@ -128,7 +131,7 @@ impl Heap {
         let Some(&block) = self.blocks.get(&address).filter(|block| block.born <= time) else {
             return false;
         };
-        self.blocks.remove(&address);
+        self.blocks.swap_remove(&address);
         self.journal.freed(block.owner, block.amount(), false);
         true
     }
@@ -144,13 +147,13 @@ impl Heap {
 
     /// Frees every block allocated up to `time`, and returns how many there were.
     pub fn write_off(&mut self, time: Nanos) -> u64 {
-        let old = self.blocks.extract_if(|_, block| block.born <= time);
+        let old = self.blocks.extract_if(.., |_, block| block.born <= time);
         old.map(|(_, block)| self.journal.freed(block.owner, block.amount(), false)).count() as u64
     }
 
     /// Takes a sample back as if it had never been drawn. Returns whether there was one.
     pub fn withdraw(&mut self, address: u64) -> bool {
-        let block = self.blocks.remove(&address);
+        let block = self.blocks.swap_remove(&address);
         block.inspect(|block| self.journal.withdrawn(block.owner, block.amount())).is_some()
     }
 
@@ -167,7 +170,7 @@ impl Heap {
         }
         // All old weights go before the new ones come, or the step would show as a peak.
         self.blocks.values().for_each(|block| self.journal.withdrawn(block.owner, block.amount()));
-        let dropped = self.blocks.extract_if(|_, block| {
+        let dropped = self.blocks.extract_if(.., |_, block| {
             let survival = block.survival(mean);
             if uniform(random) >= survival {
                 return true;

@@ -8,6 +8,7 @@ mod cut;
 mod filter;
 mod interner;
 mod process;
+mod read;
 mod stacks;
 mod summary;
 
@@ -28,9 +29,7 @@ use crate::{
     amount::Amount,
     ids::{Nanos, ProcessId, StackId, ThreadId},
     inert,
-    recording::{
-        self, Ending, Fate, Layer, Losses, MAX_DEPTH, Origin, Reader, Record, Sampling, Start, Tick,
-    },
+    recording::{self, Fate, Layer, Losses, Origin, Record, Sampling, Start, Tick},
 };
 
 #[derive(Clone)]
@@ -123,33 +122,6 @@ impl Model {
     /// The recording ends before its window did.
     pub fn is_cut(&self) -> bool {
         !self.complete && !self.ongoing
-    }
-
-    /// Reads a recording, and says how its bytes ended. `amend` sees each record first.
-    pub fn read(
-        source: impl std::io::Read,
-        mut cut: Cut,
-        amend: &mut dyn FnMut(&mut Record),
-    ) -> Result<(Self, Ending)> {
-        let mut model = None;
-        let ending = Reader::new(source)?.read(|mut record| {
-            amend(&mut record);
-            match (&mut model, record) {
-                (None, Record::Start(start)) => {
-                    ensure!(
-                        start.depth <= MAX_DEPTH,
-                        "its stacks are deeper than {MAX_DEPTH} frames"
-                    );
-                    model = Some(Self::new(start));
-                }
-                (None, _) => anyhow::bail!("it does not begin with its start"),
-                (Some(model), record) => cut.apply(record, model)?,
-            }
-            Ok(())
-        })?;
-        let mut model = model.context("it ends before its first record; record it again")?;
-        cut.finish(&mut model);
-        Ok((model, ending))
     }
 
     /// The listed ones, in the order of their starts.

@@ -11,6 +11,10 @@ use crate::{
     recording::{self, Frame, Module, Symbol},
 };
 
+/// What Linux allows, with each byte spelt out. Every frame of a module repeats its name.
+const LONGEST_FILE_NAME: usize = 4 * 255;
+const LONGEST_PATH: usize = 4 * 4096;
+
 /// One line of a stack as people read it: a function, inlined or not, and a place in it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Place {
@@ -91,15 +95,17 @@ impl Stacks {
     }
 
     pub(super) fn add_module(&mut self, module: Module) {
-        self.modules.push(Module { path: inert::text(module.path), ..module });
+        let mut path = inert::text(module.path);
+        path.truncate(path.floor_char_boundary(LONGEST_PATH));
+        self.modules.push(Module { path, ..module });
     }
 
     pub(super) fn add_frame(&mut self, frame: Frame) -> Result<()> {
         let Frame { module: id, offset, mut symbols } = frame;
         let module =
             id.map(|id| self.modules.get(id.0 as usize).context("a frame names an unknown module"));
-        let module =
-            module.transpose()?.and_then(|it| it.path.rsplit('/').next()).map(String::from);
+        let module = module.transpose()?.and_then(|it| it.path.rsplit('/').next());
+        let module = module.map(|it| it[..it.floor_char_boundary(LONGEST_FILE_NAME)].to_owned());
         let resolved = !symbols.is_empty();
         if !resolved {
             self.unresolved_frames += 1;
@@ -151,6 +157,16 @@ impl Stacks {
     /// With the copies that the unwinder and the interner keep.
     pub(super) fn footprint(&self) -> usize {
         self.nodes.len() * 64 + self.frames.len() * 256 + self.places.len() * 512
+    }
+
+    /// About how many places each stack has, by its id.
+    pub(super) fn lengths(&self) -> Vec<u32> {
+        let mut lengths = vec![0; StackId::ROOTS as usize];
+        for (parent, frame) in &self.nodes {
+            let own = self.frames[frame.0 as usize].places.len();
+            lengths.push((lengths[parent.0 as usize] as usize + own).min(self.depth) as u32);
+        }
+        lengths
     }
 
     /// The parent and the frame of a stack that is no root.

@@ -9,21 +9,53 @@ use super::Record;
 /// As in PNG, the first and last bytes show up a transfer that treated the file as text.
 pub const MAGIC: [u8; 8] = *b"\x89TRACER\n";
 const VERSION: u32 = 1;
+/// What every recording begins with.
+pub const HEADER: [u8; 12] = {
+    let mut header = [0; 12];
+    let (magic, version) = header.split_at_mut(MAGIC.len());
+    magic.copy_from_slice(&MAGIC);
+    version.copy_from_slice(&VERSION.to_le_bytes());
+    header
+};
 /// A chunk is closed once it holds this much before compression.
 const FULL_CHUNK: usize = 1 << 20;
 /// The most that a reader unpacks from one chunk.
 const MAX_CHUNK: usize = 256 << 20;
+/// Beyond its first bytes, a recording unpacks to at most so many times its size. Real ones come to
+/// about ten, so a small file can never ask for much memory.
+const MAX_RATIO: usize = 500;
+const FREE_BYTES: usize = 16 << 20;
 const COMPRESSION: i32 = 6;
+/// Begins a zstd frame that decoders pass over.
+const SKIPPABLE: u32 = 0x184d_2a50;
+
+/// What is said of a recording that no tracer has written so.
+pub const MALFORMED: &str = "it is malformed; record it again";
+
+/// The bytes of all chunks so far.
+#[derive(Default)]
+struct Totals {
+    packed: usize,
+    unpacked: usize,
+}
+
+impl Totals {
+    /// How much more may be unpacked.
+    fn room(&self) -> usize {
+        (FREE_BYTES + MAX_RATIO * self.packed).saturating_sub(self.unpacked)
+    }
+}
 
 pub struct Writer<W> {
     sink: W,
     chunk: Vec<u8>,
+    totals: Totals,
 }
 
 impl<W: Write> Writer<W> {
     pub fn new(mut sink: W) -> io::Result<Self> {
-        sink.write_all(&[&MAGIC[..], &VERSION.to_le_bytes()].concat())?;
-        Ok(Self { sink, chunk: Vec::new() })
+        sink.write_all(&HEADER)?;
+        Ok(Self { sink, chunk: Vec::new(), totals: Totals::default() })
     }
 
     pub fn write(&mut self, record: &Record) -> io::Result<()> {
@@ -40,7 +72,15 @@ impl<W: Write> Writer<W> {
     /// Closes the chunk. What has been written so far can be read whatever happens next.
     pub fn flush(&mut self) -> io::Result<()> {
         if !self.chunk.is_empty() {
-            let packed = zstd::bulk::compress(&self.chunk, COMPRESSION)?;
+            let mut packed = zstd::bulk::compress(&self.chunk, COMPRESSION)?;
+            // Records that pack too well are padded, so that no reader refuses them.
+            let least = self.chunk.len().saturating_sub(self.totals.room()).div_ceil(MAX_RATIO);
+            if let padding @ 1.. = least.saturating_sub(packed.len()) {
+                packed.extend([SKIPPABLE, padding as u32].map(u32::to_le_bytes).as_flattened());
+                packed.resize(packed.len() + padding, 0);
+            }
+            self.totals.packed += packed.len();
+            self.totals.unpacked += self.chunk.len();
             let head = [packed.len() as u32, crc32fast::hash(&packed)].map(u32::to_le_bytes);
             self.sink.write_all(&[head.as_flattened(), &packed].concat())?;
             self.chunk.clear();
@@ -63,19 +103,21 @@ pub struct Reader<R>(R);
 impl<R: Read> Reader<R> {
     pub fn new(source: R) -> Result<Self> {
         let mut reader = Self(source);
-        let head = reader.take(MAGIC.len() + 4)?;
+        let head = reader.take(HEADER.len())?;
+        if !head.is_empty() && HEADER.starts_with(&head) {
+            return Ok(reader);
+        }
         let version = head.strip_prefix(&MAGIC).and_then(|rest| rest.try_into().ok());
-        let Some(version) = version.map(u32::from_le_bytes) else {
-            bail!(
+        match version.map(u32::from_le_bytes) {
+            Some(version) => bail!(
+                "it has recording format {version}, and this release, {}, reads format {VERSION}; \
+                 use a newer tracer",
+                env!("CARGO_PKG_VERSION")
+            ),
+            None => bail!(
                 "it is not a recording; give a file that `tracer run`, `attach` or `agent` wrote"
-            );
-        };
-        ensure!(
-            version == VERSION,
-            "it has recording format {version}, and this release reads format {VERSION}; \
-             use a newer tracer"
-        );
-        Ok(reader)
+            ),
+        }
     }
 
     /// Up to `len` bytes. Memory grows with what is there, not with what a header claims.
@@ -87,6 +129,7 @@ impl<R: Read> Reader<R> {
 
     /// Hands each record of each whole chunk to `visit`.
     pub fn read(mut self, mut visit: impl FnMut(Record) -> Result<()>) -> Result<Ending> {
+        let mut totals = Totals::default();
         loop {
             let head = self.take(8)?;
             let (len, checksum) = match *head.as_chunks().0 {
@@ -105,24 +148,30 @@ impl<R: Read> Reader<R> {
             if crc32fast::hash(&packed) != checksum {
                 return Ok(Ending::Damaged);
             }
-            unpack(&packed, &mut visit).context("it is malformed; record it again")?;
+            totals.packed += len;
+            let chunk = unpack(&packed, totals.room()).context(MALFORMED)?;
+            totals.unpacked += chunk.len();
+            let mut rest = chunk.as_slice();
+            while !rest.is_empty() {
+                next_record(&mut rest).context(MALFORMED)?.map_or(Ok(()), &mut visit)?;
+            }
         }
     }
 }
 
-fn unpack(packed: &[u8], visit: &mut impl FnMut(Record) -> Result<()>) -> Result<()> {
-    let mut chunk = Vec::new();
-    zstd::Decoder::with_buffer(packed)?.take(MAX_CHUNK as u64 + 1).read_to_end(&mut chunk)?;
+fn unpack(packed: &[u8], room: usize) -> Result<Vec<u8>> {
+    let (mut chunk, most) = (Vec::new(), room.min(MAX_CHUNK));
+    zstd::Decoder::with_buffer(packed)?.take(most as u64 + 1).read_to_end(&mut chunk)?;
     ensure!(chunk.len() <= MAX_CHUNK, "a chunk unpacks to more than 256 MiB");
-    let mut rest = chunk.as_slice();
-    while !rest.is_empty() {
-        let ((tag, body), after) = postcard::take_from_bytes::<(u32, &[u8])>(rest)?;
-        if let Some(record) = Record::decode(tag, body)? {
-            visit(record)?;
-        }
-        rest = after;
-    }
-    Ok(())
+    ensure!(chunk.len() <= room, "it unpacks to more than {MAX_RATIO} times its size");
+    Ok(chunk)
+}
+
+/// `None` for one of a kind that a later release added.
+fn next_record(rest: &mut &[u8]) -> postcard::Result<Option<Record>> {
+    let ((tag, body), after) = postcard::take_from_bytes::<(u32, &[u8])>(rest)?;
+    *rest = after;
+    Record::decode(tag, body)
 }
 
 #[cfg(test)]
@@ -156,9 +205,10 @@ mod tests {
     #[test]
     fn cut_at_any_byte_gives_the_whole_chunks_before_it() {
         let (bytes, ends) = sample();
-        for cut in 13..=bytes.len() {
+        for cut in 1..=bytes.len() {
             let whole = ends.iter().filter(|&&end| end <= cut).count();
-            let ending = if ends.contains(&cut) { Ending::AfterChunk } else { Ending::InsideChunk };
+            let between = ends.contains(&cut) || cut <= HEADER.len();
+            let ending = if between { Ending::AfterChunk } else { Ending::InsideChunk };
             assert_eq!(read(&bytes[..cut]).unwrap(), (whole, ending), "cut at {cut}");
         }
     }
@@ -169,6 +219,16 @@ mod tests {
         assert_eq!(read(&[&bytes[..], &[0; 64]].concat()).unwrap(), (3, Ending::Damaged));
         bytes[ends[0] + 12] ^= 1;
         assert_eq!(read(&bytes).unwrap(), (1, Ending::Damaged));
+    }
+
+    #[test]
+    fn file_that_unpacks_too_far_is_refused_and_none_is_ever_written() {
+        let mut writer = Writer::new(Vec::new()).unwrap();
+        (0..3).for_each(|_| writer.append(9999, &vec![0; FREE_BYTES / 2]).unwrap());
+        assert_eq!(read(&writer.sink).unwrap(), (0, Ending::AfterChunk));
+        writer.totals.unpacked = 0;
+        writer.append(9999, &vec![0; FREE_BYTES]).unwrap();
+        assert!(format!("{:#}", read(&writer.sink).unwrap_err()).contains("500 times its size"));
     }
 
     #[test]

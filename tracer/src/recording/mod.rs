@@ -16,7 +16,7 @@ mod layers;
 mod record;
 mod summary;
 
-pub use container::{Ending, MAGIC, Reader, Writer};
+pub use container::{Ending, HEADER, MAGIC, MALFORMED, Reader, Writer};
 pub use layers::*;
 pub use record::*;
 pub use summary::*;

@@ -17,6 +17,7 @@ use super::{
 use crate::{
     analysis,
     binary::Library,
+    files,
     ids::{Nanos, ProcessId},
     model::Model,
     procfs::Root,
@@ -62,7 +63,7 @@ pub struct Inbox {
 
 pub struct Scribe {
     desk: Desk,
-    /// The first error ends the recording, and the trace goes on.
+    /// The first error ends the recording. The model goes on.
     recording: io::Result<Writer<Sink>>,
     /// Present in a trace that rolls.
     renamer: Option<Renamer>,
@@ -192,7 +193,8 @@ impl Scribe {
 
     fn record(&mut self, write: impl FnOnce(&mut Writer<Sink>) -> io::Result<()>) {
         if let Ok(Err(error)) = self.recording.as_mut().map(write) {
-            self.board.alert(format!("the recording stops here ({error}), and the trace goes on"));
+            self.board.alert(format!("the recording stops here: {}", files::cause(&error)));
+            self.board.lock().recording_stopped = true;
             self.recording = Err(error);
         }
     }

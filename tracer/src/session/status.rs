@@ -17,6 +17,8 @@ pub struct Status {
     pub overhead: f64,
     /// About how many bytes of memory a roll would give back.
     pub surplus: usize,
+    /// The recording could not be written.
+    pub recording_stopped: bool,
     /// What the user should hear at once.
     pub alerts: Vec<String>,
     /// Only a rolling trace tells these.

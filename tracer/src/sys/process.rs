@@ -68,9 +68,34 @@ impl Waiting {
     }
 }
 
-/// The state that a command would have inherited had we not been in between.
-#[derive(Clone, Copy)]
+/// Whom a command runs as.
+#[derive(Clone)]
+pub struct User {
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+    /// Each as `KEY=VALUE`.
+    pub environment: Vec<CString>,
+}
+
+impl User {
+    /// Returns whether the calling thread has become this user, and lost all privilege with that.
+    fn assume(&self) -> bool {
+        // SAFETY: the first call reads the list, and the others take numbers. libc's own functions
+        // would take a lock.
+        unsafe {
+            libc::syscall(libc::SYS_setgroups, self.groups.len(), self.groups.as_ptr()) == 0
+                && libc::syscall(libc::SYS_setgid, self.gid) == 0
+                && libc::syscall(libc::SYS_setuid, self.uid) == 0
+        }
+    }
+}
+
+/// The state that a command would have inherited had neither we nor sudo been in between.
+#[derive(Clone)]
 pub struct Inheritance {
+    /// `None` to stay who we are.
+    pub user: Option<User>,
     pub blocked_signals: SigSet,
     pub open_files: (u64, u64),
     /// Standard output carries the recording, so the command's goes to standard error.
@@ -81,8 +106,11 @@ pub struct Inheritance {
 
 pub fn fork_command(arguments: &[CString], inheritance: Inheritance) -> io::Result<Waiting> {
     let program = arguments.first().ok_or(io::ErrorKind::InvalidInput)?;
-    let pointers: Vec<_> =
-        arguments.iter().map(|it| it.as_ptr()).chain([std::ptr::null()]).collect();
+    let list = |texts: &[CString]| -> Vec<_> {
+        texts.iter().map(|it| it.as_ptr()).chain([std::ptr::null()]).collect()
+    };
+    let (words, user) = (list(arguments), inheritance.user.as_ref());
+    let user = user.map(|it| (it, list(&it.environment)));
     let limit =
         libc::rlimit { rlim_cur: inheritance.open_files.0, rlim_max: inheritance.open_files.1 };
     // SAFETY: these calls take no lock, and what they point to was built before the fork.
@@ -101,7 +129,13 @@ pub fn fork_command(arguments: &[CString], inheritance: Inheritance) -> io::Resu
                 inheritance.blocked_signals.as_ref(),
                 std::ptr::null_mut(),
             );
-            libc::execvp(program.as_ptr(), pointers.as_ptr());
+            match &user {
+                None => libc::execvp(program.as_ptr(), words.as_ptr()),
+                Some((user, environment)) if user.assume() => {
+                    libc::execvpe(program.as_ptr(), words.as_ptr(), environment.as_ptr())
+                }
+                Some(_) => -1,
+            };
         })
     }
 }

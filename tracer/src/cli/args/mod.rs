@@ -74,9 +74,18 @@ pub struct Run {
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     pub command: Vec<OsString>,
     #[command(flatten)]
+    pub identity: Identity,
+    #[command(flatten)]
     pub capture: Capture,
     #[command(flatten)]
     pub output: Output,
+}
+
+#[derive(Args)]
+pub struct Identity {
+    /// Start the command as this user: a name, a uid or UID:GID [default: whoever called sudo]
+    #[arg(long, value_parser = NonEmptyStringValueParser::new())]
+    pub user: Option<String>,
 }
 
 #[derive(Args)]
@@ -123,6 +132,8 @@ pub struct Top {
     /// Where the command's output goes, if it would go to the terminal [default: nowhere]
     #[arg(long, value_name = "FILE")]
     pub log: Option<PathBuf>,
+    #[command(flatten)]
+    pub identity: Identity,
     #[command(flatten)]
     pub capture: Capture,
     #[command(flatten)]

@@ -1,22 +1,13 @@
-//! The files that people hand us, and those that we make for them.
+//! Reads the text files that people write.
 
 use std::{
     fs::File,
     io::{self, Read},
-    os::unix::fs::OpenOptionsExt,
     path::Path,
 };
 
 /// No settings, secret, certificates or patterns are longer.
 const MAX_TEXT: u64 = 1 << 20;
-
-/// An error of the operating system in words alone.
-pub fn cause(error: &io::Error) -> String {
-    match error.raw_os_error() {
-        Some(code) => nix::errno::Errno::from_raw(code).desc().to_lowercase(),
-        None => error.to_string(),
-    }
-}
 
 /// Text as any editor saves it: UTF-8 or UTF-16, with any line ends.
 pub fn read_text(path: &Path) -> io::Result<String> {
@@ -41,19 +32,6 @@ fn decode(bytes: &[u8]) -> Option<String> {
     };
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
     (!text.contains('\0')).then_some(text)
-}
-
-/// `SUDO_UID` or `SUDO_GID`.
-pub fn sudo_id(variable: &str) -> Option<u32> {
-    std::env::var(variable).ok()?.parse().ok()
-}
-
-/// A new file. Under sudo, it belongs to the user who called that.
-pub fn create(path: &Path, mode: u32) -> io::Result<File> {
-    let file = File::options().write(true).create_new(true).mode(mode).open(path)?;
-    let [user, group] = ["SUDO_UID", "SUDO_GID"].map(sudo_id);
-    let _ = std::os::unix::fs::fchown(&file, user, group);
-    Ok(file)
 }
 
 #[cfg(test)]
