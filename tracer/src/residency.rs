@@ -14,10 +14,7 @@ use std::{
     },
 };
 
-use crate::{
-    binary::gate::Role,
-    procfs::{self, Line, PAGE},
-};
+use crate::procfs::{self, Line, PAGE};
 
 const PRESENT: u64 = 1 << 63;
 const OF_A_FILE: u64 = 1 << 61;
@@ -142,7 +139,7 @@ fn look(before: Option<&Line>, line: &Line) -> Look {
         Some("[stack]") => Look::Stack,
 
         _ if before.is_some_and(|it| it.file.inode != 0 && it.allows(b'w')) => Look::Statics,
-        _ if before.is_some_and(|it| Role::of(&it.path).is_some()) => Look::Statics,
+        _ if before.is_some_and(|it| it.is_gate()) => Look::Statics,
         _ if before
             .is_some_and(|it| !it.allows(b'r') && it.range.end - it.range.start <= 2 * PAGE) =>
         {

@@ -21,7 +21,7 @@ use axum::{
 use bytes::Bytes;
 use serde_json::json;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
-use tokio_util::io::ReaderStream;
+use tokio_util::io::{InspectReader, ReaderStream};
 
 use super::{
     kill::Kill,
@@ -71,6 +71,7 @@ pub struct Shared {
     scrapes: Arc<Semaphore>,
     reports: Arc<Semaphore>,
     profiles: Arc<Semaphore>,
+    downloads: Arc<Semaphore>,
     next_tap: AtomicU64,
 }
 
@@ -85,13 +86,28 @@ impl AsRef<[u8]> for Placed {
 
 impl Shared {
     pub fn new(remote: Remote, counters: Arc<Counters>, folder: Option<Folder>) -> Self {
-        let [scrapes, reports, profiles] = [(); 3].map(|()| Arc::new(Semaphore::new(AT_ONCE)));
-        Self { remote, counters, folder, scrapes, reports, profiles, next_tap: push::TAPS.into() }
+        let [scrapes, reports, profiles, downloads] =
+            [(); 4].map(|()| Arc::new(Semaphore::new(AT_ONCE)));
+        Self {
+            remote,
+            counters,
+            folder,
+            scrapes,
+            reports,
+            profiles,
+            downloads,
+            next_tap: push::TAPS.into(),
+        }
     }
 
     fn busy(&self) -> Refusal {
         self.counters.count_refusal("busy");
         Refusal(StatusCode::SERVICE_UNAVAILABLE, "the agent is busy; try again later".into())
+    }
+
+    async fn wait_for(&self, places: &Arc<Semaphore>) -> Result<OwnedSemaphorePermit, Refusal> {
+        let place = tokio::time::timeout(LONGEST_WAIT, places.clone().acquire_owned()).await;
+        place.ok().and_then(Result::ok).ok_or_else(|| self.busy())
     }
 
     /// Has the scribe's thread write the answer.
@@ -101,8 +117,7 @@ impl Shared {
         kind: &'static str,
         write: impl FnOnce(&mut Desk, &mut Vec<u8>) -> io::Result<()> + Send + 'static,
     ) -> Answer {
-        let place = tokio::time::timeout(LONGEST_WAIT, places.clone().acquire_owned()).await;
-        let place = place.ok().and_then(Result::ok).ok_or_else(|| self.busy())?;
+        let place = self.wait_for(places).await?;
         let (tell, answer) = oneshot::channel();
         self.remote.ask(move |desk| {
             if !tell.is_closed() {
@@ -270,6 +285,9 @@ async fn recording(State(shared): State<Arc<Shared>>, Path(name): Path<String>) 
         Refusal(StatusCode::NOT_FOUND, "there is no such recording; /recordings lists them".into())
     };
     let file = shared.folder.as_ref().and_then(|folder| folder.open(&name)).ok_or_else(missing)?;
-    let body = Body::from_stream(ReaderStream::new(tokio::fs::File::from_std(file)));
+    let place = shared.wait_for(&shared.downloads).await?;
+    // The reader keeps the place for as long as it lives.
+    let file = InspectReader::new(tokio::fs::File::from_std(file), move |_| _ = &place);
+    let body = Body::from_stream(ReaderStream::new(file));
     Ok(([(header::CONTENT_TYPE, BINARY)], body).into_response())
 }

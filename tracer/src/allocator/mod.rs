@@ -4,7 +4,10 @@ mod catalog;
 pub mod pool;
 mod x86_64;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use tracer_common::site::{Op, Site};
 
@@ -13,9 +16,26 @@ use self::{catalog::Owner, x86_64 as arch};
 use crate::{
     binary::{Binary, Function},
     recording::{Allocator, Limit},
+    sys::process::thread_time,
 };
 
 const LONGEST_FUNCTION: u64 = 1 << 20;
+/// No file has this many symbols with the names of allocators' functions.
+const MOST_NAMED: usize = 1024;
+
+/// The CPU time at which the reading of one file's code is given up.
+#[derive(Clone, Copy)]
+struct Deadline(Duration);
+
+impl Deadline {
+    fn new() -> Self {
+        Self(thread_time() + Duration::from_secs(10))
+    }
+
+    fn has_passed(self) -> bool {
+        thread_time() > self.0
+    }
+}
 
 /// A probe's place in its file.
 #[derive(Clone, Debug)]
@@ -104,14 +124,15 @@ impl Found {
 
 /// `return_probes` says whether the kernel's can be used at all.
 pub fn plan(binary: &Binary, return_probes: bool) -> Plan {
-    let mut plan = Plan::default();
-    let mut found = find(binary);
+    let (mut plan, mut found, deadline) = (Plan::default(), find(binary), Deadline::new());
     // What frees comes first, and `realloc` frees too.
     found.sort_by_key(|it| {
         (it.signature.op != Op::Free, matches!(it.signature.op, Op::Alloc | Op::AllocInto))
     });
     for function in &found {
-        if add(&mut plan, binary, function, return_probes).is_some() {
+        if !deadline.has_passed()
+            && add(&mut plan, binary, function, return_probes, deadline).is_some()
+        {
             plan.allocators.insert(function.allocator);
         } else {
             // With some of its functions missing, an allocator's figures would be wrong.
@@ -146,7 +167,9 @@ fn find(binary: &Binary) -> Vec<Found> {
         let Ok(name) = str::from_utf8(name) else { return };
         present.extend(catalog::marker(name));
         loader |= name == "_rtld_global";
-        if let (Some(function), Some((signature, owner))) = (function, catalog::look_up(name)) {
+        if let (Some(function), Some((signature, owner))) = (function, catalog::look_up(name))
+            && named.len() < MOST_NAMED
+        {
             named.push((name.to_owned(), function, signature, owner));
         }
     });
@@ -196,7 +219,13 @@ fn find(binary: &Binary) -> Vec<Found> {
     found.into_values().collect()
 }
 
-fn add(plan: &mut Plan, binary: &Binary, found: &Found, return_probes: bool) -> Option<()> {
+fn add(
+    plan: &mut Plan,
+    binary: &Binary,
+    found: &Found,
+    return_probes: bool,
+    deadline: Deadline,
+) -> Option<()> {
     let Found { name, function, signature, allocator, .. } = found;
     let code = found.code(binary)?;
     let entry = arch::entry_site(
@@ -217,7 +246,7 @@ fn add(plan: &mut Plan, binary: &Binary, found: &Found, return_probes: bool) -> 
         site.leaf = found.is_leaf();
         plan.calls.push(probe(entry.address, site)?);
     } else {
-        let exits = arch::exits(binary, function.address)?;
+        let exits = arch::exits(binary, function.address, deadline)?;
         site.yields = signature.throws || exits.escapes;
         plan.entries.push(probe(entry.address, site)?);
         for (address, arch::Exit { register, stepped }) in exits.returns {

@@ -11,6 +11,7 @@ use iced_x86::{
 };
 use tracer_common::site::{self, REGISTERS};
 
+use super::{Deadline, LONGEST_FUNCTION};
 use crate::binary::{Binary, Rule, Slot};
 
 /// The arguments in order, then two scratch registers. The eBPF side numbers them the same way.
@@ -111,13 +112,17 @@ pub struct Exits {
 ///
 /// Only addresses that control flow reaches, or that a decoding from a function's start passes,
 /// are ever given: a breakpoint inside an instruction would corrupt it.
-pub fn exits(binary: &Binary, entry: u64) -> Option<Exits> {
+pub(super) fn exits(binary: &Binary, entry: u64, deadline: Deadline) -> Option<Exits> {
     let (mut exits, mut seen, mut pending) = (Exits::default(), BTreeSet::new(), vec![entry]);
+    let mut decoded = BTreeSet::new();
     while let Some(address) = pending.pop() {
         if !seen.insert(address) {
             continue;
         }
-        let instruction = decode_at(binary, address).filter(|_| seen.len() < MOST_INSTRUCTIONS)?;
+        if seen.len() + pending.len() > MOST_INSTRUCTIONS || deadline.has_passed() {
+            return None;
+        }
+        let instruction = decode_at(binary, address)?;
         let next = instruction.next_ip();
         match instruction.flow_control() {
             FlowControl::Return => {
@@ -148,11 +153,12 @@ pub fn exits(binary: &Binary, entry: u64) -> Option<Exits> {
             FlowControl::IndirectBranch => match binary.cfi().at(address) {
                 Some((function, rule)) => {
                     exits.escapes |= rule == Rule::Plain { bare: true };
-                    let code = binary
-                        .elf
-                        .loaded(function.start, function.end.checked_sub(function.start)?)?;
-                    let decoder = Decoder::with_ip(64, &code, function.start, DecoderOptions::NONE);
-                    pending.extend(decoder.into_iter().map(|it| it.ip()));
+                    if decoded.insert(function.start) {
+                        let len = function.end.checked_sub(function.start)?;
+                        let code = binary.elf.loaded(function.start, len.min(LONGEST_FUNCTION))?;
+                        let all = Decoder::with_ip(64, &code, function.start, DecoderOptions::NONE);
+                        pending.extend(all.into_iter().map(|it| it.ip()));
+                    }
                 }
                 None => exits.escapes = true,
             },

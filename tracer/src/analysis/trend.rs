@@ -97,9 +97,7 @@ pub struct Trend<'a> {
 /// How long a layer was followed.
 pub fn window(model: &Model, process: &Process, layer: Layer) -> Nanos {
     match layer {
-        Layer::Mapped(_) | Layer::Resident(_) | Layer::Released => {
-            model.end_of(process).saturating_sub(process.started)
-        }
+        Layer::Mapped(_) | Layer::Resident(_) | Layer::Released => model.life(process),
         _ => model.heap_window(process),
     }
 }

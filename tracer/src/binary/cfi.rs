@@ -1,15 +1,28 @@
 //! A binary's call frame information: which code it covers, and what kind of frame is there.
 
-use std::{ops::Range, sync::Arc};
+use std::{
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
 
 use gimli::{
     BaseAddresses, CfaRule, CieOrFde, DebugFrame, EhFrame, EhFrameHdr, EndianSlice, LittleEndian,
-    RegisterRule, UnwindContext, UnwindSection, X86_64,
+    Operation, RegisterRule, UnwindContext, UnwindExpression, UnwindSection, X86_64,
 };
 
 use super::Elf;
 
 type Slice<'a> = EndianSlice<'a, LittleEndian>;
+
+/// An entry is run for each step through its function, and its common part for each entry.
+const LONGEST_ENTRY: usize = 256 << 10;
+const LONGEST_COMMON: usize = 256;
+/// The bytes of all binaries' tables. Those that come later are unwound by frame pointers.
+const MOST_HELD: usize = 1 << 30;
+static HELD: AtomicUsize = AtomicUsize::new(0);
 
 /// How the caller of the code at an address is found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,10 +48,33 @@ pub struct Cfi {
     pub debug_frame: Option<Arc<[u8]>>,
     /// The start and section offset of each entry, sorted, where no `.eh_frame_hdr` has them.
     index: Vec<(u64, usize)>,
+    _held: Held,
+}
+
+/// A part of [`HELD`].
+#[derive(Default)]
+struct Held(usize);
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        HELD.fetch_sub(self.0, Relaxed);
+    }
 }
 
 impl Cfi {
     pub(super) fn read(elf: &Elf, debug: Option<&Elf>) -> Self {
+        if HELD.load(Relaxed) > MOST_HELD {
+            return Self::default();
+        }
+        let cfi = Self::read_tables(elf, debug);
+        let tables = cfi.eh_frame.iter().chain(&cfi.eh_frame_hdr).map(|it| &it.1);
+        let bytes = tables.chain(&cfi.debug_frame).map(|it| it.len()).sum::<usize>();
+        let bytes = bytes + size_of_val(&cfi.index[..]);
+        HELD.fetch_add(bytes, Relaxed);
+        Self { _held: Held(bytes), ..cfi }
+    }
+
+    fn read_tables(elf: &Elf, debug: Option<&Elf>) -> Self {
         let table = |(address, bytes): (u64, Vec<u8>)| (address, Arc::from(bytes));
         let hdr =
             elf.eh_frame_hdr.and_then(|(address, len)| Some((address, elf.loaded(address, len)?)));
@@ -51,23 +87,24 @@ impl Cfi {
         let debug_frame = elf.section(".debug_frame").or_else(|| debug?.section(".debug_frame"));
         let eh_len = cfi.eh_frame.as_ref().map_or(0, |table| table.1.len());
         if let Some((_, bytes)) = debug_frame.filter(|table| table.1.len() > eh_len) {
-            cfi = Self {
-                index: index(&debug_section(&bytes), &BaseAddresses::default()),
-                ..Self::default()
-            };
-            cfi.debug_frame = Some(bytes.into());
+            let index = index(&debug_section(&bytes), &Self::default().bases());
+            let tables = |index| Self { index, debug_frame: Some(bytes.into()), ..Self::default() };
+            cfi = index.map(tables).unwrap_or_default();
         } else if let Some((_, bytes)) = &cfi.eh_frame
             && cfi.header().is_none_or(|header| header.table().is_none())
         {
-            cfi.index = index(&EhFrame::new(bytes, LittleEndian), &cfi.bases());
-            cfi.eh_frame_hdr = None;
+            let index = index(&EhFrame::new(bytes, LittleEndian), &cfi.bases());
+            cfi = index.map(|index| Self { index, eh_frame_hdr: None, ..cfi }).unwrap_or_default();
         }
         cfi
     }
 
+    /// The same as framehop's, which must come to no entry but the one that was looked at here.
     fn bases(&self) -> BaseAddresses {
         let address = |table: &Option<Table>| table.as_ref().map_or(0, |table| table.0);
         BaseAddresses::default()
+            .set_text(0)
+            .set_got(0)
             .set_eh_frame(address(&self.eh_frame))
             .set_eh_frame_hdr(address(&self.eh_frame_hdr))
     }
@@ -104,17 +141,37 @@ fn debug_section(bytes: &[u8]) -> DebugFrame<Slice<'_>> {
     section
 }
 
-fn index<'a, S: UnwindSection<Slice<'a>>>(section: &S, bases: &BaseAddresses) -> Vec<(u64, usize)> {
+fn common<'a, S: UnwindSection<Slice<'a>>>(
+    section: &S,
+    bases: &BaseAddresses,
+    offset: S::Offset,
+) -> gimli::Result<gimli::CommonInformationEntry<Slice<'a>>> {
+    let common = section.cie_from_offset(bases, offset)?;
+    if common.entry_len() > LONGEST_COMMON {
+        Err(gimli::Error::UnsupportedOffset)
+    } else {
+        Ok(common)
+    }
+}
+
+/// `None` if the section is malformed, which makes it of no use to framehop either.
+fn index<'a, S: UnwindSection<Slice<'a>>>(
+    section: &S,
+    bases: &BaseAddresses,
+) -> Option<Vec<(u64, usize)>> {
     let (mut entries, mut index) = (section.entries(bases), Vec::new());
-    while let Ok(Some(entry)) = entries.next() {
+    while let Some(entry) = entries.next().ok()? {
         if let CieOrFde::Fde(partial) = entry {
-            index.extend(
-                partial.parse(S::cie_from_offset).map(|fde| (fde.initial_address(), fde.offset())),
-            );
+            let fde = partial.parse(common).ok()?;
+            index.push((fde.initial_address(), fde.offset()));
         }
     }
     index.sort_unstable();
-    index
+    // Of several at one address, as for discarded functions, framehop could pick any.
+    for same in index.chunk_by_mut(|one, other| one.0 == other.0).filter(|it| it.len() > 1) {
+        same.iter_mut().for_each(|entry| entry.1 = usize::MAX);
+    }
+    Some(index)
 }
 
 fn rule<'a, S: UnwindSection<Slice<'a>>>(
@@ -123,9 +180,25 @@ fn rule<'a, S: UnwindSection<Slice<'a>>>(
     offset: usize,
     address: u64,
 ) -> Option<(Range<u64>, Rule)> {
-    let fde = section.fde_from_offset(bases, offset.into(), S::cie_from_offset).ok()?;
-    let mut context = UnwindContext::new();
+    let fde = section.fde_from_offset(bases, offset.into(), common).ok();
+    let (fde, mut context) =
+        (fde.filter(|it| it.entry_len() <= LONGEST_ENTRY)?, UnwindContext::new());
     let row = fde.unwind_info_for_address(section, bases, &mut context, address).ok()?;
+    // framehop would follow a jump in an expression for ever.
+    let may_loop = |expression: &UnwindExpression<usize>| {
+        let Ok(expression) = expression.get(section) else { return true };
+        let mut operations = expression.operations(fde.cie().encoding());
+        let mut operations = std::iter::from_fn(|| operations.next().ok()?);
+        operations.any(|it| matches!(it, Operation::Skip { .. } | Operation::Bra { .. }))
+    };
+    let of_registers = row.registers().filter_map(|it| match &it.1 {
+        RegisterRule::Expression(it) | RegisterRule::ValExpression(it) => Some(it),
+        _ => None,
+    });
+    let of_frame = if let CfaRule::Expression(it) = row.cfa() { Some(it) } else { None };
+    if of_registers.chain(of_frame).any(may_loop) {
+        return None;
+    }
     let rule = match (row.register(X86_64::RA), row.cfa()) {
         _ if fde.is_signal_trampoline() => Rule::Signal,
         (None | Some(RegisterRule::Undefined), _) => Rule::Root,

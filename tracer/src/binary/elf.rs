@@ -1,23 +1,34 @@
 //! Reads an ELF file by position, never through a mapping that a truncation could turn into SIGBUS.
 
 use std::{
+    ffi::OsStr,
     fs::File,
-    io::{self, Read, Seek, SeekFrom},
     ops::Range,
-    os::unix::fs::FileExt,
+    os::unix::{
+        ffi::OsStrExt,
+        fs::{FileExt, MetadataExt},
+    },
+    path::PathBuf,
     time::SystemTime,
 };
 
 use object::{
-    LittleEndian as LE, ReadCache, StringTable,
+    LittleEndian as LE, StringTable,
     elf::{self, FileHeader64, Rela64, Sym64},
     read::elf::{FileHeader, ProgramHeader, SectionHeader, Sym},
 };
 
+use super::headers::Headers;
 use crate::{procfs::PAGE, recording::Segment};
 
-/// No table that we read is larger in an honest file.
+/// No honest file goes beyond these.
 const MAX_READ: u64 = 1 << 30;
+const MOST_SEGMENTS: usize = 256;
+const MOST_SECTIONS: usize = 8192;
+const LONGEST_SECTION_NAME: usize = 64;
+const LONGEST_BUILD_ID: usize = 256;
+/// Some file systems count no blocks.
+const ALWAYS_PLAUSIBLE: u64 = 64 << 20;
 
 struct Section {
     name: Vec<u8>,
@@ -53,26 +64,6 @@ pub struct Elf {
     pub(super) eh_frame_hdr: Option<(u64, u64)>,
 }
 
-/// A reader with a position of its own, since threads share the file.
-struct Cursor<'a>(&'a File, u64);
-
-impl Read for Cursor<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0.read_at(buffer, self.1).inspect(|&read| self.1 += read as u64)
-    }
-}
-
-impl Seek for Cursor<'_> {
-    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
-        self.1 = match to {
-            SeekFrom::Start(position) => position,
-            SeekFrom::End(step) => self.0.metadata()?.len().saturating_add_signed(step),
-            SeekFrom::Current(step) => self.1.saturating_add_signed(step),
-        };
-        Ok(self.1)
-    }
-}
-
 fn stamp(file: &File) -> Option<(u64, SystemTime)> {
     let metadata = file.metadata().ok()?;
     Some((metadata.len(), metadata.modified().ok()?))
@@ -81,12 +72,13 @@ fn stamp(file: &File) -> Option<(u64, SystemTime)> {
 impl Elf {
     /// `None` unless it is an ELF file of our architecture.
     pub fn new(file: File) -> Option<Self> {
-        let data = &ReadCache::new(Cursor(&file, 0));
+        let data = &Headers::of(&file);
         let header =
             FileHeader64::<LE>::parse(data).ok().filter(|it| it.e_machine(LE) == elf::EM_X86_64)?;
         let programs = header.program_headers(LE, data).ok()?;
         let of_type = |kind| programs.iter().filter(move |program| program.p_type(LE) == kind);
         let segments = of_type(elf::PT_LOAD)
+            .take(MOST_SEGMENTS)
             .map(|it| Segment {
                 address: it.p_vaddr(LE),
                 offset: it.p_offset(LE),
@@ -94,11 +86,12 @@ impl Elf {
             })
             .collect();
         let table = header.sections(LE, data).unwrap_or_default();
-        let sections = table.iter().map(|section| {
+        let sections = table.iter().take(MOST_SECTIONS).map(|section| {
+            let name = table.section_name(LE, section).unwrap_or_default();
             let plain = section.sh_flags(LE) & u64::from(elf::SHF_COMPRESSED) == 0;
             let (offset, len) = section.file_range(LE).filter(|_| plain).unwrap_or_default();
             Section {
-                name: table.section_name(LE, section).unwrap_or_default().to_vec(),
+                name: name[..name.len().min(LONGEST_SECTION_NAME)].to_vec(),
                 kind: section.sh_type(LE),
                 address: section.sh_addr(LE),
                 bytes: offset..offset.saturating_add(len),
@@ -110,7 +103,7 @@ impl Elf {
         let notes = notes.chain(programs.iter().filter_map(|it| it.notes(LE, data).ok()?));
         let build_id = notes.flat_map(|notes| notes.map_while(Result::ok)).find_map(|note| {
             (note.name() == elf::ELF_NOTE_GNU && note.n_type(LE) == elf::NT_GNU_BUILD_ID)
-                .then(|| note.desc().to_vec())
+                .then(|| note.desc().iter().copied().take(LONGEST_BUILD_ID).collect())
         });
         let dynamic = programs.iter().filter_map(|it| it.dynamic(LE, data).ok()?).flatten();
         let mut flags =
@@ -153,12 +146,20 @@ impl Elf {
         Some(start..segment.offset.checked_add(segment.len)?)
     }
 
+    /// Holes take none.
+    pub fn bytes_on_disk(&self) -> u64 {
+        self.file.metadata().map_or(0, |it| it.blocks().saturating_mul(512))
+    }
+
+    /// The most that it can hold unless it is mostly holes, on a file system that may compress it.
+    pub(super) fn plausible_bytes(&self) -> u64 {
+        self.bytes_on_disk().saturating_mul(8).saturating_add(ALWAYS_PLAUSIBLE)
+    }
+
     fn read(&self, bytes: Range<u64>) -> Option<Vec<u8>> {
-        let len = bytes
-            .end
-            .checked_sub(bytes.start)
-            .filter(|&len| len <= MAX_READ && bytes.end <= self.stamp.map_or(0, |it| it.0))?;
-        let mut buffer = vec![0; len as usize];
+        let len = bytes.end.checked_sub(bytes.start)?;
+        let is_sane = len <= ALWAYS_PLAUSIBLE || len <= self.plausible_bytes().min(MAX_READ);
+        let mut buffer = (is_sane && bytes.end <= self.stamp?.0).then(|| vec![0; len as usize])?;
         self.file.read_exact_at(&mut buffer, bytes.start).ok().map(|()| buffer)
     }
 
@@ -184,19 +185,40 @@ impl Elf {
         Some((section.address, self.read(section.bytes.clone())?))
     }
 
+    /// The name of the file that has the rest of its debug data, and that file's build id if it is given.
+    pub(super) fn supplement(&self) -> Option<(PathBuf, Vec<u8>)> {
+        let (link, has_id) = match self.section(".gnu_debugaltlink") {
+            Some((_, link)) => (link, true),
+            // It follows a version and a flag.
+            None => (self.section(".debug_sup")?.1.get(3..)?.to_vec(), false),
+        };
+        let (name, id) = link.split_at(link.iter().position(|&byte| byte == 0)?);
+        let id = id.iter().copied().skip(1).take(if has_id { LONGEST_BUILD_ID } else { 0 });
+        Some((OsStr::from_bytes(name).into(), id.collect()))
+    }
+
+    pub fn supplement_id(&self) -> Option<Vec<u8>> {
+        self.supplement().map(|it| it.1).filter(|id| !id.is_empty())
+    }
+
+    /// ELF allows one table of each kind.
     fn each_symbol(&self, mut visit: impl FnMut((usize, usize), &[u8], &Sym64<LE>)) {
-        let tables = self.sections.iter().enumerate();
-        for (number, table) in
-            tables.filter(|it| matches!(it.1.kind, elf::SHT_SYMTAB | elf::SHT_DYNSYM))
-        {
+        let first = |kind| self.sections.iter().enumerate().find(|it| it.1.kind == kind);
+        for (number, table) in [elf::SHT_DYNSYM, elf::SHT_SYMTAB].into_iter().filter_map(first) {
             let names =
                 self.sections.get(table.link).and_then(|names| self.read(names.bytes.clone()));
-            let (Some(symbols), Some(names)) = (self.read(table.bytes.clone()), names) else {
+            let (Some(symbols), Some(mut names)) = (self.read(table.bytes.clone()), names) else {
                 continue;
             };
+            names.last_mut().into_iter().for_each(|last| *last = 0);
+            // Symbols may share a name, but not all of them one that is as long as the table.
+            let mut room = 16 * (names.len() + symbols.len());
             let names = StringTable::new(&names[..], 0, names.len() as u64);
             for (index, symbol) in entries::<Sym64<LE>>(&symbols).iter().enumerate() {
-                visit((number, index), symbol.name(LE, names).unwrap_or_default(), symbol);
+                let name = symbol.name(LE, names).unwrap_or_default();
+                let Some(left) = room.checked_sub(name.len()) else { break };
+                room = left;
+                visit((number, index), name, symbol);
             }
         }
     }
@@ -213,15 +235,17 @@ impl Elf {
     /// What the loader puts in the GOT slot at `address`.
     pub fn slot(&self, address: u64) -> Option<Slot> {
         let (table, relocation) =
-            self.sections.iter().filter(|it| it.kind == elf::SHT_RELA).find_map(|table| {
-                let relocations = self.read(table.bytes.clone())?;
-                Some((
-                    table.link,
-                    *entries::<Rela64<LE>>(&relocations)
-                        .iter()
-                        .find(|it| it.r_offset.get(LE) == address)?,
-                ))
-            })?;
+            self.sections.iter().filter(|it| it.kind == elf::SHT_RELA).take(4).find_map(
+                |table| {
+                    let relocations = self.read(table.bytes.clone())?;
+                    Some((
+                        table.link,
+                        *entries::<Rela64<LE>>(&relocations)
+                            .iter()
+                            .find(|it| it.r_offset.get(LE) == address)?,
+                    ))
+                },
+            )?;
         let mut slot = Slot { names: Vec::new(), function: None };
         self.each_symbol(|place, name, symbol| {
             let matches = match relocation.r_sym(LE, false) as usize {

@@ -5,6 +5,7 @@ use std::{ops::Range, path::Path, sync::LazyLock};
 use tracer_common::gate::{Directory, SECTION, VERSION};
 
 use super::Elf;
+use crate::procfs::GATE_PREFIX;
 
 pub const LIBRARY: &[u8] = include_bytes!("libtracer_gate.so");
 pub const FILE_NAME: &str = "libtracer_gate.so";
@@ -21,7 +22,11 @@ impl Role {
     /// Of the file in memory. It tells this build's from another's.
     pub fn name(self) -> String {
         static CHECKSUM: LazyLock<u32> = LazyLock::new(|| crc32fast::hash(LIBRARY));
-        format!("tracer-{}-{:08x}", if self == Self::Gate { "gate" } else { "annex" }, *CHECKSUM)
+        format!(
+            "{GATE_PREFIX}{}-{:08x}",
+            if self == Self::Gate { "gate" } else { "annex" },
+            *CHECKSUM
+        )
     }
 
     /// Of a mapping with this path, if this build has made it.

@@ -6,6 +6,7 @@ mod debug_file;
 mod demangle;
 mod elf;
 pub mod gate;
+mod headers;
 
 use std::{
     io,
@@ -13,6 +14,7 @@ use std::{
     sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
 };
 
+use nix::sys::resource::{Resource, getrlimit};
 use rustc_hash::FxHashMap;
 
 pub use self::{
@@ -20,10 +22,13 @@ pub use self::{
     demangle::demangle,
     elf::{Elf, Function, Slot},
 };
-use crate::procfs::{FileKey, Mapping, Root, in_memory};
+use crate::procfs::{FileKey, Mapping, Realm, Root, in_memory};
 
 /// Stands for every copy of the gate that we have mapped into a process.
 const OWN_GATE: FileKey = FileKey { major: u32::MAX, minor: 0, inode: 0 };
+/// How many binaries are held open, and how many of those one process may have mapped.
+const MOST_BINARIES: usize = 16_384;
+pub const MOST_MAPPED: usize = 4096;
 
 pub struct Binary {
     /// Unique among the binaries of one [`Library`].
@@ -33,13 +38,17 @@ pub struct Binary {
     pub elf: Elf,
     /// The symbols that were stripped from it.
     pub debug: Option<Elf>,
+    /// What its debug data shares with other files.
+    pub supplement: Option<Elf>,
     cfi: OnceLock<Cfi>,
 }
 
 impl Binary {
     /// One that is in no [`Library`].
-    pub fn apart(path: PathBuf, elf: Elf) -> Self {
-        Self { number: 0, path, elf, debug: None, cfi: OnceLock::new() }
+    pub fn apart(path: PathBuf, elf: Elf, supplement: Option<Elf>) -> Self {
+        let supplement =
+            supplement.or_else(|| Some(debug_file::supplement(&elf, &path, None)?.elf));
+        Self { number: 0, path, elf, debug: None, supplement, cfi: OnceLock::new() }
     }
 
     /// As [`Elf::symbols`], with those of the debug file.
@@ -62,7 +71,8 @@ pub struct Library(Mutex<Shelves>);
 
 #[derive(Default)]
 struct Shelves {
-    by_key: FxHashMap<FileKey, Arc<Binary>>,
+    /// A debug file says where probes go. One that a container brings counts only in there.
+    by_key: FxHashMap<(FileKey, Option<Realm>), Arc<Binary>>,
     opened: usize,
 }
 
@@ -71,25 +81,46 @@ impl Library {
     pub fn open(&self, root: &Root, mapping: &Mapping) -> io::Result<Option<Arc<Binary>>> {
         let is_ours = gate::Role::of(&mapping.path).is_some();
         let key = if is_ours { OWN_GATE } else { mapping.file };
-        let stale = self.shelves().by_key.get(&key).cloned();
+        let look = |shelves: &Shelves| {
+            [root.realm, None].into_iter().find_map(|it| shelves.by_key.get(&(key, it)).cloned())
+        };
+        let stale = look(&self.shelves());
         if stale.as_ref().is_some_and(|known| known.elf.is_unchanged()) {
             return Ok(stale);
         }
         // Without the lock, so that a slow disk holds up only the thread that needs this file.
         let file = if is_ours { in_memory(gate::LIBRARY) } else { root.open_mapped(mapping) };
         let Some(elf) = Elf::new(file?) else { return Ok(None) };
-        let debug = debug_file::find(&elf, &mapping.path, root);
+        self.make_room()?;
+        let path = root.within(&mapping.path);
+        let debug = debug_file::find(&elf, &path, root);
+        let (with_dwarf, path) = debug.as_ref().map_or((&elf, &path), |it| (&it.elf, &it.path));
+        let supplement = debug_file::supplement(with_dwarf, path, Some(root));
+        let realm = root.realm.filter(|_| debug.iter().chain(&supplement).any(|it| it.is_theirs));
         let shelves = &mut *self.shelves();
-        let number = |binary: &Arc<Binary>| binary.number;
-        let now = shelves.by_key.get(&key);
-        if now.map(number) != stale.as_ref().map(number) {
-            return Ok(now.cloned());
+        let (number, now) = (|binary: &Arc<Binary>| binary.number, look(shelves));
+        if now.as_ref().map(number) != stale.as_ref().map(number) {
+            return Ok(now);
         }
         shelves.opened += 1;
-        let (number, path) = (shelves.opened, mapping.path.clone());
-        let binary = Arc::new(Binary { number, path, elf, debug, cfi: OnceLock::new() });
-        shelves.by_key.insert(key, binary.clone());
+        let (number, path, cfi) = (shelves.opened, mapping.path.clone(), OnceLock::new());
+        let [debug, supplement] = [debug, supplement].map(|it| Some(it?.elf));
+        let binary = Arc::new(Binary { number, path, elf, debug, supplement, cfi });
+        shelves.by_key.remove(&(key, root.realm));
+        shelves.by_key.insert((key, realm), binary.clone());
         Ok(Some(binary))
+    }
+
+    /// Half of our descriptors are left for debug files and probes.
+    fn make_room(&self) -> io::Result<()> {
+        let most = (getrlimit(Resource::RLIMIT_NOFILE)?.0 as usize / 2).min(MOST_BINARIES);
+        if self.len() >= most {
+            self.prune();
+        }
+        match self.len() < most {
+            true => Ok(()),
+            false => Err(io::Error::other(format!("{most} binaries are open already"))),
+        }
     }
 
     /// Closes the files that nobody else holds.

@@ -129,7 +129,7 @@ impl<S: Sink> Drain<S> {
             // These may need probes placed, which cannot wait.
             let order = match event.kind {
                 Kind::Fork { pid, held, .. } | Kind::Map { pid, held, .. } => {
-                    (!held).then_some(Order::Refresh(pid))
+                    (!held).then_some(Order::Refresh(pid, event.time))
                 }
                 Kind::ThreadExit { tid, held, .. } => (!held).then_some(Order::MoveFrom(tid)),
                 Kind::ThreadStart { tid, .. } => {

@@ -109,8 +109,8 @@ impl Settings {
 
 /// What the other stages can ask of the capture.
 pub enum Order {
-    /// This pid may be new, or have mapped an allocator.
-    Refresh(u32),
+    /// This pid may be new, or have mapped an allocator, since this time.
+    Refresh(u32, Nanos),
     /// This thread is exiting, and probes may hang on it.
     MoveFrom(u32),
     /// This thread is new, and a group of events is not inherited.

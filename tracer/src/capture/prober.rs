@@ -41,6 +41,10 @@ pub enum Hook {
 }
 
 impl Hook {
+    pub fn is_in(&self, binary: &Binary) -> bool {
+        matches!(self, Self::Allocators(it) | Self::Pools(it) if it.number == binary.number)
+    }
+
     fn file(&self) -> &File {
         match self {
             Self::Allocators(binary) | Self::Pools(binary) => &binary.elf.file,

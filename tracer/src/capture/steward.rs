@@ -55,7 +55,7 @@ impl Steward {
             let order = orders.recv_timeout(Duration::from_nanos(wait));
             let targets = &mut *shared.lock();
             match order {
-                Ok(Order::Refresh(pid)) => targets.refresh_soon(pid),
+                Ok(Order::Refresh(pid, time)) => targets.refresh_since(pid, time),
                 Ok(Order::MoveFrom(task)) => targets.move_from(task, &|_| false, Timing::Late),
                 Ok(Order::AddGroup(task)) => targets.add_group(task),
                 Ok(Order::Executed(pid)) => targets.executed(pid, Timing::Late),

@@ -8,7 +8,6 @@ use std::{
     time::Duration,
 };
 
-use nix::time::{ClockId, clock_gettime};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Clock, Shared, prober::Subject};
@@ -19,6 +18,7 @@ use crate::{
     procfs::{self, Resident},
     recording::{Group, Reading, tick_length},
     residency,
+    sys::process::thread_time,
 };
 
 const REST: u64 = 100;
@@ -53,10 +53,7 @@ struct Allowance {
 
 impl Allowance {
     fn spend(&mut self, now: Nanos, work: impl FnOnce()) {
-        let used = || {
-            clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID)
-                .map_or(0, |it| Duration::from(it).as_nanos() as i64)
-        };
+        let used = || thread_time().as_nanos() as i64;
         let new = (now - std::mem::replace(&mut self.earned, now)) / REST;
         self.left = (self.left + new as i64).min(MOST_SAVED);
         if self.left > 0 {
@@ -126,7 +123,7 @@ impl Surveyor {
         let Subject { id: process, pid, anchor } = subject;
         let resident = procfs::resident(anchor)?;
         let group = cgroup::memory::membership(anchor).and_then(|membership| {
-            let is_ours = |pid| traced.contains(&pid) || pid == std::process::id();
+            let is_ours = |pid| traced.contains(&pid) || procfs::is_ours(pid);
             *self
                 .groups
                 .entry(membership)

@@ -21,10 +21,13 @@ mod user;
 use std::{io::Write, process::ExitCode};
 
 use self::args::{Cli, Command};
-use crate::{files::cause, inert};
+use crate::{files::cause, inert, symbolize::reader};
 
 /// Runs the command that the process's arguments name, and returns its exit status.
 pub fn main() -> ExitCode {
+    if std::env::args_os().next().is_some_and(|name| name == reader::NAME) {
+        return ExitCode::from(u8::from(reader::serve().is_err()));
+    }
     let cli = Cli::gather().unwrap_or_else(|error| error.exit());
     if cli.verbose {
         env_logger::Builder::new()

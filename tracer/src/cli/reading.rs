@@ -78,7 +78,7 @@ pub fn read(path: &Path, cut: Cut, symbols: &args::Symbols, output: &Destination
     bar.finish_and_clear();
     let (model, ending) = read.map_err(unreadable)?;
 
-    later.warnings().iter().for_each(|warning| say(format!("warning: {warning}")));
+    later.warnings().for_each(|warning| say(format!("warning: {warning}")));
     if !symbols.debug_dir.is_empty() && later.named == 0 && model.stacks.unresolved_frames > 0 {
         say(
             "warning: no file in --debug-dir names any frame; it must have the build id of the traced binary",

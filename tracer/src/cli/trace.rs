@@ -184,6 +184,7 @@ impl Trace {
         let Self { session, status, mut recording, output, mut options, .. } = self;
         drop(status);
         let missing_pool = session.capture.missing_pool();
+        let board = session.board.clone();
         let outcome = session.finish();
         if let Ok(Outcome { model, .. }) = &outcome
             && let Some(wanted) =
@@ -203,6 +204,7 @@ impl Trace {
         // Anything more on that stream would spoil a report for a program to read.
         let crowded =
             options.format != Format::Text && output.path.is_none() && output.is(io::stderr());
+        board.take().alerts.into_iter().filter(|_| !crowded).for_each(say);
         // A mistyped filter must not cost the trace.
         let mistyped = options.filter.complaint(&outcome.model);
         if mistyped.is_some() {

@@ -140,12 +140,14 @@ fn settle(task: u32, stopped: &mut Vec<Stopped>) -> bool {
 impl Stopped {
     /// Whether it may be in a signal handler that returns to one of these sorted addresses.
     pub fn may_return_to(&self, addresses: &[u64], buffer: &mut Vec<u64>) -> bool {
+        let Some((&first, &last)) = addresses.first().zip(addresses.last()) else { return false };
         buffer.resize(DEEPEST_HANDLER / 8, 0);
         let remote = RemoteIoVec { base: self.registers.sp() as usize & !7, len: DEEPEST_HANDLER };
         let local = IoSliceMut::new(bytemuck::cast_slice_mut(buffer));
         let len = process_vm_readv(Pid::from_raw(self.task as i32), &mut [local], &[remote]);
-        let span = addresses.first().copied().unwrap_or(1)..=addresses.last().copied().unwrap_or(0);
         let words = &buffer[..len.unwrap_or(0) / 8];
-        words.iter().any(|word| span.contains(word) && addresses.binary_search(word).is_ok())
+        words
+            .iter()
+            .any(|word| (first..=last).contains(word) && addresses.binary_search(word).is_ok())
     }
 }

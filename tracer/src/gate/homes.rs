@@ -26,6 +26,7 @@ const HIGHEST: u64 = 1 << 47;
 const ROOM_TO_GROW: u64 = 1 << 44;
 /// A step that changes each of the upper bytes of a jump.
 const STRIDE: u64 = 0x0602_0000;
+const MOST_HOMES: usize = 32;
 
 pub fn own_layout() -> Result<&'static Layout> {
     static LAYOUT: OnceLock<Layout> = OnceLock::new();
@@ -68,7 +69,7 @@ impl Homes {
         let home = found.as_ref().and_then(|(it, layout)| read(it.range.start + layout.cells));
         found = found.filter(|_| home.is_some());
         let annexes = lines.iter().filter(|it| Role::of(&it.path) == Some(Role::Annex));
-        let annexes = annexes.filter_map(|it| read(it.range.start + own.cells));
+        let annexes = annexes.take(MOST_HOMES).filter_map(|it| read(it.range.start + own.cells));
         let homes = home.into_iter().chain(annexes).collect();
         let (mapping, layout) = found.map_or((None, own.clone()), |it| (Some(it.0), it.1));
         let base = mapping.as_ref().map_or(0, |it| it.range.start);
@@ -113,7 +114,7 @@ impl Homes {
     }
 
     fn annex(&mut self, recipe: &Recipe) -> Result<Cell> {
-        ensure!(self.homes.len() < 32, "the gate has no more cells");
+        ensure!(self.homes.len() < MOST_HOMES, "the gate has no more cells");
         let cells = own_layout()?.cells;
         let fitting = self.places(Role::Annex, recipe.function)?.into_iter().find_map(|extent| {
             let mut addresses = (extent.code.start + cells..).step_by(CELL_BYTES).take(2);
@@ -173,7 +174,7 @@ fn find_gate(
         code.is_ok_and(|code| (0..).zip(code).zip(LIBRARY).all(is_same))
     };
     let ours = lines.iter().filter(|it| Role::of(&it.path) == Some(Role::Gate));
-    let ours = ours.filter(|it| is_whole(it.range.start));
+    let ours = ours.take(MOST_HOMES).filter(|it| is_whole(it.range.start));
     let ours = ours.filter_map(|it| Some((it.code()?, own.clone())));
     let loaded = view.code.iter().filter(|it| it.0.offset == 0);
     let loaded = loaded.filter(|it| Role::of(&it.0.path).is_none());

@@ -149,9 +149,11 @@ impl<'a> Borrowed<'a> {
     }
 
     fn fill(&self, fd: i64) -> Result<File> {
-        let path = format!("/proc/{}/fd/{fd}", self.task);
-        let write = || File::options().write(true).open(&path)?.write_all_at(LIBRARY, 0);
-        write().and_then(|()| File::open(&path)).context("the gate's file cannot be written")
+        let filled = procfs::open_new_memory(self.task, fd).and_then(|file| {
+            file.write_all_at(LIBRARY, 0)?;
+            procfs::open_regular(&procfs::path_of(&file))
+        });
+        filled.context("the gate's file cannot be written")
     }
 
     /// To the next entry or exit of a system call.

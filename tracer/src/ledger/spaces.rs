@@ -13,6 +13,9 @@ use crate::{
     residency::{Look, Survey},
 };
 
+/// The kernel joins neighbours, so its own limit of 65,530 mappings is none on these.
+const MOST_REGIONS: usize = 1 << 21;
+
 #[derive(Clone, Copy)]
 struct Region {
     end: u64,
@@ -31,6 +34,7 @@ struct Space {
     resident: Resident,
     /// When that was begun.
     surveyed: Nanos,
+    overflowed: bool,
     journals: Journals,
 }
 
@@ -42,7 +46,9 @@ impl Space {
 
     fn map(&mut self, time: Nanos, range: Range<u64>, backing: Backing, owner: Owner) {
         self.unmap(time, &range, Nanos::MAX);
-        if !range.is_empty() {
+        if self.regions.len() >= MOST_REGIONS {
+            self.overflowed = true;
+        } else if !range.is_empty() {
             self.journals.of(Layer::Mapped(backing)).allocated(
                 time,
                 owner,
@@ -151,8 +157,15 @@ impl Spaces {
         }
     }
 
-    pub fn apply(&mut self, process: ProcessId, time: Nanos, event: RegionEvent, owner: Owner) {
-        let Some(space) = self.spaces.get_mut(&process) else { return };
+    /// Returns whether a mapping was lost, since the process has too many.
+    pub fn apply(
+        &mut self,
+        process: ProcessId,
+        time: Nanos,
+        event: RegionEvent,
+        owner: Owner,
+    ) -> bool {
+        let Some(space) = self.spaces.get_mut(&process) else { return false };
         match event {
             RegionEvent::Map(range, backing) => space.map(time, range, backing, owner),
             RegionEvent::Unmap(range, began) => {
@@ -167,6 +180,7 @@ impl Spaces {
             }
             RegionEvent::Discard(range) => space.release(time, &range, owner),
         }
+        std::mem::take(&mut space.overflowed)
     }
 
     /// The events up to `time`, when the survey was done, must have been applied.

@@ -32,6 +32,10 @@ use crate::{
     recording::{self, Fate, Layer, Losses, Origin, Record, Sampling, Start, Tick},
 };
 
+/// A report has a figure of each for every thread. No trace has nearly as many.
+const MOST_POOLS: usize = 64;
+const MOST_SOURCES: usize = 1024;
+
 #[derive(Clone)]
 pub struct Thread {
     pub id: ThreadId,
@@ -234,6 +238,11 @@ impl Model {
         process.ended.unwrap_or(self.now)
     }
 
+    /// For how long a process was traced.
+    pub fn life(&self, process: &Process) -> Nanos {
+        self.end_of(process).saturating_sub(process.started)
+    }
+
     /// The share of one core that the probes cost a process while they were on.
     pub fn overhead_share(&self, process: &Process) -> f64 {
         process.overhead as f64 / self.heap_window(process).max(1) as f64
@@ -288,7 +297,10 @@ impl Model {
             Record::Stacks(stacks) => self.stacks.add_nodes(stacks)?,
             Record::Tick(tick) => self.tick(Layer::Heap, tick)?,
             Record::LayerTick(it) => self.tick(it.layer, it.tick)?,
-            Record::Pool(pool) => self.pools.push(inert::text(pool.name)),
+            Record::Pool(pool) => {
+                ensure!(self.pools.len() < MOST_POOLS, "it has more than {MOST_POOLS} pools");
+                self.pools.push(inert::text(pool.name));
+            }
             Record::PoolProbed(it) => {
                 ensure!((it.pool as usize) < self.pools.len(), "a record names an unknown pool");
                 self.process_at(it.process, 0)?.pools.insert(it.pool);
@@ -304,6 +316,10 @@ impl Model {
                 self.process_at(process, 0)?.ages = Some(ages);
             }
             Record::Source(mut source) => {
+                ensure!(
+                    self.sources.len() < MOST_SOURCES,
+                    "it has more than {MOST_SOURCES} events"
+                );
                 source.name = inert::text(source.name);
                 self.sources.push(source);
             }
@@ -322,6 +338,7 @@ impl Model {
                 self.process_at(memory.process, memory.time)?.memory.push(memory)
             }
             Record::Mean(mean) => {
+                ensure!(mean.bytes.is_finite(), "a sampling mean is no number");
                 let process = self.process_at(mean.process, 0)?;
                 process.mean = process.mean.max(mean.bytes);
             }

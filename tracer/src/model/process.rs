@@ -15,6 +15,9 @@ use crate::{
     },
 };
 
+/// Past these, one more file that cannot be probed is no news.
+const MOST_CAVEATS: usize = 64;
+
 #[derive(Clone)]
 pub struct Process {
     pub id: ProcessId,
@@ -175,7 +178,9 @@ impl Process {
         if let Limit::NotProbed(reason) = &mut caveat.limit {
             *reason = inert::text(&reason);
         }
-        if self.caveats.iter().all(|known| known.limit != caveat.limit) {
+        let is_worded = matches!(caveat.limit, Limit::NotProbed(_) | Limit::TooCostly(_));
+        let has_room = !is_worded || self.caveats.len() < MOST_CAVEATS;
+        if has_room && self.caveats.iter().all(|known| known.limit != caveat.limit) {
             self.caveats.push(caveat);
         }
     }

@@ -69,6 +69,9 @@ impl Model {
 fn begin(first: Record) -> Result<Model> {
     let Record::Start(start) = first else { anyhow::bail!("it does not begin with its start") };
     ensure!(start.depth <= MAX_DEPTH, "its stacks are deeper than {MAX_DEPTH} frames");
+    let is_sane =
+        !matches!(start.sampling, Sampling::Every(mean) if !mean.is_finite() || mean < 0.0);
+    ensure!(is_sane, "its sampling mean is no size");
     Ok(Model::new(start))
 }
 

@@ -1,6 +1,6 @@
 //! The tree of stacks, and the names of their frames.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
 use rustc_hash::FxHashMap;
@@ -14,6 +14,10 @@ use crate::{
 /// What Linux allows, with each byte spelt out. Every frame of a module repeats its name.
 const LONGEST_FILE_NAME: usize = 4 * 255;
 const LONGEST_PATH: usize = 4 * 4096;
+
+fn last_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or_default()
+}
 
 /// One line of a stack as people read it: a function, inlined or not, and a place in it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -35,12 +39,13 @@ impl Place {
     pub fn located(&self) -> String {
         match self.line {
             0 => self.name.clone(),
-            line => format!(
-                "{} ({}:{line})",
-                self.name,
-                self.file.rsplit('/').next().unwrap_or_default()
-            ),
+            line => format!("{} ({}:{line})", self.name, self.file_name()),
         }
+    }
+
+    /// Its source file, without the folders.
+    pub fn file_name(&self) -> &str {
+        last_name(&self.file)
     }
 
     pub fn marker(name: &str) -> Self {
@@ -61,6 +66,8 @@ struct Named {
 pub struct Stacks {
     depth: usize,
     modules: Vec<Module>,
+    /// Their paths, by file name.
+    paths: FxHashMap<String, BTreeSet<String>>,
     /// By build id.
     pub(super) placements: BTreeMap<Vec<u8>, recording::Placement>,
     frames: Vec<Named>,
@@ -78,6 +85,7 @@ impl Stacks {
         Self {
             depth,
             modules: Vec::new(),
+            paths: FxHashMap::default(),
             placements: BTreeMap::new(),
             frames: Vec::new(),
             places: Vec::new(),
@@ -97,6 +105,7 @@ impl Stacks {
     pub(super) fn add_module(&mut self, module: Module) {
         let mut path = inert::text(module.path);
         path.truncate(path.floor_char_boundary(LONGEST_PATH));
+        self.paths.entry(last_name(&path).into()).or_default().insert(path.clone());
         self.modules.push(Module { path, ..module });
     }
 
@@ -104,14 +113,14 @@ impl Stacks {
         let Frame { module: id, offset, mut symbols } = frame;
         let module =
             id.map(|id| self.modules.get(id.0 as usize).context("a frame names an unknown module"));
-        let module = module.transpose()?.and_then(|it| it.path.rsplit('/').next());
+        let module = module.transpose()?.map(|it| last_name(&it.path));
         let module = module.map(|it| it[..it.floor_char_boundary(LONGEST_FILE_NAME)].to_owned());
         let resolved = !symbols.is_empty();
         if !resolved {
             self.unresolved_frames += 1;
             let name =
                 module.as_ref().map_or("[unknown]".into(), |name| format!("{name}+{offset:#x}"));
-            symbols.push(Symbol { name, file: String::new(), line: 0 });
+            symbols.push(Symbol::named(name));
         }
         let places = symbols.into_iter().map(|Symbol { name, file, line }| {
             let module = module.clone().unwrap_or_default();
@@ -148,10 +157,7 @@ impl Stacks {
 
     /// The whole paths of the modules that have this file name.
     pub fn paths<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a str> {
-        self.modules
-            .iter()
-            .map(|it| it.path.as_str())
-            .filter(move |it| it.rsplit('/').next() == Some(name))
+        self.paths.get(name).into_iter().flatten().map(String::as_str)
     }
 
     /// With the copies that the unwinder and the interner keep.

@@ -10,6 +10,8 @@ use super::undeleted;
 
 /// The library that the kernel maps into every process.
 const VDSO: &str = "[vdso]";
+/// Begins the names of the files in memory that hold the gate.
+pub const GATE_PREFIX: &str = "tracer-";
 
 /// Part of a file that is mapped as code.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -41,6 +43,12 @@ impl Line {
     /// One of `r`, `w`, `x`, and `p` for private.
     pub fn allows(&self, permission: u8) -> bool {
         self.permissions.contains(&permission)
+    }
+
+    /// Whether it is a copy of the gate that some release has mapped.
+    pub fn is_gate(&self) -> bool {
+        let name = self.path.to_str().and_then(|path| path.strip_prefix("/memfd:"));
+        name.is_some_and(|name| name.starts_with(GATE_PREFIX))
     }
 
     pub fn code(&self) -> Option<Mapping> {

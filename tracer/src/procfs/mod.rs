@@ -10,6 +10,7 @@ use std::{
     io::Read,
     os::unix::ffi::OsStringExt,
     path::PathBuf,
+    time::Duration,
 };
 
 pub use self::{maps::*, memory::Memory, root::*};
@@ -31,6 +32,12 @@ pub fn status_bits(task: u32, key: &str) -> u64 {
 
 pub fn process_of(task: u32) -> Option<u32> {
     status(task, "Tgid")?.parse().ok()
+}
+
+/// Whether it is this process, or one that it has started.
+pub fn is_ours(pid: u32) -> bool {
+    let us = std::process::id();
+    pid == us || status(pid, "PPid").is_some_and(|parent| parent.parse() == Ok(us))
 }
 
 pub fn name(pid: u32) -> String {
@@ -134,9 +141,22 @@ pub fn command_line(task: u32) -> Vec<u8> {
 
 /// In clock ticks since boot.
 pub fn start_time(pid: u32) -> Option<u64> {
+    stat(pid)?.get(19)?.parse().ok()
+}
+
+/// Whether a process could run now, and the CPU time that it has used.
+pub fn activity(pid: u32) -> Option<(bool, Duration)> {
+    const TICK: u64 = 10;
+    let fields = stat(pid)?;
+    let ticks = |at: usize| fields.get(at)?.parse::<u64>().ok();
+    Some((fields.first()? == "R", Duration::from_millis((ticks(11)? + ticks(12)?) * TICK)))
+}
+
+/// The fields that follow its name.
+fn stat(pid: u32) -> Option<Vec<String>> {
     let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
     let after_name = stat.rsplit(|&byte| byte == b')').next()?;
-    str::from_utf8(after_name).ok()?.split_whitespace().nth(19)?.parse().ok()
+    Some(str::from_utf8(after_name).ok()?.split_whitespace().map(String::from).collect())
 }
 
 /// From the oldest to the newest.

@@ -458,6 +458,13 @@ stored! {
     }
 }
 
+impl Symbol {
+    /// One whose source is unknown.
+    pub fn named(name: String) -> Self {
+        Self { name, file: String::new(), line: 0 }
+    }
+}
+
 impl Segment {
     pub fn address_of(&self, offset: u64) -> Option<u64> {
         self.address.checked_add(offset.checked_sub(self.offset).filter(|&it| it < self.len)?)

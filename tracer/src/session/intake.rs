@@ -11,9 +11,9 @@ use rustc_hash::FxHashMap;
 
 use super::{departed::Departed, scribe::Names};
 use crate::{
-    binary::Library,
+    binary::{Library, MOST_MAPPED},
     event::{Detail, Event, Fact, Hit, Input, Kind, Sink, Sleeper, StackCopy},
-    ids::{Nanos, ProcessId, StackId},
+    ids::{Nanos, ProcessId},
     procfs::{Mapping, Root},
     unwind::{NewFrame, Unwinder, Unwound},
 };
@@ -57,6 +57,9 @@ impl Intake {
 
     /// Returns whether the file was found.
     fn map(&mut self, process: ProcessId, root: &Root, mapping: &Mapping) -> bool {
+        if self.unwinder.mapped(process) >= MOST_MAPPED {
+            return true;
+        }
         let Ok(binary) = self.library.open(root, mapping) else { return false };
         if let Some(binary) = binary {
             self.unwinder.map(process, mapping.range.clone(), mapping.offset, binary);
@@ -160,12 +163,12 @@ impl Sink for Intake {
             }
             _ => {}
         }
-        let lost = Unwound { stack: StackId::LOST, root: StackId::LOST };
         let unwound = match &event.kind {
             Kind::Hit(hit) if stack.is_some() || !hit.user => {
                 self.unwinder.unwind(process, stack.as_ref(), &hit.kernel)
             }
-            _ => stack.map_or(lost, |stack| self.unwinder.unwind(process, Some(&stack), &[])),
+            _ => stack
+                .map_or(Unwound::LOST, |stack| self.unwinder.unwind(process, Some(&stack), &[])),
         };
         if let Kind::Hit(hit) = &event.kind
             && let Detail::Branches((source, branches)) = &hit.detail

@@ -44,6 +44,7 @@ use crate::{
     ledger::{Ledger, Profile, Spaces},
     model::Model,
     recording::{Pool, Start},
+    sys::process::raise_priority,
     unwind::Unwinder,
 };
 
@@ -104,7 +105,10 @@ impl Session {
             jobs,
             capture.orders(),
         );
-        Builder::new().name("pipeline".into()).spawn(move || pipeline.run(inbox))?;
+        Builder::new().name("pipeline".into()).spawn(move || {
+            raise_priority();
+            pipeline.run(inbox)
+        })?;
         let remote = Remote { inputs: capture.inputs(), questions, sequels };
         Ok(Self { capture, board, remote, scribe })
     }

@@ -24,7 +24,6 @@ use crate::{
     ledger::{Ledger, Profile, Spaces},
     recording::{self, Calls, End, Fate, Losses, Origin, Overhead, Record, tick_length},
     residency::Survey,
-    sys::process::raise_priority,
     unwind::Unwound,
 };
 
@@ -96,7 +95,6 @@ impl Pipeline {
     }
 
     pub fn run(mut self, batches: Receiver<Batch>) {
-        raise_priority();
         for Batch { names, steps, until, backlog } in batches {
             names.into_iter().for_each(|names| self.send(Job::Names(names)));
             let count = steps.len();
@@ -251,7 +249,7 @@ impl Pipeline {
         }
         if let Some(spaces) = &mut self.spaces {
             self.losses.stacks += u64::from(owner.1 == StackId::LOST);
-            spaces.apply(process, time, event, owner);
+            self.losses.lifecycle += u64::from(spaces.apply(process, time, event, owner));
         }
     }
 

@@ -99,7 +99,11 @@ impl Scribe {
         let mut symbolizer = Symbolizer::default();
         for job in inbox.jobs {
             match job {
-                Job::Names(names) => self.take_all(name(&mut symbolizer, names))?,
+                Job::Names(Names { frames, roots, stacks }) => {
+                    self.take_all(symbolizer.name(frames, &roots))?;
+                    self.take_all(stacks.into_iter().map(Record::from).collect())?;
+                    symbolizer.take_warnings().into_iter().for_each(|it| self.board.alert(it));
+                }
                 Job::Records(records) => self.take_all(records)?,
                 Job::Answer(now) => {
                     self.desk.model.advance(now);
@@ -198,20 +202,4 @@ impl Scribe {
             self.recording = Err(error);
         }
     }
-}
-
-fn name(symbolizer: &mut Symbolizer, Names { frames, roots, stacks }: Names) -> Vec<Record> {
-    let mut named = Vec::new();
-    for frame in frames {
-        match frame {
-            NewFrame::InFile(binary, offset) => symbolizer.in_file(&binary, offset, &mut named),
-            NewFrame::Kernel(address) => symbolizer.in_kernel(address, &mut named),
-            NewFrame::Generated(process, address) => {
-                let root = roots.get(&process).map(Arc::as_ref);
-                named.push(symbolizer.generated(process, root, address));
-            }
-        }
-    }
-    named.extend(stacks.into_iter().map(Record::from));
-    named
 }

@@ -6,14 +6,15 @@ use std::{
     sync::Arc,
 };
 
-use blazesym::symbolize as blaze;
 use rustc_hash::FxHashMap;
 use walkdir::WalkDir;
 
-use super::{Known, debuginfod::Servers};
+use super::{
+    debuginfod::Servers,
+    files::{Files, Known},
+};
 use crate::{
     binary::{Binary, Elf},
-    ids::ModuleId,
     procfs::open_regular,
     recording::{Frame, Module, Record, Segment},
 };
@@ -29,8 +30,8 @@ pub struct Later<'a> {
     modules: Vec<Module>,
     placements: FxHashMap<Vec<u8>, Vec<Segment>>,
     /// By build id.
-    files: FxHashMap<Vec<u8>, Option<Known>>,
-    blaze: blaze::Symbolizer,
+    known: FxHashMap<Vec<u8>, Option<Known>>,
+    files: Files,
     /// How many frames got names or lines.
     pub named: u64,
 }
@@ -42,22 +43,22 @@ fn open(path: &Path) -> Option<Elf> {
 impl<'a> Later<'a> {
     /// `tell` hears what is being fetched. The servers are those that `DEBUGINFOD_URLS` names.
     pub fn new(folders: &'a [PathBuf], tell: &'a dyn Fn(String)) -> Self {
-        let (index, modules, placements, files, blaze, named) = Default::default();
+        let (index, modules, placements, known, files, named) = Default::default();
         Self {
             folders,
             index,
             servers: Servers::new(tell),
             modules,
             placements,
+            known,
             files,
-            blaze,
             named,
         }
     }
 
-    /// What went wrong with the servers.
-    pub fn warnings(&self) -> &[String] {
-        &self.servers.warnings
+    /// What went wrong with the servers and the files.
+    pub fn warnings(&self) -> impl Iterator<Item = &String> {
+        self.servers.warnings.iter().chain(&self.files.warnings)
     }
 
     pub fn amend(&mut self, record: &mut Record) {
@@ -80,13 +81,16 @@ impl<'a> Later<'a> {
             .get(frame.module?.0 as usize)
             .filter(|it| !it.build_id.is_empty())?
             .clone();
-        if !self.files.contains_key(&module.build_id) {
-            let binary =
-                self.find(&module).map(|elf| Binary::apart(module.path.clone().into(), elf));
-            let known = binary.map(|it| Known::new(ModuleId(0), Arc::new(it)));
-            self.files.insert(module.build_id.clone(), known);
+        if !self.known.contains_key(&module.build_id) {
+            let known = self.find(&module).map(|elf| {
+                let build_id = elf.supplement_id();
+                let found =
+                    build_id.and_then(|build_id| self.find(&Module { build_id, ..module.clone() }));
+                self.files.know(Arc::new(Binary::apart(module.path.clone().into(), elf, found)))
+            });
+            self.known.insert(module.build_id.clone(), known);
         }
-        let known = self.files.get_mut(&module.build_id)?.as_mut()?;
+        let known = self.known.get_mut(&module.build_id)?.as_mut()?;
         let address = match self.placements.get(&module.build_id) {
             Some(segments) => segments.iter().find_map(|it| it.address_of(frame.offset)),
             // Only a file that still has its code has it at the same offsets.
@@ -94,7 +98,7 @@ impl<'a> Later<'a> {
                 known.binary.elf.address_of(frame.offset).filter(|_| known.binary.elf.has_code())
             }
         };
-        let symbols = known.resolve(&self.blaze, address?)?;
+        let symbols = self.files.resolve(known, &[address?]).pop().filter(|it| !it.is_empty())?;
         let is_better = frame.symbols.is_empty() || symbols.iter().any(|it| it.line != 0);
         is_better.then(|| frame.symbols = symbols)
     }

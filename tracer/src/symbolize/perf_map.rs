@@ -1,42 +1,64 @@
 //! Names of generated code, from the `/tmp/perf-PID.map` that JIT compilers write.
 
-use std::{collections::BTreeMap, os::unix::fs::FileExt, path::Path};
+use std::{collections::BTreeMap, fs::File, os::unix::fs::FileExt, path::Path};
 
-use crate::{inert, procfs::Root};
+use rustc_hash::FxHashMap;
 
-/// The rest of a larger file is ignored.
-const MAX_FILE: u64 = 256 << 20;
-const MAX_LINE: usize = 1 << 16;
+use crate::{ids::ProcessId, inert, procfs::Root};
+
+/// The most that one file may cost, in bytes read and in memory. The rest of it is ignored.
+const MOST_BYTES: u64 = 256 << 20;
+const BYTES_A_LINE: u64 = 96;
+const LONGEST_LINE: usize = 1 << 16;
+const LONGEST_NAME: usize = 1 << 10;
+
+#[derive(Default)]
+pub struct PerfMaps {
+    maps: FxHashMap<ProcessId, PerfMap>,
+    cost: u64,
+}
+
+impl PerfMaps {
+    /// With what has been appended to it since the last call.
+    pub fn of(&mut self, process: ProcessId, root: &Root) -> &PerfMap {
+        let mut map = self.maps.remove(&process).unwrap_or_default();
+        self.cost -= map.cost;
+        // The others are read again if they are needed.
+        if self.cost > MOST_BYTES {
+            *self = Self::default();
+        }
+        root.open_own(Path::new(&format!("/tmp/perf-{}.map", root.inner_pid)))
+            .into_iter()
+            .for_each(|file| map.catch_up(&file));
+        self.cost += map.cost;
+        self.maps.entry(process).or_insert(map)
+    }
+}
 
 #[derive(Default)]
 pub struct PerfMap {
     /// The end and name of each piece of code, by its start.
     code: BTreeMap<u64, (u64, String)>,
     read: u64,
+    cost: u64,
 }
 
 impl PerfMap {
-    pub fn name(&mut self, root: &Root, address: u64) -> Option<String> {
-        self.catch_up(root);
-        self.find(address)
-    }
-
-    fn find(&self, address: u64) -> Option<String> {
+    pub fn find(&self, address: u64) -> Option<String> {
         let (_, (end, name)) = self.code.range(..=address).next_back()?;
         (address < *end).then(|| name.clone())
     }
 
-    /// Reads the whole lines that were appended since the last call.
-    fn catch_up(&mut self, root: &Root) {
-        let Ok(file) = root.open(Path::new(&format!("/tmp/perf-{}.map", root.inner_pid))) else {
-            return;
-        };
-        let mut buffer = vec![0; MAX_LINE];
-        while self.read < MAX_FILE
+    /// Reads whole lines only. A file of the kernel's has no length, and is not read at all.
+    fn catch_up(&mut self, file: &File) {
+        let (mut buffer, size) = (vec![0; LONGEST_LINE], file.metadata().map_or(0, |it| it.len()));
+        while self.cost < MOST_BYTES
+            && self.read < size
             && let Ok(len) = file.read_at(&mut buffer, self.read)
             && let Some(end) = buffer[..len].iter().rposition(|&byte| byte == b'\n')
         {
             for line in buffer[..end].split(|&byte| byte == b'\n') {
+                self.cost += line.len() as u64 + BYTES_A_LINE;
                 self.add(line);
             }
             self.read += end as u64 + 1;
@@ -52,7 +74,9 @@ impl PerfMap {
         };
         let start = hex()?;
         let end = start.checked_add(hex()?)?;
-        let name = inert::bytes(fields.next()?.trim_ascii());
+        let mut name = inert::bytes(fields.next()?.trim_ascii());
+        name.truncate(name.floor_char_boundary(LONGEST_NAME));
+        name.shrink_to_fit();
         self.code.extract_if(start..end, |_, _| true).for_each(drop);
         self.code.insert(start, (end, name));
         Some(())
@@ -70,5 +94,13 @@ mod tests {
             map.add(line.as_bytes());
         }
         assert_eq!([0x1018, 0x1040].map(|at| map.find(at)), [Some("new code".into()), None]);
+    }
+
+    #[test]
+    fn endless_file_is_read_only_in_part() {
+        let lines = [&b"10 1 first\n"[..], &vec![b'\n'; 3 << 20], b"20 1 last\n"].concat();
+        let mut map = PerfMap::default();
+        map.catch_up(&crate::procfs::in_memory(&lines).unwrap());
+        assert_eq!([0x10, 0x20].map(|at| map.find(at)), [Some("first".into()), None]);
     }
 }

@@ -5,6 +5,8 @@ pub mod bpf;
 pub mod perf;
 pub mod process;
 pub mod ptrace;
+pub mod sandbox;
+mod seccomp;
 pub mod signal;
 pub mod terminal;
 mod x86_64;

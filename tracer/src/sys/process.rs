@@ -1,15 +1,21 @@
-//! Child processes, and the priority of our own threads.
+//! Child processes, and the priority and time of our own threads.
 
 use std::{
     ffi::CString,
     fs::File,
     io::{self, Read, Write},
     os::fd::{AsRawFd, RawFd},
+    time::Duration,
 };
 
-use nix::{fcntl::OFlag, sys::signal::SigSet, unistd::pipe2};
+use nix::{
+    fcntl::OFlag,
+    sys::signal::SigSet,
+    time::{ClockId, clock_gettime},
+    unistd::pipe2,
+};
 
-use super::{Decoy, check};
+use super::{Decoy, check, seccomp::Filter};
 
 /// Puts the calling thread ahead of the target's, however many those are. Threads that it starts
 /// inherit this. Without the privilege nothing changes, and any loss is counted as usual.
@@ -25,6 +31,11 @@ pub fn take_precedence() {
     unsafe {
         libc::sched_setscheduler(0, libc::SCHED_FIFO, &libc::sched_param { sched_priority: 1 })
     };
+}
+
+/// The CPU time that the calling thread has used.
+pub fn thread_time() -> Duration {
+    clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map(Duration::from).unwrap_or_default()
 }
 
 /// A child that waits to be released. If we die first, it exits without doing anything.
@@ -143,26 +154,13 @@ pub fn fork_command(arguments: &[CString], inheritance: Inheritance) -> io::Resu
 /// A child that calls `decoy` under a seccomp filter that allows nothing but exiting, then exits
 /// with status 0.
 pub fn fork_confined(decoy: Decoy) -> io::Result<Waiting> {
-    let statement = |code: u32, skip_if_not, k| libc::sock_filter {
-        code: code as u16,
-        jt: 0,
-        jf: skip_if_not,
-        k,
-    };
-    let mut filter = [
-        statement(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-        statement(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 1, libc::SYS_exit_group as u32),
-        statement(libc::BPF_RET | libc::BPF_K, 0, libc::SECCOMP_RET_ALLOW),
-        statement(libc::BPF_RET | libc::BPF_K, 0, libc::SECCOMP_RET_KILL_PROCESS),
-    ];
-    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
+    let exit = [(libc::SECCOMP_RET_ALLOW, &[libc::SYS_exit_group][..])];
+    let filter = Filter::new(&exit, libc::SECCOMP_RET_KILL_PROCESS);
     // SAFETY: these are plain system calls, and the filter was built before the fork.
     unsafe {
         Waiting::fork(|| {
-            libc::prctl(libc::PR_SET_DUMPABLE, 0);
-            libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
             // Where there is no seccomp, no target can be under a filter either.
-            libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program);
+            let _ = filter.install();
             decoy.call();
             libc::_exit(0)
         })

@@ -6,6 +6,21 @@ const ERESTARTSYS: i64 = 512;
 const ERESTARTNOHAND: i64 = 514;
 const ERESTART_RESTARTBLOCK: i64 = 516;
 
+/// How seccomp names this architecture.
+pub(super) const AUDIT_ARCH: u32 = 0xc000_003e;
+
+/// The number and the first five arguments of a system call that seccomp has trapped, and the place
+/// for its result.
+pub(super) fn trapped(context: &mut libc::ucontext_t) -> (i64, [i64; 5], &mut i64) {
+    let all = &mut context.uc_mcontext.gregs;
+    let arguments = [libc::REG_RDI, libc::REG_RSI, libc::REG_RDX, libc::REG_R10, libc::REG_R8];
+    (
+        all[libc::REG_RAX as usize],
+        arguments.map(|it| all[it as usize]),
+        &mut all[libc::REG_RAX as usize],
+    )
+}
+
 /// A stopped tracee's registers.
 #[derive(Clone, Copy)]
 pub struct Registers(pub(super) libc::user_regs_struct);

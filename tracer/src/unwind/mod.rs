@@ -4,7 +4,11 @@ mod space;
 mod tree;
 mod x86_64;
 
-use std::{collections::BTreeMap, ops::Range, sync::Arc};
+use std::{
+    collections::{BTreeMap, hash_map::Entry},
+    ops::Range,
+    sync::Arc,
+};
 
 use rustc_hash::FxHashMap;
 
@@ -24,6 +28,8 @@ use crate::{
 /// The loader's and musl's first frames have no unwind entry to say that they are the first. They
 /// lie this close to the top of the stack.
 const NEAR_TOP: u64 = 256;
+/// The places in code that are told apart. A stack that leads to a further one is lost from there.
+const MOST_PLACES: u32 = 1 << 21;
 
 /// A frame that is seen for the first time. Frames are numbered in the order that they are given.
 pub enum NewFrame {
@@ -38,6 +44,10 @@ pub struct Unwound {
     pub stack: StackId,
     /// Tells how far the stack can be trusted.
     pub root: StackId,
+}
+
+impl Unwound {
+    pub const LOST: Self = Self { stack: StackId::LOST, root: StackId::LOST };
 }
 
 /// What is known of one place in code.
@@ -88,6 +98,8 @@ struct Code {
     generated: FxHashMap<(ProcessId, u64), Place>,
     kernel: FxHashMap<u64, FrameId>,
     frames: u32,
+    /// As `frames`, but with those in the gate.
+    places: u32,
     fresh: Vec<NewFrame>,
 }
 
@@ -99,44 +111,51 @@ impl Code {
         })
     }
 
-    fn place(&mut self, process: ProcessId, space: &Space, address: u64) -> Place {
-        let mut number = |frame| {
-            self.fresh.push(frame);
-            self.frames += 1;
-            Some(FrameId(self.frames - 1))
+    /// `None` for a new one beyond the most.
+    fn place(&mut self, process: ProcessId, space: &Space, address: u64) -> Option<Place> {
+        let found = space.find(address);
+        let known = match found {
+            Some((index, offset)) => self.modules[index].places.get(&offset),
+            None => self.generated.get(&(process, address)),
         };
-        let Some((index, offset)) = space.find(address) else {
-            let new = || Place {
-                frame: number(NewFrame::Generated(process, address)),
-                rule: None,
-                home: None,
-            };
-            return *self.generated.entry((process, address)).or_insert_with(new);
+        if known.is_some() || self.places >= MOST_PLACES {
+            return known.copied();
+        }
+        self.places += 1;
+        let Some((index, offset)) = found else {
+            let frame = Some(self.number(NewFrame::Generated(process, address)));
+            let place = Place { frame, rule: None, home: None };
+            self.generated.insert((process, address), place);
+            return Some(place);
         };
-        let Module { binary, places, .. } = &mut self.modules[index];
-        *places.entry(offset).or_insert_with(|| {
-            let address = binary.elf.address_of(offset);
-            let after = address.and_then(|it| {
-                binary.elf.loaded(it.checked_add(1)?, arch::SIGNAL_RETURN.len() as u64)
-            });
-            // A handler returns to the first byte of this code, which no call comes before.
-            let signal = after.as_deref() == Some(arch::SIGNAL_RETURN);
-            let rule = if signal {
-                Some(Rule::Signal)
-            } else {
-                address.and_then(|it| Some(binary.cfi().at(it)?.1))
-            };
-            let frame = NewFrame::InFile(binary.clone(), offset.wrapping_add(signal.into()));
-            let frame = if binary.is_gate() { None } else { number(frame) };
-            Place { frame, rule, home: address.map(|address| (index, address)) }
-        })
+        let binary = self.modules[index].binary.clone();
+        let address = binary.elf.address_of(offset);
+        let after = address
+            .and_then(|it| binary.elf.loaded(it.checked_add(1)?, arch::SIGNAL_RETURN.len() as u64));
+        // A handler returns to the first byte of this code, which no call comes before.
+        let signal = after.as_deref() == Some(arch::SIGNAL_RETURN);
+        let rule = if signal {
+            Some(Rule::Signal)
+        } else {
+            address.and_then(|it| Some(binary.cfi().at(it)?.1))
+        };
+        let frame = NewFrame::InFile(binary.clone(), offset.wrapping_add(signal.into()));
+        let frame = (!binary.is_gate()).then(|| self.number(frame));
+        let place = Place { frame, rule, home: address.map(|address| (index, address)) };
+        self.modules[index].places.insert(offset, place);
+        Some(place)
+    }
+
+    fn number(&mut self, frame: NewFrame) -> FrameId {
+        self.fresh.push(frame);
+        self.frames += 1;
+        FrameId(self.frames - 1)
     }
 
     fn in_kernel(&mut self, address: u64) -> FrameId {
-        *self.kernel.entry(address).or_insert_with(|| {
-            self.fresh.push(NewFrame::Kernel(address));
-            self.frames += 1;
-            FrameId(self.frames - 1)
+        self.kernel.get(&address).copied().unwrap_or_else(|| {
+            let frame = self.number(NewFrame::Kernel(address));
+            *self.kernel.entry(address).or_insert(frame)
         })
     }
 
@@ -178,6 +197,11 @@ impl Unwinder {
         let process = self.processes.entry(process).or_default();
         process.space.map(range, offset, self.code.module(binary));
         process.places.clear();
+    }
+
+    /// How many pieces of binaries it has.
+    pub fn mapped(&self, process: ProcessId) -> usize {
+        self.processes.get(&process).map_or(0, |process| process.space.len())
     }
 
     pub fn is_mapped(&self, process: ProcessId, range: &Range<u64>) -> bool {
@@ -228,15 +252,20 @@ impl Unwinder {
             self.frames.push(self.code.in_kernel(address.wrapping_sub(u64::from(depth > 0))));
         }
         let root = stack.map_or(StackId::WHOLE, |stack| self.walk(id, stack));
-        Unwound { stack: self.tree.intern(root, &self.frames), root }
+        self.intern(root)
     }
 
     /// A taken branch as a stack of two frames.
     pub fn branch(&mut self, id: ProcessId, [from, to]: [u64; 2]) -> Unwound {
         let space = &self.processes.entry(id).or_default().space;
-        let frames = [to, from].map(|address| self.code.place(id, space, address).frame);
-        let frames: Vec<_> = frames.into_iter().flatten().collect();
-        Unwound { stack: self.tree.intern(StackId::WHOLE, &frames), root: StackId::WHOLE }
+        let places = [to, from].map(|address| self.code.place(id, space, address));
+        self.frames.clear();
+        self.frames.extend(places.iter().flatten().filter_map(|it| it.frame));
+        self.intern(if places.iter().all(Option::is_some) { StackId::WHOLE } else { StackId::LOST })
+    }
+
+    fn intern(&mut self, root: StackId) -> Unwound {
+        self.tree.intern(root, &self.frames).map_or(Unwound::LOST, |stack| Unwound { stack, root })
     }
 
     /// Appends the user's frames, and returns their root.
@@ -254,8 +283,13 @@ impl Unwinder {
         std::hint::black_box(last.fold(0, |all, byte| all | byte));
         loop {
             let address = frame.address();
-            let place =
-                *places.entry(address).or_insert_with(|| self.code.place(id, space, address));
+            let place = match places.entry(address) {
+                Entry::Occupied(known) => *known.get(),
+                Entry::Vacant(new) => match self.code.place(id, space, address) {
+                    Some(place) => *new.insert(place),
+                    None => break StackId::LOST,
+                },
+            };
             // The gate's frames count for nothing, but a stack can be made to hold any number.
             if self.frames.len() >= self.depth || self.visited.len() > 4 * self.depth + 16 {
                 break StackId::TRUNCATED;

@@ -20,6 +20,10 @@ impl Space {
         Some((region.module, region.offset.wrapping_add(address - start)))
     }
 
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
     pub fn overlaps(&self, range: &Range<u64>) -> bool {
         self.0.range(..range.end).next_back().is_some_and(|(_, region)| region.end > range.start)
     }

@@ -8,7 +8,7 @@ use super::{
     usdt, x86_64 as operand,
 };
 use crate::{
-    allocator::{LONGEST_FUNCTION, arch},
+    allocator::{Deadline, LONGEST_FUNCTION, arch},
     binary::{Binary, Function},
 };
 
@@ -45,7 +45,7 @@ impl Planner<'_> {
         match name {
             _ if !is_in(self.side, self.binary) => Ok(Vec::new()),
             Name::Function(typed) => {
-                let found = names::find(self.binary, typed);
+                let (found, deadline) = (names::find(self.binary, typed), Deadline::new());
                 if found.len() > 1 {
                     let all: Vec<_> = found.into_keys().take(MOST_SUGGESTED).collect();
                     return Err(format!(
@@ -56,7 +56,7 @@ impl Planner<'_> {
                 let plans = found
                     .into_values()
                     .flatten()
-                    .map(|it| self.function(it).ok_or_else(unreadable));
+                    .map(|it| self.function(it, deadline).ok_or_else(unreadable));
                 Ok(plans.collect::<Result<Vec<_>, _>>()?.into_iter().flatten().collect())
             }
             Name::Marker(provider, name) => {
@@ -78,7 +78,7 @@ impl Planner<'_> {
         Some(Probe { offset: self.binary.elf.offset_of(address)?, semaphore: 0, stepped, site })
     }
 
-    fn function(&self, function: Function) -> Option<Vec<Probe>> {
+    fn function(&self, function: Function, deadline: Deadline) -> Option<Vec<Probe>> {
         let (Side { pointer, size, .. }, none) = (self.side, Operand::default());
         let code = self.binary.elf.loaded(function.address, function.size.min(LONGEST_FUNCTION))?;
         let size_argument = if let Size::Argument(number) = *size { Some(number) } else { None };
@@ -99,7 +99,8 @@ impl Planner<'_> {
                 operands,
             )?]);
         }
-        let (exits, mut probes) = (arch::exits(self.binary, function.address)?, Vec::new());
+        let (exits, mut probes) =
+            (arch::exits(self.binary, function.address, deadline)?, Vec::new());
         for (address, exit) in exits.returns {
             probes.push(self.probe(
                 address,

@@ -9,7 +9,7 @@ use super::{
     view::{Unit, View},
 };
 use crate::{
-    amount::Amount,
+    amount::{Amount, about},
     model::{Model, Place, Process},
     recording::{Fate, Layer, Limit},
     units::{counted, size},
@@ -75,8 +75,11 @@ impl Budget {
         assessed: &[Assessed<'a>],
         pool: Option<u32>,
     ) -> Vec<Ruling<'a>> {
+        let any_allocates = model.processes().any(|it| !it.whole().heap.cells.is_empty());
         let rulings = assessed.iter().filter_map(|(process, assessment)| match self.measure {
-            Measure::Blocks(view) => self.on_blocks(view, pool, model, process, assessment),
+            Measure::Blocks(view) => {
+                self.on_blocks(view, pool, model, process, assessment, any_allocates)
+            }
             Measure::ResidentGrowth => Some(self.on_resident(model, process, assessment)),
         });
         let mut rulings: Vec<_> = rulings.collect();
@@ -130,6 +133,7 @@ impl Budget {
         model: &'a Model,
         process: &'a Process,
         assessment: &Assessment<'a>,
+        any_allocates: bool,
     ) -> Option<Ruling<'a>> {
         let pooled = !self.is_on_pools(pool) || !process.pools.is_empty();
         if process.fate == Some(Fate::Replaced) || !pooled {
@@ -147,16 +151,9 @@ impl Budget {
             }
             None => String::new(),
         };
-        let figure = format!(
-            "{}{} {}{place}",
-            if mean > 0.0 { "~" } else { "" },
-            size(amount.bytes),
-            view.name()
-        );
+        let figure = format!("{}{} {}{place}", about(mean > 0.0), size(amount.bytes), view.name());
         // Beside a program that allocates, a helper that does not is no sign of blindness.
-        let idle_helper = process.caveats.is_empty()
-            && !process.probed.is_empty()
-            && model.processes().any(|it| !it.whole().heap.cells.is_empty());
+        let idle_helper = process.caveats.is_empty() && !process.probed.is_empty() && any_allocates;
         let late = process
             .caveats
             .iter()

@@ -1,6 +1,6 @@
 //! The limit on resident memory, which is known only at its readings and by the kernel's mark.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, collections::BTreeSet};
 
 use super::{Budget, MOST_STACKS, Outcome, Ruling};
 use crate::{
@@ -117,7 +117,6 @@ fn responsible<'a>(
     let passing = rank(model, at_peak(model, process), Unit::Bytes, false);
     stacks.extend(passing.into_iter().map(|it| (it.places, it.amount.bytes)));
     stacks.sort_by_key(|it| Reverse(it.1));
-    stacks.dedup_by(|one, other| one.0 == other.0);
-    stacks.truncate(MOST_STACKS);
-    stacks
+    let mut seen = BTreeSet::new();
+    stacks.into_iter().filter(|it| seen.insert(it.0.clone())).take(MOST_STACKS).collect()
 }

@@ -37,7 +37,7 @@ impl Eldest {
             let mut all = FxHashMap::default();
             for process in model.processes() {
                 let Some(group) = process.readings.last().and_then(|it| it.group) else { continue };
-                let this = (model.end_of(process).saturating_sub(process.started), process.id);
+                let this = (model.life(process), process.id);
                 all.entry(group.id).and_modify(|it| *it = this.max(*it)).or_insert(this);
             }
             all

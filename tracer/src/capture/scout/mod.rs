@@ -117,7 +117,7 @@ impl Scout {
     /// Whether the process is traced from now on, or `None` if it has gone.
     fn adopt(&mut self, pid: u32) -> Option<bool> {
         let alive = || procfs::live_thread(pid, |_| false);
-        if pid == std::process::id() || self.refused.contains(&pid) {
+        if procfs::is_ours(pid) || self.refused.contains(&pid) {
             return Some(false);
         }
         alive()?;

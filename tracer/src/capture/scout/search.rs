@@ -7,7 +7,7 @@ use rustc_hash::FxHashSet;
 use super::{Stranger, seat::Seat};
 use crate::{
     cgroup::{self, Hierarchies, Subtree},
-    container::Containers,
+    container::{Containers, SHORT_ID},
     inert, procfs,
 };
 
@@ -152,7 +152,7 @@ impl fmt::Display for Search {
             Wanted::Cgroups(paths) => ("in cgroup", paths.iter().map(inert::text).collect()),
             Wanted::Containers(all) => {
                 let short = |it: &String| {
-                    inert::text(if it.len() == 64 { it.get(..12).unwrap_or(it) } else { it })
+                    inert::text(if it.len() == 64 { it.get(..SHORT_ID).unwrap_or(it) } else { it })
                 };
                 ("in container", all.iter().map(short).collect())
             }

@@ -92,6 +92,7 @@ impl Targets {
         Ok(Target {
             subject,
             examined,
+            looked: 0,
             hooks,
             gate: None,
             gate_space: 0,
@@ -102,6 +103,16 @@ impl Targets {
             stepped: false,
             leaving: false,
         })
+    }
+
+    /// As [`Self::refresh_soon`], unless it has been looked at since `time`. So one look serves for
+    /// any number of mappings.
+    pub fn refresh_since(&mut self, pid: u32, time: Nanos) {
+        let known =
+            self.by_pid.get(&pid).filter(|it| Some(it.subject.id) == self.kernel.process(pid));
+        if known.is_none_or(|it| it.looked <= time) {
+            self.refresh_soon(pid);
+        }
     }
 
     /// Looks at a process that runs on meanwhile.

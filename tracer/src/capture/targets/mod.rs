@@ -2,6 +2,7 @@
 
 mod anchor;
 mod arrival;
+mod code;
 mod departure;
 mod engines;
 
@@ -32,7 +33,7 @@ use crate::{
     event::{Fact, Input},
     gate::{Gate, View},
     ids::{Nanos, ProcessId},
-    procfs,
+    procfs::{self, FileKey},
     recording::{Caveat, Limit, Memory, PoolProbed, Record, SampleLosses},
 };
 
@@ -48,8 +49,10 @@ pub enum Timing {
 
 struct Target {
     subject: Subject,
-    /// The binaries that have been looked at, by number. Holding one keeps its number.
-    examined: FxHashMap<usize, Arc<Binary>>,
+    /// The binaries that it maps or has probes in. One keeps its number for as long as it is here.
+    examined: FxHashMap<FileKey, Arc<Binary>>,
+    /// When its mappings were last read.
+    looked: Nanos,
     hooks: Vec<Hook>,
     gate: Option<Gate>,
     /// The address space that we have mapped for it, which is no growth of the process.
@@ -193,36 +196,19 @@ impl Targets {
 
     fn examine(&mut self, target: &mut Target, timing: Timing) -> Result<()> {
         let Subject { id, pid, anchor } = target.subject;
+        target.looked = self.clock.now();
         let (root, mappings) = procfs::look_at(anchor)?;
         anyhow::ensure!(
             self.kernel.process(pid) == Some(id) && !mappings.is_empty(),
             "it has exited"
         );
-        let code = mappings.iter().filter_map(|mapping| {
-            let opened = self.library.open(&root, mapping);
-            let stays = || procfs::mappings(anchor).is_ok_and(|now| now.contains(mapping));
-            let note = |error: &std::io::Error| {
-                // What is no regular file, such as a graphics driver's memory, holds no allocator.
-                if self.scope.heap && error.kind() != std::io::ErrorKind::Unsupported && stays() {
-                    let reason = format!(
-                        "{} cannot be read ({error}), so any allocator in it is missed",
-                        mapping.path.display()
-                    );
-                    self.caveat(id, Limit::NotProbed(reason));
-                }
-            };
-            Some((mapping.clone(), opened.inspect_err(note).ok()??))
-        });
-        let code: Vec<_> = code.collect();
+        let code = self.open_code(target, &root, &mappings);
         self.send(Input::Snapshot { process: id, root: root.clone(), mappings });
         let view = View { pid, task: anchor, root: &root, code: &code };
         if self.scope.heap && self.defers(target, &view, timing) {
             return Ok(());
         }
-        let binaries = code.iter().map(|it| &it.1);
-        let fresh: Vec<_> = binaries
-            .filter(|&it| target.examined.insert(it.number, it.clone()).is_none())
-            .collect();
+        let fresh = self.note_examined(target, &code);
         if !self.scope.heap {
             return Ok(());
         }
@@ -242,9 +228,9 @@ impl Targets {
     }
 
     /// Returns whether there were any.
-    fn cover_pools(&mut self, target: &mut Target, binaries: &[&Arc<Binary>]) -> Result<bool> {
+    fn cover_pools(&mut self, target: &mut Target, binaries: &[Arc<Binary>]) -> Result<bool> {
         let (process, known) = (target.subject.id, target.hooks.len());
-        for &binary in binaries {
+        for binary in binaries {
             let plan = self.prober.plan(binary);
             if !plan.pools.is_empty() {
                 self.add_hook(target, Hook::Pools(binary.clone()))?;

@@ -16,7 +16,7 @@ const MOST_STEPS: usize = 100_000;
 
 /// A power of two, so that the spans of a later summary hold those of this one whole.
 fn span(model: &Model, process: &Process, points: u64) -> Nanos {
-    let life = model.end_of(process).saturating_sub(process.started);
+    let life = model.life(process);
     (life / points).checked_next_power_of_two().unwrap_or(Nanos::MAX)
 }
 

@@ -62,7 +62,8 @@ impl Summary {
         writer.profiles(&kept);
         let listed = kept.iter().filter(|it| model.is_listed(it)).count();
         let forgotten = (model.processes().count() - listed) as u64;
-        let forgotten = forgotten + model.rolled.as_ref().map_or(0, |it| it.forgotten);
+        let forgotten =
+            forgotten.saturating_add(model.rolled.as_ref().map_or(0, |it| it.forgotten));
         writer.records.extend([
             model.losses.into(),
             recording::SampleLosses { samples: model.lost_samples }.into(),

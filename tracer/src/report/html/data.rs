@@ -211,7 +211,7 @@ impl<'a> Maker<'a, '_> {
         let frames =
             frames.filter(|(at, it)| *at == 0 || !analysis::in_runtime(it) && it.name != "_start");
         let frames = frames.take(FRAMES_OF_A_FINDING).map(|(_, place)| {
-            let file = place.file.rsplit('/').next().unwrap_or_default();
+            let file = place.file_name();
             let at = if place.line == 0 {
                 place.module.clone()
             } else {

@@ -122,7 +122,7 @@ fn process(model: &Model, process: &Process, assessment: &Assessment, options: &
         "caveats": process.caveats.iter().map(analysis::caveat).collect::<Value>(),
         "samples": process.heap.samples,
         "sample_mean": process.mean,
-        "seconds": seconds(model.end_of(process).saturating_sub(process.started)),
+        "seconds": seconds(model.life(process)),
         "heap_ended_at": process.heap_cut.map(seconds),
         "overhead_seconds": seconds(process.overhead),
         "end": match process.fate {

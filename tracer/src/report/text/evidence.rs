@@ -299,7 +299,7 @@ pub fn describe_stack(
 
 /// A function and its file and line, in at most `room` columns.
 fn locate(place: &Place, room: usize) -> String {
-    let file = shorten(place.file.rsplit('/').next().unwrap_or_default(), room / 2);
+    let file = shorten(place.file_name(), room / 2);
     let source = match place.line {
         _ if file.is_empty() => String::new(),
         0 => format!(" ({file})"),

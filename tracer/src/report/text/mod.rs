@@ -128,7 +128,7 @@ pub fn filter_note(options: &Options) -> Option<String> {
 }
 
 pub fn heading(model: &Model, process: &Process) -> String {
-    let time = duration(model.end_of(process).saturating_sub(process.started));
+    let time = duration(model.life(process));
     let (subject, ending) = (analysis::subject(process), analysis::ending(model, process));
     format!("{subject} was traced for {time} and {ending}")
 }

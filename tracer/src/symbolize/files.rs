@@ -1,0 +1,126 @@
+//! Names addresses in binaries, from the best of their sources that can be read.
+
+use std::{cell::OnceCell, sync::Arc};
+
+use super::{
+    reader::{self, Question},
+    warden::Warden,
+};
+use crate::{
+    binary::{Binary, Elf, Function},
+    inert,
+    recording::Symbol,
+};
+
+/// A source that has failed this often is broken as a whole, and each try would parse it again.
+const MOST_FAILURES: u32 = 16;
+const ADDRESSES_A_QUESTION: usize = 256;
+/// The bytes of all names and paths. Later frames stay unresolved.
+const MOST_TEXT: usize = 1 << 30;
+const MOST_MISSPELT: usize = 1024;
+
+/// A binary, and how its sources have fared.
+pub struct Known {
+    pub binary: Arc<Binary>,
+    number: u64,
+    /// Of the debug file's DWARF, the binary's DWARF, and the symbol tables of each.
+    failures: [u32; 4],
+    /// The functions whose names are not UTF-8, which blazesym refuses.
+    misspelt: OnceCell<Vec<(Function, String)>>,
+}
+
+impl Known {
+    fn misspelt(&self, address: u64) -> Option<Symbol> {
+        let functions = self.misspelt.get_or_init(|| {
+            let mut functions = Vec::new();
+            self.binary.symbols(|name, function| {
+                let is_wanted = functions.len() < MOST_MISSPELT && str::from_utf8(name).is_err();
+                let function = function.filter(|_| is_wanted);
+                functions.extend(function.map(|it| (it, reader::bounded(inert::bytes(name)))));
+            });
+            functions
+        });
+        let (_, name) =
+            functions.iter().find(|(it, _)| address.wrapping_sub(it.address) < it.size)?;
+        Some(Symbol::named(name.clone()))
+    }
+}
+
+#[derive(Default)]
+pub struct Files {
+    warden: Warden,
+    known: u64,
+    text: usize,
+    /// Each is a sentence on a file that could not be read.
+    pub warnings: Vec<String>,
+}
+
+impl Files {
+    pub fn know(&mut self, binary: Arc<Binary>) -> Known {
+        self.known += 1;
+        Known { binary, number: self.known, failures: [0; 4], misspelt: OnceCell::new() }
+    }
+
+    /// The functions at each address, outermost first, or none.
+    pub fn resolve(&mut self, known: &mut Known, addresses: &[u64]) -> Vec<Vec<Symbol>> {
+        let Binary { elf, debug, .. } = &*known.binary.clone();
+        let mut names = vec![Vec::new(); addresses.len()];
+        if !elf.is_unchanged() || debug.as_ref().is_some_and(|it| !it.is_unchanged()) {
+            return names;
+        }
+        let pieces =
+            addresses.chunks(ADDRESSES_A_QUESTION).zip(names.chunks_mut(ADDRESSES_A_QUESTION));
+        for (addresses, names) in pieces {
+            for (source, elf) in [debug.as_ref(), Some(elf)].repeat(2).into_iter().enumerate() {
+                elf.inspect(|elf| self.ask(known, source, elf, addresses, names));
+            }
+        }
+        names
+    }
+
+    /// Fills in those of `names` that are still empty.
+    fn ask(
+        &mut self,
+        known: &mut Known,
+        source: usize,
+        elf: &Elf,
+        addresses: &[u64],
+        names: &mut [Vec<Symbol>],
+    ) {
+        let open = addresses.iter().copied().zip(names).filter(|it| it.1.is_empty());
+        let (addresses, names): (Vec<_>, Vec<_>) = open.unzip();
+        if names.is_empty() || known.failures[source] >= MOST_FAILURES || self.text > MOST_TEXT {
+            return;
+        }
+        let (binary, dwarf) = (known.binary.clone(), source < 2);
+        let supplement = binary.supplement.as_ref().filter(|_| elf.has_section(".debug_info"));
+        let files: Vec<_> = [elf].into_iter().chain(supplement).collect();
+        let question = Question { file: known.number * 2 + source as u64 % 2, dwarf, addresses };
+        let answers = self.warden.ask(&files, &question).unwrap_or_else(|reason| {
+            known.failures[source] = MOST_FAILURES;
+            let (what, lost) =
+                if dwarf { ("debug data", "lines") } else { ("symbol table", "names") };
+            let path = inert::text(&binary.path);
+            self.warnings.push(format!(
+                "the {what} of {path} is passed over, since {reason}; its frames have no {lost}"
+            ));
+            Vec::new()
+        });
+        for ((answer, address), name) in answers.into_iter().zip(question.addresses).zip(names) {
+            match answer.or_else(|error| known.misspelt(address).map(|it| vec![it]).ok_or(error)) {
+                Ok(symbols) => *name = symbols,
+                Err(error) => {
+                    log::debug!(
+                        "symbols of {}",
+                        inert::text(format!("{}: {error}", binary.path.display()))
+                    );
+                    known.failures[source] += 1;
+                }
+            }
+            self.text += name
+                .iter()
+                .map(|it| size_of::<Symbol>() + it.name.len() + it.file.len())
+                .sum::<usize>();
+        }
+    }
+}
