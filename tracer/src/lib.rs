@@ -14,6 +14,9 @@ mod cli;
 mod container;
 mod event;
 mod files;
+#[cfg(any(test, feature = "fuzzing"))]
+#[doc(hidden)]
+pub mod fuzz;
 mod gate;
 mod http;
 mod ids;

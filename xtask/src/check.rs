@@ -46,7 +46,10 @@ pub fn everything(thorough: bool) -> Result<()> {
 pub fn lint_rust() -> Result<()> {
     cargo("fmt --all --check").run()?;
     licences::check()?;
-    cargo("clippy --locked --workspace --all-targets -- -D warnings").run()?;
+    // Nothing is linked, so libFuzzer need not be compiled.
+    cargo("clippy --locked --workspace --all-targets -- -D warnings")
+        .env("CUSTOM_LIBFUZZER_PATH", "/absent/libfuzzer.a")
+        .run()?;
     ebpf::clippy()?;
     gate::clippy()
 }

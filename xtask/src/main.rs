@@ -4,6 +4,7 @@ mod bench;
 mod check;
 mod dist;
 mod ebpf;
+mod fuzz;
 mod gate;
 mod licences;
 mod manifests;
@@ -52,6 +53,15 @@ enum Task {
         #[arg(long, default_value_t = 10_000)]
         processes: u32,
     },
+    /// Run the fuzz targets
+    Fuzz {
+        /// For each target
+        #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u32).range(1..=100_000))]
+        minutes: u32,
+        /// Only these
+        #[arg(value_parser = fuzz::TARGETS)]
+        targets: Vec<String>,
+    },
     /// Build the static binary that deploy/Containerfile takes
     Static,
     /// Make the tarball and the Debian package in target/dist
@@ -83,6 +93,7 @@ fn main() -> Result<()> {
         }
         Task::Bench { rounds, parts } => bench::run(rounds, &parts),
         Task::Soak { processes } => bench::soak::run(processes),
+        Task::Fuzz { minutes, targets } => fuzz::run(minutes, &targets),
         Task::Static => build_tracer().map(|path| println!("{}", path.display())),
         Task::Dist { check: true } => dist::trial::run(),
         Task::Dist { check: false } => dist::build().map(drop),

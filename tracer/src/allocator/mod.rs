@@ -11,6 +11,8 @@ use std::{
 
 use tracer_common::site::{Op, Site};
 
+#[cfg(any(test, feature = "fuzzing"))]
+pub use self::arch::check_entry_site;
 pub use self::catalog::Signature;
 use self::{catalog::Owner, x86_64 as arch};
 use crate::{

@@ -92,6 +92,20 @@ pub fn entry_site(code: &[u8], address: u64, wanted: [Option<usize>; 3]) -> Entr
     Entry { address, registers: wanted.map(|it| it.unwrap_or(0) as site::Register), stepped: true }
 }
 
+/// Panics unless the site in `code` begins an instruction that every call comes straight to.
+#[cfg(any(test, feature = "fuzzing"))]
+pub fn check_entry_site(code: &[u8]) {
+    const START: u64 = 0x1000;
+    for wanted in [[Some(0), None, None], [Some(0), Some(1), Some(2)], [None, Some(5), None]] {
+        let entry = entry_site(code, START, wanted);
+        let mut all = Decoder::with_ip(64, code, START, DecoderOptions::NONE).into_iter();
+        let site =
+            all.find(|it| it.ip() >= entry.address || it.flow_control() != FlowControl::Next);
+        let is_right = site.is_some_and(|it| it.ip() == entry.address && is_emulated(&it));
+        assert!(if entry.stepped { entry.address == START } else { is_right }, "{entry:?}");
+    }
+}
+
 pub struct Exit {
     /// Holds the result.
     pub register: site::Register,

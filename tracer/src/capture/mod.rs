@@ -4,6 +4,8 @@
 mod btf;
 mod decode;
 mod drain;
+#[cfg(any(test, feature = "fuzzing"))]
+mod feed;
 mod kernel;
 mod mailbox;
 mod perf;
@@ -31,6 +33,8 @@ use anyhow::{Context, Result};
 use nix::time::{ClockId, clock_gettime};
 use tracer_common::sampler::Mean;
 
+#[cfg(any(test, feature = "fuzzing"))]
+pub use self::feed::{feed, sources};
 use self::{
     drain::Drain,
     kernel::{Kernel, PoolSites, Rings},

@@ -5,6 +5,8 @@ mod text;
 
 use std::io;
 
+#[cfg(any(test, feature = "fuzzing"))]
+pub use self::text::decode;
 pub use self::{
     output::{Access, create, make_folder, open_or_create},
     text::read_text,

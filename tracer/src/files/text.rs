@@ -19,7 +19,7 @@ pub fn read_text(path: &Path) -> io::Result<String> {
     decode(&bytes).ok_or_else(|| io::Error::other("it is not text in UTF-8 or UTF-16"))
 }
 
-fn decode(bytes: &[u8]) -> Option<String> {
+pub fn decode(bytes: &[u8]) -> Option<String> {
     let wide = |unit: fn([u8; 2]) -> u16| {
         char::decode_utf16(bytes.as_chunks().0.iter().copied().map(unit))
             .collect::<Result<_, _>>()

@@ -43,13 +43,7 @@ impl Model {
             }
             Ok(())
         })?;
-        let nothing = Start {
-            tracer_version: String::new(),
-            unix_seconds: 0,
-            sampling: Sampling::Auto,
-            depth: 0,
-        };
-        let mut model = model.unwrap_or_else(|| Self::new(nothing));
+        let mut model = model.unwrap_or_else(|| Self::new(Start::unknown()));
         cut.finish(&mut model);
         fits(model.footprint().saturating_add(model.spelt_out()))?;
         Ok((model, ending))

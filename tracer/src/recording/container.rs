@@ -89,6 +89,15 @@ impl<W: Write> Writer<W> {
     }
 }
 
+/// The recording that has one chunk of these bytes.
+#[cfg(any(test, feature = "fuzzing"))]
+pub fn of_chunk(chunk: &[u8]) -> Vec<u8> {
+    let mut writer =
+        Writer { sink: HEADER.to_vec(), chunk: chunk.into(), totals: Totals::default() };
+    writer.flush().expect("memory can be written");
+    writer.sink
+}
+
 /// How the bytes of a recording ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {

@@ -16,6 +16,8 @@ mod layers;
 mod record;
 mod summary;
 
+#[cfg(any(test, feature = "fuzzing"))]
+pub use container::of_chunk;
 pub use container::{Ending, HEADER, MAGIC, MALFORMED, Reader, Writer};
 pub use layers::*;
 pub use record::*;

@@ -458,6 +458,13 @@ stored! {
     }
 }
 
+impl Start {
+    /// For a recording that is cut before its own.
+    pub fn unknown() -> Self {
+        Self { tracer_version: String::new(), unix_seconds: 0, sampling: Sampling::Auto, depth: 0 }
+    }
+}
+
 impl Symbol {
     /// One whose source is unknown.
     pub fn named(name: String) -> Self {

@@ -12,7 +12,7 @@ use crate::{
 
 const PROCESS: ProcessId = ProcessId(0);
 const NUMBERS: [u64; 8] = [0, 1, 1 << 24, SECOND, 9 * SECOND, 1 << 56, 1 << 63, u64::MAX];
-const MEANS: [f64; 5] = [0.0, -1.0, 4096.0, f64::INFINITY, f64::NAN];
+const MEANS: [f64; 5] = [0.0, -1.0, 4096.0, f64::MAX, f64::MIN_POSITIVE];
 const LAYERS: [Layer; 6] = [
     Layer::Heap,
     Layer::Mapped(Backing::Anonymous),

@@ -10,6 +10,8 @@ mod intake;
 mod meter;
 mod pipeline;
 mod renamer;
+#[cfg(any(test, feature = "fuzzing"))]
+mod replay;
 #[cfg(test)]
 mod rolling_tests;
 mod scribe;
@@ -26,6 +28,8 @@ use std::{
 
 use anyhow::{Result, anyhow};
 
+#[cfg(any(test, feature = "fuzzing"))]
+pub use self::replay::replay;
 pub use self::{
     desk::{Desk, Flow, TapId},
     scribe::{Sequel, Sink},

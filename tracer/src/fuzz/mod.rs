@@ -1,0 +1,149 @@
+//! What the fuzzer runs: each function takes any bytes, and must not panic, hang or take much memory.
+//!
+//! `kept/` has the inputs that a run starts from, and those that once found a fault.
+
+mod text;
+
+use std::io;
+
+pub use self::text::{sizes, suppressions};
+use crate::{
+    allocator::{self, pool},
+    analysis::{
+        View,
+        budget::{Budget, Measure, Outcome},
+    },
+    binary::{Binary, Elf},
+    capture,
+    event::StackCopy,
+    ids::{ProcessId, SECOND},
+    model::{Cut, Filter, Model},
+    procfs::in_memory,
+    recording::{self, MAGIC},
+    report::{self, Format, Options, diff::Diff},
+    session,
+    unwind::Unwinder,
+};
+
+const ROOM: usize = 64 << 20;
+const FORMATS: [Format; 7] = [
+    Format::Text,
+    Format::Json,
+    Format::Folded,
+    Format::Svg,
+    Format::Html,
+    Format::Pprof,
+    Format::Speedscope,
+];
+
+/// Two bytes that choose a report, then a file or the records of one chunk, since a fuzzer would
+/// never get those past the checksum.
+pub fn recording(input: &[u8]) {
+    let Some((&choice, bytes)) = input.split_first_chunk() else { return };
+    let file = if bytes.starts_with(&MAGIC) { bytes.to_vec() } else { recording::of_chunk(bytes) };
+    let cut = match choice[1] >> 6 {
+        1 => Cut::new(SECOND / 20, None),
+        2 => Cut::new(0, Some(SECOND / 20)),
+        _ => Cut::default(),
+    };
+    if let Ok((model, _)) = Model::read(&file[..], cut, ROOM, &mut |_| {}) {
+        show(&model, choice);
+    }
+}
+
+fn show(model: &Model, [first, second]: [u8; 2]) {
+    let bit = |at: u8| second >> at & 1 == 1;
+    let views = View::ALL.map(View::name);
+    let view = views.into_iter().chain(["cpu", "wall", "faults"]).nth(usize::from(first >> 3));
+    let any = |at, text: &str| Vec::from_iter(bit(at).then(|| text.to_owned()));
+    let (threads, functions) = (any(0, "w*"), any(1, "a"));
+    let measures = [Measure::Blocks(View::Live), Measure::ResidentGrowth];
+    let options = Options {
+        per_thread: bit(2),
+        layer: model.pools.first().filter(|_| bit(3)).cloned(),
+        budgets: measures.map(|measure| Budget { measure, limit: 1 << 40 }).into(),
+        filter: Filter { threads, functions, group_threads: bit(4), ..Filter::default() },
+        ..Options::new(FORMATS[usize::from(first & 7) % FORMATS.len()], view)
+    };
+    if options.refusal(model).is_some() {
+        return;
+    }
+    // A flame graph may refuse figures that are too large.
+    let _ = if bit(5) && Diff::FORMATS.contains(&options.format) {
+        Diff::new([model, model], &options, Some(0), None).write(&mut io::sink())
+    } else {
+        report::write(model, &options, &mut io::sink())
+    };
+    assert!(!model.is_cut() || options.outcome(model).0 != Outcome::Met, "a cut one has passed");
+}
+
+/// A byte that chooses the sampling, then records of the rings, each behind its length.
+pub fn events(input: &[u8]) {
+    let Some((&choice, mut rest)) = input.split_first() else { return };
+    let records = std::iter::from_fn(move || {
+        let len = *rest.split_off_first()?;
+        rest.split_off(..usize::from(len))
+    });
+    // Events that contradict each other end the trace with an error.
+    if let Ok(model) = session::replay(choice & 1 == 0, |sink| capture::feed(records, sink)) {
+        show(&model, [choice & 0xf8, 0]);
+    }
+}
+
+/// A function's code, or an ELF file whose allocators are to be probed and whose code is unwound.
+pub fn sites(input: &[u8]) {
+    let Some(elf) = in_memory(input).ok().and_then(Elf::new) else {
+        return allocator::check_entry_site(input);
+    };
+    let binary = std::sync::Arc::new(Binary::apart("fuzzed".into(), elf, None));
+    for return_probes in [true, false] {
+        let plan = allocator::plan(&binary, return_probes);
+        assert!(plan.probes().all(|it| binary.elf.address_of(it.offset).is_some()));
+    }
+    let pools =
+        ["get:put", "usdt:app:take:usdt:app:give"].map(|it| pool::parse(it).expect("a pool"));
+    pool::Search::new(pools.into()).look_in(&binary);
+
+    let (mut unwinder, process, base) = (Unwinder::new(16), ProcessId(1), 1 << 20);
+    unwinder.map(process, 0..input.len() as u64, 0, binary);
+    for ip in (0..input.len() as u64).step_by(61) {
+        let (interrupted, replaced) = (ip % 2 == 0, (0, 0));
+        let stack = StackCopy {
+            ip,
+            interrupted,
+            replaced,
+            sp: base,
+            fp: base + 64,
+            top: 0,
+            base,
+            bytes: input,
+        };
+        unwinder.unwind(process, Some(&stack), &[]);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{fs, path::Path};
+
+    #[test]
+    fn kept_inputs_do_no_harm() {
+        let targets = [
+            ("recording", super::recording as fn(&[u8])),
+            ("events", super::events),
+            ("sites", super::sites),
+            ("sizes", super::sizes),
+            ("suppressions", super::suppressions),
+        ];
+        for (name, target) in targets {
+            let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/fuzz/kept").join(name);
+            let paths: Vec<_> =
+                fs::read_dir(folder).unwrap().map(|it| it.unwrap().path()).collect();
+            assert!(!paths.is_empty(), "{name}");
+            for path in paths {
+                println!("{}", path.display());
+                target(&fs::read(path).unwrap());
+            }
+        }
+    }
+}
