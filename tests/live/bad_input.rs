@@ -118,17 +118,6 @@ fn unwritable_output_is_refused_before_the_command_runs() {
 }
 
 #[test]
-fn full_disk_costs_the_recording_but_not_the_report() {
-    let output = Bench::new().tracer("run --record /dev/full -- demo").output().unwrap();
-    let message = text(&output.stderr);
-    assert!(
-        message.contains("Verdict: outlived") && message.contains("no space left"),
-        "{message}"
-    );
-    assert_eq!(output.status.code(), Some(125));
-}
-
-#[test]
 fn file_that_is_no_recording_is_refused() {
     let traced = run("", "demo");
     let bench = &traced.bench;

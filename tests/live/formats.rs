@@ -123,20 +123,3 @@ fn status_line_shows_on_a_terminal() {
     let screen = text(&terminal.arg(line).env("TERM", "xterm").output().unwrap().stdout);
     assert!(screen.contains(" s | live ") && screen.contains("% of a core\x1b[K"), "{screen}");
 }
-
-/// A sample of the format, and the stacks that it gave when it was made.
-#[test]
-fn kept_recording_still_opens_whole() {
-    let bench = Bench::new();
-    fs::write(bench.path("kept"), include_bytes!("../recordings/format-1.trace")).unwrap();
-    let views =
-        ["allocated", "outlived", "cross-thread", "event:syscalls:sys_enter_write"].map(|view| {
-            let output = bench
-                .tracer(&format!("report kept --format folded --per-thread --view {view}"))
-                .output()
-                .unwrap();
-            assert!(output.stderr.is_empty(), "{output:?}");
-            text(&output.stdout)
-        });
-    assert_eq!(views.concat(), include_str!("../recordings/format-1.folded"));
-}

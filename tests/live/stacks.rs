@@ -108,6 +108,7 @@ fn symbols_are_found_wherever_they_were_put() {
             .view("live")
             .ending(";main;inlined;outer_inline;inner_inline");
     }
+    run_exact("stacks-dwz inlined").view("live").ending(";main;inlined;[inlined];[inlined]");
     run_exact("stacks-minidebuginfo deep 1").view("live").ending(";main;deep;leaf");
 }
 

@@ -117,7 +117,7 @@ FRAME static void generated(long unused) {
     void *page = mmap(NULL, 4096, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     memcpy(page, code, sizeof code);
     CHECK(snprintf(text, sizeof text, "/tmp/perf-%d.map", getpid()) > 0);
-    int map = open(text, O_WRONLY | O_CREAT | O_TRUNC, 0600);
+    int map = open(text, O_WRONLY | O_TRUNC | (access(text, F_OK) == 0 ? 0 : O_CREAT), 0600);
     int len = snprintf(text, sizeof text, "%lx %zx script:main\n", (unsigned long)page, sizeof code);
     CHECK(write(map, text, len) == len);
     ((void (*)(void (*)(void)))page)(leaf);

@@ -15,7 +15,7 @@ const SLOW_TESTS: &str = "sqlite_agrees_with_valgrind address_reused eight_busy_
                           exact_without_return exact_through engines::probes::sample_counts engines::probes::scattered \
                           engines::gate::unflushed engines::gate::one_thread sampling_gate::children \
                           sampling_gate::jemalloc_calls_are_exact_under keeps_calling_exec redis_that_overwrites \
-                          page_of_a_hundred";
+                          page_of_a_hundred reader_that_hangs";
 
 pub fn everything(thorough: bool) -> Result<()> {
     // Installing mostly waits, so it goes on beside the compiling.

@@ -60,7 +60,8 @@ pub fn words(line: &str) -> Vec<PathBuf> {
 pub fn command(line: &str) -> Command {
     let words = words(line);
     let mut command = Command::new(&words[0]);
-    command.args(&words[1..]).stdin(Stdio::null());
+    // Under sudo, the tracer would start commands as the one who runs the tests.
+    command.args(&words[1..]).stdin(Stdio::null()).env_remove("SUDO_UID");
     command
 }
 
@@ -396,4 +397,11 @@ pub fn output(command: &mut Command) -> String {
     let output = command.output().unwrap();
     assert!(output.status.success(), "{command:?}: {output:?}");
     text(&output.stdout)
+}
+
+/// A zstd frame of so many zeros, in four bytes for each 128 KiB.
+pub fn packed_zeros(bytes: u64) -> Vec<u8> {
+    let block = |is_last: bool| (1 << 20 | 2 | u32::from(is_last)).to_le_bytes();
+    let blocks = (0..bytes >> 17).rev().flat_map(|left| block(left == 0));
+    [0x28, 0xb5, 0x2f, 0xfd, 0, 0x38].into_iter().chain(blocks).collect()
 }

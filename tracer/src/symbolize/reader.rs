@@ -81,7 +81,11 @@ fn spell(symbol: &Sym) -> Vec<Symbol> {
     let all = [(&symbol.name, symbol.code_info.as_deref())].into_iter().chain(inlined);
     let symbols = all.take(MOST_INLINED).map(|(name, code): (_, Option<&CodeInfo>)| Symbol {
         // glibc's debug data knows its functions by their internal aliases.
-        name: bounded(demangle(name.strip_prefix("__GI_").unwrap_or(name))),
+        name: match name.strip_prefix("__GI_").unwrap_or(name) {
+            // blazesym does not follow a reference into the file that dwz shares out.
+            "" => "[inlined]".into(),
+            name => bounded(demangle(name)),
+        },
         file: code
             .map(|code| bounded(inert::bytes(code.to_path().as_os_str().as_bytes())))
             .unwrap_or_default(),

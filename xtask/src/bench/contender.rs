@@ -52,7 +52,7 @@ impl Stage {
 
     pub fn command(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
         let mut command = Command::new(program);
-        command.current_dir(&self.scratch);
+        command.current_dir(&self.scratch).env_remove("SUDO_UID");
         command
     }
 

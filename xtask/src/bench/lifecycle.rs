@@ -1,14 +1,13 @@
 //! The cost of whole runs: attaching, detaching, and a real program from start to end.
 
 use std::{
-    fs::{self, File},
-    process::{Command, Stdio},
+    fs::File,
     time::{Duration, Instant},
 };
 
 use anyhow::{Result, ensure};
 
-use super::contender::Stage;
+use super::{contender::Stage, usage::watch};
 use crate::programs;
 
 /// The seconds from the tracer's start to its `tracing` line, and from Ctrl-C to its exit.
@@ -45,27 +44,9 @@ pub fn sqlite(stage: &Stage) -> Result<Sqlite> {
         command
             .args(["sqlite3", ":memory:"])
             .stdin(File::open(programs::sources().join("workload.sql"))?);
-        (*seconds, result.peak_megabytes) = watch(&mut command)?;
+        let usage = watch(&mut command)?;
+        (*seconds, result.peak_megabytes) = (usage.seconds, usage.megabytes);
     }
     stage.check_report()?;
     Ok(result)
-}
-
-/// Its seconds, and its own peak resident megabytes.
-fn watch(command: &mut Command) -> Result<(f64, f64)> {
-    let started = Instant::now();
-    let mut child = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
-    let mut peak = 0.0;
-    loop {
-        let status = fs::read_to_string(format!("/proc/{}/status", child.id()))?;
-        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
-        peak = line
-            .and_then(|line| line.trim_end_matches("kB").trim().parse::<f64>().ok())
-            .unwrap_or(peak);
-        if let Some(status) = child.try_wait()? {
-            ensure!(status.success(), "{command:?} failed");
-            return Ok((started.elapsed().as_secs_f64(), peak * 1024.0 / 1e6));
-        }
-        std::thread::sleep(Duration::from_millis(5));
-    }
 }

@@ -5,10 +5,14 @@ mod contender;
 mod cpu;
 mod cycles;
 mod gate;
+mod kills;
 mod lifecycle;
 mod page;
+mod reading;
 mod real;
+mod scale;
 pub mod soak;
+mod usage;
 
 use anyhow::Result;
 
@@ -48,6 +52,9 @@ pub enum Part {
     Cpu,
     Mappings,
     Page,
+    Scale,
+    Reading,
+    Kills,
 }
 
 /// No `parts` means all.
@@ -65,6 +72,15 @@ pub fn run(rounds: u32, parts: &[Part]) -> Result<()> {
     }
     if wanted(Part::Page) {
         page::run(&stage, rounds)?;
+    }
+    if wanted(Part::Scale) {
+        scale::run(&stage, rounds)?;
+    }
+    if wanted(Part::Reading) {
+        reading::run(&stage, rounds)?;
+    }
+    if wanted(Part::Kills) {
+        kills::run(&stage)?;
     }
     if wanted(Part::Heap) {
         heap(&stage, rounds)?;

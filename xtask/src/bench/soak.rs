@@ -10,6 +10,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 
+use super::usage::{megabytes, reader_megabytes};
 use crate::{
     programs,
     shell::{Server, build_tracer},
@@ -29,13 +30,6 @@ fn get(address: &str, route: &str) -> Result<String> {
     let (head, body) = answer.split_once("\r\n\r\n").context("no answer")?;
     ensure!(head.contains(" 200 "), "{route}: {answer}");
     Ok(body.into())
-}
-
-fn megabytes(pid: u32, key: &str) -> Result<f64> {
-    let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
-    let line =
-        status.lines().find_map(|line| line.strip_prefix(key)).context("the agent has ended")?;
-    Ok(line.trim_end_matches("kB").trim().parse::<f64>()? * 1024.0 / 1e6)
 }
 
 pub fn run(processes: u32) -> Result<()> {
@@ -67,9 +61,14 @@ pub fn run(processes: u32) -> Result<()> {
             get(address, "/")?;
         }
         let files = fs::read_dir(format!("/proc/{pid}/fd"))?.count();
-        readings.push([megabytes(pid, "VmRSS:")?, files as f64, series as f64]);
+        readings.push([
+            megabytes(pid, "VmRSS:") + reader_megabytes(pid),
+            files as f64,
+            series as f64,
+        ]);
     }
-    let (peak, metrics) = (megabytes(pid, "VmHWM:")?, get(address, "/metrics")?);
+    let (peak, metrics) =
+        (megabytes(pid, "VmHWM:") + reader_megabytes(pid), get(address, "/metrics")?);
     println!("{processes} processes and {} threads in {:.0?}\n", processes * 11, begun.elapsed());
     let counts = [
         "tracer_process_ends_total{cause=\"exit",
