@@ -8,7 +8,8 @@ use crate::ids::{Nanos, SECOND};
 fn number(text: &str) -> Option<(f64, &str)> {
     let end =
         text.find(|c: char| !c.is_ascii_digit() && c != '.' && c != '_').unwrap_or(text.len());
-    Some((text[..end].replace('_', "").parse().ok()?, text[end..].trim_start()))
+    let value = text[..end].replace('_', "").parse().ok().filter(|&it: &f64| it < 1e100)?;
+    Some((value, text[end..].trim_start()))
 }
 
 /// Bytes. `k` and `KiB` are 1,024, and `kB` is 1,000, as in GNU tools.

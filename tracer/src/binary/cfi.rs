@@ -84,6 +84,9 @@ impl Cfi {
             Some((address, elf.loaded(address, u64::MAX)?))
         };
         cfi.eh_frame = elf.section(".eh_frame").or_else(through_hdr).map(table);
+        if !cfi.has_sound_header() {
+            cfi.eh_frame_hdr = None;
+        }
         let debug_frame = elf.section(".debug_frame").or_else(|| debug?.section(".debug_frame"));
         let eh_len = cfi.eh_frame.as_ref().map_or(0, |table| table.1.len());
         if let Some((_, bytes)) = debug_frame.filter(|table| table.1.len() > eh_len) {
@@ -91,12 +94,20 @@ impl Cfi {
             let tables = |index| Self { index, debug_frame: Some(bytes.into()), ..Self::default() };
             cfi = index.map(tables).unwrap_or_default();
         } else if let Some((_, bytes)) = &cfi.eh_frame
-            && cfi.header().is_none_or(|header| header.table().is_none())
+            && cfi.eh_frame_hdr.is_none()
         {
             let index = index(&EhFrame::new(bytes, LittleEndian), &cfi.bases());
-            cfi = index.map(|index| Self { index, eh_frame_hdr: None, ..cfi }).unwrap_or_default();
+            cfi = index.map(|index| Self { index, ..cfi }).unwrap_or_default();
         }
         cfi
+    }
+
+    /// Whether it has a table that fits into it, and that counts from our `.eh_frame`.
+    fn has_sound_header(&self) -> bool {
+        let (Some(header), Some(hdr)) = (self.header(), &self.eh_frame_hdr) else { return false };
+        let rows = header.table().map(|it| it.iter(&self.bases()).size_hint().0);
+        rows.is_some_and(|rows| rows <= hdr.1.len())
+            && header.eh_frame_ptr().direct().ok() == self.eh_frame.as_ref().map(|it| it.0)
     }
 
     /// The same as framehop's, which must come to no entry but the one that was looked at here.

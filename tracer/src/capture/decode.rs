@@ -108,7 +108,7 @@ pub fn event(bytes: &[u8], epoch: u64, plan: &Plan) -> Option<(Event, Option<Tag
         }
     };
     let tag = match &kind {
-        Kind::Hit(hit) => hit.source + 1,
+        Kind::Hit(hit) => hit.source.wrapping_add(1),
         _ if header.flags & flag::INSIDE != 0 => raw::INSIDE,
         _ => 0,
     };

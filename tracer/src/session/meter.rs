@@ -55,12 +55,13 @@ impl Meter {
         let before = before.unwrap_or_default();
         let TrapCosts { emulated, stepped, returned } = self.costs;
         let cost = |it: Counts| {
-            it.emulated_traps * emulated
-                + it.stepped_traps * stepped
-                + it.return_traps * returned
-                + it.copying
+            let traps = [it.emulated_traps, it.stepped_traps, it.return_traps];
+            let costs = traps.into_iter().zip([emulated, stepped, returned]);
+            costs.fold(it.copying, |sum, (traps, cost)| {
+                sum.saturating_add(traps.saturating_mul(cost))
+            })
         };
-        account.cost += cost(counts).saturating_sub(cost(before));
+        account.cost = account.cost.saturating_add(cost(counts).saturating_sub(cost(before)));
         (counts != before).then_some(account.cost)
     }
 

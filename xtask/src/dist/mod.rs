@@ -17,7 +17,8 @@ use crate::{
 };
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
-const DOCUMENTS: &str = "README.md ARCHITECTURE.md LICENSE-APACHE LICENSE-MIT docs deploy";
+const DOCUMENTS: &str =
+    "README.md ARCHITECTURE.md SECURITY.md LICENSE-APACHE LICENSE-MIT docs deploy";
 
 /// pvm-dev has a `/usr/bin/tracer` of its own.
 const CONTROL: &str = "\
