@@ -14,6 +14,7 @@ mod programs;
 mod scout;
 mod sleepers;
 mod steward;
+mod stops;
 mod supervisor;
 mod surveyor;
 mod targets;

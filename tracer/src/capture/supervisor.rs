@@ -8,7 +8,7 @@ use std::{ffi::CString, io};
 use anyhow::{Context, Result};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Shared, surveyor::Surveyor, targets::Timing, waits::Waits};
+use super::{Shared, stops::Stops, surveyor::Surveyor, targets::Timing, waits::Waits};
 use crate::{
     procfs,
     sys::{
@@ -77,8 +77,9 @@ impl Supervisor {
     pub fn run(mut self, tell: impl Fn(Progress)) {
         let mut command = Some(self.command.pid);
         tell(Progress::Started(self.command.pid));
+        let mut stops = Stops::new();
         loop {
-            match ptrace::wait() {
+            match stops.next(&self.known) {
                 Ok((task, Stop::Ended(status))) => {
                     self.known.remove(&task);
                     self.leaving.remove(&task);
@@ -95,6 +96,9 @@ impl Supervisor {
                 // A request fails only when the task has just been killed, which the next wait tells.
                 Ok((task, Stop::Group)) => drop(ptrace::listen(task)),
                 Ok((task, stop)) => {
+                    if stop == Stop::Cloned {
+                        ptrace::event(task).into_iter().for_each(|new| stops.expect(new));
+                    }
                     let signal = self.handle(task, stop);
                     if PASSED_ON.contains(&signal) && procfs::process_of(task) == command {
                         tell(Progress::Signalled(signal));

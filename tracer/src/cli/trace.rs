@@ -103,8 +103,9 @@ impl Trace {
         let wanted =
             wanted.chain([libc::SIGTSTP].into_iter().filter(|&signal| !is_ignored(signal)));
         let wanted = wanted.map(Signal::try_from).collect::<Result<SigSet, _>>()?;
-        // A limit on the size of files is then an error like a full disk.
-        let blocked_signals = (wanted | Signal::SIGXFSZ).thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+        // A limit on the size of files is then an error like a full disk. SIGCHLD is the supervisor's.
+        let blocked_signals =
+            (wanted | Signal::SIGXFSZ | Signal::SIGCHLD).thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
         let signals = watch_signals(&wanted)?;
 
         let engine = Engine::load(settings.capture.clone())?;

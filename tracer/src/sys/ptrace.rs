@@ -96,10 +96,14 @@ pub fn registers(task: u32) -> io::Result<Registers> {
     Ok(Registers(nix::sys::ptrace::getregs(nix::unistd::Pid::from_raw(task as i32))?))
 }
 
+/// The id of the task that a tracee has made, or the status that it exits with.
+pub fn event(task: u32) -> io::Result<u32> {
+    Ok(nix::sys::ptrace::getevent(nix::unistd::Pid::from_raw(task as i32))? as u32)
+}
+
 /// Whether a tracee that is stopped at its exit takes its whole process with it.
 pub fn ends_process(task: u32) -> bool {
-    let status = nix::sys::ptrace::getevent(nix::unistd::Pid::from_raw(task as i32));
-    status.is_ok_and(|status| status != 0)
+    event(task).is_ok_and(|status| status != 0)
         || registers(task).is_ok_and(|it| it.syscall() == libc::SYS_exit_group)
 }
 
@@ -154,7 +158,17 @@ pub fn reap_if_ended(task: u32) {
 
 /// Waits for a tracee or child of the calling thread. Fails with `ECHILD` when there is none left.
 pub fn wait() -> io::Result<(u32, Stop)> {
-    let (task, stop) = peek_at_stop(libc::P_ALL, 0, OURS)?;
+    take(peek_at_stop(libc::P_ALL, 0, OURS)?)
+}
+
+/// The same without waiting, for one task or for any.
+pub fn poll(task: Option<u32>) -> io::Result<Option<(u32, Stop)>> {
+    let (kind, id) = task.map_or((libc::P_ALL, 0), |task| (libc::P_PID, task));
+    let found = Some(peek_at_stop(kind, id, OURS | libc::WNOHANG)?);
+    found.filter(|it| it.0 != 0).map(take).transpose()
+}
+
+fn take((task, stop): (u32, Stop)) -> io::Result<(u32, Stop)> {
     let collect = |flags| {
         let mut status = 0;
         // SAFETY: the call writes only `status`.
