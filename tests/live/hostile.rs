@@ -212,9 +212,15 @@ fn storm_of_mappings_leaves_the_heap_right() {
 
 #[test]
 fn binaries_beyond_the_limit_are_named_as_missed() {
-    let traced = survive(Bench::new(), "--nofile=600", &script("hostile many_binaries 700"));
-    assert_eq!(traced.view("live").of("many_binaries;leaf"), (1, 123));
-    assert!(traced.process().to_string().contains("300 binaries are open already"));
+    for scenario in ["many_binaries", "touched_binary"] {
+        let line = script(&format!("hostile {scenario} 700"));
+        let traced = survive(Bench::new(), "--nofile=600", &line);
+        assert_eq!(traced.view("live").of(&format!("{scenario};leaf")), (1, 123));
+        assert!(
+            traced.process().to_string().contains("300 binaries are open already"),
+            "{scenario}"
+        );
+    }
 }
 
 /// Attaches to a program that allocates on cue, once the reader of its debug data runs.

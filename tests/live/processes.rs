@@ -72,3 +72,11 @@ pub fn attach_follows_an_exec() {
     assert_eq!(traced.processes()[0]["end"]["kind"], "exec");
     assert_eq!(traced.view("live").of("main;on_cue;leaf"), (1, 123));
 }
+
+#[test]
+fn no_stop_is_missed_among_a_thousand_threads() {
+    let count = if is_emulated() { 300 } else { 1000 };
+    let traced = run("--sample 1G", &format!("scale live_threads {count}"));
+    let threads = traced.process()["threads"].as_array().unwrap();
+    assert_eq!(threads.iter().filter(|it| it["exited"] == true).count(), count);
+}

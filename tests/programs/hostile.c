@@ -70,6 +70,19 @@ static void many_binaries(long count) {
     keep(NULL);
 }
 
+/* Has one binary look like a new one each time. */
+static void touched_binary(long count) {
+    int copy = memfd_create("copy", 0);
+    CHECK(sendfile(copy, open("/proc/self/exe", O_RDONLY), NULL, 1024) == 1024);
+    for (long at = 0; at < count; at++) {
+        /* With this header it has no program headers, and so no build id. */
+        CHECK(pwrite(copy, "\0", 2, 0x38) == 2 && ftruncate(copy, 1025 + at) == 0);
+        CHECK(munmap(map_code(copy), 4096) == 0);
+    }
+    leaf();
+    keep(NULL);
+}
+
 static void tangled_allocator(long unused) {
     CHECK(dlopen("libtangled.so", RTLD_NOW | RTLD_LOCAL));
     leaf();
@@ -77,4 +90,4 @@ static void tangled_allocator(long unused) {
 }
 
 MAIN(SCENARIO(endless_stacks), SCENARIO(mapping_storm), SCENARIO(many_binaries),
-     SCENARIO(tangled_allocator))
+     SCENARIO(touched_binary), SCENARIO(tangled_allocator))

@@ -40,6 +40,7 @@ const BUILDS: &[(&str, &str, &str, &str)] = &[
     ("stacks-static", "gcc", "stacks.c", "-static -Wl,--no-warnings"),
     ("libplugin_a.so", "gcc", "plugin.c", "-shared -fPIC -DNAME=plugin_a -DSIZE=11"),
     ("libplugin_b.so", "gcc", "plugin.c", "-shared -fPIC -DNAME=plugin_b -DSIZE=22"),
+    ("scale", "gcc", "scale.c", ""),
     ("hostile", "gcc", "hostile.c", "-Wl,-rpath,$ORIGIN"),
     ("libtangled.so", "gcc", "tangled.c", "-shared -fPIC"),
     ("tiny_allocator", "gcc", "tiny_allocator.c", ""),

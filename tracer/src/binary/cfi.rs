@@ -62,10 +62,11 @@ impl Drop for Held {
 }
 
 impl Cfi {
+    pub(super) fn has_room() -> bool {
+        HELD.load(Relaxed) < MOST_HELD
+    }
+
     pub(super) fn read(elf: &Elf, debug: Option<&Elf>) -> Self {
-        if HELD.load(Relaxed) > MOST_HELD {
-            return Self::default();
-        }
         let cfi = Self::read_tables(elf, debug);
         let tables = cfi.eh_frame.iter().chain(&cfi.eh_frame_hdr).map(|it| &it.1);
         let bytes = tables.chain(&cfi.debug_frame).map(|it| it.len()).sum::<usize>();

@@ -11,7 +11,7 @@ mod headers;
 use std::{
     io,
     path::PathBuf,
-    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
+    sync::{Arc, LazyLock, Mutex, MutexGuard, OnceLock, PoisonError},
 };
 
 use nix::sys::resource::{Resource, getrlimit};
@@ -26,7 +26,7 @@ use crate::procfs::{FileKey, Mapping, Realm, Root, in_memory};
 
 /// Stands for every copy of the gate that we have mapped into a process.
 const OWN_GATE: FileKey = FileKey { major: u32::MAX, minor: 0, inode: 0 };
-/// How many binaries are held open, and how many of those one process may have mapped.
+/// How many files are held open, and how many pieces of them one process may have mapped as code.
 const MOST_BINARIES: usize = 16_384;
 pub const MOST_MAPPED: usize = 4096;
 
@@ -41,6 +41,8 @@ pub struct Binary {
     /// What its debug data shares with other files.
     pub supplement: Option<Elf>,
     cfi: OnceLock<Cfi>,
+    /// One for each of its files, by which its [`Library`] counts them.
+    _tickets: Vec<Arc<()>>,
 }
 
 impl Binary {
@@ -48,7 +50,8 @@ impl Binary {
     pub fn apart(path: PathBuf, elf: Elf, supplement: Option<Elf>) -> Self {
         let supplement =
             supplement.or_else(|| Some(debug_file::supplement(&elf, &path, None)?.elf));
-        Self { number: 0, path, elf, debug: None, supplement, cfi: OnceLock::new() }
+        let (cfi, _tickets) = Default::default();
+        Self { number: 0, path, elf, debug: None, supplement, cfi, _tickets }
     }
 
     /// As [`Elf::symbols`], with those of the debug file.
@@ -60,7 +63,12 @@ impl Binary {
         self.elf.has_section(tracer_common::gate::SECTION)
     }
 
+    /// Empty while those of other binaries take all the room.
     pub fn cfi(&self) -> &Cfi {
+        static NONE: LazyLock<Cfi> = LazyLock::new(Cfi::default);
+        if self.cfi.get().is_none() && !Cfi::has_room() {
+            return &NONE;
+        }
         self.cfi.get_or_init(|| Cfi::read(&self.elf, self.debug.as_ref()))
     }
 }
@@ -74,6 +82,7 @@ struct Shelves {
     /// A debug file says where probes go. One that a container brings counts only in there.
     by_key: FxHashMap<(FileKey, Option<Realm>), Arc<Binary>>,
     opened: usize,
+    ticket: Arc<()>,
 }
 
 impl Library {
@@ -105,13 +114,14 @@ impl Library {
         shelves.opened += 1;
         let (number, path, cfi) = (shelves.opened, mapping.path.clone(), OnceLock::new());
         let [debug, supplement] = [debug, supplement].map(|it| Some(it?.elf));
-        let binary = Arc::new(Binary { number, path, elf, debug, supplement, cfi });
+        let _tickets = vec![shelves.ticket.clone(); 1 + debug.iter().chain(&supplement).count()];
+        let binary = Arc::new(Binary { number, path, elf, debug, supplement, cfi, _tickets });
         shelves.by_key.remove(&(key, root.realm));
         shelves.by_key.insert((key, realm), binary.clone());
         Ok(Some(binary))
     }
 
-    /// Half of our descriptors are left for debug files and probes.
+    /// Half of our descriptors are left for probes and all else.
     fn make_room(&self) -> io::Result<()> {
         let most = (getrlimit(Resource::RLIMIT_NOFILE)?.0 as usize / 2).min(MOST_BINARIES);
         if self.len() >= most {
@@ -128,8 +138,9 @@ impl Library {
         self.shelves().by_key.retain(|_, binary| Arc::strong_count(binary) > 1);
     }
 
+    /// How many files are open, with those of binaries that have been replaced but are still in use.
     pub fn len(&self) -> usize {
-        self.shelves().by_key.len()
+        Arc::strong_count(&self.shelves().ticket) - 1
     }
 
     fn shelves(&self) -> MutexGuard<'_, Shelves> {

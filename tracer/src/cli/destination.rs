@@ -170,7 +170,11 @@ impl AsFd for Destination {
 
 impl Drop for Destination {
     fn drop(&mut self) {
-        if let Some(path) = self.path.as_ref().filter(|_| self.unused) {
+        let identity = |it: io::Result<fs::Metadata>| it.map(|it| (it.dev(), it.ino())).ok();
+        // The path may be a link, or lead elsewhere by now.
+        if let Some(path) = self.path.as_ref().filter(|_| self.unused)
+            && identity(path.symlink_metadata()) == identity(self.file.metadata())
+        {
             let _ = fs::remove_file(path);
         }
     }

@@ -17,6 +17,7 @@ use nix::sys::{
 
 use super::{args, cause, destination::Destination, say};
 use crate::{
+    cgroup::{self, Hierarchies},
     inert,
     model::{Cut, Model},
     recording::Ending,
@@ -94,9 +95,13 @@ pub fn read(path: &Path, cut: Cut, symbols: &args::Symbols, output: &Destination
     Ok(model)
 }
 
-/// Half of the memory that the machine has, or that we are allowed.
+/// Half of the memory that the machine has, or that we or our cgroup are allowed.
 fn room() -> usize {
     let limits = [Resource::RLIMIT_AS, Resource::RLIMIT_DATA].map(getrlimit);
     let limits = limits.into_iter().flatten().map(|limit| limit.0);
-    (limits.chain(sysinfo().map(|it| it.ram_total())).min().unwrap_or(u64::MAX) / 2) as usize
+    let us = std::process::id();
+    let group = cgroup::memory::membership(us)
+        .and_then(|it| cgroup::memory::read(&Hierarchies::mounted(), us, &it, &|_| false)?.limit);
+    (limits.chain(group).chain(sysinfo().map(|it| it.ram_total())).min().unwrap_or(u64::MAX) / 2)
+        as usize
 }

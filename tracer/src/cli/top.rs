@@ -196,10 +196,13 @@ impl Watch {
         });
     }
 
-    /// As Ctrl-C would have.
+    /// As Ctrl-C would have, unless it is a full disk that has ended the trace.
     fn end_command(&mut self) {
         self.news.try_iter().collect::<Vec<_>>().into_iter().for_each(|news| drop(self.hear(news)));
         let Some(pid) = self.command else { return };
+        if self.trace.is_out_of_room {
+            return say(format!("the command runs on as pid {pid}"));
+        }
         let (_, deadline) =
             (kill(Pid::from_raw(pid as i32), Signal::SIGINT), Instant::now() + GRACE);
         while self.command.is_some() {

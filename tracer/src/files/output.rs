@@ -53,6 +53,11 @@ fn is_trusted(file: &Metadata) -> bool {
     [Some(0), Some(geteuid().as_raw()), sudo_id("SUDO_UID")].contains(&Some(file.uid()))
 }
 
+/// The owner of a folder may arrange it, as the kernel holds too. But root has powers that they lack.
+fn is_at_home(file: &Metadata, folder: &Metadata) -> bool {
+    !geteuid().is_root() && file.uid() == folder.uid()
+}
+
 fn is_shared(folder: &Metadata) -> bool {
     folder.mode() & 0o002 != 0
 }
@@ -132,9 +137,7 @@ fn walk(path: &Path, making: Option<Access>) -> io::Result<Entry> {
             (entry.is_magic, abroad) = (true, true);
             found = entry.locate()?;
         } else if link.is_symlink() {
-            // Only root has powers that the owner of a folder may lack.
-            let is_at_home = !geteuid().is_root() && link.uid() == entry.folder.metadata()?.uid();
-            if abroad || !(is_trusted(&link) || is_at_home) {
+            if abroad || !(is_trusted(&link) || is_at_home(&link, &entry.folder.metadata()?)) {
                 let what = format!("a symbolic link that another user made (uid {})", link.uid());
                 return Err(entry.refusal(what));
             }
@@ -166,10 +169,12 @@ pub fn open_or_create(path: &Path, access: Access) -> io::Result<(File, bool)> {
         created => return created.map(|file| (file, true)),
     }
     let (folder, old) = (entry.folder.metadata()?, entry.locate()?.metadata()?);
-    if is_shared(&folder) && !is_trusted(&old) && old.uid() != folder.uid() {
+    if is_shared(&folder) && !is_trusted(&old) && !is_at_home(&old, &folder) {
         return Err(entry.refusal(format!("a file of another user (uid {})", old.uid())));
     }
-    if old.is_file() && old.nlink() > 1 && (is_shared(&folder) || !is_trusted(&folder)) {
+    // With a umask of 002, a user's own folders are open to a group of one.
+    let others = if geteuid().is_root() { 0o022 } else { 0o002 };
+    if old.is_file() && old.nlink() > 1 && (folder.mode() & others != 0 || !is_trusted(&folder)) {
         return Err(entry.refusal("a hard link that another user may have made".into()));
     }
     let file = entry.open(OFlag::O_WRONLY, Mode::empty())?;

@@ -29,7 +29,7 @@ impl Model {
             Ok(())
         };
         let (mut model, mut records, mut next_check) = (None, 0u64, 0);
-        let ending = Reader::new(source)?.read(|mut record| {
+        let ending = Reader::new(source)?.read(fits, |mut record| {
             amend(&mut record);
             let Some(model) = &mut model else {
                 return begin(record).map(|it| model = Some(it)).context(MALFORMED);
@@ -74,7 +74,7 @@ mod tests {
     use super::*;
     use crate::{
         ids::{ProcessId, ThreadId},
-        recording::{Origin, Process, Thread, Writer},
+        recording::{Frame, Origin, Process, Symbol, Thread, Writer},
     };
 
     #[test]
@@ -99,5 +99,14 @@ mod tests {
         assert_eq!(read(10 << 20), (None, 10_002));
         let (refusal, records) = read(100 << 10);
         assert!(refusal.unwrap().contains("100 KiB of memory") && records < 1000, "{records}");
+    }
+
+    #[test]
+    fn record_that_would_outgrow_the_room_is_not_decoded() {
+        let (mut bytes, symbols) = (Vec::new(), vec![Symbol::named(String::new()); 1 << 20]);
+        let mut writer = Writer::new(&mut bytes).unwrap();
+        writer.write(&Frame { module: None, offset: 0, symbols }.into()).unwrap();
+        let read = Model::read(&bytes[..], Cut::default(), 10 << 20, &mut |_| panic!("decoded"));
+        assert!(read.err().unwrap().to_string().contains("10.0 MiB of memory"));
     }
 }

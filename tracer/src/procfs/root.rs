@@ -14,7 +14,7 @@ use std::{
 
 use anyhow::Context;
 use nix::{
-    fcntl::{OFlag, OpenHow, ResolveFlag, open, openat2},
+    fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag, open, openat2},
     sys::{
         memfd::{MFdFlags, memfd_create},
         stat::Mode,
@@ -149,6 +149,12 @@ pub fn in_memory(bytes: &[u8]) -> io::Result<File> {
 /// Opens a file of our own root, unless it is a device or a FIFO, where opening alone can act or block.
 pub fn open_regular(path: &Path) -> io::Result<File> {
     regular(open(path, LOCATE, Mode::empty())?)
+}
+
+/// The same, unless any part of the path is a link.
+pub fn open_without_links(path: &Path) -> io::Result<File> {
+    let how = OpenHow::new().flags(LOCATE).resolve(ResolveFlag::RESOLVE_NO_SYMLINKS);
+    regular(openat2(AT_FDCWD, path, how)?)
 }
 
 fn regular(located: OwnedFd) -> io::Result<File> {

@@ -25,6 +25,8 @@ const MAX_CHUNK: usize = 256 << 20;
 /// about ten, so a small file can never ask for much memory.
 const MAX_RATIO: usize = 500;
 const FREE_BYTES: usize = 16 << 20;
+/// What the densest records take once they are decoded, for each of their bytes.
+const MEMORY_PER_BYTE: usize = 40;
 const COMPRESSION: i32 = 6;
 /// Begins a zstd frame that decoders pass over.
 const SKIPPABLE: u32 = 0x184d_2a50;
@@ -136,8 +138,13 @@ impl<R: Read> Reader<R> {
         Ok(bytes)
     }
 
-    /// Hands each record of each whole chunk to `visit`.
-    pub fn read(mut self, mut visit: impl FnMut(Record) -> Result<()>) -> Result<Ending> {
+    /// Hands each record of each whole chunk to `visit`. `afford` is asked about the memory that the
+    /// records of a large chunk could take, before they do.
+    pub fn read(
+        mut self,
+        afford: impl Fn(usize) -> Result<()>,
+        mut visit: impl FnMut(Record) -> Result<()>,
+    ) -> Result<Ending> {
         let mut totals = Totals::default();
         loop {
             let head = self.take(8)?;
@@ -160,6 +167,7 @@ impl<R: Read> Reader<R> {
             totals.packed += len;
             let chunk = unpack(&packed, totals.room()).context(MALFORMED)?;
             totals.unpacked += chunk.len();
+            afford(chunk.len().saturating_sub(2 * FULL_CHUNK) * MEMORY_PER_BYTE)?;
             let mut rest = chunk.as_slice();
             while !rest.is_empty() {
                 next_record(&mut rest).context(MALFORMED)?.map_or(Ok(()), &mut visit)?;
@@ -203,11 +211,14 @@ mod tests {
 
     fn read(bytes: &[u8]) -> Result<(usize, Ending)> {
         let mut seen = 0;
-        let ending = Reader::new(bytes)?.read(|record| {
-            assert_eq!(record, End { time: seen as u64 }.into());
-            seen += 1;
-            Ok(())
-        })?;
+        let ending = Reader::new(bytes)?.read(
+            |_| Ok(()),
+            |record| {
+                assert_eq!(record, End { time: seen as u64 }.into());
+                seen += 1;
+                Ok(())
+            },
+        )?;
         Ok((seen, ending))
     }
 

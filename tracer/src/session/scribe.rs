@@ -104,7 +104,14 @@ impl Scribe {
                     self.take_all(stacks.into_iter().map(Record::from).collect())?;
                     symbolizer.take_warnings().into_iter().for_each(|it| self.board.alert(it));
                 }
-                Job::Records(records) => self.take_all(records)?,
+                Job::Records(records) => {
+                    for record in &records {
+                        if let Record::ProcessEnd(end) = record {
+                            symbolizer.forget(end.id);
+                        }
+                    }
+                    self.take_all(records)?
+                }
                 Job::Answer(now) => {
                     self.desk.model.advance(now);
                     inbox.questions.try_recv().into_iter().for_each(|ask| ask(&mut self.desk));
@@ -198,8 +205,10 @@ impl Scribe {
     fn record(&mut self, write: impl FnOnce(&mut Writer<Sink>) -> io::Result<()>) {
         if let Ok(Err(error)) = self.recording.as_mut().map(write) {
             self.board.alert(format!("the recording stops here: {}", files::cause(&error)));
-            self.board.lock().recording_stopped = true;
             self.recording = Err(error);
+        }
+        if self.recording.is_err() {
+            self.board.lock().recording_stopped = true;
         }
     }
 }

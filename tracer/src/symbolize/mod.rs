@@ -86,6 +86,11 @@ impl Symbolizer {
         records
     }
 
+    /// For a process that has ended.
+    pub fn forget(&mut self, process: ProcessId) {
+        self.perf_maps.forget(process);
+    }
+
     /// On the files that could not be read since the last call.
     pub fn take_warnings(&mut self) -> Vec<String> {
         std::mem::take(&mut self.files.warnings)

@@ -6,8 +6,9 @@ use rustc_hash::FxHashMap;
 
 use crate::{ids::ProcessId, inert, procfs::Root};
 
-/// The most that one file may cost, in bytes read and in memory. The rest of it is ignored.
+/// The most that one file and all may cost, in bytes read and in memory. The rest is ignored.
 const MOST_BYTES: u64 = 256 << 20;
+const MOST_IN_ALL: u64 = 2 << 30;
 const BYTES_A_LINE: u64 = 96;
 const LONGEST_LINE: usize = 1 << 16;
 const LONGEST_NAME: usize = 1 << 10;
@@ -21,17 +22,20 @@ pub struct PerfMaps {
 impl PerfMaps {
     /// With what has been appended to it since the last call.
     pub fn of(&mut self, process: ProcessId, root: &Root) -> &PerfMap {
-        let mut map = self.maps.remove(&process).unwrap_or_default();
-        self.cost -= map.cost;
-        // The others are read again if they are needed.
-        if self.cost > MOST_BYTES {
-            *self = Self::default();
+        let map = self.maps.entry(process).or_default();
+        let path = format!("/tmp/perf-{}.map", root.inner_pid);
+        if self.cost < MOST_IN_ALL
+            && let Ok(file) = root.open_own(Path::new(&path))
+        {
+            self.cost -= map.cost;
+            map.catch_up(&file);
+            self.cost += map.cost;
         }
-        root.open_own(Path::new(&format!("/tmp/perf-{}.map", root.inner_pid)))
-            .into_iter()
-            .for_each(|file| map.catch_up(&file));
-        self.cost += map.cost;
-        self.maps.entry(process).or_insert(map)
+        map
+    }
+
+    pub fn forget(&mut self, process: ProcessId) {
+        self.cost -= self.maps.remove(&process).map_or(0, |map| map.cost);
     }
 }
 

@@ -9,6 +9,7 @@ use std::{
 };
 
 use blazesym::symbolize::{self as blaze, CodeInfo, Input, Sym, Symbolized, source};
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{binary::demangle, inert, recording::Symbol, sys::sandbox};
@@ -53,11 +54,13 @@ pub fn serve() -> io::Result<()> {
     // When memory is short, the kernel ends this process before any target.
     let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
     let socket = sandbox::enter()?;
-    let blaze = blaze::Symbolizer::builder().enable_auto_reload(false).build();
+    // Each remembers files by their paths, which one binary could choose to be another's.
+    let mut symbolizers = FxHashMap::default();
     while sandbox::borrow(&socket)? {
         let Question { file, dwarf, addresses } = receive(&socket)?;
-        let path = format!("{}{file}", sandbox::FIRST);
-        let source = source::Elf { debug_syms: dwarf, ..source::Elf::new(path) }.into();
+        let new = || blaze::Symbolizer::builder().enable_auto_reload(false).build();
+        let blaze = symbolizers.entry(file).or_insert_with(new);
+        let source = source::Elf { debug_syms: dwarf, ..source::Elf::new(sandbox::FIRST) }.into();
         let answers = addresses.into_iter().map(|address| {
             match blaze.symbolize_single(&source, Input::VirtOffset(address)) {
                 Ok(Symbolized::Sym(symbol)) if is_certain(&symbol) => Ok(spell(&symbol)),

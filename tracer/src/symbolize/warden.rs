@@ -19,12 +19,18 @@ use crate::{binary::Elf, files::cause, procfs, sys::sandbox};
 const LEAST_MEMORY: u64 = 512 << 20;
 const MEMORY_PER_BYTE: u64 = 16;
 const MOST_MEMORY: u64 = 16 << 30;
-/// The time for slow answers: so much at first, a tenth of the clock's more, and for each at least this.
+/// The time for slow answers is so much at first, and comes back at a tenth of the clock's rate. Each
+/// gets the least, and a second more for so many bytes of its files.
 const FIRST_TIME: Duration = Duration::from_secs(20);
 const LEAST_TIME: Duration = Duration::from_secs(1);
+const BYTES_A_SECOND: u64 = 10 << 20;
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 /// After so many readers have died, no more are started.
 const MOST_DEATHS: u32 = 64;
+
+fn on_disk(files: &[&Elf]) -> u64 {
+    files.iter().map(|it| it.bytes_on_disk().min(MOST_MEMORY)).sum()
+}
 
 struct Reader {
     child: Child,
@@ -55,8 +61,7 @@ impl Reader {
         time: &mut Duration,
     ) -> io::Result<Vec<Answer>> {
         if self.files.insert(question.file) {
-            let bytes = files.iter().map(|it| it.bytes_on_disk().min(MOST_MEMORY)).sum::<u64>();
-            self.memory = (self.memory + bytes * MEMORY_PER_BYTE).min(MOST_MEMORY);
+            self.memory = (self.memory + on_disk(files) * MEMORY_PER_BYTE).min(MOST_MEMORY);
             sandbox::limit_memory(self.child.id(), self.memory)?;
         }
         let files: Vec<_> = files.iter().map(|it| it.file.as_raw_fd()).collect();
@@ -130,9 +135,11 @@ impl Warden {
             format!("no process can be started to read it ({})", cause(&error))
         });
         let mut reader = reader?;
-        let mut time = (self.time.0 + self.time.1.elapsed() / 10).clamp(LEAST_TIME, FIRST_TIME);
+        let saved = (self.time.0 + self.time.1.elapsed() / 10).min(FIRST_TIME);
+        let given = saved.max(LEAST_TIME + Duration::from_secs(on_disk(files) / BYTES_A_SECOND));
+        let mut time = given;
         let answers = reader.ask(files, question, &mut time);
-        self.time = (time, Instant::now());
+        self.time = (saved.saturating_sub(given - time), Instant::now());
         match answers {
             Ok(answers) if answers.len() == question.addresses.len() => {
                 self.reader = Some(reader);

@@ -24,8 +24,8 @@ use nix::{
 
 use super::{check, seccomp::Filter, x86_64};
 
-/// This and any digits name the first file that was lent. Nearly every other path names the second.
-pub const FIRST: &str = "/lent/";
+/// Names the first file that was lent. Every path that does not begin so names the second.
+pub const FIRST: &str = "/lent";
 
 static LENT: [AtomicI32; 2] = [AtomicI32::new(-1), AtomicI32::new(-1)];
 
@@ -47,7 +47,6 @@ const ALLOWED: &[libc::c_long] = &[
     libc::SYS_rt_sigreturn,
     libc::SYS_sendto,
 ];
-const ANSWERED: &[libc::c_long] = &[libc::SYS_openat, libc::SYS_newfstatat, libc::SYS_statx];
 
 /// Confines this process, which must have one thread, and ends it with the thread that started it.
 /// Returns its standard input, which must be the lender's socket.
@@ -67,7 +66,7 @@ pub fn enter() -> io::Result<UnixStream> {
     blocked.remove(Signal::SIGSYS);
     blocked.thread_set_mask()?;
     let socket = io::stdin().as_fd().try_clone_to_owned()?;
-    let rules = [(libc::SECCOMP_RET_ALLOW, ALLOWED), (libc::SECCOMP_RET_TRAP, ANSWERED)];
+    let rules = [(libc::SECCOMP_RET_ALLOW, ALLOWED), (libc::SECCOMP_RET_TRAP, x86_64::BY_PATH)];
     Filter::new(&rules, libc::SECCOMP_RET_ERRNO | libc::ENOENT as u32).install()?;
     Ok(socket.into())
 }
@@ -75,7 +74,7 @@ pub fn enter() -> io::Result<UnixStream> {
 /// The descriptor that a path stands for.
 fn lent(path: &[u8]) -> Option<RawFd> {
     let which = match path.strip_prefix(FIRST.as_bytes()) {
-        Some(rest) => rest.iter().all(u8::is_ascii_digit).then_some(0)?,
+        Some(rest) => rest.is_empty().then_some(0)?,
         None => 1,
     };
     Some(LENT[which].load(Relaxed)).filter(|&fd| fd >= 0)

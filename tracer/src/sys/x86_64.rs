@@ -9,16 +9,23 @@ const ERESTART_RESTARTBLOCK: i64 = 516;
 /// How seccomp names this architecture.
 pub(super) const AUDIT_ARCH: u32 = 0xc000_003e;
 
-/// The number and the first five arguments of a system call that seccomp has trapped, and the place
-/// for its result.
+/// The system calls that open a file or ask about one. Older C libraries make the first two.
+pub(super) const BY_PATH: &[libc::c_long] =
+    &[libc::SYS_open, libc::SYS_stat, libc::SYS_openat, libc::SYS_newfstatat, libc::SYS_statx];
+
+/// The number and the first five arguments of one of those that seccomp has trapped, as its form
+/// with a folder would have them, and the place for its result.
 pub(super) fn trapped(context: &mut libc::ucontext_t) -> (i64, [i64; 5], &mut i64) {
     let all = &mut context.uc_mcontext.gregs;
     let arguments = [libc::REG_RDI, libc::REG_RSI, libc::REG_RDX, libc::REG_R10, libc::REG_R8];
-    (
-        all[libc::REG_RAX as usize],
-        arguments.map(|it| all[it as usize]),
-        &mut all[libc::REG_RAX as usize],
-    )
+    let arguments = arguments.map(|it| all[it as usize]);
+    let with_folder = [libc::AT_FDCWD.into(), arguments[0], arguments[1], 0, 0];
+    let result = &mut all[libc::REG_RAX as usize];
+    match *result {
+        libc::SYS_open => (libc::SYS_openat, with_folder, result),
+        libc::SYS_stat => (libc::SYS_newfstatat, with_folder, result),
+        call => (call, arguments, result),
+    }
 }
 
 /// A stopped tracee's registers.
