@@ -229,6 +229,9 @@ pub struct Profile {
     pub kernel: [u64; 48],
 }
 
+/// The most of a stack that is copied. Frames beyond it are cut.
+pub const MAX_COPY: u64 = 128 << 10;
+
 /// Opens each record of the stack ring. `len` bytes of stack follow, copied from `base` on.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]

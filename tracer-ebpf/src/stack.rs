@@ -2,7 +2,7 @@
 
 use aya_ebpf::helpers::generated as helper;
 use tracer_common::{
-    event::{Stack, flag},
+    event::{MAX_COPY, Stack, flag},
     state::Thread,
 };
 
@@ -11,8 +11,6 @@ use crate::{
     ring::{emit_block, filled, wake_if_filling},
 };
 
-/// The most that is copied. Frames beyond it are cut.
-const MAX_COPY: u64 = 128 << 10;
 /// What is copied from a stack of unknown extent, such as a coroutine's or a signal stack.
 const BLIND_COPY: u64 = 16 << 10;
 /// A stack pointer further than this from the thread's top is on another stack.

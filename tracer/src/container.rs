@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::{
     cgroup, inert,
-    procfs::{Root, open_regular},
+    procfs::{self, Root, open_regular},
 };
 
 /// As much of an id as container tools show.
@@ -83,7 +83,7 @@ fn name(task: u32, id: &str) -> Option<String> {
 /// `POD/CONTAINER`. The kubelet mounts a file from a folder of the container's name, and a pod's
 /// name is its host name.
 fn in_kubernetes(task: u32) -> Option<String> {
-    let container = cgroup::mounts(&task.to_string()).into_iter().find_map(|mount| {
+    let container = procfs::mounts(&task.to_string()).into_iter().find_map(|mount| {
         let parts: Vec<_> = mount.root.iter().filter_map(|part| part.to_str()).collect();
         let [.., "pods", _, "containers", name, _] = parts[..] else { return None };
         Some(name.to_owned())

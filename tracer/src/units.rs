@@ -71,6 +71,11 @@ pub fn size(bytes: u64) -> String {
     format!("{value:.places$} {}iB", &"KMGTPE"[power - 1..power])
 }
 
+pub fn signed_size(bytes: i128) -> String {
+    let sign = ["-", "", "+"][(bytes.signum() + 1) as usize];
+    format!("{sign}{}", size(u64::try_from(bytes.unsigned_abs()).unwrap_or(u64::MAX)))
+}
+
 /// With thousands separators.
 pub fn count(value: u64) -> String {
     match value {

@@ -15,7 +15,7 @@ use super::{Deadline, LONGEST_FUNCTION};
 use crate::binary::{Binary, Rule, Slot};
 
 /// The arguments in order, then two scratch registers. The eBPF side numbers them the same way.
-const TRACKED: [Register; REGISTERS] = [
+pub(super) const TRACKED: [Register; REGISTERS] = [
     Register::RDI,
     Register::RSI,
     Register::RDX,

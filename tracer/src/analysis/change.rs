@@ -13,7 +13,7 @@ use crate::{
     amount::Amount,
     model::{Model, Place, Process},
     recording::{Fate, Layer},
-    units::size,
+    units::{signed_size, size},
 };
 
 /// What a compiler adds to the name of a copy or a part of a function.
@@ -170,11 +170,6 @@ impl<'a> Comparison<'a> {
             }
         }
     }
-}
-
-pub fn signed_size(bytes: i128) -> String {
-    let sign = ["-", "", "+"][(bytes.signum() + 1) as usize];
-    format!("{sign}{}", size(u64::try_from(bytes.unsigned_abs()).unwrap_or(u64::MAX)))
 }
 
 #[cfg(test)]

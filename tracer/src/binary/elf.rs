@@ -15,7 +15,7 @@ use std::{
 use object::{
     LittleEndian as LE, StringTable,
     elf::{self, FileHeader64, Rela64, Sym64},
-    read::elf::{FileHeader, ProgramHeader, SectionHeader, Sym},
+    read::elf::{FileHeader, NoteIterator, ProgramHeader, SectionHeader, Sym},
 };
 
 use super::headers::Headers;
@@ -183,6 +183,14 @@ impl Elf {
         let section =
             self.sections.iter().find(|it| it.name == name.as_bytes() && !it.bytes.is_empty())?;
         Some((section.address, self.read(section.bytes.clone())?))
+    }
+
+    /// The bodies of a section's notes of one type.
+    pub fn notes(&self, section: &str, kind: u32) -> Vec<Vec<u8>> {
+        let bytes = self.section(section).map(|it| it.1).unwrap_or_default();
+        let notes = NoteIterator::<FileHeader64<LE>>::new(LE, 4, &bytes).into_iter().flatten();
+        let notes = notes.map_while(Result::ok).filter(|it| it.n_type(LE) == kind);
+        notes.map(|it| it.desc().to_vec()).collect()
     }
 
     /// The name of the file that has the rest of its debug data, and that file's build id if it is given.

@@ -2,6 +2,7 @@
 //! was lost. The only user of aya.
 
 mod btf;
+mod closer;
 mod decode;
 mod drain;
 #[cfg(any(test, feature = "fuzzing"))]
@@ -237,7 +238,7 @@ impl Engine {
 
     /// Unloads it without having traced anything.
     pub fn discard(self) {
-        let mut closer = programs::Closer::default();
+        let mut closer = closer::Closer::default();
         closer.close(self.trial_links);
         closer.wait();
     }

@@ -3,10 +3,9 @@
 
 use std::{fs, os::unix::fs::FileExt};
 
-use crate::{event::Sleeper, ids::ThreadId, procfs};
+use tracer_common::event::MAX_COPY;
 
-/// As much as the kernel side copies at most.
-const MAX_COPY: u64 = 128 << 10;
+use crate::{event::Sleeper, ids::ThreadId, procfs};
 
 /// `None` if the thread is running.
 pub fn read(thread: ThreadId, pid: u32, tid: u32, source: u32) -> Option<Sleeper> {

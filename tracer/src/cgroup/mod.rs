@@ -3,11 +3,14 @@
 pub mod memory;
 
 use std::{
-    ffi::OsString,
     fs,
-    os::unix::{ffi::OsStringExt, fs::MetadataExt},
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
+
+use walkdir::WalkDir;
+
+use crate::procfs::{Mount, mounts};
 
 /// A task's place in one hierarchy.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -28,42 +31,6 @@ pub fn of(task: u32) -> Vec<Membership> {
             path: path.into(),
         })
         .collect()
-}
-
-/// One line of `mountinfo`.
-pub struct Mount {
-    /// The folder of the file system that is mounted.
-    pub root: PathBuf,
-    pub point: PathBuf,
-    kind: String,
-    options: String,
-}
-
-/// `task` is a thread id or `self`.
-pub fn mounts(task: &str) -> Vec<Mount> {
-    let text = fs::read(format!("/proc/{task}/mountinfo")).unwrap_or_default();
-    String::from_utf8_lossy(&text).lines().filter_map(parse_mount).collect()
-}
-
-fn parse_mount(line: &str) -> Option<Mount> {
-    let (place, system) = line.split_once(" - ")?;
-    let (mut place, mut system) = (place.split(' ').skip(3), system.split(' '));
-    Some(Mount {
-        root: unescape(place.next()?),
-        point: unescape(place.next()?),
-        kind: system.next()?.into(),
-        options: system.nth(1)?.into(),
-    })
-}
-
-/// The kernel writes a space, a tab, a newline and a backslash as three octal digits.
-fn unescape(field: &str) -> PathBuf {
-    let mut parts = field.split('\\');
-    let mut bytes = parts.next().unwrap_or_default().as_bytes().to_vec();
-    for (digits, rest) in parts.filter_map(|part| part.split_at_checked(3)) {
-        bytes.extend(u8::from_str_radix(digits, 8).into_iter().chain(rest.bytes()));
-    }
-    OsString::from_vec(bytes).into()
 }
 
 /// The hierarchies that are mounted for us, with version 2 first and then the memory controller's.
@@ -114,18 +81,17 @@ pub struct Subtree {
 impl Subtree {
     pub fn add(&mut self, folder: PathBuf) {
         let unified = folder.join("cgroup.controllers").exists();
-        let mut pending = vec![folder];
-        while let Some(folder) = pending.pop() {
+        let groups = WalkDir::new(folder)
+            .into_iter()
+            .flatten()
+            .filter(|it| it.depth() == 0 || it.file_type().is_dir());
+        for folder in groups.map(|it| it.into_path()) {
             let listed = fs::read_to_string(folder.join("cgroup.procs")).unwrap_or_default();
             // A process outside our pid namespace is listed as zero.
             self.pids.extend(
                 listed.lines().filter_map(|pid| pid.parse::<u32>().ok()).filter(|&pid| pid != 0),
             );
             self.ids.extend(id(&folder).filter(|_| unified));
-            let entries = fs::read_dir(&folder).into_iter().flatten().flatten();
-            pending.extend(
-                entries.filter(|it| it.file_type().is_ok_and(|it| it.is_dir())).map(|it| it.path()),
-            );
         }
     }
 }
@@ -137,6 +103,7 @@ pub fn id(folder: &Path) -> Option<u64> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::procfs::parse_mount;
 
     #[test]
     fn group_is_found_under_the_mount_that_shows_it() {

@@ -1,14 +1,13 @@
 //! The gate engine's part in the tracer: gets the gate into a process, leads the allocators' calls to
 //! it, and takes that back. It knows nothing of eBPF.
 
-mod cell;
 mod controls;
-mod detour;
 mod fitting;
 mod halt;
 mod homes;
 mod loan;
 mod obstacles;
+mod x86_64;
 
 use std::{fmt, fs::File, os::unix::fs::MetadataExt, sync::Arc, time::Duration};
 
@@ -20,6 +19,7 @@ use self::{
     detour::{Detour, JUMP_BYTES},
     fitting::{Fitting, Jump},
     loan::{Borrowed, Extent},
+    x86_64::{cell, detour},
 };
 use crate::{
     allocator::{Found, Plan},

@@ -30,7 +30,8 @@ pub struct Budget {
     mean: f64,
     /// The mean that the live samples were last thinned to, and how many were left.
     thinned: (f64, usize),
-    price: f64,
+    /// The last sample came through a gate.
+    gated: bool,
     /// The gate's samples since its credit was renewed, and the largest mean of any.
     owed: u32,
     largest: f64,
@@ -47,7 +48,7 @@ impl Budget {
         Self {
             mean: 0.0,
             thinned: (0.0, 0),
-            price: 1.0,
+            gated: false,
             owed: 0,
             largest: 0.0,
             tokens: BURST,
@@ -61,15 +62,16 @@ impl Budget {
     /// Counts a sample, and returns the new mean if it has to change.
     pub fn spend(&mut self, time: Nanos, sample: Sample, weight: f64) -> Option<f64> {
         let size = sample.size;
-        self.price = if sample.gated { GATED_PRICE } else { 1.0 };
-        let refill = seconds(self.refilled, time) * self.per_second() * self.price;
-        self.tokens = ((self.tokens + refill).min(BURST) - self.price).max(-1.0);
+        self.gated = sample.gated;
+        let price = if self.gated { GATED_PRICE } else { 1.0 };
+        let refill = seconds(self.refilled, time) * self.per_second() * price;
+        self.tokens = ((self.tokens + refill).min(BURST) - price).max(-1.0);
         self.refilled = self.refilled.max(time);
         let class = &mut self.classes[size.max(1).ilog2() as usize];
         *class = (class.0 + weight, class.1 + weight * size as f64);
         self.samples += 1;
         self.owed += u32::from(sample.gated);
-        if self.tokens >= 0.0 || f64::from(self.samples) * self.price < EVIDENCE {
+        if self.tokens >= 0.0 || f64::from(self.samples) * price < EVIDENCE {
             return None;
         }
         let fitting = self.fit(time);
@@ -102,13 +104,13 @@ impl Budget {
 
     /// A gate keeps the addresses that were thinned out, so it must not go on adding them as fast.
     pub fn note_thinning(&mut self, mean: f64, left: usize) {
-        if self.price == GATED_PRICE {
+        if self.gated {
             self.thinned = (mean, left);
         }
     }
 
     fn per_second(&self) -> f64 {
-        if self.price == GATED_PRICE { GATED_PER_SECOND } else { PER_SECOND }
+        if self.gated { GATED_PER_SECOND } else { PER_SECOND }
     }
 
     fn adopt(&mut self, mean: f64) -> Option<f64> {

@@ -2,6 +2,7 @@
 
 mod maps;
 mod memory;
+mod mounts;
 mod root;
 
 use std::{
@@ -13,7 +14,7 @@ use std::{
     time::Duration,
 };
 
-pub use self::{maps::*, memory::Memory, root::*};
+pub use self::{maps::*, memory::Memory, mounts::*, root::*};
 use crate::inert;
 
 pub const PAGE: u64 = 4096;

@@ -12,13 +12,21 @@ macro_rules! stored {
 }
 
 mod container;
+mod events;
 mod layers;
+mod losses;
 mod record;
+mod stacks;
 mod summary;
+mod ticks;
 
 #[cfg(any(test, feature = "fuzzing"))]
 pub use container::of_chunk;
 pub use container::{Ending, HEADER, MAGIC, MALFORMED, Reader, Writer};
+pub use events::*;
 pub use layers::*;
+pub use losses::*;
 pub use record::*;
+pub use stacks::*;
 pub use summary::*;
+pub use ticks::*;

@@ -1,23 +1,12 @@
-//! The kinds of record. Times are nanoseconds from the start of the window.
+//! The kinds of record, and those of the window, processes and threads. Times are nanoseconds from the start of the window.
 
 use serde::{Deserialize, Serialize};
 
-use super::{layers::*, summary::*};
-use crate::{
-    amount::Amount,
-    ids::{FrameId, ModuleId, Nanos, ProcessId, SECOND, StackId, ThreadId},
-};
-
-/// The path of the kernel's [`Module`]. Its frames have no offset, which would give its address away.
-pub const KERNEL: &str = "[kernel]";
+use super::{events::*, layers::*, losses::*, stacks::*, summary::*, ticks::*};
+use crate::ids::{Nanos, ProcessId, ThreadId};
 
 /// The largest [`Start::depth`].
 pub const MAX_DEPTH: u32 = 16_384;
-
-/// Ticks grow with the window, so that a short trace has detail and a long one stays small.
-pub fn tick_length(time: Nanos) -> Nanos {
-    (time / 8).clamp(SECOND / 40, SECOND)
-}
 
 macro_rules! records {
     ($($tag:literal => $kind:ident,)*) => {
@@ -202,97 +191,6 @@ stored! {
         pub allocators: u64,
     }
 
-    #[derive(Eq, Hash)]
-    pub struct Module {
-        pub path: String,
-        pub build_id: Vec<u8>,
-    }
-
-    /// Where the bytes of the file with this build id are loaded, which its debug file does not say.
-    /// It comes before the frames in that file.
-    pub struct Placement {
-        pub build_id: Vec<u8>,
-        pub segments: Vec<Segment>,
-    }
-
-    pub struct Segment {
-        pub address: u64,
-        pub offset: u64,
-        pub len: u64,
-    }
-
-    #[derive(Eq, Hash)]
-    pub struct Frame {
-        /// Absent for generated code.
-        pub module: Option<ModuleId>,
-        /// The file offset of a byte in the calling instruction.
-        pub offset: u64,
-        /// The function, then those inlined into it, outermost first. Empty if unresolved.
-        pub symbols: Vec<Symbol>,
-    }
-
-    #[derive(Eq, Hash)]
-    pub struct Symbol {
-        pub name: String,
-        /// Empty if unknown.
-        pub file: String,
-        /// Zero if unknown.
-        pub line: u32,
-    }
-
-    /// New nodes of the tree of stacks, in the order of their ids.
-    pub struct Stacks {
-        /// How far back each node's parent is, and its frame.
-        pub nodes: Vec<(u32, FrameId)>,
-    }
-
-    /// What happened to one process's heap since its last tick.
-    pub struct Tick {
-        pub process: ProcessId,
-        pub time: Nanos,
-        /// How many blocks were sampled.
-        pub samples: u64,
-        pub changes: Vec<Change>,
-        pub transfers: Vec<Transfer>,
-        /// Present if the heap was larger in this tick than ever before.
-        pub peak: Option<Peak>,
-    }
-
-    /// What happened to the blocks that one thread allocated from one stack.
-    pub struct Change {
-        pub thread: ThreadId,
-        pub stack: StackId,
-        pub allocated: Amount,
-        pub freed: Amount,
-        /// Part of `freed`.
-        pub temporary: Amount,
-        /// Samples taken back out of `allocated`, when they were thinned or weighed anew.
-        pub withdrawn: Amount,
-    }
-
-    /// The part of a [`Change`]'s `freed` that another thread freed.
-    pub struct Transfer {
-        pub thread: ThreadId,
-        pub stack: StackId,
-        pub to: ThreadId,
-        /// The allocating thread had exited.
-        pub handed_off: bool,
-        pub amount: Amount,
-    }
-
-    /// The heap at its peak is the heap at the end of the tick with `since` undone.
-    pub struct Peak {
-        pub time: Nanos,
-        pub since: Vec<SincePeak>,
-    }
-
-    pub struct SincePeak {
-        pub thread: ThreadId,
-        pub stack: StackId,
-        pub added: Amount,
-        pub removed: Amount,
-    }
-
     /// A process's memory as the kernel counts it, in bytes.
     #[derive(Copy)]
     pub struct Memory {
@@ -375,106 +273,12 @@ stored! {
         pub process: ProcessId,
         pub cost: Nanos,
     }
-
-    /// Something that is sampled beside the heap, numbered in the order of these records.
-    pub struct Source {
-        pub name: String,
-        pub measure: Measure,
-        /// Kernel frames were wanted, but the kernel hides its symbols.
-        pub kernel_frames_denied: bool,
-    }
-
-    #[derive(Copy)]
-    pub enum Measure {
-        /// Nanoseconds on a CPU.
-        Cpu,
-        /// Nanoseconds off it.
-        OffCpu,
-        /// Bytes first touched.
-        Faults,
-        Count,
-        /// Taken branches, each as a stack of its origin and its target.
-        Branches,
-    }
-
-    /// What a source added since the last tick.
-    pub struct Samples {
-        pub process: ProcessId,
-        pub time: Nanos,
-        pub source: u32,
-        pub weights: Vec<Weight>,
-    }
-
-    pub struct Weight {
-        pub thread: ThreadId,
-        pub stack: StackId,
-        pub value: u64,
-    }
-
-    /// The values that a tracepoint's field had since the last tick.
-    pub struct Fields {
-        pub process: ProcessId,
-        pub source: u32,
-        pub field: String,
-        pub values: Vec<FieldValue>,
-    }
-
-    pub struct FieldValue {
-        /// Absent for all values beyond those that are kept.
-        pub value: Option<String>,
-        pub hits: u64,
-    }
-
-    /// Samples of perf events that were lost since the last such record.
-    pub struct SampleLosses {
-        pub samples: u64,
-    }
-
-    /// What has been lost since the last such record.
-    #[derive(Copy, Default)]
-    pub struct Losses {
-        /// Sampled blocks that found the event ring full.
-        pub allocations: u64,
-        /// Frees that were applied late, so that their thread is unknown.
-        pub late_frees: u64,
-        /// Frees that were lost for good.
-        pub frees: u64,
-        /// Thread, process and mapping events that found the ring full.
-        pub lifecycle: u64,
-        /// Sampled blocks that found the tracked set full.
-        pub untracked_blocks: u64,
-        /// Events of threads and processes beyond the most that can be traced at once.
-        pub untracked_tasks: u64,
-        /// Blocks whose address was handed out again though no free was seen.
-        pub unseen_frees: u64,
-        /// Blocks that count as freed because their free may have been lost.
-        pub written_off: u64,
-        /// Samples without a stack.
-        pub stacks: u64,
-        /// Samples whose stack does not reach the thread's first frame.
-        pub truncated_stacks: u64,
-        /// Samples whose stack was unwound partly by frame pointers.
-        pub guessed_stacks: u64,
-    }
 }
 
 impl Start {
     /// For a recording that is cut before its own.
     pub fn unknown() -> Self {
         Self { tracer_version: String::new(), unix_seconds: 0, sampling: Sampling::Auto, depth: 0 }
-    }
-}
-
-impl Symbol {
-    /// One whose source is unknown.
-    pub fn named(name: String) -> Self {
-        Self { name, file: String::new(), line: 0 }
-    }
-}
-
-impl Segment {
-    pub fn address_of(&self, offset: u64) -> Option<u64> {
-        self.address.checked_add(offset.checked_sub(self.offset).filter(|&it| it < self.len)?)
     }
 }
 
@@ -492,35 +296,5 @@ impl Allocator {
             Self::Mimalloc => "mimalloc",
             Self::Custom => "custom",
         }
-    }
-}
-
-impl Losses {
-    /// The counters that bear on amounts, with their JSON keys and their words in a sentence.
-    pub fn of_events(&self) -> [(&'static str, &'static str, u64); 8] {
-        [
-            ("allocations", "allocations lost to a full buffer", self.allocations),
-            ("late_frees", "frees by an unknown thread", self.late_frees),
-            ("frees", "frees lost", self.frees),
-            ("lifecycle", "thread or mapping events lost", self.lifecycle),
-            ("untracked_blocks", "samples beyond --max-tracked", self.untracked_blocks),
-            ("untracked_tasks", "events of threads beyond --max-threads", self.untracked_tasks),
-            ("unseen_frees", "blocks freed unseen", self.unseen_frees),
-            ("written_off", "blocks of unknown fate counted as freed", self.written_off),
-        ]
-    }
-
-    pub fn events(&self) -> u64 {
-        self.of_events().iter().fold(0, |sum, counter| sum.saturating_add(counter.2))
-    }
-
-    pub fn combine(self, other: Self, with: fn(u64, u64) -> u64) -> Self {
-        macro_rules! fields {
-            ($($field:ident)*) => { Self { $($field: with(self.$field, other.$field)),* } };
-        }
-        fields!(
-            allocations late_frees frees lifecycle untracked_blocks untracked_tasks unseen_frees
-            written_off stacks truncated_stacks guessed_stacks
-        )
     }
 }

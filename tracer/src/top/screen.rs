@@ -15,10 +15,9 @@ use super::{
 };
 use crate::{
     amount::about,
-    analysis::change::signed_size,
     ids::SECOND,
     inert,
-    units::{counted, duration, size},
+    units::{counted, duration, signed_size, size},
 };
 
 /// Any higher, and they would run into the row above.

@@ -15,20 +15,9 @@ pub struct Marker {
 }
 
 pub fn markers(elf: &Elf) -> Vec<Marker> {
-    let notes = elf.section(".note.stapsdt").map(|it| it.1).unwrap_or_default();
     let base = elf.section(".stapsdt.base").map(|it| it.0);
-    let (mut rest, mut markers) = (&notes[..], Vec::new());
-    while let Some((kind, body)) = next_note(&mut rest) {
-        markers.extend(marker(body, base).filter(|_| kind == NOTE_TYPE));
-    }
-    markers
-}
-
-fn next_note<'a>(rest: &mut &'a [u8]) -> Option<(u32, &'a [u8])> {
-    let mut word = || Some(u32::from_le_bytes(rest.split_off(..4)?.try_into().ok()?));
-    let (owner_len, len, kind) = (word()? as usize, word()? as usize, word()?);
-    rest.split_off(..owner_len.next_multiple_of(4))?;
-    Some((kind, &rest.split_off(..len.next_multiple_of(4))?[..len]))
+    let notes = elf.notes(".note.stapsdt", NOTE_TYPE);
+    notes.iter().filter_map(|body| marker(body, base)).collect()
 }
 
 fn marker(mut body: &[u8], base: Option<u64>) -> Option<Marker> {

@@ -59,6 +59,14 @@ mod tests {
     use super::*;
 
     #[test]
+    fn tracked_registers_are_those_of_site_selection() {
+        for (number, register) in (0..).zip(crate::allocator::arch::TRACKED) {
+            let name = format!("%{register:?}").to_lowercase();
+            assert_eq!(Some(tracked(number).register), saved(&name), "{name}");
+        }
+    }
+
+    #[test]
     fn registers_constants_and_memory_are_read() {
         let parts = |text| {
             argument(text).map(|it| (it.register, it.in_memory, it.constant as i64, it.mask))

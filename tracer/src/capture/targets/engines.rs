@@ -95,18 +95,7 @@ impl Targets {
                 bail!("the gate cannot be used, since {error:#}; use --engine probe")
             }
             Err(error) => {
-                // A uprobe goes into every mapping of its file.
-                let shares_file =
-                    |it: &Placed| new.iter().any(|new| new.binary.number == it.binary.number);
-                ensure!(
-                    !redirected && !covered.iter().any(shares_file),
-                    "its allocator's code leads to a gate, where probes cannot go ({error:#}); use --engine gate"
-                );
-                for placed in &new {
-                    if !target.probes(placed) {
-                        self.add_hook(target, Hook::Allocators(placed.binary.clone()))?;
-                    }
-                }
+                self.probe_instead(target, &new, &covered, redirected, &error)?;
                 let beside = if target.gate.is_some() { "with probes beside it: " } else { "" };
                 (first || target.gate.is_some(), format!("{beside}{error:#}"))
             }
@@ -117,6 +106,29 @@ impl Targets {
         let allocators = new.iter().flat_map(|it| &it.plan.allocators);
         allocators.for_each(|&allocator| self.note(process, Probed { process, allocator }));
         Ok(true)
+    }
+
+    /// Puts probes on the `new` allocators, for which the gate was refused.
+    fn probe_instead(
+        &mut self,
+        target: &mut Target,
+        new: &[Placed],
+        gated: &[Placed],
+        redirected: bool,
+        refusal: &anyhow::Error,
+    ) -> Result<()> {
+        // A uprobe goes into every mapping of its file.
+        let shares_file = |it: &Placed| new.iter().any(|new| new.binary.number == it.binary.number);
+        ensure!(
+            !redirected && !gated.iter().any(shares_file),
+            "its allocator's code leads to a gate, where probes cannot go ({refusal:#}); use --engine gate"
+        );
+        for placed in new {
+            if !target.probes(placed) {
+                self.add_hook(target, Hook::Allocators(placed.binary.clone()))?;
+            }
+        }
+        Ok(())
     }
 
     /// How the gate may be used and why, or else why not.

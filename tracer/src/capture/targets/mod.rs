@@ -21,11 +21,12 @@ pub use self::{
 };
 use super::{
     Clock,
+    closer::Closer,
     kernel::Kernel,
     mailbox::Mailbox,
     perf::Events,
     prober::{Hook, Prober, Subject},
-    programs::{Closer, Link},
+    programs::Link,
 };
 use crate::{
     binary::{Binary, Library},

@@ -7,12 +7,9 @@ use std::io::{self, Write};
 
 use super::{Format, Options, folded, svg};
 use crate::{
-    analysis::{
-        Unit,
-        budget::Outcome,
-        change::{Comparison, signed_size},
-    },
+    analysis::{Unit, budget::Outcome, change::Comparison},
     model::Model,
+    units::signed_size,
 };
 
 pub struct Diff<'a> {

@@ -1,0 +1,62 @@
+//! The record of what was lost.
+
+use serde::{Deserialize, Serialize};
+
+stored! {
+    /// What has been lost since the last such record.
+    #[derive(Copy, Default)]
+    pub struct Losses {
+        /// Sampled blocks that found the event ring full.
+        pub allocations: u64,
+        /// Frees that were applied late, so that their thread is unknown.
+        pub late_frees: u64,
+        /// Frees that were lost for good.
+        pub frees: u64,
+        /// Thread, process and mapping events that found the ring full.
+        pub lifecycle: u64,
+        /// Sampled blocks that found the tracked set full.
+        pub untracked_blocks: u64,
+        /// Events of threads and processes beyond the most that can be traced at once.
+        pub untracked_tasks: u64,
+        /// Blocks whose address was handed out again though no free was seen.
+        pub unseen_frees: u64,
+        /// Blocks that count as freed because their free may have been lost.
+        pub written_off: u64,
+        /// Samples without a stack.
+        pub stacks: u64,
+        /// Samples whose stack does not reach the thread's first frame.
+        pub truncated_stacks: u64,
+        /// Samples whose stack was unwound partly by frame pointers.
+        pub guessed_stacks: u64,
+    }
+}
+
+impl Losses {
+    /// The counters that bear on amounts, with their JSON keys and their words in a sentence.
+    pub fn of_events(&self) -> [(&'static str, &'static str, u64); 8] {
+        [
+            ("allocations", "allocations lost to a full buffer", self.allocations),
+            ("late_frees", "frees by an unknown thread", self.late_frees),
+            ("frees", "frees lost", self.frees),
+            ("lifecycle", "thread or mapping events lost", self.lifecycle),
+            ("untracked_blocks", "samples beyond --max-tracked", self.untracked_blocks),
+            ("untracked_tasks", "events of threads beyond --max-threads", self.untracked_tasks),
+            ("unseen_frees", "blocks freed unseen", self.unseen_frees),
+            ("written_off", "blocks of unknown fate counted as freed", self.written_off),
+        ]
+    }
+
+    pub fn events(&self) -> u64 {
+        self.of_events().iter().fold(0, |sum, counter| sum.saturating_add(counter.2))
+    }
+
+    pub fn combine(self, other: Self, with: fn(u64, u64) -> u64) -> Self {
+        macro_rules! fields {
+            ($($field:ident)*) => { Self { $($field: with(self.$field, other.$field)),* } };
+        }
+        fields!(
+            allocations late_frees frees lifecycle untracked_blocks untracked_tasks unseen_frees
+            written_off stacks truncated_stacks guessed_stacks
+        )
+    }
+}

@@ -1,0 +1,67 @@
+//! The records of modules, frames and stacks.
+
+use serde::{Deserialize, Serialize};
+
+use crate::ids::{FrameId, ModuleId};
+
+/// The path of the kernel's [`Module`]. Its frames have no offset, which would give its address away.
+pub const KERNEL: &str = "[kernel]";
+
+stored! {
+    #[derive(Eq, Hash)]
+    pub struct Module {
+        pub path: String,
+        pub build_id: Vec<u8>,
+    }
+
+    /// Where the bytes of the file with this build id are loaded, which its debug file does not say.
+    /// It comes before the frames in that file.
+    pub struct Placement {
+        pub build_id: Vec<u8>,
+        pub segments: Vec<Segment>,
+    }
+
+    pub struct Segment {
+        pub address: u64,
+        pub offset: u64,
+        pub len: u64,
+    }
+
+    #[derive(Eq, Hash)]
+    pub struct Frame {
+        /// Absent for generated code.
+        pub module: Option<ModuleId>,
+        /// The file offset of a byte in the calling instruction.
+        pub offset: u64,
+        /// The function, then those inlined into it, outermost first. Empty if unresolved.
+        pub symbols: Vec<Symbol>,
+    }
+
+    #[derive(Eq, Hash)]
+    pub struct Symbol {
+        pub name: String,
+        /// Empty if unknown.
+        pub file: String,
+        /// Zero if unknown.
+        pub line: u32,
+    }
+
+    /// New nodes of the tree of stacks, in the order of their ids.
+    pub struct Stacks {
+        /// How far back each node's parent is, and its frame.
+        pub nodes: Vec<(u32, FrameId)>,
+    }
+}
+
+impl Symbol {
+    /// One whose source is unknown.
+    pub fn named(name: String) -> Self {
+        Self { name, file: String::new(), line: 0 }
+    }
+}
+
+impl Segment {
+    pub fn address_of(&self, offset: u64) -> Option<u64> {
+        self.address.checked_add(offset.checked_sub(self.offset).filter(|&it| it < self.len)?)
+    }
+}

@@ -1,0 +1,62 @@
+//! The records of what happened to blocks in one tick.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    amount::Amount,
+    ids::{Nanos, ProcessId, SECOND, StackId, ThreadId},
+};
+
+/// Ticks grow with the window, so that a short trace has detail and a long one stays small.
+pub fn tick_length(time: Nanos) -> Nanos {
+    (time / 8).clamp(SECOND / 40, SECOND)
+}
+
+stored! {
+    /// What happened to one process's heap since its last tick.
+    pub struct Tick {
+        pub process: ProcessId,
+        pub time: Nanos,
+        /// How many blocks were sampled.
+        pub samples: u64,
+        pub changes: Vec<Change>,
+        pub transfers: Vec<Transfer>,
+        /// Present if the heap was larger in this tick than ever before.
+        pub peak: Option<Peak>,
+    }
+
+    /// What happened to the blocks that one thread allocated from one stack.
+    pub struct Change {
+        pub thread: ThreadId,
+        pub stack: StackId,
+        pub allocated: Amount,
+        pub freed: Amount,
+        /// Part of `freed`.
+        pub temporary: Amount,
+        /// Samples taken back out of `allocated`, when they were thinned or weighed anew.
+        pub withdrawn: Amount,
+    }
+
+    /// The part of a [`Change`]'s `freed` that another thread freed.
+    pub struct Transfer {
+        pub thread: ThreadId,
+        pub stack: StackId,
+        pub to: ThreadId,
+        /// The allocating thread had exited.
+        pub handed_off: bool,
+        pub amount: Amount,
+    }
+
+    /// The heap at its peak is the heap at the end of the tick with `since` undone.
+    pub struct Peak {
+        pub time: Nanos,
+        pub since: Vec<SincePeak>,
+    }
+
+    pub struct SincePeak {
+        pub thread: ThreadId,
+        pub stack: StackId,
+        pub added: Amount,
+        pub removed: Amount,
+    }
+}
