@@ -129,6 +129,7 @@ fn recording_on_standard_output_is_kept_apart_from_the_commands() {
 #[test]
 fn report_needs_no_root() {
     let traced = run("", "demo");
+    std::os::unix::fs::chown(traced.bench.path("it.trace"), Some(65534), None).unwrap();
     let output = crate::bad_input::unprivileged(&traced.bench, "report it.trace")
         .gid(65534)
         .output()

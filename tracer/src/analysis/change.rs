@@ -13,7 +13,7 @@ use crate::{
     amount::Amount,
     model::{Model, Place, Process},
     recording::{Fate, Layer},
-    units::{signed_size, size},
+    units::signed_size,
 };
 
 /// What a compiler adds to the name of a copy or a part of a function.

@@ -158,3 +158,28 @@ fn growth_of_a_shared_cgroup_is_laid_to_its_eldest_process() {
     let verdicts: Vec<_> = Assessment::all(&model, &[]).map(|it| it.1.verdict().kind).collect();
     assert_eq!(verdicts, [Kind::OutsideProcess, Kind::Unknown]);
 }
+
+#[test]
+fn two_heavy_samples_at_a_quick_exit_are_too_few_to_call_a_leak() {
+    let verdict_of = |mean: f64, freed: u64| {
+        let weighed =
+            |count| (0..count).map(|_| Amount::sampled(64, (mean / 64.0).max(1.0), 0.0)).sum();
+        let [allocated, freed, temporary, withdrawn] = [3, freed, 0, 0].map(weighed);
+        let change =
+            Change { thread: THREAD, stack: StackId(0), allocated, freed, temporary, withdrawn };
+        let since =
+            vec![SincePeak { thread: THREAD, stack: StackId(0), added: temporary, removed: freed }];
+        let (peak, changes) = (Some(Peak { time: 1, since }), vec![change]);
+        let records = vec![
+            Mean { process: PROCESS, bytes: mean }.into(),
+            Tick { process: PROCESS, time: 2, samples: 3, changes, transfers: Vec::new(), peak }
+                .into(),
+            ProcessEnd { id: PROCESS, time: 3, fate: Fate::Exited(0) }.into(),
+        ];
+        verdict(Origin::Executed, &[&[]], records)
+    };
+    assert_eq!(
+        [(0.0, 1), (7e5, 0), (7e5, 1), (7e5, 2)].map(|(mean, freed)| verdict_of(mean, freed)),
+        [Kind::HeapGrowth, Kind::HeapGrowth, Kind::Unknown, Kind::NoGrowth]
+    );
+}

@@ -6,6 +6,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Finding, Judge, Kind};
 use crate::{
+    amount::Amount,
     analysis::{
         trend::{Growth, MATERIAL, Trend},
         view::{Row, live_in, total},
@@ -44,8 +45,9 @@ impl<'a> Judge<'a, '_> {
                 .flatten()
                 .collect();
         };
-        let is_harmless =
-            |it: &Growth| self.only_turns_over(it) || (it.diffuse && self.has_tidied_up(layer));
+        let is_harmless = |it: &Growth| {
+            self.only_turns_over(it) || (it.diffuse && self.has_tidied_up(layer) != Some(false))
+        };
         let Some(growth) = trend.growing(rows).filter(|it| !is_harmless(it)) else {
             let late = trend.stepping(&held).filter(|it| !self.only_turns_over(it));
             let late = late.and_then(|it| self.left_over(&it.rows, true));
@@ -151,14 +153,18 @@ impl<'a> Judge<'a, '_> {
         }
     }
 
-    /// It has exited with most of its peak freed. What is left of many stacks is then its constants.
-    fn has_tidied_up(&self, layer: Layer) -> bool {
+    /// Whether it has exited with most of its peak freed. What is left of many stacks is then its
+    /// constants. `None` if it has freed some, and the samples are too few to tell.
+    fn has_tidied_up(&self, layer: Layer) -> Option<bool> {
         let book = self.process.book(layer);
-        let peak = book
-            .cells
-            .values()
-            .fold(0u64, |sum, cell| sum.saturating_add(book.at_peak(cell).bytes));
-        self.has_exited() && book.live_bytes < peak / 2
+        let peak = book.cells.values().map(|cell| book.at_peak(cell)).sum::<Amount>().bytes;
+        let live: Amount = book.cells.values().map(|cell| cell.live()).sum();
+        let least = live.interval(if layer == Layer::Heap { self.process.mean } else { 0.0 }).0;
+        match self.has_exited() {
+            true if live.bytes < peak / 2 => Some(true),
+            true if least < peak / 2 && live.bytes < peak - peak / 10 => None,
+            _ => Some(false),
+        }
     }
 
     /// Blocks whose course shows no trend: the window is too short, or they came `late` in a step.
@@ -168,11 +174,18 @@ impl<'a> Judge<'a, '_> {
         let (held, share) =
             (self.spell(source.amount, layer) + &self.of_pool(layer), &source.share);
         if self.has_exited() {
-            let summary = format!("It exited without freeing {held}, {share}.");
-            let next = self.next_for_growth(&source, layer);
-            let most = source.amount.bytes >= if late { book.live_bytes / 2 } else { 0 }
-                && !self.has_tidied_up(layer);
-            return most.then(|| source.finding(Kind::HeapGrowth, summary, next));
+            let (kind, doubt, next) = match self.has_tidied_up(layer) {
+                _ if late && source.amount.bytes < book.live_bytes / 2 => return None,
+                Some(true) => return None,
+                Some(false) => (Kind::HeapGrowth, "", self.next_for_growth(&source, layer)),
+                None => (
+                    Kind::Unknown,
+                    ", but too few were sampled to tell a leak from its constants",
+                    "Run it with --sample all.".into(),
+                ),
+            };
+            let summary = format!("It exited without freeing {held}, {share}{doubt}.");
+            return Some(source.finding(kind, summary, next));
         }
         let summary = match duration(self.model.heap_window(self.process)) {
             _ if self.process.fate == Some(Fate::Replaced) => return None,
