@@ -1,4 +1,4 @@
-/* Helpers for programs whose heap is known from their source. None of them allocates. */
+/* Helpers for programs whose heap is known from their source. Only the last two allocate. */
 #pragma once
 
 #ifndef _GNU_SOURCE
@@ -60,6 +60,16 @@ static inline void churn(long rounds, size_t blocks) {
         for (size_t at = 0; at < blocks; at++) held[at] = keep(malloc(16 + at));
         for (size_t at = 0; at < blocks; at++) free(held[at]);
     }
+}
+
+/* Fails unless a block is zeroed, and keeps its bytes when it grows. */
+static inline void verify_block(void) {
+    unsigned char *block = keep(calloc(1, 64));
+    CHECK(block && block[63] == 0);
+    memset(block, 0xa5, 64);
+    block = keep(realloc(block, 640));
+    CHECK(block && block[63] == 0xa5);
+    free(block);
 }
 
 struct scenario {

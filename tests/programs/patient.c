@@ -20,12 +20,7 @@ static int quiet[2];
 
 static void *allocate(void *unused) {
     while (!stopping) {
-        unsigned char *block = keep(calloc(1, 64));
-        CHECK(block && block[63] == 0);
-        memset(block, 0xa5, 64);
-        block = keep(realloc(block, 640));
-        CHECK(block && block[63] == 0xa5);
-        free(block);
+        verify_block();
         churn(4, 8);
     }
     return unused;

@@ -82,12 +82,7 @@ static atomic_bool stopping;
 
 static void *verify_blocks(void *unused) {
     while (!stopping) {
-        unsigned char *block = keep(calloc(1, 64));
-        CHECK(block && block[63] == 0);
-        memset(block, 0xa5, 64);
-        block = keep(realloc(block, 640));
-        CHECK(block && block[63] == 0xa5);
-        free(block);
+        verify_block();
         free(keep(malloc(32)));
     }
     return unused;
