@@ -133,8 +133,11 @@ fn process(checkup: &mut Checkup, pid: u32, return_probes: bool) -> Option<()> {
     let named = |it: &Binary| {
         it.debug.is_some() || it.elf.has_section(".symtab") || it.elf.has_section(".gnu_debugdata")
     };
-    let stripped: Vec<_> =
-        binaries.iter().filter(|it| !named(it)).filter_map(|it| it.path.file_name()).collect();
+    let stripped: Vec<_> = binaries
+        .iter()
+        .filter(|it| !named(it) && !it.is_gate() && it.path.is_absolute())
+        .filter_map(|it| it.path.file_name())
+        .collect();
     let names: Vec<_> = stripped.iter().take(4).map(|name| name.to_string_lossy()).collect();
     let more = if stripped.len() > names.len() {
         format!(" and {} more", stripped.len() - names.len())

@@ -24,7 +24,11 @@ pub fn install(folder: &Path) -> Result<u8> {
         path.display()
     );
     write(folder).map_err(|error| {
-        anyhow!("cannot write {}: {}; choose another folder", path.display(), cause(&error))
+        anyhow!(
+            "cannot write {}: {}; use sudo, or choose another folder",
+            path.display(),
+            cause(&error)
+        )
     })?;
     let _ = writeln!(io::stdout(), "{}", inert::text(&path));
     Ok(0)

@@ -237,7 +237,9 @@ fn change(
         _ if fitting.is_gentle() => fitting.write_cells(),
         Access::Gentle => match &fitting.unreached {
             Some(file) if fitting.homes.mapping.is_some() => {
-                bail!("not every call of the allocator in {file} passes the gate that it has")
+                bail!(
+                    "not every call of the allocator in {file} passes the gate that it has, and only --engine gate changes code"
+                )
             }
             _ => bail!("its gate is of another release; write it anew with `tracer gate install`"),
         },

@@ -107,6 +107,9 @@ impl<'a> Judge<'a, '_> {
         let threads: BTreeSet<_> = rows.iter().map(|row| row.thread).collect();
         let whose = match self.model.count_threads(threads) {
             1 => format!("thread {}", self.model.thread(rows[0].thread).label()),
+            many if layer == Layer::Heap && self.process.is_sampled() => {
+                format!("at least {} exited threads", count(many))
+            }
             many => format!("{} exited threads", count(many)),
         };
         let summary = format!(

@@ -6,6 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::{Finding, Judge, Kind};
 use crate::{
+    amount::about,
     analysis::{
         accounting::{Accounting, group_readings},
         trend::most_live,
@@ -61,11 +62,12 @@ impl<'a> Judge<'a, '_> {
         let (kept, Accounting { pages, .. }) = (accounting.allocator.max(0) as u64, accounting);
         let allocator = process.allocators().last();
         let mut summary = format!(
-            "{} keeps {} resident beside the {} that are live",
+            "{} keeps {} resident beside the {}{} that are live",
             allocator
                 .filter(|&it| it != Allocator::Custom)
                 .map_or("The allocator", Allocator::name),
             size(kept),
+            about(process.is_sampled()),
             size(accounting.live_heap as u64)
         );
         let in_arenas = allocator == Some(Allocator::Glibc) && pages.arenas > 1;

@@ -150,6 +150,10 @@ impl Planner<'_> {
             self.plan.group.is_none() && members.len() <= GROUP_SIZE,
             "give one group, of at most {GROUP_SIZE} events"
         );
+        ensure!(
+            !members.iter().any(|it| matches!(*it, "cpu" | "off-cpu" | "faults")),
+            "cpu, off-cpu and faults cannot be in a group; use task-clock, context-switches or page-faults"
+        );
         let mut events = vec![self.sampling(members[0])?];
         let recipe = self.source(members[0], Measure::Count)?;
         for name in &members[1..] {

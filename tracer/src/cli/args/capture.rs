@@ -44,7 +44,7 @@ pub struct Capture {
     /// Also sample cpu, off-cpu, faults, a perf event, SUBSYSTEM:TRACEPOINT or a {group,of,events}; may be repeated
     #[arg(long, value_name = "NAME")]
     event: Vec<String>,
-    /// Samples a second for each running thread [default: 99]
+    /// Samples a second for each running thread [default: 99, but 19 for the agent's own CPU samples]
     #[arg(long, value_name = "HZ", requires = "event", value_parser = value_parser!(u64).range(1..=100_000))]
     frequency: Option<u64>,
     /// Events between samples instead; for a clock, nanoseconds

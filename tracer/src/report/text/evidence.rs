@@ -171,7 +171,8 @@ impl Evidence<'_> {
         let trifle =
             (slope.unsigned_abs() as f64 * seconds / 2.0) < (culprit.amount.bytes / 100) as f64;
         let mut line = match size(slope.unsigned_abs()) {
-            _ if trifle || slope.unsigned_abs() < error => "level".into(),
+            _ if trifle => "level".into(),
+            _ if slope.unsigned_abs() < error => "too few samples for a rate".into(),
             bytes => format!("{}{bytes} a second", if slope < 0 { "-" } else { "+" }),
         };
         if let Some([youngest, median, oldest]) =
