@@ -10,7 +10,7 @@ use std::{
 
 use gimli::{
     BaseAddresses, CfaRule, CieOrFde, DebugFrame, EhFrame, EhFrameHdr, EndianSlice, LittleEndian,
-    Operation, RegisterRule, UnwindContext, UnwindExpression, UnwindSection, X86_64,
+    RegisterRule, UnwindContext, UnwindSection, X86_64,
 };
 
 use super::Elf;
@@ -33,7 +33,7 @@ pub enum Rule {
     Root,
     /// From the context that the kernel saved for a signal handler.
     Signal,
-    /// By an expression or through another register, which the unwinder cannot follow.
+    /// By an expression or through another register, which the unwinder does not follow.
     Exotic,
 }
 
@@ -196,32 +196,36 @@ fn rule<'a, S: UnwindSection<Slice<'a>>>(
     let (fde, mut context) =
         (fde.filter(|it| it.entry_len() <= LONGEST_ENTRY)?, UnwindContext::new());
     let row = fde.unwind_info_for_address(section, bases, &mut context, address).ok()?;
-    // framehop would follow a jump in an expression for ever.
-    let may_loop = |expression: &UnwindExpression<usize>| {
-        let Ok(expression) = expression.get(section) else { return true };
-        let mut operations = expression.operations(fde.cie().encoding());
-        let mut operations = std::iter::from_fn(|| operations.next().ok()?);
-        operations.any(|it| matches!(it, Operation::Skip { .. } | Operation::Bra { .. }))
+    // framehop would follow an expression's jumps for ever, and guesses where a rule fails.
+    let is_sane = |offset: &i64| (-(1 << 31)..1 << 31).contains(offset);
+    let is_simple = |register| match row.register(register) {
+        Some(RegisterRule::Offset(offset)) => is_sane(&offset),
+        None | Some(RegisterRule::Undefined | RegisterRule::SameValue) => register != X86_64::RA,
+        _ => false,
     };
-    let of_registers = row.registers().filter_map(|it| match &it.1 {
-        RegisterRule::Expression(it) | RegisterRule::ValExpression(it) => Some(it),
-        _ => None,
-    });
-    let of_frame = if let CfaRule::Expression(it) = row.cfa() { Some(it) } else { None };
-    if of_registers.chain(of_frame).any(may_loop) {
-        return None;
-    }
     let rule = match (row.register(X86_64::RA), row.cfa()) {
         _ if fde.is_signal_trampoline() => Rule::Signal,
         (None | Some(RegisterRule::Undefined), _) => Rule::Root,
+        _ if !is_simple(X86_64::RA) || !is_simple(X86_64::RBP) => Rule::Exotic,
+        (_, &CfaRule::RegisterAndOffset { register: X86_64::RSP, offset: 8 }) => {
+            Rule::Plain { bare: true }
+        }
         (
             _,
-            &CfaRule::RegisterAndOffset {
-                register: register @ (X86_64::RSP | X86_64::RBP),
-                offset,
+            CfaRule::RegisterAndOffset {
+                register: X86_64::RSP | X86_64::RBP,
+                offset: offset @ 8..,
             },
-        ) => Rule::Plain { bare: register == X86_64::RSP && offset == 8 },
+        ) if is_sane(offset) => Rule::Plain { bare: false },
+        (_, CfaRule::Expression(it)) if it.get(section).is_ok_and(|it| is_of_stubs(&it.0)) => {
+            Rule::Plain { bare: false }
+        }
         _ => Rule::Exotic,
     };
     Some((fde.initial_address()..fde.end_address(), rule))
+}
+
+/// The one expression that linkers write for a PLT: `rsp + 8 + (((rip & 15) >= N) << 3)`.
+fn is_of_stubs(expression: &[u8]) -> bool {
+    matches!(expression, [0x77, 8, 0x80, 0, 0x3f, 0x1a, 0x30..=0x3f, 0x2a, 0x33, 0x24, 0x22])
 }

@@ -15,10 +15,12 @@ pub fn feed<'a>(mut records: impl Iterator<Item = &'a [u8]>, sink: &mut dyn Sink
     while let Some(record) = records.next() {
         decode::stranger(record);
         let Some((mut event, tag)) = decode::event(&whole(record), 0, &plan) else { continue };
-        // The kernel's clock has not run for centuries, and no real process is to be looked at.
+        // The kernel's clock has not run for centuries, and no real process or kernel is to be read.
         event.time %= 1 << 60;
-        if let Kind::Map { pid, .. } = &mut event.kind {
-            *pid = 0;
+        match &mut event.kind {
+            Kind::Map { pid, .. } => *pid = 0,
+            Kind::Hit(hit) => hit.kernel.clear(),
+            _ => {}
         }
         let copy = tag.and_then(|_| records.next()).map(whole);
         sink.event(event, copy.as_deref().and_then(decode::stack));

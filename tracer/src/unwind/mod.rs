@@ -61,19 +61,6 @@ struct Place {
     home: Option<(usize, u64)>,
 }
 
-impl Place {
-    /// The exotic rule that a thread is stopped at is nearly always a PLT entry's, which works.
-    fn rule_for(self, frame: &Frame) -> Option<Rule> {
-        self.rule.map(|rule| {
-            if rule == Rule::Exotic && frame.interrupted {
-                Rule::Plain { bare: false }
-            } else {
-                rule
-            }
-        })
-    }
-}
-
 #[derive(Default)]
 struct Process {
     space: Space,
@@ -160,7 +147,7 @@ impl Code {
     }
 
     fn caller(&mut self, place: Place, frame: &Frame, stack: &StackCopy) -> Option<Frame> {
-        match (place.rule_for(frame), place.home) {
+        match (place.rule, place.home) {
             (Some(Rule::Plain { .. }), Some((module, address))) => {
                 let Module { binary, stepper, .. } = &mut self.modules[module];
                 stepper.get_or_insert_with(|| Stepper::new(binary)).caller(frame, address, stack)
@@ -307,7 +294,7 @@ impl Unwinder {
             if place.rule == Some(Rule::Root) {
                 break whole;
             }
-            let guess = matches!(place.rule_for(&frame), None | Some(Rule::Exotic));
+            let guess = matches!(place.rule, None | Some(Rule::Exotic));
             let caller = self.code.caller(place, &frame, stack).filter(|caller| {
                 // Only generated code is trusted to lead to more generated code.
                 let plausible =

@@ -168,11 +168,14 @@ impl Evidence<'_> {
         };
         let seconds = self.model.heap_window(self.process) as f64 / SECOND as f64;
         let error = pace.error_per_second(culprit.amount, self.mean(view));
+        // Even a stack that began empty could then seem level.
+        let is_vague = error as f64 * seconds > culprit.amount.bytes as f64 * 2.0;
         let trifle =
             (slope.unsigned_abs() as f64 * seconds / 2.0) < (culprit.amount.bytes / 100) as f64;
         let mut line = match size(slope.unsigned_abs()) {
             _ if trifle => "level".into(),
-            _ if slope.unsigned_abs() < error => "too few samples for a rate".into(),
+            _ if slope.unsigned_abs() < error && is_vague => "too few samples for a rate".into(),
+            _ if slope.unsigned_abs() < error => "level".into(),
             bytes => format!("{}{bytes} a second", if slope < 0 { "-" } else { "+" }),
         };
         if let Some([youngest, median, oldest]) =
