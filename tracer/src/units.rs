@@ -54,7 +54,7 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
             break;
         }
     }
-    if seconds <= 0.0 || seconds > MAX_SECONDS {
+    if !(1e-9..=MAX_SECONDS).contains(&seconds) {
         return Err("expected a duration above zero and under ten years".to_owned());
     }
     Ok(Duration::from_secs_f64(seconds))
