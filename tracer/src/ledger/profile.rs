@@ -69,7 +69,8 @@ impl Profile {
             Detail::Nothing | Detail::Branches(_) => {}
         }
         if self.whole_cpu == Some(source) {
-            *self.sampled.entry(thread).or_default() += value;
+            let sampled = self.sampled.entry(thread).or_default();
+            *sampled = sampled.saturating_add(value);
         }
         self.add(key, value);
     }
@@ -101,7 +102,7 @@ impl Profile {
             .extend(self.readings.remove(&thread).map(|readings| (process, readings)));
         if let Some(source) = self.whole_cpu {
             let surplus = self.surplus.entry(process).or_default();
-            let covered = *surplus + self.sampled.remove(&thread).unwrap_or(0);
+            let covered = surplus.saturating_add(self.sampled.remove(&thread).unwrap_or(0));
             *surplus = covered.saturating_sub(run_time);
             self.add(
                 (process, source, thread, StackId::UNSAMPLED),
