@@ -64,10 +64,10 @@ static inline void churn(long rounds, size_t blocks) {
 
 /* Fails unless a block is zeroed, and keeps its bytes when it grows. */
 static inline void verify_block(void) {
-    unsigned char *block = keep(calloc(1, 64));
+    unsigned char *block = (unsigned char *)keep(calloc(1, 64));
     CHECK(block && block[63] == 0);
     memset(block, 0xa5, 64);
-    block = keep(realloc(block, 640));
+    block = (unsigned char *)keep(realloc(block, 640));
     CHECK(block && block[63] == 0xa5);
     free(block);
 }
