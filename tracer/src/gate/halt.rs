@@ -25,6 +25,8 @@ use crate::{
 };
 
 pub const POLL: Duration = Duration::from_micros(20);
+/// Patience grows by this, since to give up on a crowd and try again would stop it many times.
+const TIME_A_THREAD: Duration = Duration::from_micros(100);
 /// A thread in a throttled cgroup gets its turn within this time.
 const STRAGGLERS: Duration = Duration::from_millis(250);
 /// A signal's frame lies no further above the stack pointer of its handler.
@@ -64,8 +66,10 @@ pub fn while_stopped<T: Send>(
     let done = thread::scope(|scope| {
         let halter = thread::Builder::new().name("halt".into()).spawn_scoped(scope, halt).ok()?;
         // An `exec` waits for us to reap the other threads, and holds up our seizing meanwhile.
-        while over.recv_timeout(patience) == Err(RecvTimeoutError::Timeout) {
-            procfs::threads(pid).filter(|&task| task != pid).for_each(ptrace::reap_if_ended);
+        let mut rest = patience;
+        while over.recv_timeout(rest) == Err(RecvTimeoutError::Timeout) {
+            let others = procfs::threads(pid).filter(|&task| task != pid);
+            rest = patience + TIME_A_THREAD * others.map(ptrace::reap_if_ended).count() as u32;
         }
         halter.join().ok()
     });
@@ -80,7 +84,7 @@ struct Halt {
 }
 
 impl Halt {
-    fn stop_all(&mut self, deadline: Instant) -> Result<()> {
+    fn stop_all(&mut self, mut deadline: Instant) -> Result<()> {
         loop {
             let new: Vec<_> =
                 procfs::threads(self.pid).filter(|it| !self.awaited.contains_key(it)).collect();
@@ -88,6 +92,7 @@ impl Halt {
                 ensure!(!self.stopped.is_empty(), "it has exited");
                 return Ok(());
             }
+            deadline += TIME_A_THREAD * new.len() as u32;
             for task in new {
                 let seized = ptrace::interrupt(task);
                 self.awaited.insert(task, seized.is_ok());
@@ -109,7 +114,9 @@ impl Halt {
     }
 
     fn poll(&mut self) {
-        thread::sleep(POLL);
+        // They need a core to stop on, and asking a crowd would take it.
+        let awaited = self.awaited.values().filter(|&&awaited| awaited).count();
+        thread::sleep(POLL + TIME_A_THREAD / 50 * awaited as u32);
         for (&task, awaited) in self.awaited.iter_mut().filter(|it| *it.1) {
             // A main thread that has exited is not reported before the others.
             *awaited = !settle(task, &mut self.stopped)
