@@ -29,6 +29,7 @@ use std::{
         mpsc::{self, Receiver, Sender},
     },
     thread::{Builder, JoinHandle},
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result};
@@ -70,6 +71,8 @@ use crate::{
 
 /// How many new programs may wait for the scout.
 const MOST_STRANGERS: usize = 4096;
+/// How long the end of the window waits for word of threads that have exited.
+const LAST_WORDS: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -143,7 +146,7 @@ impl Clock {
 
     fn monotonic(self) -> u64 {
         clock_gettime(ClockId::CLOCK_MONOTONIC)
-            .map_or(0, |now| std::time::Duration::from(now).as_nanos() as u64)
+            .map_or(0, |now| Duration::from(now).as_nanos() as u64)
     }
 
     fn now(self) -> Nanos {
@@ -347,6 +350,11 @@ impl Capture {
     pub fn stop(self) -> Detaching {
         drop(self.surveyor.0);
         drop(self.surveyor.1.join());
+        // Or a gap that the steward has yet to hear of would pass for an exact trace.
+        let deadline = Instant::now() + LAST_WORDS;
+        while self.targets.lock().awaits_anchor() && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(2));
+        }
         drop(self.orders.send(Order::Stop));
         self.stop.get_or_init(|| self.steward.join().unwrap_or_default());
         drop(self.drain.join());

@@ -41,6 +41,15 @@ impl Targets {
         }
     }
 
+    /// Whether probes have gone with a thread, and word of why has yet to come.
+    pub fn awaits_anchor(&self) -> bool {
+        self.probes_die_with_anchor() && self.anchors.keys().any(|&it| procfs::usage(it).is_none())
+    }
+
+    fn probes_die_with_anchor(&self) -> bool {
+        self.scope.heap && self.prober.features.mechanism == Mechanism::Perf
+    }
+
     /// Moves the probes that hang on `task` to another thread, which is not one that is `leaving`.
     pub fn move_from(&mut self, task: u32, leaving: &dyn Fn(u32) -> bool, timing: Timing) {
         let Some(Subject { id, pid, .. }) = self.anchors.get(&task).copied() else { return };
@@ -59,8 +68,7 @@ impl Targets {
             self.by_pid.insert(pid, target);
         }
         self.anchors.remove(&task);
-        let by_perf = self.scope.heap && self.prober.features.mechanism == Mechanism::Perf;
-        if by_perf && (timing == Timing::Late || !moved) {
+        if self.probes_die_with_anchor() && (timing == Timing::Late || !moved) {
             self.mailbox.post(kind::WRITE_OFF, id, 0, self.clock.monotonic());
             self.caveat(id, Limit::ProbesMoved);
         }
