@@ -63,7 +63,7 @@ fn waits_and_work_add_up_to_each_threads_life() {
     let (computed, unsampled) =
         (under(&traced, "cpu", "live_a_day;ten"), under(&traced, "cpu", "[unsampled]"));
     assert_within(12, computed, 1_000_000);
-    // An emulated guest's clock also counts interrupts, which are slow there.
+    // Under emulation the samples can come to 6% more than the thread's own clock says.
     let percent = if is_emulated() { 12 } else { 5 };
     assert_within(percent, 1_000_000.clamp(computed, computed + unsampled), 1_000_000);
     for thread in traced.process()["threads"].as_array().unwrap() {
