@@ -79,7 +79,10 @@ pub fn four_consumers_add_up_to_their_producer() {
 }
 
 fn assert_each_worker(scenario: &str, workers: usize, rounds: u64, blocks: u64) {
-    let traced = run_exact(&format!("threads {scenario} {rounds}"));
+    // Other tests share the two cores, so a crowd gets more room for its stacks.
+    let room = if workers > 100 && !is_emulated() { "--buffer-size 256M" } else { "" };
+    let traced =
+        run(&format!("--sample all {room}"), &format!("threads {scenario} {rounds}")).exact();
     let totals = traced
         .threads("worker")
         .into_iter()
