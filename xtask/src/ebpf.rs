@@ -9,7 +9,9 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use object::{Object, ObjectSection, ObjectSymbol, RelocationTarget, SectionKind};
 
-use crate::shell::{RUST, Run, cache_dir, cargo, check_compiler, on_path, target_dir, workspace};
+use crate::shell::{
+    RUST, Run, cache_dir, cargo, cargo_installed, check_compiler, on_path, target_dir, workspace,
+};
 
 /// It uses the compiler's own LLVM, so its version goes with [`RUST`].
 const BPF_LINKER: &str = "0.10.3";
@@ -67,15 +69,7 @@ fn bpf_cargo(verb: &str) -> Result<Command> {
 
 fn linker() -> Result<PathBuf> {
     let root = cache_dir(&format!("bpf-linker-{BPF_LINKER}"))?;
-    let linker = root.join("bin/bpf-linker");
-    if !linker.exists() {
-        // Its work is done by LLVM, so it gains nothing from being optimised.
-        cargo("install bpf-linker --debug --locked --version")
-            .args([BPF_LINKER, "--root"])
-            .arg(root)
-            .run()?;
-    }
-    Ok(linker)
+    cargo_installed("bpf-linker", BPF_LINKER, &root)
 }
 
 /// The source of `core`: the toolchain's, or else conda-forge's.

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use crate::{
     packages,
-    shell::{Run, cargo, on_path, target_dir, workspace},
+    shell::{Run, cargo_installed, on_path, target_dir, workspace},
 };
 
 const CARGO_DENY: &str = "0.19.0";
@@ -29,13 +29,5 @@ fn cargo_deny() -> Result<PathBuf> {
         let tools = packages::from_conda(&name, &format!("cargo-deny={CARGO_DENY}"))?;
         return Ok(tools.join("cargo-deny"));
     }
-    let root = target_dir().join(name);
-    let program = root.join("bin/cargo-deny");
-    if !program.exists() {
-        cargo("install cargo-deny --debug --locked --version")
-            .args([CARGO_DENY, "--root"])
-            .arg(root)
-            .run()?;
-    }
-    Ok(program)
+    cargo_installed("cargo-deny", CARGO_DENY, &target_dir().join(name))
 }

@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Context, Result};
 
-use crate::shell::{Run, target_dir, workspace};
+use crate::shell::{self, Run, target_dir, workspace};
 
 /// As ordinary programs are built, and with calls of `malloc` left as they are written.
 const FLAGS: &str =
@@ -66,10 +66,7 @@ fn folder() -> Result<PathBuf> {
 
 /// A command that runs in the output folder.
 fn tool(line: &str) -> Result<Command> {
-    let mut words = line.split_whitespace();
-    let mut command = Command::new(words.next().context("no command")?);
-    command.args(words).current_dir(folder()?);
-    Ok(command)
+    Ok(shell::tool(line, folder()?))
 }
 
 fn compile(output: &str, compiler: &str, source: &str, more: &str) -> Result<PathBuf> {

@@ -29,6 +29,18 @@ pub fn cargo(arguments: &str) -> Command {
     command
 }
 
+/// The program of a crate, which is compiled into `root` unless it is there. It is not optimised,
+/// since that would take longer than it saves.
+pub fn cargo_installed(name: &str, version: &str, root: &Path) -> Result<PathBuf> {
+    let program = root.join("bin").join(name);
+    if !program.exists() {
+        cargo(&format!("install {name} --debug --locked --version {version} --root"))
+            .arg(root)
+            .run()?;
+    }
+    Ok(program)
+}
+
 /// A command from a line of words, to run in a folder.
 pub fn tool(line: &str, folder: impl AsRef<Path>) -> Command {
     let mut words = line.split_whitespace();
