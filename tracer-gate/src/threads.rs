@@ -114,7 +114,8 @@ impl Countdown<'_> {
         let mut mean = Mean(control.mean.load(Relaxed));
         if let debt @ ..0 = control.credit.load(Relaxed) {
             let factor = 2 << (debt.unsigned_abs() / DOUBLING).min(32);
-            let raised = mean.0.max(OVERDRAWN_MEAN.0).saturating_mul(factor);
+            // Not a multiple of the tracer's mean, which may be its answer to this very debt.
+            let raised = OVERDRAWN_MEAN.0.saturating_mul(factor).max(mean.0);
             mean = Mean(raised.min(Mean::of_bytes(Mean::MAX_BYTES).0));
         }
         let (mean, gap) = match (self.is_heard)() {
@@ -177,6 +178,15 @@ mod tests {
         let weights: Vec<_> = samples.map(|mean| -1.0 / (-100.0 / mean.bytes()).exp_m1()).collect();
         assert!(weights[..1000].iter().all(|&it| it == 1.0) && weights.len() < 1500);
         assert!((3.5e6..6.5e6).contains(&weights.iter().sum::<f64>()));
+    }
+
+    #[test]
+    fn debt_does_not_raise_a_mean_that_is_high_already() {
+        let (memory, mean) = (&*fresh_memory(), Mean::of_bytes(1 << 30));
+        memory.control.credit.store(-400, Relaxed);
+        memory.control.mean.store(mean.0, Relaxed);
+        let countdown = Thread { memory, pointer: 1 << 46 }.countdown(SP, || true).unwrap();
+        assert_eq!(countdown.sample(1 << 40), Some(mean));
     }
 
     #[test]

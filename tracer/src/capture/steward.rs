@@ -63,8 +63,8 @@ impl Steward {
                 Ok(Order::Ledger(Request::SetMean(process, mean))) => {
                     targets.set_mean(process, mean)
                 }
-                Ok(Order::Ledger(Request::Credit(process, samples))) => {
-                    targets.control(process, |gate| gate.set_credit(samples))
+                Ok(Order::Ledger(Request::Credit(process, renewal))) => {
+                    targets.control(process, |gate| gate.change_credit(|it| renewal.applied_to(it)))
                 }
                 Ok(Order::Ledger(Request::Forget(process, blocks))) => {
                     targets.mailbox.forget(process, &blocks)

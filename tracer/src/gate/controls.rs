@@ -85,8 +85,10 @@ impl Controls {
         self.memory.set(field!(self.control.mean), mean.0)
     }
 
-    pub fn set_credit(&self, samples: i64) -> io::Result<()> {
-        self.memory.set(field!(self.control.credit), samples)
+    /// A sample that is taken between the read and the write goes free.
+    pub fn change_credit(&self, change: impl FnOnce(i64) -> i64) -> io::Result<()> {
+        let address = field!(self.control.credit);
+        self.memory.set(address, change(self.memory.get(address)?))
     }
 
     /// Takes each thread's slot away, so that it draws a new gap.

@@ -23,8 +23,24 @@ const EVIDENCE: f64 = 500.0;
 pub const FIRST_CREDIT: i64 = GATED_BURST as i64;
 /// Its credit is renewed after this many.
 const RENEWAL: u32 = 50;
+/// It is renewed at each review for so long after a sample, which repays the largest debt.
+const REPAYMENT: Nanos = 5 * SECOND;
 /// Below this mean nearly every block is sampled anyway.
 const SMALLEST_MEAN: f64 = 2.0;
+
+/// A change to a gate's credit. It is no new amount, since by the time that it arrives the gate may
+/// have taken any number of samples that have yet to be counted.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Renewal {
+    earned: i64,
+    most: i64,
+}
+
+impl Renewal {
+    pub fn applied_to(self, credit: i64) -> i64 {
+        credit.saturating_add(self.earned).min(self.most)
+    }
+}
 
 pub struct Budget {
     mean: f64,
@@ -32,7 +48,9 @@ pub struct Budget {
     thinned: (f64, usize),
     /// The last sample came through a gate.
     gated: bool,
-    /// The gate's samples since its credit was renewed, and the largest mean of any.
+    /// When the gate's credit was renewed, and to how much at most.
+    renewed: (Nanos, i64),
+    /// The gate's samples since then, and the largest mean of any.
     owed: u32,
     largest: f64,
     tokens: f64,
@@ -49,6 +67,7 @@ impl Budget {
             mean: 0.0,
             thinned: (0.0, 0),
             gated: false,
+            renewed: (time, FIRST_CREDIT),
             owed: 0,
             largest: 0.0,
             tokens: BURST,
@@ -87,11 +106,16 @@ impl Budget {
         self.adopt(fitting.clamp(self.mean / 2.0, self.mean).max(self.thinned.0))
     }
 
-    /// The gate's new credit, if that is due. It is sooner due at a `review`.
-    pub fn renew_credit(&mut self, review: bool) -> Option<i64> {
-        (self.owed >= if review { 1 } else { RENEWAL }).then(|| {
-            self.owed = 0;
-            (self.tokens / GATED_PRICE) as i64 + 3 * i64::from(RENEWAL)
+    /// What the gate's credit gains, if that is due. It is sooner due at a `review`.
+    pub fn renew_credit(&mut self, time: Nanos, review: bool) -> Option<Renewal> {
+        let recent = self.gated && time.saturating_sub(self.refilled) < REPAYMENT;
+        (self.owed >= RENEWAL || review && recent).then(|| {
+            let most = (self.tokens / GATED_PRICE) as i64 + 3 * i64::from(RENEWAL);
+            let (then, granted) = std::mem::replace(&mut self.renewed, (time, most));
+            let left = granted - i64::from(std::mem::take(&mut self.owed));
+            // Samples that were lost are never counted, so time repays them.
+            let repaid = (seconds(then, time) * GATED_PER_SECOND) as i64;
+            Renewal { earned: most - left + repaid, most }
         })
     }
 

@@ -17,7 +17,11 @@ use rustc_hash::FxHashMap;
 use tracer_common::sampler::Random;
 
 use self::{budget::Budget, heap::Heap, pools::Pools};
-pub use self::{budget::FIRST_CREDIT, profile::Profile, spaces::Spaces};
+pub use self::{
+    budget::{FIRST_CREDIT, Renewal},
+    profile::Profile,
+    spaces::Spaces,
+};
 use crate::{
     event::{HeapEvent, PoolEvent, Sample},
     ids::{Nanos, ProcessId, StackId, ThreadId},
@@ -29,8 +33,8 @@ use crate::{
 pub enum Request {
     /// Draw the process's gaps with this mean from now on.
     SetMean(ProcessId, f64),
-    /// Its gate may take so many samples from now on, before it raises the mean by itself.
-    Credit(ProcessId, i64),
+    /// Change how many samples its gate may take before it raises the mean by itself.
+    Credit(ProcessId, Renewal),
     /// Stop watching these blocks, and answer with [`HeapEvent::Forget`] for each that was watched.
     Forget(ProcessId, Vec<u64>),
     /// Tell what is left of the process's late and lost frees, and then that this was all.
@@ -137,7 +141,7 @@ impl Ledger {
             let raised =
                 budget.is_surprised_by(sample).then_some(Mean { process, bytes: sample.mean });
             self.records.extend(raised.map(Record::from));
-            let news = (budget.spend(time, sample, weight), budget.renew_credit(false));
+            let news = (budget.spend(time, sample, weight), budget.renew_credit(time, false));
             self.steer(process, news);
         }
         self.room -= 1;
@@ -229,7 +233,8 @@ impl Ledger {
     pub fn review(&mut self, time: Nanos) {
         let news = self.accounts.iter_mut().filter_map(|(&process, account)| {
             let budget = account.budget.as_mut()?;
-            Some((process, (budget.review(time, account.heap.len()), budget.renew_credit(true))))
+            let mean = budget.review(time, account.heap.len());
+            Some((process, (mean, budget.renew_credit(time, true))))
         });
         for (process, news) in news.collect::<Vec<_>>() {
             self.steer(process, news);
@@ -255,12 +260,12 @@ impl Ledger {
         std::mem::take(&mut self.requests)
     }
 
-    fn steer(&mut self, process: ProcessId, (mean, credit): (Option<f64>, Option<i64>)) {
+    fn steer(&mut self, process: ProcessId, (mean, credit): (Option<f64>, Option<Renewal>)) {
         if let Some(bytes) = mean {
             self.records.push(Mean { process, bytes }.into());
             self.requests.push(Request::SetMean(process, bytes));
         }
-        self.requests.extend(credit.map(|samples| Request::Credit(process, samples)));
+        self.requests.extend(credit.map(|renewal| Request::Credit(process, renewal)));
     }
 
     fn forget(&mut self, process: ProcessId, addresses: Vec<u64>) {

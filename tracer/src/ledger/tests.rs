@@ -297,11 +297,36 @@ fn late_free_spares_a_newer_block_at_its_address() {
     assert_eq!(books.close().1.heap.live_bytes, 5);
 }
 
+fn exact_sample(gated: bool) -> Sample {
+    let by = Caller { thread: ThreadId(1), calls: 0 };
+    Sample { by, address: 8, size: 64, mean: 0.0, refills: None, gated }
+}
+
 /// The last mean that 20,000 samples of 64 bytes in 20 ms lead to.
 fn burst(budget: &mut Budget, gated: bool) -> f64 {
-    let by = Caller { thread: ThreadId(1), calls: 0 };
-    let sample = Sample { by, address: 8, size: 64, mean: 0.0, refills: None, gated };
-    (0..20_000).filter_map(|nth| budget.spend(nth * 1000, sample, 1.0)).last().unwrap()
+    (0..20_000).filter_map(|nth| budget.spend(nth * 1000, exact_sample(gated), 1.0)).last().unwrap()
+}
+
+#[test]
+fn gate_that_is_ahead_gets_no_credit_for_samples_yet_to_be_counted() {
+    let (mut budget, taken) = (Budget::new(0), 1400);
+    let mut credit = FIRST_CREDIT - taken as i64;
+    for time in (0..taken).map(|nth| nth * 1000) {
+        budget.spend(time, exact_sample(true), 1.0);
+        credit = budget.renew_credit(time, false).map_or(credit, |it| it.applied_to(credit));
+        assert!(credit <= 150, "{credit} at {time}");
+    }
+    assert!(credit > 140, "the debt is cleared once all is counted: {credit}");
+}
+
+#[test]
+fn credit_for_lost_samples_comes_back_and_a_quiet_gate_is_left_alone() {
+    let (mut budget, mut credit) = (Budget::new(0), -700);
+    budget.spend(0, exact_sample(true), 1.0);
+    for renewal in (1..50).map(|tenth| budget.renew_credit(tenth * SECOND / 10, true)) {
+        credit = renewal.unwrap().applied_to(credit);
+    }
+    assert_eq!((credit, budget.renew_credit(6 * SECOND, true)), (1149, None));
 }
 
 #[test]
