@@ -242,6 +242,22 @@ fn what_cannot_be_done_safely_is_refused_before_any_change() {
 }
 
 #[test]
+fn doctor_says_whether_a_process_has_a_gate_or_may_be_given_one() {
+    let says = |target: &Running, words| {
+        let lines = output(&mut Bench::new().tracer(&format!("doctor --pid {}", target.pid())));
+        assert!(
+            lines.lines().any(|it| it[6..].starts_with("gate") && it.contains(words)),
+            "{lines}"
+        );
+    };
+    let target = Running::ready("patient small 0");
+    says(&target, "has none");
+    attach(GATE, target.pid()).stop(Signal::SIGINT);
+    says(&target, "has one");
+    says(&Running::ready("patient confined"), "seccomp");
+}
+
+#[test]
 fn refusal_of_one_process_restores_the_others() {
     let (target, confined) =
         (Running::ready("patient small 0"), Running::ready("patient confined"));

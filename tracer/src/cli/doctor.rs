@@ -9,7 +9,7 @@ use crate::{
     allocator, analysis,
     binary::{Binary, Library},
     capture::{self, Engine, Features, Mechanism},
-    inert, procfs,
+    gate, inert, procfs,
     recording::Limit,
     units::counted,
 };
@@ -100,9 +100,10 @@ fn process(checkup: &mut Checkup, pid: u32, return_probes: bool) -> Option<()> {
         let mut binaries: Vec<_> =
             mappings.iter().filter_map(|it| library.open(&root, it).ok()?).collect();
         binaries.dedup_by_key(|binary| binary.number);
-        Ok(binaries)
+        Ok((task, binaries))
     });
-    let binaries = checkup.require(&format!("process {pid}"), binaries, &procfs::name(pid))?;
+    let (task, binaries) =
+        checkup.require(&format!("process {pid}"), binaries, &procfs::name(pid))?;
     let mut found = false;
     for binary in &binaries {
         let plan = allocator::plan(binary, return_probes);
@@ -129,6 +130,12 @@ fn process(checkup: &mut Checkup, pid: u32, return_probes: bool) -> Option<()> {
             "none was found, so its heap cannot be traced; keep the symbols of its malloc and free"
         );
         checkup.require::<()>("allocator", Err(missing), "");
+    }
+    let has_gate = binaries.iter().any(|it| it.is_gate());
+    match gate::check_obstacles(pid, task) {
+        _ if has_gate => checkup.note(true, "gate", "it has one"),
+        Ok(()) => checkup.note(true, "gate", "it has none, and may be stopped for `attach --engine gate` to put one in"),
+        Err(error) => checkup.note(false, "gate", &format!("none can be put in, since {error:#}; start it with the one from `tracer gate install`")),
     }
     let named = |it: &Binary| {
         it.debug.is_some() || it.elf.has_section(".symtab") || it.elf.has_section(".gnu_debugdata")

@@ -14,7 +14,10 @@ use std::{fmt, fs::File, os::unix::fs::MetadataExt, sync::Arc, time::Duration};
 use anyhow::{Context, Result, bail, ensure};
 use rustc_hash::FxHashMap;
 
-pub use self::controls::{Controls, Setting};
+pub use self::{
+    controls::{Controls, Setting},
+    obstacles::to_putting_in as check_obstacles,
+};
 use self::{
     detour::{Detour, JUMP_BYTES},
     fitting::{Fitting, Jump},

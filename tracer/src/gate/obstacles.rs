@@ -6,6 +6,11 @@ use anyhow::{Result, bail, ensure};
 
 use crate::procfs;
 
+/// Those to putting a gate into a running process, of which `task` is a live thread.
+pub fn to_putting_in(pid: u32, task: u32) -> Result<()> {
+    to_stopping(pid).and_then(|()| to_mapping(task, false))
+}
+
 pub fn to_stopping(pid: u32) -> Result<()> {
     let ptracer = |task| procfs::status(task, "TracerPid")?.parse().ok().filter(|&it| it != 0);
     if let Some(ptracer) = procfs::threads(pid).find_map(ptracer) {
