@@ -175,6 +175,15 @@ fn since_and_until_cut_a_recording() {
 }
 
 #[test]
+fn growth_that_is_freed_on_the_way_out_is_pointed_to() {
+    let traced = run("", "growth grows_and_tidies_up").expect("no-growth", "");
+    let next = traced.process()["verdict"]["next"].as_str().unwrap();
+    let option = next[next.find("--until").unwrap()..].trim_end_matches('.');
+    let report = traced.report(option);
+    assert!(report.contains("Verdict: heap-growth") && report.contains("add_entry"), "{report}");
+}
+
+#[test]
 fn redis_that_fills_is_explained_from_its_start_and_after_attach() {
     let fill = "redis-benchmark -q -c 4 -P 32 -n 180000 -r 1000000000 -d 1000 -t set";
     let redis = Redis::under(&format!("{} run {FILES} --", binary().display()));

@@ -60,7 +60,7 @@ static void scattered_frees(long trim) {
     for (size_t at = 0; at < 100000; at++) {
         if (at % 100 != 99) free(entries[at]);
     }
-    #ifdef __GLIBC__
+#ifdef __GLIBC__
     if (trim) malloc_trim(0);
 #endif
 
@@ -209,6 +209,13 @@ static void never_closes(long files) {
     }
 }
 
+static void grows_and_tidies_up(long unused) {
+    for (size_t at = 0; at < 30000; at++) {
+        add_entry(at, 1000);
+        if (at % 100 == 0) usleep(5000);
+    }
+    for (size_t at = 0; at < 30000; at++) free(entries[at]);
+}
 
 /* Its standard input is a file on a tmpfs. */
 static void fills_tmpfs(long unused) {
@@ -222,4 +229,5 @@ static void fills_tmpfs(long unused) {
 
 MAIN(SCENARIO(leak_in_churn), SCENARIO(cache_fills), SCENARIO(cache_turns_over), SCENARIO(scattered_frees),
      SCENARIO(arenas), SCENARIO(leaks_mappings), SCENARIO(never_joins), SCENARIO(own_heap), SCENARIO(fills_tmpfs),
-     SCENARIO(spikes_twice), SCENARIO(grows_and_execs), SCENARIO(never_closes), SCENARIO(maps_arenas))
+     SCENARIO(spikes_twice), SCENARIO(grows_and_execs), SCENARIO(never_closes), SCENARIO(maps_arenas),
+     SCENARIO(grows_and_tidies_up))

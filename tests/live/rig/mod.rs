@@ -289,7 +289,9 @@ impl Traced {
         assert_eq!(self.verdict(), kind, "{report}");
         let stack = process["findings"][0]["stack"].as_array().unwrap();
         assert!(function.is_empty() || stack.contains(&function.into()), "{function} in {stack:?}");
-        assert_eq!(process["verdict"]["next"].is_string(), kind != "no-growth");
+        let next =
+            process["verdict"]["next"].as_str().filter(|it| !it.contains("before it tidied up"));
+        assert_eq!(next.is_some(), kind != "no-growth");
         let [total, unexplained] = ["total", "unexplained"].map(|key| self.growth(key));
         assert!(
             unexplained.abs() * 10 < total.abs().max(1 << 20),

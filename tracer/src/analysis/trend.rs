@@ -17,7 +17,7 @@ pub const MATERIAL: u64 = 1 << 20;
 const PARTS: usize = 8;
 /// A window shows a trend if it has this many ticks, and has lasted so long or has ended by itself.
 const LEAST_TICKS: u64 = 5;
-const LEAST_WINDOW: Nanos = SECOND;
+pub const LEAST_WINDOW: Nanos = SECOND;
 pub const LEAST_LIFE: Nanos = SECOND / 5;
 
 /// The live bytes of some stacks in one part of the window.

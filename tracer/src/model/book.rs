@@ -92,6 +92,16 @@ impl Book {
     }
 
     /// The part whose owners are `kept`, with each thread put under the one that stands for it.
+    /// The first tick that ended with the most live bytes, and those.
+    pub fn highest(&self) -> Option<(Nanos, u64)> {
+        let ticks = self.history.chunk_by(|one, other| one.time == other.time);
+        let course = ticks.scan(0u64, |live, steps| {
+            *live = steps.iter().fold(*live, |sum, it| sum.saturating_add_signed(it.bytes));
+            Some((steps[0].time, *live))
+        });
+        course.min_by_key(|it| std::cmp::Reverse(it.1))
+    }
+
     pub(super) fn narrowed(
         &self,
         kept: &mut dyn FnMut(Owner) -> bool,

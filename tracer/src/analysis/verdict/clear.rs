@@ -2,14 +2,19 @@
 
 use super::{Finding, Judge, Kind};
 use crate::{
-    amount::Amount,
+    amount::{Amount, about},
     analysis::{
+        trend::LEAST_WINDOW,
         trust,
         view::{View, live_in, total},
     },
+    ids::SECOND,
     recording::{Fate, Layer, Origin},
     units::{duration, size},
 };
+
+/// A smaller heap is not worth a second look.
+const LARGE: u64 = 8 << 20;
 
 impl<'a> Judge<'a, '_> {
     pub(super) fn cut(&self) -> Option<Finding<'a>> {
@@ -72,6 +77,22 @@ impl<'a> Judge<'a, '_> {
                 summary += &format!("; the {} {words} did not pile up", size(bytes));
             }
         }
-        Finding::new(Kind::NoGrowth, 0, summary + ".", "")
+        Finding::new(Kind::NoGrowth, 0, summary + ".", self.look_before_exit().unwrap_or_default())
+    }
+
+    /// A program that frees everything on its way out may have been growing until then.
+    fn look_before_exit(&self) -> Option<String> {
+        let process = self.process;
+        let (time, most) = process.heap.highest()?;
+        let resident = process.memory.iter().map(|it| it.anonymous).max()?;
+        // A sampled heap may seem far larger than it was.
+        let was_large = (LARGE..=resident.saturating_mul(2)).contains(&most);
+        let is_late = time >= self.halfway().max(process.started.saturating_add(LEAST_WINDOW));
+        (self.has_exited() && was_large && is_late && process.heap.live_bytes < most / 2).then(|| {
+            format!(
+                "It held {}{} before it tidied up. To judge the time until then, report with --until {}ms.",
+                about(process.is_sampled()), size(most), time.div_ceil(SECOND / 1000)
+            )
+        })
     }
 }
