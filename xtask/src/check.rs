@@ -131,7 +131,9 @@ impl Suite {
     }
 
     pub fn run(&self, filters: &[String], thorough: bool) -> Result<()> {
+        // A shell starts a job in the background with SIGINT ignored, and targets would inherit that.
         as_root("env")
+            .arg("--default-signal")
             .args(thorough.then_some("TRACER_TEST_THOROUGH=1"))
             .arg(format!("TRACER_TEST_BINARY={}", self.tracer.display()))
             .arg(format!("TRACER_TEST_PROGRAMS={}", self.programs.display()))
