@@ -8,7 +8,7 @@ use std::{
     io::{self, BufWriter, IsTerminal, Write},
     os::{
         fd::AsFd,
-        unix::fs::{FileExt, FileTypeExt, MetadataExt},
+        unix::fs::{FileExt, FileTypeExt},
     },
     path::{Path, PathBuf},
 };
@@ -114,7 +114,7 @@ impl Destination {
     pub fn is(&self, other: impl AsFd) -> bool {
         let other = other.as_fd().try_clone_to_owned().and_then(|fd| File::from(fd).metadata());
         let (Ok(ours), Ok(other)) = (self.file.metadata(), other) else { return false };
-        (ours.dev(), ours.ino()) == (other.dev(), other.ino()) && !ours.file_type().is_char_device()
+        files::is_same(&ours, &other) && !ours.file_type().is_char_device()
     }
 
     /// Empties the file and returns a handle to write it by.
@@ -170,10 +170,10 @@ impl AsFd for Destination {
 
 impl Drop for Destination {
     fn drop(&mut self) {
-        let identity = |it: io::Result<fs::Metadata>| it.map(|it| (it.dev(), it.ino())).ok();
         // The path may be a link, or lead elsewhere by now.
         if let Some(path) = self.path.as_ref().filter(|_| self.unused)
-            && identity(path.symlink_metadata()) == identity(self.file.metadata())
+            && let (Ok(there), Ok(ours)) = (path.symlink_metadata(), self.file.metadata())
+            && files::is_same(&there, &ours)
         {
             let _ = fs::remove_file(path);
         }

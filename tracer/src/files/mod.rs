@@ -3,7 +3,7 @@
 mod output;
 mod text;
 
-use std::io;
+use std::{fs::Metadata, io, os::unix::fs::MetadataExt};
 
 #[cfg(any(test, feature = "fuzzing"))]
 pub use self::text::decode;
@@ -18,6 +18,10 @@ pub fn cause(error: &io::Error) -> String {
         Some(code) => nix::errno::Errno::from_raw(code).desc().to_lowercase(),
         None => error.to_string(),
     }
+}
+
+pub fn is_same(one: &Metadata, other: &Metadata) -> bool {
+    (one.dev(), one.ino()) == (other.dev(), other.ino())
 }
 
 /// `SUDO_UID` or `SUDO_GID`, if sudo has made us root.

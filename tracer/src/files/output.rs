@@ -178,8 +178,7 @@ pub fn open_or_create(path: &Path, access: Access) -> io::Result<(File, bool)> {
         return Err(entry.refusal("a hard link that another user may have made".into()));
     }
     let file = entry.open(OFlag::O_WRONLY, Mode::empty())?;
-    let opened = file.metadata()?;
-    match (opened.dev(), opened.ino()) == (old.dev(), old.ino()) {
+    match super::is_same(&file.metadata()?, &old) {
         true => Ok((file, false)),
         false => Err(entry.refusal("being replaced by another process".into())),
     }

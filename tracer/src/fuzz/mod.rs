@@ -26,15 +26,6 @@ use crate::{
 };
 
 const ROOM: usize = 64 << 20;
-const FORMATS: [Format; 7] = [
-    Format::Text,
-    Format::Json,
-    Format::Folded,
-    Format::Svg,
-    Format::Html,
-    Format::Pprof,
-    Format::Speedscope,
-];
 
 /// Two bytes that choose a report, then a file or the records of one chunk, since a fuzzer would
 /// never get those past the checksum.
@@ -63,7 +54,7 @@ fn show(model: &Model, [first, second]: [u8; 2]) {
         layer: model.pools.first().filter(|_| bit(3)).cloned(),
         budgets: measures.map(|measure| Budget { measure, limit: 1 << 40 }).into(),
         filter: Filter { threads, functions, group_threads: bit(4), ..Filter::default() },
-        ..Options::new(FORMATS[usize::from(first & 7) % FORMATS.len()], view)
+        ..Options::new(Format::NAMED[usize::from(first & 7) % Format::NAMED.len()].1, view)
     };
     if options.refusal(model).is_some() {
         return;

@@ -37,6 +37,18 @@ pub enum Format {
     Speedscope,
 }
 
+impl Format {
+    pub const NAMED: [(&str, Self); 7] = [
+        ("text", Self::Text),
+        ("json", Self::Json),
+        ("folded", Self::Folded),
+        ("svg", Self::Svg),
+        ("html", Self::Html),
+        ("pprof", Self::Pprof),
+        ("speedscope", Self::Speedscope),
+    ];
+}
+
 #[derive(Clone, Debug)]
 pub struct Options {
     /// The view of a perf event that was asked for, in place of `view`.

@@ -7,7 +7,7 @@ use super::{
     warden::Warden,
 };
 use crate::{
-    binary::{Binary, Elf, Function},
+    binary::{Binary, Function},
     inert,
     recording::Symbol,
 };
@@ -19,12 +19,29 @@ const ADDRESSES_A_QUESTION: usize = 256;
 const MOST_TEXT: usize = 1 << 30;
 const MOST_MISSPELT: usize = 1024;
 
+/// Where names can come from.
+#[derive(Clone, Copy)]
+struct Source {
+    /// The debug file, or else the binary.
+    separate: bool,
+    /// Its DWARF, or else its symbol table.
+    dwarf: bool,
+}
+
+/// The best comes first.
+const SOURCES: [Source; 4] = [
+    Source { separate: true, dwarf: true },
+    Source { separate: false, dwarf: true },
+    Source { separate: true, dwarf: false },
+    Source { separate: false, dwarf: false },
+];
+
 /// A binary, and how its sources have fared.
 pub struct Known {
     pub binary: Arc<Binary>,
     number: u64,
-    /// Of the debug file's DWARF, the binary's DWARF, and the symbol tables of each.
-    failures: [u32; 4],
+    /// Of each of [`SOURCES`].
+    failures: [u32; SOURCES.len()],
     /// The functions whose names are not UTF-8, which blazesym refuses.
     misspelt: OnceCell<Vec<(Function, String)>>,
 }
@@ -58,7 +75,7 @@ pub struct Files {
 impl Files {
     pub fn know(&mut self, binary: Arc<Binary>) -> Known {
         self.known += 1;
-        Known { binary, number: self.known, failures: [0; 4], misspelt: OnceCell::new() }
+        Known { binary, number: self.known, failures: [0; _], misspelt: OnceCell::new() }
     }
 
     /// The functions at each address, outermost first, or none.
@@ -71,9 +88,7 @@ impl Files {
         let pieces =
             addresses.chunks(ADDRESSES_A_QUESTION).zip(names.chunks_mut(ADDRESSES_A_QUESTION));
         for (addresses, names) in pieces {
-            for (source, elf) in [debug.as_ref(), Some(elf)].repeat(2).into_iter().enumerate() {
-                elf.inspect(|elf| self.ask(known, source, elf, addresses, names));
-            }
+            (0..SOURCES.len()).for_each(|source| self.ask(known, source, addresses, names));
         }
         names
     }
@@ -83,19 +98,21 @@ impl Files {
         &mut self,
         known: &mut Known,
         source: usize,
-        elf: &Elf,
         addresses: &[u64],
         names: &mut [Vec<Symbol>],
     ) {
+        let (binary, Source { separate, dwarf }) = (known.binary.clone(), SOURCES[source]);
+        let Some(elf) = (if separate { binary.debug.as_ref() } else { Some(&binary.elf) }) else {
+            return;
+        };
         let open = addresses.iter().copied().zip(names).filter(|it| it.1.is_empty());
         let (addresses, names): (Vec<_>, Vec<_>) = open.unzip();
         if names.is_empty() || known.failures[source] >= MOST_FAILURES || self.text > MOST_TEXT {
             return;
         }
-        let (binary, dwarf) = (known.binary.clone(), source < 2);
         let supplement = binary.supplement.as_ref().filter(|_| elf.has_section(".debug_info"));
         let files: Vec<_> = [elf].into_iter().chain(supplement).collect();
-        let question = Question { file: known.number * 2 + source as u64 % 2, dwarf, addresses };
+        let question = Question { file: known.number * 2 + u64::from(separate), dwarf, addresses };
         let answers = self.warden.ask(&files, &question).unwrap_or_else(|reason| {
             known.failures[source] = MOST_FAILURES;
             let (what, lost) =

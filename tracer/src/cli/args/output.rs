@@ -24,7 +24,7 @@ use crate::{
 #[command(next_help_heading = "Report")]
 pub struct Output {
     /// [default: from the output's extension, else text]
-    #[arg(long, value_parser = one_of(&FORMATS))]
+    #[arg(long, value_parser = one_of(&Format::NAMED))]
     format: Option<Format>,
     /// Where the report goes [default: standard error for run, else standard output]
     #[arg(short, long, value_name = "FILE")]
@@ -77,15 +77,6 @@ pub struct Output {
     max_rss_growth: Option<f64>,
 }
 
-const FORMATS: [(&str, Format); 7] = [
-    ("text", Format::Text),
-    ("json", Format::Json),
-    ("folded", Format::Folded),
-    ("svg", Format::Svg),
-    ("html", Format::Html),
-    ("pprof", Format::Pprof),
-    ("speedscope", Format::Speedscope),
-];
 /// The endings of a file's name that tell its format, beside the format's own name.
 const ENDINGS: [(&str, Format); 4] = [
     ("speedscope.json", Format::Speedscope),
@@ -98,8 +89,10 @@ impl Output {
     pub fn options(&self) -> anyhow::Result<Options> {
         let name =
             self.output.as_ref().map(|it| it.to_string_lossy().to_lowercase()).unwrap_or_default();
-        let implied =
-            ENDINGS.into_iter().chain(FORMATS).find(|it| name.ends_with(&format!(".{}", it.0)));
+        let implied = ENDINGS
+            .into_iter()
+            .chain(Format::NAMED)
+            .find(|it| name.ends_with(&format!(".{}", it.0)));
         let format = self.format.or(implied.map(|format| format.1)).unwrap_or(Format::Text);
         let Self { tree, unit, per_thread, top, .. } = *self;
         let (layer, suppressions, budgets) =
