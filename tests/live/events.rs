@@ -60,12 +60,13 @@ fn waits_and_work_add_up_to_each_threads_life() {
     assert_within(5, under(&traced, "off-cpu", "live_a_day;sleeps"), waits[0]);
     assert_within(5, under(&traced, "off-cpu", "live_a_day;waits"), waits[1]);
     // Under emulation or on a busy host, some of the time gets no sample and shows as unsampled.
-    let (computed, unsampled) =
-        (under(&traced, "cpu", "live_a_day;ten"), under(&traced, "cpu", "[unsampled]"));
+    // The thread's clock also runs while tracers see its system calls and its switches.
+    let [computed, unsampled, probes] =
+        ["live_a_day;ten", "[unsampled]", "[tracer probes]"].map(|it| under(&traced, "cpu", it));
     assert_within(12, computed, 1_000_000);
     // Under emulation the samples can come to 6% more than the thread's own clock says.
     let percent = if is_emulated() { 12 } else { 5 };
-    assert_within(percent, 1_000_000.clamp(computed, computed + unsampled), 1_000_000);
+    assert_within(percent, 1_000_000.clamp(computed, computed + unsampled + probes), 1_000_000);
     for thread in traced.process()["threads"].as_array().unwrap() {
         assert_within(
             2,

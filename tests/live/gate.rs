@@ -102,7 +102,9 @@ fn gates_frames_are_not_shown_and_hide_no_caller() {
         "--sample 1G --event cpu --frequency 999",
         &format!("spend allocates {}", scaled(2_000_000)),
     );
-    let stacks = traced.folded("--view cpu");
+    let mut stacks = traced.folded("--view cpu");
+    // A stack cannot be copied while its newest page is being faulted in.
+    stacks.retain(|stack, _| !stack.contains("page_fault"));
     let under =
         |part: &str| stacks.iter().filter(|it| it.0.contains(part)).map(|it| it.1).sum::<u64>();
     assert_eq!([under("tracer-gate"), under("[truncated]")], [0, 0], "{stacks:#?}");

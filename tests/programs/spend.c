@@ -15,11 +15,12 @@ static long nanoseconds(clockid_t clock) {
     return time.tv_sec * 1000 * MILLISECOND + time.tv_nsec;
 }
 
-/* By the thread's own CPU clock, so that other work on the machine changes nothing. */
+/* By the thread's own CPU clock, so that other work on the machine changes nothing. It is read
+ * seldom, since each tracer on the machine adds to the time of a system call. */
 static inline __attribute__((always_inline)) void compute(long milliseconds) {
     long end = nanoseconds(CLOCK_THREAD_CPUTIME_ID) + milliseconds * MILLISECOND;
     while (nanoseconds(CLOCK_THREAD_CPUTIME_ID) < end) {
-        for (int round = 0; round < 10000; round++) keep(NULL);
+        for (int round = 0; round < 100000; round++) keep(NULL);
     }
 }
 
