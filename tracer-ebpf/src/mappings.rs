@@ -18,6 +18,7 @@ use crate::{
     threads,
 };
 
+const FIRST_ADDRESS: i64 = 4096;
 const PROT_EXEC: u64 = 4;
 const MAP_ANONYMOUS: u64 = 0x20;
 const SIGURG: u32 = 23;
@@ -27,9 +28,14 @@ const MAX_PATH_STEPS: usize = 40;
 #[raw_tracepoint]
 pub fn sys_exit(context: RawTracePointContext) {
     let (call, result) = (Syscall(context.arg(0)), context.arg::<i64>(1));
+    // Every call of the machine comes by. Those of interest return zero or an address, and this
+    // spares most others the read of their number.
+    if result != 0 && result < FIRST_ADDRESS {
+        return;
+    }
     let number = call.number();
     let maps_code = number == SYS_MMAP && call.argument(2) & PROT_EXEC != 0;
-    let Some(kind) = regions::kind_of(call, number, maps_code).filter(|_| result >= 0) else {
+    let Some(kind) = regions::kind_of(call, number, maps_code) else {
         return;
     };
     if number == SYS_MMAP && call.argument(3) & MAPPING_FLAGS == MAPPING_FLAGS {

@@ -9,7 +9,8 @@ use crate::{
 };
 
 /// Parts of the names of the kernel functions that take our traps.
-const OUR_WORK: [&str; 5] = ["exc_int3", "exc_debug", "uprobe", "uretprobe", "bpf_trace_run"];
+const OUR_WORK: [&str; 6] =
+    ["exc_int3", "exc_debug", "uprobe", "uretprobe", "bpf_trace_run", "trace_syscall_e"];
 /// Beginnings of the names of the functions between a tracepoint and our program on it.
 const PLUMBING: [&str; 7] = [
     "bpf_",
