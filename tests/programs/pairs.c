@@ -2,6 +2,7 @@
 #include "common.h"
 
 #include <stdio.h>
+#include <sys/syscall.h>
 #include <time.h>
 
 enum { MOST_THREADS = 8, BATCH = 20000 };
@@ -23,6 +24,18 @@ static void timed(long pairs) {
     double begun = now();
     loop(pairs);
     printf("pair %.2f\n", (now() - begun) / (double)pairs);
+}
+
+/* Prints the nanoseconds that a system call takes, in the fastest of ten rounds. */
+static void system_calls(long calls) {
+    double least = 0;
+    for (int round = 0; round < 10; round++) {
+        double begun = now();
+        for (long at = 0; at < calls; at++) syscall(SYS_sched_getscheduler, 0);
+        double each = (now() - begun) / (double)calls;
+        if (round == 0 || each < least) least = each;
+    }
+    printf("%.1f\n", least);
 }
 
 static long threads, share;
@@ -64,4 +77,4 @@ SHARED(two_crossing, crossing, 2)
 SHARED(eight_crossing, crossing, 8)
 
 MAIN(SCENARIO(timed), SCENARIO(loop), SCENARIO(two), SCENARIO(eight), SCENARIO(two_crossing),
-     SCENARIO(eight_crossing))
+     SCENARIO(eight_crossing), SCENARIO(system_calls))

@@ -86,6 +86,15 @@ impl Stage {
         Ok(tracer)
     }
 
+    /// The seconds that a running tracer adds to each system call, in every process of the machine.
+    pub fn toll(&self) -> Result<f64> {
+        let time = |mut wrapper: Command| -> Result<f64> {
+            Ok(wrapper.arg(&self.pairs).args(["system_calls", "200000"]).read()?.trim().parse()?)
+        };
+        let traced = time(self.tracer("run --quiet --no-record -o bench.json --"))?;
+        Ok((traced - time(self.command("env"))?) / 1e9)
+    }
+
     /// A run that lost events did less work than it should have, and must not count.
     pub fn check_report(&self) -> Result<serde_json::Value> {
         let report: serde_json::Value =

@@ -1,7 +1,8 @@
 //! What each tool costs a target, by the target's own CPU time.
 //!
 //! A shared machine's speed drifts by far more than the gate costs. So a program of one thread runs
-//! with and without the tool at once, on two cores that they swap every few milliseconds.
+//! with and without the tool at once, on two cores that they swap every few milliseconds. Both
+//! then pay tracer's toll on system calls, which has to be taken off the one without.
 
 use std::{fs, io::Write, ops::Range, path::PathBuf, process::Stdio, thread, time::Duration};
 
@@ -14,6 +15,7 @@ use nix::{
     },
     unistd::Pid,
 };
+use serde_json::Value;
 
 use super::{
     Spread,
@@ -163,8 +165,25 @@ fn pin(pid: u32, core: usize) {
     let _ = cores.set(core).and_then(|()| sched_setaffinity(Pid::from_raw(pid as i32), &cores));
 }
 
-/// How many times slower the program is, and the CPU seconds of a tracer.
-fn compare(stage: &Stage, tool: Tool, work: Work, divisor: u64) -> Result<[f64; 2]> {
+/// How many the program makes in a long run.
+fn system_calls(stage: &Stage, work: Work) -> Result<f64> {
+    let counter = Tool::Tracer("--sample off --event raw_syscalls:sys_enter --user-only");
+    let mut runner = Runner::ready(stage, "with", counter, work, 1, true)?;
+    runner.time(work, true).and_then(|_| runner.reap())?;
+    let report = stage.check_report()?;
+    let events = program_in(&report)?["events"].as_object();
+    let counts = events.into_iter().flat_map(|it| it.values()).map(|it| &it["total"]);
+    let counts = counts.chain([&report["trust"]["lost_samples"]]).map(Value::as_f64);
+    counts.sum::<Option<_>>().filter(|&sum| sum > 0.0).context("no system call was counted")
+}
+
+fn program_in(report: &Value) -> Result<&Value> {
+    report["processes"].as_array().and_then(|it| it.last()).context("no process")
+}
+
+/// How many times slower the program is, and the CPU seconds of a tracer. In a long run, the
+/// program's system calls cost `tolls` seconds more beside a tracer.
+fn compare(stage: &Stage, tool: Tool, work: Work, divisor: u64, tolls: f64) -> Result<[f64; 2]> {
     let plain = if tool == Tool::Jemalloc(true) { Tool::Jemalloc(false) } else { Tool::None };
     let long = divisor == 1;
     let mut with = Runner::ready(stage, "with", tool, work, divisor, long)?;
@@ -183,14 +202,12 @@ fn compare(stage: &Stage, tool: Tool, work: Work, divisor: u64) -> Result<[f64; 
         }
         (slow.join().expect("no panic"), fast.join().expect("no panic"))
     });
-    let (slow, fast, all) = (slow?, fast?, with.reap()?);
+    let (slow, mut fast, all) = (slow?, fast?, with.reap()?);
     without.reap()?;
     if let Tool::Tracer(options) = tool {
         let report = stage.check_report()?;
-        let engine = &report["processes"]
-            .as_array()
-            .and_then(|it| it.last())
-            .context("no process")?["engine"];
+        let engine = &program_in(&report)?["engine"];
+        fast -= if long && work.is_serial() { tolls } else { 0.0 };
         ensure!((engine == "probe") == options.contains("probe"), "the engine was {engine}");
     }
     let scale = if let Work::Loop(..) = work { divisor as f64 } else { 1.0 };
@@ -226,14 +243,18 @@ fn tabulate(
     targets: &[(&str, Range<usize>, f64)],
 ) -> Result<()> {
     let mut results = TOOLS.map(|_| vec![Vec::new(); works.len()]);
+    let calls: Vec<_> = works.iter().map(|it| system_calls(stage, it.1)).collect::<Result<_>>()?;
+    let mut tolls = Vec::new();
     for round in 1..=rounds {
         eprintln!("round {round} of {rounds}");
+        let toll = stage.toll()?;
+        tolls.push(toll * 1e9);
         // Those that take ten times as long are not close to any target.
         for (&(_, tool, divisor), results) in
             TOOLS.iter().zip(&mut results).filter(|it| round == 1 || it.0.2 == 1)
         {
-            for (&(_, work), results) in works.iter().zip(results) {
-                results.push(compare(stage, tool, work, divisor)?);
+            for ((&(_, work), calls), results) in works.iter().zip(&calls).zip(results) {
+                results.push(compare(stage, tool, work, divisor, calls * toll)?);
             }
         }
     }
@@ -263,6 +284,8 @@ fn tabulate(
             format!("{:.2}", spread(tool, work, 1).0[0])
         });
     }
+    row("system calls, thousands", &|work| format!("{:.0}", calls[work] / 1e3));
+    println!("\nEach system call costs {} ns more.", Spread::of(tolls).show(0));
     println!("\n| the worst median | measured | target | |\n|---|---|---|---|");
     for (what, tools, most) in targets {
         let all =
