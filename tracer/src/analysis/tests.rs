@@ -13,6 +13,15 @@ const THREAD: ThreadId = ThreadId(2);
 
 /// Each course is one stack's live megabytes at the end of each second.
 fn model(origin: Origin, courses: &[&[u64]], more: Vec<Record>) -> Model {
+    model_of(|count| Amount::exact(count, count << 20), origin, courses, more)
+}
+
+fn model_of(
+    megabytes: fn(u64) -> Amount,
+    origin: Origin,
+    courses: &[&[u64]],
+    more: Vec<Record>,
+) -> Model {
     let mut model = Model::new(Start {
         tracer_version: String::new(),
         unix_seconds: 0,
@@ -30,8 +39,7 @@ fn model(origin: Origin, courses: &[&[u64]], more: Vec<Record>) -> Model {
             let (before, after) =
                 (second.checked_sub(1).map_or(0, |it| course[it]), course[second]);
             let [allocated, freed, temporary, withdrawn] =
-                [after.saturating_sub(before), before.saturating_sub(after), 0, 0]
-                    .map(|it| Amount::exact(it, it << 20));
+                [after.saturating_sub(before), before.saturating_sub(after), 0, 0].map(megabytes);
             Change { thread: THREAD, stack: StackId(stack), allocated, freed, temporary, withdrawn }
         });
         let (time, changes) = ((second as u64 + 1) * SECOND, changes.collect());
@@ -85,6 +93,22 @@ fn cache_that_fills_and_blocks_that_come_and_go_are_no_growth() {
     ] {
         assert_eq!(verdict(Origin::Executed, &[&course], Vec::new()), Kind::NoGrowth, "{course:?}");
     }
+}
+
+#[test]
+fn sampled_level_that_wanders_is_growth_only_if_the_process_grows_or_it_goes_far() {
+    let verdict_of = |course: &[u64], gained: u64| {
+        let sampled = |count| (0..count * 4).map(|_| Amount::sampled(1024, 256.0, 0.0)).sum();
+        let readings = [(0, 20), (4, 20), (8, 20 + gained)];
+        let readings = readings.map(|(second, size)| memory(second * SECOND, size << 20));
+        let model = model_of(sampled, Origin::Executed, &[course], readings.into());
+        Assessment::of(&model, model.process(PROCESS).unwrap(), &[]).verdict().kind
+    };
+    let (wanders, climbs) = ([16, 18, 17, 18, 20, 19, 22, 24], [16, 18, 17, 18, 30, 29, 42, 54]);
+    assert_eq!(
+        [verdict_of(&wanders, 0), verdict_of(&wanders, 6), verdict_of(&climbs, 0)],
+        [Kind::NoGrowth, Kind::HeapGrowth, Kind::HeapGrowth]
+    );
 }
 
 #[test]

@@ -7,7 +7,7 @@ use crate::{
     amount::Amount,
     ids::{Nanos, SECOND, StackId},
     model::{Book, Model, Process},
-    recording::{Layer, Step, tick_length},
+    recording::{Layer, Memory, Step, tick_length},
 };
 
 /// Less growth than this is the ordinary coming and going of blocks.
@@ -15,6 +15,9 @@ const LEAST_GROWTH: u64 = 4 << 10;
 /// Less than this is growth only if it is steady: start-up and lazy set-up leave as much behind.
 pub const MATERIAL: u64 = 1 << 20;
 const PARTS: usize = 8;
+/// Blocks that turn over are sampled anew, so their level wanders. A rise that nothing else bears
+/// out must be so many times the sampling error.
+const WANDERING: u64 = 3;
 /// A window shows a trend if it has this many ticks, and has lasted so long or has ended by itself.
 const LEAST_TICKS: u64 = 5;
 pub const LEAST_WINDOW: Nanos = SECOND;
@@ -62,10 +65,12 @@ impl Course {
             || (third < 0.7 * second && fourth < 0.7 * third)
     }
 
+    fn has_fallen(&self) -> bool {
+        self.0[4..].iter().any(|it| it.fell)
+    }
+
     fn is_unbroken(&self) -> bool {
-        !self.0[4..].iter().any(|it| it.fell)
-            && self.end(3) < self.end(5)
-            && self.end(5) < self.end(7)
+        !self.has_fallen() && self.end(3) < self.end(5) && self.end(5) < self.end(7)
     }
 
     /// What it lost in the later half, if it did so steadily.
@@ -88,6 +93,8 @@ pub struct Trend<'a> {
     start: Nanos,
     window: Nanos,
     mean: f64,
+    /// What the process gained in the later half, by the kernel's figures.
+    gained: u64,
     /// How many parts a small rise must be spread over.
     steady: usize,
     book: &'a Book,
@@ -100,6 +107,16 @@ pub fn window(model: &Model, process: &Process, layer: Layer) -> Nanos {
         Layer::Mapped(_) | Layer::Resident(_) | Layer::Released => model.life(process),
         _ => model.heap_window(process),
     }
+}
+
+/// The most by which the process was larger, resident or not, than at `since`.
+fn gained(process: &Process, since: Nanos) -> u64 {
+    let before = process.memory.partition_point(|it| it.time <= since);
+    let readings = &process.memory[before.saturating_sub(1)..];
+    let gain = |figure: fn(&Memory) -> u64| {
+        Some(readings.iter().map(figure).max()? - figure(readings.first()?))
+    };
+    gain(|it| it.anonymous).max(gain(|it| it.data)).unwrap_or(0)
 }
 
 impl<'a> Trend<'a> {
@@ -115,7 +132,9 @@ impl<'a> Trend<'a> {
         let mut steps: FxHashMap<_, Vec<_>> = FxHashMap::default();
         book.history.iter().for_each(|step| steps.entry(step.owner.1).or_default().push(step));
         let mean = if layer == Layer::Heap { process.mean } else { 0.0 };
-        Some(Self { start, window, mean, steady: if ticks < 7 { 3 } else { 5 }, book, steps })
+        let gained = gained(process, start.saturating_add(window / 2));
+        let steady = if ticks < 7 { 3 } else { 5 };
+        Some(Self { start, window, mean, gained, steady, book, steps })
     }
 
     fn course(&self, steps: &[&Step]) -> Course {
@@ -136,7 +155,9 @@ impl<'a> Trend<'a> {
 
     /// The rise must pass the sampling error, and be a tenth of what is held unless it is unbroken.
     fn rise(&self, course: &Course, held: Amount) -> Option<u64> {
-        let (risen, noise) = (course.risen(), held.bytes - held.interval(self.mean).0);
+        let (risen, error) = (course.risen(), held.bytes - held.interval(self.mean).0);
+        let is_borne_out = !course.has_fallen() || self.gained >= risen / 4;
+        let noise = if is_borne_out { error } else { error.saturating_mul(WANDERING) };
         (risen > LEAST_GROWTH.max(noise) && (risen > held.bytes / 10 || course.is_unbroken()))
             .then_some(risen)
     }
