@@ -18,7 +18,9 @@ pub fn steady_leak_among_churn_is_heap_growth_with_its_rate_and_ages() {
     let [youngest, median, oldest] =
         ["youngest", "median", "oldest"].map(|it| stack["age"][it].as_f64().unwrap() / seconds);
     assert!(youngest < 0.2 && (0.2..0.8).contains(&median) && oldest > 0.7, "{stack:#}");
-    assert!((17 * MIB..21 * MIB).contains(&traced.growth("live_heap")));
+    assert_estimate(&process["live"], 20_000_000);
+    let (heap, live) = (traced.heap_growth(), traced.growth("live_heap"));
+    assert!((19 * MIB..21 * MIB).contains(&heap) && live * 2 > heap, "{live} of {heap}");
 }
 
 #[test]
@@ -39,7 +41,8 @@ pub fn cache_that_turns_over_after_attach_is_no_growth() {
     target.go();
     target.expect("ready");
     let traced = attached.stop(Signal::SIGINT).expect("no-growth", "");
-    assert!(amount(&traced.process()["live"]).1 > 40_000_000 && traced.growth("total") < MIB);
+    assert_estimate(&traced.process()["live"], 50_000_000);
+    assert!(traced.growth("total") < MIB);
 }
 
 #[test]
@@ -47,7 +50,7 @@ pub fn scattered_frees_are_retention_and_trimming_helps() {
     let kept = run("", "growth scattered_frees").expect("allocator-retention", "add_entry");
     assert!(kept.process()["verdict"]["next"].as_str().unwrap().contains("malloc_trim"));
     let trimmed = run("", "growth scattered_frees 1").expect("no-growth", "");
-    assert!(kept.growth("allocator") > 90 * MIB && trimmed.growth("allocator") < 9 * MIB);
+    assert!(kept.heap_growth() > 90 * MIB && trimmed.heap_growth() < 9 * MIB);
     // It was resident for a moment only, and the kernel's own mark has it.
     assert!(number(&trimmed.process()["rss"]["peak"]) > 100_000_000);
 }
@@ -70,10 +73,9 @@ fn emptied_arenas_are_retention_and_the_setting_that_is_named_helps() {
                 && (pages.1.is_empty() || next.contains("huge pages")),
             "{next}"
         );
-        assert!(
-            with(&[pages, ("MALLOC_ARENA_MAX", "1")]).growth("allocator")
-                < many.growth("allocator") / 3
-        );
+        let [one, many] =
+            [with(&[pages, ("MALLOC_ARENA_MAX", "1")]), many].map(|it| it.heap_growth());
+        assert!(one < many / 3, "{one} against {many}");
     }
 }
 
@@ -154,6 +156,7 @@ fn tmpfs_that_fills_is_outside_the_process_and_the_time_left_is_given() {
 #[test]
 fn since_and_until_cut_a_recording() {
     let traced = run("--sample all", "growth leak_in_churn");
+    assert_eq!(traced.growth("live_heap"), 20_000_000);
     let half = format!("{:.0}ms", traced.json["window"]["seconds"].as_f64().unwrap() * 500.0);
     let [before, after] = ["until", "since"].map(|it| {
         serde_json::from_str::<serde_json::Value>(
@@ -194,7 +197,8 @@ fn redis_that_fills_is_explained_from_its_start_and_after_attach() {
     redis.ask(fill);
     for traced in [from_start, attached.stop(Signal::SIGINT)] {
         let traced = traced.expect("heap-growth", "");
-        assert!(traced.growth("total") > 190_000_000 && traced.growth("live_heap") > 170_000_000);
+        let (heap, live) = (traced.heap_growth(), traced.growth("live_heap"));
+        assert!(heap > 180_000_000 && live * 2 > heap, "{live} of {heap}");
     }
 }
 

@@ -306,6 +306,11 @@ impl Traced {
         self.process()["rss"]["growth"][key].as_i64().unwrap()
     }
 
+    /// The growth of the allocator's pages. Sampling blurs only how much of it is live.
+    pub fn heap_growth(&self) -> i64 {
+        self.growth("live_heap") + self.growth("allocator")
+    }
+
     pub fn threads(&self, name: &str) -> Vec<&Value> {
         self.process()["threads"]
             .as_array()
@@ -376,11 +381,18 @@ pub fn amount(value: &Value) -> (u64, u64) {
 /// Where the gate samples, the count is an estimate, and the truth has to lie near its interval.
 #[track_caller]
 pub fn assert_counted(value: &Value, truth: (u64, u64)) {
-    let Some((low, high)) = value["bytes_low"].as_u64().zip(value["bytes_high"].as_u64()) else {
-        return assert_eq!(amount(value), truth);
-    };
+    match value["bytes_low"].is_u64() {
+        true => assert_estimate(value, truth.1),
+        false => assert_eq!(amount(value), truth),
+    }
+}
+
+/// One 95% interval in twenty misses. One that is three times as wide does not.
+#[track_caller]
+pub fn assert_estimate(value: &Value, bytes: u64) {
+    let [low, high] = ["bytes_low", "bytes_high"].map(|key| number(&value[key]));
     let slack = high - low;
-    assert!((low.saturating_sub(slack)..=high + slack).contains(&truth.1), "{value} for {truth:?}");
+    assert!((low.saturating_sub(slack)..=high + slack).contains(&bytes), "{value} for {bytes}");
 }
 
 /// The process with this pid in a JSON report: the last, where it has called `exec`.
