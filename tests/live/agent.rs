@@ -4,6 +4,7 @@ use std::{
     fs,
     io::{Read, Write},
     net::{TcpListener, TcpStream},
+    os::unix::process::CommandExt,
     path::Path,
     process::Stdio,
 };
@@ -178,6 +179,28 @@ fn target_is_followed_across_a_restart_and_its_twin_is_not() {
     let report = agent.json();
     assert_eq!(by_pid(&report, first.pid())["end"]["out_of_memory"], false);
     assert!(by_pid(&report, twin.pid()).is_null());
+}
+
+#[test]
+fn without_a_token_other_users_get_only_health_and_metrics() {
+    let (sudo_caller, nobody) = (54321, 65534);
+    let target = Running::ready("service serves");
+    let agent = Bench::new().agent(&format!("-p {} --dir kept", target.pid()), |command| {
+        command.env("SUDO_UID", sudo_caller.to_string())
+    });
+    let status = |user: u32, route: &str| {
+        let mut curl = command("curl -q --silent --noproxy * -o /dev/null -w %{http_code}");
+        output(curl.arg(format!("http://{}{route}", agent.address)).uid(user).gid(user))
+    };
+    let recording = agent.recordings().remove(0);
+    let recording = format!("/recordings/{}", recording.file_name().unwrap().display());
+    let private = "/ /report.txt /report.json /folded /recordings /debug/pprof/heap \
+                   /debug/pprof/allocs /debug/pprof/profile?seconds=1";
+    for route in private.split(' ').chain([recording.as_str()]) {
+        let statuses = [nobody, sudo_caller, 0].map(|user| status(user, route));
+        assert_eq!(statuses, ["403", "200", "200"], "{route}");
+    }
+    assert_eq!([status(nobody, "/metrics"), status(nobody, "/healthz")], ["200", "200"]);
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! A trace that runs for weeks: it serves its figures, pushes profiles, and rolls its recording.
 
+mod access;
 mod kill;
 mod metrics;
 pub mod push;

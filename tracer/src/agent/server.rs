@@ -1,12 +1,12 @@
-//! Connections, their limits, and who may ask.
+//! Accepts connections, and enforces their limits and the access policy.
 
-use std::{net::IpAddr, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
 use axum::{
-    Router,
+    Extension, Router,
     extract::{Request, State},
-    http::{HeaderName, HeaderValue, StatusCode, header, uri::Authority},
+    http::{HeaderName, HeaderValue, StatusCode, header},
     middleware::{self, Next},
     response::{IntoResponse, Response},
 };
@@ -16,10 +16,14 @@ use hyper_util::{
     service::TowerToHyperService,
 };
 use nix::sys::socket::{setsockopt, sockopt::TcpUserTimeout};
-use subtle::ConstantTimeEq;
 use tokio::{net::TcpListener, sync::Semaphore, task::JoinHandle};
 
-use super::{Secret, metrics::Counters, routes::LONGEST_PROFILE};
+use super::{
+    Secret,
+    access::{Connection, Policy},
+    metrics::Counters,
+    routes::LONGEST_PROFILE,
+};
 
 const MOST_CONNECTIONS: usize = 64;
 const MAX_HEAD: usize = 16 << 10;
@@ -37,10 +41,8 @@ const HEADERS: [(HeaderName, &str); 3] = [
     (header::CACHE_CONTROL, "no-store"),
 ];
 
-#[derive(Clone)]
-struct Door {
-    token: Option<Secret>,
-    on_loopback: bool,
+struct Admission {
+    policy: Policy,
     counters: Arc<Counters>,
 }
 
@@ -51,9 +53,9 @@ pub fn start(
     counters: Arc<Counters>,
 ) -> Result<JoinHandle<()>> {
     listener.set_nonblocking(true)?;
-    let on_loopback = listener.local_addr()?.ip().is_loopback();
-    let door = Door { token, on_loopback, counters: counters.clone() };
-    let routes = routes.layer(middleware::from_fn_with_state(door, admit));
+    let policy = Policy::new(token, listener.local_addr()?);
+    let admission = Arc::new(Admission { policy, counters: counters.clone() });
+    let routes = routes.layer(middleware::from_fn_with_state(admission, admit));
     Ok(tokio::spawn(accept(TcpListener::from_std(listener)?, routes, counters)))
 }
 
@@ -61,17 +63,19 @@ async fn accept(listener: TcpListener, routes: Router, counters: Arc<Counters>) 
     let places = Arc::new(Semaphore::new(MOST_CONNECTIONS));
     // Those beyond the limit wait in the kernel's queue, at no cost to us.
     while let Ok(place) = places.clone().acquire_owned().await {
-        let Ok((stream, _)) = listener.accept().await else {
+        let Ok((stream, client)) = listener.accept().await else {
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
+        let Ok(server) = stream.local_addr() else { continue };
+        let routes = routes.clone().layer(Extension(Connection { client, server }));
         let _ = setsockopt(&stream, TcpUserTimeout, &(PATIENCE.as_millis() as u32));
         let connection = http1::Builder::new()
             .timer(TokioTimer::new())
             .header_read_timeout(PATIENCE)
             .max_buf_size(MAX_HEAD)
             .keep_alive(false)
-            .serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes.clone()));
+            .serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes));
         let counters = counters.clone();
         tokio::spawn(async move {
             match tokio::time::timeout(LONGEST_CONNECTION, connection).await {
@@ -85,13 +89,23 @@ async fn accept(listener: TcpListener, routes: Router, counters: Arc<Counters>) 
     }
 }
 
-async fn admit(State(door): State<Door>, request: Request, next: Next) -> Response {
-    let mut response = match door.refusal(&request) {
-        Some((reason, status, words)) => {
-            door.counters.count_refusal(reason);
-            (status, words).into_response()
-        }
-        None => next.run(request).await,
+async fn admit(
+    State(admission): State<Arc<Admission>>,
+    Extension(connection): Extension<Connection>,
+    request: Request,
+    next: Next,
+) -> Response {
+    let Admission { policy, counters } = &*admission;
+    let mut response = if !request.body().is_end_stream() {
+        counters.count_refusal("too_large");
+        (StatusCode::PAYLOAD_TOO_LARGE, "no route takes a body; use GET\n").into_response()
+    } else if let Err(denial) =
+        policy.check(request.uri().path(), request.headers(), connection).await
+    {
+        counters.count_refusal("unauthorized");
+        denial.response().into_response()
+    } else {
+        next.run(request).await
     };
     let challenge = (response.status() == StatusCode::UNAUTHORIZED)
         .then_some((header::WWW_AUTHENTICATE, "Bearer"));
@@ -100,46 +114,4 @@ async fn admit(State(door): State<Door>, request: Request, next: Next) -> Respon
         .headers_mut()
         .extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
     response
-}
-
-impl Door {
-    fn refusal(&self, request: &Request) -> Option<(&'static str, StatusCode, &'static str)> {
-        let given = |name| request.headers().get(name).and_then(|value| value.to_str().ok());
-        if !request.body().is_end_stream() {
-            return Some((
-                "too_large",
-                StatusCode::PAYLOAD_TOO_LARGE,
-                "no route takes a body; use GET\n",
-            ));
-        }
-        match &self.token {
-            _ if request.uri().path() == "/healthz" => None,
-            Some(token) => {
-                let bearer = given(header::AUTHORIZATION).and_then(|value| value.split_once(' '));
-                let bearer =
-                    bearer.filter(|it| it.0.eq_ignore_ascii_case("bearer")).map(|it| it.1.trim());
-                let right =
-                    bearer.is_some_and(|it| it.as_bytes().ct_eq(token.get().as_bytes()).into());
-                (!right).then_some((
-                    "unauthorized",
-                    StatusCode::UNAUTHORIZED,
-                    "send Authorization: Bearer and the token\n",
-                ))
-            }
-            // A web page can have its own name resolve to loopback, and then read the answers.
-            None if self.on_loopback && !given(header::HOST).is_none_or(is_local) => Some((
-                "unauthorized",
-                StatusCode::FORBIDDEN,
-                "ask for localhost or an IP address, or use --token-file\n",
-            )),
-            None => None,
-        }
-    }
-}
-
-fn is_local(host: &str) -> bool {
-    host.parse::<Authority>().is_ok_and(|authority| {
-        let host = authority.host().trim_matches(['[', ']']);
-        host.eq_ignore_ascii_case("localhost") || host.parse::<IpAddr>().is_ok()
-    })
 }

@@ -44,7 +44,7 @@ pub fn agent(arguments: args::Agent) -> Result<u8> {
     let address = listener.local_addr()?;
     if token.is_none() && !address.ip().is_loopback() {
         say(format!(
-            "warning: anyone who reaches {address} can read its targets' stacks; add --token-file"
+            "warning: other machines get only /healthz and /metrics from {address}; add --token-file to serve them the rest"
         ));
     }
     let folder = shelf.dir.as_ref().filter(|_| !capture.no_record);

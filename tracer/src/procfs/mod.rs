@@ -4,6 +4,7 @@ mod maps;
 mod memory;
 mod mounts;
 mod root;
+mod sockets;
 
 use std::{
     ffi::OsString,
@@ -14,7 +15,7 @@ use std::{
     time::Duration,
 };
 
-pub use self::{maps::*, memory::Memory, mounts::*, root::*};
+pub use self::{maps::*, memory::Memory, mounts::*, root::*, sockets::socket_owner};
 use crate::inert;
 
 pub const PAGE: u64 = 4096;

@@ -27,7 +27,8 @@ pub struct Agent {
     /// The address to serve on, such as 0.0.0.0:9470; a port alone is on loopback
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9470", value_parser = parse_address)]
     pub listen: SocketAddr,
-    /// Answer only requests with the bearer token in this file; /healthz stays open
+    /// Answer only requests with the bearer token in this file; /healthz stays open. Without a token,
+    /// /metrics is open too, and the rest is for root and the user who started the agent, over loopback
     #[arg(long, value_name = "FILE")]
     pub token_file: Option<PathBuf>,
     /// Do not sample CPU time, which is otherwise done 19 times a second
