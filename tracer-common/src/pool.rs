@@ -3,9 +3,9 @@
 use bytemuck::{Pod, Zeroable};
 
 /// A power of two.
-pub const MOST_POOLS: usize = 4;
+pub const MAX_POOLS: usize = 4;
 /// The entries of `POOL_SITES`. A probe's cookie holds its index.
-pub const MOST_SITES: u32 = 1024;
+pub const MAX_SITES: u32 = 1024;
 
 /// Values of [`PoolSite::role`].
 pub mod role {

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    pool::{MOST_POOLS, PoolCall},
+    pool::{MAX_POOLS, PoolCall},
     sampler::Sampler,
 };
 
@@ -135,7 +135,7 @@ pub struct Thread {
     pub unseen_calls: u64,
     pub sampler: Sampler,
     pub call: Call,
-    pub pool_calls: [PoolCall; MOST_POOLS],
+    pub pool_calls: [PoolCall; MAX_POOLS],
     pub tally: Tally,
 }
 

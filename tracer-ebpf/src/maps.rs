@@ -8,7 +8,7 @@ use aya_ebpf::{
     maps::{Array, HashMap, PerfEventArray, RingBuf},
 };
 use tracer_common::{
-    pool::{MOST_SITES, PoolSite},
+    pool::{MAX_SITES, PoolSite},
     state::{BlockKey, Config, Counter, Thread},
 };
 
@@ -56,7 +56,7 @@ pub static GROUP_EVENTS: PerfEventArray<u8> = PerfEventArray::new(0);
 pub static GROUP_SLOTS: HashMap<u32, u32> = HashMap::with_max_entries(1, 0);
 
 #[map]
-pub static POOL_SITES: Array<PoolSite> = Array::with_max_entries(MOST_SITES, 0);
+pub static POOL_SITES: Array<PoolSite> = Array::with_max_entries(MAX_SITES, 0);
 
 #[map]
 static COUNTERS: Array<u64> = Array::with_max_entries(Counter::COUNT, 0);

@@ -4,7 +4,7 @@
 use aya_ebpf::{macros::uprobe, programs::ProbeContext};
 use tracer_common::{
     event::{INSIDE, PoolBlock, flag, kind},
-    pool::{MOST_POOLS, Operand, PoolCall, role},
+    pool::{MAX_POOLS, Operand, PoolCall, role},
     state::{Counter, Thread},
 };
 
@@ -30,7 +30,7 @@ pub fn pool_probe(context: ProbeContext) -> u32 {
     let Some((thread, cookie)) = subject(&context) else { return 0 };
     let Some(site) = POOL_SITES.get(cookie.pool_site()) else { return 0 };
     count_trap(thread, cookie);
-    let (registers, pool) = (Registers::of(&context), site.pool as usize % MOST_POOLS);
+    let (registers, pool) = (Registers::of(&context), site.pool as usize % MAX_POOLS);
     let (pointer, size) = (value(&site.pointer, registers), value(&site.size, registers));
     let (sp, fp, call) = (registers.sp(), registers.fp(), &mut thread.pool_calls[pool]);
     let (kind, start) = match site.role {
@@ -89,7 +89,7 @@ pub fn enclosing(thread: &Thread, sp: u64) -> u16 {
 /// that function's own return is never seen.
 #[inline(always)]
 pub fn allocated(thread: &mut Thread, address: u64) {
-    let pool = usize::from(thread.call.backing).wrapping_sub(1) % MOST_POOLS;
+    let pool = usize::from(thread.call.backing).wrapping_sub(1) % MAX_POOLS;
     let call = &thread.pool_calls[pool];
     if call.sp == thread.call.sp || call.left_by_jump != 0 {
         finish(thread, pool, address);

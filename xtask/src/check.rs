@@ -28,7 +28,7 @@ pub fn everything(thorough: bool) -> Result<()> {
         lint_rust()?;
         ebpf::check()?;
         gate::check()?;
-        cargo("test --locked --package tracer --package tracer-common --package tracer-gate")
+        cargo("test --locked --workspace --exclude tracer-tests --exclude tracer-fuzz --exclude tracer-ebpf")
             .run()?;
         others.join().expect("no panic")
     })?;
@@ -64,14 +64,17 @@ pub fn lint_others() -> Result<()> {
     for (tool, arguments) in [
         (
             tools.join("eslint"),
-            "--config tests/page/eslint.config.js --max-warnings 0 tests/page/*.js tracer/src/report/html/*.js",
+            "--config tests/page/eslint.config.js --max-warnings 0 tests/page/*.js crates/tracer-report/src/html/*.js",
         ),
         (tools.join("tsc"), "--project tests/page"),
         (
             tools.join("stylelint"),
-            "--config tests/page/stylelint.json tracer/src/report/html/page.css",
+            "--config tests/page/stylelint.json crates/tracer-report/src/html/page.css",
         ),
-        ("tidy".into(), "-errors -quiet --drop-empty-elements no tracer/src/report/html/page.html"),
+        (
+            "tidy".into(),
+            "-errors -quiet --drop-empty-elements no crates/tracer-report/src/html/page.html",
+        ),
     ] {
         Command::new(tool).args(arguments.split(' ')).current_dir(workspace()).run()?;
     }

@@ -15,7 +15,7 @@ use crate::shell::{
 
 /// It uses the compiler's own LLVM, so its version goes with [`RUST`].
 const BPF_LINKER: &str = "0.10.3";
-const COMMITTED: &str = "tracer/src/capture/tracer.bpf.o";
+const COMMITTED: &str = "crates/tracer-capture/src/backend/ebpf/tracer.bpf.o";
 const LIBRARY: &str = "lib/rustlib/src/rust/library";
 
 pub fn build() -> Result<()> {

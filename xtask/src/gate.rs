@@ -7,7 +7,7 @@ use object::{Object, ObjectSegment};
 
 use crate::shell::{Run, TARGET, cargo, check_compiler, target_dir, workspace};
 
-const COMMITTED: &str = "tracer/src/binary/libtracer_gate.so";
+const COMMITTED: &str = "crates/tracer-linux/src/binary/libtracer_gate.so";
 
 const LINKER_FLAGS: [&str; 6] = [
     "-nostdlib",

@@ -4,9 +4,9 @@ use std::net::{IpAddr, SocketAddr};
 
 use axum::http::{HeaderMap, StatusCode, header, uri::Authority};
 use subtle::ConstantTimeEq;
+use tracer_linux::{files, procfs};
 
 use super::Secret;
-use crate::{files, procfs};
 
 /// The two ends of a client's connection.
 #[derive(Clone, Copy)]

@@ -1,6 +1,8 @@
 //! The ends of processes that are worth a recording of their own.
 
-use crate::{recording::Fate, session::Death};
+use tracer_format::recording::Fate;
+
+use crate::session::ProcessExit;
 
 /// From the least to the most worth keeping.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -14,7 +16,7 @@ pub enum Kill {
 impl Kill {
     pub const ALL: [Self; 3] = [Self::Stopped, Self::Killed, Self::OutOfMemory];
 
-    pub fn of(death: &Death) -> Option<Self> {
+    pub fn of(death: &ProcessExit) -> Option<Self> {
         let Fate::Killed(signal) = death.fate else { return None };
         Some(match i32::from(signal) {
             _ if death.out_of_memory => Self::OutOfMemory,

@@ -6,18 +6,18 @@ use prometheus::{
     Encoder, GaugeVec, IntCounter, IntCounterVec, Opts, Registry, Result, TextEncoder,
     core::Collector,
 };
-
-use crate::{
+use tracer_analysis::{Assessment, Kind, View};
+use tracer_format::{
     amount::Amount,
-    analysis::{Assessment, Kind, View},
     ids::SECOND,
     model::{Model, Process},
     recording::Fate,
-    session::Death,
 };
 
+use crate::session::ProcessExit;
+
 /// Programs beyond these, the smallest in resident memory, are summed under one name.
-const MOST_GROUPS: usize = 100;
+const MAX_GROUPS: usize = 100;
 const OTHERS: &str = "[others]";
 
 /// What the agent counts itself.
@@ -80,7 +80,7 @@ impl Counters {
         })
     }
 
-    pub fn count_end(&self, death: &Death) {
+    pub fn count_end(&self, death: &ProcessExit) {
         let cause = match death.fate {
             _ if death.out_of_memory => "oom",
             Fate::Exited(_) => "exit",
@@ -112,7 +112,7 @@ fn groups(model: &Model) -> Vec<([String; 2], Vec<&Process>)> {
     }
     let mut groups: Vec<_> = groups.into_iter().collect();
     groups.sort_by_cached_key(|group| Reverse(group.1.iter().map(|it| resident(it)).sum::<u64>()));
-    let rest: Vec<_> = groups.drain(groups.len().min(MOST_GROUPS)..).flat_map(|it| it.1).collect();
+    let rest: Vec<_> = groups.drain(groups.len().min(MAX_GROUPS)..).flat_map(|it| it.1).collect();
     groups.extend((!rest.is_empty()).then(|| ([OTHERS.into(), String::new()], rest)));
     groups
 }

@@ -18,17 +18,15 @@ use std::{
 
 use anyhow::{Result, anyhow};
 use tokio::sync::oneshot;
+use tracer_linux::files::cause;
 
 use self::{kill::Kill, metrics::Counters, routes::Shared};
 pub use self::{secret::Secret, shelf::Shelf};
-use crate::{
-    files::cause,
-    session::{Death, Sequel, Session, Sink},
-};
+use crate::session::{NextRecording, ProcessExit, Session, Sink};
 
 const BEAT: Duration = Duration::from_millis(100);
 /// The recording rolls when that would give back this much memory.
-const MOST_SURPLUS: usize = 16 << 20;
+const MAX_SURPLUS: usize = 16 << 20;
 /// Where processes are killed all the time, several share a recording.
 const BETWEEN_KILLS: Duration = Duration::from_secs(10);
 const REREAD_TOKEN: Duration = Duration::from_secs(5);
@@ -110,7 +108,7 @@ impl Watch {
             .shelf
             .as_ref()
             .is_some_and(|it| it.is_full() || self.kill.is_some_and(is_news));
-        if wanted || status.surplus > MOST_SURPLUS || self.rolled.elapsed() >= self.agent.roll_every
+        if wanted || status.surplus > MAX_SURPLUS || self.rolled.elapsed() >= self.agent.roll_every
         {
             self.roll().await;
         }
@@ -125,7 +123,10 @@ impl Watch {
                 nowhere()
             });
         let (tell, closed) = oneshot::channel();
-        self.agent.session.remote.roll(Sequel { sink, closed: Box::new(|it| drop(tell.send(it))) });
+        self.agent
+            .session
+            .remote
+            .roll(NextRecording { sink, closed: Box::new(|it| drop(tell.send(it))) });
         let closed = closed.await.unwrap_or(Ok(()));
         match &closed {
             Err(error) => self.fail(&incomplete(error)),
@@ -164,7 +165,7 @@ impl Watch {
     }
 }
 
-fn note(gravest: &mut Option<(Kill, u32)>, death: &Death, log: Option<fn(&str)>) {
+fn note(gravest: &mut Option<(Kill, u32)>, death: &ProcessExit, log: Option<fn(&str)>) {
     let Some(kill) = Kill::of(death) else { return };
     log.into_iter().for_each(|log| log(&death.words));
     if gravest.is_none_or(|known| kill > known.0) {

@@ -22,6 +22,9 @@ use bytes::Bytes;
 use serde_json::json;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use tokio_util::io::{InspectReader, ReaderStream};
+use tracer_analysis::{EventView, Unit};
+use tracer_format::escape;
+use tracer_report::{Format, Options, pprof::Profile};
 
 use super::{
     kill::Kill,
@@ -29,17 +32,12 @@ use super::{
     push,
     shelf::Folder,
 };
-use crate::{
-    analysis::{Lens, Unit},
-    inert,
-    report::{self, Format, Options, pprof::Profile},
-    session::{Desk, Flow, Remote, TapId},
-};
+use crate::session::{Flow, QueryState, RecorderHandle, TapId};
 
 /// In seconds.
 pub const LONGEST_PROFILE: u64 = 300;
 const DEFAULT_PROFILE: u64 = 30;
-const MOST_STACKS: usize = 1000;
+const MAX_STACKS: usize = 1000;
 /// How many answers of each sort may be in the making or on their way. Further requests wait.
 const AT_ONCE: usize = 4;
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
@@ -55,7 +53,7 @@ struct Refusal(StatusCode, String);
 
 impl IntoResponse for Refusal {
     fn into_response(self) -> Response {
-        (self.0, inert::text(self.1) + "\n").into_response()
+        (self.0, escape::text(self.1) + "\n").into_response()
     }
 }
 
@@ -64,7 +62,7 @@ fn wrong(message: impl Into<String>) -> Refusal {
 }
 
 pub struct Shared {
-    remote: Remote,
+    remote: RecorderHandle,
     counters: Arc<Counters>,
     folder: Option<Folder>,
     /// Metrics have places of their own, so that no download keeps them from being scraped.
@@ -85,7 +83,7 @@ impl AsRef<[u8]> for Placed {
 }
 
 impl Shared {
-    pub fn new(remote: Remote, counters: Arc<Counters>, folder: Option<Folder>) -> Self {
+    pub fn new(remote: RecorderHandle, counters: Arc<Counters>, folder: Option<Folder>) -> Self {
         let [scrapes, reports, profiles, downloads] =
             [(); 4].map(|()| Arc::new(Semaphore::new(AT_ONCE)));
         Self {
@@ -115,14 +113,14 @@ impl Shared {
         &self,
         places: &Arc<Semaphore>,
         kind: &'static str,
-        write: impl FnOnce(&mut Desk, &mut Vec<u8>) -> io::Result<()> + Send + 'static,
+        write: impl FnOnce(&mut QueryState, &mut Vec<u8>) -> io::Result<()> + Send + 'static,
     ) -> Answer {
         let place = self.wait_for(places).await?;
         let (tell, answer) = oneshot::channel();
-        self.remote.ask(move |desk| {
+        self.remote.ask(move |state| {
             if !tell.is_closed() {
                 let mut body = Vec::new();
-                drop(tell.send(write(desk, &mut body).map(|()| Placed(body, place))));
+                drop(tell.send(write(state, &mut body).map(|()| Placed(body, place))));
             }
         });
         let body = answer.await.map_err(|_| self.busy())?;
@@ -157,9 +155,9 @@ pub fn router(shared: Shared) -> Router {
 
 async fn scrape(State(shared): State<Arc<Shared>>) -> Answer {
     let (counters, folder) = (shared.counters.clone(), shared.folder.clone());
-    let write = move |desk: &mut Desk, out: &mut Vec<u8>| {
+    let write = move |state: &mut QueryState, out: &mut Vec<u8>| {
         let recorded = folder.map_or(0, |it| it.list().iter().map(|it| it.bytes).sum());
-        metrics::write(&desk.model, &counters, recorded, out).map_err(io::Error::other)
+        metrics::write(&state.model, &counters, recorded, out).map_err(io::Error::other)
     };
     shared.answer(&shared.scrapes, "text/plain; version=0.0.4; charset=utf-8", write).await
 }
@@ -170,7 +168,7 @@ async fn report(
     format: Format,
     kind: &'static str,
 ) -> Answer {
-    let view = given.get("view").map(|view| report::parse_view(view)).transpose();
+    let view = given.get("view").map(|view| tracer_report::parse_view(view)).transpose();
     let mut options =
         Options::new(format, view.map_err(|it| wrong(format!("view: {it}")))?.as_deref());
     for (key, value) in &given {
@@ -182,19 +180,20 @@ async fn report(
             ("process", _) => options.filter.processes.push(value.clone()),
             ("thread", _) => options.filter.threads.push(value.clone()),
             ("function", _) => options.filter.functions.push(value.clone()),
-            ("top", top) if let Ok(top @ ..=MOST_STACKS) = top.parse() => options.top = top,
+            ("top", top) if let Ok(top @ ..=MAX_STACKS) = top.parse() => options.top = top,
             _ => {
                 let known = format!(
-                    "view=VIEW, unit=bytes or blocks, per_thread=1, top=0 to {MOST_STACKS}, \
+                    "view=VIEW, unit=bytes or blocks, per_thread=1, top=0 to {MAX_STACKS}, \
                      process=NAME, thread=NAME, function=TEXT, group_threads=1"
                 );
                 return Err(wrong(format!("{key}={value} is not understood; there are {known}")));
             }
         }
     }
-    let write = move |desk: &mut Desk, out: &mut Vec<u8>| match options.refusal(&desk.model) {
+    let write = move |state: &mut QueryState, out: &mut Vec<u8>| match options.refusal(&state.model)
+    {
         Some(refusal) => Err(io::Error::other(refusal)),
-        None => report::write(&desk.model, &options, out),
+        None => tracer_report::write(&state.model, &options, out),
     };
     shared.answer(&shared.reports, kind, write).await
 }
@@ -219,29 +218,30 @@ async fn heap(
         None => None,
     };
     let id = tap.as_ref().map(|tap| tap.id);
-    let write = move |desk: &mut Desk, out: &mut Vec<u8>| {
+    let write = move |state: &mut QueryState, out: &mut Vec<u8>| {
         let (mut profile, since) =
-            id.and_then(|id| desk.close_tap(id)).unwrap_or((Profile::of_heap(), 0));
-        profile.add_heaps(&desk.model, id.is_none());
+            id.and_then(|id| state.close_tap(id)).unwrap_or((Profile::of_heap(), 0));
+        profile.add_heaps(&state.model, id.is_none());
         profile.prefer(first);
-        profile.note_warnings(&desk.model);
-        profile.write(&desk.model, since, out)
+        profile.note_warnings(&state.model);
+        profile.write(&state.model, since, out)
     };
     shared.answer(&shared.reports, BINARY, write).await
 }
 
 async fn cpu(State(shared): State<Arc<Shared>>, Query(given): Parameters) -> Answer {
     let seconds = seconds(&given)?.unwrap_or(DEFAULT_PROFILE);
-    let check = |desk: &mut Desk, _: &mut Vec<u8>| match Lens::find(&desk.model, "cpu") {
+    let check = |state: &mut QueryState, _: &mut Vec<u8>| match EventView::find(&state.model, "cpu")
+    {
         Some(_) => Ok(()),
         None => Err(io::Error::other("CPU time is not sampled; start the agent without --no-cpu")),
     };
     shared.answer(&shared.reports, BINARY, check).await?;
     let tap = OpenTap::after(&shared, Flow::Cpu, seconds).await?;
     let id = tap.id;
-    let write = move |desk: &mut Desk, out: &mut Vec<u8>| {
-        let (profile, since) = desk.close_tap(id).ok_or(io::ErrorKind::NotFound)?;
-        profile.write(&desk.model, since, out)
+    let write = move |state: &mut QueryState, out: &mut Vec<u8>| {
+        let (profile, since) = state.close_tap(id).ok_or(io::ErrorKind::NotFound)?;
+        profile.write(&state.model, since, out)
     };
     shared.answer(&shared.reports, BINARY, write).await
 }
@@ -249,7 +249,7 @@ async fn cpu(State(shared): State<Arc<Shared>>, Query(given): Parameters) -> Ans
 /// It is closed when the request ends, even if the client has gone.
 struct OpenTap {
     id: TapId,
-    remote: Remote,
+    remote: RecorderHandle,
     place: Option<OwnedSemaphorePermit>,
 }
 
@@ -257,7 +257,7 @@ impl OpenTap {
     async fn after(shared: &Shared, flow: Flow, seconds: u64) -> Result<Self, Refusal> {
         let place = Some(shared.profiles.clone().try_acquire_owned().map_err(|_| shared.busy())?);
         let id = shared.next_tap.fetch_add(1, Relaxed);
-        shared.remote.ask(move |desk| desk.open_tap(id, flow));
+        shared.remote.ask(move |state| state.open_tap(id, flow));
         let tap = Self { id, remote: shared.remote.clone(), place };
         tokio::time::sleep(Duration::from_secs(seconds)).await;
         Ok(tap)
@@ -267,7 +267,7 @@ impl OpenTap {
 impl Drop for OpenTap {
     fn drop(&mut self) {
         let (id, place) = (self.id, self.place.take());
-        self.remote.ask(move |desk| drop((desk.close_tap(id), place)));
+        self.remote.ask(move |state| drop((state.close_tap(id), place)));
     }
 }
 

@@ -6,8 +6,7 @@ use std::{
 };
 
 use anyhow::{Result, anyhow, ensure};
-
-use crate::files;
+use tracer_linux::files;
 
 /// It has no `Debug`, and no error quotes it.
 #[derive(Clone)]

@@ -25,7 +25,7 @@ use super::{
     routes::LONGEST_PROFILE,
 };
 
-const MOST_CONNECTIONS: usize = 64;
+const MAX_CONNECTIONS: usize = 64;
 const MAX_HEAD: usize = 16 << 10;
 /// For a request's head to arrive, and for a client to take more of the answer.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -60,7 +60,7 @@ pub fn start(
 }
 
 async fn accept(listener: TcpListener, routes: Router, counters: Arc<Counters>) {
-    let places = Arc::new(Semaphore::new(MOST_CONNECTIONS));
+    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     // Those beyond the limit wait in the kernel's queue, at no cost to us.
     while let Ok(place) = places.clone().acquire_owned().await {
         let Ok((stream, client)) = listener.accept().await else {

@@ -9,13 +9,11 @@ use std::{
 };
 
 use anyhow::{Result, anyhow};
+use tracer_format::recording::MAGIC;
+use tracer_linux::files::{self, Access, cause};
 
 use super::kill::Kill;
-use crate::{
-    files::{self, Access, cause},
-    recording::MAGIC,
-    session::Sink,
-};
+use crate::session::Sink;
 
 /// Only files that are named so are ever listed, served or deleted.
 const PREFIX: &str = "agent-";

@@ -5,6 +5,9 @@ use std::{io::Write, net::TcpListener};
 use anyhow::{Result, anyhow};
 use clap::error::ErrorKind;
 use nix::sys::signal::{SigSet, Signal};
+use tracer_capture::capture::{self, Engine, Search};
+use tracer_format::escape;
+use tracer_linux::sys::signal::{is_ignored, watch_signals};
 
 use super::{
     args::{self, Mode},
@@ -14,10 +17,7 @@ use super::{
 };
 use crate::{
     agent::{Agent, Secret, Shelf, push},
-    capture::{self, Engine, Search},
-    inert,
     session::{self, Session},
-    sys::signal::{is_ignored, watch_signals},
 };
 
 /// A prime, so that it keeps step with no timer, and low enough for a whole host.
@@ -78,7 +78,7 @@ pub fn agent(arguments: args::Agent) -> Result<u8> {
             log_kills: !capture.quiet,
             log: |line| say(line),
         };
-        let line = inert::text(target.announce(&pids, Some(&wanted)));
+        let line = escape::text(target.announce(&pids, Some(&wanted)));
         let _ = writeln!(std::io::stderr(), "tracing {line}; serving http://{address}");
         agent.run(listener, async { drop(signals.readable().await) }).await.map(|()| 0)
     })

@@ -6,13 +6,13 @@ use std::{
 };
 
 use anyhow::{Result, anyhow};
+use tracer_format::escape;
 
 use super::{
     args::{self, Mode},
     target::Aim,
     trace::{Trace, block_on},
 };
-use crate::inert;
 
 /// How often a search is asked whether anything is left to trace.
 const LOOK_EVERY: Duration = Duration::from_millis(250);
@@ -58,7 +58,7 @@ pub fn begin(trace: &mut Trace, target: &args::Target, aim: Aim) -> Result<Vec<u
             (trace.session.search(search)?, Some(wanted))
         }
     };
-    let line = inert::text(target.announce(&pids, wanted.as_deref()));
+    let line = escape::text(target.announce(&pids, wanted.as_deref()));
     let _ = writeln!(std::io::stderr(), "tracing {line}; Ctrl-C ends it with a report");
     Ok(pids)
 }

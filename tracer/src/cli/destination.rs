@@ -14,15 +14,13 @@ use std::{
 };
 
 use anyhow::{Result, anyhow, ensure};
+use tracer_format::recording::HEADER;
+use tracer_linux::files::{self, Access};
+use tracer_report::Format;
 
 use super::{
     args::{Capture, Output},
     cause,
-};
-use crate::{
-    files::{self, Access},
-    recording::HEADER,
-    report::Format,
 };
 
 pub struct Destination {

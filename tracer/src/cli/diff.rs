@@ -3,13 +3,11 @@
 use std::io::{self, Write};
 
 use anyhow::{Result, bail, ensure};
+use tracer_analysis::budget::Outcome;
+use tracer_format::model::Cut;
+use tracer_report::{Format, diff::Diff};
 
 use super::{args, destination::Destination, reading, report::status, say};
-use crate::{
-    analysis::budget::Outcome,
-    model::Cut,
-    report::{Format, diff::Diff},
-};
 
 pub fn diff(arguments: args::Diff) -> Result<u8> {
     let options = arguments.output.options()?;

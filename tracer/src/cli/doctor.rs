@@ -3,16 +3,18 @@
 use std::{collections::BTreeSet, io::Write};
 
 use anyhow::Result;
+use tracer_capture::{
+    allocator,
+    capture::{self, Engine, Features, Mechanism},
+    inject,
+};
+use tracer_format::{escape, recording::Limit, units::counted};
+use tracer_linux::{
+    binary::{Binary, Library},
+    procfs,
+};
 
 use super::{args, target::find_process};
-use crate::{
-    allocator, analysis,
-    binary::{Binary, Library},
-    capture::{self, Engine, Features, Mechanism},
-    gate, inert, procfs,
-    recording::Limit,
-    units::counted,
-};
 
 #[derive(Default)]
 struct Checkup {
@@ -21,7 +23,7 @@ struct Checkup {
 
 impl Checkup {
     fn line(&self, mark: &str, topic: &str, text: &str) {
-        let _ = writeln!(std::io::stdout(), "{mark:<5} {topic:<14} {}", inert::text(text));
+        let _ = writeln!(std::io::stdout(), "{mark:<5} {topic:<14} {}", escape::text(text));
     }
 
     /// A `good` thing, or one that tracing can do without.
@@ -107,9 +109,9 @@ fn process(checkup: &mut Checkup, pid: u32, return_probes: bool) -> Option<()> {
     let mut found = false;
     for binary in &binaries {
         let plan = allocator::plan(binary, return_probes);
-        plan.limits
-            .iter()
-            .for_each(|limit: &Limit| checkup.note(false, "heap", &analysis::limit(limit, 0)));
+        plan.limits.iter().for_each(|limit: &Limit| {
+            checkup.note(false, "heap", &tracer_analysis::limit(limit, 0))
+        });
         if !plan.allocators.is_empty() {
             found = true;
             let names: Vec<_> = plan.allocators.iter().map(|it| it.name()).collect();
@@ -132,7 +134,7 @@ fn process(checkup: &mut Checkup, pid: u32, return_probes: bool) -> Option<()> {
         checkup.require::<()>("allocator", Err(missing), "");
     }
     let has_gate = binaries.iter().any(|it| it.is_gate());
-    match gate::check_obstacles(pid, task) {
+    match inject::check_obstacles(pid, task) {
         _ if has_gate => checkup.note(true, "gate", "it has one"),
         Ok(()) => checkup.note(true, "gate", "it has none, and may be stopped for `attach --engine gate` to put one in"),
         Err(error) => checkup.note(false, "gate", &format!("none can be put in, since {error:#}; start it with the one from `tracer gate install`")),

@@ -8,11 +8,10 @@ use std::{
 };
 
 use anyhow::{Result, anyhow, ensure};
-
-use crate::{
+use tracer_format::escape;
+use tracer_linux::{
     binary::gate::{FILE_NAME, LIBRARY},
     files::{self, Access, cause},
-    inert,
     procfs::path_of,
 };
 
@@ -30,7 +29,7 @@ pub fn install(folder: &Path) -> Result<u8> {
             cause(&error)
         )
     })?;
-    let _ = writeln!(io::stdout(), "{}", inert::text(&path));
+    let _ = writeln!(io::stdout(), "{}", escape::text(&path));
     Ok(0)
 }
 

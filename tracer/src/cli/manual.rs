@@ -5,9 +5,9 @@ use std::{io, path::Path};
 use anyhow::{Result, anyhow};
 use clap::{Command, CommandFactory};
 use clap_complete::Shell;
+use tracer_linux::files::{self, Access};
 
 use super::{args::Cli, cause, destination::Destination};
-use crate::files::{self, Access};
 
 pub fn completions(shell: Shell) -> Result<u8> {
     // The library panics if a write fails.

@@ -12,6 +12,7 @@ mod reading;
 mod relay;
 mod report;
 mod run;
+mod source_lines;
 mod status;
 mod target;
 mod top;
@@ -20,8 +21,11 @@ mod user;
 
 use std::{io::Write, process::ExitCode};
 
+use tracer_format::escape;
+use tracer_linux::files::cause;
+use tracer_symbols::reader;
+
 use self::args::{Cli, Command};
-use crate::{files::cause, inert, symbolize::reader};
 
 /// Runs the command that the process's arguments name, and returns its exit status.
 pub fn main() -> ExitCode {
@@ -55,5 +59,5 @@ pub fn main() -> ExitCode {
 
 /// One line on standard error. Unlike `eprintln!`, it survives a closed pipe.
 fn say(message: impl AsRef<str>) {
-    let _ = writeln!(std::io::stderr(), "tracer: {}", inert::text(message.as_ref()));
+    let _ = writeln!(std::io::stderr(), "tracer: {}", escape::text(message.as_ref()));
 }

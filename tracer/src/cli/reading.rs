@@ -14,15 +14,15 @@ use nix::sys::{
     resource::{Resource, getrlimit},
     sysinfo::sysinfo,
 };
-
-use super::{args, cause, destination::Destination, say};
-use crate::{
-    cgroup::{self, Hierarchies},
-    inert,
+use tracer_format::{
+    escape,
     model::{Cut, Model},
     recording::Ending,
-    symbolize::Later,
 };
+use tracer_linux::cgroup::{self, Hierarchies};
+use tracer_symbols::Later;
+
+use super::{args, cause, destination::Destination, say};
 
 /// Work that is done sooner shows no bar.
 const PATIENCE: Duration = Duration::from_millis(400);
@@ -66,7 +66,7 @@ pub fn read(path: &Path, cut: Cut, symbols: &args::Symbols, output: &Destination
         if bar.is_hidden() {
             bar.set_draw_target(ProgressDrawTarget::stderr());
         }
-        bar.set_message(inert::text(doing));
+        bar.set_message(escape::text(doing));
     };
     let (mut later, mut due) = (Later::new(&symbols.debug_dir, &tell), Instant::now() + PATIENCE);
     let read = Model::read(BufReader::new(bar.wrap_read(source)), cut, room(), &mut |record| {

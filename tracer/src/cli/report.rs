@@ -3,15 +3,15 @@
 use std::io::{self, Write};
 
 use anyhow::{Result, ensure};
-
-use super::{args, destination::Destination, reading, say};
-use crate::{
-    analysis::budget::Outcome,
+use tracer_analysis::budget::Outcome;
+use tracer_format::{
     ids::Nanos,
     model::{Cut, Model},
-    report::{self, Format, Options},
     units::duration,
 };
+use tracer_report::{Format, Options};
+
+use super::{args, destination::Destination, reading, say};
 
 pub fn report(arguments: args::Report) -> Result<u8> {
     let options = arguments.output.options()?;
@@ -50,10 +50,12 @@ pub fn write(model: &Model, options: &Options, output: Destination) -> Result<u8
     // Nothing else may end up in a report for a program to read.
     let may_speak = output.path.is_some() || !output.is(io::stderr());
     if !matches!(options.format, Format::Text | Format::Json | Format::Html) && may_speak {
-        report::warnings(model).into_iter().for_each(|warning| say(format!("warning: {warning}")));
+        tracer_report::warnings(model)
+            .into_iter()
+            .for_each(|warning| say(format!("warning: {warning}")));
     }
     let in_sight = options.format == Format::Text && output.path.is_none();
-    output.write(|out| report::write(model, options, out))?;
+    output.write(|out| tracer_report::write(model, options, out))?;
     let (outcome, text) = options.outcome(model);
     if may_speak && !in_sight {
         let _ = io::stderr().write_all(text.as_bytes());

@@ -14,6 +14,8 @@ use nix::{
     unistd::{AccessFlags, access},
 };
 use tokio::sync::mpsc;
+use tracer_capture::capture::{PASSED_ON, Progress};
+use tracer_linux::sys::signal::watch_signals;
 
 use super::{
     args, cause,
@@ -21,10 +23,6 @@ use super::{
     say,
     trace::{Trace, block_on},
     user,
-};
-use crate::{
-    capture::{PASSED_ON, Progress},
-    sys::signal::watch_signals,
 };
 
 /// The statuses of `env`.

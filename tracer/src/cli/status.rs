@@ -5,12 +5,11 @@ use std::{
     time::{Duration, Instant},
 };
 
+use tracer_format::units::{counted, size};
+use tracer_linux::sys::terminal::{self, Terminal};
+
 use super::say;
-use crate::{
-    session::Status,
-    sys::terminal::{self, Terminal},
-    units::{counted, size},
-};
+use crate::session::Status;
 
 const REFRESH: Duration = Duration::from_millis(500);
 

@@ -3,18 +3,18 @@
 use std::{collections::BTreeMap, path::Path};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-
-use super::{args::Target, say};
-use crate::{
-    capture::Search,
+use tracer_capture::capture::Search;
+use tracer_format::{ids::SHORT_CONTAINER_ID, spelling, units::count};
+use tracer_linux::{
     cgroup::Hierarchies,
-    container::{Container, Containers, SHORT_ID},
-    procfs, spelling,
-    units::count,
+    container::{Container, Containers},
+    procfs,
 };
 
+use super::{args::Target, say};
+
 /// The most processes that the `tracing` line names.
-const MOST_NAMED: usize = 5;
+const MAX_NAMED: usize = 5;
 
 pub enum Aim {
     Pids(Vec<u32>),
@@ -86,7 +86,8 @@ impl Target {
     pub fn word(&self) -> String {
         let cgroup =
             self.cgroup.first().and_then(|path| Some(path.file_name()?.to_string_lossy().into()));
-        let container = self.container.first().map(|it| it.chars().take(2 * SHORT_ID).collect());
+        let container =
+            self.container.first().map(|it| it.chars().take(2 * SHORT_CONTAINER_ID).collect());
         let pid = self.pid.first().map(|&pid| procfs::name(procfs::process_of(pid).unwrap_or(pid)));
         pid.or(self.name.first().cloned()).or(cgroup).or(container).unwrap_or("all".into())
     }
@@ -103,7 +104,7 @@ impl Target {
         let Some(wanted) = wanted else { return names.collect::<Vec<_>>().join(", ") };
         let now = match pids.len() {
             0 => format!("none yet{}", self.hint()),
-            1..=MOST_NAMED => names.collect::<Vec<_>>().join(", "),
+            1..=MAX_NAMED => names.collect::<Vec<_>>().join(", "),
             many => format!("{} so far", count(many as u64)),
         };
         format!("processes {wanted}: {now}")
@@ -149,7 +150,7 @@ fn find_container(
         return Ok(typed.into());
     }
     let digits = typed.to_ascii_lowercase();
-    let short = |it: &Container| it.id[..SHORT_ID].to_owned();
+    let short = |it: &Container| it.id[..SHORT_CONTAINER_ID].to_owned();
     match &running.iter().filter(|it| it.id.starts_with(&digits)).collect::<Vec<_>>()[..] {
         [only] if !digits.is_empty() => return Ok(only.id.clone()),
         [] => {}
@@ -167,9 +168,12 @@ fn find_container(
         None if running.is_empty() => "none runs in the tracer's pid namespace".into(),
         None => "give an id from `docker ps`, `podman ps` or `crictl ps`".into(),
     };
-    let is_short_id = digits.len() < SHORT_ID && digits.bytes().all(|it| it.is_ascii_hexdigit());
+    let is_short_id =
+        digits.len() < SHORT_CONTAINER_ID && digits.bytes().all(|it| it.is_ascii_hexdigit());
     let later = if is_short_id {
-        format!("; an id that is waited for needs {SHORT_ID} digits, so this is taken as a name")
+        format!(
+            "; an id that is waited for needs {SHORT_CONTAINER_ID} digits, so this is taken as a name"
+        )
     } else {
         String::new()
     };

@@ -13,6 +13,8 @@ use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
 };
+use tracer_capture::capture::Progress;
+use tracer_report::{Format, Options};
 
 use super::{
     args::{self, Mode},
@@ -22,11 +24,7 @@ use super::{
     trace::{Trace, block_on},
     user,
 };
-use crate::{
-    capture::Progress,
-    report::{self, Format, Options},
-    top::{Action, Input, Survey, Surveyor, Terminal, Top},
-};
+use crate::top::{Action, Input, Survey, Surveyor, Terminal, Top};
 
 const REFRESH: Duration = Duration::from_secs(1);
 const FIRST_LOOK: Duration = Duration::from_millis(200);
@@ -170,10 +168,10 @@ impl Watch {
     fn ask(&self, mut surveyor: Surveyor) {
         let (tell, Options { mut filter, suppressions, .. }) =
             (self.tell.clone(), self.trace.options.clone());
-        self.trace.session.remote.ask(move |desk| {
+        self.trace.session.remote.ask(move |state| {
             // A filter's groups would not be the same ones from one survey to the next.
             let grouped = std::mem::take(&mut filter.group_threads);
-            let survey = surveyor.survey(&filter.apply(&desk.model), &suppressions, grouped);
+            let survey = surveyor.survey(&filter.apply(&state.model), &suppressions, grouped);
             drop(tell.send(News::Survey(Box::new((surveyor, survey)))));
         });
     }
@@ -182,11 +180,12 @@ impl Watch {
     fn save(&self) {
         let (tell, name) = (self.tell.clone(), self.name.clone());
         let options = Options { format: Format::Html, ..self.trace.options.clone() };
-        self.trace.session.remote.ask(move |desk| {
+        self.trace.session.remote.ask(move |state| {
             let saved = Destination::fresh(&name, "html", "start top in a writable folder")
                 .and_then(|file| {
                     let path = file.path.clone().unwrap_or_default();
-                    file.write(|out| report::write(&desk.model, &options, out)).map(|()| path)
+                    file.write(|out| tracer_report::write(&state.model, &options, out))
+                        .map(|()| path)
                 });
             let message = saved.map_or_else(
                 |error| format!("{error:#}"),

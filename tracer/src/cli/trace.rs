@@ -13,19 +13,17 @@ use nix::sys::{
     signalfd::{SignalFd, siginfo},
 };
 use tokio::{io::unix::AsyncFd, time::Interval};
+use tracer_analysis::budget::Measure;
+use tracer_capture::capture::{Engine, PASSED_ON, Progress};
+use tracer_format::model::Filter;
+use tracer_linux::sys::{
+    process::{Inheritance, User},
+    signal::{is_ignored, watch_signals},
+};
+use tracer_report::{Format, Options};
 
 use super::{args, cause, destination::Destination, report, say, status::StatusLine};
-use crate::{
-    analysis::budget::Measure,
-    capture::{Engine, PASSED_ON, Progress},
-    model::Filter,
-    report::{Format, Options},
-    session::{Outcome, Session, Sink},
-    sys::{
-        process::{Inheritance, User},
-        signal::{is_ignored, watch_signals},
-    },
-};
+use crate::session::{Outcome, Session, Sink};
 
 /// By then a program has loaded its libraries, though it may yet open more.
 const POOLS_DUE: Duration = Duration::from_secs(2);
@@ -74,12 +72,12 @@ impl Trace {
         let pools: Vec<_> =
             settings.capture.pools.iter().map(|it| it.take.name.to_string()).collect();
         if let Some(layer) = options.layer.as_ref().filter(|it| !pools.contains(it)) {
-            anyhow::bail!(crate::report::missing_layer(layer, &pools));
+            anyhow::bail!(tracer_report::missing_layer(layer, &pools));
         }
         if let Some(view) = options.lens.as_ref().filter(|view| !capture.provides(view)) {
-            anyhow::bail!(crate::report::missing_view(view));
+            anyhow::bail!(tracer_report::missing_view(view));
         }
-        crate::capture::check_privilege()?;
+        tracer_capture::capture::check_privilege()?;
         let mut recording = Destination::recording(capture, name)?;
         let divert_stdout = recording.as_ref().is_some_and(Destination::is_stdout);
         let output = match launching || divert_stdout {

@@ -14,9 +14,9 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use nix::unistd::{getegid, geteuid};
+use tracer_linux::{files::sudo_id, sys::process::User};
 
 use super::say;
-use crate::{files::sudo_id, sys::process::User};
 
 /// A line of the user database.
 struct Account {

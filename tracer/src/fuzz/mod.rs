@@ -6,24 +6,29 @@ mod text;
 
 use std::io;
 
-pub use self::text::{sizes, suppressions};
-use crate::{
+use tracer_analysis::{
+    View,
+    budget::{Budget, Measure, Outcome},
+};
+use tracer_capture::{
     allocator::{self, pool},
-    analysis::{
-        View,
-        budget::{Budget, Measure, Outcome},
-    },
-    binary::{Binary, Elf},
     capture,
     event::StackCopy,
-    ids::{ProcessId, SECOND},
-    model::{Cut, Filter, Model},
-    procfs::in_memory,
-    recording::{self, MAGIC},
-    report::{self, Format, Options, diff::Diff},
-    session,
     unwind::Unwinder,
 };
+use tracer_format::{
+    ids::{ProcessId, SECOND},
+    model::{Cut, Filter, Model},
+    recording::{self, MAGIC},
+};
+use tracer_linux::{
+    binary::{Binary, Elf},
+    procfs::in_memory,
+};
+use tracer_report::{Format, Options, diff::Diff};
+
+pub use self::text::{sizes, suppressions};
+use crate::session;
 
 const ROOM: usize = 64 << 20;
 
@@ -63,7 +68,7 @@ fn show(model: &Model, [first, second]: [u8; 2]) {
     let _ = if bit(5) && Diff::FORMATS.contains(&options.format) {
         Diff::new([model, model], &options, Some(0), None).write(&mut io::sink())
     } else {
-        report::write(model, &options, &mut io::sink())
+        tracer_report::write(model, &options, &mut io::sink())
     };
     assert!(!model.is_cut() || options.outcome(model).0 != Outcome::Met, "a cut one has passed");
 }

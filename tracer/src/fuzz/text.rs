@@ -1,13 +1,14 @@
 //! The fuzzer's way into what people type.
 
-use crate::{
-    allocator::pool,
-    analysis::suppress,
-    files, inert,
+use tracer_analysis::suppress;
+use tracer_capture::allocator::pool;
+use tracer_format::{
+    escape,
     model::{Model, Place},
     recording::Start,
     units,
 };
+use tracer_linux::files;
 
 /// A size, a duration, or a pool's functions.
 pub fn sizes(input: &[u8]) {
@@ -30,9 +31,9 @@ pub fn suppressions(input: &[u8]) {
     let Some(text) = files::decode(input) else { return };
     let Ok(all) = suppress::parse("fuzzed", &text) else { return };
     let model = Model::new(Start::unknown());
-    let places: Vec<_> = text.lines().map(|line| Place::marker(&inert::text(line))).collect();
+    let places: Vec<_> = text.lines().map(|line| Place::marker(&escape::text(line))).collect();
     for suppression in all {
-        assert_eq!(inert::text(&suppression.pattern), suppression.pattern);
+        assert_eq!(escape::text(&suppression.pattern), suppression.pattern);
         let covers = suppression.covers(&model, &Vec::from_iter(&places));
         assert!(covers || suppression.pattern.contains(['^', '$']), "{suppression:?}");
     }

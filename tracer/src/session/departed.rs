@@ -3,8 +3,7 @@
 use std::collections::VecDeque;
 
 use rustc_hash::FxHashSet;
-
-use crate::ids::ProcessId;
+use tracer_format::ids::ProcessId;
 
 /// By the time that this many more have ended, every queue has been emptied of a process.
 const REMEMBERED: usize = 4096;

@@ -8,15 +8,17 @@ use std::sync::{
 };
 
 use rustc_hash::FxHashMap;
+use tracer_capture::{
+    event::{Detail, Event, Fact, Hit, Input, Kind, Sink, Sleeper, StackCopy},
+    unwind::{Unwinder, Unwound},
+};
+use tracer_format::ids::{Nanos, ProcessId};
+use tracer_linux::{
+    binary::{CodeLocation, Library, MAX_MAPPED},
+    procfs::{Mapping, Root},
+};
 
 use super::{departed::Departed, scribe::Names};
-use crate::{
-    binary::{Library, MOST_MAPPED},
-    event::{Detail, Event, Fact, Hit, Input, Kind, Sink, Sleeper, StackCopy},
-    ids::{Nanos, ProcessId},
-    procfs::{Mapping, Root},
-    unwind::{NewFrame, Unwinder, Unwound},
-};
 
 /// The most steps that may wait for the pipeline, at about a hundred bytes each.
 const MAX_BACKLOG: usize = 400_000;
@@ -57,7 +59,7 @@ impl Intake {
 
     /// Returns whether the file was found.
     fn map(&mut self, process: ProcessId, root: &Root, mapping: &Mapping) -> bool {
-        if self.unwinder.mapped(process) >= MOST_MAPPED {
+        if self.unwinder.mapped(process) >= MAX_MAPPED {
             return true;
         }
         let Ok(binary) = self.library.open(root, mapping) else { return false };
@@ -88,8 +90,10 @@ impl Intake {
             return;
         }
         let roots = frames.iter().filter_map(|frame| match frame {
-            NewFrame::Generated(process, _) => Some((*process, self.roots.get(process)?.clone())),
-            NewFrame::InFile(..) | NewFrame::Kernel(_) => None,
+            CodeLocation::Generated(process, _) => {
+                Some((*process, self.roots.get(process)?.clone()))
+            }
+            CodeLocation::InFile(..) | CodeLocation::Kernel(_) => None,
         });
         self.names.push(Names { roots: roots.collect(), frames, stacks });
     }

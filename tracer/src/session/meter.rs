@@ -1,11 +1,8 @@
 //! Estimates what the probes cost each process, and says when that is too much.
 
 use rustc_hash::FxHashMap;
-
-use crate::{
-    event::{Counts, TrapCosts},
-    ids::{Nanos, ProcessId, SECOND, ThreadId},
-};
+use tracer_capture::event::{Counts, TrapCosts};
+use tracer_format::ids::{Nanos, ProcessId, SECOND, ThreadId};
 
 /// How long a process must be over the limit. A shorter burst is what a trace is there to catch.
 const PATIENCE: Nanos = 3 * SECOND;

@@ -5,7 +5,6 @@
 //! ```
 
 mod departed;
-mod desk;
 mod intake;
 mod meter;
 mod pipeline;
@@ -15,6 +14,7 @@ mod replay;
 #[cfg(test)]
 mod rolling_tests;
 mod scribe;
+mod state;
 mod status;
 
 use std::{
@@ -27,29 +27,30 @@ use std::{
 };
 
 use anyhow::{Result, anyhow};
+use tracer_capture::{
+    capture::{self, Capture, Detaching, Engine, Search},
+    event::{Fact, Input},
+    ledger::{Ledger, Profile, Spaces},
+    unwind::Unwinder,
+};
+use tracer_format::{
+    model::Model,
+    recording::{Pool, Start},
+};
+use tracer_linux::{binary::Library, sys::process::raise_priority};
 
 #[cfg(any(test, feature = "fuzzing"))]
 pub use self::replay::replay;
-pub use self::{
-    desk::{Desk, Flow, TapId},
-    scribe::{Sequel, Sink},
-    status::{Board, Death, Status},
-};
 use self::{
     intake::Intake,
     meter::Meter,
     pipeline::Pipeline,
-    scribe::{Inbox, Job, Question, Scribe},
+    scribe::{Inbox, Job, Question, Recorder},
 };
-use crate::{
-    binary::Library,
-    capture::{self, Capture, Detaching, Engine, Search},
-    event::{Fact, Input},
-    ledger::{Ledger, Profile, Spaces},
-    model::Model,
-    recording::{Pool, Start},
-    sys::process::raise_priority,
-    unwind::Unwinder,
+pub use self::{
+    scribe::{NextRecording, Sink},
+    state::{Flow, QueryState, TapId},
+    status::{ProcessExit, Status, StatusBoard},
 };
 
 pub struct Settings {
@@ -57,14 +58,14 @@ pub struct Settings {
     pub depth: u32,
     /// The share of one core that the probes may cost a process.
     pub max_overhead: Option<f64>,
-    /// [`Remote::roll`] will be called.
+    /// [`RecorderHandle::roll`] will be called.
     pub rolling: bool,
 }
 
 pub struct Session {
     pub capture: Capture,
-    pub board: Board,
-    pub remote: Remote,
+    pub board: StatusBoard,
+    pub remote: RecorderHandle,
     scribe: JoinHandle<Result<(Model, io::Result<()>)>>,
 }
 
@@ -84,14 +85,14 @@ impl Session {
             sampling,
             depth: settings.depth,
         };
-        let (library, board) = (Arc::new(Library::default()), Board::default());
-        let ((batches, inbox), (jobs, desk)) = (mpsc::channel(), mpsc::channel());
+        let (library, board) = (Arc::new(Library::default()), StatusBoard::default());
+        let ((batches, inbox), (jobs, state)) = (mpsc::channel(), mpsc::channel());
         let ((questions, asked), (sequels, planned)) = (mpsc::channel(), mpsc::channel());
         let meter = Meter::new(engine.features.costs, settings.max_overhead);
         let scribe =
-            Scribe::new(start, recording, settings.rolling, library.clone(), board.clone());
-        let desk = Inbox { jobs: desk, questions: asked, sequels: planned };
-        let scribe = Builder::new().name("scribe".into()).spawn(move || scribe.run(desk))?;
+            Recorder::new(start, recording, settings.rolling, library.clone(), board.clone());
+        let state = Inbox { jobs: state, questions: asked, sequels: planned };
+        let scribe = Builder::new().name("scribe".into()).spawn(move || scribe.run(state))?;
         let intake = Intake::new(Unwinder::new(settings.depth as usize), library.clone(), batches);
         let (sources, whole_cpu) = engine.sources();
         let pools =
@@ -113,7 +114,7 @@ impl Session {
             raise_priority();
             pipeline.run(inbox)
         })?;
-        let remote = Remote { inputs: capture.inputs(), questions, sequels };
+        let remote = RecorderHandle { inputs: capture.inputs(), questions, sequels };
         Ok(Self { capture, board, remote, scribe })
     }
 
@@ -138,21 +139,21 @@ impl Session {
 
 /// Reaches the scribe from any thread. Once the trace has ended, what is handed over is dropped.
 #[derive(Clone)]
-pub struct Remote {
+pub struct RecorderHandle {
     inputs: Sender<Input>,
     questions: Sender<Question>,
-    sequels: Sender<Sequel>,
+    sequels: Sender<NextRecording>,
 }
 
-impl Remote {
+impl RecorderHandle {
     /// Has `question` run on the scribe's thread, once the events up to now are in the model.
-    pub fn ask(&self, question: impl FnOnce(&mut Desk) + Send + 'static) {
+    pub fn ask(&self, question: impl FnOnce(&mut QueryState) + Send + 'static) {
         drop(self.questions.send(Box::new(question)));
         drop(self.inputs.send(Fact::Mark.into()));
     }
 
     /// Ends the recording and begins another, which stands alone. Memory is given back.
-    pub fn roll(&self, sequel: Sequel) {
+    pub fn roll(&self, sequel: NextRecording) {
         drop(self.sequels.send(sequel));
         drop(self.inputs.send(Input::Roll));
     }

@@ -9,6 +9,17 @@ use std::{
 };
 
 use rustc_hash::{FxHashMap, FxHashSet};
+use tracer_capture::{
+    capture::Order,
+    event::{Counts, Detail, Event, Fact, Hit, Kind, RegionEvent, Sleeper},
+    ledger::{Ledger, Profile, Spaces},
+    unwind::Unwound,
+};
+use tracer_format::{
+    ids::{Nanos, ProcessId, SECOND, StackId, ThreadId},
+    recording::{self, Calls, End, Fate, Losses, Origin, Overhead, Record, tick_length},
+};
+use tracer_linux::residency::Survey;
 
 use super::{
     departed::Departed,
@@ -16,15 +27,6 @@ use super::{
     meter::Meter,
     renamer::Held,
     scribe::Job,
-};
-use crate::{
-    capture::Order,
-    event::{Counts, Detail, Event, Fact, Hit, Kind, RegionEvent, Sleeper},
-    ids::{Nanos, ProcessId, SECOND, StackId, ThreadId},
-    ledger::{Ledger, Profile, Spaces},
-    recording::{self, Calls, End, Fate, Losses, Origin, Overhead, Record, tick_length},
-    residency::Survey,
-    unwind::Unwound,
 };
 
 /// Ages take a pass over all blocks, so those who ask often get the same for this long.

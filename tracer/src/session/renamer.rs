@@ -6,8 +6,7 @@
 use std::collections::BTreeMap;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-
-use crate::{
+use tracer_format::{
     amount::Amount,
     ids::{FrameId, ModuleId, StackId, ThreadId},
     model::{Interner, Model, Summary},
@@ -40,7 +39,7 @@ impl Held {
 }
 
 #[derive(Default)]
-pub struct Renamer {
+pub struct IdMap {
     interner: Interner,
     modules: Vec<ModuleId>,
     frames: Vec<FrameId>,
@@ -50,7 +49,7 @@ pub struct Renamer {
     merged: FxHashMap<ThreadId, ThreadId>,
 }
 
-impl Renamer {
+impl IdMap {
     /// The records that the next recording begins with, after its start.
     pub fn roll(&mut self, model: &Model, held: Held) -> Vec<Record> {
         let mut stacks = vec![StackId::LOST; held.stacks.len()];

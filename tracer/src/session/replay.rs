@@ -6,37 +6,39 @@ use std::{
 };
 
 use anyhow::Result;
-
-use super::{Board, Inbox, Intake, Job, Meter, Pipeline, Scribe};
-use crate::{
-    binary::Library,
+use tracer_capture::{
     capture,
     event::{Sink, TrapCosts},
     ledger::{Ledger, Profile, Spaces},
-    model::Model,
-    recording::{Pool, Record, Sampling, Start},
     unwind::Unwinder,
 };
+use tracer_format::{
+    model::Model,
+    recording::{Pool, Record, Sampling, Start},
+};
+use tracer_linux::binary::Library;
+
+use super::{Inbox, Intake, Job, Meter, Pipeline, Recorder, StatusBoard};
 
 const DEPTH: u32 = 8;
 /// So few that thinning is soon reached.
-const MOST_TRACKED: usize = 16;
+const MAX_TRACKED: usize = 16;
 
 pub fn replay(is_exact: bool, feed: impl FnOnce(&mut dyn Sink)) -> Result<Model> {
     let sampling = if is_exact { Sampling::All } else { Sampling::Auto };
     let (library, (batches, inbox)) = (Arc::new(Library::default()), mpsc::channel());
     feed(&mut Intake::new(Unwinder::new(DEPTH as usize), library.clone(), batches));
 
-    let (jobs, desk) = mpsc::channel();
+    let (jobs, state) = mpsc::channel();
     let sources = capture::sources().into_iter().map(Record::from);
     drop(jobs.send(Job::Records(sources.chain([Pool { name: "pool".into() }.into()]).collect())));
-    let ledger = Ledger::new(sampling, MOST_TRACKED, 0);
+    let ledger = Ledger::new(sampling, MAX_TRACKED, 0);
     let (profile, spaces) = (Profile::new(capture::sources(), Some(0)), Some(Spaces::default()));
     let meter = Meter::new(TrapCosts { emulated: 500, stepped: 5000, returned: 900 }, Some(0.25));
     Pipeline::new(ledger, profile, spaces, meter, jobs, mpsc::channel().0).run(inbox);
 
     let start = Start { sampling, depth: DEPTH, ..Start::unknown() };
-    let scribe = Scribe::new(start, Box::new(io::sink()), false, library, Board::default());
-    let inbox = Inbox { jobs: desk, questions: mpsc::channel().1, sequels: mpsc::channel().1 };
+    let scribe = Recorder::new(start, Box::new(io::sink()), false, library, StatusBoard::default());
+    let inbox = Inbox { jobs: state, questions: mpsc::channel().1, sequels: mpsc::channel().1 };
     scribe.run(inbox).map(|(model, _)| model)
 }

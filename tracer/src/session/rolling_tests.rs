@@ -3,16 +3,18 @@
 use std::collections::BTreeMap;
 
 use proptest::{prelude::*, test_runner::RngSeed};
-
-use super::renamer::{Held, Renamer};
-use crate::{
-    analysis::View,
+use tracer_analysis::View;
+use tracer_capture::{
     event::{Caller, HeapEvent, Sample},
-    ids::{FrameId, ProcessId, SECOND, StackId, ThreadId},
     ledger::Ledger,
+};
+use tracer_format::{
+    ids::{FrameId, ProcessId, SECOND, StackId, ThreadId},
     model::Model,
     recording::{self, *},
 };
+
+use super::renamer::{Held, IdMap};
 
 const PROCESS: ProcessId = ProcessId(1);
 const NAMES: [&str; 3] = ["reader", "writer", "<b>\x1b"];
@@ -42,7 +44,7 @@ fn moves() -> impl Strategy<Value = Vec<Move>> {
 /// The stages from the unwinder on, with or without their rolls.
 struct Trace {
     ledger: Ledger,
-    renamer: Renamer,
+    renamer: IdMap,
     model: Model,
     threads: [ThreadId; 3],
     /// The frames and nodes since the last roll. Like the unwinder's, they begin again at each.
@@ -58,7 +60,7 @@ impl Trace {
             sampling: Sampling::All,
             depth: 8,
         };
-        let (ledger, renamer) = (Ledger::new(Sampling::All, 100, 1), Renamer::default());
+        let (ledger, renamer) = (Ledger::new(Sampling::All, 100, 1), IdMap::default());
         let threads = [ThreadId(0); 3];
         let mut trace =
             Self { ledger, renamer, model: Model::new(start), threads, numbered: 0, time: 0 };

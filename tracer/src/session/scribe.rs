@@ -8,22 +8,22 @@ use std::{
 
 use anyhow::Result;
 use rustc_hash::FxHashMap;
-
-use super::{
-    desk::Desk,
-    renamer::{Held, Renamer},
-    status::{Board, Death},
-};
-use crate::{
-    analysis,
-    binary::Library,
-    files,
+use tracer_format::{
     ids::{Nanos, ProcessId},
     model::Model,
-    procfs::Root,
     recording::{End, Fate, Limit, Record, Stacks, Start, Writer},
-    symbolize::Symbolizer,
-    unwind::NewFrame,
+};
+use tracer_linux::{
+    binary::{CodeLocation, Library},
+    files,
+    procfs::Root,
+};
+use tracer_symbols::Symbolizer;
+
+use super::{
+    renamer::{Held, IdMap},
+    state::QueryState,
+    status::{ProcessExit, StatusBoard},
 };
 
 const FLUSH_EVERY: Duration = Duration::from_millis(500);
@@ -40,17 +40,17 @@ pub enum Job {
 
 /// Frames to name, and the stacks that they make.
 pub struct Names {
-    pub frames: Vec<NewFrame>,
+    pub frames: Vec<CodeLocation>,
     /// Of the processes that `frames` has generated code of.
     pub roots: FxHashMap<ProcessId, Arc<Root>>,
     pub stacks: Vec<Stacks>,
 }
 
 pub type Sink = Box<dyn Write + Send>;
-pub type Question = Box<dyn FnOnce(&mut Desk) + Send>;
+pub type Question = Box<dyn FnOnce(&mut QueryState) + Send>;
 
 /// Where the next recording goes, and who hears how the last one ended.
-pub struct Sequel {
+pub struct NextRecording {
     pub sink: Sink,
     pub closed: Box<dyn FnOnce(io::Result<()>) + Send>,
 }
@@ -58,34 +58,34 @@ pub struct Sequel {
 pub struct Inbox {
     pub jobs: Receiver<Job>,
     pub questions: Receiver<Question>,
-    pub sequels: Receiver<Sequel>,
+    pub sequels: Receiver<NextRecording>,
 }
 
-pub struct Scribe {
-    desk: Desk,
+pub struct Recorder {
+    state: QueryState,
     /// The first error ends the recording. The model goes on.
     recording: io::Result<Writer<Sink>>,
     /// Present in a trace that rolls.
-    renamer: Option<Renamer>,
+    renamer: Option<IdMap>,
     library: Arc<Library>,
-    board: Board,
+    board: StatusBoard,
     flushed: Option<Instant>,
     /// The footprint right after the last roll.
     least: usize,
 }
 
-impl Scribe {
+impl Recorder {
     pub fn new(
         start: Start,
         sink: Sink,
         rolling: bool,
         library: Arc<Library>,
-        board: Board,
+        board: StatusBoard,
     ) -> Self {
         let mut scribe = Self {
-            desk: Desk::new(Model::ongoing(start.clone())),
+            state: QueryState::new(Model::ongoing(start.clone())),
             recording: Writer::new(sink),
-            renamer: rolling.then(Renamer::default),
+            renamer: rolling.then(IdMap::default),
             library,
             board,
             flushed: None,
@@ -113,45 +113,50 @@ impl Scribe {
                     self.take_all(records)?
                 }
                 Job::Answer(now) => {
-                    self.desk.model.advance(now);
-                    inbox.questions.try_recv().into_iter().for_each(|ask| ask(&mut self.desk));
+                    self.state.model.advance(now);
+                    inbox.questions.try_recv().into_iter().for_each(|ask| ask(&mut self.state));
                 }
                 Job::Roll(now, held) => {
                     symbolizer = Symbolizer::default();
                     self.roll(now, held, inbox.sequels.try_recv()?)?;
                 }
             }
-            if self.desk.model.complete || self.flushed.is_none_or(|at| at.elapsed() > FLUSH_EVERY)
+            if self.state.model.complete || self.flushed.is_none_or(|at| at.elapsed() > FLUSH_EVERY)
             {
                 self.flush();
             }
         }
-        Ok((self.desk.model, self.recording.map(drop)))
+        Ok((self.state.model, self.recording.map(drop)))
     }
 
     fn flush(&mut self) {
         self.flushed = Some(Instant::now());
         self.record(Writer::flush);
-        self.board.update(&self.desk.model, self.footprint().saturating_sub(self.least));
+        self.board.update(&self.state.model, self.footprint().saturating_sub(self.least));
     }
 
     fn footprint(&self) -> usize {
-        self.desk.model.footprint() + self.library.len() * BYTES_A_BINARY
+        self.state.model.footprint() + self.library.len() * BYTES_A_BINARY
     }
 
     /// Ends the recording, and begins the next with a summary. The model begins again from the
     /// same summary, so that it is still what the recording gives.
-    fn roll(&mut self, now: Nanos, held: Held, Sequel { sink, closed }: Sequel) -> Result<()> {
-        self.desk.model.advance(now);
-        let (start, time) = (self.desk.model.start.clone(), self.desk.model.now);
+    fn roll(
+        &mut self,
+        now: Nanos,
+        held: Held,
+        NextRecording { sink, closed }: NextRecording,
+    ) -> Result<()> {
+        self.state.model.advance(now);
+        let (start, time) = (self.state.model.start.clone(), self.state.model.now);
         self.record(|writer| writer.write(&End { time }.into()).and_then(|()| writer.flush()));
         let ended = std::mem::replace(&mut self.recording, Writer::new(sink)).map(drop);
-        let summary = self.renamer.get_or_insert_default().roll(&self.desk.model, held);
-        self.desk.replace_model(Model::ongoing(start.clone()));
+        let summary = self.renamer.get_or_insert_default().roll(&self.state.model, held);
+        self.state.replace_model(Model::ongoing(start.clone()));
         self.record(|writer| writer.write(&start.into()));
         for record in summary {
             self.record(|writer| writer.write(&record));
-            self.desk.model.apply(record)?;
+            self.state.model.apply(record)?;
         }
         self.library.prune();
         self.least = self.footprint();
@@ -168,7 +173,7 @@ impl Scribe {
         records.into_iter().for_each(|record| renamer.rename(record, &mut renamed));
         for record in renamed {
             // A last word of a process can come after a roll has left the process out.
-            if !self.desk.model.has_forgotten(&record) {
+            if !self.state.model.has_forgotten(&record) {
                 self.take(record)?;
             }
         }
@@ -177,27 +182,27 @@ impl Scribe {
 
     fn take(&mut self, record: Record) -> Result<()> {
         self.record(|writer| writer.write(&record));
-        self.desk.feed_taps(&record);
+        self.state.feed_taps(&record);
         let ended = if let Record::ProcessEnd(end) = &record { Some(end.id) } else { None };
         if let Record::Caveat(caveat) = &record
             && let (Limit::TooCostly(_) | Limit::NotProbed(_), Some(process)) =
-                (&caveat.limit, self.desk.model.process(caveat.process))
+                (&caveat.limit, self.state.model.process(caveat.process))
         {
-            self.board.alert(format!("{}: {}", process.label(), analysis::caveat(caveat)));
+            self.board.alert(format!("{}: {}", process.label(), tracer_analysis::caveat(caveat)));
         }
-        self.desk.model.apply(record)?;
+        self.state.model.apply(record)?;
         ended.filter(|_| self.renamer.is_some()).into_iter().for_each(|id| self.tell_death(id));
         Ok(())
     }
 
     fn tell_death(&self, id: ProcessId) {
-        let model = &self.desk.model;
+        let model = &self.state.model;
         if let Some(process) = model.process(id).filter(|it| model.is_listed(it))
             && let Some(fate) = process.fate.filter(|&fate| fate != Fate::Replaced)
         {
-            let words = analysis::obituary(model, process);
+            let words = tracer_analysis::exit_summary(model, process);
             let death =
-                Death { pid: process.pid, fate, out_of_memory: process.out_of_memory, words };
+                ProcessExit { pid: process.pid, fate, out_of_memory: process.out_of_memory, words };
             self.board.lock().deaths.push(death);
         }
     }

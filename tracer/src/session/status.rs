@@ -2,10 +2,10 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use crate::{model::Model, recording::Fate};
+use tracer_format::{model::Model, recording::Fate};
 
 /// Past this many, those that nobody has taken yet are enough.
-const MOST_ALERTS: usize = 64;
+const MAX_ALERTS: usize = 64;
 
 #[derive(Clone, Default)]
 pub struct Status {
@@ -22,12 +22,12 @@ pub struct Status {
     /// What the user should hear at once.
     pub alerts: Vec<String>,
     /// Only a rolling trace tells these.
-    pub deaths: Vec<Death>,
+    pub deaths: Vec<ProcessExit>,
 }
 
 /// The end of a traced process.
 #[derive(Clone)]
-pub struct Death {
+pub struct ProcessExit {
     pub pid: u32,
     pub fate: Fate,
     pub out_of_memory: bool,
@@ -36,16 +36,16 @@ pub struct Death {
 }
 
 #[derive(Clone, Default)]
-pub struct Board(Arc<Mutex<Status>>);
+pub struct StatusBoard(Arc<Mutex<Status>>);
 
-impl Board {
+impl StatusBoard {
     pub(super) fn lock(&self) -> MutexGuard<'_, Status> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn alert(&self, alert: String) {
         let alerts = &mut self.lock().alerts;
-        alerts.extend((alerts.len() < MOST_ALERTS).then_some(alert));
+        alerts.extend((alerts.len() < MAX_ALERTS).then_some(alert));
     }
 
     /// Each alert and death is given once.

@@ -7,17 +7,17 @@ use ratatui::{
     text::{Line, Span},
     widgets::{Block, Borders, Cell, Paragraph, Row as TableRow, Table, TableState, Wrap},
 };
+use tracer_format::{
+    amount::about,
+    escape,
+    ids::SECOND,
+    units::{counted, duration, signed_size, size},
+};
 
 use super::{
     Top,
     survey::SECONDS,
     table::{Key, Level, Row},
-};
-use crate::{
-    amount::about,
-    ids::SECOND,
-    inert,
-    units::{counted, duration, signed_size, size},
 };
 
 /// Any higher, and they would run into the row above.
@@ -69,9 +69,9 @@ pub fn draw(top: &Top, frame: &mut Frame, coloured: bool) {
         [Span::styled(key, tint(Color::Cyan).bold()), format!(" {does}  ").dim()]
     });
     let line = match () {
-        _ if top.typing => Line::from(format!("filter: {}▏", inert::text(&top.scope.filter))),
+        _ if top.typing => Line::from(format!("filter: {}▏", escape::text(&top.scope.filter))),
         _ if !top.message.is_empty() => {
-            Line::styled(inert::text(&top.message), tint(Color::Yellow))
+            Line::styled(escape::text(&top.message), tint(Color::Yellow))
         }
         _ => help.collect(),
     };
@@ -117,7 +117,7 @@ fn whereabouts(top: &Top, accent: Style) -> Line<'static> {
     let thread =
         top.scope.thread.and_then(|it| top.survey.threads.get(&it)).map(|it| format!(" › {it}"));
     let filter = (!top.scope.filter.is_empty())
-        .then(|| format!(" with \"{}\"", inert::text(&top.scope.filter)));
+        .then(|| format!(" with \"{}\"", escape::text(&top.scope.filter)));
     tabs.into_iter()
         .chain([process, thread, filter].into_iter().flatten().map(Span::from))
         .collect()

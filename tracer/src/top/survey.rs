@@ -3,9 +3,8 @@
 use std::{collections::VecDeque, sync::Arc};
 
 use rustc_hash::{FxHashMap, FxHashSet};
-
-use crate::{
-    analysis::{self, Assessment, suppress::Suppression},
+use tracer_analysis::{Assessment, suppress::Suppression};
+use tracer_format::{
     ids::{Nanos, ProcessId, SECOND, StackId, ThreadId},
     model::{Model, Owner, Place, Process, stem},
 };
@@ -15,7 +14,7 @@ pub const SECONDS: usize = 30;
 /// A rate is taken over this many surveys.
 const RATE_SPAN: usize = 5;
 /// A verdict takes time, so only the largest processes get one.
-const MOST_VERDICTS: usize = 20;
+const MAX_VERDICTS: usize = 20;
 
 /// The blocks of one thread from one stack.
 pub struct Cell {
@@ -86,7 +85,7 @@ impl Surveyor {
                 survey.resident = survey.resident.saturating_add(resident);
             }
             let verdict =
-                (rank < MOST_VERDICTS).then(|| Assessment::of(model, process, suppressions));
+                (rank < MAX_VERDICTS).then(|| Assessment::of(model, process, suppressions));
             survey.processes.insert(process.id, subject(model, process, verdict));
             let mut groups: FxHashMap<&str, Vec<ThreadId>> = FxHashMap::default();
             for thread in model.threads(process).filter(|_| grouped) {
@@ -136,7 +135,7 @@ impl Surveyor {
         let frames = places.iter().rev().map(|place| self.frame(place)).collect();
         let stack = Arc::new(Stack {
             frames,
-            head: places.len().saturating_sub(analysis::head(&places) + 1),
+            head: places.len().saturating_sub(tracer_analysis::head(&places) + 1),
         });
         let number = *self.by_frames.entry(stack).or_insert_with_key(|stack| {
             self.stacks.push(stack.clone());
@@ -159,8 +158,9 @@ fn subject(model: &Model, process: &Process, assessment: Option<Assessment>) -> 
     let verdict = assessment.as_ref().map(Assessment::verdict);
     let mut about: Vec<_> =
         verdict.map(|it| format!("{}: {}", it.kind.name(), it.summary)).into_iter().collect();
-    about.extend(process.ended.map(|_| format!("It {}.", analysis::ending(model, process))));
-    about.extend(process.caveats.iter().map(|it| format!("Note: {}.", analysis::caveat(it))));
+    about.extend(process.ended.map(|_| format!("It {}.", tracer_analysis::ending(model, process))));
+    about
+        .extend(process.caveats.iter().map(|it| format!("Note: {}.", tracer_analysis::caveat(it))));
     let container = process.container_label().map(|it| format!(" in {it}")).unwrap_or_default();
     let (sampled, ended) = (process.is_sampled(), process.ended.is_some());
     let label = format!("{}{container}{}", process.label(), if ended { ", ended" } else { "" });

@@ -1,9 +1,9 @@
 //! Sums a survey by process, thread or stack.
 
 use rustc_hash::FxHashMap;
+use tracer_format::ids::{ProcessId, SECOND, ThreadId};
 
 use super::survey::{SECONDS, Survey};
-use crate::ids::{ProcessId, SECOND, ThreadId};
 
 /// Growth is taken over this many seconds.
 const GROWTH_SPAN: usize = 10;

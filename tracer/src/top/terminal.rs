@@ -20,9 +20,9 @@ use ratatui::{
         execute,
     },
 };
+use tracer_linux::sys::terminal::Heir;
 
 use super::{Top, screen};
-use crate::sys::terminal::Heir;
 
 /// Leaves the second screen and shows the cursor.
 const FAREWELL: &[u8] = b"\x1b[?1049l\x1b[?25h";

@@ -16,7 +16,7 @@ use crate::{
     shell::{Server, build_tracer},
 };
 
-const MOST_MEGABYTES: f64 = 150.0;
+const MAX_MEGABYTES: f64 = 150.0;
 const PARTS: usize = 5;
 
 /// The megabytes resident, the open files and the metric series.
@@ -96,7 +96,7 @@ fn print(readings: &[Reading], peak: f64) -> Result<()> {
         let level = parts[4][at] <= 1.1 * parts[1][at].max(parts[2][at]);
         println!("| {name} | {figures} | {} |", if level { "level" } else { "RISING" });
     }
-    let met = if peak < MOST_MEGABYTES { "met" } else { "MISSED" };
-    println!("\nPeak, rings included: {peak:.0} MB, against a target of {MOST_MEGABYTES}: {met}");
+    let met = if peak < MAX_MEGABYTES { "met" } else { "MISSED" };
+    println!("\nPeak, rings included: {peak:.0} MB, against a target of {MAX_MEGABYTES}: {met}");
     Ok(())
 }

@@ -37,7 +37,7 @@ pub fn write(folder: &Path) -> Result<()> {
         ("glibc's licence".into(), read("/usr/share/common-licenses/LGPL-2.1")?),
         (
             "The libraries of the HTML page".into(),
-            read(workspace().join("tracer/src/report/html/vendor/LICENSES.txt"))?,
+            read(workspace().join("crates/tracer-report/src/html/vendor/LICENSES.txt"))?,
         ),
     ];
     parts.extend(crates()?);

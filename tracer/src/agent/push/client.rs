@@ -4,13 +4,15 @@ use std::{io::Read, path::Path, time::Duration};
 
 use anyhow::{Result, anyhow, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
+use tracer_linux::files;
+use tracer_symbols::http;
 use ureq::{
     Agent,
     http::{StatusCode, Uri, header},
     tls::{PemItem, RootCerts, parse_pem},
 };
 
-use crate::{agent::Secret, files, http};
+use crate::agent::Secret;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(50);

@@ -11,23 +11,21 @@ use std::{
 
 use anyhow::Result;
 use tokio::{sync::oneshot, task::JoinHandle};
+use tracer_format::ids::SECOND;
 
 pub use self::client::{
     Client, Settings, Url, parse_label, parse_service, parse_url, service_like,
 };
 use self::client::{Failure, Parcel};
 use super::metrics::Counters;
-use crate::{
-    ids::SECOND,
-    session::{Desk, Flow, Remote, TapId},
-};
+use crate::session::{Flow, QueryState, RecorderHandle, TapId};
 
 /// The ids of the taps below this are ours.
 pub const TAPS: TapId = 2;
 const FLOWS: [(TapId, Flow); TAPS as usize] = [(0, Flow::Allocations), (1, Flow::Cpu)];
 
-const MOST_QUEUED: usize = 16;
-const MOST_TRIES: u32 = 6;
+const MAX_QUEUED: usize = 16;
+const MAX_TRIES: u32 = 6;
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 /// How long the last profiles may hold up the agent's end.
@@ -48,7 +46,7 @@ impl Queue {
     /// When it is full, the oldest that is not being sent gives way.
     fn push(&self, parcel: Parcel) {
         let mut parcels = self.lock();
-        if parcels.len() >= MOST_QUEUED {
+        if parcels.len() >= MAX_QUEUED {
             parcels.remove(1);
             self.counters.count_drop("queue_full");
         }
@@ -62,12 +60,12 @@ impl Queue {
     }
 
     /// Pyroscope takes allocations as they are, so each profile has only those since the last.
-    fn collect(&self, desk: &mut Desk) {
+    fn collect(&self, state: &mut QueryState) {
         for (id, flow) in FLOWS {
-            let closed = desk.close_tap(id);
-            desk.open_tap(id, flow);
+            let closed = state.close_tap(id);
+            state.open_tap(id, flow);
             let Some((mut profile, since)) = closed else { continue };
-            let model = &desk.model;
+            let model = &state.model;
             if flow == Flow::Allocations {
                 profile.add_heaps(model, false);
             }
@@ -87,10 +85,10 @@ impl Queue {
             match &outcome {
                 Ok(()) => self.counters.pushed.inc(),
                 Err(failure) if !failure.passing => self.counters.count_drop("refused"),
-                Err(_) if tries == MOST_TRIES => self.counters.count_drop("retries"),
+                Err(_) if tries == MAX_TRIES => self.counters.count_drop("retries"),
                 Err(_) => {}
             }
-            if tries == MOST_TRIES || !outcome.as_ref().is_err_and(|it| it.passing) {
+            if tries == MAX_TRIES || !outcome.as_ref().is_err_and(|it| it.passing) {
                 self.lock().pop_front();
                 tries = 0;
             }
@@ -121,21 +119,21 @@ fn jittered(pause: Duration) -> Duration {
 }
 
 /// To be called before anything is traced, so that the first profiles miss nothing.
-pub fn open_taps(remote: &Remote) {
-    remote.ask(|desk| FLOWS.into_iter().for_each(|(id, flow)| desk.open_tap(id, flow)));
+pub fn open_taps(remote: &RecorderHandle) {
+    remote.ask(|state| FLOWS.into_iter().for_each(|(id, flow)| state.open_tap(id, flow)));
 }
 
 pub struct Pusher {
     queue: Arc<Queue>,
-    remote: Remote,
+    remote: RecorderHandle,
     timer: JoinHandle<()>,
 }
 
 /// Returns when the profiles up to now are in the queue.
-async fn collect(remote: &Remote, queue: &Arc<Queue>) {
+async fn collect(remote: &RecorderHandle, queue: &Arc<Queue>) {
     let (queue, (tell, done)) = (queue.clone(), oneshot::channel());
-    remote.ask(move |desk| {
-        queue.collect(desk);
+    remote.ask(move |state| {
+        queue.collect(state);
         let _ = tell.send(());
     });
     let _ = done.await;
@@ -144,7 +142,7 @@ async fn collect(remote: &Remote, queue: &Arc<Queue>) {
 impl Client {
     pub(super) fn start(
         self,
-        remote: Remote,
+        remote: RecorderHandle,
         counters: Arc<Counters>,
         log: fn(&str),
     ) -> Result<Pusher> {

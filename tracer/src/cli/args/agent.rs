@@ -7,9 +7,10 @@ use std::{
 };
 
 use clap::Args;
+use tracer_format::units;
 
 use super::{Capture, Target};
-use crate::{agent::push, units};
+use crate::agent::push;
 
 const DEFAULT_PORT: u16 = 9470;
 

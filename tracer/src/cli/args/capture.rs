@@ -4,14 +4,14 @@ use std::{hash::BuildHasher, path::PathBuf};
 
 use anyhow::ensure;
 use clap::{Parser, value_parser};
-use tracer_common::{pool::MOST_POOLS, sampler::Mean};
-
-use crate::{
-    allocator::pool,
-    capture,
+use tracer_capture::{allocator::pool, capture};
+use tracer_common::{pool::MAX_POOLS, sampler::Mean};
+use tracer_format::{
     recording::{MAX_DEPTH, Sampling},
-    session, units,
+    units,
 };
+
+use crate::session;
 
 /// How a trace comes by its processes.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -117,8 +117,8 @@ impl Capture {
             Sampling::Auto
         });
         ensure!(
-            self.pool.len() <= MOST_POOLS,
-            "at most {MOST_POOLS} pools can be traced at once; give fewer --pool options"
+            self.pool.len() <= MAX_POOLS,
+            "at most {MAX_POOLS} pools can be traced at once; give fewer --pool options"
         );
         ensure!(
             self.pool.is_empty() || sampling != Sampling::Off,
@@ -129,13 +129,13 @@ impl Capture {
         let capture = capture::Settings {
             sampling,
             engine: match self.engine.as_str() {
-                "probe" => capture::Choice::Probe,
-                "gate" => capture::Choice::Gate,
-                _ => capture::Choice::Auto,
+                "probe" => capture::EngineChoice::Probe,
+                "gate" => capture::EngineChoice::Gate,
+                _ => capture::EngineChoice::Auto,
             },
             pools: self.pool.clone(),
             mappings: !self.no_mappings,
-            events: capture::Wish {
+            events: capture::PerfRequest {
                 events: self.event.clone(),
                 frequency: self.frequency,
                 period: self.period,

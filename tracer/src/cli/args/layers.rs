@@ -13,9 +13,11 @@ use clap::{
     parser::ValueSource,
 };
 use toml::{Table, Value};
+use tracer_format::{escape, spelling};
+use tracer_linux::files;
 
 use super::Cli;
-use crate::{cli::say, files, inert, spelling};
+use crate::cli::say;
 
 const PREFIX: &str = "TRACER_";
 
@@ -95,7 +97,7 @@ fn excludes(command: &Command, one: &Arg, other: &Arg) -> bool {
 }
 
 fn wrong(message: String) -> Error {
-    Error::raw(ErrorKind::InvalidValue, inert::text(message) + "\n")
+    Error::raw(ErrorKind::InvalidValue, escape::text(message) + "\n")
 }
 
 fn variable(long: &str) -> String {

@@ -9,13 +9,13 @@ mod output;
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand, builder::NonEmptyStringValueParser, value_parser};
+use tracer_format::units;
 
 pub use self::{
     agent::Agent,
     capture::{Capture, Mode},
     output::Output,
 };
-use crate::units;
 
 /// Finds where a growing process's memory goes, by stack and by thread.
 #[derive(Parser)]

@@ -7,18 +7,14 @@ use clap::{
     Args,
     builder::{NonEmptyStringValueParser, PossibleValuesParser, TypedValueParser},
 };
-
-use crate::{
-    analysis::{
-        Direction, Unit, View,
-        budget::{Budget, Measure},
-        suppress::{self, Suppression},
-    },
-    files,
-    model::Filter,
-    report::{Format, Options, parse_view},
-    units,
+use tracer_analysis::{
+    Direction, Unit, View,
+    budget::{Budget, Measure},
+    suppress::{self, Suppression},
 };
+use tracer_format::{model::Filter, units};
+use tracer_linux::files;
+use tracer_report::{Format, Options, parse_view};
 
 #[derive(Args)]
 #[command(next_help_heading = "Report")]
@@ -111,7 +107,7 @@ impl Output {
                 functions: self.function.clone(),
                 group_threads: self.group_threads,
             },
-            quotes_source: true,
+            source_line: crate::cli::source_lines::line,
             ..Options::new(format, self.view.as_deref())
         })
     }

@@ -1,0 +1,193 @@
+//! What differs between two recordings. Stacks are matched by the names of their functions alone,
+//! so the two may be of different builds.
+
+use std::{cmp::Reverse, collections::BTreeMap};
+
+use tracer_format::{
+    amount::Amount,
+    model::{Model, Place, Process},
+    recording::{Fate, Layer},
+    units::signed_size,
+};
+
+use super::{
+    Exempt, Unit, View,
+    budget::{Budget, Measure, Outcome},
+    head, rank_processes,
+    suppress::Suppression,
+};
+
+/// What a compiler adds to the name of a copy or a part of a function.
+const VARIANTS: [&str; 7] =
+    [".constprop.", ".isra.", ".part.", ".cold", ".llvm.", ".lto_priv.", " [clone "];
+
+/// One side of a comparison.
+#[derive(Clone, Copy, Default)]
+pub struct Figure {
+    pub amount: Amount,
+    /// The largest sampling mean in its recording.
+    pub mean: f64,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Change(pub [Figure; 2]);
+
+impl Change {
+    pub fn by(self, unit: Unit) -> i128 {
+        let [before, after] = self.0.map(|it| i128::from(unit.of(it.amount)));
+        after - before
+    }
+
+    /// The least and the most that its bytes can have grown, by the two intervals. That is wider than
+    /// 95%, since one stack in twenty would be a change by chance.
+    pub fn bounds(self) -> (i128, i128) {
+        let [before, after] = self.0.map(|it| it.amount.interval(it.mean));
+        (i128::from(after.0) - i128::from(before.1), i128::from(after.1) - i128::from(before.0))
+    }
+
+    pub fn is_estimated(self) -> bool {
+        self.0.iter().any(|it| it.mean > 0.0)
+    }
+
+    /// Whether it is beyond the sampling error.
+    pub fn is_real(self, unit: Unit) -> bool {
+        let (least, most) = self.bounds();
+        self.by(unit) != 0 && (!self.is_estimated() || least > 0 || most < 0)
+    }
+}
+
+/// From the root to the leaf.
+pub type Names<'a> = Vec<&'a str>;
+
+pub struct Comparison<'a> {
+    /// Why the figures may not be comparable, each as a clause.
+    pub doubts: Vec<String>,
+    /// The bytes of the second recording that a filter by function could not place.
+    unplaced: u64,
+    pub view: View,
+    pub total: Change,
+    /// Each with the index of its innermost function that is the program's own.
+    pub stacks: BTreeMap<Names<'a>, (usize, Change)>,
+}
+
+/// A frame without a name is known by its file, since its offset differs from build to build.
+fn function(place: &Place) -> &str {
+    let unnamed =
+        place.name.strip_prefix(&place.module).is_some_and(|rest| rest.starts_with("+0x"));
+    let end = VARIANTS.iter().filter_map(|it| place.name.find(it)).min();
+    if unnamed { &place.module } else { &place.name[..end.unwrap_or(place.name.len())] }
+}
+
+/// What a program holds as it calls `exec` is gone with it.
+fn compared(model: &Model, view: View) -> impl Iterator<Item = &Process> {
+    model.processes().filter(move |it| !view.blames() || it.fate != Some(Fate::Replaced))
+}
+
+/// Whatever would keep even a budget without a limit from being met.
+fn doubt(model: &Model, view: View, pool: Option<u32>) -> Option<String> {
+    let follows_mappings = |it: &Process| {
+        it.whole().all_layers().any(|it| matches!(it.0, Layer::Mapped(_)))
+            || !it.censuses.is_empty()
+    };
+    if matches!(view, View::Mapped | View::Released) && !model.processes().any(follows_mappings) {
+        return Some("mappings were not followed".into());
+    }
+    let budget = Budget { measure: Measure::Blocks(view), limit: u64::MAX };
+    let rulings = budget.rule(model, &rank_processes(model, view, &[]), pool);
+    rulings.into_iter().find(|it| it.outcome == Outcome::Undecided).map(|it| it.reason)
+}
+
+impl<'a> Comparison<'a> {
+    /// `pools` has the pool to compare in each model, in place of the heap.
+    pub fn of(
+        models: [&'a Model; 2],
+        view: View,
+        pools: [Option<u32>; 2],
+        suppressions: &[Suppression],
+    ) -> Self {
+        let nothing = Change([0, 1].map(|side| {
+            let means = compared(models[side], view).map(|it| view.mean(it, pools[side]));
+            Figure { amount: Amount::default(), mean: means.fold(0.0, f64::max) }
+        }));
+        let (mut total, mut stacks) = (nothing, BTreeMap::new());
+        for (side, model) in models.into_iter().enumerate() {
+            for process in compared(model, view) {
+                let exempt = Exempt::find(model, process.whole(), suppressions);
+                for row in exempt.unsuppressed(view, model, process, pools[side]) {
+                    let places = row.places(model);
+                    let stack = stacks.entry(places.iter().map(|it| function(it)).collect());
+                    stack.or_insert((head(&places), nothing)).1.0[side].amount += row.amount;
+                    total.0[side].amount += row.amount;
+                }
+            }
+        }
+        let doubts = ["first", "second"].into_iter().enumerate().filter_map(|(side, which)| {
+            Some(format!("in the {which} recording: {}", doubt(models[side], view, pools[side])?))
+        });
+        let unplaced =
+            compared(models[1], view).fold(0u64, |sum, it| sum.saturating_add(it.unplaced));
+        Self { doubts: doubts.collect(), unplaced, view, total, stacks }
+    }
+
+    /// By the program's innermost function, the one that grew most first. Each comes with that of
+    /// its stacks which changed most, up to that function.
+    pub fn functions(&self, unit: Unit) -> Vec<(&[&'a str], Change)> {
+        let mut all: BTreeMap<&str, (&[&str], u128, Change)> = BTreeMap::new();
+        for (names, &(head, change)) in &self.stacks {
+            let (stack, moved) = (&names[..=head], change.by(unit).unsigned_abs());
+            all.entry(names[head])
+                .and_modify(|(best, most, sum)| {
+                    (0..2).for_each(|side| sum.0[side].amount += change.0[side].amount);
+                    if moved > *most {
+                        (*best, *most) = (stack, moved);
+                    }
+                })
+                .or_insert((stack, moved, change));
+        }
+        let mut all: Vec<_> = all.into_values().map(|it| (it.0, it.2)).collect();
+        all.sort_by_key(|it| Reverse(it.1.by(unit)));
+        all
+    }
+
+    /// Whether the total has grown by no more than `limit`, and a clause on why.
+    pub fn rule(&self, limit: u64) -> (Outcome, String) {
+        let ((least, most), limit) = (self.total.bounds(), i128::from(limit));
+        let about = if self.total.is_estimated() { "about " } else { "" };
+        let figure = format!(
+            "{} changed by {about}{}",
+            self.view.name(),
+            signed_size(self.total.by(Unit::Bytes))
+        );
+        let most = most + i128::from(self.unplaced);
+        match self.doubts.first() {
+            Some(doubt) => (Outcome::Undecided, format!("{figure}, but {doubt}")),
+            None if least > limit => (Outcome::Exceeded, figure),
+            None if most <= limit => (Outcome::Met, figure),
+            None => {
+                let [least, most] = [least, most].map(signed_size);
+                (
+                    Outcome::Undecided,
+                    format!("{figure}, but it may be {least} to {most}; record with --sample all"),
+                )
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn functions_are_known_without_what_differs_between_builds() {
+        let place = |name: &str| Place { module: "app".into(), ..Place::marker(name) };
+        for (name, known) in [
+            ("parse.constprop.0.isra.0", "parse"),
+            ("shop::fill(int) [clone .cold]", "shop::fill(int)"),
+            ("app+0x1a2b", "app"),
+            ("append", "append"),
+        ] {
+            assert_eq!(function(&place(name)), known);
+        }
+    }
+}

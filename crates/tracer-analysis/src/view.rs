@@ -1,0 +1,230 @@
+//! The ways to weigh a stack.
+
+use std::collections::BTreeMap;
+
+use rustc_hash::FxHashSet;
+use tracer_format::{
+    amount::Amount,
+    ids::{StackId, ThreadId},
+    model::{Model, Place, Process},
+    recording::{Backing, Layer},
+};
+
+use super::maker::Maker;
+
+pub const BACKINGS: [Backing; 3] = [Backing::Anonymous, Backing::File, Backing::Shared];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum View {
+    Live,
+    Allocated,
+    Freed,
+    Peak,
+    Temporary,
+    Outlived,
+    HandedOff,
+    CrossThread,
+    Stranded,
+    Mapped,
+    Released,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unit {
+    Bytes,
+    Blocks,
+}
+
+impl Unit {
+    pub fn name(self) -> &'static str {
+        if self == Self::Bytes { "bytes" } else { "blocks" }
+    }
+
+    pub fn of(self, amount: Amount) -> u64 {
+        match self {
+            Self::Bytes => amount.bytes,
+            Self::Blocks => amount.blocks,
+        }
+    }
+}
+
+/// The blocks in a view that one thread allocated from one stack.
+#[derive(Clone, Copy)]
+pub struct Row {
+    pub thread: ThreadId,
+    pub stack: StackId,
+    pub amount: Amount,
+    pub layer: Layer,
+}
+
+impl Row {
+    /// From root to leaf. A mapping that is not the program's own has a first frame that says whose.
+    pub fn places<'a>(&self, model: &'a Model) -> Vec<&'a Place> {
+        let mut places = model.stacks.places(self.stack);
+        if let Layer::Mapped(backing) = self.layer {
+            places.splice(..0, Maker::of(&places, backing).marker());
+        }
+        places
+    }
+}
+
+pub fn total(rows: &[Row]) -> Amount {
+    rows.iter().map(|row| row.amount).sum()
+}
+
+pub fn stacks(rows: &[Row]) -> FxHashSet<StackId> {
+    rows.iter().map(|row| row.stack).collect()
+}
+
+pub fn totals_by<K: Ord>(
+    rows: impl IntoIterator<Item = Row>,
+    key: impl Fn(&Row) -> K,
+) -> BTreeMap<K, Amount> {
+    let mut totals = BTreeMap::new();
+    for row in rows {
+        *totals.entry(key(&row)).or_default() += row.amount;
+    }
+    totals
+}
+
+/// The layer of the blocks that a pool hands out, or else the heap.
+pub fn layer_of(pool: Option<u32>) -> Layer {
+    pool.map_or(Layer::Heap, Layer::Taken)
+}
+
+/// What is live in a layer.
+pub fn live_in(process: &Process, layer: Layer) -> impl Iterator<Item = Row> {
+    let cells = process.layer_totals(layer).cells.iter();
+    let rows = cells.map(move |(&(thread, stack), cell)| Row {
+        thread,
+        stack,
+        amount: cell.live(),
+        layer,
+    });
+    rows.filter(|row| !row.amount.is_empty())
+}
+
+impl View {
+    pub const ALL: [Self; 11] = [
+        Self::Live,
+        Self::Allocated,
+        Self::Freed,
+        Self::Peak,
+        Self::Temporary,
+        Self::Outlived,
+        Self::HandedOff,
+        Self::CrossThread,
+        Self::Stranded,
+        Self::Mapped,
+        Self::Released,
+    ];
+
+    /// As it is typed after `--view`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Live => "live",
+            Self::Allocated => "allocated",
+            Self::Freed => "freed",
+            Self::Peak => "peak",
+            Self::Temporary => "temporary",
+            Self::Outlived => "outlived",
+            Self::HandedOff => "handed-off",
+            Self::CrossThread => "cross-thread",
+            Self::Stranded => "stranded",
+            Self::Mapped => "mapped",
+            Self::Released => "released",
+        }
+    }
+
+    pub fn meaning(self) -> &'static str {
+        match self {
+            Self::Live => "Live at the end",
+            Self::Allocated => "Allocated",
+            Self::Freed => "Freed",
+            Self::Peak => "Live when the heap was largest",
+            Self::Temporary => "Freed before the thread's next allocation",
+            Self::Outlived => "Live at the end, from threads that have exited",
+            Self::HandedOff => "Freed after the allocating thread had exited",
+            Self::CrossThread => "Freed by another thread",
+            Self::Stranded => "Left in a pool by threads that have exited",
+            Self::Mapped => "Mapped at the end",
+            Self::Released => "Unmapped, or given back with madvise",
+        }
+    }
+
+    /// Which stack it shows.
+    pub fn stack_word(self) -> &'static str {
+        match self {
+            Self::Stranded | Self::Released => "releasing",
+            Self::Mapped => "mapping",
+            _ => "allocating",
+        }
+    }
+
+    /// Whether a stack that is in it may be at fault.
+    pub fn blames(self) -> bool {
+        matches!(self, Self::Live | Self::Outlived | Self::Stranded | Self::Mapped)
+    }
+
+    /// The sampling mean of its amounts. Only the heap is sampled.
+    pub fn mean(self, process: &Process, pool: Option<u32>) -> f64 {
+        if self.layers(process, pool) == [Layer::Heap] { process.mean } else { 0.0 }
+    }
+
+    pub fn layers(self, process: &Process, pool: Option<u32>) -> Vec<Layer> {
+        match self {
+            Self::Mapped => BACKINGS.map(Layer::Mapped).into(),
+            Self::Released => vec![Layer::Released],
+            Self::Stranded => {
+                let wanted = pool.map_or(0..=u32::MAX, |pool| pool..=pool);
+                process.pools.range(wanted).copied().map(Layer::Cached).collect()
+            }
+            _ => vec![layer_of(pool)],
+        }
+    }
+
+    /// The rows that are not empty. With `pool`, a view of the heap is of that pool's blocks instead.
+    pub fn rows<'a>(
+        self,
+        model: &'a Model,
+        process: &'a Process,
+        pool: Option<u32>,
+    ) -> impl Iterator<Item = Row> + 'a {
+        self.layers(process, pool).into_iter().flat_map(move |layer| {
+            let layer_totals = process.layer_totals(layer);
+            layer_totals.cells.iter().filter_map(move |(&(thread, stack), cell)| {
+                let amount = match self {
+                    Self::Outlived | Self::Stranded if !model.is_outlived(process, thread) => {
+                        return None;
+                    }
+                    Self::Live
+                    | Self::Outlived
+                    | Self::Stranded
+                    | Self::Mapped
+                    | Self::Released => cell.live(),
+                    Self::Allocated => cell.allocated,
+                    Self::Freed => cell.freed,
+                    Self::Peak => layer_totals.at_peak(cell),
+                    Self::Temporary => cell.temporary,
+                    Self::HandedOff => cell.handed_off,
+                    Self::CrossThread => cell.cross_thread,
+                };
+                (!amount.is_empty()).then_some(Row { thread, stack, amount, layer })
+            })
+        })
+    }
+
+    pub fn total(self, model: &Model, process: &Process, pool: Option<u32>) -> Amount {
+        self.rows(model, process, pool).map(|row| row.amount).sum()
+    }
+
+    /// By the thread of each row.
+    pub fn by_thread(
+        self,
+        model: &Model,
+        process: &Process,
+        pool: Option<u32>,
+    ) -> BTreeMap<ThreadId, Amount> {
+        totals_by(self.rows(model, process, pool), |row| row.thread)
+    }
+}

@@ -1,0 +1,145 @@
+//! The uprobe programs, loaded on first use, and the three ways to attach them.
+
+use std::{
+    collections::HashMap,
+    num::NonZeroU32,
+    os::fd::{AsFd, OwnedFd},
+    path::Path,
+};
+
+use anyhow::{Context, Result};
+use aya::{
+    Ebpf,
+    programs::{
+        Program, UProbe,
+        uprobe::{UProbeAttachPoint, UProbeScope},
+    },
+};
+use tracer_common::{
+    recipe::{RECIPE, Recipe},
+    state::{PREEMPT_DISABLE, PREEMPT_ENABLE},
+};
+use tracer_linux::sys::{
+    bpf::{self, LinkType, Point, ProgramType},
+    perf,
+};
+
+/// How uprobes are attached, from the oldest way to the best.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mechanism {
+    /// A perf event for each probe. It is slow to close, and hangs on one thread.
+    Perf,
+    /// One link for all of a file's probes (Linux 6.6).
+    Multi,
+    /// The same, and the entry program decides whether the return is trapped (Linux 6.13).
+    Session,
+}
+
+/// Probes that are in place until this is dropped, which waits for an RCU grace period.
+pub type Link = Box<dyn Send>;
+
+/// Where probes go.
+#[derive(Clone, Copy)]
+pub struct Places<'a> {
+    pub file: &'a Path,
+    pub sites: &'a [Point],
+    /// A live thread under [`Mechanism::Perf`], and the process otherwise.
+    pub task: u32,
+}
+
+pub struct Programs {
+    ebpf: Ebpf,
+    linked: aya_obj::Object,
+    preempt_functions: Option<[u32; 2]>,
+    loaded: HashMap<(&'static str, LinkType), OwnedFd>,
+}
+
+impl Programs {
+    pub fn new(ebpf: Ebpf, linked: aya_obj::Object, preempt_functions: Option<[u32; 2]>) -> Self {
+        Self { ebpf, linked, preempt_functions, loaded: HashMap::new() }
+    }
+
+    pub fn program(&mut self, name: &str) -> Result<&mut Program> {
+        self.ebpf.program_mut(name).with_context(|| format!("the eBPF object lacks {name}"))
+    }
+
+    /// A program whose name ends in `_return` goes on as a return probe.
+    pub fn attach(
+        &mut self,
+        name: &'static str,
+        by: Mechanism,
+        places: Places,
+        links: &mut Vec<Link>,
+    ) -> Result<()> {
+        let Places { file, sites, task } = places;
+        if sites.is_empty() {
+            return Ok(());
+        }
+        let link = match by {
+            Mechanism::Perf => return self.attach_by_perf(name, places, links),
+            Mechanism::Multi => LinkType::Multi,
+            Mechanism::Session => LinkType::Session,
+        };
+        if !self.loaded.contains_key(&(name, link)) {
+            self.loaded
+                .insert((name, link), self.load(name, ProgramType::Uprobe(link), Recipe(0))?);
+        }
+        let program = self.loaded[&(name, link)].as_fd();
+        links.push(Box::new(bpf::link_uprobes(
+            program,
+            link,
+            file,
+            sites,
+            task,
+            name.ends_with("_return"),
+        )?));
+        Ok(())
+    }
+
+    fn attach_by_perf(&mut self, name: &str, places: Places, links: &mut Vec<Link>) -> Result<()> {
+        let probe: &mut UProbe = self.program(name)?.try_into()?;
+        if probe.fd().is_err() {
+            probe.load()?;
+        }
+        let scope = UProbeScope::OneProcess(
+            NonZeroU32::new(places.task).context("no thread to attach through")?,
+        );
+        for &Point { offset, cookie, semaphore } in places.sites {
+            // aya's own probes cannot have a semaphore.
+            if semaphore != 0 {
+                let event = perf::open_uprobe(places.file, offset, semaphore, places.task)?;
+                links.push(Box::new(bpf::link_event(probe.fd()?.as_fd(), event.as_fd(), cookie)?));
+                continue;
+            }
+            let point = UProbeAttachPoint { location: offset.into(), cookie: Some(cookie) };
+            let link = probe.attach(point, places.file, scope)?;
+            links.push(Box::new(probe.take_link(link)?));
+        }
+        Ok(())
+    }
+
+    /// Loads a copy of a program with its stand-ins filled in.
+    pub fn load(&self, name: &str, kind: ProgramType, recipe: Recipe) -> Result<OwnedFd> {
+        const CALL: u8 = 0x85;
+        const KERNEL_FUNCTION: u8 = 2;
+        let program = self
+            .linked
+            .programs
+            .get(name)
+            .with_context(|| format!("the eBPF object lacks {name}"))?;
+        let mut code = self.linked.functions[&program.function_key()].instructions.clone();
+        for (stand_in, id) in [PREEMPT_DISABLE, PREEMPT_ENABLE]
+            .into_iter()
+            .zip(self.preempt_functions.into_iter().flatten())
+        {
+            for call in code.iter_mut().filter(|it| it.code == CALL && it.imm == stand_in as i32) {
+                call.set_src_reg(KERNEL_FUNCTION);
+                call.imm = id as i32;
+            }
+        }
+        code.iter_mut()
+            .filter(|it| it.imm == RECIPE as i32)
+            .for_each(|it| it.imm = recipe.0 as i32);
+        Ok(bpf::load(name, &code, &program.license, kind)?)
+    }
+}

@@ -1,0 +1,283 @@
+//! What a source of events tells the stages after it. Nothing here is specific to eBPF.
+
+use std::{ops::Range, sync::Arc};
+
+use tracer_format::{
+    ids::{Nanos, ProcessId, ThreadId},
+    recording::{Backing, Fate, Record},
+};
+use tracer_linux::{
+    procfs::{Mapping, Root},
+    residency::Survey,
+};
+
+pub struct Event {
+    pub time: Nanos,
+    pub process: ProcessId,
+    pub kind: Kind,
+}
+
+pub enum Kind {
+    Alloc(Sample),
+    Heap(HeapEvent),
+    Hit(Box<Hit>),
+    /// The thread is back on a CPU.
+    Resume(ThreadId),
+    /// Frees up to this time may have gone unseen, in this process or in `all`.
+    WriteOff {
+        all: bool,
+    },
+    /// No later heap event of the process counts.
+    HeapEnd,
+    /// Nothing more is to come of frees that were told late or lost.
+    Settled,
+    Fork {
+        parent: ProcessId,
+        pid: u32,
+        name: String,
+        held: bool,
+    },
+    Exec {
+        replaced: Option<ProcessId>,
+        pid: u32,
+        name: String,
+        held: bool,
+    },
+    /// It can be told more than once, and the first counts.
+    ProcessEnd {
+        fate: Fate,
+        out_of_memory: bool,
+    },
+    ThreadStart {
+        thread: ThreadId,
+        pid: u32,
+        tid: u32,
+        name: String,
+    },
+    ThreadName(ThreadId, String),
+    /// The thread called `exit`, and its process lives on.
+    ThreadExit {
+        thread: ThreadId,
+        tid: u32,
+        held: bool,
+    },
+    /// The thread is gone, for whatever reason.
+    ThreadEnd {
+        thread: ThreadId,
+        counts: Counts,
+        run_time: Nanos,
+    },
+    Map {
+        pid: u32,
+        mapping: Mapping,
+        held: bool,
+    },
+    Region(ThreadId, RegionEvent),
+    Pool(PoolEvent),
+}
+
+/// What a system call did to the address space.
+#[derive(Clone, Debug)]
+pub enum RegionEvent {
+    Map(Range<u64>, Backing),
+    /// With the time of the call. What was mapped there since is another thread's, and stays.
+    Unmap(Range<u64>, Nanos),
+    Move {
+        from: Range<u64>,
+        to: Range<u64>,
+        began: Nanos,
+    },
+    /// The pages are given back, and the addresses kept.
+    Discard(Range<u64>),
+}
+
+impl RegionEvent {
+    /// The addresses that no longer hold what they held.
+    pub fn vacated(&self) -> Option<&Range<u64>> {
+        match self {
+            Self::Map(range, _) | Self::Unmap(range, _) | Self::Move { from: range, .. } => {
+                Some(range).filter(|it| !it.is_empty())
+            }
+            Self::Discard(_) => None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct PoolEvent {
+    pub pool: u32,
+    /// The block is handed out. If not, it is released.
+    pub taken: bool,
+    pub by: Caller,
+    pub address: u64,
+    /// Zero if it is not known.
+    pub size: u64,
+}
+
+/// A sample of a perf event, or a thread leaving the CPU.
+pub struct Hit {
+    pub thread: ThreadId,
+    /// The index of its [`Source`](tracer_format::recording::Source).
+    pub source: u32,
+    pub value: u64,
+    /// From the innermost frame outwards.
+    pub kernel: Vec<u64>,
+    /// Whether a user stack was asked for.
+    pub user: bool,
+    pub detail: Detail,
+}
+
+pub enum Detail {
+    Nothing,
+    /// A tracepoint's names and values.
+    Fields(Vec<(String, String)>),
+    /// The thread's totals so far of this source and of those after it.
+    Group(Vec<u64>),
+    /// The source that they count under, and the addresses that each went from and to.
+    Branches((u32, Vec<[u64; 2]>)),
+}
+
+/// A thread that was blocked before the window. Its stack bytes are secrets, as [`StackCopy`]'s are.
+pub struct Sleeper {
+    pub thread: ThreadId,
+    pub pid: u32,
+    pub tid: u32,
+    pub name: String,
+    pub source: u32,
+    pub ip: u64,
+    pub sp: u64,
+    pub stack: Vec<u8>,
+}
+
+/// A sampled allocation.
+#[derive(Clone, Copy, Debug)]
+pub struct Sample {
+    pub by: Caller,
+    pub address: u64,
+    pub size: u64,
+    /// The mean bytes between samples that this one was drawn with. Zero takes every block.
+    pub mean: f64,
+    /// The pool in whose call it was allocated.
+    pub refills: Option<u32>,
+    /// The gate has drawn it.
+    pub gated: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Caller {
+    pub thread: ThreadId,
+    /// How many allocations the thread has made, sampled or not.
+    pub calls: u32,
+}
+
+/// What happens to a block after its allocation.
+#[derive(Clone, Copy, Debug)]
+pub enum HeapEvent {
+    Free(Caller, u64),
+    /// The block entered `realloc`. Unless `Restore` follows, it is freed.
+    Release(Caller, u64),
+    Commit(ThreadId),
+    Restore(ThreadId, u64),
+    /// A free that is told out of order, with its own time and without its thread.
+    LateFree(u64),
+    /// The source no longer watches for this block's free.
+    Forget(u64),
+}
+
+/// A thread's exact counters.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counts {
+    pub calls: u64,
+    pub bytes: u64,
+    pub emulated_traps: u64,
+    pub stepped_traps: u64,
+    pub return_traps: u64,
+    /// The time spent copying stacks.
+    pub copying: Nanos,
+    /// A bit for each allocator that served the thread.
+    pub allocators: u64,
+}
+
+/// The registers and stack bytes of one moment. The bytes are the target's secrets: they go no
+/// further than the unwinder, and this type has no `Debug`.
+pub struct StackCopy<'a> {
+    pub ip: u64,
+    /// `ip` is where the thread was stopped, and not a return address.
+    pub interrupted: bool,
+    /// The slot in which a return probe may have replaced a return address, and that address.
+    pub replaced: (u64, u64),
+    pub sp: u64,
+    pub fp: u64,
+    /// Where the thread's stack begins.
+    pub top: u64,
+    /// The address of `bytes[0]`.
+    pub base: u64,
+    pub bytes: &'a [u8],
+}
+
+/// Code of the gate's that stands in for an allocator's.
+#[derive(Clone, Debug)]
+pub struct CodeAlias {
+    pub range: Range<u64>,
+    /// The stack is as it would be at this instruction, with so many bytes more.
+    pub ip: u64,
+    pub pushed: u64,
+}
+
+/// What a source tells beside its events.
+pub enum Input {
+    /// The code mappings of a process, read while it was running. Events take precedence.
+    Snapshot {
+        process: ProcessId,
+        root: Arc<Root>,
+        mappings: Vec<Mapping>,
+    },
+    Aliases(ProcessId, Vec<CodeAlias>),
+    Sleeper(ProcessId, Nanos, Sleeper),
+    /// Each stage is to drop what it no longer needs, and a new recording is to begin.
+    Roll,
+    Fact(Fact),
+}
+
+/// An input that has nothing to do with stacks.
+pub enum Fact {
+    /// A process that was running already. This comes before any of its events.
+    Attached { process: ProcessId, time: Nanos, pid: u32, name: String },
+    /// The counters of the threads that are running.
+    Counts(Nanos, Vec<(ProcessId, ThreadId, Counts)>),
+    /// A record about a process that needs no ordering among its events.
+    Note(ProcessId, Record),
+    /// A record about no process, such as one of losses.
+    Record(Record),
+    /// It takes its place among the events by the time at which it was done.
+    Survey { process: ProcessId, began: Nanos, done: Nanos, survey: Box<Survey> },
+    /// Somebody waits for the figures up to now.
+    Mark,
+    /// The window ended at this time, and nothing follows.
+    End(Nanos),
+}
+
+impl From<Fact> for Input {
+    fn from(fact: Fact) -> Self {
+        Self::Fact(fact)
+    }
+}
+
+/// Takes a source's events in their order. It must keep up, since the kernel cannot wait.
+pub trait Sink: Send + 'static {
+    fn input(&mut self, input: Input);
+    /// An allocation comes with its stack, unless the copy was given up.
+    fn event(&mut self, event: Event, stack: Option<StackCopy>);
+    /// Ends a run of events. If `until` is given, the source had no more up to that time.
+    fn flush(&mut self, until: Option<Nanos>);
+    /// Whether the source should hold its events back.
+    fn is_full(&self) -> bool;
+}
+
+/// What one trap costs a target on this machine, in nanoseconds.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct TrapCosts {
+    pub emulated: u64,
+    pub stepped: u64,
+    pub returned: u64,
+}

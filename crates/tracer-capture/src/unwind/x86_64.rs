@@ -1,0 +1,107 @@
+//! One step from a frame to its caller.
+
+use std::sync::Arc;
+
+use framehop::{
+    ExplicitModuleSectionInfo, FrameAddress, Module, Unwinder,
+    x86_64::{CacheX86_64, UnwindRegsX86_64, UnwinderX86_64},
+};
+use tracer_linux::binary::Binary;
+
+use crate::event::StackCopy;
+
+/// framehop remembers 509 rules a cache, and a large program has more call sites in use than that.
+const CACHES: usize = 16;
+
+/// The code that returns from a signal handler: `mov rax, 15; syscall`, in glibc and in musl.
+pub const SIGNAL_RETURN: &[u8] = &[0x48, 0xc7, 0xc0, 0x0f, 0, 0, 0, 0x0f, 0x05];
+
+#[derive(Clone, Copy)]
+pub struct Frame {
+    pub ip: u64,
+    pub sp: u64,
+    pub fp: u64,
+    /// `ip` is where a signal interrupted the code, not a return address.
+    pub interrupted: bool,
+}
+
+impl Frame {
+    /// An address inside the instruction that the frame is executing.
+    pub fn address(&self) -> u64 {
+        self.ip.wrapping_sub(u64::from(!self.interrupted))
+    }
+}
+
+fn word(stack: &StackCopy, address: u64) -> Option<u64> {
+    let bytes = stack.bytes.get(address.checked_sub(stack.base)? as usize..)?;
+    let word = u64::from_le_bytes(*bytes.first_chunk()?);
+    // The kernel's trampoline begins a page.
+    let (slot, real) = stack.replaced;
+    Some(if address == slot && word.is_multiple_of(tracer_linux::procfs::PAGE) {
+        real
+    } else {
+        word
+    })
+}
+
+/// Steps by a binary's unwind tables. It works in the file's own addresses, so every process shares it.
+pub struct Stepper {
+    unwinder: UnwinderX86_64<Arc<[u8]>>,
+    caches: [Option<CacheX86_64>; CACHES],
+}
+
+impl Stepper {
+    pub fn new(binary: &Binary) -> Self {
+        let cfi = binary.cfi();
+        let range = |table: &Option<(u64, Arc<[u8]>)>| {
+            table.as_ref().map(|it| it.0..it.0.saturating_add(it.1.len() as u64))
+        };
+        let bytes = |table: &Option<(u64, Arc<[u8]>)>| table.as_ref().map(|it| it.1.clone());
+        let sections = ExplicitModuleSectionInfo {
+            eh_frame_svma: range(&cfi.eh_frame),
+            eh_frame: bytes(&cfi.eh_frame),
+            eh_frame_hdr_svma: range(&cfi.eh_frame_hdr),
+            eh_frame_hdr: bytes(&cfi.eh_frame_hdr),
+            debug_frame: cfi.debug_frame.clone(),
+            ..Default::default()
+        };
+        let mut unwinder = UnwinderX86_64::new();
+        unwinder.add_module(Module::new(String::new(), 0..u64::MAX, 0, sections));
+        Self { unwinder, caches: Default::default() }
+    }
+
+    /// `address` is [`Frame::address`] as the file numbers it.
+    pub fn caller(&mut self, frame: &Frame, address: u64, stack: &StackCopy) -> Option<Frame> {
+        let cache = self.caches[address as usize % CACHES].get_or_insert_with(CacheX86_64::new);
+        let address = match frame.interrupted {
+            true => FrameAddress::from_instruction_pointer(address),
+            false => FrameAddress::from_return_address(address.wrapping_add(1))?,
+        };
+        let mut registers = UnwindRegsX86_64::new(frame.ip, frame.sp, frame.fp);
+        let mut read = |address| word(stack, address).ok_or(());
+        let ip = self.unwinder.unwind_frame(address, &mut registers, cache, &mut read).ok()??;
+        Some(Frame { ip, sp: registers.sp(), fp: registers.bp(), interrupted: false })
+    }
+}
+
+/// The frame that a signal interrupted, from the `ucontext_t` that the stack pointer is at.
+pub fn interrupted(frame: &Frame, stack: &StackCopy) -> Option<Frame> {
+    const REGISTERS: u64 = 40;
+    let register = |index: i32| word(stack, frame.sp.checked_add(REGISTERS + 8 * index as u64)?);
+    let (ip, sp, fp) =
+        (register(libc::REG_RIP)?, register(libc::REG_RSP)?, register(libc::REG_RBP)?);
+    Some(Frame { ip, sp, fp, interrupted: true })
+}
+
+/// The caller, if the frame keeps a frame pointer. If it only leaves its caller's alone, a frame is
+/// skipped, and nothing here can tell.
+pub fn by_frame_pointer(frame: &Frame, stack: &StackCopy) -> Option<Frame> {
+    let sp =
+        frame.fp.checked_add(16).filter(|_| frame.fp >= frame.sp && frame.fp.is_multiple_of(8))?;
+    Some(Frame {
+        ip: word(stack, frame.fp + 8)?,
+        sp,
+        fp: word(stack, frame.fp)?,
+        interrupted: false,
+    })
+}

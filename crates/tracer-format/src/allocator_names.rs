@@ -1,0 +1,175 @@
+//! The allocator functions that we know, by name.
+
+use tracer_common::site::Op;
+
+use crate::recording::Allocator;
+
+/// What a function does, and which of its arguments say what. Arguments count from zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Signature {
+    pub op: Op,
+    pub pointer: Option<usize>,
+    pub size: Option<usize>,
+    pub count: Option<usize>,
+    /// It runs the program's new-handler, and an exception or `longjmp` may pass through it.
+    pub throws: bool,
+}
+
+const fn signature(op: Op, pointer: Option<usize>, size: Option<usize>) -> Signature {
+    Signature { op, pointer, size, count: None, throws: false }
+}
+
+const FREE: Signature = signature(Op::Free, Some(0), None);
+const MALLOC: Signature = signature(Op::Alloc, None, Some(0));
+const CALLOC: Signature = Signature { count: Some(1), ..MALLOC };
+const MEMALIGN: Signature = signature(Op::Alloc, None, Some(1));
+const POSIX_MEMALIGN: Signature = signature(Op::AllocInto, Some(0), Some(2));
+const REALLOC: Signature = signature(Op::Realloc, Some(0), Some(1));
+const REALLOCARRAY: Signature = Signature { count: Some(2), ..REALLOC };
+const NEW: Signature = Signature { throws: true, ..MALLOC };
+
+/// The C library's names, which the other allocators also take after a prefix.
+fn standard(name: &str) -> Option<Signature> {
+    Some(match name {
+        "malloc" | "valloc" | "pvalloc" => MALLOC,
+        "calloc" => CALLOC,
+        "memalign" | "aligned_alloc" => MEMALIGN,
+        "posix_memalign" => POSIX_MEMALIGN,
+        "realloc" => REALLOC,
+        "reallocarray" => REALLOCARRAY,
+        "reallocf" => Signature { op: Op::ReallocOrFree, ..REALLOC },
+        "free" | "cfree" | "vfree" | "free_sized" | "free_aligned_sized" => FREE,
+        _ => return None,
+    })
+}
+
+fn jemalloc(name: &str) -> Option<Signature> {
+    Some(match name {
+        "mallocx" => MALLOC,
+        "rallocx" => REALLOC,
+        "xallocx" => Signature { op: Op::Resize, ..REALLOC },
+        "dallocx" | "sdallocx" => FREE,
+        _ => return None,
+    })
+}
+
+fn tcmalloc(name: &str) -> Option<Signature> {
+    Some(match name {
+        "malloc_skip_new_handler" => MALLOC,
+        _ if name.starts_with("new") => NEW,
+        _ if name.starts_with("delete") => FREE,
+        _ => return None,
+    })
+}
+
+/// Its `mi_heap_*` functions are left out: `mi_heap_destroy` frees their blocks without a call each.
+fn mimalloc(name: &str) -> Option<Signature> {
+    let name = name.strip_suffix("_at").unwrap_or(name);
+    Some(match name.strip_suffix("_aligned").unwrap_or(name) {
+        "malloc" | "zalloc" | "malloc_small" | "zalloc_small" => MALLOC,
+        "calloc" | "mallocn" => CALLOC,
+        "realloc" | "rezalloc" => REALLOC,
+        "reallocn" | "recalloc" => REALLOCARRAY,
+        "free" | "free_size" => FREE,
+        "new" | "new_nothrow" | "new_aligned_nothrow" => NEW,
+        "new_n" => Signature { throws: true, ..CALLOC },
+        "new_realloc" => Signature { throws: true, ..REALLOC },
+        "new_reallocn" => Signature { throws: true, ..REALLOCARRAY },
+        _ => return None,
+    })
+}
+
+/// The global `operator new` and `operator delete`, without the placement forms.
+fn operator(name: &str) -> Option<Signature> {
+    let (signature, rest) = match name.split_at_checked(4)? {
+        ("_Znw" | "_Zna", rest) => (NEW, rest.strip_prefix('m')?),
+        ("_Zdl" | "_Zda", rest) => {
+            (FREE, rest.strip_prefix("Pv").map(|it| it.strip_prefix('m').unwrap_or(it))?)
+        }
+        _ => return None,
+    };
+    let rest = rest.strip_prefix("St11align_val_t").unwrap_or(rest);
+    matches!(rest, "" | "RKSt9nothrow_t").then_some(signature)
+}
+
+/// The function of the same allocator that can serve a call of the throwing function `name`.
+pub fn twin(name: &str, signature: Signature) -> (&'static str, bool) {
+    match (signature.op, signature.count) {
+        (Op::Realloc, None) => ("mi_realloc", false),
+        (Op::Realloc, Some(_)) => ("mi_reallocn", false),
+        (_, Some(_)) => ("mi_mallocn", false),
+        _ if name.contains("align") => ("memalign", true),
+        _ => ("malloc", false),
+    }
+}
+
+/// Whose function a name is, as far as the name alone tells.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Owner {
+    Named(Allocator),
+    /// A standard name: it belongs to whichever allocator the file holds.
+    File,
+    /// A C++ operator. The C++ library's own calls `malloc`, and needs no probe.
+    Operator,
+}
+
+pub fn look_up(name: &str) -> Option<(Signature, Owner)> {
+    type Extras = fn(&str) -> Option<Signature>;
+    const PREFIXES: [(&str, Allocator, Extras); 4] = [
+        ("je_", Allocator::Jemalloc, jemalloc),
+        ("_rjem_", Allocator::Jemalloc, jemalloc),
+        ("tc_", Allocator::Tcmalloc, tcmalloc),
+        ("mi_", Allocator::Mimalloc, mimalloc),
+    ];
+    for (prefix, allocator, extras) in PREFIXES {
+        if let Some(rest) = name.strip_prefix(prefix) {
+            return standard(rest).or_else(|| extras(rest)).map(|it| (it, Owner::Named(allocator)));
+        }
+    }
+    let of = |owner| move |signature| (signature, owner);
+    standard(name)
+        .map(of(Owner::File))
+        .or_else(|| jemalloc(name).map(of(Owner::Named(Allocator::Jemalloc))))
+        .or_else(|| operator(name).map(of(Owner::Operator)))
+}
+
+/// Symbols that show an allocator to be in a file. A prefix alone could be any program's.
+pub fn marker(name: &str) -> Option<Allocator> {
+    Some(match name {
+        "mallocx"
+        | "je_mallocx"
+        | "_rjem_mallocx"
+        | "je_malloc_default"
+        | "_rjem_je_malloc_default" => Allocator::Jemalloc,
+        "je_malloc_conf" | "_rjem_malloc_conf" => Allocator::Jemalloc,
+        "tc_malloc_size" | "tc_version" => Allocator::Tcmalloc,
+        "mi_process_init" | "_mi_malloc_generic" => Allocator::Mimalloc,
+        "gnu_get_libc_version" | "_int_malloc" => Allocator::Glibc,
+        "__dls3" | "__libc_malloc_impl" | "__malloc_replaced" | "__init_libc" => Allocator::Musl,
+        _ => return None,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn placement_and_member_operators_are_not_allocators() {
+        for name in
+            ["_ZnwmPv", "_ZdlPvS_", "_ZN3FoonwEm", "_ZnwmR5Arena", "xmalloc", "mi_heap_malloc"]
+        {
+            assert_eq!(look_up(name), None, "{name}");
+        }
+        assert_eq!(look_up("_ZnamSt11align_val_tRKSt9nothrow_t"), Some((NEW, Owner::Operator)));
+        assert_eq!(look_up("_ZdlPvmSt11align_val_t"), Some((FREE, Owner::Operator)));
+        assert_eq!(
+            look_up("mi_aligned_alloc"),
+            Some((MEMALIGN, Owner::Named(Allocator::Mimalloc)))
+        );
+        assert_eq!(
+            look_up("mi_malloc_aligned_at"),
+            Some((MALLOC, Owner::Named(Allocator::Mimalloc)))
+        );
+    }
+}

@@ -1,0 +1,46 @@
+//! Identifiers that are unique within one recording.
+
+use serde::{Deserialize, Serialize};
+
+macro_rules! ids {
+    ($($(#[$doc:meta])* $name:ident;)*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        pub struct $name(pub u32);
+    )*};
+}
+
+ids! {
+    /// One program in one process: `exec` starts a new one under the same pid.
+    ProcessId;
+    ThreadId;
+    /// An executable or a library, numbered in the order of their records.
+    ModuleId;
+    /// A place in code, numbered in the order of their records.
+    FrameId;
+    /// A node in the tree of stacks, standing for the path from a root to it.
+    StackId;
+}
+
+impl StackId {
+    /// The root of stacks that reach their thread's first frame.
+    pub const WHOLE: Self = Self(0);
+    /// The root of stacks whose outer frames are missing.
+    pub const TRUNCATED: Self = Self(1);
+    /// The root of stacks that reach the first frame, but partly by frame pointers alone.
+    pub const GUESSED: Self = Self(2);
+    /// The stack of a block whose stack copy was given up.
+    pub const LOST: Self = Self(3);
+    /// The stack of CPU time that ended too soon for a sample.
+    pub const UNSAMPLED: Self = Self(4);
+    /// Nodes with a frame are numbered from here.
+    pub const ROOTS: u32 = 5;
+}
+
+/// Nanoseconds. As a point in time, they count from the start of the window.
+pub type Nanos = u64;
+
+pub const SECOND: Nanos = 1_000_000_000;
+
+/// How many digits of a container's id the container tools show.
+pub const SHORT_CONTAINER_ID: usize = 12;

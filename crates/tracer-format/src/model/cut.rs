@@ -1,0 +1,162 @@
+//! Makes a recording read as if its window had been shorter.
+//!
+//! A recording does not say which block a free was of. So after the cut's start, a free is taken to
+//! be of the newest blocks of its thread and stack, and of those from before only when no newer is
+//! left. What is then live is the least that can be.
+
+use anyhow::Result;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::Model;
+use crate::{
+    amount::Amount,
+    ids::{Nanos, ProcessId, ThreadId},
+    recording::{Calls, Change, Layer, LayerTick, Origin, Peak, Record, Tick},
+};
+
+#[derive(Default)]
+pub struct Cut {
+    since: Nanos,
+    until: Option<Nanos>,
+    /// The latest time in any record so far.
+    now: Nanos,
+    /// The processes that have a tick beyond the end, and so did not end within it.
+    beyond: FxHashSet<ProcessId>,
+    /// What each thread had allocated at the start.
+    counted: FxHashMap<ThreadId, (u64, u64)>,
+    highest: FxHashMap<(ProcessId, Layer), u64>,
+}
+
+/// `None` for a record that says nothing of when.
+fn time_of(record: &Record) -> Option<Nanos> {
+    Some(match record {
+        Record::End(it) => it.time,
+        Record::Process(it) => it.time,
+        Record::ProcessEnd(it) => it.time,
+        Record::Thread(it) => it.time,
+        Record::ThreadExit(it) => it.time,
+        Record::Tick(tick) | Record::LayerTick(LayerTick { tick, .. }) => tick.time,
+        Record::Memory(it) => it.time,
+        Record::Caveat(it) => it.time,
+        Record::HeapEnd(it) => it.time,
+        Record::Samples(it) => it.time,
+        Record::Census(it) => it.time,
+        Record::Reading(it) => it.time,
+        Record::Ages(it) => it.time,
+        _ => return None,
+    })
+}
+
+impl Cut {
+    pub fn new(since: Nanos, until: Option<Nanos>) -> Self {
+        Self { since, until, ..Self::default() }
+    }
+
+    pub(super) fn apply(&mut self, record: Record, model: &mut Model) -> Result<()> {
+        if self.since == 0 && self.until.is_none() {
+            return model.apply(record);
+        }
+        let time = time_of(&record);
+        self.now = self.now.max(time.unwrap_or(0));
+        let at = time.unwrap_or(self.now);
+        let (early, late) =
+            (at <= self.since && self.since > 0, self.until.is_some_and(|until| at > until));
+        match record {
+            Record::Module(_)
+            | Record::Placement(_)
+            | Record::Frame(_)
+            | Record::Stacks(_)
+            | Record::Rolled(_) => model.apply(record),
+            Record::Tick(tick) | Record::LayerTick(LayerTick { tick, .. }) if late => {
+                self.beyond.insert(tick.process);
+                Ok(())
+            }
+            Record::ProcessEnd(end) if self.beyond.contains(&end.id) => Ok(()),
+            // These can be told a tick later than they were found out.
+            Record::Probed(_)
+            | Record::Engine(_)
+            | Record::PoolProbed(_)
+            | Record::Container(_)
+                if !model.has_forgotten(&record) =>
+            {
+                model.apply(record)
+            }
+            _ if late || model.has_forgotten(&record) => Ok(()),
+            _ if self.since == 0 => model.apply(record),
+            Record::Calls(calls) if early => {
+                self.counted.insert(calls.thread, (calls.calls, calls.bytes));
+                model.apply(Calls { calls: 0, bytes: 0, ..calls }.into())
+            }
+            Record::Calls(it) => {
+                let (calls, bytes) = self.counted.get(&it.thread).copied().unwrap_or_default();
+                let (calls, bytes) =
+                    (it.calls.saturating_sub(calls), it.bytes.saturating_sub(bytes));
+                model.apply(Calls { calls, bytes, ..it }.into())
+            }
+            Record::Carried(_) | Record::Ages(_) => Ok(()),
+            Record::Tick(_) | Record::LayerTick(_) | Record::Samples(_) | Record::Fields(_)
+                if early =>
+            {
+                Ok(())
+            }
+            Record::Losses(_) | Record::SampleLosses(_) if early => Ok(()),
+            Record::Tick(tick) => self.tick(Layer::Heap, tick, model),
+            Record::LayerTick(it) => self.tick(it.layer, it.tick, model),
+            _ => model.apply(record),
+        }
+    }
+
+    fn tick(&mut self, layer: Layer, mut tick: Tick, model: &mut Model) -> Result<()> {
+        let layer_totals = model.process_at(tick.process, 0)?.layer_totals(layer);
+        let (mut live, mut freed) = (layer_totals.live_bytes, FxHashMap::default());
+        for Change { thread, stack, allocated, freed: gone, temporary, withdrawn } in
+            &mut tick.changes
+        {
+            let before = layer_totals
+                .cells
+                .get(&(*thread, *stack))
+                .map(|cell| cell.live())
+                .unwrap_or_default();
+            // A thinning takes back and adds old blocks too.
+            (*allocated, *withdrawn) = (*allocated - *withdrawn, Amount::default());
+            *gone = gone.at_most(before + *allocated);
+            *temporary = temporary.at_most(*gone);
+            live = live.saturating_add(allocated.bytes).saturating_sub(gone.bytes);
+            freed.insert((*thread, *stack), *gone);
+        }
+        for transfer in &mut tick.transfers {
+            let left = freed.entry((transfer.thread, transfer.stack)).or_default();
+            transfer.amount = transfer.amount.at_most(*left);
+            *left -= transfer.amount;
+        }
+        tick.transfers.retain(|transfer| !transfer.amount.is_empty());
+        let highest = self.highest.entry((tick.process, layer)).or_default();
+        tick.peak = (live > *highest).then(|| Peak { time: tick.time, since: Vec::new() });
+        *highest = live.max(*highest);
+        model.tick(layer, tick)
+    }
+
+    pub(super) fn finish(self, model: &mut Model) {
+        if let Some(until) = self.until.filter(|&until| until < self.now) {
+            (model.now, model.complete, model.goes_on) = (until, true, true);
+        }
+        let since = self.since;
+        model.since = since;
+        for process in model.processes.values_mut().filter(|it| it.started < since) {
+            let life = process.ended.unwrap_or(model.now).saturating_sub(process.started).max(1);
+            let part = life.saturating_sub(since - process.started) as f64 / life as f64;
+            process.overhead = (process.overhead as f64 * part) as Nanos;
+            (process.started, process.origin) = (since, Origin::Attached);
+            trim(&mut process.memory, |it| it.time <= since);
+            trim(&mut process.censuses, |it| it.time <= since);
+            trim(&mut process.readings, |it| it.time <= since);
+        }
+        model.threads.values_mut().for_each(|thread| thread.started = thread.started.max(since));
+    }
+}
+
+/// Keeps the last early reading, for the others to be compared with.
+fn trim<T>(readings: &mut Vec<T>, is_early: impl Fn(&T) -> bool) {
+    let early = readings.iter().take_while(|it| is_early(it)).count();
+    readings.drain(..early.saturating_sub(1));
+}

@@ -1,0 +1,174 @@
+//! Narrows a model to some processes, threads and functions, and groups its threads by name.
+//!
+//! Every format reads the narrowed model, so they agree. A process keeps its whole self beside
+//! it, since a verdict on a part would be wrong.
+
+use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
+
+use rustc_hash::FxHashMap;
+
+use super::{Model, Process, Thread};
+use crate::{
+    amount::Amount,
+    ids::{StackId, ThreadId},
+};
+
+const MAX_NAMED: usize = 8;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Filter {
+    /// Each is an id, a name, or the beginning of a name and `*`.
+    pub processes: Vec<String>,
+    pub threads: Vec<String>,
+    /// Each is a part of the name of a function in the stack.
+    pub functions: Vec<String>,
+    pub group_threads: bool,
+}
+
+fn names(pattern: &str, id: u32, name: &str) -> bool {
+    let begins = pattern.strip_suffix('*').is_some_and(|start| name.starts_with(start));
+    begins || pattern == name || pattern.parse() == Ok(id)
+}
+
+fn allows(patterns: &[String], id: u32, name: &str) -> bool {
+    patterns.is_empty() || patterns.iter().any(|it| names(it, id, name))
+}
+
+/// A thread's name without the number that tells it from the rest of its pool.
+pub fn stem(name: &str) -> &str {
+    name.trim_end_matches(|letter: char| letter.is_ascii_digit())
+}
+
+impl Filter {
+    pub fn apply<'a>(&self, model: &'a Model) -> Cow<'a, Model> {
+        if *self == Self::default() {
+            return Cow::Borrowed(model);
+        }
+        let mut part = model.clone();
+        part.missed = model.missed();
+        part.processes
+            .retain(|_, it| model.is_listed(it) && allows(&self.processes, it.pid, &it.name));
+        let mut stacks: FxHashMap<StackId, bool> = FxHashMap::default();
+        let mut has_function = |stack| {
+            let named = |name: &str| self.functions.iter().any(|it| name.contains(it));
+            self.functions.is_empty()
+                || *stacks
+                    .entry(stack)
+                    .or_insert_with(|| model.stacks.places(stack).iter().any(|it| named(&it.name)))
+        };
+        for process in part.processes.values_mut() {
+            let whole = Arc::new(process.clone());
+            let groups = if self.group_threads {
+                self.group(model, &whole, &mut part.threads)
+            } else {
+                Default::default()
+            };
+            let group = |thread| groups.get(&thread).copied().unwrap_or(thread);
+            let mut kept =
+                |(thread, stack)| self.keeps(model.thread(thread)) && has_function(stack);
+            process.threads.retain(|&it| self.keeps(model.thread(it)));
+            process.threads = process.threads.iter().map(|&it| group(it)).collect();
+            process.threads.sort();
+            process.threads.dedup();
+            process.profile.clear();
+            for (&(source, thread, stack), &value) in
+                whole.profile.iter().filter(|it| kept((it.0.1, it.0.2)))
+            {
+                let sum = process.profile.entry((source, group(thread), stack)).or_default();
+                *sum = sum.saturating_add(value);
+            }
+            for (layer, layer_totals) in whole.all_layers() {
+                *process.book_mut(layer) = layer_totals.narrowed(&mut kept, &group);
+            }
+            process.by_function = !self.functions.is_empty();
+            let unplaced = whole.heap.cells.iter().filter(|&(&owner, _)| {
+                self.keeps(model.thread(owner.0)) && !kept(owner) && !model.stacks.is_whole(owner.1)
+            });
+            process.unplaced = unplaced.map(|it| it.1.live()).sum::<Amount>().bytes;
+            process.whole = Some(whole);
+        }
+        Cow::Owned(part)
+    }
+
+    fn keeps(&self, thread: &Thread) -> bool {
+        allows(&self.threads, thread.tid, &thread.name)
+    }
+
+    /// Adds a thread for each group, and returns that for each member. Those that have exited stay
+    /// apart from those that run, since only their blocks are outlived.
+    fn group(
+        &self,
+        model: &Model,
+        process: &Process,
+        threads: &mut BTreeMap<ThreadId, Thread>,
+    ) -> FxHashMap<ThreadId, ThreadId> {
+        let mut groups: BTreeMap<_, Vec<&Thread>> = BTreeMap::new();
+        for it in model.threads(process).filter(|it| self.keeps(it)) {
+            groups
+                .entry((stem(&it.name), it.exited(), model.is_outlived(process, it.id)))
+                .or_default()
+                .push(it);
+        }
+        let mut stands_for = FxHashMap::default();
+        for ((stem, ..), members) in groups.into_iter().filter(|it| it.1.len() > 1) {
+            let last = threads.last_key_value().map_or(0, |it| it.0.0);
+            let Some(id) = last.checked_add(1).map(ThreadId) else { break };
+            let (all, first) = (|| members.iter(), members[0]);
+            let alike = all().all(|it| it.name == first.name);
+            threads.insert(
+                id,
+                Thread {
+                    id,
+                    name: if alike { first.name.clone() } else { format!("{stem}*") },
+                    exit: all().filter_map(|it| it.exit).max(),
+                    counted: all().map(|it| it.counted).sum(),
+                    count: model.count_threads(all().map(|it| it.id)),
+                    ..*first
+                },
+            );
+            stands_for.extend(all().map(|it| (it.id, id)));
+        }
+        stands_for
+    }
+
+    /// Says which pattern matches nothing, since an empty report would read as a clean one.
+    pub fn complaint(&self, model: &Model) -> Option<String> {
+        let processes: Vec<_> = model.processes().map(|it| (it.pid, &it.name[..])).collect();
+        let chosen = model.processes().filter(|it| allows(&self.processes, it.pid, &it.name));
+        let threads: Vec<_> =
+            chosen.flat_map(|it| model.threads(it)).map(|it| (it.tid, &it.name[..])).collect();
+        for (kind, patterns, known) in
+            [("process", &self.processes, processes), ("thread", &self.threads, threads)]
+        {
+            if let Some(pattern) =
+                patterns.iter().find(|&it| !known.iter().any(|known| names(it, known.0, known.1)))
+            {
+                let mut known: Vec<_> = known.iter().map(|it| it.1).collect();
+                known.sort();
+                known.dedup_by_key(|it| stem(it));
+                known.truncate(MAX_NAMED);
+                return Some(format!(
+                    "no {kind} matches {pattern}; give --{kind} an id, or a name such as {}",
+                    known.join(", ")
+                ));
+            }
+        }
+        let absent = self.functions.iter().find(|it| !model.stacks.mentions(it))?;
+        Some(format!(
+            "no stack has a function with {absent} in its name; --format folded lists those that there are"
+        ))
+    }
+
+    /// What it leaves, as words that follow "only".
+    pub fn describe(&self) -> Option<String> {
+        let parts = [
+            ("process", &self.processes),
+            ("thread", &self.threads),
+            ("stacks through", &self.functions),
+        ];
+        let parts = parts.into_iter().filter(|it| !it.1.is_empty());
+        let parts: Vec<_> =
+            parts.map(|(kind, patterns)| format!("{kind} {}", patterns.join(" or "))).collect();
+        (!parts.is_empty()).then(|| crate::escape::text(parts.join(", ")))
+    }
+}

@@ -1,0 +1,99 @@
+//! Numbers modules, frames and stacks by what they hold, and writes a record for each new one.
+
+use rustc_hash::FxHashMap;
+
+use super::Stacks;
+use crate::{
+    escape,
+    ids::{FrameId, ModuleId, StackId},
+    recording::{self, Frame, Module, Record, Symbol},
+};
+
+const MAX_NODES: usize = 1 << 16;
+
+#[derive(Default)]
+pub struct Interner {
+    modules: FxHashMap<Module, ModuleId>,
+    frames: FxHashMap<Frame, FrameId>,
+    nodes: FxHashMap<(StackId, FrameId), StackId>,
+    records: Vec<Record>,
+    fresh: Vec<(u32, FrameId)>,
+}
+
+impl Interner {
+    pub fn module(&mut self, module: Module) -> ModuleId {
+        let next = ModuleId(self.modules.len() as u32);
+        *self.modules.entry(module).or_insert_with_key(|module| {
+            self.records.push(module.clone().into());
+            next
+        })
+    }
+
+    pub fn frame(&mut self, mut frame: Frame) -> FrameId {
+        // As the model has them, so that a frame from there is equal to a new one.
+        for symbol in &mut frame.symbols {
+            (symbol.name, symbol.file) = (escape::text(&symbol.name), escape::text(&symbol.file));
+        }
+        let next = FrameId(self.frames.len() as u32);
+        *self.frames.entry(frame).or_insert_with_key(|frame| {
+            self.records.push(frame.clone().into());
+            next
+        })
+    }
+
+    pub fn node(&mut self, parent: StackId, frame: FrameId) -> StackId {
+        let next = StackId::ROOTS + self.nodes.len() as u32;
+        *self.nodes.entry((parent, frame)).or_insert_with(|| {
+            self.fresh.push((next - parent.0, frame));
+            StackId(next)
+        })
+    }
+
+    /// A stack of one frame that is no place in code.
+    pub(super) fn marker(&mut self, name: &str) -> StackId {
+        let symbols = vec![Symbol { name: name.into(), file: String::new(), line: 0 }];
+        let frame = self.frame(Frame { module: None, offset: 0, symbols });
+        self.node(StackId::WHOLE, frame)
+    }
+
+    pub fn take_records(&mut self) -> Vec<Record> {
+        let nodes = self.fresh.chunks(MAX_NODES).map(|it| recording::Stacks { nodes: it.to_vec() });
+        self.records.extend(nodes.map(Record::from));
+        self.fresh = Vec::new();
+        std::mem::take(&mut self.records)
+    }
+}
+
+/// Brings stacks over from a model.
+pub(super) struct Copier<'a> {
+    from: &'a Stacks,
+    pub to: Interner,
+    frames: FxHashMap<FrameId, FrameId>,
+    stacks: FxHashMap<StackId, StackId>,
+}
+
+impl<'a> Copier<'a> {
+    pub fn new(from: &'a Stacks) -> Self {
+        let (to, frames, stacks) = Default::default();
+        Self { from, to, frames, stacks }
+    }
+
+    pub fn copy(&mut self, mut stack: StackId) -> StackId {
+        let mut path = Vec::new();
+        while let Some((parent, frame)) =
+            self.from.node(stack).filter(|_| !self.stacks.contains_key(&stack))
+        {
+            path.push((stack, frame));
+            stack = parent;
+        }
+        let known = *self.stacks.get(&stack).unwrap_or(&stack);
+        path.into_iter().rev().fold(known, |parent, (old, frame)| {
+            let frame = *self.frames.entry(frame).or_insert_with(|| {
+                let (module, offset, symbols) = self.from.frame(frame);
+                let module = module.map(|module| self.to.module(module.clone()));
+                self.to.frame(Frame { module, offset, symbols })
+            });
+            *self.stacks.entry(old).or_insert(self.to.node(parent, frame))
+        })
+    }
+}

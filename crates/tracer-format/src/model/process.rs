@@ -1,0 +1,203 @@
+//! One process: its layers of blocks, and what the kernel has said of its memory.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::{Arc, LazyLock},
+};
+
+use super::LayerTotals;
+use crate::{
+    escape,
+    ids::{Nanos, ProcessId, SHORT_CONTAINER_ID, StackId, ThreadId},
+    recording::{
+        self, Ages, Allocator, Caveat, Census, Fate, Layer, Limit, Memory, Origin, Reading,
+    },
+};
+
+/// Past these, one more file that cannot be probed is no news.
+const MAX_CAVEATS: usize = 64;
+
+#[derive(Clone)]
+pub struct Process {
+    pub id: ProcessId,
+    pub pid: u32,
+    pub name: String,
+    pub origin: Origin,
+    pub started: Nanos,
+    pub ended: Option<Nanos>,
+    pub fate: Option<Fate>,
+    /// The OOM killer chose it.
+    pub out_of_memory: bool,
+    pub container: Option<recording::Container>,
+    pub threads: Vec<ThreadId>,
+    pub heap: LayerTotals,
+    /// All but the heap.
+    layers: BTreeMap<Layer, LayerTotals>,
+    /// The pools that were probed.
+    pub pools: BTreeSet<u32>,
+    pub censuses: Vec<Census>,
+    pub readings: Vec<Reading>,
+    pub ages: Option<Ages>,
+    /// When the heap probes came off, if the process ran on without them.
+    pub heap_cut: Option<Nanos>,
+    /// By source, thread and stack.
+    pub profile: BTreeMap<(u32, ThreadId, StackId), u64>,
+    /// The hits of each value, by source and field.
+    pub fields: BTreeMap<(u32, String), BTreeMap<Option<String>, u64>>,
+    pub memory: Vec<Memory>,
+    /// The largest sampling mean. Zero if every block was taken.
+    pub mean: f64,
+    pub probed: BTreeSet<Allocator>,
+    pub engine: Option<recording::Engine>,
+    /// The longest time for which it was stopped, to change its code.
+    pub halted: Nanos,
+    pub caveats: Vec<Caveat>,
+    /// The estimated CPU time that the probes cost it.
+    pub overhead: Nanos,
+    pub(super) used: u64,
+    /// What it was before a filter, and whether that left only some of each thread's stacks.
+    pub(super) whole: Option<Arc<Self>>,
+    pub(super) by_function: bool,
+    /// The live bytes that such a filter left out for a stack that is lost or truncated.
+    pub unplaced: u64,
+}
+
+impl Process {
+    pub(super) fn new(record: recording::Process, mean: f64) -> Self {
+        Self {
+            id: record.id,
+            pid: record.pid,
+            name: escape::text(record.name),
+            origin: record.origin,
+            started: record.time,
+            ended: None,
+            fate: None,
+            out_of_memory: false,
+            container: None,
+            threads: Vec::new(),
+            heap: LayerTotals::default(),
+            layers: BTreeMap::new(),
+            pools: BTreeSet::new(),
+            censuses: Vec::new(),
+            readings: Vec::new(),
+            ages: None,
+            heap_cut: None,
+            profile: BTreeMap::new(),
+            fields: BTreeMap::new(),
+            memory: Vec::new(),
+            mean,
+            probed: BTreeSet::new(),
+            engine: None,
+            halted: 0,
+            caveats: Vec::new(),
+            overhead: 0,
+            used: 0,
+            whole: None,
+            by_function: false,
+            unplaced: 0,
+        }
+    }
+
+    pub fn whole(&self) -> &Self {
+        self.whole.as_deref().unwrap_or(self)
+    }
+
+    pub fn label(&self) -> String {
+        format!("{} ({})", self.name, self.pid)
+    }
+
+    /// Its container's name, or else the beginning of its id.
+    pub fn container_label(&self) -> Option<String> {
+        self.container.as_ref().map(|it| match it.name.is_empty() {
+            true => it.id.chars().take(SHORT_CONTAINER_ID).collect(),
+            false => it.name.clone(),
+        })
+    }
+
+    /// It runs, and its heap can be seen and is still traced.
+    pub fn is_current(&self) -> bool {
+        let hidden =
+            self.probed.is_empty() || self.caveats.iter().any(|it| it.limit == Limit::GoHeap);
+        self.ended.is_none() && self.heap_cut.is_none() && !hidden
+    }
+
+    pub fn is_sampled(&self) -> bool {
+        self.mean > 0.0
+    }
+
+    pub fn is_gated(&self) -> bool {
+        self.engine.as_ref().is_some_and(|it| it.gate)
+    }
+
+    pub fn engine_name(&self) -> &'static str {
+        if self.is_gated() { "gate" } else { "probe" }
+    }
+
+    /// A gate lets the calls that it does not sample through uncounted, and no count is by function.
+    pub fn counts_calls(&self) -> bool {
+        !(self.by_function || self.is_gated() && self.is_sampled())
+    }
+
+    /// The allocators that served at least one block.
+    pub fn allocators(&self) -> impl Iterator<Item = Allocator> {
+        self.probed.iter().copied().filter(|allocator| self.used & allocator.bit() != 0)
+    }
+
+    pub fn layer_totals(&self, layer: Layer) -> &LayerTotals {
+        static EMPTY: LazyLock<LayerTotals> = LazyLock::new(LayerTotals::default);
+        if layer == Layer::Heap { &self.heap } else { self.layers.get(&layer).unwrap_or(&EMPTY) }
+    }
+
+    pub fn all_layers(&self) -> impl Iterator<Item = (Layer, &LayerTotals)> {
+        [(Layer::Heap, &self.heap)]
+            .into_iter()
+            .chain(self.layers.iter().map(|(&layer, layer_totals)| (layer, layer_totals)))
+    }
+
+    pub(super) fn book_mut(&mut self, layer: Layer) -> &mut LayerTotals {
+        if layer == Layer::Heap { &mut self.heap } else { self.layers.entry(layer).or_default() }
+    }
+
+    pub(super) fn footprint(&self) -> usize {
+        let series = size_of_val(&self.memory[..])
+            + size_of_val(&self.censuses[..])
+            + size_of_val(&self.readings[..]);
+        let all_layers: usize =
+            self.all_layers().map(|(_, layer_totals)| layer_totals.footprint()).sum();
+        // A tree's nodes and a vector's room are about half used.
+        2 * (size_of::<Self>() + all_layers + series + self.profile.len() * 32)
+    }
+
+    pub(super) fn place_in(&mut self, container: recording::Container) {
+        let [id, runtime, name] =
+            [&container.id, &container.runtime, &container.name].map(escape::text);
+        self.container = Some(recording::Container { id, runtime, name, ..container });
+    }
+
+    pub(super) fn add_caveat(&mut self, mut caveat: Caveat) {
+        if let Limit::NotProbed(reason) = &mut caveat.limit {
+            *reason = escape::text(&reason);
+        }
+        let is_worded = matches!(caveat.limit, Limit::NotProbed(_) | Limit::TooCostly(_));
+        let has_room = !is_worded || self.caveats.len() < MAX_CAVEATS;
+        if has_room && self.caveats.iter().all(|known| known.limit != caveat.limit) {
+            self.caveats.push(caveat);
+        }
+    }
+
+    pub(super) fn add_samples(&mut self, samples: recording::Samples) {
+        for weight in samples.weights {
+            let sum =
+                self.profile.entry((samples.source, weight.thread, weight.stack)).or_default();
+            *sum = sum.saturating_add(weight.value);
+        }
+    }
+
+    pub(super) fn add_fields(&mut self, fields: recording::Fields) {
+        let values = self.fields.entry((fields.source, escape::text(fields.field))).or_default();
+        for new in fields.values {
+            let hits = values.entry(new.value.map(escape::text)).or_default();
+            *hits = hits.saturating_add(new.hits);
+        }
+    }
+}

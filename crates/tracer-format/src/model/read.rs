@@ -1,0 +1,114 @@
+//! Builds a model from a recording, within a limit on memory.
+
+use std::io::Read;
+
+use anyhow::{Context, Result, ensure};
+
+use super::{Cut, Model};
+use crate::{
+    recording::{Ending, MALFORMED, MAX_DEPTH, Reader, Record, Sampling, Start},
+    units::size,
+};
+
+impl Model {
+    /// Also says how its bytes ended. `amend` sees each record first. One whose model and reports
+    /// would take more than about `room` bytes is refused.
+    pub fn read(
+        source: impl Read,
+        mut cut: Cut,
+        room: usize,
+        amend: &mut dyn FnMut(&mut Record),
+    ) -> Result<(Self, Ending)> {
+        let fits = |needed: usize| {
+            ensure!(
+                needed <= room,
+                "it needs more than the {} of memory that can be spared; use --until, or a larger \
+                 machine",
+                size(room as u64)
+            );
+            Ok(())
+        };
+        let (mut model, mut records, mut next_check) = (None, 0u64, 0);
+        let ending = Reader::new(source)?.read(fits, |mut record| {
+            amend(&mut record);
+            let Some(model) = &mut model else {
+                return begin(record).map(|it| model = Some(it)).context(MALFORMED);
+            };
+            cut.apply(record, model).context(MALFORMED)?;
+            records += 1;
+            // A check takes a pass over all processes.
+            if records > next_check {
+                next_check = records + model.processes.len() as u64 + 64;
+                fits(model.footprint())?;
+            }
+            Ok(())
+        })?;
+        let mut model = model.unwrap_or_else(|| Self::new(Start::unknown()));
+        cut.finish(&mut model);
+        fits(model.footprint().saturating_add(model.spelt_out()))?;
+        Ok((model, ending))
+    }
+
+    /// The bytes that its stacks take when each is a list of its own, as in a report.
+    fn spelt_out(&self) -> usize {
+        let lengths = self.stacks.lengths();
+        let stacks = self.processes.values().flat_map(|process| {
+            let cells = process
+                .all_layers()
+                .flat_map(|(_, layer_totals)| layer_totals.cells.keys().map(|it| it.1));
+            cells.chain(process.profile.keys().map(|it| it.2))
+        });
+        stacks.map(|it| lengths[it.0 as usize] as usize * size_of::<usize>()).sum()
+    }
+}
+
+fn begin(first: Record) -> Result<Model> {
+    let Record::Start(start) = first else { anyhow::bail!("it does not begin with its start") };
+    ensure!(start.depth <= MAX_DEPTH, "its stacks are deeper than {MAX_DEPTH} frames");
+    let is_sane =
+        !matches!(start.sampling, Sampling::Every(mean) if !mean.is_finite() || mean < 0.0);
+    ensure!(is_sane, "its sampling mean is no size");
+    Ok(Model::new(start))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        ids::{ProcessId, ThreadId},
+        recording::{Frame, Origin, Process, Symbol, Thread, Writer},
+    };
+
+    #[test]
+    fn recording_is_refused_as_soon_as_it_outgrows_its_room() {
+        let (mut bytes, process, name) = (Vec::new(), ProcessId(1), String::new);
+        let mut writer = Writer::new(&mut bytes).unwrap();
+        let start =
+            Start { tracer_version: name(), unix_seconds: 0, sampling: Sampling::All, depth: 8 };
+        let first =
+            Process { id: process, time: 0, pid: 1, name: name(), origin: Origin::Executed };
+        let threads = (0..10_000)
+            .map(|tid| Thread { id: ThreadId(tid), process, time: 0, tid, name: name() }.into());
+        for record in [start.into(), first.into()].into_iter().chain(threads) {
+            writer.write(&record).unwrap();
+        }
+        writer.flush().unwrap();
+        let read = |room| {
+            let mut records = 0;
+            let read = Model::read(&bytes[..], Cut::default(), room, &mut |_| records += 1);
+            (read.err().map(|it| it.to_string()), records)
+        };
+        assert_eq!(read(10 << 20), (None, 10_002));
+        let (refusal, records) = read(100 << 10);
+        assert!(refusal.unwrap().contains("100 KiB of memory") && records < 1000, "{records}");
+    }
+
+    #[test]
+    fn record_that_would_outgrow_the_room_is_not_decoded() {
+        let (mut bytes, symbols) = (Vec::new(), vec![Symbol::named(String::new()); 1 << 20]);
+        let mut writer = Writer::new(&mut bytes).unwrap();
+        writer.write(&Frame { module: None, offset: 0, symbols }.into()).unwrap();
+        let read = Model::read(&bytes[..], Cut::default(), 10 << 20, &mut |_| panic!("decoded"));
+        assert!(read.err().unwrap().to_string().contains("10.0 MiB of memory"));
+    }
+}

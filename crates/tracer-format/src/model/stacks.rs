@@ -1,0 +1,221 @@
+//! The tree of stacks, and the names of their frames.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, Result, ensure};
+use rustc_hash::FxHashMap;
+
+use crate::{
+    escape,
+    ids::{FrameId, ModuleId, StackId},
+    recording::{self, Frame, Module, Symbol},
+};
+
+/// What Linux allows, with each byte spelt out. Every frame of a module repeats its name.
+const LONGEST_FILE_NAME: usize = 4 * 255;
+const LONGEST_PATH: usize = 4 * 4096;
+
+fn last_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or_default()
+}
+
+/// One line of a stack as people read it: a function, inlined or not, and a place in it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Place {
+    /// `libfoo.so+0x1a2b` for a frame that did not resolve, and in brackets for a marker.
+    pub name: String,
+    pub file: String,
+    pub line: u32,
+    /// The file name of its executable or library.
+    pub module: String,
+}
+
+impl Place {
+    pub fn in_kernel(&self) -> bool {
+        self.module == recording::KERNEL
+    }
+
+    /// Its name, and its file and line if those are known.
+    pub fn located(&self) -> String {
+        match self.line {
+            0 => self.name.clone(),
+            line => format!("{} ({}:{line})", self.name, self.file_name()),
+        }
+    }
+
+    /// Its source file, without the folders.
+    pub fn file_name(&self) -> &str {
+        last_name(&self.file)
+    }
+
+    pub fn marker(name: &str) -> Self {
+        Self { name: name.to_owned(), file: String::new(), line: 0, module: String::new() }
+    }
+}
+
+/// A frame, with its symbols as indices into the places, outermost first.
+#[derive(Clone)]
+struct Named {
+    module: Option<ModuleId>,
+    offset: u64,
+    resolved: bool,
+    places: Vec<usize>,
+}
+
+#[derive(Clone)]
+pub struct Stacks {
+    depth: usize,
+    modules: Vec<Module>,
+    /// Their paths, by file name.
+    paths: FxHashMap<String, BTreeSet<String>>,
+    /// By build id.
+    pub(super) placements: BTreeMap<Vec<u8>, recording::Placement>,
+    frames: Vec<Named>,
+    places: Vec<Place>,
+    known_places: FxHashMap<Place, usize>,
+    nodes: Vec<(StackId, FrameId)>,
+    truncated: Place,
+    lost: Place,
+    unsampled: Place,
+    pub unresolved_frames: u64,
+}
+
+impl Stacks {
+    pub(super) fn new(depth: usize) -> Self {
+        Self {
+            depth,
+            modules: Vec::new(),
+            paths: FxHashMap::default(),
+            placements: BTreeMap::new(),
+            frames: Vec::new(),
+            places: Vec::new(),
+            known_places: FxHashMap::default(),
+            nodes: Vec::new(),
+            truncated: Place::marker("[truncated]"),
+            lost: Place::marker("[stack lost]"),
+            unsampled: Place::marker("[unsampled]"),
+            unresolved_frames: 0,
+        }
+    }
+
+    pub(super) fn contains(&self, stack: StackId) -> bool {
+        (stack.0 as usize) < StackId::ROOTS as usize + self.nodes.len()
+    }
+
+    pub(super) fn add_module(&mut self, module: Module) {
+        let mut path = escape::text(module.path);
+        path.truncate(path.floor_char_boundary(LONGEST_PATH));
+        self.paths.entry(last_name(&path).into()).or_default().insert(path.clone());
+        self.modules.push(Module { path, ..module });
+    }
+
+    pub(super) fn add_frame(&mut self, frame: Frame) -> Result<()> {
+        let Frame { module: id, offset, mut symbols } = frame;
+        let module =
+            id.map(|id| self.modules.get(id.0 as usize).context("a frame names an unknown module"));
+        let module = module.transpose()?.map(|it| last_name(&it.path));
+        let module = module.map(|it| it[..it.floor_char_boundary(LONGEST_FILE_NAME)].to_owned());
+        let resolved = !symbols.is_empty();
+        if !resolved {
+            self.unresolved_frames += 1;
+            let name =
+                module.as_ref().map_or("[unknown]".into(), |name| format!("{name}+{offset:#x}"));
+            symbols.push(Symbol::named(name));
+        }
+        let places = symbols.into_iter().map(|Symbol { name, file, line }| {
+            let module = module.clone().unwrap_or_default();
+            let place = Place { name: escape::text(name), file: escape::text(file), line, module };
+            *self.known_places.entry(place).or_insert_with_key(|place| {
+                self.places.push(place.clone());
+                self.places.len() - 1
+            })
+        });
+        let places = places.collect();
+        self.frames.push(Named { module: id, offset, resolved, places });
+        Ok(())
+    }
+
+    pub(super) fn add_nodes(&mut self, stacks: recording::Stacks) -> Result<()> {
+        for (back, frame) in stacks.nodes {
+            let id = StackId::ROOTS + self.nodes.len() as u32;
+            let parent = id.checked_sub(back).filter(|&parent| parent < id);
+            ensure!((frame.0 as usize) < self.frames.len(), "a stack names an unknown frame");
+            self.nodes.push((StackId(parent.context("a stack names an unknown parent")?), frame));
+        }
+        Ok(())
+    }
+
+    /// Whether this is a part of any function's name.
+    pub(super) fn mentions(&self, part: &str) -> bool {
+        self.places.iter().any(|it| it.name.contains(part))
+    }
+
+    /// Those of its modules.
+    pub(super) fn used_placements(&self) -> impl Iterator<Item = &recording::Placement> {
+        self.modules.iter().filter_map(|it| self.placements.get(&it.build_id))
+    }
+
+    /// The whole paths of the modules that have this file name.
+    pub fn paths<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a str> {
+        self.paths.get(name).into_iter().flatten().map(String::as_str)
+    }
+
+    /// With the copies that the unwinder and the interner keep.
+    pub(super) fn footprint(&self) -> usize {
+        self.nodes.len() * 64 + self.frames.len() * 256 + self.places.len() * 512
+    }
+
+    /// About how many places each stack has, by its id.
+    pub(super) fn lengths(&self) -> Vec<u32> {
+        let mut lengths = vec![0; StackId::ROOTS as usize];
+        for (parent, frame) in &self.nodes {
+            let own = self.frames[frame.0 as usize].places.len();
+            lengths.push((lengths[parent.0 as usize] as usize + own).min(self.depth) as u32);
+        }
+        lengths
+    }
+
+    /// The parent and the frame of a stack that is no root.
+    pub(super) fn node(&self, stack: StackId) -> Option<(StackId, FrameId)> {
+        self.nodes.get(stack.0.checked_sub(StackId::ROOTS)? as usize).copied()
+    }
+
+    /// A frame's module, offset and symbols, as its record had them.
+    pub(super) fn frame(&self, frame: FrameId) -> (Option<&Module>, u64, Vec<Symbol>) {
+        let Named { module, offset, resolved, places } = &self.frames[frame.0 as usize];
+        let symbols = places.iter().filter(|_| *resolved).map(|&at| {
+            let Place { name, file, line, .. } = self.places[at].clone();
+            Symbol { name, file, line }
+        });
+        (module.map(|id| &self.modules[id.0 as usize]), *offset, symbols.collect())
+    }
+
+    pub(super) fn is_whole(&self, stack: StackId) -> bool {
+        self.places(stack)
+            .first()
+            .is_some_and(|&root| *root != self.lost && *root != self.truncated)
+    }
+
+    /// The stack from its root to its leaf. It begins with a marker if it is not whole.
+    pub fn places(&self, mut stack: StackId) -> Vec<&Place> {
+        let mut places = Vec::new();
+        while let Some(index) = stack.0.checked_sub(StackId::ROOTS)
+            && places.len() <= self.depth
+        {
+            let (parent, frame) = self.nodes[index as usize];
+            let inner = self.frames[frame.0 as usize].places.iter().rev().take(self.depth + 1);
+            places.extend(inner.map(|&at| &self.places[at]));
+            stack = parent;
+        }
+        if stack == StackId::LOST {
+            places.push(&self.lost);
+        } else if stack == StackId::UNSAMPLED {
+            places.push(&self.unsampled);
+        } else if stack == StackId::TRUNCATED || places.len() > self.depth || places.is_empty() {
+            places.truncate(self.depth);
+            places.push(&self.truncated);
+        }
+        places.reverse();
+        places
+    }
+}

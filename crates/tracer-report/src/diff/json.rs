@@ -1,0 +1,55 @@
+//! A diff as JSON. `docs/diff.md` describes it, and keys are only ever added.
+
+use std::{
+    cmp::Reverse,
+    io::{self, Write},
+};
+
+use serde_json::{Value, json};
+use tracer_analysis::{Unit, change::Change};
+
+use super::Diff;
+use crate::json::amount;
+
+pub fn write(diff: &Diff, out: &mut dyn Write) -> io::Result<()> {
+    let (comparison, unit) = (&diff.comparison, diff.options.unit);
+    let number = |it: i128| it.clamp(i64::MIN.into(), i64::MAX.into()) as i64;
+    let entry = |change: Change, name: Option<(&str, Value)>| {
+        let ([before, after], (low, high)) =
+            (change.0.map(|it| amount(it.amount, it.mean)), change.bounds());
+        let mut value = json!({
+            "before": before,
+            "after": after,
+            "change": {
+                "bytes": number(change.by(Unit::Bytes)),
+                "blocks": number(change.by(Unit::Blocks)),
+                "bytes_low": number(low),
+                "bytes_high": number(high),
+            },
+            "changed": change.is_real(unit),
+        });
+        name.into_iter().for_each(|(key, name)| value[key] = name);
+        value
+    };
+    let functions = comparison
+        .functions(unit)
+        .into_iter()
+        .map(|(stack, change)| entry(change, Some(("function", json!(stack.last())))));
+    let mut stacks: Vec<_> = comparison.stacks.iter().filter(|it| it.1.1.is_real(unit)).collect();
+    stacks.sort_by_key(|it| Reverse(it.1.1.by(unit)));
+    let stacks = stacks
+        .into_iter()
+        .map(|(names, (_, change))| entry(*change, Some(("stack", json!(names)))));
+    let report = json!({
+        "schema": 1,
+        "view": comparison.view.name(),
+        "filter": diff.options.filter.describe(),
+        "total": entry(comparison.total, None),
+        "functions": functions.collect::<Value>(),
+        "stacks": stacks.collect::<Value>(),
+        "doubts": diff.doubts(),
+        "budget": diff.ruling.as_ref().map(|(limit, outcome, reason)| json!({ "limit": limit, "outcome": outcome.name(), "reason": reason })),
+    });
+    serde_json::to_writer_pretty(&mut *out, &report)?;
+    writeln!(out)
+}

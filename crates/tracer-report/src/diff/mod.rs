@@ -1,0 +1,101 @@
+//! The reports on two recordings.
+
+mod json;
+mod text;
+
+use std::io::{self, Write};
+
+use tracer_analysis::{Unit, budget::Outcome, change::Comparison};
+use tracer_format::{model::Model, units::signed_size};
+
+use super::{Format, Options, folded, svg};
+
+pub struct Diff<'a> {
+    comparison: Comparison<'a>,
+    options: &'a Options,
+    /// `--max-growth`, whether it holds, and why.
+    pub ruling: Option<(u64, Outcome, String)>,
+}
+
+impl<'a> Diff<'a> {
+    pub const FORMATS: [Format; 4] = [Format::Text, Format::Json, Format::Svg, Format::Folded];
+
+    /// `unmatched` says which filter matches nothing in the second recording.
+    pub fn new(
+        models: [&'a Model; 2],
+        options: &'a Options,
+        max_growth: Option<u64>,
+        unmatched: Option<String>,
+    ) -> Self {
+        let pools = models.map(|it| options.pool(it));
+        let mut comparison = Comparison::of(models, options.view, pools, &options.suppressions);
+        comparison.doubts.extend(unmatched.map(|it| format!("in the second recording: {it}")));
+        let ruling = max_growth.map(|limit| {
+            let (outcome, reason) = comparison.rule(limit);
+            (limit, outcome, reason)
+        });
+        Self { comparison, options, ruling }
+    }
+
+    pub fn write(&self, out: &mut dyn Write) -> io::Result<()> {
+        match self.options.format {
+            Format::Json => json::write(self, out),
+            Format::Folded => self.lines().iter().try_for_each(|line| writeln!(out, "{line}")),
+            Format::Svg => {
+                let key = "Widths are of the second recording. Red grew, blue shrank, and white is the same or within the sampling error.";
+                svg::draw(&self.lines(), self.headline(), key.into(), self.options.unit.name(), out)
+            }
+            _ => text::write(self, out),
+        }
+    }
+
+    /// With both values, as flame graph tools take them. Within the sampling error, they are the same.
+    fn lines(&self) -> Vec<String> {
+        let unit = self.options.unit;
+        let lines = self.comparison.stacks.iter().map(|(names, (_, change))| {
+            let [before, after] = change.0.map(|it| unit.of(it.amount));
+            format!(
+                "{} {} {after}",
+                folded::stack(names),
+                if change.is_real(unit) { before } else { after }
+            )
+        });
+        let mut lines: Vec<_> = lines.filter(|it| !it.ends_with(" 0 0")).collect();
+        lines.sort_unstable();
+        lines
+    }
+
+    fn spell(&self, change: i128) -> String {
+        if self.options.unit == Unit::Bytes {
+            signed_size(change)
+        } else {
+            format!("{change:+} blocks")
+        }
+    }
+
+    fn headline(&self) -> String {
+        let (total, unit) = (self.comparison.total, self.options.unit);
+        let change = match (total.is_real(unit), total.is_estimated()) {
+            (true, estimated) => {
+                format!("{}{}", if estimated { "about " } else { "" }, self.spell(total.by(unit)))
+            }
+            (false, true) => "no change beyond the sampling error".into(),
+            (false, false) => "no change".into(),
+        };
+        format!("{}: {change}", self.options.view.meaning())
+    }
+
+    /// A line on the budget, if there is one.
+    pub fn verdict(&self) -> Option<String> {
+        let (limit, outcome, reason) = self.ruling.as_ref()?;
+        Some(format!(
+            "--max-growth {} is {}: {reason}.",
+            tracer_format::units::size(*limit),
+            outcome.name()
+        ))
+    }
+
+    pub fn doubts(&self) -> &[String] {
+        &self.comparison.doubts
+    }
+}

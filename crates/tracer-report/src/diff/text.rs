@@ -1,0 +1,72 @@
+//! A diff as text: the total, and the functions that changed.
+
+use std::io::{self, Write};
+
+use tracer_analysis::{
+    Unit,
+    change::{Change, Figure},
+};
+use tracer_format::{
+    amount::about,
+    units::{count, counted, size},
+};
+
+use super::Diff;
+use crate::text::layout::{WIDTH, paragraph, shorten, table};
+
+const CALLERS: usize = 2;
+const NAME_WIDTH: usize = WIDTH - 42;
+
+pub fn write(diff: &Diff, out: &mut dyn Write) -> io::Result<()> {
+    let (unit, top) = (diff.options.unit, diff.options.top);
+    writeln!(out, "{}\n", diff.headline())?;
+    let figure = |it: Figure| {
+        let value =
+            if unit == Unit::Bytes { size(it.amount.bytes) } else { count(it.amount.blocks) };
+        format!("{}{value}", about(it.mean > 0.0))
+    };
+    let row = |name: String, change: Change| {
+        let by = if change.is_real(unit) { diff.spell(change.by(unit)) } else { "-".into() };
+        vec![shorten(&name, NAME_WIDTH), figure(change.0[0]), figure(change.0[1]), by]
+    };
+    let mut rows = vec![
+        ["", "before", "after", "change"].map(String::from).into(),
+        row("In all".into(), diff.comparison.total),
+    ];
+    let (changed, steady): (Vec<_>, Vec<_>) =
+        diff.comparison.functions(unit).into_iter().partition(|it| it.1.is_real(unit));
+    let (grown, mut shrunk): (Vec<_>, Vec<_>) =
+        changed.into_iter().partition(|it| it.1.by(unit) > 0);
+    shrunk.reverse();
+    for (title, functions) in
+        [("Grew", grown), ("Shrank", shrunk)].into_iter().filter(|it| !it.1.is_empty())
+    {
+        rows.extend([vec![], vec![title.into()]]);
+        for (stack, change) in functions.iter().take(top) {
+            let mut names = stack.iter().rev().copied();
+            rows.push(row(format!("  {}", names.next().unwrap_or_default()), *change));
+            let callers: Vec<_> =
+                names.take(CALLERS).take_while(|it| !it.starts_with(['_', '['])).collect();
+            rows.extend((!callers.is_empty()).then(|| {
+                vec![shorten(&format!("    called from {}", callers.join(" < ")), NAME_WIDTH)]
+            }));
+        }
+        rows.extend(
+            (functions.len() > top)
+                .then(|| vec![format!("  and {} more (--top shows them)", functions.len() - top)]),
+        );
+    }
+    table(out, &rows)?;
+    let noise = if diff.comparison.total.is_estimated() {
+        ", or only within the sampling error"
+    } else {
+        ""
+    };
+    writeln!(out)?;
+    let steady = (!steady.is_empty())
+        .then(|| format!("{} did not change{noise}.", counted(steady.len() as u64, "function")));
+    let notes =
+        steady.into_iter().chain(diff.options.filter.describe().map(|it| format!("Only {it}.")));
+    let notes = notes.chain(diff.doubts().iter().map(|it| format!("Doubt {it}.")));
+    notes.chain(diff.verdict()).try_for_each(|note| paragraph(out, &note))
+}

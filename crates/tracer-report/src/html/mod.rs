@@ -1,0 +1,59 @@
+//! One page that needs nothing beside it.
+//!
+//! All that comes from a target travels as compressed JSON in base64, and the page's script writes
+//! it as text. The text report is there too, for a reader without scripts.
+
+mod data;
+
+use std::io::{self, Write};
+
+use base64::{prelude::BASE64_STANDARD, write::EncoderWriter};
+use flate2::{Compression, write::GzEncoder};
+use tracer_format::{escape::markup, model::Model};
+
+use super::{Options, text};
+
+const PAGE: &str = include_str!("page.html");
+const STYLE: &str = concat!(include_str!("vendor/uPlot.min.css"), include_str!("page.css"));
+const LIBRARIES: [&str; 3] = [
+    include_str!("vendor/uPlot.iife.min.js"),
+    include_str!("vendor/d3-selection.min.js"),
+    include_str!("vendor/d3-flamegraph.min.js"),
+];
+/// They share one scope, and each uses only those before it.
+const SCRIPTS: [&str; 7] = [
+    include_str!("data.js"),
+    include_str!("words.js"),
+    include_str!("tree.js"),
+    include_str!("flame.js"),
+    include_str!("timeline.js"),
+    include_str!("threads.js"),
+    include_str!("page.js"),
+];
+
+pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Result<()> {
+    // Every other part is the name of what goes there.
+    for (index, part) in PAGE.split("@@").enumerate() {
+        match part {
+            _ if index % 2 == 0 => out.write_all(part.as_bytes())?,
+            "style" => out.write_all(STYLE.as_bytes())?,
+            "libraries" => out.write_all(LIBRARIES.join(";\n").as_bytes())?,
+            "script" => out.write_all(SCRIPTS.concat().as_bytes())?,
+            "licences" => out.write_all(markup(include_str!("vendor/LICENSES.txt")).as_bytes())?,
+            "text" => {
+                let mut report = Vec::new();
+                text::write(model, options, &mut report)?;
+                out.write_all(markup(&String::from_utf8_lossy(&report)).as_bytes())?
+            }
+            _ => {
+                let mut packed = GzEncoder::new(
+                    EncoderWriter::new(&mut *out, &BASE64_STANDARD),
+                    Compression::new(4),
+                );
+                packed.write_all(&serde_json::to_vec(&data::Page::of(model, options))?)?;
+                packed.finish()?.finish()?;
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,39 @@
+//! The budgets' outcomes, and what each suppression matched.
+
+use serde_json::{Value, json};
+use tracer_analysis::{Assessed, SUPPRESSED_VIEWS, budget::BudgetResult};
+use tracer_format::model::Model;
+
+use super::{blocks::amount, names};
+use crate::Options;
+
+pub fn budgets(rulings: &[BudgetResult]) -> Value {
+    let rulings = rulings.iter().map(|it| {
+        let stacks = it
+            .stacks
+            .iter()
+            .map(|(places, bytes)| json!({ "bytes": bytes, "stack": names(places) }));
+        json!({
+            "option": it.budget.option(),
+            "limit": it.budget.limit,
+            "process": it.process.map(|process| process.id.0),
+            "outcome": it.outcome.name(),
+            "bytes": it.bytes,
+            "reason": it.reason,
+            "stacks": stacks.collect::<Value>(),
+        })
+    });
+    rulings.collect()
+}
+
+pub fn suppressions(model: &Model, options: &Options, assessed: &[Assessed]) -> Value {
+    let totals = tracer_analysis::suppressed(model, options.suppressions.len(), assessed);
+    let all = options.suppressions.iter().zip(totals).map(|(it, totals)| {
+        let mut value = json!({ "file": it.file, "line": it.line, "pattern": it.pattern });
+        for (view, total) in SUPPRESSED_VIEWS.into_iter().zip(totals) {
+            value[view.name()] = amount(total, 0.0);
+        }
+        value
+    });
+    all.collect()
+}

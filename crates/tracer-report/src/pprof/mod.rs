@@ -1,0 +1,202 @@
+//! Profiles for pprof, Parca and Pyroscope: gzipped protocol buffers, with every frame named.
+
+mod message;
+
+use std::{
+    collections::BTreeMap,
+    hash::BuildHasher,
+    io::{self, Write},
+};
+
+use flate2::{Compression, write::GzEncoder};
+use prost::Message;
+use rustc_hash::{FxBuildHasher, FxHashMap};
+use tracer_format::{
+    amount::Amount,
+    ids::{Nanos, SECOND},
+    model::{Model, Place, Process, Thread},
+};
+
+use self::message::{Function, Label, Line, Location, Mapping, Sample, ValueType};
+use super::{Options, weights::Weights};
+
+/// Go's, in its order, which the tools know a heap profile by.
+const HEAP: [(&str, &str); 4] = [
+    ("alloc_objects", "count"),
+    ("alloc_space", "bytes"),
+    ("inuse_objects", "count"),
+    ("inuse_space", "bytes"),
+];
+/// A module's made-up addresses lie in a range of this many bits.
+const ADDRESS_BITS: u32 = 44;
+
+/// One view, under the name that Go gives it if there is one.
+pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Result<()> {
+    let weights = Weights::new(model, options);
+    let (view, unit) = (weights.view(), weights.unit());
+    let stem = match view {
+        "live" => "inuse",
+        "allocated" => "alloc",
+        name => name,
+    };
+    let kind = match unit {
+        _ if !weights.is_of_blocks() => (view.to_owned(), unit),
+        "blocks" => (format!("{stem}_objects"), "count"),
+        _ => (format!("{stem}_space"), unit),
+    };
+    let mut profile = Profile::new(&[(&kind.0, kind.1)], (&kind.0, kind.1));
+    for process in model.processes() {
+        for (thread, places, value) in weights.of(process) {
+            profile.add(process, model.thread(thread), &places, &[value]);
+        }
+    }
+    profile.note_warnings(model);
+    profile.write(model, model.since, out)
+}
+
+#[derive(Default)]
+pub struct Profile {
+    message: message::Profile,
+    strings: FxHashMap<String, i64>,
+    mappings: FxHashMap<i64, u64>,
+    functions: FxHashMap<(i64, i64), u64>,
+    locations: FxHashMap<Place, u64>,
+    samples: BTreeMap<(Vec<u64>, Vec<Label>), Vec<i64>>,
+}
+
+impl Profile {
+    /// Each is a type and a unit.
+    fn new(values: &[(&str, &str)], period: (&str, &str)) -> Self {
+        let mut profile = Self::default();
+        profile.string("");
+        let mut typed = |&(kind, unit): &(&str, &str)| ValueType {
+            kind: profile.string(kind),
+            unit: profile.string(unit),
+        };
+        let (sample_types, period_type) =
+            (values.iter().map(&mut typed).collect(), Some(typed(&period)));
+        // The values are scaled already, whatever the sampling was.
+        profile.message =
+            message::Profile { sample_types, period_type, period: 1, ..profile.message };
+        profile
+    }
+
+    pub fn of_heap() -> Self {
+        Self::new(&HEAP, ("space", "bytes"))
+    }
+
+    pub fn of_cpu() -> Self {
+        Self::new(&[("cpu", "nanoseconds")], ("cpu", "nanoseconds"))
+    }
+
+    /// Names the value that tools show first.
+    pub fn prefer(&mut self, value: &str) {
+        self.message.default_sample_type = self.string(value);
+    }
+
+    pub fn note_warnings(&mut self, model: &Model) {
+        for warning in super::warnings(model).iter().take(20) {
+            let comment = self.string(warning);
+            self.message.comments.push(comment);
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.samples.is_empty()
+    }
+
+    /// Adds what is live in the processes whose heap is traced now, and with `allocated`, all that
+    /// they have allocated.
+    pub fn add_heaps(&mut self, model: &Model, allocated: bool) {
+        for process in model.processes().filter(|process| process.is_current()) {
+            for (&(thread, stack), cell) in &process.heap.cells {
+                let (all, live) =
+                    (if allocated { cell.allocated } else { Amount::default() }, cell.live());
+                if !(all.is_empty() && live.is_empty()) {
+                    let values = [all.blocks, all.bytes, live.blocks, live.bytes];
+                    self.add(process, model.thread(thread), &model.stacks.places(stack), &values);
+                }
+            }
+        }
+    }
+
+    /// `places` run from the root to the leaf. Values that are left out at the end are zero.
+    pub fn add(&mut self, process: &Process, thread: &Thread, places: &[&Place], values: &[u64]) {
+        // Pyroscope makes a series of each set of text labels, and none of numbers.
+        let mut labels =
+            vec![Label { key: self.string("pid"), text: 0, number: process.pid.into() }];
+        let container = process.container_label();
+        for (key, text) in [
+            ("process", Some(&process.name)),
+            ("thread", Some(&thread.name)),
+            ("container", container.as_ref()),
+        ] {
+            if let Some(text) = text.filter(|text| !text.is_empty()) {
+                labels.push(Label { key: self.string(key), text: self.string(text), number: 0 });
+            }
+        }
+        let locations = places.iter().rev().map(|place| self.location(place)).collect();
+        let zeros = || vec![0; self.message.sample_types.len()];
+        let sums = self.samples.entry((locations, labels)).or_insert_with(zeros);
+        sums.iter_mut()
+            .zip(values)
+            .for_each(|(sum, &value)| *sum = sum.saturating_add_unsigned(value));
+    }
+
+    fn string(&mut self, text: &str) -> i64 {
+        self.strings.get(text).copied().unwrap_or_else(|| {
+            self.message.strings.push(text.into());
+            *self.strings.entry(text.into()).or_insert(self.message.strings.len() as i64 - 1)
+        })
+    }
+
+    /// Grafana Alloy subtracts one scrape from the next by the addresses of their stacks alone. A
+    /// recording has none, so each place gets one that depends only on its names.
+    fn location(&mut self, place: &Place) -> u64 {
+        if let Some(&id) = self.locations.get(place) {
+            return id;
+        }
+        let [name, file, module] =
+            [&place.name, &place.file, &place.module].map(|it| self.string(it));
+        let start = (FxBuildHasher.hash_one(&place.module) % 0xffff + 1) << ADDRESS_BITS;
+        let message::Profile { mappings, functions, locations, .. } = &mut self.message;
+        let mapping = *self.mappings.entry(module).or_insert_with(|| {
+            let (id, limit) = (mappings.len() as u64 + 1, start + (1 << ADDRESS_BITS));
+            let [has_functions, has_files, has_lines, has_inlined] = [true; 4];
+            mappings.push(Mapping {
+                id,
+                start,
+                limit,
+                file: module,
+                has_functions,
+                has_files,
+                has_lines,
+                has_inlined,
+            });
+            id
+        });
+        let function = *self.functions.entry((name, file)).or_insert_with(|| {
+            functions.push(Function { id: functions.len() as u64 + 1, name, file });
+            functions.len() as u64
+        });
+        let address = start + FxBuildHasher.hash_one(place) % (1 << ADDRESS_BITS);
+        let (id, lines) =
+            (locations.len() as u64 + 1, vec![Line { function, line: place.line.into() }]);
+        locations.push(Location { id, mapping, address, lines });
+        *self.locations.entry(place.clone()).or_insert(id)
+    }
+
+    /// It covers the model's time from `since` on.
+    pub fn write(mut self, model: &Model, since: Nanos, out: &mut dyn Write) -> io::Result<()> {
+        let start = model.start.unix_seconds.saturating_mul(SECOND as i64);
+        self.message.time_nanos = start.saturating_add_unsigned(since);
+        self.message.duration_nanos = 0i64.saturating_add_unsigned(model.now.saturating_sub(since));
+        let samples = self.samples.into_iter();
+        self.message.samples = samples
+            .map(|((locations, labels), values)| Sample { locations, values, labels })
+            .collect();
+        let mut out = GzEncoder::new(out, Compression::fast());
+        out.write_all(&self.message.encode_to_vec())?;
+        out.try_finish()
+    }
+}

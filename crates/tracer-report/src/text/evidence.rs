@@ -1,0 +1,316 @@
+//! The figures of one process: totals, top stacks, threads and cross-thread frees.
+
+use std::{
+    cmp::Reverse,
+    io::{self, Write},
+};
+
+use tracer_analysis::{Assessment, GrowthRates, RankedStack, View, layer_of};
+use tracer_format::{
+    amount::{Amount, about},
+    ids::SECOND,
+    model::{LayerTotals, Model, Place, Process},
+    units::{count, counted, duration, size},
+};
+
+use super::layout::{WIDTH, paragraph, shorten, table};
+use crate::Options;
+
+const CALLERS: usize = 2;
+/// How many stacks get their line of source.
+const QUOTED: usize = 3;
+const THREADS: usize = 5;
+const PAIRS: usize = 3;
+
+pub struct Evidence<'a> {
+    pub model: &'a Model,
+    pub process: &'a Process,
+    pub assessment: &'a Assessment<'a>,
+    pub options: &'a Options,
+}
+
+impl Evidence<'_> {
+    pub fn write(&self, out: &mut dyn Write) -> io::Result<()> {
+        // Zeros would read as a clean bill.
+        let seen = !self.layer_totals().cells.is_empty();
+        if seen {
+            self.totals(out)?;
+        }
+        let view = self.view();
+        if seen || view.rows(self.model, self.process, self.pool()).next().is_some() {
+            self.stacks(view, out)?;
+        }
+        if seen {
+            self.threads(out)?;
+            self.pairs(out)?;
+        }
+        super::memory::write(self.model, self.process, self.assessment, out)?;
+        let kept = self.assessment.exempt.set_aside();
+        if !kept.is_empty() && self.pool().is_none() && self.options.filter.describe().is_none() {
+            writeln!(
+                out,
+                "Set aside: {} that the runtime libraries keep on purpose.",
+                self.spell(kept, View::Live)
+            )?;
+        }
+        Ok(())
+    }
+
+    fn pool(&self) -> Option<u32> {
+        self.options.pool(self.model)
+    }
+
+    fn layer_totals(&self) -> &LayerTotals {
+        self.process.layer_totals(layer_of(self.pool()))
+    }
+
+    /// Unless one was asked for, it is the one that shows the verdict's stacks.
+    fn view(&self) -> View {
+        match self.assessment.verdict().kind {
+            _ if !self.options.overview => self.options.view,
+            kind => kind.view().unwrap_or(self.options.view),
+        }
+    }
+
+    fn mean(&self, view: View) -> f64 {
+        view.mean(self.process, self.pool())
+    }
+
+    fn about(&self, view: View) -> &'static str {
+        about(self.mean(view) > 0.0)
+    }
+
+    fn bytes(&self, amount: Amount, view: View) -> String {
+        format!("{}{}", self.about(view), size(amount.bytes))
+    }
+
+    fn spell(&self, amount: Amount, view: View) -> String {
+        format!(
+            "{} in {}{}",
+            self.bytes(amount, view),
+            self.about(view),
+            counted(amount.blocks, "block")
+        )
+    }
+
+    fn totals(&self, out: &mut dyn Write) -> io::Result<()> {
+        let views =
+            [View::Allocated, View::Freed, View::Live, View::Peak, View::Outlived, View::HandedOff];
+        let totals = views.map(|view| view.total(self.model, self.process, self.pool()));
+        let row = |title: &str, cell: &dyn Fn(Amount) -> String| {
+            [title.to_owned()].into_iter().chain(totals.map(cell)).collect::<Vec<_>>()
+        };
+        let mut rows = vec![
+            [""].into_iter().chain(views.map(View::name)).map(String::from).collect(),
+            row("  blocks", &|total| format!("{}{}", self.about(View::Live), count(total.blocks))),
+            row("  bytes", &|total| self.bytes(total, View::Live)),
+        ];
+        if self.mean(View::Live) > 0.0 {
+            rows.push(row("  95% low", &|total| size(total.interval(self.process.mean).0)));
+            rows.push(row("  95% high", &|total| size(total.interval(self.process.mean).1)));
+        }
+        table(out, &rows)?;
+        writeln!(out)
+    }
+
+    fn stacks(&self, view: View, out: &mut dyn Write) -> io::Result<()> {
+        let &Options { unit, per_thread, top, .. } = self.options;
+        let rows = self.assessment.exempt.rest(view, self.model, self.process, self.pool());
+        let ranked = tracer_analysis::rank(self.model, rows, unit, per_thread);
+        if ranked.is_empty() {
+            let nothing = match view == View::Stranded && self.process.pools.is_empty() {
+                true => "not known, since no pool was traced; add --pool ALLOC:FREE",
+                false => "nothing of the program's",
+            };
+            return writeln!(out, "{}: {nothing}.\n", view.meaning());
+        }
+        writeln!(out, "{}, by {} stack", view.meaning(), view.stack_word())?;
+        // Beside the mappings that a verdict is about, those of the loader are noise.
+        let least = if view != self.options.view { ranked[0].amount.bytes / 50 } else { 0 };
+        let (shown, rest) = ranked
+            .split_at(ranked.iter().take(top).take_while(|it| it.amount.bytes >= least).count());
+        let mut pace = GrowthRates::of(self.model, self.process);
+        for (number, culprit) in (1..).zip(shown) {
+            let quoted = number <= QUOTED;
+            let head =
+                culprit.places.get(tracer_analysis::head(&culprit.places)).filter(|_| quoted);
+            describe_stack(
+                number,
+                &culprit.places,
+                head.and_then(|it| (self.options.source_line)(self.model, it)),
+                out,
+            )?;
+            self.figures(view, culprit, out)?;
+            self.course(view, culprit, &mut pace, out)?;
+        }
+        if !rest.is_empty() {
+            let amount = self.spell(rest.iter().map(|culprit| culprit.amount).sum(), view);
+            let option =
+                if shown.len() < top { format!("--view {}", view.name()) } else { "--top".into() };
+            writeln!(
+                out,
+                "    and {amount} from {} ({option} shows more)",
+                counted(rest.len() as u64, "more stack")
+            )?;
+        }
+        writeln!(out)
+    }
+
+    /// A leak has blocks of every age, and grows. Start-up has only old ones, and a cache is level.
+    fn course(
+        &self,
+        view: View,
+        culprit: &RankedStack,
+        pace: &mut GrowthRates,
+        out: &mut dyn Write,
+    ) -> io::Result<()> {
+        let slope = pace.per_second(&culprit.rows);
+        let Some(slope) = slope.filter(|_| view.blames() && !self.options.per_thread) else {
+            return Ok(());
+        };
+        let seconds = self.model.heap_window(self.process) as f64 / SECOND as f64;
+        let error = pace.error_per_second(culprit.amount, self.mean(view));
+        // Even a stack that began empty could then seem level.
+        let is_vague = error as f64 * seconds > culprit.amount.bytes as f64 * 2.0;
+        let trifle =
+            (slope.unsigned_abs() as f64 * seconds / 2.0) < (culprit.amount.bytes / 100) as f64;
+        let mut line = match size(slope.unsigned_abs()) {
+            _ if trifle => "level".into(),
+            _ if slope.unsigned_abs() < error && is_vague => "too few samples for a rate".into(),
+            _ if slope.unsigned_abs() < error => "level".into(),
+            bytes => format!("{}{bytes} a second", if slope < 0 { "-" } else { "+" }),
+        };
+        if let Some([youngest, median, oldest]) =
+            tracer_analysis::ages(self.process, &culprit.rows).map(|it| it.map(duration))
+        {
+            line += &match youngest == oldest {
+                true => format!(", {oldest} old"),
+                false => format!(", {youngest} to {oldest} old, half of it over {median}"),
+            };
+        }
+        writeln!(out, "    {line}")
+    }
+
+    fn figures(&self, view: View, culprit: &RankedStack, out: &mut dyn Write) -> io::Result<()> {
+        let mut line = self.spell(culprit.amount, view);
+        if self.mean(view) > 0.0 {
+            let (low, high) = culprit.amount.interval(self.mean(view));
+            line += &format!(" ({} to {})", size(low), size(high));
+        }
+        let threads = || culprit.threads.iter().map(|&id| self.model.thread(id));
+        if let Some(first) = threads().next() {
+            line += &format!(", by {}", first.label());
+        }
+        if let others @ 1.. = self.model.count_threads(culprit.threads.iter().copied().skip(1)) {
+            line += &format!(" and {}", counted(others, "other"));
+        }
+        let exited = if threads().all(|thread| thread.exited()) { ", exited" } else { "" };
+        writeln!(out, "    {line}{exited}")
+    }
+
+    fn threads(&self, out: &mut dyn Write) -> io::Result<()> {
+        let all = self.model.count_threads(self.process.threads.iter().copied());
+        if all < 2 {
+            return Ok(());
+        }
+        let views = [View::Allocated, View::Live, View::Outlived, View::HandedOff];
+        let totals = views.map(|view| view.by_thread(self.model, self.process, self.pool()));
+        let of = |thread| {
+            totals.each_ref().map(|totals| totals.get(&thread).copied().unwrap_or_default())
+        };
+        let mut threads: Vec<_> = totals[0].keys().copied().collect();
+
+        threads.sort_by_key(|&thread| {
+            let [allocated, live, outlived, _] = of(thread);
+            Reverse((outlived.bytes, live.bytes, allocated.bytes))
+        });
+        let exited = self.model.threads(self.process).filter(|it| it.exited()).map(|it| it.id);
+
+        let title = format!(
+            "{}, {} exited",
+            counted(all, "thread"),
+            count(self.model.count_threads(exited))
+        );
+        let mut rows =
+            vec![[title].into_iter().chain(views.map(|view| view.name().into())).collect()];
+        for &id in threads.iter().take(THREADS) {
+            let thread = self.model.thread(id);
+            let label =
+                format!("  {}{}", thread.label(), if thread.exited() { ", exited" } else { "" });
+            let cells = of(id).map(|amount| {
+                if amount.is_empty() { "-".into() } else { self.bytes(amount, View::Live) }
+            });
+            rows.push([label].into_iter().chain(cells).collect());
+        }
+        table(out, &rows)?;
+        writeln!(out)
+    }
+
+    fn pairs(&self, out: &mut dyn Write) -> io::Result<()> {
+        let mut pairs: Vec<_> = self.layer_totals().cross_thread.iter().collect();
+        if pairs.is_empty() {
+            return Ok(());
+        }
+        pairs.sort_by_key(|pair| Reverse(self.options.unit.of(*pair.1)));
+        let total = self.spell(pairs.iter().map(|pair| *pair.1).sum(), View::Live);
+        paragraph(
+            out,
+            &format!(
+                "Freed by another thread: {total}, in {}",
+                counted(pairs.len() as u64, "pair")
+            ),
+        )?;
+        let rows = pairs.iter().take(PAIRS).map(|&(&(from, to), &amount)| {
+            let [from, to] = [from, to].map(|id| self.model.thread(id).label());
+            vec![format!("  {from} -> {to}"), self.spell(amount, View::Live)]
+        });
+        table(out, &rows.collect::<Vec<_>>())?;
+        writeln!(out)
+    }
+}
+
+/// The program's innermost function, and its nearest callers.
+pub fn describe_stack(
+    number: usize,
+    places: &[&Place],
+    source: Option<String>,
+    out: &mut dyn Write,
+) -> io::Result<()> {
+    let marker = places
+        .first()
+        .filter(|it| it.module.is_empty() && places.len() > 1 && it.name.starts_with('['));
+    let marker = marker.map(|it| format!(" {}", it.name)).unwrap_or_default();
+    let mut places = places.iter().take(tracer_analysis::head(places) + 1).rev();
+    if let Some(head) = places.next() {
+        writeln!(
+            out,
+            "{number:>2}. {}{marker}",
+            locate(head, (WIDTH - 4).saturating_sub(marker.len()))
+        )?;
+    }
+    if let Some(line) = source {
+        writeln!(out, "    | {}", shorten(&line, WIDTH - 6))?;
+    }
+    let callers = places.filter(|it| {
+        !tracer_analysis::in_runtime(it) && it.name != "_start" && !it.name.starts_with('[')
+    });
+    let callers: Vec<_> = callers.take(CALLERS).collect();
+    let room = (WIDTH - 16) / callers.len().max(1) - 3;
+    let callers: Vec<_> = callers.iter().map(|place| locate(place, room)).collect();
+    if callers.is_empty() {
+        Ok(())
+    } else {
+        writeln!(out, "    called from {}", callers.join(" < "))
+    }
+}
+
+/// A function and its file and line, in at most `room` columns.
+fn locate(place: &Place, room: usize) -> String {
+    let file = shorten(place.file_name(), room / 2);
+    let source = match place.line {
+        _ if file.is_empty() => String::new(),
+        0 => format!(" ({file})"),
+        line => format!(" ({file}:{line})"),
+    };
+    shorten(&place.name, room.saturating_sub(source.chars().count())) + &source
+}

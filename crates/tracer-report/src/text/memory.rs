@@ -1,0 +1,96 @@
+//! Where resident memory went, what the cgroup holds, and the pools.
+
+use std::io::{self, Write};
+
+use tracer_analysis::{Accounting, Assessment, Kind, View};
+use tracer_format::{
+    model::{Model, Process},
+    recording::{Group, Layer, Origin},
+    units::{duration, size},
+};
+
+use super::layout::{paragraph, shorten, table};
+
+/// A program that has ended and never held more is too small for this to matter.
+const MIN_SHOWN: u64 = 8 << 20;
+
+fn change(bytes: i64) -> String {
+    format!("{}{}", if bytes < 0 { "-" } else { "" }, size(bytes.unsigned_abs()))
+}
+
+pub fn write(
+    model: &Model,
+    process: &Process,
+    assessment: &Assessment,
+    out: &mut dyn Write,
+) -> io::Result<()> {
+    pools(model, process, out)?;
+    let peak = tracer_analysis::peak_resident(process).unwrap_or(0);
+    if let [first, .., last] = process.memory[..]
+        && (process.fate.is_none() || peak >= MIN_SHOWN)
+    {
+        let from = if process.origin == Origin::Executed {
+            "rose".into()
+        } else {
+            format!("went from {}", size(first.resident))
+        };
+        let mut text = format!("Resident memory {from} to {}", size(last.resident));
+        if peak.saturating_sub(last.resident) > last.resident / 20 {
+            text += &format!(", with a peak of {}", size(peak));
+        }
+        paragraph(out, &(text + &assessment.accounting.map(split).unwrap_or_default() + "."))?;
+    }
+    let outside = assessment.findings.iter().any(|it| it.kind == Kind::OutsideProcess);
+    let left = tracer_analysis::time_left(process)
+        .filter(|_| process.fate.is_none() && assessment.verdict().kind != Kind::NoGrowth);
+    match tracer_analysis::group_readings(process).last() {
+        Some(&(_, group)) if outside || left.is_some() || process.out_of_memory => {
+            let left =
+                left.map(|it| format!(" At this rate it reaches the limit in {}.", duration(it)));
+            paragraph(out, &(cgroup(group) + &left.unwrap_or_default()))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Parts of under a fiftieth are left out.
+fn split(accounting: Accounting) -> String {
+    let mut parts = accounting.parts();
+    parts.sort_by_key(|part| std::cmp::Reverse(part.2.abs()));
+    let least = (parts[0].2.abs() / 50).max(64 << 10);
+    let parts = parts
+        .iter()
+        .filter(|part| part.2.abs() >= least)
+        .map(|part| format!("{} {}", part.1, change(part.2)));
+    match parts.collect::<Vec<_>>().join(", ") {
+        nothing if nothing.is_empty() => nothing,
+        parts => format!(". The change is {parts}"),
+    }
+}
+
+fn cgroup(group: Group) -> String {
+    let limit = group.limit.map(|it| format!(" of its {}", size(it))).unwrap_or_default();
+    let [usage, anonymous, shared, kernel, file] =
+        [group.usage, group.anonymous, group.shared, group.kernel, group.file].map(size);
+    format!(
+        "Its cgroup holds {usage}{limit}: anonymous {anonymous}, tmpfs and shared {shared}, kernel {kernel}, page cache {file}."
+    )
+}
+
+fn pools(model: &Model, process: &Process, out: &mut dyn Write) -> io::Result<()> {
+    if process.pools.is_empty() {
+        return Ok(());
+    }
+    let titles = ["Pools (--layer shows one)", "handed out", "still out", "unused", "stranded"];
+    let rows = process.pools.iter().map(|&pool| {
+        let total = |view: View| view.total(model, process, Some(pool)).bytes;
+        let unused = process.layer_totals(Layer::Cached(pool)).live_bytes;
+        let figures = [total(View::Allocated), total(View::Live), unused, total(View::Stranded)];
+        [format!("  {}", shorten(&model.pools[pool as usize], 44))]
+            .into_iter()
+            .chain(figures.map(size))
+            .collect()
+    });
+    table(out, &[titles.map(String::from).to_vec()].into_iter().chain(rows).collect::<Vec<_>>())?;
+    writeln!(out)
+}

@@ -1,0 +1,182 @@
+//! The text report: a verdict, the evidence and how far to trust it, on one screen.
+
+mod evidence;
+pub(super) mod layout;
+pub(super) mod limits;
+mod memory;
+mod profile;
+pub(super) mod trust;
+
+use std::{
+    cmp::Reverse,
+    io::{self, Write},
+};
+
+use tracer_analysis::{Assessed, Assessment, EventView};
+use tracer_format::{
+    amount::about,
+    model::{Model, Process},
+    recording::Origin,
+    units::{count, duration, size},
+};
+
+pub use self::trust::warnings;
+use self::{evidence::Evidence, layout::paragraph, profile::Section};
+use super::Options;
+
+/// Processes beyond these get a line each, and beyond those a count.
+const IN_FULL: usize = 3;
+const IN_BRIEF: usize = 8;
+/// Every small helper program exits with a few blocks live.
+const MIN_ALARM: u64 = 1 << 20;
+
+pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Result<()> {
+    scope(model, out)?;
+    if let Some(note) = filter_note(options) {
+        paragraph(out, &note)?;
+        writeln!(out)?;
+    }
+    let ranked = options.assess(model);
+    match options.lens(model) {
+        Some(lens) => events(model, lens, options, out)?,
+        None => verdicts(model, &ranked, options, out)?,
+    }
+    if !options.budgets.is_empty() || !options.suppressions.is_empty() {
+        writeln!(out)?;
+    }
+    limits::write(model, options, &ranked, &options.rulings(model, &ranked), out)
+}
+
+fn verdicts(
+    model: &Model,
+    ranked: &[Assessed],
+    options: &Options,
+    out: &mut dyn Write,
+) -> io::Result<()> {
+    if ranked.is_empty() {
+        writeln!(out, "The recording holds no process.\n")?;
+    }
+    // After the first, only a process that was named or that has an alarm gets the whole report.
+    let (mut full, mut brief) = (Vec::new(), Vec::new());
+    for (process, assessment) in ranked {
+        let alarming = assessment.verdict().kind.is_alarm()
+            && assessment.verdict().bytes >= MIN_ALARM.max(ranked[0].1.verdict().bytes / 10);
+        let named = process.origin == Origin::Attached && model.scope.is_none();
+        let wanted = full.is_empty() || alarming || named;
+        if wanted && full.len() < IN_FULL { &mut full } else { &mut brief }
+            .push((*process, assessment));
+    }
+    for &(process, assessment) in &full {
+        writeln!(out, "{}\n", heading(model, process))?;
+        let verdict = assessment.verdict();
+        paragraph(out, &format!("Verdict: {}. {}", verdict.kind.name(), verdict.summary))?;
+        if !verdict.next.is_empty() {
+            paragraph(out, &format!("Next: {}", verdict.next))?;
+        }
+        for finding in &assessment.findings[1..] {
+            paragraph(out, &format!("Also: {}", finding.summary))?;
+        }
+        writeln!(out)?;
+        Evidence { model, process, assessment, options }.write(out)?;
+        other_events(model, process, None, options, out)?;
+        trust::write(model, process, out)?;
+        if full.len() + brief.len() > 1 {
+            writeln!(out)?;
+        }
+    }
+    others(&brief, out)
+}
+
+/// The call tree of one perf event, for the processes with the most of it.
+fn events(
+    model: &Model,
+    lens: EventView,
+    options: &Options,
+    out: &mut dyn Write,
+) -> io::Result<()> {
+    let mut ranked: Vec<_> = model.processes().collect();
+    ranked.sort_by_cached_key(|it| {
+        Reverse(lens.lines(model, it).iter().map(|it| u128::from(it.value)).sum::<u128>())
+    });
+    for (index, &process) in ranked.iter().enumerate().take(IN_FULL) {
+        writeln!(out, "{}{}\n", if index > 0 { "\n" } else { "" }, heading(model, process))?;
+        Section { model, process, lens: &lens, options }.write(false, out)?;
+        other_events(model, process, Some(&lens.name), options, out)?;
+        trust::write(model, process, out)?;
+    }
+    match ranked.len().checked_sub(IN_FULL) {
+        Some(more @ 1..) => {
+            writeln!(out, "\n--format folded has the other processes, {} more", count(more as u64))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// In an overview, a few lines on each perf event but the one that is `shown` in full.
+fn other_events(
+    model: &Model,
+    process: &Process,
+    shown: Option<&str>,
+    options: &Options,
+    out: &mut dyn Write,
+) -> io::Result<()> {
+    let is_wanted =
+        |it: &&EventView| options.overview && it.name != "wall" && shown != Some(&it.name);
+    for lens in EventView::all(model).iter().filter(is_wanted) {
+        Section { model, process, lens, options }.write(true, out)?;
+    }
+    Ok(())
+}
+
+/// What a filter leaves, and what it has no say in.
+pub fn filter_note(options: &Options) -> Option<String> {
+    let filter = options.filter.describe()?;
+    Some(format!("Only {filter}. Verdicts and resident memory are of whole processes."))
+}
+
+pub fn heading(model: &Model, process: &Process) -> String {
+    let time = duration(model.life(process));
+    let (subject, ending) =
+        (tracer_analysis::subject(process), tracer_analysis::ending(model, process));
+    format!("{subject} was traced for {time} and {ending}")
+}
+
+/// What a search found, and what a rolling recording leaves out.
+fn scope(model: &Model, out: &mut dyn Write) -> io::Result<()> {
+    let Some(wanted) = &model.scope else { return Ok(()) };
+    let mut text =
+        format!("Processes {wanted}: {} traced", count(model.processes().count() as u64));
+    if let missed @ 1.. = model.missed() {
+        text += &format!(", and {} that ended too soon for it", count(missed));
+    }
+    if let Some(forgotten @ 1..) = model.rolled.as_ref().map(|it| it.forgotten) {
+        text += &format!("; {} that ended earlier are left out", count(forgotten));
+    }
+    paragraph(out, &(text + "."))?;
+    writeln!(out)
+}
+
+fn others(brief: &[(&Process, &Assessment)], out: &mut dyn Write) -> io::Result<()> {
+    if brief.is_empty() {
+        return Ok(());
+    }
+    let contained = brief.iter().take(IN_BRIEF).any(|it| it.0.container.is_some());
+    let columns = if contained { 4 } else { 3 };
+    let titles = ["Other processes", "live", "verdict", "container"].map(String::from);
+    let mut rows = vec![titles[..columns].to_vec()];
+    rows.extend(brief.iter().take(IN_BRIEF).map(|(process, assessment)| {
+        let live = format!("{}{}", about(process.is_sampled()), size(process.heap.live_bytes));
+        let container = layout::shorten(&process.container_label().unwrap_or("-".into()), 32);
+        let verdict = assessment.verdict().kind.name().into();
+        [format!("  {}", process.label()), live, verdict, container][..columns].to_vec()
+    }));
+    layout::table(out, &rows)?;
+    if brief.len() > IN_BRIEF {
+        writeln!(
+            out,
+            "  and {} more, which --format json lists",
+            count((brief.len() - IN_BRIEF) as u64)
+        )?;
+    }
+    Ok(())
+}

@@ -1,0 +1,112 @@
+//! The line on how far to trust the figures.
+
+use std::io::{self, Write};
+
+use tracer_analysis::{Assessment, Kind};
+use tracer_format::{
+    model::{Model, Process},
+    recording::{Origin, Sampling},
+    units::{count, counted, duration, size},
+};
+
+use super::{MIN_ALARM, layout::paragraph};
+
+pub fn write(model: &Model, process: &Process, out: &mut dyn Write) -> io::Result<()> {
+    let several = model.processes().nth(1).is_some();
+    paragraph(out, &format!("Trust: {}.", clauses(model, process, several).join("; ")))
+}
+
+/// `several` is whether the report has other processes too.
+pub fn clauses(model: &Model, process: &Process, several: bool) -> Vec<String> {
+    let mut clauses = vec![coverage(model, process)];
+    if process.origin != Origin::Executed && !process.heap.cells.is_empty() {
+        clauses.push("blocks from before the trace are not counted".into());
+    }
+    if model.since > 0 {
+        clauses.push("after --since a free counts for the newest blocks of its stack, so live is the least that it can be".into());
+    }
+    clauses.extend(process.caveats.iter().map(tracer_analysis::caveat));
+    clauses.push(losses(model).unwrap_or("nothing lost".into()));
+    let flaws = [
+        (model.losses.truncated_stacks, "stack", "truncated"),
+        (model.losses.guessed_stacks, "stack", "unwound partly by frame pointers"),
+        (model.stacks.unresolved_frames, "frame", "without symbols"),
+    ];
+    let scope = if several { " in all processes" } else { "" };
+    let flaws = flaws.into_iter().filter(|flaw| flaw.0 > 0);
+    clauses.extend(
+        flaws.map(|(number, noun, flaw)| format!("{} {flaw}{scope}", counted(number, noun))),
+    );
+    if let Some(engine) = &process.engine {
+        clauses.push(format!("{} engine ({})", process.engine_name(), engine.reason));
+    }
+    if process.halted > 0 {
+        clauses.push(format!("its threads were stopped for {} at most", duration(process.halted)));
+    }
+    if process.overhead > 0 && !process.probed.is_empty() {
+        let share = model.overhead_share(process) * 100.0;
+        clauses.push(format!(
+            "the probes cost it about {} ({share:.0}% of a core)",
+            duration(process.overhead)
+        ));
+    }
+    clauses
+}
+
+fn coverage(model: &Model, process: &Process) -> String {
+    let calls = model.counted(process);
+    let allocators: Vec<_> = process.allocators().map(|it| it.name()).collect();
+    let calls = counted(calls.blocks, "allocation");
+    let about = if process.counts_calls() { "" } else { "about " };
+    let calls = format!("{about}{calls} from {}", allocators.join(" and "));
+    if model.start.sampling == Sampling::Off || process.probed.is_empty() {
+        "the heap was not traced".into()
+    } else if allocators.is_empty() {
+        let probed: Vec<_> = process.probed.iter().map(|it| it.name()).collect();
+        format!("probed {}", probed.join(" and "))
+    } else if process.is_sampled() {
+        let most = if model.start.sampling == Sampling::Auto { "up to " } else { "" };
+        format!(
+            "~ marks estimates from {calls}, sampled {most}{} apart (--sample all is exact), and a \
+             sampled peak runs high",
+            size(process.mean.ceil() as u64)
+        )
+    } else if tracer_analysis::is_exact(model, process) {
+        format!("exact, {calls}")
+    } else {
+        format!("unsampled but not complete, {calls}")
+    }
+}
+
+fn losses(model: &Model) -> Option<String> {
+    let events = model.losses.of_events().map(|(_, words, number)| (words, number));
+    let all = events
+        .into_iter()
+        .chain([("stacks lost", model.losses.stacks), ("samples lost", model.lost_samples)])
+        .filter(|it| it.1 > 0);
+    let all: Vec<_> = all.map(|(words, number)| format!("{} {words}", count(number))).collect();
+    (!all.is_empty()).then(|| format!("{} (raise --buffer-size or --sample)", all.join(", ")))
+}
+
+/// What a reader must know about a format that has no place to say it.
+pub fn warnings(model: &Model) -> Vec<String> {
+    let mut warnings: Vec<_> = losses(model).into_iter().collect();
+    let none_seen = model.processes().all(|it| it.heap.cells.is_empty());
+    for (process, assessment) in Assessment::all(model, &[]) {
+        let verdict = assessment.verdict();
+        let blind = verdict.kind == Kind::Unknown
+            && model.sources.is_empty()
+            && (verdict.bytes >= MIN_ALARM || none_seen);
+        if blind {
+            warnings.push(format!("{}: {}", process.label(), verdict.summary));
+        } else {
+            warnings.extend(
+                process
+                    .caveats
+                    .iter()
+                    .map(|it| format!("{}: {}", process.label(), tracer_analysis::caveat(it))),
+            );
+        }
+    }
+    warnings
+}
