@@ -96,7 +96,7 @@ impl Watch {
     async fn beat(&mut self) {
         let status = self.agent.session.board.take();
         status.alerts.iter().for_each(|alert| (self.agent.log)(alert));
-        for death in &status.deaths {
+        for death in &status.exits {
             self.counters.count_end(death);
             note(&mut self.kill, death, self.agent.log_kills.then_some(self.agent.log));
         }
@@ -108,7 +108,9 @@ impl Watch {
             .shelf
             .as_ref()
             .is_some_and(|it| it.is_full() || self.kill.is_some_and(is_news));
-        if wanted || status.surplus > MAX_SURPLUS || self.rolled.elapsed() >= self.agent.roll_every
+        if wanted
+            || status.reclaimable > MAX_SURPLUS
+            || self.rolled.elapsed() >= self.agent.roll_every
         {
             self.roll().await;
         }
@@ -154,7 +156,7 @@ impl Watch {
         // A pod's target and its agent are ended together.
         board
             .take()
-            .deaths
+            .exits
             .iter()
             .for_each(|death| note(&mut kill, death, log_kills.then_some(log)));
         if let Some(mut shelf) = shelf {
@@ -167,7 +169,7 @@ impl Watch {
 
 fn note(gravest: &mut Option<(Kill, u32)>, death: &ProcessExit, log: Option<fn(&str)>) {
     let Some(kill) = Kill::of(death) else { return };
-    log.into_iter().for_each(|log| log(&death.words));
+    log.into_iter().for_each(|log| log(&death.summary));
     if gravest.is_none_or(|known| kill > known.0) {
         *gravest = Some((kill, death.pid));
     }

@@ -32,7 +32,7 @@ use super::{
     push,
     shelf::Folder,
 };
-use crate::session::{Flow, QueryState, RecorderHandle, TapId};
+use crate::session::{DeltaId, DeltaKind, DeltaProfile, QueryState, RecorderHandle};
 
 /// In seconds.
 pub const LONGEST_PROFILE: u64 = 300;
@@ -214,13 +214,14 @@ async fn heap(
     first: &'static str,
 ) -> Answer {
     let tap = match seconds(&given)? {
-        Some(seconds) => Some(OpenTap::after(&shared, Flow::Allocations, seconds).await?),
+        Some(seconds) => Some(OpenTap::after(&shared, DeltaKind::Allocations, seconds).await?),
         None => None,
     };
     let id = tap.as_ref().map(|tap| tap.id);
     let write = move |state: &mut QueryState, out: &mut Vec<u8>| {
-        let (mut profile, since) =
-            id.and_then(|id| state.close_tap(id)).unwrap_or((Profile::of_heap(), 0));
+        let delta = id.and_then(|id| state.finish_delta(id));
+        let DeltaProfile { mut profile, since } =
+            delta.unwrap_or(DeltaProfile { profile: Profile::of_heap(), since: 0 });
         profile.add_heaps(&state.model, id.is_none());
         profile.prefer(first);
         profile.note_warnings(&state.model);
@@ -237,10 +238,11 @@ async fn cpu(State(shared): State<Arc<Shared>>, Query(given): Parameters) -> Ans
         None => Err(io::Error::other("CPU time is not sampled; start the agent without --no-cpu")),
     };
     shared.answer(&shared.reports, BINARY, check).await?;
-    let tap = OpenTap::after(&shared, Flow::Cpu, seconds).await?;
+    let tap = OpenTap::after(&shared, DeltaKind::Cpu, seconds).await?;
     let id = tap.id;
     let write = move |state: &mut QueryState, out: &mut Vec<u8>| {
-        let (profile, since) = state.close_tap(id).ok_or(io::ErrorKind::NotFound)?;
+        let DeltaProfile { profile, since } =
+            state.finish_delta(id).ok_or(io::ErrorKind::NotFound)?;
         profile.write(&state.model, since, out)
     };
     shared.answer(&shared.reports, BINARY, write).await
@@ -248,16 +250,16 @@ async fn cpu(State(shared): State<Arc<Shared>>, Query(given): Parameters) -> Ans
 
 /// It is closed when the request ends, even if the client has gone.
 struct OpenTap {
-    id: TapId,
+    id: DeltaId,
     remote: RecorderHandle,
     place: Option<OwnedSemaphorePermit>,
 }
 
 impl OpenTap {
-    async fn after(shared: &Shared, flow: Flow, seconds: u64) -> Result<Self, Refusal> {
+    async fn after(shared: &Shared, flow: DeltaKind, seconds: u64) -> Result<Self, Refusal> {
         let place = Some(shared.profiles.clone().try_acquire_owned().map_err(|_| shared.busy())?);
         let id = shared.next_tap.fetch_add(1, Relaxed);
-        shared.remote.ask(move |state| state.open_tap(id, flow));
+        shared.remote.ask(move |state| state.start_delta(id, flow));
         let tap = Self { id, remote: shared.remote.clone(), place };
         tokio::time::sleep(Duration::from_secs(seconds)).await;
         Ok(tap)
@@ -267,7 +269,7 @@ impl OpenTap {
 impl Drop for OpenTap {
     fn drop(&mut self) {
         let (id, place) = (self.id, self.place.take());
-        self.remote.ask(move |state| drop((state.close_tap(id), place)));
+        self.remote.ask(move |state| drop((state.finish_delta(id), place)));
     }
 }
 

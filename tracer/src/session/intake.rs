@@ -18,7 +18,7 @@ use tracer_linux::{
     procfs::{Mapping, Root},
 };
 
-use super::{departed::Departed, scribe::Names};
+use super::{departed::Departed, recorder::Names};
 
 /// The most steps that may wait for the pipeline, at about a hundred bytes each.
 const MAX_BACKLOG: usize = 400_000;
@@ -31,7 +31,7 @@ pub enum Step {
 }
 
 pub struct Batch {
-    /// New frames and stacks, which go to the scribe ahead of any record that names them.
+    /// New frames and stacks, which go to the recorder ahead of any record that names them.
     pub names: Vec<Names>,
     pub steps: Vec<Step>,
     /// The source had no more events up to this time.

@@ -1,20 +1,20 @@
 //! One trace from start to end: wires the stages together.
 //!
 //! ```text
-//! capture -> intake (unwind) -> pipeline (ledger, meter) -> scribe (symbolize, recording, model)
+//! capture -> intake (unwind) -> pipeline (ledger, meter) -> recorder (symbolize, recording, model)
 //! ```
 
 mod departed;
+mod id_map;
 mod intake;
 mod meter;
 mod pipeline;
-mod renamer;
+mod query_state;
+mod recorder;
 #[cfg(any(test, feature = "fuzzing"))]
 mod replay;
 #[cfg(test)]
 mod rolling_tests;
-mod scribe;
-mod state;
 mod status;
 
 use std::{
@@ -45,11 +45,11 @@ use self::{
     intake::Intake,
     meter::Meter,
     pipeline::Pipeline,
-    scribe::{Inbox, Job, Question, Recorder},
+    recorder::{Inbox, Job, Question, Recorder},
 };
 pub use self::{
-    scribe::{NextRecording, Sink},
-    state::{Flow, QueryState, TapId},
+    query_state::{DeltaId, DeltaKind, DeltaProfile, QueryState},
+    recorder::{NextRecording, Sink},
     status::{ProcessExit, Status, StatusBoard},
 };
 
@@ -66,7 +66,7 @@ pub struct Session {
     pub capture: Capture,
     pub board: StatusBoard,
     pub remote: RecorderHandle,
-    scribe: JoinHandle<Result<(Model, io::Result<()>)>>,
+    recorder: JoinHandle<Result<(Model, io::Result<()>)>>,
 }
 
 pub struct Outcome {
@@ -87,12 +87,12 @@ impl Session {
         };
         let (library, board) = (Arc::new(Library::default()), StatusBoard::default());
         let ((batches, inbox), (jobs, state)) = (mpsc::channel(), mpsc::channel());
-        let ((questions, asked), (sequels, planned)) = (mpsc::channel(), mpsc::channel());
+        let ((questions, asked), (next_recordings, planned)) = (mpsc::channel(), mpsc::channel());
         let meter = Meter::new(engine.features.costs, settings.max_overhead);
-        let scribe =
+        let recorder =
             Recorder::new(start, recording, settings.rolling, library.clone(), board.clone());
-        let state = Inbox { jobs: state, questions: asked, sequels: planned };
-        let scribe = Builder::new().name("scribe".into()).spawn(move || scribe.run(state))?;
+        let state = Inbox { jobs: state, questions: asked, next_recordings: planned };
+        let recorder = Builder::new().name("recorder".into()).spawn(move || recorder.run(state))?;
         let intake = Intake::new(Unwinder::new(settings.depth as usize), library.clone(), batches);
         let (sources, whole_cpu) = engine.sources();
         let pools =
@@ -114,8 +114,8 @@ impl Session {
             raise_priority();
             pipeline.run(inbox)
         })?;
-        let remote = RecorderHandle { inputs: capture.inputs(), questions, sequels };
-        Ok(Self { capture, board, remote, scribe })
+        let remote = RecorderHandle { inputs: capture.inputs(), questions, next_recordings };
+        Ok(Self { capture, board, remote, recorder })
     }
 
     /// As [`Capture::search`], with its failures among the alerts.
@@ -124,29 +124,29 @@ impl Session {
         self.capture.search(search, move |alert| board.alert(alert))
     }
 
-    /// True if the scribe has met an error, which [`Self::finish`] gives.
+    /// True if the recorder has met an error, which [`Self::finish`] gives.
     pub fn has_failed(&self) -> bool {
-        self.scribe.is_finished()
+        self.recorder.is_finished()
     }
 
     pub fn finish(self) -> Result<Outcome> {
         let _detaching = self.capture.stop();
         let (model, recorded) =
-            self.scribe.join().map_err(|_| anyhow!("the scribe thread failed"))??;
+            self.recorder.join().map_err(|_| anyhow!("the recorder thread failed"))??;
         Ok(Outcome { model, recorded, _detaching })
     }
 }
 
-/// Reaches the scribe from any thread. Once the trace has ended, what is handed over is dropped.
+/// Reaches the recorder from any thread. Once the trace has ended, what is handed over is dropped.
 #[derive(Clone)]
 pub struct RecorderHandle {
     inputs: Sender<Input>,
     questions: Sender<Question>,
-    sequels: Sender<NextRecording>,
+    next_recordings: Sender<NextRecording>,
 }
 
 impl RecorderHandle {
-    /// Has `question` run on the scribe's thread, once the events up to now are in the model.
+    /// Has `question` run on the recorder's thread, once the events up to now are in the model.
     pub fn ask(&self, question: impl FnOnce(&mut QueryState) + Send + 'static) {
         drop(self.questions.send(Box::new(question)));
         drop(self.inputs.send(Fact::Mark.into()));
@@ -154,7 +154,7 @@ impl RecorderHandle {
 
     /// Ends the recording and begins another, which stands alone. Memory is given back.
     pub fn roll(&self, sequel: NextRecording) {
-        drop(self.sequels.send(sequel));
+        drop(self.next_recordings.send(sequel));
         drop(self.inputs.send(Input::Roll));
     }
 }

@@ -23,10 +23,10 @@ use tracer_linux::residency::Survey;
 
 use super::{
     departed::Departed,
+    id_map::Held,
     intake::{Batch, Step},
     meter::Meter,
-    renamer::Held,
-    scribe::Job,
+    recorder::Job,
 };
 
 /// Ages take a pass over all blocks, so those who ask often get the same for this long.
@@ -154,7 +154,7 @@ impl Pipeline {
     }
 
     fn send(&self, job: Job) {
-        // The scribe ends early only with an error, which the session reports.
+        // The recorder ends early only with an error, which the session reports.
         let _ = self.jobs.send(job);
     }
 

@@ -1,4 +1,4 @@
-//! The stages of a trace one after the other, on one thread and with no capture, for the fuzzer.
+//! Runs the stages of a trace in sequence on one thread, without a capture, for the fuzzer.
 
 use std::{
     io,
@@ -21,7 +21,7 @@ use tracer_linux::binary::Library;
 use super::{Inbox, Intake, Job, Meter, Pipeline, Recorder, StatusBoard};
 
 const DEPTH: u32 = 8;
-/// So few that thinning is soon reached.
+/// Small, so that short inputs reach the code that thins the tracked blocks.
 const MAX_TRACKED: usize = 16;
 
 pub fn replay(is_exact: bool, feed: impl FnOnce(&mut dyn Sink)) -> Result<Model> {
@@ -38,7 +38,9 @@ pub fn replay(is_exact: bool, feed: impl FnOnce(&mut dyn Sink)) -> Result<Model>
     Pipeline::new(ledger, profile, spaces, meter, jobs, mpsc::channel().0).run(inbox);
 
     let start = Start { sampling, depth: DEPTH, ..Start::unknown() };
-    let scribe = Recorder::new(start, Box::new(io::sink()), false, library, StatusBoard::default());
-    let inbox = Inbox { jobs: state, questions: mpsc::channel().1, sequels: mpsc::channel().1 };
-    scribe.run(inbox).map(|(model, _)| model)
+    let recorder =
+        Recorder::new(start, Box::new(io::sink()), false, library, StatusBoard::default());
+    let inbox =
+        Inbox { jobs: state, questions: mpsc::channel().1, next_recordings: mpsc::channel().1 };
+    recorder.run(inbox).map(|(model, _)| model)
 }

@@ -1,4 +1,4 @@
-//! A trace that rolls must give the figures of one that does not.
+//! A trace that rolls must give the same figures as a trace that does not.
 
 use std::collections::BTreeMap;
 
@@ -14,13 +14,13 @@ use tracer_format::{
     recording::{self, *},
 };
 
-use super::renamer::{Held, IdMap};
+use super::id_map::{Held, IdMap};
 
 const PROCESS: ProcessId = ProcessId(1);
 const NAMES: [&str; 3] = ["reader", "writer", "<b>\x1b"];
 
 #[derive(Clone, Debug)]
-enum Move {
+enum Action {
     Alloc { thread: usize, address: u64, size: u64, path: Vec<u8> },
     Free { thread: usize, address: u64 },
     Replace { thread: usize },
@@ -28,42 +28,42 @@ enum Move {
     Roll,
 }
 
-fn moves() -> impl Strategy<Value = Vec<Move>> {
+fn actions() -> impl Strategy<Value = Vec<Action>> {
     let (thread, address) = (0..3usize, 1..40u64);
     let alloc = (thread.clone(), address.clone(), 1..1000u64, prop::collection::vec(0..3u8, 1..4));
-    let one = prop_oneof![
-        8 => alloc.prop_map(|(thread, address, size, path)| Move::Alloc { thread, address, size, path }),
-        6 => (thread.clone(), address).prop_map(|(thread, address)| Move::Free { thread, address }),
-        5 => thread.prop_map(|thread| Move::Replace { thread }),
-        2 => Just(Move::Tick),
-        1 => Just(Move::Roll),
+    let action = prop_oneof![
+        8 => alloc.prop_map(|(thread, address, size, path)| Action::Alloc { thread, address, size, path }),
+        6 => (thread.clone(), address).prop_map(|(thread, address)| Action::Free { thread, address }),
+        5 => thread.prop_map(|thread| Action::Replace { thread }),
+        2 => Just(Action::Tick),
+        1 => Just(Action::Roll),
     ];
-    prop::collection::vec(one, 0..400)
+    prop::collection::vec(action, 0..400)
 }
 
-/// The stages from the unwinder on, with or without their rolls.
+/// The stages after the unwinder, which a test runs with or without rolls.
 struct Trace {
     ledger: Ledger,
-    renamer: IdMap,
+    id_map: IdMap,
     model: Model,
     threads: [ThreadId; 3],
-    /// The frames and nodes since the last roll. Like the unwinder's, they begin again at each.
-    numbered: u32,
+    /// The number of frames and nodes since the last roll. As in the unwinder, a roll resets it.
+    frame_count: u32,
     time: u64,
 }
 
 impl Trace {
-    fn play(moves: &[Move], rolls: bool) -> Model {
+    fn play(actions: &[Action], rolls: bool) -> Model {
         let start = Start {
             tracer_version: String::new(),
             unix_seconds: 0,
             sampling: Sampling::All,
             depth: 8,
         };
-        let (ledger, renamer) = (Ledger::new(Sampling::All, 100, 1), IdMap::default());
+        let (ledger, id_map) = (Ledger::new(Sampling::All, 100, 1), IdMap::default());
         let threads = [ThreadId(0); 3];
         let mut trace =
-            Self { ledger, renamer, model: Model::new(start), threads, numbered: 0, time: 0 };
+            Self { ledger, id_map, model: Model::new(start), threads, frame_count: 0, time: 0 };
         trace.ledger.open(PROCESS, 0);
         trace.send(Process {
             id: PROCESS,
@@ -73,21 +73,21 @@ impl Trace {
             origin: Origin::Executed,
         });
         (0..3).for_each(|thread| trace.start(thread));
-        for one in moves.iter().chain([&Move::Tick]) {
+        for action in actions.iter().chain([&Action::Tick]) {
             trace.time += SECOND / 10;
-            trace.make(one, rolls);
+            trace.perform(action, rolls);
         }
         trace.model
     }
 
     fn send(&mut self, record: impl Into<Record>) {
-        let mut renamed = Vec::new();
-        self.renamer.rename(record.into(), &mut renamed);
-        renamed.into_iter().for_each(|record| self.model.apply(record).unwrap());
+        let mut translated = Vec::new();
+        self.id_map.translate(record.into(), &mut translated);
+        translated.into_iter().for_each(|record| self.model.apply(record).unwrap());
     }
 
     fn start(&mut self, thread: usize) {
-        let id = ThreadId(self.threads.iter().map(|it| it.0).max().unwrap() + 1);
+        let id = ThreadId(self.threads.iter().map(|&ThreadId(id)| id).max().unwrap() + 1);
         self.threads[thread] = id;
         self.send(recording::Thread {
             id,
@@ -102,18 +102,18 @@ impl Trace {
         path.iter().fold(StackId::WHOLE, |parent, &name| {
             let symbols =
                 vec![Symbol { name: NAMES[name as usize].into(), file: String::new(), line: 0 }];
-            let (frame, node) = (FrameId(self.numbered), StackId::ROOTS + self.numbered);
-            self.numbered += 1;
+            let (frame, node) = (FrameId(self.frame_count), StackId::ROOTS + self.frame_count);
+            self.frame_count += 1;
             self.send(Frame { module: None, offset: 0, symbols });
             self.send(recording::Stacks { nodes: vec![(node - parent.0, frame)] });
             StackId(node)
         })
     }
 
-    fn make(&mut self, one: &Move, rolls: bool) {
+    fn perform(&mut self, action: &Action, rolls: bool) {
         let by = |thread: usize| Caller { thread: self.threads[thread], calls: 0 };
-        match *one {
-            Move::Alloc { thread, address, size, ref path } => {
+        match *action {
+            Action::Alloc { thread, address, size, ref path } => {
                 let sample = Sample {
                     by: by(thread),
                     address,
@@ -125,24 +125,24 @@ impl Trace {
                 let stack = self.stack(path);
                 self.ledger.alloc(PROCESS, self.time, sample, stack);
             }
-            Move::Free { thread, address } => {
+            Action::Free { thread, address } => {
                 self.ledger.apply(PROCESS, self.time, HeapEvent::Free(by(thread), address))
             }
-            Move::Replace { thread } => {
+            Action::Replace { thread } => {
                 self.ledger.thread_exit(PROCESS, self.threads[thread], 0);
                 self.send(ThreadExit { id: self.threads[thread], time: self.time });
                 self.start(thread);
             }
-            Move::Tick | Move::Roll => {
+            Action::Tick | Action::Roll => {
                 self.ledger.tick(self.time);
                 self.ledger.take_records().into_iter().for_each(|record| self.send(record));
             }
         }
-        if rolls && matches!(one, Move::Roll) {
+        if rolls && matches!(action, Action::Roll) {
             let mut held = Held::new(self.threads.into_iter());
             self.ledger.each_owner(&mut |owner| held.take(owner));
-            let summary = self.renamer.roll(&self.model, held);
-            (self.model, self.numbered) = (Model::new(self.model.start.clone()), 0);
+            let summary = self.id_map.roll(&self.model, held);
+            (self.model, self.frame_count) = (Model::new(self.model.start.clone()), 0);
             summary.into_iter().for_each(|record| self.model.apply(record).unwrap());
         }
     }
@@ -154,10 +154,11 @@ fn figures(model: &Model) -> BTreeMap<(&str, &str, Vec<&str>), (u64, u64)> {
     for view in View::ALL {
         for row in view.rows(model, process, None) {
             let names = model.stacks.places(row.stack).iter().map(|it| it.name.as_str()).collect();
-            let sum = figures
+            let (blocks, bytes) = figures
                 .entry((view.name(), model.thread(row.thread).name.as_str(), names))
                 .or_insert((0, 0));
-            *sum = (sum.0 + row.amount.blocks, sum.1 + row.amount.bytes);
+            *blocks += row.amount.blocks;
+            *bytes += row.amount.bytes;
         }
     }
     figures
@@ -167,8 +168,8 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 128, rng_seed: RngSeed::Fixed(5), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn rolls_change_no_view(moves in moves()) {
-        let [whole, rolled] = [false, true].map(|rolls| Trace::play(&moves, rolls));
+    fn rolls_change_no_view(actions in actions()) {
+        let [whole, rolled] = [false, true].map(|rolls| Trace::play(&actions, rolls));
         prop_assert_eq!(figures(&rolled), figures(&whole));
         let totals = |model: &Model| {
             let process = model.process(PROCESS).unwrap();
@@ -181,10 +182,14 @@ proptest! {
 }
 
 #[test]
-fn ten_thousand_exited_threads_come_to_a_few() {
+fn ten_thousand_exited_threads_are_merged_into_a_few() {
     let round = |at: u64| {
-        let alloc = Move::Alloc { thread: 0, address: at + 1, size: 10, path: vec![0] };
-        [alloc, Move::Replace { thread: 0 }, if at % 1000 == 999 { Move::Roll } else { Move::Tick }]
+        let alloc = Action::Alloc { thread: 0, address: at + 1, size: 10, path: vec![0] };
+        [
+            alloc,
+            Action::Replace { thread: 0 },
+            if at % 1000 == 999 { Action::Roll } else { Action::Tick },
+        ]
     };
     let model = Trace::play(&(0..10_000).flat_map(round).collect::<Vec<_>>(), true);
     let process = model.process(PROCESS).unwrap();

@@ -1,10 +1,10 @@
-//! What the scribe tells the main thread as the trace goes on.
+//! The status of a live trace, which the recorder publishes and the main thread reads.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tracer_format::{model::Model, recording::Fate};
 
-/// Past this many, those that nobody has taken yet are enough.
+/// New alerts are dropped while this many are waiting to be read.
 const MAX_ALERTS: usize = 64;
 
 #[derive(Clone, Default)]
@@ -15,14 +15,14 @@ pub struct Status {
     pub lost: u64,
     /// The largest share of a core that the probes have cost a running process.
     pub overhead: f64,
-    /// About how many bytes of memory a roll would give back.
-    pub surplus: usize,
+    /// The approximate number of bytes of memory that a roll would free.
+    pub reclaimable: usize,
     /// The recording could not be written.
     pub recording_stopped: bool,
-    /// What the user should hear at once.
+    /// Warnings to show to the user immediately.
     pub alerts: Vec<String>,
-    /// Only a rolling trace tells these.
-    pub deaths: Vec<ProcessExit>,
+    /// Filled only in a rolling trace.
+    pub exits: Vec<ProcessExit>,
 }
 
 /// The end of a traced process.
@@ -31,8 +31,8 @@ pub struct ProcessExit {
     pub pid: u32,
     pub fate: Fate,
     pub out_of_memory: bool,
-    /// One sentence.
-    pub words: String,
+    /// One sentence about the exit, for the log.
+    pub summary: String,
 }
 
 #[derive(Clone, Default)]
@@ -48,25 +48,25 @@ impl StatusBoard {
         alerts.extend((alerts.len() < MAX_ALERTS).then_some(alert));
     }
 
-    /// Each alert and death is given once.
+    /// Returns the current status. Each alert and exit is returned only once.
     pub fn take(&self) -> Status {
         let status = &mut *self.lock();
-        let (alerts, deaths) =
-            (std::mem::take(&mut status.alerts), std::mem::take(&mut status.deaths));
-        Status { alerts, deaths, ..status.clone() }
+        let (alerts, exits) =
+            (std::mem::take(&mut status.alerts), std::mem::take(&mut status.exits));
+        Status { alerts, exits, ..status.clone() }
     }
 
-    pub(super) fn update(&self, model: &Model, surplus: usize) {
+    pub(super) fn update(&self, model: &Model, reclaimable: usize) {
         let running = || model.processes().filter(|process| process.ended.is_none());
         let mut status = self.lock();
         status.live = running().map(|process| process.heap.live_bytes).sum();
         status.sampled = running().any(|process| process.is_sampled());
-        status.allocations = running().map(|it| model.counted(it).blocks).sum();
+        status.allocations = running().map(|process| model.counted(process).blocks).sum();
         status.lost = model.losses.events() + model.lost_samples;
         status.overhead = running()
-            .filter(|it| it.heap_cut.is_none())
-            .map(|it| model.overhead_share(it))
+            .filter(|process| process.heap_cut.is_none())
+            .map(|process| model.overhead_share(process))
             .fold(0.0, f64::max);
-        status.surplus = surplus;
+        status.reclaimable = reclaimable;
     }
 }

@@ -18,11 +18,12 @@ pub use self::client::{
 };
 use self::client::{Failure, Parcel};
 use super::metrics::Counters;
-use crate::session::{Flow, QueryState, RecorderHandle, TapId};
+use crate::session::{DeltaId, DeltaKind, DeltaProfile, QueryState, RecorderHandle};
 
 /// The ids of the taps below this are ours.
-pub const TAPS: TapId = 2;
-const FLOWS: [(TapId, Flow); TAPS as usize] = [(0, Flow::Allocations), (1, Flow::Cpu)];
+pub const TAPS: DeltaId = 2;
+const FLOWS: [(DeltaId, DeltaKind); TAPS as usize] =
+    [(0, DeltaKind::Allocations), (1, DeltaKind::Cpu)];
 
 const MAX_QUEUED: usize = 16;
 const MAX_TRIES: u32 = 6;
@@ -62,11 +63,11 @@ impl Queue {
     /// Pyroscope takes allocations as they are, so each profile has only those since the last.
     fn collect(&self, state: &mut QueryState) {
         for (id, flow) in FLOWS {
-            let closed = state.close_tap(id);
-            state.open_tap(id, flow);
-            let Some((mut profile, since)) = closed else { continue };
+            let closed = state.finish_delta(id);
+            state.start_delta(id, flow);
+            let Some(DeltaProfile { mut profile, since }) = closed else { continue };
             let model = &state.model;
-            if flow == Flow::Allocations {
+            if flow == DeltaKind::Allocations {
                 profile.add_heaps(model, false);
             }
             let mut body = Vec::new();
@@ -120,7 +121,7 @@ fn jittered(pause: Duration) -> Duration {
 
 /// To be called before anything is traced, so that the first profiles miss nothing.
 pub fn open_taps(remote: &RecorderHandle) {
-    remote.ask(|state| FLOWS.into_iter().for_each(|(id, flow)| state.open_tap(id, flow)));
+    remote.ask(|state| FLOWS.into_iter().for_each(|(id, flow)| state.start_delta(id, flow)));
 }
 
 pub struct Pusher {

@@ -1,7 +1,7 @@
-//! Translates the ids of a trace that runs for weeks into those of its current recording.
+//! Translates the ids of a long-running trace into the ids of its current recording.
 //!
-//! At each roll the unwinder numbers its frames and stacks from the start again, and the recording
-//! begins with a summary that has only the stacks still of use, and threads that stand for many.
+//! At each roll the unwinder restarts its numbering of frames and stacks. The new recording begins
+//! with a summary that keeps only the stacks still in use, and merges groups of exited threads.
 
 use std::collections::BTreeMap;
 
@@ -45,26 +45,27 @@ pub struct IdMap {
     frames: Vec<FrameId>,
     nodes: Vec<StackId>,
     held: Vec<StackId>,
-    /// The threads with live blocks that another stands for.
+    /// Maps each merged thread that still owns live blocks to the thread that represents it.
     merged: FxHashMap<ThreadId, ThreadId>,
 }
 
 impl IdMap {
-    /// The records that the next recording begins with, after its start.
+    /// Returns the summary records that follow the `Start` record of the next recording.
     pub fn roll(&mut self, model: &Model, held: Held) -> Vec<Record> {
         let mut stacks = vec![StackId::LOST; held.stacks.len()];
         held.stacks.iter().for_each(|(&stack, &at)| stacks[at as usize] = self.stack(stack));
         let Summary { records, interner, merged } = Summary::of(model, &held.running, &mut stacks);
         let merged = held.owners.into_iter().filter_map(|owner| {
             let before = self.thread(owner);
-            Some((owner, *merged.get(&before).unwrap_or(&before))).filter(|it| it.1 != owner)
+            let after = *merged.get(&before).unwrap_or(&before);
+            (after != owner).then_some((owner, after))
         });
         *self = Self { interner, held: stacks, merged: merged.collect(), ..Self::default() };
         records
     }
 
-    /// Appends what the record comes to. A frame or stack that is known already comes to nothing.
-    pub fn rename(&mut self, mut record: Record, out: &mut Vec<Record>) {
+    /// Appends the translated record to `out`, unless it is a frame or stack that is already known.
+    pub fn translate(&mut self, mut record: Record, out: &mut Vec<Record>) {
         match record {
             Record::Module(module) => self.modules.push(self.interner.module(module)),
             Record::Frame(frame) => {
@@ -83,12 +84,14 @@ impl IdMap {
                     Record::Tick(tick) | Record::LayerTick(LayerTick { tick, .. }) => {
                         self.tick(tick)
                     }
-                    Record::Ages(ages) => {
-                        ages.stacks.iter_mut().for_each(|it| it.stack = self.stack(it.stack))
-                    }
-                    Record::Samples(samples) => {
-                        samples.weights.iter_mut().for_each(|it| it.stack = self.stack(it.stack))
-                    }
+                    Record::Ages(ages) => ages
+                        .stacks
+                        .iter_mut()
+                        .for_each(|entry| entry.stack = self.stack(entry.stack)),
+                    Record::Samples(samples) => samples
+                        .weights
+                        .iter_mut()
+                        .for_each(|entry| entry.stack = self.stack(entry.stack)),
                     _ => {}
                 }
                 return out.push(record);
@@ -101,15 +104,18 @@ impl IdMap {
         for change in &mut tick.changes {
             (change.thread, change.stack) = (self.thread(change.thread), self.stack(change.stack));
         }
-        for it in &mut tick.transfers {
-            (it.thread, it.stack) = (self.thread(it.thread), self.stack(it.stack));
+        for entry in &mut tick.transfers {
+            (entry.thread, entry.stack) = (self.thread(entry.thread), self.stack(entry.stack));
         }
-        // Unlike the others, these do not add up where two have become one.
+        // Unlike the entries above, the model does not sum peak entries with the same thread and
+        // stack. Translation can produce such duplicates, so they are summed here.
         let Some(peak) = &mut tick.peak else { return };
         let mut sums: BTreeMap<_, (Amount, Amount)> = BTreeMap::new();
-        for it in peak.since.drain(..) {
-            let sum = sums.entry((self.thread(it.thread), self.stack(it.stack))).or_default();
-            *sum = (sum.0 + it.added, sum.1 + it.removed);
+        for entry in peak.since.drain(..) {
+            let (added, removed) =
+                sums.entry((self.thread(entry.thread), self.stack(entry.stack))).or_default();
+            *added += entry.added;
+            *removed += entry.removed;
         }
         let since = sums.into_iter().map(|((thread, stack), (added, removed))| SincePeak {
             thread,

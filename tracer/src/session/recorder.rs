@@ -1,4 +1,6 @@
-//! The slow end of a trace: names new frames, writes the recording, and keeps the model.
+//! The last stage of a trace: symbolizes new frames, writes the recording and updates the model.
+//!
+//! This work is slow, so it has a thread of its own and never delays the reading of events.
 
 use std::{
     io::{self, Write},
@@ -21,14 +23,14 @@ use tracer_linux::{
 use tracer_symbols::Symbolizer;
 
 use super::{
-    renamer::{Held, IdMap},
-    state::QueryState,
+    id_map::{Held, IdMap},
+    query_state::QueryState,
     status::{ProcessExit, StatusBoard},
 };
 
-const FLUSH_EVERY: Duration = Duration::from_millis(500);
-/// About what the tables of one open file take.
-const BYTES_A_BINARY: usize = 256 << 10;
+const FLUSH_INTERVAL: Duration = Duration::from_millis(500);
+/// The approximate memory used by the tables of one open binary.
+const BYTES_PER_BINARY: usize = 256 << 10;
 
 pub enum Job {
     Names(Names),
@@ -49,29 +51,29 @@ pub struct Names {
 pub type Sink = Box<dyn Write + Send>;
 pub type Question = Box<dyn FnOnce(&mut QueryState) + Send>;
 
-/// Where the next recording goes, and who hears how the last one ended.
+/// The destination of the recording that a roll starts.
 pub struct NextRecording {
     pub sink: Sink,
+    /// Called with the result of writing the previous recording.
     pub closed: Box<dyn FnOnce(io::Result<()>) + Send>,
 }
 
 pub struct Inbox {
     pub jobs: Receiver<Job>,
     pub questions: Receiver<Question>,
-    pub sequels: Receiver<NextRecording>,
+    pub next_recordings: Receiver<NextRecording>,
 }
 
 pub struct Recorder {
     state: QueryState,
-    /// The first error ends the recording. The model goes on.
+    /// The first write error ends the recording. The model is still updated afterwards.
     recording: io::Result<Writer<Sink>>,
-    /// Present in a trace that rolls.
-    renamer: Option<IdMap>,
+    /// Present only in a trace that rolls over to new recordings.
+    id_map: Option<IdMap>,
     library: Arc<Library>,
     board: StatusBoard,
-    flushed: Option<Instant>,
-    /// The footprint right after the last roll.
-    least: usize,
+    last_flush: Option<Instant>,
+    footprint_after_roll: usize,
 }
 
 impl Recorder {
@@ -82,17 +84,17 @@ impl Recorder {
         library: Arc<Library>,
         board: StatusBoard,
     ) -> Self {
-        let mut scribe = Self {
+        let mut recorder = Self {
             state: QueryState::new(Model::ongoing(start.clone())),
             recording: Writer::new(sink),
-            renamer: rolling.then(IdMap::default),
+            id_map: rolling.then(IdMap::default),
             library,
             board,
-            flushed: None,
-            least: 0,
+            last_flush: None,
+            footprint_after_roll: 0,
         };
-        scribe.record(|writer| writer.write(&start.into()).and_then(|()| writer.flush()));
-        scribe
+        recorder.write(|writer| writer.write(&start.into()).and_then(|()| writer.flush()));
+        recorder
     }
 
     pub fn run(mut self, inbox: Inbox) -> Result<(Model, io::Result<()>)> {
@@ -100,9 +102,12 @@ impl Recorder {
         for job in inbox.jobs {
             match job {
                 Job::Names(Names { frames, roots, stacks }) => {
-                    self.take_all(symbolizer.name(frames, &roots))?;
-                    self.take_all(stacks.into_iter().map(Record::from).collect())?;
-                    symbolizer.take_warnings().into_iter().for_each(|it| self.board.alert(it));
+                    self.apply_all(symbolizer.name(frames, &roots))?;
+                    self.apply_all(stacks.into_iter().map(Record::from).collect())?;
+                    symbolizer
+                        .take_warnings()
+                        .into_iter()
+                        .for_each(|warning| self.board.alert(warning));
                 }
                 Job::Records(records) => {
                     for record in &records {
@@ -110,7 +115,7 @@ impl Recorder {
                             symbolizer.forget(end.id);
                         }
                     }
-                    self.take_all(records)?
+                    self.apply_all(records)?
                 }
                 Job::Answer(now) => {
                     self.state.model.advance(now);
@@ -118,10 +123,11 @@ impl Recorder {
                 }
                 Job::Roll(now, held) => {
                     symbolizer = Symbolizer::default();
-                    self.roll(now, held, inbox.sequels.try_recv()?)?;
+                    self.roll(now, held, inbox.next_recordings.try_recv()?)?;
                 }
             }
-            if self.state.model.complete || self.flushed.is_none_or(|at| at.elapsed() > FLUSH_EVERY)
+            if self.state.model.complete
+                || self.last_flush.is_none_or(|at| at.elapsed() > FLUSH_INTERVAL)
             {
                 self.flush();
             }
@@ -130,17 +136,18 @@ impl Recorder {
     }
 
     fn flush(&mut self) {
-        self.flushed = Some(Instant::now());
-        self.record(Writer::flush);
-        self.board.update(&self.state.model, self.footprint().saturating_sub(self.least));
+        self.last_flush = Some(Instant::now());
+        self.write(Writer::flush);
+        self.board
+            .update(&self.state.model, self.footprint().saturating_sub(self.footprint_after_roll));
     }
 
     fn footprint(&self) -> usize {
-        self.state.model.footprint() + self.library.len() * BYTES_A_BINARY
+        self.state.model.footprint() + self.library.len() * BYTES_PER_BINARY
     }
 
-    /// Ends the recording, and begins the next with a summary. The model begins again from the
-    /// same summary, so that it is still what the recording gives.
+    /// Ends the recording and starts the next with a summary. The model is rebuilt from the same
+    /// summary, so that it still equals what reading the recording would give.
     fn roll(
         &mut self,
         now: Nanos,
@@ -149,40 +156,40 @@ impl Recorder {
     ) -> Result<()> {
         self.state.model.advance(now);
         let (start, time) = (self.state.model.start.clone(), self.state.model.now);
-        self.record(|writer| writer.write(&End { time }.into()).and_then(|()| writer.flush()));
+        self.write(|writer| writer.write(&End { time }.into()).and_then(|()| writer.flush()));
         let ended = std::mem::replace(&mut self.recording, Writer::new(sink)).map(drop);
-        let summary = self.renamer.get_or_insert_default().roll(&self.state.model, held);
+        let summary = self.id_map.get_or_insert_default().roll(&self.state.model, held);
         self.state.replace_model(Model::ongoing(start.clone()));
-        self.record(|writer| writer.write(&start.into()));
+        self.write(|writer| writer.write(&start.into()));
         for record in summary {
-            self.record(|writer| writer.write(&record));
+            self.write(|writer| writer.write(&record));
             self.state.model.apply(record)?;
         }
         self.library.prune();
-        self.least = self.footprint();
+        self.footprint_after_roll = self.footprint();
         self.flush();
         closed(ended);
         Ok(())
     }
 
-    fn take_all(&mut self, records: Vec<Record>) -> Result<()> {
-        let Some(renamer) = &mut self.renamer else {
-            return records.into_iter().try_for_each(|record| self.take(record));
+    fn apply_all(&mut self, records: Vec<Record>) -> Result<()> {
+        let Some(id_map) = &mut self.id_map else {
+            return records.into_iter().try_for_each(|record| self.apply(record));
         };
-        let mut renamed = Vec::new();
-        records.into_iter().for_each(|record| renamer.rename(record, &mut renamed));
-        for record in renamed {
-            // A last word of a process can come after a roll has left the process out.
+        let mut translated = Vec::new();
+        records.into_iter().for_each(|record| id_map.translate(record, &mut translated));
+        for record in translated {
+            // A process's final record can arrive after a roll has dropped the process.
             if !self.state.model.has_forgotten(&record) {
-                self.take(record)?;
+                self.apply(record)?;
             }
         }
         Ok(())
     }
 
-    fn take(&mut self, record: Record) -> Result<()> {
-        self.record(|writer| writer.write(&record));
-        self.state.feed_taps(&record);
+    fn apply(&mut self, record: Record) -> Result<()> {
+        self.write(|writer| writer.write(&record));
+        self.state.update_deltas(&record);
         let ended = if let Record::ProcessEnd(end) = &record { Some(end.id) } else { None };
         if let Record::Caveat(caveat) = &record
             && let (Limit::TooCostly(_) | Limit::NotProbed(_), Some(process)) =
@@ -191,23 +198,29 @@ impl Recorder {
             self.board.alert(format!("{}: {}", process.label(), tracer_analysis::caveat(caveat)));
         }
         self.state.model.apply(record)?;
-        ended.filter(|_| self.renamer.is_some()).into_iter().for_each(|id| self.tell_death(id));
+        if let Some(id) = ended.filter(|_| self.id_map.is_some()) {
+            self.report_exit(id);
+        }
         Ok(())
     }
 
-    fn tell_death(&self, id: ProcessId) {
+    fn report_exit(&self, id: ProcessId) {
         let model = &self.state.model;
-        if let Some(process) = model.process(id).filter(|it| model.is_listed(it))
+        if let Some(process) = model.process(id).filter(|process| model.is_listed(process))
             && let Some(fate) = process.fate.filter(|&fate| fate != Fate::Replaced)
         {
-            let words = tracer_analysis::exit_summary(model, process);
-            let death =
-                ProcessExit { pid: process.pid, fate, out_of_memory: process.out_of_memory, words };
-            self.board.lock().deaths.push(death);
+            let summary = tracer_analysis::exit_summary(model, process);
+            let exit = ProcessExit {
+                pid: process.pid,
+                fate,
+                out_of_memory: process.out_of_memory,
+                summary,
+            };
+            self.board.lock().exits.push(exit);
         }
     }
 
-    fn record(&mut self, write: impl FnOnce(&mut Writer<Sink>) -> io::Result<()>) {
+    fn write(&mut self, write: impl FnOnce(&mut Writer<Sink>) -> io::Result<()>) {
         if let Ok(Err(error)) = self.recording.as_mut().map(write) {
             self.board.alert(format!("the recording stops here: {}", files::cause(&error)));
             self.recording = Err(error);
