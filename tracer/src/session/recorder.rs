@@ -143,7 +143,7 @@ impl Recorder {
     }
 
     fn footprint(&self) -> usize {
-        self.state.model.footprint() + self.library.len() * BYTES_PER_BINARY
+        self.state.model.footprint() + self.library.open_files() * BYTES_PER_BINARY
     }
 
     /// Ends the recording and starts the next with a summary. The model is rebuilt from the same

@@ -134,10 +134,10 @@ impl Library {
     /// Half of our descriptors are left for probes and all else.
     fn make_room(&self) -> io::Result<()> {
         let most = (getrlimit(Resource::RLIMIT_NOFILE)?.0 as usize / 2).min(MAX_BINARIES);
-        if self.len() >= most {
+        if self.open_files() >= most {
             self.prune();
         }
-        match self.len() < most {
+        match self.open_files() < most {
             true => Ok(()),
             false => Err(io::Error::other(format!("{most} binaries are open already"))),
         }
@@ -149,7 +149,7 @@ impl Library {
     }
 
     /// How many files are open, with those of binaries that have been replaced but are still in use.
-    pub fn len(&self) -> usize {
+    pub fn open_files(&self) -> usize {
         Arc::strong_count(&self.shelves().ticket) - 1
     }
 
