@@ -2,8 +2,6 @@
 
 pub mod diff;
 mod folded;
-#[cfg(test)]
-mod golden_tests;
 mod html;
 mod json;
 pub mod pprof;

@@ -11,8 +11,7 @@ use std::{
 
 use flate2::read::GzDecoder;
 use tracer_format::model::{Cut, Model};
-
-use crate::{Format, Options, write};
+use tracer_report::{Format, Options, write};
 
 const FORMATS: [(Format, &str); 4] = [
     (Format::Text, "txt"),
