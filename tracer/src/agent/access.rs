@@ -6,7 +6,7 @@ use axum::http::{HeaderMap, StatusCode, header, uri::Authority};
 use subtle::ConstantTimeEq;
 use tracer_linux::{files, procfs};
 
-use super::Secret;
+use super::TokenFile;
 
 /// The two ends of a client's connection.
 #[derive(Clone, Copy)]
@@ -27,19 +27,20 @@ impl Denial {
     pub fn response(&self) -> (StatusCode, &'static str) {
         match self {
             Self::WrongToken => {
-                (StatusCode::UNAUTHORIZED, "send Authorization: Bearer and the token\n")
+                (StatusCode::UNAUTHORIZED, "send the header Authorization: Bearer TOKEN\n")
             }
-            Self::ForeignHost => {
-                (StatusCode::FORBIDDEN, "ask for localhost or an IP address, or use --token-file\n")
-            }
+            Self::ForeignHost => (
+                StatusCode::FORBIDDEN,
+                "use localhost or an IP address in the URL, or use --token-file\n",
+            ),
             Self::RemoteClient => (
                 StatusCode::FORBIDDEN,
-                "beyond loopback, only /healthz and /metrics are open; start the agent with \
+                "other machines may use only /healthz and /metrics; start the agent with \
                  --token-file, and send the token\n",
             ),
             Self::OtherUser => (
                 StatusCode::FORBIDDEN,
-                "this route is for root and the user who started the agent; ask as one of them, or \
+                "this route is for root and the user who started the agent; connect as one of them, or \
                  start the agent with --token-file, and send the token\n",
             ),
         }
@@ -47,14 +48,14 @@ impl Denial {
 }
 
 pub struct Policy {
-    token: Option<Secret>,
+    token: Option<TokenFile>,
     listens_on_loopback: bool,
-    /// Root, the agent's user, and the user who called sudo.
+    /// Root, the user that the agent runs as, and the user who called sudo.
     trusted_users: Vec<u32>,
 }
 
 impl Policy {
-    pub fn new(token: Option<Secret>, listens_on: SocketAddr) -> Self {
+    pub fn new(token: Option<TokenFile>, listens_on: SocketAddr) -> Self {
         let users = [Some(0), Some(nix::unistd::geteuid().as_raw()), files::sudo_id("SUDO_UID")];
         let trusted_users = users.into_iter().flatten().collect();
         Self { token, listens_on_loopback: is_loopback(listens_on), trusted_users }
@@ -71,22 +72,23 @@ impl Policy {
             return Ok(());
         }
         if let Some(token) = &self.token {
-            let is_right = given(header::AUTHORIZATION).is_some_and(|it| carries(it, token));
-            return is_right.then_some(()).ok_or(Denial::WrongToken);
+            let is_valid =
+                given(header::AUTHORIZATION).is_some_and(|value| has_bearer_token(value, token));
+            return is_valid.then_some(()).ok_or(Denial::WrongToken);
         }
-        let is_open = path == "/metrics";
-        if is_open && !self.listens_on_loopback {
+        let is_public = path == "/metrics";
+        if is_public && !self.listens_on_loopback {
             return Ok(());
         }
         if !is_loopback(connection.client) {
             return Err(Denial::RemoteClient);
         }
         // A web page can make its own name resolve to loopback. Its requests then come from the
-        // browser of a trusted user, and only this header gives them away.
+        // browser of a trusted user, and only the Host header reveals this DNS rebinding.
         if !given(header::HOST).is_none_or(is_local_name) {
             return Err(Denial::ForeignHost);
         }
-        if is_open || self.is_trusted(connection).await { Ok(()) } else { Err(Denial::OtherUser) }
+        if is_public || self.is_trusted(connection).await { Ok(()) } else { Err(Denial::OtherUser) }
     }
 
     async fn is_trusted(&self, Connection { client, server }: Connection) -> bool {
@@ -96,7 +98,7 @@ impl Policy {
     }
 }
 
-fn carries(authorization: &str, token: &Secret) -> bool {
+fn has_bearer_token(authorization: &str, token: &TokenFile) -> bool {
     authorization.split_once(' ').is_some_and(|(scheme, given)| {
         scheme.eq_ignore_ascii_case("bearer")
             && given.trim().as_bytes().ct_eq(token.get().as_bytes()).into()

@@ -1,4 +1,4 @@
-//! Prometheus metrics. No label holds a pid, so a restart makes no new series.
+//! Prometheus metrics. No label holds a pid, so restarting a process creates no new series.
 
 use std::{cmp::Reverse, collections::BTreeMap, io::Write};
 
@@ -16,14 +16,15 @@ use tracer_format::{
 
 use crate::session::ProcessExit;
 
-/// Programs beyond these, the smallest in resident memory, are summed under one name.
+/// Only this many groups, the largest by resident memory, get their own series. The rest are summed
+/// under [`OTHERS`].
 const MAX_GROUPS: usize = 100;
 const OTHERS: &str = "[others]";
 
-/// What the agent counts itself.
+/// Counters of the agent's own activity. All other metrics are computed from the model.
 pub struct Counters {
     registry: Registry,
-    ends: IntCounterVec,
+    exits: IntCounterVec,
     refusals: IntCounterVec,
     pub recording_errors: IntCounter,
     pub pushed: IntCounter,
@@ -44,35 +45,35 @@ impl Counters {
     pub fn new() -> Result<Self> {
         let registry = Registry::new();
         let plain = |name, help| registered(&registry, IntCounter::with_opts(options(name, help)));
-        // A series has to be there at zero for its first rise to show in a rate.
-        let by = |name, help, label, values: &[&str]| {
+        // A series must already exist at zero for its first increase to show in `rate()`.
+        let labelled = |name, help, label, values: &[&str]| {
             let counters =
                 registered(&registry, IntCounterVec::new(options(name, help), &[label]))?;
             values.iter().for_each(|value| counters.with_label_values(&[value]).reset());
             Result::Ok(counters)
         };
         Ok(Self {
-            ends: by(
+            exits: labelled(
                 "process_ends_total",
                 "Traced processes that have ended.",
                 "cause",
                 &["exit", "signal", "oom", "unknown"],
             )?,
-            refusals: by(
+            refusals: labelled(
                 "requests_refused_total",
-                "Requests that were turned away.",
+                "Requests that were refused.",
                 "reason",
                 &["unauthorized", "too_large", "too_slow", "busy"],
             )?,
             recording_errors: plain(
                 "recording_errors_total",
-                "Recordings that could not be made or finished.",
+                "Recordings that could not be created or finished.",
             )?,
             pushed: plain("push_sent_total", "Profiles that the server has accepted.")?,
             push_failures: plain("push_failures_total", "Attempts to push that failed.")?,
-            push_drops: by(
+            push_drops: labelled(
                 "push_dropped_total",
-                "Profiles that were given up.",
+                "Profiles that were dropped without being pushed.",
                 "reason",
                 &["queue_full", "refused", "retries"],
             )?,
@@ -80,14 +81,14 @@ impl Counters {
         })
     }
 
-    pub fn count_end(&self, death: &ProcessExit) {
-        let cause = match death.fate {
-            _ if death.out_of_memory => "oom",
+    pub fn count_exit(&self, exit: &ProcessExit) {
+        let cause = match exit.fate {
+            _ if exit.out_of_memory => "oom",
             Fate::Exited(_) => "exit",
             Fate::Killed(_) => "signal",
             Fate::Replaced | Fate::Unknown => "unknown",
         };
-        self.ends.with_label_values(&[cause]).inc();
+        self.exits.with_label_values(&[cause]).inc();
     }
 
     pub fn count_refusal(&self, reason: &str) {
@@ -103,24 +104,43 @@ fn resident(process: &Process) -> u64 {
     process.memory.last().map_or(0, |memory| memory.resident)
 }
 
-/// The running processes by name and container.
-fn groups(model: &Model) -> Vec<([String; 2], Vec<&Process>)> {
+/// The running processes that have the same name and container.
+struct Group<'a> {
+    /// The values of the `process` and `container` labels.
+    labels: [String; 2],
+    processes: Vec<&'a Process>,
+}
+
+fn groups(model: &Model) -> Vec<Group<'_>> {
     let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for process in model.processes().filter(|process| process.ended.is_none()) {
         let labels = [process.name.clone(), process.container_label().unwrap_or_default()];
         groups.entry(labels).or_default().push(process);
     }
-    let mut groups: Vec<_> = groups.into_iter().collect();
-    groups.sort_by_cached_key(|group| Reverse(group.1.iter().map(|it| resident(it)).sum::<u64>()));
-    let rest: Vec<_> = groups.drain(groups.len().min(MAX_GROUPS)..).flat_map(|it| it.1).collect();
-    groups.extend((!rest.is_empty()).then(|| ([OTHERS.into(), String::new()], rest)));
+    let mut groups: Vec<_> =
+        groups.into_iter().map(|(labels, processes)| Group { labels, processes }).collect();
+    groups.sort_by_cached_key(|group| {
+        Reverse(group.processes.iter().copied().map(resident).sum::<u64>())
+    });
+    let rest: Vec<_> =
+        groups.drain(groups.len().min(MAX_GROUPS)..).flat_map(|group| group.processes).collect();
+    groups.extend(
+        (!rest.is_empty())
+            .then(|| Group { labels: [OTHERS.into(), String::new()], processes: rest }),
+    );
     groups
 }
 
-/// A name, its help, and a process's part in it. A heap that is not traced has no figure: a zero or
-/// its last one would pass for the present.
-type Gauge = (&'static str, &'static str, fn(&Model, &Process) -> Option<u64>);
+/// A gauge that is summed over the processes of each group.
+struct GroupGauge {
+    name: &'static str,
+    help: &'static str,
+    /// One process's contribution.
+    value: fn(&Model, &Process) -> Option<u64>,
+}
 
+/// Returns `None` for a heap that is not being traced, because a zero or the last known value would
+/// be mistaken for a current one.
 fn heap(model: &Model, process: &Process, view: View) -> Option<Amount> {
     process.is_current().then(|| view.total(model, process, None))
 }
@@ -129,31 +149,63 @@ fn running_threads(model: &Model, process: &Process) -> Option<u64> {
     Some(model.threads(process).filter(|thread| !thread.exited()).count() as u64)
 }
 
-#[rustfmt::skip]
-const BY_GROUP: [Gauge; 10] = [
-    ("processes", "Traced processes that run.", |_, _| Some(1)),
-    ("processes_relieved", "Those whose heap probes have come off.",
-        |_, it| Some(it.heap_cut.is_some().into())),
-    ("processes_without_heap", "Those whose heap is not traced, for any reason.",
-        |_, it| Some((!it.is_current()).into())),
-    ("threads", "Their threads that have been seen and have not exited.", running_threads),
-    ("resident_bytes", "Their resident memory.", |_, it| Some(resident(it))),
-    ("heap_live_bytes", "Allocated while traced, and not yet freed.",
-        |model, it| Some(heap(model, it, View::Live)?.bytes)),
-    ("heap_live_blocks", "The same in blocks.",
-        |model, it| Some(heap(model, it, View::Live)?.blocks)),
-    ("heap_outlived_bytes", "Live, from threads that have exited.",
-        |model, it| Some(heap(model, it, View::Outlived)?.bytes)),
-    ("heap_allocated_bytes", "Allocated while traced, freed or not.",
-        |model, it| Some(heap(model, it, View::Allocated)?.bytes)),
-    ("probe_cost_seconds", "The CPU time that the probes have cost them.",
-        |_, it| Some(it.overhead / SECOND)),
+const GROUP_GAUGES: [GroupGauge; 10] = [
+    GroupGauge {
+        name: "processes",
+        help: "Traced processes that are running.",
+        value: |_, _| Some(1),
+    },
+    GroupGauge {
+        name: "processes_relieved",
+        help: "Processes whose heap probes have been detached.",
+        value: |_, process| Some(process.heap_cut.is_some().into()),
+    },
+    GroupGauge {
+        name: "processes_without_heap",
+        help: "Processes whose heap is not traced, for any reason.",
+        value: |_, process| Some((!process.is_current()).into()),
+    },
+    GroupGauge {
+        name: "threads",
+        help: "Threads that have been seen and have not exited.",
+        value: running_threads,
+    },
+    GroupGauge {
+        name: "resident_bytes",
+        help: "Resident memory.",
+        value: |_, process| Some(resident(process)),
+    },
+    GroupGauge {
+        name: "heap_live_bytes",
+        help: "Bytes allocated while traced, and not yet freed.",
+        value: |model, process| Some(heap(model, process, View::Live)?.bytes),
+    },
+    GroupGauge {
+        name: "heap_live_blocks",
+        help: "Blocks allocated while traced, and not yet freed.",
+        value: |model, process| Some(heap(model, process, View::Live)?.blocks),
+    },
+    GroupGauge {
+        name: "heap_outlived_bytes",
+        help: "Live bytes allocated by threads that have exited.",
+        value: |model, process| Some(heap(model, process, View::Outlived)?.bytes),
+    },
+    GroupGauge {
+        name: "heap_allocated_bytes",
+        help: "Bytes allocated while traced, freed or not.",
+        value: |model, process| Some(heap(model, process, View::Allocated)?.bytes),
+    },
+    GroupGauge {
+        name: "probe_cost_seconds",
+        help: "The CPU time that the probes have cost the processes.",
+        value: |_, process| Some(process.overhead / SECOND),
+    },
 ];
 
 pub fn write(
     model: &Model,
     counters: &Counters,
-    recorded: u64,
+    recordings_bytes: u64,
     out: &mut impl Write,
 ) -> Result<()> {
     let registry = Registry::new();
@@ -161,35 +213,35 @@ pub fn write(
         registered(&registry, GaugeVec::new(options(name, help), labels))
     };
     let groups = groups(model);
-    for (name, help, figure) in BY_GROUP {
+    for GroupGauge { name, help, value } in GROUP_GAUGES {
         let gauge = gauges(name, help, &["process", "container"])?;
-        for (labels, processes) in &groups {
-            for part in processes.iter().filter_map(|it| figure(model, it)) {
+        for Group { labels, processes } in &groups {
+            for part in processes.iter().filter_map(|process| value(model, process)) {
                 gauge.with_label_values(labels).add(part as f64);
             }
         }
     }
-    let help = "The bytes that the verdicts of a kind explain.";
+    let help = "Bytes of growth explained by verdicts of this kind.";
     let verdicts = gauges("verdict_bytes", help, &["process", "container", "kind"])?;
-    for ([name, container], processes) in &groups {
+    for Group { labels: [name, container], processes } in &groups {
         for assessment in processes
             .iter()
-            .filter(|it| it.heap_cut.is_none())
-            .map(|it| Assessment::of(model, it, &[]))
+            .filter(|process| process.heap_cut.is_none())
+            .map(|process| Assessment::of(model, process, &[]))
         {
             let verdict = assessment.verdict();
             let bytes = if verdict.kind == Kind::NoGrowth { 0 } else { verdict.bytes };
             verdicts.with_label_values(&[name, container, verdict.kind.name()]).add(bytes as f64);
         }
     }
-    let running = gauges("traced_processes", "All traced processes that run.", &[])?;
+    let running = gauges("traced_processes", "All traced processes that are running.", &[])?;
     running
         .with_label_values::<&str>(&[])
-        .set(groups.iter().map(|it| it.1.len()).sum::<usize>() as f64);
-    let version = gauges("build_info", "The release of the agent.", &["version"])?;
+        .set(groups.iter().map(|group| group.processes.len()).sum::<usize>() as f64);
+    let version = gauges("build_info", "The version of the agent.", &["version"])?;
     version.with_label_values(&[&model.start.tracer_version]).set(1.0);
-    let size = gauges("recordings_bytes", "What the rolling recordings take.", &[])?;
-    size.with_label_values::<&str>(&[]).set(recorded as f64);
+    let size = gauges("recordings_bytes", "The total size of the rolling recordings.", &[])?;
+    size.with_label_values::<&str>(&[]).set(recordings_bytes as f64);
 
     let help = "Events, stacks and samples that were lost.";
     let lost = registered(&registry, IntCounterVec::new(options("lost_total", help), &["kind"]))?;

@@ -1,4 +1,4 @@
-//! What the agent serves. A request chooses among views of the trace, and nothing else.
+//! The agent's HTTP routes. All are read-only: a request can only choose a view of the trace.
 
 use std::{
     collections::HashMap,
@@ -27,112 +27,129 @@ use tracer_format::escape;
 use tracer_report::{Format, Options, pprof::Profile};
 
 use super::{
-    kill::Kill,
+    kill_cause::KillCause,
     metrics::{self, Counters},
     push,
-    shelf::Folder,
+    recording_store::Folder,
 };
 use crate::session::{DeltaId, DeltaKind, DeltaProfile, QueryState, RecorderHandle};
 
-/// In seconds.
-pub const LONGEST_PROFILE: u64 = 300;
-const DEFAULT_PROFILE: u64 = 30;
+pub const MAX_PROFILE_SECONDS: u64 = 300;
+const DEFAULT_PROFILE_SECONDS: u64 = 30;
 const MAX_STACKS: usize = 1000;
-/// How many answers of each sort may be in the making or on their way. Further requests wait.
-const AT_ONCE: usize = 4;
-const LONGEST_WAIT: Duration = Duration::from_secs(10);
+/// How many responses of each class may be being built or sent at once. Further requests wait.
+const MAX_CONCURRENT: usize = 4;
+const MAX_WAIT: Duration = Duration::from_secs(10);
 
 const TEXT: &str = "text/plain; charset=utf-8";
 const JSON: &str = "application/json";
 const BINARY: &str = "application/octet-stream";
 
 type Parameters = Query<HashMap<String, String>>;
-type Answer = Result<Response, Refusal>;
+type HttpResult = Result<Response, HttpError>;
 
-struct Refusal(StatusCode, String);
+struct HttpError {
+    status: StatusCode,
+    message: String,
+}
 
-impl IntoResponse for Refusal {
-    fn into_response(self) -> Response {
-        (self.0, escape::text(self.1) + "\n").into_response()
+impl HttpError {
+    fn new(status: StatusCode, message: impl Into<String>) -> Self {
+        Self { status, message: message.into() }
     }
 }
 
-fn wrong(message: impl Into<String>) -> Refusal {
-    Refusal(StatusCode::BAD_REQUEST, message.into())
+impl IntoResponse for HttpError {
+    fn into_response(self) -> Response {
+        (self.status, escape::text(self.message) + "\n").into_response()
+    }
+}
+
+fn bad_request(message: impl Into<String>) -> HttpError {
+    HttpError::new(StatusCode::BAD_REQUEST, message)
 }
 
 pub struct Shared {
-    remote: RecorderHandle,
+    recorder: RecorderHandle,
     counters: Arc<Counters>,
     folder: Option<Folder>,
-    /// Metrics have places of their own, so that no download keeps them from being scraped.
+    /// Each class of request has its own limit, so that downloads cannot block a scrape.
     scrapes: Arc<Semaphore>,
     reports: Arc<Semaphore>,
     profiles: Arc<Semaphore>,
     downloads: Arc<Semaphore>,
-    next_tap: AtomicU64,
+    next_delta_id: AtomicU64,
 }
 
-/// An answer keeps its place until it has been sent.
-struct Placed(Vec<u8>, #[expect(dead_code, reason = "it is only held")] OwnedSemaphorePermit);
+/// A response body that holds its permit until it has been sent.
+struct BodyWithPermit {
+    body: Vec<u8>,
+    _permit: OwnedSemaphorePermit,
+}
 
-impl AsRef<[u8]> for Placed {
+impl AsRef<[u8]> for BodyWithPermit {
     fn as_ref(&self) -> &[u8] {
-        &self.0
+        &self.body
     }
 }
 
 impl Shared {
-    pub fn new(remote: RecorderHandle, counters: Arc<Counters>, folder: Option<Folder>) -> Self {
+    pub fn new(recorder: RecorderHandle, counters: Arc<Counters>, folder: Option<Folder>) -> Self {
         let [scrapes, reports, profiles, downloads] =
-            [(); 4].map(|()| Arc::new(Semaphore::new(AT_ONCE)));
+            [(); 4].map(|()| Arc::new(Semaphore::new(MAX_CONCURRENT)));
         Self {
-            remote,
+            recorder,
             counters,
             folder,
             scrapes,
             reports,
             profiles,
             downloads,
-            next_tap: push::TAPS.into(),
+            next_delta_id: push::RESERVED_DELTA_IDS.into(),
         }
     }
 
-    fn busy(&self) -> Refusal {
+    fn busy(&self) -> HttpError {
         self.counters.count_refusal("busy");
-        Refusal(StatusCode::SERVICE_UNAVAILABLE, "the agent is busy; try again later".into())
+        HttpError::new(StatusCode::SERVICE_UNAVAILABLE, "the agent is busy; try again later")
     }
 
-    async fn wait_for(&self, places: &Arc<Semaphore>) -> Result<OwnedSemaphorePermit, Refusal> {
-        let place = tokio::time::timeout(LONGEST_WAIT, places.clone().acquire_owned()).await;
-        place.ok().and_then(Result::ok).ok_or_else(|| self.busy())
+    async fn acquire(&self, semaphore: &Arc<Semaphore>) -> Result<OwnedSemaphorePermit, HttpError> {
+        let permit = tokio::time::timeout(MAX_WAIT, semaphore.clone().acquire_owned()).await;
+        permit.ok().and_then(Result::ok).ok_or_else(|| self.busy())
     }
 
-    /// Has the scribe's thread write the answer.
-    async fn answer(
+    /// Runs `write` on the recorder's thread to produce the response body.
+    async fn respond(
         &self,
-        places: &Arc<Semaphore>,
-        kind: &'static str,
+        semaphore: &Arc<Semaphore>,
+        content_type: &'static str,
         write: impl FnOnce(&mut QueryState, &mut Vec<u8>) -> io::Result<()> + Send + 'static,
-    ) -> Answer {
-        let place = self.wait_for(places).await?;
-        let (tell, answer) = oneshot::channel();
-        self.remote.ask(move |state| {
-            if !tell.is_closed() {
+    ) -> HttpResult {
+        let permit = self.acquire(semaphore).await?;
+        let (sender, receiver) = oneshot::channel();
+        self.recorder.ask(move |state| {
+            if !sender.is_closed() {
                 let mut body = Vec::new();
-                drop(tell.send(write(state, &mut body).map(|()| Placed(body, place))));
+                drop(sender.send(
+                    write(state, &mut body).map(|()| BodyWithPermit { body, _permit: permit }),
+                ));
             }
         });
-        let body = answer.await.map_err(|_| self.busy())?;
-        let body = body.map_err(|error| Refusal(StatusCode::NOT_FOUND, error.to_string()))?;
-        Ok(([(header::CONTENT_TYPE, kind)], Bytes::from_owner(body)).into_response())
+        let body = receiver.await.map_err(|_| self.busy())?;
+        let body =
+            body.map_err(|error| HttpError::new(StatusCode::NOT_FOUND, error.to_string()))?;
+        Ok(([(header::CONTENT_TYPE, content_type)], Bytes::from_owner(body)).into_response())
     }
 }
 
 pub fn router(shared: Shared) -> Router {
-    let report =
-        |format, kind| get(move |shared, parameters| report(shared, parameters, format, kind));
-    let heap = |first| get(move |shared, parameters| heap(shared, parameters, first));
+    let report = |format, content_type| {
+        get(move |shared, parameters| report(shared, parameters, format, content_type))
+    };
+    let heap = |default_sample_type| {
+        get(move |shared, parameters| heap(shared, parameters, default_sample_type))
+    };
     Router::new()
         .route("/", report(Format::Html, "text/html; charset=utf-8"))
         .route("/healthz", get("ok\n"))
@@ -148,30 +165,33 @@ pub fn router(shared: Shared) -> Router {
         .fallback(async || {
             let routes = "/, /healthz, /metrics, /report.json, /report.txt, /folded, /recordings and \
                           /debug/pprof/heap, allocs and profile";
-            Refusal(StatusCode::NOT_FOUND, format!("there is no such route; there are {routes}"))
+            HttpError::new(StatusCode::NOT_FOUND, format!("there is no such route; the routes are {routes}"))
         })
         .with_state(Arc::new(shared))
 }
 
-async fn scrape(State(shared): State<Arc<Shared>>) -> Answer {
+async fn scrape(State(shared): State<Arc<Shared>>) -> HttpResult {
     let (counters, folder) = (shared.counters.clone(), shared.folder.clone());
     let write = move |state: &mut QueryState, out: &mut Vec<u8>| {
-        let recorded = folder.map_or(0, |it| it.list().iter().map(|it| it.bytes).sum());
+        let recorded =
+            folder.map_or(0, |folder| folder.list().iter().map(|entry| entry.bytes).sum());
         metrics::write(&state.model, &counters, recorded, out).map_err(io::Error::other)
     };
-    shared.answer(&shared.scrapes, "text/plain; version=0.0.4; charset=utf-8", write).await
+    shared.respond(&shared.scrapes, "text/plain; version=0.0.4; charset=utf-8", write).await
 }
 
 async fn report(
     State(shared): State<Arc<Shared>>,
-    Query(given): Parameters,
+    Query(parameters): Parameters,
     format: Format,
-    kind: &'static str,
-) -> Answer {
-    let view = given.get("view").map(|view| tracer_report::parse_view(view)).transpose();
-    let mut options =
-        Options::new(format, view.map_err(|it| wrong(format!("view: {it}")))?.as_deref());
-    for (key, value) in &given {
+    content_type: &'static str,
+) -> HttpResult {
+    let view = parameters.get("view").map(|view| tracer_report::parse_view(view)).transpose();
+    let mut options = Options::new(
+        format,
+        view.map_err(|error| bad_request(format!("view: {error}")))?.as_deref(),
+    );
+    for (key, value) in &parameters {
         match (key.as_str(), value.as_str()) {
             ("view", _) | ("unit", "bytes") | ("per_thread" | "group_threads", "0" | "false") => {}
             ("unit", "blocks") => options.unit = Unit::Blocks,
@@ -186,7 +206,9 @@ async fn report(
                     "view=VIEW, unit=bytes or blocks, per_thread=1, top=0 to {MAX_STACKS}, \
                      process=NAME, thread=NAME, function=TEXT, group_threads=1"
                 );
-                return Err(wrong(format!("{key}={value} is not understood; there are {known}")));
+                return Err(bad_request(format!(
+                    "{key}={value} is not understood; the parameters are {known}"
+                )));
             }
         }
     }
@@ -195,101 +217,108 @@ async fn report(
         Some(refusal) => Err(io::Error::other(refusal)),
         None => tracer_report::write(&state.model, &options, out),
     };
-    shared.answer(&shared.reports, kind, write).await
+    shared.respond(&shared.reports, content_type, write).await
 }
 
-fn seconds(given: &HashMap<String, String>) -> Result<Option<u64>, Refusal> {
-    let parsed = given
-        .get("seconds")
-        .map(|it| it.parse().ok().filter(|it| (1..=LONGEST_PROFILE).contains(it)));
-    parsed
-        .map(|it| it.ok_or_else(|| wrong(format!("seconds must be from 1 to {LONGEST_PROFILE}"))))
-        .transpose()
+fn seconds(parameters: &HashMap<String, String>) -> Result<Option<u64>, HttpError> {
+    match parameters.get("seconds").map(|text| text.parse()) {
+        None => Ok(None),
+        Some(Ok(seconds @ 1..=MAX_PROFILE_SECONDS)) => Ok(Some(seconds)),
+        Some(_) => Err(bad_request(format!("seconds must be from 1 to {MAX_PROFILE_SECONDS}"))),
+    }
 }
 
-/// With `seconds`, it has what was allocated in that time, and what is live at its end.
+/// With `seconds`, the profile has the allocations made during that time and the heap at its end.
 async fn heap(
     State(shared): State<Arc<Shared>>,
-    Query(given): Parameters,
-    first: &'static str,
-) -> Answer {
-    let tap = match seconds(&given)? {
-        Some(seconds) => Some(OpenTap::after(&shared, DeltaKind::Allocations, seconds).await?),
+    Query(parameters): Parameters,
+    default_sample_type: &'static str,
+) -> HttpResult {
+    let guard = match seconds(&parameters)? {
+        Some(seconds) => {
+            Some(DeltaGuard::collect_for(&shared, DeltaKind::Allocations, seconds).await?)
+        }
         None => None,
     };
-    let id = tap.as_ref().map(|tap| tap.id);
+    let id = guard.as_ref().map(|guard| guard.id);
     let write = move |state: &mut QueryState, out: &mut Vec<u8>| {
         let delta = id.and_then(|id| state.finish_delta(id));
         let DeltaProfile { mut profile, since } =
             delta.unwrap_or(DeltaProfile { profile: Profile::of_heap(), since: 0 });
         profile.add_heaps(&state.model, id.is_none());
-        profile.prefer(first);
+        profile.prefer(default_sample_type);
         profile.note_warnings(&state.model);
         profile.write(&state.model, since, out)
     };
-    shared.answer(&shared.reports, BINARY, write).await
+    shared.respond(&shared.reports, BINARY, write).await
 }
 
-async fn cpu(State(shared): State<Arc<Shared>>, Query(given): Parameters) -> Answer {
-    let seconds = seconds(&given)?.unwrap_or(DEFAULT_PROFILE);
+async fn cpu(State(shared): State<Arc<Shared>>, Query(parameters): Parameters) -> HttpResult {
+    let seconds = seconds(&parameters)?.unwrap_or(DEFAULT_PROFILE_SECONDS);
     let check = |state: &mut QueryState, _: &mut Vec<u8>| match EventView::find(&state.model, "cpu")
     {
         Some(_) => Ok(()),
         None => Err(io::Error::other("CPU time is not sampled; start the agent without --no-cpu")),
     };
-    shared.answer(&shared.reports, BINARY, check).await?;
-    let tap = OpenTap::after(&shared, DeltaKind::Cpu, seconds).await?;
-    let id = tap.id;
+    shared.respond(&shared.reports, BINARY, check).await?;
+    let guard = DeltaGuard::collect_for(&shared, DeltaKind::Cpu, seconds).await?;
+    let id = guard.id;
     let write = move |state: &mut QueryState, out: &mut Vec<u8>| {
         let DeltaProfile { profile, since } =
             state.finish_delta(id).ok_or(io::ErrorKind::NotFound)?;
         profile.write(&state.model, since, out)
     };
-    shared.answer(&shared.reports, BINARY, write).await
+    shared.respond(&shared.reports, BINARY, write).await
 }
 
-/// It is closed when the request ends, even if the client has gone.
-struct OpenTap {
+/// A delta profile in progress. Dropping it ends the collection, even if the client has
+/// disconnected.
+struct DeltaGuard {
     id: DeltaId,
-    remote: RecorderHandle,
-    place: Option<OwnedSemaphorePermit>,
+    recorder: RecorderHandle,
+    permit: Option<OwnedSemaphorePermit>,
 }
 
-impl OpenTap {
-    async fn after(shared: &Shared, flow: DeltaKind, seconds: u64) -> Result<Self, Refusal> {
-        let place = Some(shared.profiles.clone().try_acquire_owned().map_err(|_| shared.busy())?);
-        let id = shared.next_tap.fetch_add(1, Relaxed);
-        shared.remote.ask(move |state| state.start_delta(id, flow));
-        let tap = Self { id, remote: shared.remote.clone(), place };
+impl DeltaGuard {
+    /// Starts a delta profile, and returns after `seconds`.
+    async fn collect_for(
+        shared: &Shared,
+        kind: DeltaKind,
+        seconds: u64,
+    ) -> Result<Self, HttpError> {
+        let permit = Some(shared.profiles.clone().try_acquire_owned().map_err(|_| shared.busy())?);
+        let id = shared.next_delta_id.fetch_add(1, Relaxed);
+        shared.recorder.ask(move |state| state.start_delta(id, kind));
+        let guard = Self { id, recorder: shared.recorder.clone(), permit };
         tokio::time::sleep(Duration::from_secs(seconds)).await;
-        Ok(tap)
+        Ok(guard)
     }
 }
 
-impl Drop for OpenTap {
+impl Drop for DeltaGuard {
     fn drop(&mut self) {
-        let (id, place) = (self.id, self.place.take());
-        self.remote.ask(move |state| drop((state.finish_delta(id), place)));
+        let (id, permit) = (self.id, self.permit.take());
+        self.recorder.ask(move |state| drop((state.finish_delta(id), permit)));
     }
 }
 
 async fn recordings(State(shared): State<Arc<Shared>>) -> Response {
     let entries = shared.folder.iter().flat_map(Folder::list).map(|entry| {
-        let modified = jiff::Timestamp::try_from(entry.modified).ok().map(|it| it.as_second());
-        json!({ "name": entry.name, "bytes": entry.bytes, "modified": modified, "cause": entry.kill().map(Kill::word) })
+        let modified = jiff::Timestamp::try_from(entry.modified).ok().map(|time| time.as_second());
+        json!({ "name": entry.name, "bytes": entry.bytes, "modified": modified, "cause": entry.kill_cause().map(KillCause::name) })
     });
     let listing = json!({ "recordings": entries.collect::<Vec<_>>() });
     ([(header::CONTENT_TYPE, JSON)], format!("{listing:#}\n")).into_response()
 }
 
-async fn recording(State(shared): State<Arc<Shared>>, Path(name): Path<String>) -> Answer {
+async fn recording(State(shared): State<Arc<Shared>>, Path(name): Path<String>) -> HttpResult {
     let missing = || {
-        Refusal(StatusCode::NOT_FOUND, "there is no such recording; /recordings lists them".into())
+        HttpError::new(StatusCode::NOT_FOUND, "there is no such recording; /recordings lists them")
     };
     let file = shared.folder.as_ref().and_then(|folder| folder.open(&name)).ok_or_else(missing)?;
-    let place = shared.wait_for(&shared.downloads).await?;
-    // The reader keeps the place for as long as it lives.
-    let file = InspectReader::new(tokio::fs::File::from_std(file), move |_| _ = &place);
+    let permit = shared.acquire(&shared.downloads).await?;
+    // The closure owns the permit, which is therefore held until the download ends.
+    let file = InspectReader::new(tokio::fs::File::from_std(file), move |_| _ = &permit);
     let body = Body::from_stream(ReaderStream::new(file));
     Ok(([(header::CONTENT_TYPE, BINARY)], body).into_response())
 }

@@ -10,35 +10,35 @@ use tracer_format::escape;
 
 use super::{
     args::{self, Mode},
-    target::Aim,
-    trace::{Trace, block_on},
+    live_trace::{LiveTrace, block_on},
+    target::Selection,
 };
 
-/// How often a search is asked whether anything is left to trace.
-const LOOK_EVERY: Duration = Duration::from_millis(250);
+/// How often to check whether a search still has processes to trace.
+const IDLE_CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 pub fn attach(arguments: args::Attach) -> Result<u8> {
     let args::Attach { target, duration, capture, output } = arguments;
-    let aim = target.aim(false)?;
-    let mode = aim.mode();
+    let selection = target.selection(false)?;
+    let mode = selection.mode();
     block_on(async {
-        let mut trace = Trace::start(&target.word(), &capture, &output, mode)?;
-        let pids = begin(&mut trace, &target, aim)?;
+        let mut trace = LiveTrace::start(&target.short_name(), &capture, &output, mode)?;
+        let pids = start_tracing(&mut trace, &target, selection)?;
         let deadline = duration.map(|duration| Instant::now() + duration);
-        let mut looked = Instant::now();
+        let mut last_check = Instant::now();
         while deadline.is_none_or(|deadline| Instant::now() < deadline)
             && trace.wait().await?.is_none()
         {
             let capture = &trace.session.capture;
-            let over = match mode {
-                Mode::Search if looked.elapsed() < LOOK_EVERY => false,
+            let is_done = match mode {
+                Mode::Search if last_check.elapsed() < IDLE_CHECK_INTERVAL => false,
                 Mode::Search => {
-                    looked = Instant::now();
-                    capture.is_idle() && !target.can_return()
+                    last_check = Instant::now();
+                    capture.is_idle() && !target.can_match_again()
                 }
                 _ => !pids.iter().any(|&pid| capture.is_running(pid)),
             };
-            if over || trace.is_out_of_room {
+            if is_done || trace.recording_failed {
                 break;
             }
         }
@@ -46,19 +46,23 @@ pub fn attach(arguments: args::Attach) -> Result<u8> {
     })
 }
 
-/// Returns the processes that are traced from the start.
-pub fn begin(trace: &mut Trace, target: &args::Target, aim: Aim) -> Result<Vec<u32>> {
-    let (pids, wanted) = match aim {
-        Aim::Pids(pids) => {
+/// Starts tracing the target, and returns the pids that are traced from the start.
+pub fn start_tracing(
+    trace: &mut LiveTrace,
+    target: &args::Target,
+    selection: Selection,
+) -> Result<Vec<u32>> {
+    let (pids, wanted) = match selection {
+        Selection::Pids(pids) => {
             trace.session.capture.attach(&pids)?;
             trace.session.capture.missing_pool().map_or(Ok((pids, None)), |it| Err(anyhow!(it)))?
         }
-        Aim::Search(search) => {
+        Selection::Search(search) => {
             let wanted = search.to_string();
             (trace.session.search(search)?, Some(wanted))
         }
     };
-    let line = escape::text(target.announce(&pids, wanted.as_deref()));
+    let line = escape::text(target.describe(&pids, wanted.as_deref()));
     let _ = writeln!(std::io::stderr(), "tracing {line}; Ctrl-C ends it with a report");
     Ok(pids)
 }

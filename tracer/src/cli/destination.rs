@@ -1,4 +1,4 @@
-//! Where reports and recordings go.
+//! The files and streams that reports and recordings are written to.
 //!
 //! A file is opened before anything is attached, so that a bad path fails early, and is emptied
 //! only when there is something to put in it.
@@ -27,7 +27,7 @@ pub struct Destination {
     file: File,
     /// `None` for a standard stream.
     pub path: Option<PathBuf>,
-    /// We made the file and have put nothing in it, so it goes again if the command fails.
+    /// The tracer created the file and has not used it, so it is deleted if the command fails.
     unused: bool,
 }
 
@@ -68,12 +68,12 @@ impl Destination {
         Ok(output)
     }
 
-    /// The recording that the options ask for. One that was not named never replaces a file.
+    /// The recording that the options ask for. A generated name never replaces an existing file.
     pub fn recording(options: &Capture, name: &str) -> Result<Option<Self>> {
         let mut recording = match &options.record {
             Some(path) => Self::named(path, "--record")?,
             None if options.no_record => return Ok(None),
-            None => Self::fresh(name, "trace", "pass --record FILE or --no-record")?,
+            None => Self::with_generated_name(name, "trace", "pass --record FILE or --no-record")?,
         };
         ensure!(
             !recording.file.is_terminal(),
@@ -86,7 +86,7 @@ impl Destination {
     }
 
     /// A new file in the current folder, named after a target and the time.
-    pub fn fresh(name: &str, extension: &str, fix: &str) -> Result<Self> {
+    pub fn with_generated_name(name: &str, extension: &str, fix: &str) -> Result<Self> {
         let plain = |letter: char| {
             if letter.is_ascii_alphanumeric() || "-_.".contains(letter) { letter } else { '_' }
         };
@@ -105,22 +105,25 @@ impl Destination {
     }
 
     pub fn is_stdout(&self) -> bool {
-        self.path.as_ref().is_none_or(|path| path.starts_with("/dev")) && self.is(io::stdout())
+        self.path.as_ref().is_none_or(|path| path.starts_with("/dev"))
+            && self.is_same_file(io::stdout())
     }
 
-    /// Whether writing here would write into `other`. Many may write to a device.
-    pub fn is(&self, other: impl AsFd) -> bool {
+    /// Whether writing here would write into `other`. A character device never counts, because it
+    /// can have several writers.
+    pub fn is_same_file(&self, other: impl AsFd) -> bool {
         let other = other.as_fd().try_clone_to_owned().and_then(|fd| File::from(fd).metadata());
         let (Ok(ours), Ok(other)) = (self.file.metadata(), other) else { return false };
         files::is_same(&ours, &other) && !ours.file_type().is_char_device()
     }
 
-    /// Empties the file and returns a handle to write it by.
+    /// Empties the file and returns a handle for writing.
     pub fn begin(&mut self) -> io::Result<File> {
         self.begin_with(&[])
     }
 
-    /// The same, but the file is a recording at every moment, in case we are killed.
+    /// Like [`Self::begin`], but leaves the recording's header in the file, so that the file is a
+    /// valid recording even if the tracer is killed.
     pub fn begin_recording(&mut self) -> Result<File> {
         self.begin_with(&HEADER).map_err(|error| {
             let path = self.path.as_deref().unwrap_or(Path::new("the recording"));
@@ -128,7 +131,7 @@ impl Destination {
         })
     }
 
-    /// `head` must be what is written first.
+    /// Truncates the file to `head`, which must equal the first bytes that the caller will write.
     fn begin_with(&mut self, head: &[u8]) -> io::Result<File> {
         if self.path.as_ref().is_some_and(|path| !path.starts_with("/dev/std"))
             && self.file.metadata()?.is_file()
@@ -139,11 +142,12 @@ impl Destination {
         self.file.try_clone()
     }
 
+    /// Prevents the file from being deleted on drop.
     pub fn keep(&mut self) {
         self.unused = false;
     }
 
-    /// A reader that stops reading, as `head` does, is no error.
+    /// A reader that stops reading, as `head` does, is not an error.
     pub fn write(mut self, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
         self.keep();
         let written = self.begin().and_then(|file| {
@@ -153,7 +157,11 @@ impl Destination {
         match written {
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
                 let path = self.path.as_deref().unwrap_or(Path::new("the report"));
-                Err(unwritable(path, &error, "make room, or run `tracer report` with another -o"))
+                Err(unwritable(
+                    path,
+                    &error,
+                    "free some space, or run `tracer report` with another -o",
+                ))
             }
             _ => Ok(()),
         }
@@ -168,10 +176,10 @@ impl AsFd for Destination {
 
 impl Drop for Destination {
     fn drop(&mut self) {
-        // The path may be a link, or lead elsewhere by now.
+        // Delete only the file that was created: the path may be a link, or may have been replaced.
         if let Some(path) = self.path.as_ref().filter(|_| self.unused)
-            && let (Ok(there), Ok(ours)) = (path.symlink_metadata(), self.file.metadata())
-            && files::is_same(&there, &ours)
+            && let (Ok(at_path), Ok(ours)) = (path.symlink_metadata(), self.file.metadata())
+            && files::is_same(&at_path, &ours)
         {
             let _ = fs::remove_file(path);
         }

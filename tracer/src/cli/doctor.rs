@@ -17,16 +17,16 @@ use tracer_linux::{
 use super::{args, target::find_process};
 
 #[derive(Default)]
-struct Checkup {
+struct Checklist {
     failed: bool,
 }
 
-impl Checkup {
+impl Checklist {
     fn line(&self, mark: &str, topic: &str, text: &str) {
         let _ = writeln!(std::io::stdout(), "{mark:<5} {topic:<14} {}", escape::text(text));
     }
 
-    /// A `good` thing, or one that tracing can do without.
+    /// Reports an optional check. Tracing still works if it is not `good`.
     fn note(&self, good: bool, topic: &str, text: &str) {
         self.line(if good { "ok" } else { "note" }, topic, text);
     }
@@ -44,20 +44,20 @@ impl Checkup {
 }
 
 pub fn doctor(arguments: args::Doctor) -> Result<u8> {
-    let mut checkup = Checkup::default();
-    let features = machine(&mut checkup);
+    let mut checklist = Checklist::default();
+    let features = check_machine(&mut checklist);
     if let Some(pid) = arguments.pid {
-        process(&mut checkup, pid, features.is_none_or(|features| features.return_probes));
+        check_process(&mut checklist, pid, features.is_none_or(|features| features.return_probes));
     }
-    Ok(checkup.failed.into())
+    Ok(checklist.failed.into())
 }
 
-fn machine(checkup: &mut Checkup) -> Option<Features> {
-    checkup.require("privilege", capture::check_privilege(), "the capabilities are held")?;
+fn check_machine(checklist: &mut Checklist) -> Option<Features> {
+    checklist.require("privilege", capture::check_privilege(), "the capabilities are held")?;
     let engine = args::Capture::defaults()
         .settings(args::Mode::Attach, false)
-        .and_then(|it| Engine::load(it.capture));
-    let engine = checkup.require("kernel", engine, "BTF, eBPF, tracepoints and uprobes work")?;
+        .and_then(|settings| Engine::load(settings.capture));
+    let engine = checklist.require("kernel", engine, "BTF, eBPF, tracepoints and uprobes work")?;
     let features = engine.features;
     engine.discard();
     let links = match features.mechanism {
@@ -67,25 +67,25 @@ fn machine(checkup: &mut Checkup) -> Option<Features> {
         }
         Mechanism::Perf => "perf events, which are slow to detach; Linux 6.10 has faster links",
     };
-    checkup.note(features.mechanism == Mechanism::Session, "attaching", links);
+    checklist.note(features.mechanism == Mechanism::Session, "attaching", links);
     let returns = match features.return_probes {
         true => "harmless under seccomp",
         false => {
-            "they kill a process under seccomp here, so slower probes stand in; update the kernel"
+            "they kill a process under seccomp here, so slower probes are used instead; update the kernel"
         }
     };
-    checkup.note(features.return_probes, "return probes", returns);
+    checklist.note(features.return_probes, "return probes", returns);
     let costs = features.costs;
     let costs = format!(
         "{} ns, {} ns more for a return, {} ns if single-stepped",
         costs.emulated, costs.returned, costs.stepped
     );
-    checkup.note(true, "a trap costs", &costs);
-    let held = capture::can_hold();
-    checkup.note(
-        held,
+    checklist.note(true, "a trap costs", &costs);
+    let can_ptrace = capture::can_hold();
+    checklist.note(
+        can_ptrace,
         "ptrace",
-        if held {
+        if can_ptrace {
             "allowed, so `run` works"
         } else {
             "forbidden, so only `attach` works; add CAP_SYS_PTRACE"
@@ -94,29 +94,29 @@ fn machine(checkup: &mut Checkup) -> Option<Features> {
     Some(features)
 }
 
-fn process(checkup: &mut Checkup, pid: u32, return_probes: bool) -> Option<()> {
+fn check_process(checklist: &mut Checklist, pid: u32, return_probes: bool) -> Option<()> {
     let binaries = find_process(pid).and_then(|pid| {
         let task = procfs::live_thread(pid, |_| false).unwrap_or(pid);
         let (root, mappings) = procfs::look_at(task)?;
         let library = Library::default();
         let mut binaries: Vec<_> =
-            mappings.iter().filter_map(|it| library.open(&root, it).ok()?).collect();
+            mappings.iter().filter_map(|mapping| library.open(&root, mapping).ok()?).collect();
         binaries.dedup_by_key(|binary| binary.number);
         Ok((task, binaries))
     });
     let (task, binaries) =
-        checkup.require(&format!("process {pid}"), binaries, &procfs::name(pid))?;
+        checklist.require(&format!("process {pid}"), binaries, &procfs::name(pid))?;
     let mut found = false;
     for binary in &binaries {
         let plan = allocator::plan(binary, return_probes);
         plan.limits.iter().for_each(|limit: &Limit| {
-            checkup.note(false, "heap", &tracer_analysis::limit(limit, 0))
+            checklist.note(false, "heap", &tracer_analysis::limit(limit, 0))
         });
         if !plan.allocators.is_empty() {
             found = true;
-            let names: Vec<_> = plan.allocators.iter().map(|it| it.name()).collect();
+            let names: Vec<_> = plan.allocators.iter().map(|allocator| allocator.name()).collect();
             let stepped: BTreeSet<_> =
-                plan.probes().filter(|it| it.site.stepped).map(|it| &it.name).collect();
+                plan.probes().filter(|probe| probe.site.stepped).map(|probe| &probe.name).collect();
             let probes = counted(plan.probes().count() as u64, "probe");
             let stepped = counted(stepped.len() as u64, "function");
             let text = format!(
@@ -124,28 +124,30 @@ fn process(checkup: &mut Checkup, pid: u32, return_probes: bool) -> Option<()> {
                 names.join(" and "),
                 binary.path.display()
             );
-            checkup.note(true, "allocator", &text);
+            checklist.note(true, "allocator", &text);
         }
     }
     if !found {
         let missing = anyhow::anyhow!(
             "none was found, so its heap cannot be traced; keep the symbols of its malloc and free"
         );
-        checkup.require::<()>("allocator", Err(missing), "");
+        checklist.require::<()>("allocator", Err(missing), "");
     }
-    let has_gate = binaries.iter().any(|it| it.is_gate());
+    let has_gate = binaries.iter().any(|binary| binary.is_gate());
     match inject::check_obstacles(pid, task) {
-        _ if has_gate => checkup.note(true, "gate", "it has one"),
-        Ok(()) => checkup.note(true, "gate", "it has none, and may be stopped for `attach --engine gate` to put one in"),
-        Err(error) => checkup.note(false, "gate", &format!("none can be put in, since {error:#}; start it with the one from `tracer gate install`")),
+        _ if has_gate => checklist.note(true, "gate", "the process already has one loaded"),
+        Ok(()) => checklist.note(true, "gate", "the process has none loaded; `attach --engine gate` can stop it and inject the gate"),
+        Err(error) => checklist.note(false, "gate", &format!("cannot be injected, since {error:#}; start the process with the library from `tracer gate install`")),
     }
-    let named = |it: &Binary| {
-        it.debug.is_some() || it.elf.has_section(".symtab") || it.elf.has_section(".gnu_debugdata")
+    let has_symbols = |binary: &Binary| {
+        binary.debug.is_some()
+            || binary.elf.has_section(".symtab")
+            || binary.elf.has_section(".gnu_debugdata")
     };
     let stripped: Vec<_> = binaries
         .iter()
-        .filter(|it| !named(it) && !it.is_gate() && it.path.is_absolute())
-        .filter_map(|it| it.path.file_name())
+        .filter(|binary| !has_symbols(binary) && !binary.is_gate() && binary.path.is_absolute())
+        .filter_map(|binary| binary.path.file_name())
         .collect();
     let names: Vec<_> = stripped.iter().take(4).map(|name| name.to_string_lossy()).collect();
     let more = if stripped.len() > names.len() {
@@ -154,12 +156,12 @@ fn process(checkup: &mut Checkup, pid: u32, return_probes: bool) -> Option<()> {
         String::new()
     };
     let text = match stripped.is_empty() {
-        true => "every file has them".into(),
+        true => "every file has symbols".into(),
         false => format!(
             "only exported names in {}{more}; install their debug packages",
             names.join(", ")
         ),
     };
-    checkup.note(stripped.is_empty(), "symbols", &text);
+    checklist.note(stripped.is_empty(), "symbols", &text);
     Some(())
 }

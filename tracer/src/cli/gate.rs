@@ -33,7 +33,7 @@ pub fn install(folder: &Path) -> Result<u8> {
     Ok(0)
 }
 
-/// An older file is replaced and never written to, since processes may be running its code.
+/// An existing library is replaced by a rename, because processes may be running its code.
 fn write(folder: &Path) -> io::Result<()> {
     let folder = files::make_folder(folder, Access::Public)?;
     let mut file = tempfile::NamedTempFile::new_in(path_of(&folder))?;

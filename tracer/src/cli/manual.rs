@@ -1,4 +1,4 @@
-//! `tracer completions` and `tracer man`, both made from the options themselves.
+//! `tracer completions` and `tracer man`, both generated from the option definitions.
 
 use std::{io, path::Path};
 
@@ -10,7 +10,7 @@ use tracer_linux::files::{self, Access};
 use super::{args::Cli, cause, destination::Destination};
 
 pub fn completions(shell: Shell) -> Result<u8> {
-    // The library panics if a write fails.
+    // clap_complete panics if a write fails, so it writes to a buffer.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "tracer", &mut script);
     Destination::stream(io::stdout())?.write(|out| out.write_all(&script)).map(|()| 0)
@@ -25,10 +25,10 @@ pub fn pages(folder: &Path) -> Result<u8> {
     })
 }
 
-/// The page of a command, and those of the commands below it.
+/// Writes the manual pages of a command and of its subcommands.
 fn write(command: &Command, folder: &Path) -> io::Result<()> {
     let page = clap_mangen::Man::new(command.clone());
     let (mut file, _) = files::open_or_create(&folder.join(page.get_filename()), Access::Public)?;
     file.set_len(0).and_then(|()| page.render(&mut file))?;
-    command.get_subcommands().try_for_each(|it| write(it, folder))
+    command.get_subcommands().try_for_each(|subcommand| write(subcommand, folder))
 }

@@ -7,16 +7,17 @@ mod destination;
 mod diff;
 mod doctor;
 mod gate;
+mod launch;
+mod live_trace;
 mod manual;
-mod reading;
-mod relay;
+mod read_recording;
 mod report;
 mod run;
+mod signal_forwarding;
 mod source_lines;
-mod status;
+mod status_line;
 mod target;
 mod top;
-mod trace;
 mod user;
 
 use std::{io::Write, process::ExitCode};
@@ -32,14 +33,14 @@ pub fn main() -> ExitCode {
     if std::env::args_os().next().is_some_and(|name| name == reader::NAME) {
         return ExitCode::from(u8::from(reader::serve().is_err()));
     }
-    let cli = Cli::gather().unwrap_or_else(|error| error.exit());
+    let cli = Cli::parse_with_config().unwrap_or_else(|error| error.exit());
     if cli.verbose {
         env_logger::Builder::new()
             .filter_module("tracer", log::LevelFilter::Debug)
             .format(|out, record| writeln!(out, "tracer: [{}] {}", record.target(), record.args()))
             .init();
     }
-    let (result, failure) = match cli.command {
+    let (result, failure_status) = match cli.command {
         Command::Run(arguments) => (run::run(arguments), run::FAILED),
         Command::Attach(arguments) => (attach::attach(arguments), 1),
         Command::Report(arguments) => (report::report(arguments), 1),
@@ -53,11 +54,11 @@ pub fn main() -> ExitCode {
     };
     ExitCode::from(result.unwrap_or_else(|error| {
         say(format!("{error:#}"));
-        failure
+        failure_status
     }))
 }
 
-/// One line on standard error. Unlike `eprintln!`, it survives a closed pipe.
+/// Prints one line on standard error. Unlike `eprintln!`, it does not panic on a closed pipe.
 fn say(message: impl AsRef<str>) {
     let _ = writeln!(std::io::stderr(), "tracer: {}", escape::text(message.as_ref()));
 }

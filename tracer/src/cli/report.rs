@@ -1,4 +1,4 @@
-//! `tracer report`, and the writing of a report for every command.
+//! `tracer report`, and the report writing that the other commands share.
 
 use std::io::{self, Write};
 
@@ -11,18 +11,19 @@ use tracer_format::{
 };
 use tracer_report::{Format, Options};
 
-use super::{args, destination::Destination, reading, say};
+use super::{args, destination::Destination, read_recording, say};
 
 pub fn report(arguments: args::Report) -> Result<u8> {
     let options = arguments.output.options()?;
     let output = Destination::report(&arguments.output, io::stdout(), options.format)?;
-    let [since, until] = [arguments.since, arguments.until].map(|it| Some(it?.as_nanos() as Nanos));
+    let [since, until] =
+        [arguments.since, arguments.until].map(|time| Some(time?.as_nanos() as Nanos));
     ensure!(
         until.is_none() || since < until,
         "--since is not before --until; both count from the start of the recording"
     );
     let cut = Cut::new(since.unwrap_or(0), until);
-    let model = reading::read(&arguments.recording, cut, &arguments.symbols, &output)?;
+    let model = read_recording::read(&arguments.recording, cut, &arguments.symbols, &output)?;
     check_cut(&model, [since, until])?;
     write(&model, &options, output)
 }
@@ -33,11 +34,11 @@ fn check_cut(model: &Model, times: [Option<Nanos>; 2]) -> Result<()> {
         "the recording ends at {}; give --since an earlier time",
         duration(model.now)
     );
-    let summed = model.rolled.as_ref().map_or(0, |it| it.time);
+    let summary_end = model.rolled.as_ref().map_or(0, |roll| roll.time);
     ensure!(
-        times.into_iter().flatten().all(|time| time == 0 || time >= summed),
+        times.into_iter().flatten().all(|time| time == 0 || time >= summary_end),
         "the recording has only a summary of the time up to {}; give a later time, or an earlier file",
-        duration(summed)
+        duration(summary_end)
     );
     Ok(())
 }
@@ -47,23 +48,23 @@ pub fn write(model: &Model, options: &Options, output: Destination) -> Result<u8
     if let Some(refusal) = options.refusal(model) {
         anyhow::bail!(refusal);
     }
-    // Nothing else may end up in a report for a program to read.
-    let may_speak = output.path.is_some() || !output.is(io::stderr());
-    if !matches!(options.format, Format::Text | Format::Json | Format::Html) && may_speak {
+    // If the report goes to standard error, other messages there would break a program's parsing.
+    let may_use_stderr = output.path.is_some() || !output.is_same_file(io::stderr());
+    if !matches!(options.format, Format::Text | Format::Json | Format::Html) && may_use_stderr {
         tracer_report::warnings(model)
             .into_iter()
             .for_each(|warning| say(format!("warning: {warning}")));
     }
-    let in_sight = options.format == Format::Text && output.path.is_none();
+    let report_is_visible = options.format == Format::Text && output.path.is_none();
     output.write(|out| tracer_report::write(model, options, out))?;
     let (outcome, text) = options.outcome(model);
-    if may_speak && !in_sight {
+    if may_use_stderr && !report_is_visible {
         let _ = io::stderr().write_all(text.as_bytes());
     }
-    Ok(status(outcome))
+    Ok(exit_status(outcome))
 }
 
-pub fn status(outcome: Outcome) -> u8 {
+pub fn exit_status(outcome: Outcome) -> u8 {
     match outcome {
         Outcome::Met => 0,
         Outcome::Exceeded => 3,

@@ -1,171 +1,87 @@
 //! `tracer run`.
 
-use std::{
-    ffi::{CString, OsStr, OsString},
-    io,
-    os::unix::ffi::OsStrExt,
-    path::Path,
-    time::{Duration, Instant},
-};
+use std::time::Duration;
 
 use anyhow::Result;
-use nix::{
-    sys::signal::{SigSet, Signal},
-    unistd::{AccessFlags, access},
-};
+use nix::sys::signal::{SigSet, Signal};
 use tokio::sync::mpsc;
 use tracer_capture::capture::{PASSED_ON, Progress};
 use tracer_linux::sys::signal::watch_signals;
 
 use super::{
-    args, cause,
-    relay::Relay,
-    say,
-    trace::{Trace, block_on},
-    user,
+    args,
+    launch::{self, Child, check_program, not_started},
+    live_trace::{LiveTrace, block_on},
+    say, user,
 };
 
-/// The statuses of `env`.
+/// The exit status for a failure of the tracer itself, the same as that of `env`.
 pub const FAILED: u8 = 125;
-const NOT_EXECUTABLE: u8 = 126;
-const NOT_FOUND: u8 = 127;
 
-/// Processes that end together with the command are not worth a message.
-const STRAGGLERS: Duration = Duration::from_millis(500);
+/// How long descendants may outlive the command before a message says that the trace continues.
+const DESCENDANT_GRACE: Duration = Duration::from_millis(500);
 
 pub fn run(arguments: args::Run) -> Result<u8> {
     let program = &arguments.command[0];
     if let Err(error) = check_program(program) {
         return Ok(not_started(program, &error));
     }
-    let (name, command) = prepare(&arguments.command)?;
+    let (name, command) = (launch::program_name(program), launch::argv(&arguments.command)?);
     let user = user::choose(arguments.identity.user.as_deref(), arguments.capture.quiet)?;
     block_on(async {
         let mut trace =
-            Trace::start(&name, &arguments.capture, &arguments.output, args::Mode::Launch)?;
-        let (tell, mut news) = mpsc::unbounded_channel();
-        trace.launch(command, user, move |progress| drop(tell.send(progress)))?;
+            LiveTrace::start(&name, &arguments.capture, &arguments.output, args::Mode::Launch)?;
+        let (sender, mut updates) = mpsc::unbounded_channel();
+        trace.launch(command, user, move |progress| drop(sender.send(progress)))?;
         let (mut child, mut interrupted) = (Child::default(), false);
-        while !(child.is_over || trace.is_out_of_room || interrupted && child.status.is_some()) {
+        while !(child.all_ended || trace.recording_failed || interrupted && child.status.is_some())
+        {
             tokio::select! {
                 biased;
-                progress = news.recv() => child.hear(progress),
+                progress = updates.recv() => child.update(progress.unwrap_or(Progress::AllEnded)),
                 signal = trace.wait() => if let Some(info) = signal? {
                     interrupted |= !matches!(info.ssi_signo as i32, libc::SIGUSR1 | libc::SIGUSR2);
-                    child.relay.received(&info);
+                    child.signals.tracer_received(&info, child.pid);
                 },
             }
-            if let Some(error) = &child.failure {
+            if let Some(error) = &child.exec_error {
                 return Ok(not_started(program, error));
             }
-            child.relay.pass_on();
-            if child.ended.take_if(|at| at.elapsed() > STRAGGLERS).is_some() {
-                trace.status.say("the command has ended, but not all that it started; Ctrl-C ends the trace with a report");
+            child.signals.forward_pending(child.pid);
+            if child.ended.take_if(|at| at.elapsed() > DESCENDANT_GRACE).is_some() {
+                trace.status.say("the command has ended, but processes that it started are still running; Ctrl-C ends the trace with a report");
             }
         }
-        let ours = trace.finish().unwrap_or_else(|error| {
+        let tracer_status = trace.finish().unwrap_or_else(|error| {
             say(format!("{error:#}"));
             FAILED
         });
-        // The command's own failure matters more to a script than ours.
-        child.outlast(news).await.map(|status| if status == 0 { ours } else { status })
+        // The command's own failure matters more to a script than the tracer's.
+        wait_for_exit(child, updates)
+            .await
+            .map(|status| if status == 0 { tracer_status } else { status })
     })
 }
 
-/// What is known of the command.
-#[derive(Default)]
-struct Child {
-    relay: Relay,
-    status: Option<u8>,
-    ended: Option<Instant>,
-    failure: Option<io::Error>,
-    /// All that it started has ended too.
-    is_over: bool,
-}
-
-impl Child {
-    fn hear(&mut self, progress: Option<Progress>) {
-        match progress {
-            Some(Progress::Started(pid)) => self.relay.command = Some(pid),
-            Some(Progress::Signalled(signal)) => self.relay.delivered(signal),
-            Some(Progress::NotStarted(error)) => self.failure = Some(error),
-            Some(Progress::Ended(raw)) => {
-                self.relay.command = None;
-                (self.status, self.ended) = (Some(exit_status(raw)), Some(Instant::now()));
-            }
-            Some(Progress::AllEnded) | None => self.is_over = true,
+/// Waits for the command's exit status. If the trace has ended first, the command keeps running
+/// untraced and signals are still forwarded to it.
+async fn wait_for_exit(
+    mut child: Child,
+    mut updates: mpsc::UnboundedReceiver<Progress>,
+) -> Result<u8> {
+    let passed_on = PASSED_ON.map(Signal::try_from).into_iter().flatten();
+    let signals = watch_signals(&passed_on.collect())?;
+    SigSet::from(Signal::SIGTSTP).thread_unblock()?;
+    while child.status.is_none() && !child.all_ended {
+        tokio::select! {
+            progress = updates.recv() => child.update(progress.unwrap_or(Progress::AllEnded)),
+            () = tokio::time::sleep(Duration::from_millis(20)) => {}
         }
+        signals
+            .get_ref()
+            .read_signal()?
+            .inspect(|info| child.signals.tracer_received(info, child.pid));
+        child.signals.forward_pending(child.pid);
     }
-
-    /// Its status. Where the trace has ended first, it runs on untraced and still gets our signals.
-    async fn outlast(mut self, mut news: mpsc::UnboundedReceiver<Progress>) -> Result<u8> {
-        let passed_on = PASSED_ON.map(Signal::try_from).into_iter().flatten();
-        let signals = watch_signals(&passed_on.collect())?;
-        SigSet::from(Signal::SIGTSTP).thread_unblock()?;
-        while self.status.is_none() && !self.is_over {
-            tokio::select! {
-                progress = news.recv() => self.hear(progress),
-                () = tokio::time::sleep(Duration::from_millis(20)) => {}
-            }
-            signals.get_ref().read_signal()?.inspect(|info| self.relay.received(info));
-            self.relay.pass_on();
-        }
-        Ok(self.status.unwrap_or(FAILED))
-    }
-}
-
-/// The name of a command, and its words as `exec` takes them.
-pub fn prepare(words: &[OsString]) -> Result<(String, Vec<CString>)> {
-    let name = Path::new(&words[0]).file_name().unwrap_or(&words[0]).to_string_lossy();
-    let words = words.iter().map(|word| CString::new(word.as_bytes()));
-    Ok((name.into(), words.collect::<Result<_, _>>()?))
-}
-
-fn exit_status(raw: i32) -> u8 {
-    (if libc::WIFSIGNALED(raw) { 128 + libc::WTERMSIG(raw) } else { libc::WEXITSTATUS(raw) }) as u8
-}
-
-/// Looks for the program as `execvp` will.
-pub fn check_program(program: &OsStr) -> io::Result<()> {
-    let check = |path: &Path| match path.metadata()?.is_dir() {
-        true => Err(io::Error::from_raw_os_error(libc::EISDIR)),
-        false => Ok(access(path, AccessFlags::X_OK)?),
-    };
-    if program.is_empty() || program.as_bytes().contains(&b'/') {
-        return check(Path::new(program));
-    }
-    let folders = std::env::var_os("PATH").unwrap_or("/bin:/usr/bin".into());
-    let mut failure = io::Error::from_raw_os_error(libc::ENOENT);
-    for folder in std::env::split_paths(&folders) {
-        match check(&folder.join(program)) {
-            Ok(()) => return Ok(()),
-            Err(error)
-                if error.kind() == io::ErrorKind::PermissionDenied
-                    && folder.join(program).exists() =>
-            {
-                failure = error
-            }
-            Err(_) => {}
-        }
-    }
-    Err(failure)
-}
-
-pub fn not_started(program: &OsStr, error: &io::Error) -> u8 {
-    let (status, fix) = match error.kind() {
-        io::ErrorKind::NotFound
-            if Path::new(program).is_file() && program.as_bytes().contains(&b'/') =>
-        {
-            (NOT_FOUND, "install the interpreter or loader that it names")
-        }
-        io::ErrorKind::NotFound => {
-            (NOT_FOUND, "check the name, or give its path (sudo may change PATH)")
-        }
-        io::ErrorKind::PermissionDenied if check_program(program).is_ok() => {
-            (NOT_EXECUTABLE, "give a program that its user may execute, or --user root")
-        }
-        _ => (NOT_EXECUTABLE, "give a program that may be executed"),
-    };
-    say(format!("cannot run {}: {}; {fix}", program.display(), cause(error)));
-    status
+    Ok(child.status.unwrap_or(FAILED))
 }

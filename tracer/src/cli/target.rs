@@ -13,21 +13,21 @@ use tracer_linux::{
 
 use super::{args::Target, say};
 
-/// The most processes that the `tracing` line names.
+/// The `tracing ...` line lists at most this many processes by name.
 const MAX_NAMED: usize = 5;
 
-pub enum Aim {
+pub enum Selection {
     Pids(Vec<u32>),
     Search(Search),
 }
 
-impl Aim {
+impl Selection {
     pub fn mode(&self) -> super::args::Mode {
         if let Self::Pids(_) = self { super::args::Mode::Attach } else { super::args::Mode::Search }
     }
 }
 
-/// The process that `pid` is, or is a thread of.
+/// Returns the process id for `pid`, which may be the id of any of its threads.
 pub fn find_process(pid: u32) -> Result<u32> {
     let process = procfs::process_of(pid)
         .context("there is no such process; find its pid with ps or pgrep")?;
@@ -41,35 +41,35 @@ pub fn find_process(pid: u32) -> Result<u32> {
 }
 
 impl Target {
-    /// With `patient`, a cgroup or container that is not there yet is waited for.
-    pub fn aim(&self, patient: bool) -> Result<Aim> {
-        let absent = |error: anyhow::Error, more: &str| match patient {
+    /// With `wait_if_absent`, a cgroup or container that does not exist yet is only a warning.
+    pub fn selection(&self, wait_if_absent: bool) -> Result<Selection> {
+        let on_absent = |error: anyhow::Error, more: &str| match wait_if_absent {
             true => {
                 say(format!("warning: {error}; it is traced when it appears{more}"));
                 Ok(())
             }
             false => Err(error),
         };
-        Ok(Aim::Search(if self.all {
+        Ok(Selection::Search(if self.all {
             Search::everything()
         } else if !self.name.is_empty() {
-            // Where there is no such name, a path stands for its program.
-            let is_name = |it: &str| procfs::processes().any(|pid| procfs::name(pid) == it);
-            let name = |it: &String| match it.rsplit_once('/') {
-                Some((_, program)) if !program.is_empty() && !is_name(it) => program.into(),
-                _ => it.clone(),
+            // A path means its file name, unless a process has the whole path as its name.
+            let is_name = |text: &str| procfs::processes().any(|pid| procfs::name(pid) == text);
+            let name = |given: &String| match given.rsplit_once('/') {
+                Some((_, program)) if !program.is_empty() && !is_name(given) => program.into(),
+                _ => given.clone(),
             };
             Search::by_name(self.name.iter().map(name).collect())
         } else if !self.cgroup.is_empty() {
             let mounted = Hierarchies::mounted();
             for path in self.cgroup.iter().filter(|path| mounted.find(path).is_none()) {
-                absent(no_cgroup(path), "")?;
+                on_absent(no_cgroup(path), "")?;
             }
             Search::by_cgroup(self.cgroup.clone())
         } else if !self.container.is_empty() {
             let running = running_containers();
             let wanted =
-                self.container.iter().map(|typed| find_container(typed, &running, &absent));
+                self.container.iter().map(|typed| find_container(typed, &running, &on_absent));
             Search::by_container(wanted.collect::<Result<_>>()?)
         } else {
             let mut pids = Vec::new();
@@ -78,39 +78,42 @@ impl Target {
                     find_process(pid).with_context(|| format!("cannot attach to {pid}"))?;
                 pids.extend((!pids.contains(&process)).then_some(process));
             }
-            return Ok(Aim::Pids(pids));
+            return Ok(Selection::Pids(pids));
         }))
     }
 
-    /// One word for it, as in a file's name.
-    pub fn word(&self) -> String {
+    /// A one-word name for the target, used in file names and as the default service name.
+    pub fn short_name(&self) -> String {
         let cgroup =
             self.cgroup.first().and_then(|path| Some(path.file_name()?.to_string_lossy().into()));
         let container =
-            self.container.first().map(|it| it.chars().take(2 * SHORT_CONTAINER_ID).collect());
+            self.container.first().map(|id| id.chars().take(2 * SHORT_CONTAINER_ID).collect());
         let pid = self.pid.first().map(|&pid| procfs::name(procfs::process_of(pid).unwrap_or(pid)));
         pid.or(self.name.first().cloned()).or(cgroup).or(container).unwrap_or("all".into())
     }
 
-    /// Whether more processes can come when all that are traced have ended.
-    pub fn can_return(&self) -> bool {
+    /// Whether new processes can still match after all traced processes have ended.
+    pub fn can_match_again(&self) -> bool {
         let mounted = Hierarchies::mounted();
-        self.all || !self.name.is_empty() || self.cgroup.iter().any(|it| mounted.find(it).is_some())
+        self.all
+            || !self.name.is_empty()
+            || self.cgroup.iter().any(|path| mounted.find(path).is_some())
     }
 
-    /// What follows `tracing `. `wanted` is a search's words.
-    pub fn announce(&self, pids: &[u32], wanted: Option<&str>) -> String {
+    /// The text that follows `tracing ` in the opening message. `wanted` describes the search, if
+    /// any.
+    pub fn describe(&self, pids: &[u32], wanted: Option<&str>) -> String {
         let names = pids.iter().map(|&pid| format!("{} (pid {pid})", procfs::name(pid)));
         let Some(wanted) = wanted else { return names.collect::<Vec<_>>().join(", ") };
         let now = match pids.len() {
-            0 => format!("none yet{}", self.hint()),
+            0 => format!("none yet{}", self.spelling_hint()),
             1..=MAX_NAMED => names.collect::<Vec<_>>().join(", "),
             many => format!("{} so far", count(many as u64)),
         };
         format!("processes {wanted}: {now}")
     }
 
-    fn hint(&self) -> String {
+    fn spelling_hint(&self) -> String {
         let others = || {
             procfs::processes()
                 .filter(|&pid| pid != std::process::id() && procfs::usage(pid).is_some())
@@ -118,7 +121,7 @@ impl Target {
         let near = self
             .name
             .first()
-            .and_then(|it| spelling::nearest(it, others().map(procfs::name), 1).pop());
+            .and_then(|name| spelling::nearest(name, others().map(procfs::name), 1).pop());
         near.filter(|near| !self.name.contains(near))
             .map(|name| format!(", though one is named {name}"))
             .unwrap_or_default()
@@ -135,41 +138,46 @@ fn no_cgroup(path: &Path) -> anyhow::Error {
 fn running_containers() -> Vec<Container> {
     let mut containers = Containers::default();
     let all = procfs::processes().filter_map(|pid| containers.of(pid));
-    all.map(|it| (it.id.clone(), it)).collect::<BTreeMap<_, _>>().into_values().collect()
+    all.map(|container| (container.id.clone(), container))
+        .collect::<BTreeMap<_, _>>()
+        .into_values()
+        .collect()
 }
 
-/// The name or the whole id to search by.
+/// Returns the name or the full id to search by.
 fn find_container(
     typed: &str,
     running: &[Container],
-    absent: &dyn Fn(anyhow::Error, &str) -> Result<()>,
+    on_absent: &dyn Fn(anyhow::Error, &str) -> Result<()>,
 ) -> Result<String> {
     // Kubernetes shows an id as `containerd://ID`.
     let typed = typed.rsplit("://").next().unwrap_or(typed);
-    if running.iter().any(|it| it.is_named(typed)) {
+    if running.iter().any(|container| container.is_named(typed)) {
         return Ok(typed.into());
     }
     let digits = typed.to_ascii_lowercase();
-    let short = |it: &Container| it.id[..SHORT_CONTAINER_ID].to_owned();
-    match &running.iter().filter(|it| it.id.starts_with(&digits)).collect::<Vec<_>>()[..] {
+    let short = |container: &Container| container.id[..SHORT_CONTAINER_ID].to_owned();
+    match &running.iter().filter(|container| container.id.starts_with(&digits)).collect::<Vec<_>>()
+        [..]
+    {
         [only] if !digits.is_empty() => return Ok(only.id.clone()),
         [] => {}
         several => {
-            let ids: Vec<_> = several.iter().map(|it| short(it)).collect();
+            let ids: Vec<_> = several.iter().map(|container| short(container)).collect();
             bail!(
-                "{typed} begins the ids of several containers ({}); give more of it",
+                "{typed} matches the ids of several containers ({}); give more of the id",
                 ids.join(", ")
             );
         }
     }
-    let known = running.iter().flat_map(|it| [it.name.clone(), short(it)]);
+    let known = running.iter().flat_map(|container| [container.name.clone(), short(container)]);
     let fix = match spelling::nearest(typed, known, 1).pop() {
         Some(near) => format!("did you mean {near}?"),
         None if running.is_empty() => "none runs in the tracer's pid namespace".into(),
         None => "give an id from `docker ps`, `podman ps` or `crictl ps`".into(),
     };
     let is_short_id =
-        digits.len() < SHORT_CONTAINER_ID && digits.bytes().all(|it| it.is_ascii_hexdigit());
+        digits.len() < SHORT_CONTAINER_ID && digits.bytes().all(|byte| byte.is_ascii_hexdigit());
     let later = if is_short_id {
         format!(
             "; an id that is waited for needs {SHORT_CONTAINER_ID} digits, so this is taken as a name"
@@ -177,6 +185,6 @@ fn find_container(
     } else {
         String::new()
     };
-    absent(anyhow!("no running container is {typed} ({fix})"), &later)?;
+    on_absent(anyhow!("no running container is {typed} ({fix})"), &later)?;
     Ok(typed.into())
 }

@@ -20,20 +20,20 @@ use super::{
     args::{self, Mode},
     attach,
     destination::Destination,
-    run, say,
-    trace::{Trace, block_on},
-    user,
+    launch::{self, Child},
+    live_trace::{LiveTrace, block_on},
+    say, user,
 };
-use crate::top::{Action, Input, Survey, Surveyor, Terminal, Top};
+use crate::top::{Action, Input, Snapshot, Snapshotter, Terminal, Top};
 
 const REFRESH: Duration = Duration::from_secs(1);
-const FIRST_LOOK: Duration = Duration::from_millis(200);
-/// How long a command gets to end once we quit.
-const GRACE: Duration = Duration::from_secs(2);
+const FIRST_REFRESH: Duration = Duration::from_millis(200);
+/// How long a command gets to exit after the user quits.
+const EXIT_GRACE: Duration = Duration::from_secs(2);
 
-/// What other threads tell.
-enum News {
-    Survey(Box<(Surveyor, Survey)>),
+/// A message from another thread to the main loop.
+enum Update {
+    Snapshot { snapshot: Box<Snapshot>, snapshotter: Box<Snapshotter> },
     Message(String),
     Command(Progress),
 }
@@ -41,79 +41,81 @@ enum News {
 pub fn top(arguments: args::Top) -> Result<u8> {
     let args::Top { target, command, log, identity, capture, output } = arguments;
     if let Some(program) = command.first()
-        && let Err(error) = run::check_program(program)
+        && let Err(error) = launch::check_program(program)
     {
-        return Ok(run::not_started(program, &error));
+        return Ok(launch::not_started(program, &error));
     }
-    let aim = command.is_empty().then(|| target.aim(false)).transpose()?;
-    let (name, words) =
-        if command.is_empty() { (target.word(), Vec::new()) } else { run::prepare(&command)? };
-    let user = if aim.is_none() { user::choose(identity.user.as_deref(), true)? } else { None };
+    let selection = command.is_empty().then(|| target.selection(false)).transpose()?;
+    let name = command
+        .first()
+        .map_or_else(|| target.short_name(), |program| launch::program_name(program));
+    let argv = launch::argv(&command)?;
+    let user =
+        if selection.is_none() { user::choose(identity.user.as_deref(), true)? } else { None };
     let terminal = Terminal::new()?;
     block_on(async {
-        let mut trace = Trace::start(
+        let mut trace = LiveTrace::start(
             &name,
             &capture,
             &output,
-            aim.as_ref().map_or(Mode::Launch, |it| it.mode()),
+            selection.as_ref().map_or(Mode::Launch, |selection| selection.mode()),
         )?;
-        let (tell, news) = mpsc::channel();
-        if let Some(aim) = aim {
-            attach::begin(&mut trace, &target, aim)?;
+        let (sender, updates) = mpsc::channel();
+        if let Some(selection) = selection {
+            attach::start_tracing(&mut trace, &target, selection)?;
         } else {
-            let nowhere = File::options().read(true).write(true).open("/dev/null")?;
+            let dev_null = File::options().read(true).write(true).open("/dev/null")?;
             let mut log = log.map(|path| Destination::named(&path, "--log")).transpose()?;
-            log.iter_mut().try_for_each(|it| it.begin().map(|_| it.keep()))?;
-            let sink = log.as_ref().map_or(nowhere.as_fd(), AsFd::as_fd).as_raw_fd();
+            log.iter_mut().try_for_each(|log| log.begin().map(|_| log.keep()))?;
+            let sink = log.as_ref().map_or(dev_null.as_fd(), AsFd::as_fd).as_raw_fd();
             let errors = io::stderr().is_terminal().then_some(sink);
-            trace.inheritance.streams = [Some(nowhere.as_raw_fd()), Some(sink), errors];
-            let tell = tell.clone();
-            trace.launch(words, user, move |it| drop(tell.send(News::Command(it))))?;
+            trace.inheritance.streams = [Some(dev_null.as_raw_fd()), Some(sink), errors];
+            let sender = sender.clone();
+            trace
+                .launch(argv, user, move |progress| drop(sender.send(Update::Command(progress))))?;
         }
-        trace.status.hold();
-        let mut watch = Watch {
+        trace.status.start_buffering();
+        let mut main_loop = MainLoop {
             trace,
             terminal,
             top: Top::default(),
             name,
-            tell,
-            news,
-            command: None,
-            failure: None,
+            sender,
+            updates,
+            child: Child::default(),
         };
-        let watched = watch.run().await;
-        watch.terminal.restore();
-        watch.end_command();
-        if let Some((program, error)) = command.first().zip(watch.failure) {
-            return Ok(run::not_started(program, &error));
+        let result = main_loop.run().await;
+        main_loop.terminal.restore();
+        main_loop.end_command();
+        if let Some((program, error)) = command.first().zip(main_loop.child.exec_error) {
+            return Ok(launch::not_started(program, &error));
         }
-        let finished = watch.trace.finish();
-        watched.and(finished)
+        let finished = main_loop.trace.finish();
+        result.and(finished)
     })
 }
 
-struct Watch {
-    trace: Trace,
+struct MainLoop {
+    trace: LiveTrace,
     terminal: Terminal,
     top: Top,
     name: String,
-    tell: Sender<News>,
-    news: Receiver<News>,
-    /// The command's pid, while it runs.
-    command: Option<u32>,
-    failure: Option<io::Error>,
+    sender: Sender<Update>,
+    updates: Receiver<Update>,
+    child: Child,
 }
 
-impl Watch {
+impl MainLoop {
     async fn run(&mut self) -> Result<()> {
-        // It travels to the scribe and back, so only one survey is ever under way.
-        let (mut surveyor, mut due, mut stale) =
-            (Some(Surveyor::default()), Instant::now() + FIRST_LOOK, true);
-        while self.failure.is_none() && !self.trace.is_out_of_room {
-            if std::mem::take(&mut stale) {
+        // The snapshotter moves to the recorder's thread and back, so only one snapshot is ever in
+        // progress.
+        let (mut snapshotter, mut due, mut needs_redraw) =
+            (Some(Snapshotter::default()), Instant::now() + FIRST_REFRESH, true);
+        while self.child.exec_error.is_none() && !self.trace.recording_failed {
+            if std::mem::take(&mut needs_redraw) {
                 self.terminal.draw(&self.top)?;
             }
-            let mut action = match self.trace.wait().await?.map(|it| it.ssi_signo as i32) {
+            let mut action = match self.trace.wait().await?.map(|info| info.ssi_signo as i32) {
                 None | Some(libc::SIGUSR1 | libc::SIGUSR2) => None,
                 Some(libc::SIGTSTP) => Some(Action::Suspend),
                 Some(_) => return Ok(()),
@@ -121,7 +123,7 @@ impl Watch {
             while action.is_none()
                 && let Some(input) = self.terminal.input()
             {
-                stale = true;
+                needs_redraw = true;
                 action = match input {
                     Input::Key(key) => self.top.press(key),
                     Input::Resized => None,
@@ -134,79 +136,84 @@ impl Watch {
                 Some(Action::Suspend) => self.terminal.suspend(),
                 None => {}
             }
-            let held = self.trace.status.take_held().into_iter().map(News::Message);
-            for news in held.chain(self.news.try_iter()).collect::<Vec<_>>() {
-                surveyor = surveyor.or(self.hear(news));
-                stale = true;
+            let messages = self.trace.status.take_buffered().into_iter().map(Update::Message);
+            for update in messages.chain(self.updates.try_iter()).collect::<Vec<_>>() {
+                snapshotter = snapshotter.or(self.handle(update));
+                needs_redraw = true;
             }
-            stale |= action.is_some();
-            if let Some(surveyor) = surveyor.take_if(|_| Instant::now() >= due) {
+            needs_redraw |= action.is_some();
+            if let Some(snapshotter) = snapshotter.take_if(|_| Instant::now() >= due) {
                 due = Instant::now() + REFRESH;
-                self.ask(surveyor);
+                self.request_snapshot(snapshotter);
             }
         }
         Ok(())
     }
 
-    fn hear(&mut self, news: News) -> Option<Surveyor> {
-        match news {
-            News::Survey(answer) => {
-                self.top.update(answer.1);
-                return Some(answer.0);
+    /// Returns the snapshotter if the update has brought it back.
+    fn handle(&mut self, update: Update) -> Option<Snapshotter> {
+        match update {
+            Update::Snapshot { snapshot, snapshotter } => {
+                self.top.update(*snapshot);
+                return Some(*snapshotter);
             }
-            News::Message(message) => self.top.message = message,
-            News::Command(Progress::Started(pid)) => self.command = Some(pid),
-            News::Command(Progress::NotStarted(error)) => {
-                (self.command, self.failure) = (None, Some(error))
-            }
-            News::Command(Progress::Ended(_)) => self.command = None,
-            News::Command(_) => {}
+            Update::Message(message) => self.top.message = message,
+            // `top` forwards no signals, so it must not accumulate them.
+            Update::Command(Progress::Signalled(_)) => {}
+            Update::Command(progress) => self.child.update(progress),
         }
         None
     }
 
-    fn ask(&self, mut surveyor: Surveyor) {
-        let (tell, Options { mut filter, suppressions, .. }) =
-            (self.tell.clone(), self.trace.options.clone());
+    fn request_snapshot(&self, mut snapshotter: Snapshotter) {
+        let (sender, Options { mut filter, suppressions, .. }) =
+            (self.sender.clone(), self.trace.options.clone());
         self.trace.session.remote.ask(move |state| {
-            // A filter's groups would not be the same ones from one survey to the next.
+            // The snapshotter groups the threads, because the filter's groups are not stable from
+            // one snapshot to the next.
             let grouped = std::mem::take(&mut filter.group_threads);
-            let survey = surveyor.survey(&filter.apply(&state.model), &suppressions, grouped);
-            drop(tell.send(News::Survey(Box::new((surveyor, survey)))));
+            let snapshot = snapshotter.take(&filter.apply(&state.model), &suppressions, grouped);
+            let (snapshot, snapshotter) = (Box::new(snapshot), Box::new(snapshotter));
+            drop(sender.send(Update::Snapshot { snapshot, snapshotter }));
         });
     }
 
-    /// Writes the page as it is now.
+    /// Saves an HTML report of the current state.
     fn save(&self) {
-        let (tell, name) = (self.tell.clone(), self.name.clone());
+        let (sender, name) = (self.sender.clone(), self.name.clone());
         let options = Options { format: Format::Html, ..self.trace.options.clone() };
         self.trace.session.remote.ask(move |state| {
-            let saved = Destination::fresh(&name, "html", "start top in a writable folder")
-                .and_then(|file| {
-                    let path = file.path.clone().unwrap_or_default();
-                    file.write(|out| tracer_report::write(&state.model, &options, out))
-                        .map(|()| path)
-                });
+            let saved =
+                Destination::with_generated_name(&name, "html", "start top in a writable folder")
+                    .and_then(|file| {
+                        let path = file.path.clone().unwrap_or_default();
+                        file.write(|out| tracer_report::write(&state.model, &options, out))
+                            .map(|()| path)
+                    });
             let message = saved.map_or_else(
                 |error| format!("{error:#}"),
                 |path| format!("saved {}", path.display()),
             );
-            drop(tell.send(News::Message(message)));
+            drop(sender.send(Update::Message(message)));
         });
     }
 
-    /// As Ctrl-C would have, unless it is a full disk that has ended the trace.
+    /// Sends SIGINT to the command as Ctrl-C would, unless a full disk has ended the trace.
     fn end_command(&mut self) {
-        self.news.try_iter().collect::<Vec<_>>().into_iter().for_each(|news| drop(self.hear(news)));
-        let Some(pid) = self.command else { return };
-        if self.trace.is_out_of_room {
+        self.updates
+            .try_iter()
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|update| drop(self.handle(update)));
+        let Some(pid) = self.child.pid else { return };
+        if self.trace.recording_failed {
             return say(format!("the command runs on as pid {pid}"));
         }
         let (_, deadline) =
-            (kill(Pid::from_raw(pid as i32), Signal::SIGINT), Instant::now() + GRACE);
-        while self.command.is_some() {
-            match self.news.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
-                Ok(news) => drop(self.hear(news)),
+            (kill(Pid::from_raw(pid as i32), Signal::SIGINT), Instant::now() + EXIT_GRACE);
+        while self.child.pid.is_some() {
+            match self.updates.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+                Ok(update) => drop(self.handle(update)),
                 Err(_) => {
                     return say(format!(
                         "the command has not ended on SIGINT, and runs on as pid {pid}"

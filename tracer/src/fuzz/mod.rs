@@ -1,6 +1,6 @@
-//! What the fuzzer runs: each function takes any bytes, and must not panic, hang or take much memory.
+//! The fuzz targets. Each takes arbitrary bytes, and must not panic, hang or use much memory.
 //!
-//! `kept/` has the inputs that a run starts from, and those that once found a fault.
+//! `corpus/` has the seed inputs, and the inputs that have found a bug.
 
 mod text;
 
@@ -30,10 +30,10 @@ use tracer_report::{Format, Options, diff::Diff};
 pub use self::text::{sizes, suppressions};
 use crate::session;
 
-const ROOM: usize = 64 << 20;
+const MEMORY_LIMIT: usize = 64 << 20;
 
-/// Two bytes that choose a report, then a file or the records of one chunk, since a fuzzer would
-/// never get those past the checksum.
+/// The input is two bytes that choose the report options, followed by either a whole recording or
+/// the records of one chunk. Bare records are accepted because a fuzzer cannot guess a checksum.
 pub fn recording(input: &[u8]) {
     let Some((&choice, bytes)) = input.split_first_chunk() else { return };
     let file = if bytes.starts_with(&MAGIC) { bytes.to_vec() } else { recording::of_chunk(bytes) };
@@ -42,24 +42,25 @@ pub fn recording(input: &[u8]) {
         2 => Cut::new(0, Some(SECOND / 20)),
         _ => Cut::default(),
     };
-    if let Ok((model, _)) = Model::read(&file[..], cut, ROOM, &mut |_| {}) {
-        show(&model, choice);
+    if let Ok((model, _)) = Model::read(&file[..], cut, MEMORY_LIMIT, &mut |_| {}) {
+        write_report(&model, choice);
     }
 }
 
-fn show(model: &Model, [first, second]: [u8; 2]) {
+fn write_report(model: &Model, [first, second]: [u8; 2]) {
     let bit = |at: u8| second >> at & 1 == 1;
     let views = View::ALL.map(View::name);
     let view = views.into_iter().chain(["cpu", "wall", "faults"]).nth(usize::from(first >> 3));
     let any = |at, text: &str| Vec::from_iter(bit(at).then(|| text.to_owned()));
     let (threads, functions) = (any(0, "w*"), any(1, "a"));
     let measures = [Measure::Blocks(View::Live), Measure::ResidentGrowth];
+    let (_, format) = Format::NAMED[usize::from(first & 7) % Format::NAMED.len()];
     let options = Options {
         per_thread: bit(2),
         layer: model.pools.first().filter(|_| bit(3)).cloned(),
         budgets: measures.map(|measure| Budget { measure, limit: 1 << 40 }).into(),
         filter: Filter { threads, functions, group_threads: bit(4), ..Filter::default() },
-        ..Options::new(Format::NAMED[usize::from(first & 7) % Format::NAMED.len()].1, view)
+        ..Options::new(format, view)
     };
     if options.refusal(model).is_some() {
         return;
@@ -70,10 +71,13 @@ fn show(model: &Model, [first, second]: [u8; 2]) {
     } else {
         tracer_report::write(model, &options, &mut io::sink())
     };
-    assert!(!model.is_cut() || options.outcome(model).0 != Outcome::Met, "a cut one has passed");
+    if model.is_cut() {
+        let (outcome, _) = options.outcome(model);
+        assert!(outcome != Outcome::Met, "a partial recording must not meet a budget");
+    }
 }
 
-/// A byte that chooses the sampling, then records of the rings, each behind its length.
+/// The input is a byte that chooses the sampling, followed by length-prefixed ring buffer records.
 pub fn events(input: &[u8]) {
     let Some((&choice, mut rest)) = input.split_first() else { return };
     let records = std::iter::from_fn(move || {
@@ -82,11 +86,12 @@ pub fn events(input: &[u8]) {
     });
     // Events that contradict each other end the trace with an error.
     if let Ok(model) = session::replay(choice & 1 == 0, |sink| capture::feed(records, sink)) {
-        show(&model, [choice & 0xf8, 0]);
+        write_report(&model, [choice & 0xf8, 0]);
     }
 }
 
-/// A function's code, or an ELF file whose allocators are to be probed and whose code is unwound.
+/// The input is either a function's machine code or an ELF file. For an ELF file, this plans the
+/// allocator probes and unwinds from addresses throughout the file.
 pub fn sites(input: &[u8]) {
     let Some(elf) = in_memory(input).ok().and_then(Elf::new) else {
         return allocator::check_entry_site(input);
@@ -94,10 +99,10 @@ pub fn sites(input: &[u8]) {
     let binary = std::sync::Arc::new(Binary::apart("fuzzed".into(), elf, None));
     for return_probes in [true, false] {
         let plan = allocator::plan(&binary, return_probes);
-        assert!(plan.probes().all(|it| binary.elf.address_of(it.offset).is_some()));
+        assert!(plan.probes().all(|probe| binary.elf.address_of(probe.offset).is_some()));
     }
     let pools =
-        ["get:put", "usdt:app:take:usdt:app:give"].map(|it| pool::parse(it).expect("a pool"));
+        ["get:put", "usdt:app:take:usdt:app:give"].map(|text| pool::parse(text).expect("a pool"));
     pool::Search::new(pools.into()).look_in(&binary);
 
     let (mut unwinder, process, base) = (Unwinder::new(16), ProcessId(1), 1 << 20);
@@ -123,7 +128,7 @@ mod tests {
     use std::{fs, path::Path};
 
     #[test]
-    fn kept_inputs_do_no_harm() {
+    fn no_corpus_input_panics() {
         let targets = [
             ("recording", super::recording as fn(&[u8])),
             ("events", super::events),
@@ -132,9 +137,9 @@ mod tests {
             ("suppressions", super::suppressions),
         ];
         for (name, target) in targets {
-            let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/fuzz/kept").join(name);
+            let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/fuzz/corpus").join(name);
             let paths: Vec<_> =
-                fs::read_dir(folder).unwrap().map(|it| it.unwrap().path()).collect();
+                fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
             assert!(!paths.is_empty(), "{name}");
             for path in paths {
                 println!("{}", path.display());

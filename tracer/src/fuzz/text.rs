@@ -1,4 +1,4 @@
-//! The fuzzer's way into what people type.
+//! Fuzz targets for the parsers of text that users write.
 
 use tracer_analysis::suppress;
 use tracer_capture::allocator::pool;
@@ -10,7 +10,7 @@ use tracer_format::{
 };
 use tracer_linux::files;
 
-/// A size, a duration, or a pool's functions.
+/// Parses the input as a size, as a duration and as a `--pool` value.
 pub fn sizes(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
     if let Ok(bytes) = units::parse_size(&text) {
@@ -26,7 +26,8 @@ pub fn sizes(input: &[u8]) {
     let _ = pool::parse(&text);
 }
 
-/// A file as an editor may have saved it. Each of its lines is also tried as a function's name.
+/// Parses the input as a suppression file in any supported encoding. Each line is also used as a
+/// function name to match against.
 pub fn suppressions(input: &[u8]) {
     let Some(text) = files::decode(input) else { return };
     let Ok(all) = suppress::parse("fuzzed", &text) else { return };

@@ -1,21 +1,21 @@
 //! The live view of `tracer top`: what is shown, and what each key does. The only user of ratatui.
 
 mod screen;
-mod survey;
+mod snapshot;
 mod table;
 mod terminal;
 
 use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 
-use self::table::{Key, Level, Order, Row, Scope};
+use self::table::{Level, Order, Row, RowKey, Scope};
 pub use self::{
-    survey::{Survey, Surveyor},
+    snapshot::{Snapshot, Snapshotter},
     terminal::{Input, Terminal},
 };
 
-const PAGE: isize = 10;
+const PAGE_ROWS: isize = 10;
 
-/// What a key asks of the command.
+/// A request from a key press that the caller must carry out.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Action {
     Quit,
@@ -23,18 +23,30 @@ pub enum Action {
     Suspend,
 }
 
+/// A table that the user has descended from and can return to.
+struct Parent {
+    scope: Scope,
+    selected: RowKey,
+}
+
+/// A stack that is shown in full, in place of the table.
+#[derive(Clone, Copy)]
+struct OpenStack {
+    /// An index into [`Snapshot::stacks`].
+    stack: usize,
+    scrolled: usize,
+}
+
 #[derive(Default)]
 pub struct Top {
-    survey: Survey,
+    snapshot: Snapshot,
     scope: Scope,
     order: Order,
     rows: Vec<Row>,
-    /// It stays on its row as they change places. Until it is moved, it is on the first.
-    selected: Option<Key>,
-    /// The way back.
-    trail: Vec<(Scope, Option<Key>)>,
-    /// The stack that is shown whole, and how far that is scrolled.
-    opened: Option<(usize, usize)>,
+    /// The selection follows its row when the order changes. `None` selects the first row.
+    selected: Option<RowKey>,
+    parents: Vec<Parent>,
+    opened: Option<OpenStack>,
     typing: bool,
     paused: bool,
     /// Shown until the next key.
@@ -42,18 +54,18 @@ pub struct Top {
 }
 
 impl Top {
-    pub fn update(&mut self, survey: Survey) {
+    pub fn update(&mut self, snapshot: Snapshot) {
         if !self.paused {
-            self.survey = survey;
-            self.sum();
+            self.snapshot = snapshot;
+            self.rebuild_rows();
         }
     }
 
-    fn sum(&mut self) {
-        self.rows = table::rows(&self.survey, &self.scope, self.order);
+    fn rebuild_rows(&mut self) {
+        self.rows = table::rows(&self.snapshot, &self.scope, self.order);
     }
 
-    fn place(&self) -> usize {
+    fn selected_index(&self) -> usize {
         self.rows.iter().position(|row| Some(row.key) == self.selected).unwrap_or(0)
     }
 
@@ -61,10 +73,11 @@ impl Top {
         self.message.clear();
         match key.code {
             KeyCode::Char(letter) if key.modifiers.contains(KeyModifiers::CONTROL) => {
-                return [('c', Action::Quit), ('z', Action::Suspend)]
-                    .into_iter()
-                    .find(|it| it.0 == letter)
-                    .map(|it| it.1);
+                return match letter {
+                    'c' => Some(Action::Quit),
+                    'z' => Some(Action::Suspend),
+                    _ => None,
+                };
             }
             KeyCode::Char(letter) if self.typing => self.scope.filter.push(letter),
             KeyCode::Backspace if self.typing => drop(self.scope.filter.pop()),
@@ -85,33 +98,33 @@ impl Top {
             KeyCode::Tab => {
                 let level =
                     [Level::Threads, Level::Stacks, Level::Processes][self.scope.level as usize];
-                (self.scope, self.trail, self.opened) =
+                (self.scope, self.parents, self.opened) =
                     (Scope { level, ..Scope::default() }, Vec::new(), None);
             }
             KeyCode::Enter | KeyCode::Right | KeyCode::Char('l') => self.enter(),
             KeyCode::Esc | KeyCode::Left | KeyCode::Backspace | KeyCode::Char('h') => self.back(),
-            KeyCode::Up | KeyCode::Char('k') => return self.step(-1),
-            KeyCode::Down | KeyCode::Char('j') => return self.step(1),
-            KeyCode::PageUp => return self.step(-PAGE),
-            KeyCode::PageDown => return self.step(PAGE),
-            KeyCode::Home => return self.step(isize::MIN),
-            KeyCode::End => return self.step(isize::MAX),
+            KeyCode::Up | KeyCode::Char('k') => return self.move_selection(-1),
+            KeyCode::Down | KeyCode::Char('j') => return self.move_selection(1),
+            KeyCode::PageUp => return self.move_selection(-PAGE_ROWS),
+            KeyCode::PageDown => return self.move_selection(PAGE_ROWS),
+            KeyCode::Home => return self.move_selection(isize::MIN),
+            KeyCode::End => return self.move_selection(isize::MAX),
             _ => {}
         }
-        self.sum();
+        self.rebuild_rows();
         None
     }
 
-    fn step(&mut self, by: isize) -> Option<Action> {
+    fn move_selection(&mut self, by: isize) -> Option<Action> {
         let moved =
             |from: usize, len: usize| from.saturating_add_signed(by).min(len.saturating_sub(1));
         match &mut self.opened {
-            Some((stack, scrolled)) => {
-                *scrolled = moved(*scrolled, self.survey.stacks[*stack].frames.len())
+            Some(OpenStack { stack, scrolled }) => {
+                *scrolled = moved(*scrolled, self.snapshot.stacks[*stack].frames.len())
             }
             None => {
                 self.selected =
-                    self.rows.get(moved(self.place(), self.rows.len())).map(|row| row.key)
+                    self.rows.get(moved(self.selected_index(), self.rows.len())).map(|row| row.key)
             }
         }
         None
@@ -119,25 +132,26 @@ impl Top {
 
     fn enter(&mut self) {
         let Some(&Row { key, process, .. }) =
-            self.rows.get(self.place()).filter(|_| self.opened.is_none())
+            self.rows.get(self.selected_index()).filter(|_| self.opened.is_none())
         else {
             return;
         };
         let (level, thread) = match key {
-            Key::Process(_) => (Level::Threads, None),
-            Key::Thread(thread) => (Level::Stacks, Some(thread)),
-            Key::Stack(stack) => return self.opened = Some((stack, 0)),
+            RowKey::Process(_) => (Level::Threads, None),
+            RowKey::Thread(thread) => (Level::Stacks, Some(thread)),
+            RowKey::Stack(stack) => return self.opened = Some(OpenStack { stack, scrolled: 0 }),
         };
         let inner = Scope { level, process: Some(process), thread, filter: String::new() };
-        self.trail.push((std::mem::replace(&mut self.scope, inner), Some(key)));
+        let scope = std::mem::replace(&mut self.scope, inner);
+        self.parents.push(Parent { scope, selected: key });
         self.selected = None;
     }
 
     fn back(&mut self) {
         if self.opened.take().is_none()
-            && let Some(outer) = self.trail.pop()
+            && let Some(parent) = self.parents.pop()
         {
-            (self.scope, self.selected) = outer;
+            (self.scope, self.selected) = (parent.scope, Some(parent.selected));
         }
     }
 }

@@ -15,12 +15,12 @@ use tracer_format::{
 };
 
 use super::{
-    Top,
-    survey::SECONDS,
-    table::{Key, Level, Row},
+    OpenStack, Top,
+    snapshot::HISTORY_SECONDS,
+    table::{Level, Row, RowKey},
 };
 
-/// Any higher, and they would run into the row above.
+/// Taller bars would touch the row above.
 const BARS: [char; 6] = ['▁', '▂', '▃', '▄', '▅', '▆'];
 const FIGURE_WIDTH: u16 = 10;
 const KEYS: [(&str, &str); 8] = [
@@ -46,10 +46,10 @@ pub fn draw(top: &Top, frame: &mut Frame, coloured: bool) {
     ];
     let [title, tabs, body, detail, keys] = Layout::vertical(heights).areas(frame.area());
     frame.render_widget(headline(top, tint(Color::Yellow)), title);
-    frame.render_widget(whereabouts(top, tint(Color::Cyan)), tabs);
+    frame.render_widget(breadcrumbs(top, tint(Color::Cyan)), tabs);
     match top.opened {
-        Some((stack, scrolled)) => {
-            let stack = &top.survey.stacks[stack];
+        Some(OpenStack { stack, scrolled }) => {
+            let stack = &top.snapshot.stacks[stack];
             let lines =
                 stack.frames.iter().enumerate().skip(scrolled).take(body.height.into()).map(
                     |(at, text)| {
@@ -65,8 +65,8 @@ pub fn draw(top: &Top, frame: &mut Frame, coloured: bool) {
     }
     let rule = Block::new().borders(Borders::TOP).border_style(Style::new().dim());
     frame.render_widget(Paragraph::new(details(top)).wrap(Wrap { trim: true }).block(rule), detail);
-    let help = KEYS.iter().flat_map(|&(key, does)| {
-        [Span::styled(key, tint(Color::Cyan).bold()), format!(" {does}  ").dim()]
+    let help = KEYS.iter().flat_map(|&(key, meaning)| {
+        [Span::styled(key, tint(Color::Cyan).bold()), format!(" {meaning}  ").dim()]
     });
     let line = match () {
         _ if top.typing => Line::from(format!("filter: {}▏", escape::text(&top.scope.filter))),
@@ -79,25 +79,25 @@ pub fn draw(top: &Top, frame: &mut Frame, coloured: bool) {
 }
 
 fn headline(top: &Top, warning: Style) -> Line<'static> {
-    let survey = &top.survey;
-    let running = survey.processes.values().filter(|it| !it.ended).count();
+    let snapshot = &top.snapshot;
+    let running = snapshot.processes.values().filter(|process| !process.ended).count();
     let state = match running {
-        0 if survey.processes.is_empty() => "waiting for a process".into(),
+        0 if snapshot.processes.is_empty() => "waiting for a process".into(),
         0 => "all have ended".into(),
-        1 => format!("1 process  {} resident", size(survey.resident)),
-        _ => format!("{running} processes  {} resident", size(survey.resident)),
+        1 => format!("1 process  {} resident", size(snapshot.resident)),
+        _ => format!("{running} processes  {} resident", size(snapshot.resident)),
     };
     let mut spans =
-        vec!["tracer top".bold(), format!("  {}  {state}", duration(survey.now)).into()];
+        vec!["tracer top".bold(), format!("  {}  {state}", duration(snapshot.now)).into()];
     spans.extend(
-        (survey.lost > 0)
-            .then(|| Span::styled(format!("  {} lost", counted(survey.lost, "event")), warning)),
+        (snapshot.lost > 0)
+            .then(|| Span::styled(format!("  {} lost", counted(snapshot.lost, "event")), warning)),
     );
     spans.extend(top.paused.then(|| Span::styled("  PAUSED", warning.bold())));
     spans.into()
 }
 
-fn whereabouts(top: &Top, accent: Style) -> Line<'static> {
+fn breadcrumbs(top: &Top, accent: Style) -> Line<'static> {
     let tabs = [
         (Level::Processes, " Processes "),
         (Level::Threads, " Threads "),
@@ -112,10 +112,13 @@ fn whereabouts(top: &Top, accent: Style) -> Line<'static> {
     let process = top
         .scope
         .process
-        .and_then(|it| top.survey.processes.get(&it))
-        .map(|it| format!(" of {}", it.label));
-    let thread =
-        top.scope.thread.and_then(|it| top.survey.threads.get(&it)).map(|it| format!(" › {it}"));
+        .and_then(|id| top.snapshot.processes.get(&id))
+        .map(|process| format!(" of {}", process.label));
+    let thread = top
+        .scope
+        .thread
+        .and_then(|id| top.snapshot.threads.get(&id))
+        .map(|label| format!(" › {label}"));
     let filter = (!top.scope.filter.is_empty())
         .then(|| format!(" with \"{}\"", escape::text(&top.scope.filter)));
     tabs.into_iter()
@@ -124,10 +127,10 @@ fn whereabouts(top: &Top, accent: Style) -> Line<'static> {
 }
 
 fn table(top: &Top, frame: &mut Frame, area: Rect, tint: &dyn Fn(Color) -> Style) {
-    let spark = match area.width {
+    let sparkline_width = match area.width {
         ..70 => 0,
         70..110 => 10,
-        _ => SECONDS,
+        _ => HISTORY_SECONDS,
     };
     let right = |text: String| Cell::from(Line::from(text).right_aligned());
     let titles = ["live", "growth/s", "alloc/s"].into_iter().enumerate();
@@ -135,12 +138,15 @@ fn table(top: &Top, frame: &mut Frame, area: Rect, tint: &dyn Fn(Color) -> Style
         right(format!("{}{title}", if at == top.order as usize { "▾" } else { "" }))
     });
     let name = ["process", "thread", "allocated in"][top.scope.level as usize];
-    let header =
-        [Cell::from(name)].into_iter().chain(titles).chain([Cell::from(format!("last {spark} s"))]);
-    // Only the rows in sight are made.
-    let (place, room) = (top.place(), usize::from(area.height.saturating_sub(1)).max(1));
-    let first = place / room * room;
-    let rows = top.rows.iter().skip(first).take(room).map(|row| {
+    let header = [Cell::from(name)]
+        .into_iter()
+        .chain(titles)
+        .chain([Cell::from(format!("last {sparkline_width} s"))]);
+    // Only the visible rows are built.
+    let (selected_index, visible) =
+        (top.selected_index(), usize::from(area.height.saturating_sub(1)).max(1));
+    let first = selected_index / visible * visible;
+    let rows = top.rows.iter().skip(first).take(visible).map(|row| {
         let about = about(row.estimated);
         let growth = if row.growth as i64 == 0 {
             "-".into()
@@ -149,54 +155,57 @@ fn table(top: &Top, frame: &mut Frame, area: Rect, tint: &dyn Fn(Color) -> Style
         };
         TableRow::new([
             Cell::from(Line::from(vec![row.name.clone().into(), callers(top, row).dim()])),
-            right(format!("{about}{}", size(row.levels[0].max(0) as u64))),
+            right(format!("{about}{}", size(row.live_history[0].max(0) as u64))),
             right(growth).style(if row.growth >= 1.0 { tint(Color::Red) } else { Style::new() }),
             right(if row.rate < 1.0 {
                 "-".into()
             } else {
                 format!("{about}{}", size(row.rate as u64))
             }),
-            Cell::from(sparkline(row, spark, (top.survey.now / SECOND) as usize + 1))
+            Cell::from(sparkline(row, sparkline_width, (top.snapshot.now / SECOND) as usize + 1))
                 .style(tint(Color::Cyan)),
         ])
     });
     let figure = Constraint::Length(FIGURE_WIDTH);
     let table = Table::new(
         rows,
-        [Constraint::Fill(1), figure, figure, figure, Constraint::Length(spark as u16)],
+        [Constraint::Fill(1), figure, figure, figure, Constraint::Length(sparkline_width as u16)],
     );
     let table = table
         .header(TableRow::new(header).bold())
         .row_highlight_style(Style::new().bold())
         .highlight_symbol("▶ ");
-    frame.render_stateful_widget(table, area, &mut TableState::new().with_selected(place - first));
+    frame.render_stateful_widget(
+        table,
+        area,
+        &mut TableState::new().with_selected(selected_index - first),
+    );
 }
 
-/// They tell apart the stacks that end in one function.
+/// The first few callers, which distinguish stacks that allocate in the same function.
 fn callers(top: &Top, row: &Row) -> String {
-    let Key::Stack(at) = row.key else { return String::new() };
-    let stack = &top.survey.stacks[at];
-    stack.frames.iter().skip(stack.head + 1).take(4).flat_map(|it| [" < ", it]).collect()
+    let RowKey::Stack(at) = row.key else { return String::new() };
+    let stack = &top.snapshot.stacks[at];
+    stack.frames.iter().skip(stack.head + 1).take(4).flat_map(|frame| [" < ", frame]).collect()
 }
 
-/// From zero to its own highest, so that what is level looks level. It is `known` for so many seconds.
-fn sparkline(row: &Row, width: usize, known: usize) -> String {
-    let levels = &row.levels[..width.min(known)];
-    let highest = levels.iter().copied().max().unwrap_or(0).max(1) as f64;
-    let bars = levels
-        .iter()
-        .rev()
-        .map(|&it| BARS[(it.max(0) as f64 / highest * (BARS.len() - 1) as f64).round() as usize]);
+/// The scale runs from zero to the row's maximum, so that a steady value looks flat.
+fn sparkline(row: &Row, width: usize, seconds_traced: usize) -> String {
+    let live_history = &row.live_history[..width.min(seconds_traced)];
+    let highest = live_history.iter().copied().max().unwrap_or(0).max(1) as f64;
+    let bars = live_history.iter().rev().map(|&bytes| {
+        BARS[(bytes.max(0) as f64 / highest * (BARS.len() - 1) as f64).round() as usize]
+    });
     format!("{:>width$}", bars.collect::<String>())
 }
 
 fn details(top: &Top) -> String {
-    match top.rows.get(top.place()) {
+    match top.rows.get(top.selected_index()) {
         None if top.scope.filter.is_empty() => "No block has been seen here yet.".into(),
         None => "Nothing matches the filter. Esc clears it.".into(),
-        Some(&Row { key: Key::Stack(at), .. }) => {
-            top.survey.stacks[at].frames[top.survey.stacks[at].head..].join(" < ")
+        Some(&Row { key: RowKey::Stack(at), .. }) => {
+            top.snapshot.stacks[at].frames[top.snapshot.stacks[at].head..].join(" < ")
         }
-        Some(row) => top.survey.processes[&row.process].about.clone(),
+        Some(row) => top.snapshot.processes[&row.process].details.clone(),
     }
 }

@@ -1,4 +1,4 @@
-//! The terminal in full-screen mode. It is restored however we end.
+//! The terminal in full-screen mode. It is restored on exit, even if the tracer is killed.
 
 use std::{
     io::{self, IsTerminal},
@@ -24,8 +24,8 @@ use tracer_linux::sys::terminal::Heir;
 
 use super::{Top, screen};
 
-/// Leaves the second screen and shows the cursor.
-const FAREWELL: &[u8] = b"\x1b[?1049l\x1b[?25h";
+/// Leaves the alternate screen and shows the cursor.
+const RESTORE_SEQUENCE: &[u8] = b"\x1b[?1049l\x1b[?25h";
 
 pub enum Input {
     Key(KeyEvent),
@@ -34,55 +34,56 @@ pub enum Input {
 }
 
 pub struct Terminal {
-    /// While it is in full-screen mode.
+    /// Present while the terminal is in full-screen mode.
     screen: Option<DefaultTerminal>,
     stdin: io::Stdin,
     events: Option<Receiver<Event>>,
-    heir: Heir,
+    restorer: Heir,
     coloured: bool,
 }
 
 impl Terminal {
-    /// To be called before any probe is placed, which the heir would keep alive.
+    /// Call this before any probe is attached. It forks the process that restores the terminal,
+    /// which would inherit the probes' descriptors and keep them attached.
     pub fn new() -> Result<Self> {
         ensure!(
             io::stdout().is_terminal()
                 && io::stdin().is_terminal()
-                && std::env::var_os("TERM").is_none_or(|it| it != "dumb"),
+                && std::env::var_os("TERM").is_none_or(|value| value != "dumb"),
             "top needs a terminal; use `tracer attach` or `tracer run` for a report"
         );
-        let coloured = std::env::var_os("NO_COLOR").is_none_or(|it| it.is_empty());
+        let coloured = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
         Ok(Self {
             screen: None,
             stdin: io::stdin(),
             events: None,
-            heir: Heir::fork(FAREWELL)?,
+            restorer: Heir::fork(RESTORE_SEQUENCE)?,
             coloured,
         })
     }
 
-    /// Takes the screen if it does not have it.
+    /// Enters full-screen mode first, if necessary.
     pub fn draw(&mut self, top: &Top) -> io::Result<()> {
         let screen = match &mut self.screen {
             Some(screen) => screen,
             none => {
-                self.heir.arm(true);
+                self.restorer.arm(true);
                 none.insert(ratatui::try_init()?)
             }
         };
         screen.draw(|frame| screen::draw(top, frame, self.coloured)).map(drop)
     }
 
-    /// Keys are read on a thread of their own, since the library never returns from a terminal that
-    /// has hung up. It has the caller's signal mask.
+    /// Keys are read on a thread of their own, because crossterm's read never returns once the
+    /// terminal has hung up. That thread inherits the caller's signal mask.
     pub fn input(&mut self) -> Option<Input> {
         let mut stdin = [PollFd::new(self.stdin.as_fd(), PollFlags::empty())];
         if poll(&mut stdin, PollTimeout::ZERO).is_ok_and(|hung_up| hung_up > 0) {
             return Some(Input::Closed);
         }
         let events = self.events.get_or_insert_with(|| {
-            let (tell, events) = mpsc::channel();
-            let read = move || while event::read().is_ok_and(|event| tell.send(event).is_ok()) {};
+            let (sender, events) = mpsc::channel();
+            let read = move || while event::read().is_ok_and(|event| sender.send(event).is_ok()) {};
             drop(thread::Builder::new().name("keys".into()).spawn(read));
             events
         });
@@ -95,14 +96,14 @@ impl Terminal {
 
     pub fn restore(&mut self) {
         if let Some(screen) = self.screen.take() {
-            // Dropping it would print if the terminal has gone, and panic for that.
+            // If the terminal has hung up, ratatui's destructor prints an error, and that panics.
             std::mem::forget(screen);
             let _ = (ratatui::try_restore(), execute!(io::stdout(), Show));
-            self.heir.arm(false);
+            self.restorer.arm(false);
         }
     }
 
-    /// As Ctrl-Z would, which a terminal in raw mode leaves to us.
+    /// Stops the process, because a terminal in raw mode does not handle Ctrl-Z itself.
     pub fn suspend(&mut self) {
         self.restore();
         let _ = raise(Signal::SIGSTOP);

@@ -1,4 +1,4 @@
-//! One request to Pyroscope's `/ingest`.
+//! An HTTP client for Pyroscope's `/ingest` API, and the parsers of its options.
 
 use std::{io::Read, path::Path, time::Duration};
 
@@ -12,56 +12,61 @@ use ureq::{
     tls::{PemItem, RootCerts, parse_pem},
 };
 
-use crate::agent::Secret;
+use crate::agent::TokenFile;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
-const SHORTEST_INTERVAL: Duration = Duration::from_millis(50);
-/// As much of a refusal as is quoted.
-const MAX_EXCUSE: u64 = 300;
+const MIN_INTERVAL: Duration = Duration::from_millis(50);
+/// How many bytes of the server's error response are quoted in the log.
+const MAX_ERROR_BODY: u64 = 300;
 
-/// With the path of the ingest API.
+/// The server's URL, including the path of the ingest API.
 #[derive(Clone)]
-pub struct Url(Uri);
+pub struct Url {
+    uri: Uri,
+}
 
 pub fn parse_url(text: &str) -> Result<Url, String> {
-    let wrong = "expected a URL such as http://pyroscope:4040, without a query";
+    let expected = "expected a URL such as http://pyroscope:4040, without a query";
     let base = text.trim().trim_end_matches('/').trim_end_matches("/ingest");
-    let url: Uri = format!("{base}/ingest").parse().map_err(|_| wrong)?;
+    let url: Uri = format!("{base}/ingest").parse().map_err(|_| expected)?;
     match (url.scheme_str(), url.authority()) {
         (_, Some(server)) if server.as_str().contains('@') => {
-            Err("other users can read a password here; use --push-user and --push-token-file"
+            Err("other users can read a password on the command line; use --push-user and --push-token-file"
                 .into())
         }
-        (Some("http" | "https"), Some(_)) if !base.contains(['?', '#']) => Ok(Url(url)),
-        _ => Err(wrong.into()),
+        (Some("http" | "https"), Some(_)) if !base.contains(['?', '#']) => Ok(Url { uri: url }),
+        _ => Err(expected.into()),
     }
 }
 
-fn is_plain(letter: char) -> bool {
+fn is_name_character(letter: char) -> bool {
     letter.is_ascii_alphanumeric() || "_.-".contains(letter)
 }
 
 pub fn parse_service(text: &str) -> Result<String, String> {
-    match !text.is_empty() && text.chars().all(is_plain) {
+    match !text.is_empty() && text.chars().all(is_name_character) {
         true => Ok(text.into()),
         false => Err("expected letters, digits, dots, dashes and underscores".into()),
     }
 }
 
-pub fn service_like(word: &str) -> String {
-    let name: String = word.chars().map(|it| if is_plain(it) { it } else { '_' }).collect();
+/// Turns a target's name into a valid service name.
+pub fn default_service_name(target: &str) -> String {
+    let name = target.replace(|letter| !is_name_character(letter), "_");
     if name.is_empty() { "tracer".into() } else { name }
 }
 
-/// Labels travel as `name{key=value,key=value}`, which has no escapes.
+/// Labels are sent as `name{key=value,key=value}`, a syntax that has no escapes.
 pub fn parse_label(text: &str) -> Result<String, String> {
     let (key, value) = text.split_once('=').ok_or("expected KEY=VALUE")?;
     let (key, value) = (key.trim(), value.trim());
     let in_key = |letter: char| letter.is_ascii_alphanumeric() || letter == '_';
-    if !key.starts_with(|it: char| it.is_ascii_alphabetic()) || !key.chars().all(in_key) {
+    if !key.starts_with(|letter: char| letter.is_ascii_alphabetic()) || !key.chars().all(in_key) {
         return Err("expected a key of letters, digits and underscores, with a letter first".into());
     }
-    if value.is_empty() || value.contains(|it: char| it.is_control() || "{}=,".contains(it)) {
+    if value.is_empty()
+        || value.contains(|letter: char| letter.is_control() || "{}=,".contains(letter))
+    {
         return Err("expected a value without braces, commas or equals signs".into());
     }
     Ok(format!("{key}={value}"))
@@ -72,24 +77,24 @@ pub struct Settings {
     pub service: String,
     pub labels: Vec<String>,
     pub interval: Duration,
-    pub token: Option<Secret>,
+    pub token: Option<TokenFile>,
     pub user: Option<String>,
     pub tenant: Option<String>,
 }
 
 /// A profile, and the Unix seconds that it covers.
-pub struct Parcel {
+pub struct Upload {
     pub from: i64,
     pub until: i64,
     pub body: Vec<u8>,
 }
 
 pub struct Failure {
-    pub words: String,
-    /// The same profile may be accepted later.
-    pub passing: bool,
-    /// As the server asks.
-    pub wait: Option<Duration>,
+    pub message: String,
+    /// The server may accept the same profile later.
+    pub is_retryable: bool,
+    /// The delay from the server's `Retry-After` header.
+    pub retry_after: Option<Duration>,
 }
 
 pub struct Client {
@@ -97,7 +102,7 @@ pub struct Client {
     agent: Agent,
 }
 
-fn authorities(path: &Path) -> Result<RootCerts> {
+fn read_root_certificates(path: &Path) -> Result<RootCerts> {
     let text = files::read_text(path).map_err(|error| anyhow!(files::cause(&error)))?;
     let certificates = parse_pem(text.as_bytes()).filter_map(|item| match item {
         Ok(PemItem::Certificate(certificate)) => Some(certificate),
@@ -109,33 +114,33 @@ fn authorities(path: &Path) -> Result<RootCerts> {
 }
 
 impl Client {
-    pub fn new(settings: Settings, trusted: Option<&Path>) -> Result<Self> {
-        let roots = trusted.map_or(Ok(RootCerts::WebPki), |path| {
-            authorities(path).map_err(|error| {
+    pub fn new(settings: Settings, ca_file: Option<&Path>) -> Result<Self> {
+        let roots = ca_file.map_or(Ok(RootCerts::WebPki), |path| {
+            read_root_certificates(path).map_err(|error| {
                 anyhow!("cannot use {}: {error}; give --push-ca a PEM file", path.display())
             })
         })?;
-        // A redirection would take the profile to a server that nobody has named.
+        // Following a redirect would send the profile to a server that the user did not name.
         let config =
-            http::config(&settings.url.0, roots).timeout_global(Some(TIMEOUT)).max_redirects(0);
+            http::config(&settings.url.uri, roots).timeout_global(Some(TIMEOUT)).max_redirects(0);
         Ok(Self { settings, agent: config.build().new_agent() })
     }
 
     pub fn server(&self) -> &Uri {
-        &self.settings.url.0
+        &self.settings.url.uri
     }
 
     pub fn interval(&self) -> Duration {
-        self.settings.interval.max(SHORTEST_INTERVAL)
+        self.settings.interval.max(MIN_INTERVAL)
     }
 
-    pub fn send(&self, parcel: &Parcel) -> Result<(), Failure> {
+    pub fn send(&self, upload: &Upload) -> Result<(), Failure> {
         let Settings { url, service, labels, token, user, tenant, .. } = &self.settings;
         let mut request =
-            self.agent.post(&url.0).content_type("application/octet-stream").query_pairs([
+            self.agent.post(&url.uri).content_type("application/octet-stream").query_pairs([
                 ("name", format!("{service}{{{}}}", labels.join(","))),
-                ("from", parcel.from.to_string()),
-                ("until", parcel.until.to_string()),
+                ("from", upload.from.to_string()),
+                ("until", upload.until.to_string()),
                 ("format", "pprof".into()),
                 ("spyName", "tracer".into()),
             ]);
@@ -152,28 +157,28 @@ impl Client {
         if let Some(tenant) = tenant {
             request = request.header("X-Scope-OrgID", tenant);
         }
-        let mut response = request.send(&parcel.body).map_err(|error| Failure {
-            words: error.to_string(),
-            passing: true,
-            wait: None,
+        let mut response = request.send(&upload.body).map_err(|error| Failure {
+            message: error.to_string(),
+            is_retryable: true,
+            retry_after: None,
         })?;
-        let mut excuse = Vec::new();
-        let _ = response.body_mut().as_reader().take(MAX_EXCUSE).read_to_end(&mut excuse);
+        let mut error_body = Vec::new();
+        let _ = response.body_mut().as_reader().take(MAX_ERROR_BODY).read_to_end(&mut error_body);
         let status = response.status();
         if status.is_success() {
             return Ok(());
         }
-        let wait = response
+        let retry_after = response
             .headers()
             .get(header::RETRY_AFTER)
-            .and_then(|it| it.to_str().ok()?.parse().ok());
+            .and_then(|value| value.to_str().ok()?.parse().ok());
         let busy = matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::REQUEST_TIMEOUT);
         Err(Failure {
-            words: format!("it answers {status} {}", String::from_utf8_lossy(&excuse))
+            message: format!("it answers {status} {}", String::from_utf8_lossy(&error_body))
                 .trim()
                 .into(),
-            passing: busy || status.is_server_error(),
-            wait: wait.map(Duration::from_secs),
+            is_retryable: busy || status.is_server_error(),
+            retry_after: retry_after.map(Duration::from_secs),
         })
     }
 }

@@ -1,4 +1,5 @@
-//! Sends profiles to Pyroscope from a bounded queue. A server that is down costs profiles, never tracing.
+//! Sends profiles to Pyroscope from a bounded queue. If the server is down, profiles are dropped
+//! and tracing is not affected.
 
 mod client;
 
@@ -14,128 +15,131 @@ use tokio::{sync::oneshot, task::JoinHandle};
 use tracer_format::ids::SECOND;
 
 pub use self::client::{
-    Client, Settings, Url, parse_label, parse_service, parse_url, service_like,
+    Client, Settings, Url, default_service_name, parse_label, parse_service, parse_url,
 };
-use self::client::{Failure, Parcel};
+use self::client::{Failure, Upload};
 use super::metrics::Counters;
 use crate::session::{DeltaId, DeltaKind, DeltaProfile, QueryState, RecorderHandle};
 
-/// The ids of the taps below this are ours.
-pub const TAPS: DeltaId = 2;
-const FLOWS: [(DeltaId, DeltaKind); TAPS as usize] =
+/// Delta profile ids below this number are reserved for pushing.
+pub const RESERVED_DELTA_IDS: DeltaId = 2;
+const DELTAS: [(DeltaId, DeltaKind); RESERVED_DELTA_IDS as usize] =
     [(0, DeltaKind::Allocations), (1, DeltaKind::Cpu)];
 
 const MAX_QUEUED: usize = 16;
 const MAX_TRIES: u32 = 6;
-const FIRST_PAUSE: Duration = Duration::from_millis(500);
-const LONGEST_PAUSE: Duration = Duration::from_secs(60);
-/// How long the last profiles may hold up the agent's end.
-const LAST_CHANCE: Duration = Duration::from_secs(2);
+const MIN_BACKOFF: Duration = Duration::from_millis(500);
+const MAX_BACKOFF: Duration = Duration::from_secs(60);
+/// How long the last profiles may delay the agent's exit.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 struct Queue {
-    /// Each stays at the front while it is being sent.
-    parcels: Mutex<VecDeque<Arc<Parcel>>>,
-    filled: Condvar,
+    /// A profile stays at the front of the queue while it is being sent.
+    uploads: Mutex<VecDeque<Arc<Upload>>>,
+    not_empty: Condvar,
     counters: Arc<Counters>,
 }
 
 impl Queue {
-    fn lock(&self) -> MutexGuard<'_, VecDeque<Arc<Parcel>>> {
-        self.parcels.lock().unwrap_or_else(PoisonError::into_inner)
+    fn lock(&self) -> MutexGuard<'_, VecDeque<Arc<Upload>>> {
+        self.uploads.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// When it is full, the oldest that is not being sent gives way.
-    fn push(&self, parcel: Parcel) {
-        let mut parcels = self.lock();
-        if parcels.len() >= MAX_QUEUED {
-            parcels.remove(1);
+    /// If the queue is full, drops the oldest profile that is not being sent.
+    fn push(&self, upload: Upload) {
+        let mut uploads = self.lock();
+        if uploads.len() >= MAX_QUEUED {
+            uploads.remove(1);
             self.counters.count_drop("queue_full");
         }
-        parcels.push_back(Arc::new(parcel));
-        self.filled.notify_one();
+        uploads.push_back(Arc::new(upload));
+        self.not_empty.notify_one();
     }
 
-    fn front(&self) -> Arc<Parcel> {
-        let parcels = self.filled.wait_while(self.lock(), |parcels| parcels.is_empty());
-        parcels.unwrap_or_else(PoisonError::into_inner)[0].clone()
+    fn front(&self) -> Arc<Upload> {
+        let uploads = self.not_empty.wait_while(self.lock(), |uploads| uploads.is_empty());
+        uploads.unwrap_or_else(PoisonError::into_inner)[0].clone()
     }
 
-    /// Pyroscope takes allocations as they are, so each profile has only those since the last.
+    /// Pyroscope does not subtract cumulative counts, so each profile has only the allocations made
+    /// since the previous profile.
     fn collect(&self, state: &mut QueryState) {
-        for (id, flow) in FLOWS {
-            let closed = state.finish_delta(id);
-            state.start_delta(id, flow);
-            let Some(DeltaProfile { mut profile, since }) = closed else { continue };
+        for (id, kind) in DELTAS {
+            let finished = state.finish_delta(id);
+            state.start_delta(id, kind);
+            let Some(DeltaProfile { mut profile, since }) = finished else { continue };
             let model = &state.model;
-            if flow == DeltaKind::Allocations {
+            if kind == DeltaKind::Allocations {
                 profile.add_heaps(model, false);
             }
             let mut body = Vec::new();
             if !profile.is_empty() && profile.write(model, since, &mut body).is_ok() {
                 let unix = |time| model.start.unix_seconds.saturating_add_unsigned(time / SECOND);
-                self.push(Parcel { from: unix(since), until: unix(model.now), body });
+                self.push(Upload { from: unix(since), until: unix(model.now), body });
             }
         }
     }
 
-    fn deliver(&self, client: &Client, log: fn(&str)) -> ! {
-        let (mut pause, mut tries, mut failing) = (FIRST_PAUSE, 0, false);
+    fn send_forever(&self, client: &Client, log: fn(&str)) -> ! {
+        let (mut backoff, mut tries, mut failing) = (MIN_BACKOFF, 0, false);
         loop {
             let outcome = client.send(&self.front());
             tries += 1;
             match &outcome {
                 Ok(()) => self.counters.pushed.inc(),
-                Err(failure) if !failure.passing => self.counters.count_drop("refused"),
+                Err(failure) if !failure.is_retryable => self.counters.count_drop("refused"),
                 Err(_) if tries == MAX_TRIES => self.counters.count_drop("retries"),
                 Err(_) => {}
             }
-            if tries == MAX_TRIES || !outcome.as_ref().is_err_and(|it| it.passing) {
+            if tries == MAX_TRIES || !outcome.as_ref().is_err_and(|failure| failure.is_retryable) {
                 self.lock().pop_front();
                 tries = 0;
             }
             let was_failing = std::mem::replace(&mut failing, outcome.is_err());
-            let Err(Failure { words, wait, .. }) = outcome else {
+            let Err(Failure { message, retry_after, .. }) = outcome else {
                 if was_failing {
                     log("pushing works again");
                 }
-                pause = FIRST_PAUSE;
+                backoff = MIN_BACKOFF;
                 continue;
             };
             self.counters.push_failures.inc();
             if !was_failing {
                 log(&format!(
-                    "cannot push to {}: {words}; tracing goes on, and so do the tries",
+                    "cannot push to {}: {message}; tracing continues, and the agent will retry",
                     client.server()
                 ));
             }
-            std::thread::sleep(wait.unwrap_or_default().max(jittered(pause)).min(LONGEST_PAUSE));
-            pause = (pause * 2).min(LONGEST_PAUSE);
+            std::thread::sleep(
+                retry_after.unwrap_or_default().max(jittered(backoff)).min(MAX_BACKOFF),
+            );
+            backoff = (backoff * 2).min(MAX_BACKOFF);
         }
     }
 }
 
-/// From half to all of it, so that a fleet does not come back all at once.
-fn jittered(pause: Duration) -> Duration {
-    pause.mul_f64(0.5 + (RandomState::new().hash_one(0) % 1000) as f64 / 2000.0)
+/// Returns between half and all of the delay, so that many agents do not retry at the same moment.
+fn jittered(backoff: Duration) -> Duration {
+    backoff.mul_f64(0.5 + (RandomState::new().hash_one(0) % 1000) as f64 / 2000.0)
 }
 
-/// To be called before anything is traced, so that the first profiles miss nothing.
-pub fn open_taps(remote: &RecorderHandle) {
-    remote.ask(|state| FLOWS.into_iter().for_each(|(id, flow)| state.start_delta(id, flow)));
+/// Call this before anything is traced, so that the first profiles miss nothing.
+pub fn start_profiles(recorder: &RecorderHandle) {
+    recorder.ask(|state| DELTAS.into_iter().for_each(|(id, kind)| state.start_delta(id, kind)));
 }
 
 pub struct Pusher {
     queue: Arc<Queue>,
-    remote: RecorderHandle,
+    recorder: RecorderHandle,
     timer: JoinHandle<()>,
 }
 
 /// Returns when the profiles up to now are in the queue.
-async fn collect(remote: &RecorderHandle, queue: &Arc<Queue>) {
-    let (queue, (tell, done)) = (queue.clone(), oneshot::channel());
-    remote.ask(move |state| {
+async fn collect(recorder: &RecorderHandle, queue: &Arc<Queue>) {
+    let (queue, (sender, done)) = (queue.clone(), oneshot::channel());
+    recorder.ask(move |state| {
         queue.collect(state);
-        let _ = tell.send(());
+        let _ = sender.send(());
     });
     let _ = done.await;
 }
@@ -143,23 +147,26 @@ async fn collect(remote: &RecorderHandle, queue: &Arc<Queue>) {
 impl Client {
     pub(super) fn start(
         self,
-        remote: RecorderHandle,
+        recorder: RecorderHandle,
         counters: Arc<Counters>,
         log: fn(&str),
     ) -> Result<Pusher> {
-        let queue = Arc::new(Queue { parcels: Mutex::default(), filled: Condvar::new(), counters });
-        let mut beat = tokio::time::interval(self.interval());
-        beat.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-        let (ours, asked) = (queue.clone(), remote.clone());
+        let queue =
+            Arc::new(Queue { uploads: Mutex::default(), not_empty: Condvar::new(), counters });
+        let mut interval = tokio::time::interval(self.interval());
+        interval.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        let (timer_queue, timer_recorder) = (queue.clone(), recorder.clone());
         let timer = tokio::spawn(async move {
             loop {
-                beat.tick().await;
-                collect(&asked, &ours).await;
+                interval.tick().await;
+                collect(&timer_recorder, &timer_queue).await;
             }
         });
-        let ours = queue.clone();
-        std::thread::Builder::new().name("push".into()).spawn(move || ours.deliver(&self, log))?;
-        Ok(Pusher { queue, remote, timer })
+        let sender_queue = queue.clone();
+        std::thread::Builder::new()
+            .name("push".into())
+            .spawn(move || sender_queue.send_forever(&self, log))?;
+        Ok(Pusher { queue, recorder, timer })
     }
 }
 
@@ -167,11 +174,11 @@ impl Pusher {
     pub async fn finish(self) {
         self.timer.abort();
         let flush = async {
-            collect(&self.remote, &self.queue).await;
+            collect(&self.recorder, &self.queue).await;
             while !self.queue.lock().is_empty() {
                 tokio::time::sleep(Duration::from_millis(10)).await;
             }
         };
-        let _ = tokio::time::timeout(LAST_CHANCE, flush).await;
+        let _ = tokio::time::timeout(FLUSH_TIMEOUT, flush).await;
     }
 }

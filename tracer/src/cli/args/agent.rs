@@ -25,18 +25,18 @@ const DEFAULT_PORT: u16 = 9470;
 pub struct Agent {
     #[command(flatten)]
     pub target: Target,
-    /// The address to serve on, such as 0.0.0.0:9470; a port alone is on loopback
+    /// The address to serve on, such as 0.0.0.0:9470; a port alone means loopback
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9470", value_parser = parse_address)]
     pub listen: SocketAddr,
     /// Answer only requests with the bearer token in this file; /healthz stays open. Without a token,
-    /// /metrics is open too, and the rest is for root and the user who started the agent, over loopback
+    /// /metrics is open too, and the other routes answer only root and the user who started the agent, over loopback
     #[arg(long, value_name = "FILE")]
     pub token_file: Option<PathBuf>,
-    /// Do not sample CPU time, which is otherwise done 19 times a second
+    /// Do not sample CPU time. By default it is sampled 19 times a second
     #[arg(long)]
     pub no_cpu: bool,
     #[command(flatten)]
-    pub shelf: Shelf,
+    pub recordings: Recordings,
     #[command(flatten)]
     pub push: Push,
     #[command(flatten)]
@@ -45,17 +45,17 @@ pub struct Agent {
 
 #[derive(Args)]
 #[command(next_help_heading = "Recordings")]
-pub struct Shelf {
+pub struct Recordings {
     /// Keep rolling recordings in this folder
     #[arg(long)]
     pub dir: Option<PathBuf>,
-    /// The most that they take together
-    #[arg(long, value_name = "SIZE", default_value = "256M", value_parser = parse_room)]
+    /// The maximum total size of the recordings
+    #[arg(long, value_name = "SIZE", default_value = "256M", value_parser = parse_dir_size)]
     pub max_dir_size: u64,
-    /// Delete those that are older
+    /// Delete recordings that are older than this
     #[arg(long, value_name = "DURATION", default_value = "7d", value_parser = units::parse_duration)]
     pub max_age: Duration,
-    /// Begin a new one at least this often
+    /// Start a new recording at least this often
     #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = units::parse_duration)]
     pub roll_every: Duration,
 }
@@ -76,13 +76,13 @@ pub struct Push {
     /// The time that each profile covers
     #[arg(long, value_name = "DURATION", default_value = "15s", value_parser = units::parse_duration)]
     pub push_interval: Duration,
-    /// The bearer token, or with --push-user the password
+    /// A file with the bearer token, or with the password if --push-user is given
     #[arg(long, value_name = "FILE", requires = "push")]
     pub push_token_file: Option<PathBuf>,
     /// The user for basic authentication
     #[arg(long, value_name = "USER", requires = "push_token_file")]
     pub push_user: Option<String>,
-    /// The X-Scope-OrgID of a server with several tenants
+    /// The tenant, sent as X-Scope-OrgID to a multi-tenant server
     #[arg(long, value_name = "ID", requires = "push", value_parser = push::parse_service)]
     pub push_tenant: Option<String>,
     /// Trust these PEM certificates instead of Mozilla's
@@ -99,7 +99,7 @@ fn parse_address(text: &str) -> Result<SocketAddr, String> {
     address.ok_or("expected an IP address and a port, such as 127.0.0.1:9470 or [::]:9470".into())
 }
 
-fn parse_room(text: &str) -> Result<u64, String> {
+fn parse_dir_size(text: &str) -> Result<u64, String> {
     let bytes = units::parse_size(text)?;
     if bytes >= 65_536.0 { Ok(bytes as u64) } else { Err("expected at least 64k".into()) }
 }

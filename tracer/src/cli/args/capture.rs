@@ -13,7 +13,7 @@ use tracer_format::{
 
 use crate::session;
 
-/// How a trace comes by its processes.
+/// How a trace finds its processes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Mode {
     Launch,
@@ -38,7 +38,7 @@ pub struct Capture {
     /// 'libx.so!get,size=64:put' or usdt:app:take:usdt:app:give; may be repeated
     #[arg(long, value_name = "ALLOC:FREE", value_parser = pool::parse)]
     pool: Vec<pool::Spec>,
-    /// Do not follow mmap and its like, nor find out where resident memory is
+    /// Do not trace mmap and related calls, and do not break down resident memory
     #[arg(long)]
     no_mappings: bool,
     /// Also sample cpu, off-cpu, faults, a perf event, SUBSYSTEM:TRACEPOINT or a {group,of,events}; may be repeated
@@ -47,7 +47,7 @@ pub struct Capture {
     /// Samples a second for each running thread [default: 99, but 19 for the agent's own CPU samples]
     #[arg(long, value_name = "HZ", requires = "event", value_parser = value_parser!(u64).range(1..=100_000))]
     frequency: Option<u64>,
-    /// Events between samples instead; for a clock, nanoseconds
+    /// Take a sample every N events instead of at a frequency; for a clock, every N nanoseconds
     #[arg(long, value_name = "N", requires = "event", conflicts_with = "frequency", value_parser = value_parser!(u64).range(1..1 << 62))]
     period: Option<u64>,
     /// Leave the kernel's time and frames out of events
@@ -60,23 +60,23 @@ pub struct Capture {
     #[arg(long, requires = "event")]
     branches: bool,
     /// probe traps on every allocator call; gate runs inside the target, and traps only on sampled ones;
-    /// auto takes the gate under run, and in a process that has one
+    /// auto uses the gate for run, and for a process that has already loaded it
     #[arg(long, default_value = "auto", value_parser = ["auto", "probe", "gate"])]
     engine: String,
-    /// Take the probes off a process that they cost more of one core for 3 s, or off
+    /// Detach the probes from a process if they cost more than this share of one core for 3 s; off for no limit
     /// [default: 25, but off for run and for --sample all]
     #[arg(long, value_name = "PERCENT", value_parser = parse_overhead)]
     max_overhead: Option<f64>,
-    /// The most frames to keep of a stack
+    /// The maximum number of frames to keep of a stack
     #[arg(long, value_name = "N", default_value_t = 256, value_parser = value_parser!(u32).range(1..=i64::from(MAX_DEPTH)))]
     depth: u32,
-    /// The size of the ring for stack copies; the event ring is half of it
+    /// The size of the ring buffer for stack copies; the ring buffer for events is half as large
     #[arg(long, value_name = "SIZE", default_value = "32M", value_parser = parse_buffer)]
     buffer_size: u32,
-    /// The most sampled blocks to follow at once; more are thinned
+    /// The maximum number of sampled blocks to track at once; beyond it, a random subset is kept
     #[arg(long, value_name = "N", default_value_t = 500_000, value_parser = value_parser!(u32).range(16..=1 << 26))]
     max_tracked: u32,
-    /// The most threads to trace at once
+    /// The maximum number of threads to trace at once
     #[arg(long, value_name = "N", default_value_t = 16_384, value_parser = value_parser!(u32).range(1..=1 << 22))]
     max_threads: u32,
     /// Seed the sampler, so that the same program gives the same samples
@@ -95,10 +95,13 @@ impl Capture {
         Self::parse_from(["tracer"])
     }
 
-    /// Whether the trace will have a view of a perf event.
+    /// Whether the trace will sample the perf events that `view` needs.
     pub fn provides(&self, view: &str) -> bool {
         let named = |name: &str| {
-            self.event.iter().flat_map(|it| it.split(['{', ',', '}'])).any(|it| it.trim() == name)
+            self.event
+                .iter()
+                .flat_map(|list| list.split(['{', ',', '}']))
+                .any(|event| event.trim() == name)
         };
         match view {
             "wall" => named("cpu") && named("off-cpu"),
@@ -108,10 +111,10 @@ impl Capture {
         }
     }
 
-    /// With `counting`, a figure of the heap is held against a limit.
-    pub fn settings(&self, mode: Mode, counting: bool) -> anyhow::Result<session::Settings> {
+    /// With `has_heap_budget`, a launched command is traced exactly by default.
+    pub fn settings(&self, mode: Mode, has_heap_budget: bool) -> anyhow::Result<session::Settings> {
         let launching = mode == Mode::Launch;
-        let sampling = self.sample.unwrap_or(if launching && counting {
+        let sampling = self.sample.unwrap_or(if launching && has_heap_budget {
             Sampling::All
         } else {
             Sampling::Auto
@@ -122,10 +125,10 @@ impl Capture {
         );
         ensure!(
             self.pool.is_empty() || sampling != Sampling::Off,
-            "a pool's blocks go back through free, which --sample off does not see; use --sample 1G"
+            "--pool needs to see calls to free, which --sample off does not see; use --sample 1G"
         );
         let testing = |name| self.testing.iter().any(|given| given == name);
-        let guarded = !launching && sampling != Sampling::All;
+        let limit_overhead = !launching && sampling != Sampling::All;
         let capture = capture::Settings {
             sampling,
             engine: match self.engine.as_str() {
@@ -154,7 +157,7 @@ impl Capture {
             empty_probes: testing("empty-probes"),
         };
         let max_overhead =
-            self.max_overhead.or(guarded.then_some(0.25)).filter(|limit| limit.is_finite());
+            self.max_overhead.or(limit_overhead.then_some(0.25)).filter(|limit| limit.is_finite());
         Ok(session::Settings { capture, depth: self.depth, max_overhead, rolling: false })
     }
 }
@@ -177,7 +180,7 @@ fn parse_sampling(text: &str) -> Result<Sampling, String> {
     })
 }
 
-/// As a share of one core. `off` is infinite.
+/// Returns a fraction of one core, or infinity for `off`.
 fn parse_overhead(text: &str) -> Result<f64, String> {
     if text.eq_ignore_ascii_case("off") {
         return Ok(f64::INFINITY);

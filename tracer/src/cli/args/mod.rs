@@ -2,8 +2,8 @@
 
 mod agent;
 mod capture;
+mod config;
 mod examples;
-mod layers;
 mod output;
 
 use std::{ffi::OsString, path::PathBuf, time::Duration};
@@ -26,7 +26,7 @@ pub struct Cli {
     /// Log what the loader and the eBPF programs do
     #[arg(short, long, global = true)]
     pub verbose: bool,
-    /// Take options from a TOML file. TRACER_* variables go before it, and flags before those
+    /// Read options from a TOML file. TRACER_* variables override the file, and flags override both
     #[arg(long, global = true, value_name = "FILE")]
     config: Option<PathBuf>,
 }
@@ -36,7 +36,7 @@ pub enum Command {
     /// Start a program and trace it from its first allocation
     #[command(after_help = examples::RUN)]
     Run(Run),
-    /// Trace running processes, until Ctrl-C or their end
+    /// Trace running processes, until they exit or you press Ctrl-C
     #[command(after_help = examples::ATTACH)]
     Attach(Attach),
     /// Watch processes, threads and stacks grow, live
@@ -51,7 +51,7 @@ pub enum Command {
     /// Say what grew between two recordings; needs no root
     #[command(after_help = examples::DIFF)]
     Diff(Diff),
-    /// The gate as a library, for a service or an image to preload
+    /// Install the gate, the in-process engine, as a library for a service or an image to preload
     #[command(subcommand, after_help = examples::GATE)]
     Gate(Gate),
     /// Say what works on this machine, and how to fix what does not
@@ -94,16 +94,16 @@ pub struct Target {
     /// A process to trace; may be repeated
     #[arg(short, long, value_delimiter = ',', value_parser = value_parser!(u32).range(1..))]
     pub pid: Vec<u32>,
-    /// The processes of this name, now and later; may be repeated
+    /// Current and future processes with this name; may be repeated
     #[arg(long, value_parser = NonEmptyStringValueParser::new())]
     pub name: Vec<String>,
-    /// The processes in this cgroup and below it, now and later; may be repeated
+    /// Current and future processes in this cgroup and below it; may be repeated
     #[arg(long, value_name = "PATH")]
     pub cgroup: Vec<PathBuf>,
-    /// The processes of a container, by its id, the beginning of that, or its name; may be repeated
+    /// The processes of a container, by its id, a prefix of its id, or its name; may be repeated
     #[arg(long, value_name = "ID", value_parser = NonEmptyStringValueParser::new())]
     pub container: Vec<String>,
-    /// Every process in sight: the host's, or in a sidecar, the pod's
+    /// Every visible process: those of the host or, in a sidecar, those of the pod
     #[arg(long)]
     pub all: bool,
 }
@@ -142,7 +142,7 @@ pub struct Top {
 
 #[derive(Args)]
 pub struct Symbols {
-    /// Name frames from the debug files or unstripped binaries in this folder; may be repeated.
+    /// Symbolize frames with the debug files or unstripped binaries in this folder; may be repeated.
     /// The servers in DEBUGINFOD_URLS are asked too
     #[arg(long, value_name = "DIR")]
     pub debug_dir: Vec<PathBuf>,
@@ -158,7 +158,7 @@ pub struct Diff {
     pub symbols: Symbols,
     #[command(flatten)]
     pub output: Output,
-    /// Exit with 3 if the view has grown by more, or with 4 if the recordings cannot tell
+    /// Exit with 3 if the view has grown by more than this, or with 4 if the recordings are inconclusive
     #[arg(long, value_name = "SIZE", value_parser = units::parse_size, help_heading = "Budgets")]
     pub max_growth: Option<f64>,
 }
@@ -168,7 +168,7 @@ pub struct Report {
     /// A file that `run`, `attach` or `agent` wrote, or - for standard input
     pub recording: PathBuf,
     /// Leave out the time before this, counted from the start of the recording
-    #[arg(long, value_name = "TIME", value_parser = parse_moment)]
+    #[arg(long, value_name = "TIME", value_parser = parse_offset)]
     pub since: Option<Duration>,
     /// Leave out the time after this
     #[arg(long, value_name = "TIME", value_parser = units::parse_duration)]
@@ -190,11 +190,11 @@ pub enum Gate {
 
 #[derive(Args)]
 pub struct Doctor {
-    /// Also say what would be seen of this process
+    /// Also check what could be traced in this process
     #[arg(short, long, value_parser = value_parser!(u32).range(1..))]
     pub pid: Option<u32>,
 }
 
-fn parse_moment(text: &str) -> Result<Duration, String> {
+fn parse_offset(text: &str) -> Result<Duration, String> {
     if matches!(text.trim(), "0" | "0s") { Ok(Duration::ZERO) } else { units::parse_duration(text) }
 }

@@ -19,7 +19,7 @@ use tracer_report::{Format, Options, parse_view};
 #[derive(Args)]
 #[command(next_help_heading = "Report")]
 pub struct Output {
-    /// [default: from the output's extension, else text]
+    /// The format of the report [default: from the output's extension, else text]
     #[arg(long, value_parser = one_of(&Format::NAMED))]
     format: Option<Format>,
     /// Where the report goes [default: standard error for run, else standard output]
@@ -29,13 +29,13 @@ pub struct Output {
     /// stranded, mapped, released, cpu, off-cpu, wall, faults or event:NAME
     #[arg(long, value_parser = parse_view)]
     view: Option<String>,
-    /// Which way the call tree of an event runs
+    /// The direction of an event's call tree
     #[arg(long, default_value = "top-down", value_parser = one_of(&[("top-down", Direction::TopDown), ("bottom-up", Direction::BottomUp)]))]
     tree: Direction,
     /// What to weigh stacks by
     #[arg(long, default_value = "bytes", value_parser = one_of(&[("bytes", Unit::Bytes), ("blocks", Unit::Blocks)]))]
     unit: Unit,
-    /// Keep each thread's stacks apart
+    /// Show each thread's stacks separately
     #[arg(long)]
     per_thread: bool,
     /// How many stacks to list in text and JSON
@@ -44,13 +44,13 @@ pub struct Output {
     /// Show the blocks of this pool, named by its ALLOC, in place of the heap's
     #[arg(long, value_name = "POOL")]
     layer: Option<String>,
-    /// Show only this process: a pid, a name, or a name's beginning and *; may be repeated
+    /// Show only this process: a pid, a name, or a name prefix followed by *; may be repeated
     #[arg(long, value_name = "WHICH", value_parser = NonEmptyStringValueParser::new())]
     process: Vec<String>,
-    /// The same for threads
+    /// Show only this thread: a tid, a name, or a name prefix followed by *; may be repeated
     #[arg(long, value_name = "WHICH", value_parser = NonEmptyStringValueParser::new())]
     thread: Vec<String>,
-    /// Show only the stacks through a function with this in its name; may be repeated
+    /// Show only the stacks that include a function with this text in its name; may be repeated
     #[arg(long, value_name = "TEXT", value_parser = NonEmptyStringValueParser::new())]
     function: Vec<String>,
     /// Show threads as one if their names differ only in a number at the end
@@ -59,22 +59,22 @@ pub struct Output {
     /// Do not blame the stacks that this file's leak:PATTERN lines match; may be repeated
     #[arg(long, value_name = "FILE")]
     suppress: Vec<PathBuf>,
-    /// Exit with 3 if a process ends with more heap live, or with 4 if the trace cannot tell
+    /// Exit with 3 if a process ends with more live heap than this, or with 4 if the trace is inconclusive
     #[arg(long, value_name = "SIZE", value_parser = units::parse_size, help_heading = "Budgets")]
     max_live: Option<f64>,
-    /// The same for blocks that have outlived their threads
+    /// Like --max-live, for blocks that have outlived their threads
     #[arg(long, value_name = "SIZE", value_parser = units::parse_size, help_heading = "Budgets")]
     max_outlived: Option<f64>,
-    /// The same for blocks that are stranded in pools
+    /// Like --max-live, for blocks that are stranded in pools
     #[arg(long, value_name = "SIZE", value_parser = units::parse_size, help_heading = "Budgets")]
     max_stranded: Option<f64>,
-    /// The same for resident memory, from the start to its peak
+    /// Like --max-live, for the growth of resident memory from the start to its peak
     #[arg(long, value_name = "SIZE", value_parser = units::parse_size, help_heading = "Budgets")]
     max_rss_growth: Option<f64>,
 }
 
-/// The endings of a file's name that tell its format, beside the format's own name.
-const ENDINGS: [(&str, Format); 4] = [
+/// File extensions that imply a format, in addition to the format's own name.
+const EXTENSIONS: [(&str, Format); 4] = [
     ("speedscope.json", Format::Speedscope),
     ("pb.gz", Format::Pprof),
     ("pprof.gz", Format::Pprof),
@@ -83,13 +83,16 @@ const ENDINGS: [(&str, Format); 4] = [
 
 impl Output {
     pub fn options(&self) -> anyhow::Result<Options> {
-        let name =
-            self.output.as_ref().map(|it| it.to_string_lossy().to_lowercase()).unwrap_or_default();
-        let implied = ENDINGS
+        let name = self
+            .output
+            .as_ref()
+            .map(|path| path.to_string_lossy().to_lowercase())
+            .unwrap_or_default();
+        let implied = EXTENSIONS
             .into_iter()
             .chain(Format::NAMED)
-            .find(|it| name.ends_with(&format!(".{}", it.0)));
-        let format = self.format.or(implied.map(|format| format.1)).unwrap_or(Format::Text);
+            .find(|(extension, _)| name.ends_with(&format!(".{extension}")));
+        let format = self.format.or(implied.map(|(_, format)| format)).unwrap_or(Format::Text);
         let Self { tree, unit, per_thread, top, .. } = *self;
         let (layer, suppressions, budgets) =
             (self.layer.clone(), self.suppressions()?, self.budgets());
@@ -107,7 +110,7 @@ impl Output {
                 functions: self.function.clone(),
                 group_threads: self.group_threads,
             },
-            source_line: crate::cli::source_lines::line,
+            source_line: crate::cli::source_lines::read,
             ..Options::new(format, self.view.as_deref())
         })
     }
@@ -145,7 +148,10 @@ fn one_of<T: Copy + Send + Sync + 'static>(
     choices: &[(&'static str, T)],
 ) -> impl TypedValueParser<Value = T> + use<T> {
     let choices = choices.to_vec();
-    PossibleValuesParser::new(choices.iter().map(|choice| choice.0)).try_map(move |name| {
-        choices.iter().find(|it| it.0 == name).map(|it| it.1).ok_or("no such value")
+    PossibleValuesParser::new(choices.iter().map(|&(name, _)| name)).try_map(move |given| {
+        choices
+            .iter()
+            .find_map(|&(name, value)| (name == given).then_some(value))
+            .ok_or("no such value")
     })
 }

@@ -1,4 +1,4 @@
-//! The status line, on a terminal only.
+//! The status line of a live trace, which is shown only on a terminal.
 
 use std::{
     io::{self, Write},
@@ -14,60 +14,60 @@ use crate::session::Status;
 const REFRESH: Duration = Duration::from_millis(500);
 
 pub struct StatusLine {
-    wanted: bool,
+    enabled: bool,
     /// A command writes to the same terminal, so the line gets the bottom row to itself.
     shared: bool,
     started: Instant,
-    drawn: Instant,
-    /// The height of the terminal, while the line is on it.
+    last_drawn: Instant,
+    /// The height of the terminal, while the line is drawn.
     rows: Option<u16>,
-    /// What is to be said, while another part of the program has the screen.
-    held: Option<Vec<String>>,
+    /// Messages that are buffered while `tracer top` owns the screen.
+    buffered: Option<Vec<String>>,
 }
 
 impl StatusLine {
-    pub fn new(wanted: bool, shared: bool) -> Self {
-        let wanted = wanted && std::env::var_os("TERM").is_none_or(|kind| kind != "dumb");
+    pub fn new(enabled: bool, shared: bool) -> Self {
+        let enabled = enabled && std::env::var_os("TERM").is_none_or(|kind| kind != "dumb");
         Self {
-            wanted,
+            enabled,
             shared,
             started: Instant::now(),
-            drawn: Instant::now(),
+            last_drawn: Instant::now(),
             rows: None,
-            held: None,
+            buffered: None,
         }
     }
 
-    /// Says something that stays.
+    /// Prints a permanent message, which the status line does not overwrite.
     pub fn say(&mut self, message: &str) {
         self.erase();
-        match &mut self.held {
-            Some(held) => held.push(message.into()),
+        match &mut self.buffered {
+            Some(buffered) => buffered.push(message.into()),
             None => say(message),
         }
     }
 
-    /// From now on it writes nothing, and [`Self::take_held`] gives its messages.
-    pub fn hold(&mut self) {
-        (self.wanted, self.held) = (false, Some(Vec::new()));
+    /// Stops writing to the terminal. [`Self::take_buffered`] then returns the messages.
+    pub fn start_buffering(&mut self) {
+        (self.enabled, self.buffered) = (false, Some(Vec::new()));
     }
 
-    pub fn is_held(&self) -> bool {
-        self.held.is_some()
+    pub fn is_buffering(&self) -> bool {
+        self.buffered.is_some()
     }
 
-    pub fn take_held(&mut self) -> Vec<String> {
-        self.held.as_mut().map(std::mem::take).unwrap_or_default()
+    pub fn take_buffered(&mut self) -> Vec<String> {
+        self.buffered.as_mut().map(std::mem::take).unwrap_or_default()
     }
 
     pub fn update(&mut self, status: &Status) {
         status.alerts.iter().for_each(|alert| self.say(alert));
-        if !self.wanted || self.drawn.elapsed() < REFRESH {
+        if !self.enabled || self.last_drawn.elapsed() < REFRESH {
             return;
         }
-        self.drawn = Instant::now();
+        self.last_drawn = Instant::now();
         let Some(Terminal { rows, columns, .. }) =
-            terminal::current().filter(|it| it.plain && it.rows > 2)
+            terminal::current().filter(|terminal| terminal.plain && terminal.rows > 2)
         else {
             return self.erase();
         };
@@ -86,10 +86,11 @@ impl StatusLine {
         if !self.shared {
             draw(&format!("\r{line}\x1b[K"));
         } else {
-            // Make sure of a row below the cursor, then keep scrolling to the rows above the last.
-            let claim = if self.rows == Some(rows) { "" } else { "\x1bD\x1bM" };
+            // Ensure that there is a row below the cursor, then exclude the last row from
+            // scrolling.
+            let reserve_row = if self.rows == Some(rows) { "" } else { "\x1bD\x1bM" };
             draw(&format!(
-                "{claim}\x1b7\x1b[1;{}r\x1b[{rows};1H\x1b[7m{line}\x1b[m\x1b[K\x1b8",
+                "{reserve_row}\x1b7\x1b[1;{}r\x1b[{rows};1H\x1b[7m{line}\x1b[m\x1b[K\x1b8",
                 rows - 1
             ));
         }
@@ -118,7 +119,7 @@ impl Drop for StatusLine {
     }
 }
 
-/// In one write, so that the command's output cannot land inside it.
+/// Uses a single write, so that the command's output cannot land inside it.
 fn draw(codes: &str) {
     let _ = io::stderr().write_all(codes.as_bytes());
 }

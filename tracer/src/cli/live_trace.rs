@@ -1,4 +1,5 @@
-//! What `run` and `attach` share: setting a trace up, waiting on it, and ending it with a report.
+//! What `run`, `attach` and `top` share: setting a trace up, waiting on it, and ending it with a
+//! report.
 
 use std::{
     ffi::CString,
@@ -22,41 +23,43 @@ use tracer_linux::sys::{
 };
 use tracer_report::{Format, Options};
 
-use super::{args, cause, destination::Destination, report, say, status::StatusLine};
+use super::{args, cause, destination::Destination, report, say, status_line::StatusLine};
 use crate::session::{Outcome, Session, Sink};
 
-/// By then a program has loaded its libraries, though it may yet open more.
-const POOLS_DUE: Duration = Duration::from_secs(2);
+/// How long to wait before warning that a pool was not found. By then a program has loaded its
+/// libraries, though it may open more later.
+const POOL_WARNING_DELAY: Duration = Duration::from_secs(2);
 
-pub struct Trace {
+pub struct LiveTrace {
     pub session: Session,
-    /// What a command that we start must be given back.
+    /// The original signal mask, limits and streams, which are restored for a launched command.
     pub inheritance: Inheritance,
     pub status: StatusLine,
     signals: AsyncFd<SignalFd>,
-    beat: Interval,
+    ticker: Interval,
     recording: Option<Destination>,
     output: Destination,
     pub options: Options,
-    /// When to say so if a pool has not been found.
-    pools_due: Option<Instant>,
+    /// When to warn about a pool that has not been found.
+    pool_warning_at: Option<Instant>,
     /// The recording cannot be written any more, so the trace should end.
-    pub is_out_of_room: bool,
+    pub recording_failed: bool,
 }
 
 pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
 }
 
-/// Every binary of every target is held open. Returns the limits as they were.
-pub fn allow_many_files() -> Result<(u64, u64)> {
-    let limits = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, limits.1, limits.1)?;
-    Ok(limits)
+/// Raises the limit on open files, because every binary of every target is held open. Returns the
+/// previous soft and hard limits.
+pub fn raise_open_file_limit() -> Result<(u64, u64)> {
+    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, hard, hard)?;
+    Ok((soft, hard))
 }
 
-impl Trace {
-    /// Fails before anything is attached if it is going to.
+impl LiveTrace {
+    /// Checks the options and opens the output files first, so that errors come before any attach.
     pub fn start(
         name: &str,
         capture: &args::Capture,
@@ -67,11 +70,11 @@ impl Trace {
         let options = output.options()?;
         let settings = capture.settings(
             mode,
-            options.budgets.iter().any(|it| it.measure != Measure::ResidentGrowth),
+            options.budgets.iter().any(|budget| budget.measure != Measure::ResidentGrowth),
         )?;
         let pools: Vec<_> =
-            settings.capture.pools.iter().map(|it| it.take.name.to_string()).collect();
-        if let Some(layer) = options.layer.as_ref().filter(|it| !pools.contains(it)) {
+            settings.capture.pools.iter().map(|pool| pool.take.name.to_string()).collect();
+        if let Some(layer) = options.layer.as_ref().filter(|layer| !pools.contains(layer)) {
             anyhow::bail!(tracer_report::missing_layer(layer, &pools));
         }
         if let Some(view) = options.lens.as_ref().filter(|view| !capture.provides(view)) {
@@ -84,24 +87,25 @@ impl Trace {
             true => Destination::report(output, io::stderr(), options.format)?,
             false => Destination::report(output, io::stdout(), options.format)?,
         };
-        let clash = recording.as_ref().is_some_and(|recording| recording.is(&output));
+        let same_file = recording.as_ref().is_some_and(|recording| recording.is_same_file(&output));
         ensure!(
-            !clash,
+            !same_file,
             "the report would overwrite the recording; give -o and --record different files"
         );
 
-        let open_files = allow_many_files()?;
-        // Blocked before any thread starts, so that all inherit it.
+        let open_files = raise_open_file_limit()?;
+        // Block the signals before any thread starts, so that every thread inherits the mask.
         let wanted = PASSED_ON.into_iter().filter(|&signal| match signal {
             libc::SIGHUP => !is_ignored(signal),
             libc::SIGUSR1 | libc::SIGUSR2 => launching,
             _ => true,
         });
-        // The status line has to be off the terminal before we stop.
+        // SIGTSTP is handled so that the status line can be erased before the tracer stops.
         let wanted =
             wanted.chain([libc::SIGTSTP].into_iter().filter(|&signal| !is_ignored(signal)));
         let wanted = wanted.map(Signal::try_from).collect::<Result<SigSet, _>>()?;
-        // A limit on the size of files is then an error like a full disk. SIGCHLD is the supervisor's.
+        // With SIGXFSZ blocked, reaching the file size limit is a write error, like a full disk.
+        // SIGCHLD is read by the thread that supervises the launched command.
         let blocked_signals =
             (wanted | Signal::SIGXFSZ | Signal::SIGCHLD).thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
         let signals = watch_signals(&wanted)?;
@@ -122,16 +126,16 @@ impl Trace {
             },
             status: StatusLine::new(!capture.quiet, launching),
             signals,
-            beat: tokio::time::interval(Duration::from_millis(20)),
+            ticker: tokio::time::interval(Duration::from_millis(20)),
             recording,
             output,
             options,
-            pools_due: Some(Instant::now() + POOLS_DUE),
-            is_out_of_room: false,
+            pool_warning_at: Some(Instant::now() + POOL_WARNING_DELAY),
+            recording_failed: false,
         })
     }
 
-    /// Starts a command, and traces it and all that it starts.
+    /// Starts a command, and traces it and its descendants.
     pub fn launch(
         &self,
         words: Vec<CString>,
@@ -141,7 +145,7 @@ impl Trace {
         self.session.capture.launch(words, Inheritance { user, ..self.inheritance.clone() }, tell)
     }
 
-    /// Waits for a signal, but only for a moment, and keeps the status line current.
+    /// Waits for a signal or for the next tick, at which it updates the status line.
     pub async fn wait(&mut self) -> Result<Option<siginfo>> {
         tokio::select! {
             ready = self.signals.readable() => {
@@ -150,7 +154,7 @@ impl Trace {
                 match signal {
                     None => ready.clear_ready(),
                     Some(info) if info.ssi_signo as i32 == libc::SIGTSTP => {
-                        if self.status.is_held() {
+                        if self.status.is_buffering() {
                             return Ok(signal);
                         }
                         self.status.erase();
@@ -164,11 +168,11 @@ impl Trace {
                 }
                 Ok(signal)
             }
-            _ = self.beat.tick() => {
+            _ = self.ticker.tick() => {
                 let status = self.session.board.take();
-                self.is_out_of_room = status.recording_stopped;
+                self.recording_failed = status.recording_stopped;
                 self.status.update(&status);
-                if self.pools_due.take_if(|due| *due < Instant::now()).is_some()
+                if self.pool_warning_at.take_if(|due| *due < Instant::now()).is_some()
                     && let Some(missing) = self.session.capture.missing_pool()
                 {
                     self.status.say(&format!("warning: so far, {missing}"));
@@ -178,7 +182,7 @@ impl Trace {
         }
     }
 
-    /// Ends the window and writes the report. Returns the exit status that the budgets give.
+    /// Ends the trace and writes the report. Returns the exit status that the budgets give.
     pub fn finish(self) -> Result<u8> {
         let Self { session, status, mut recording, output, mut options, .. } = self;
         drop(status);
@@ -200,18 +204,19 @@ impl Trace {
         }
         recording.iter_mut().for_each(Destination::keep);
         let outcome = outcome?;
-        // Anything more on that stream would spoil a report for a program to read.
-        let crowded =
-            options.format != Format::Text && output.path.is_none() && output.is(io::stderr());
-        board.take().alerts.into_iter().filter(|_| !crowded).for_each(say);
-        // A mistyped filter must not cost the trace.
-        let mistyped = options.filter.complaint(&outcome.model);
-        if mistyped.is_some() {
+        // Other messages on standard error would corrupt a machine-readable report written there.
+        let report_owns_stderr = options.format != Format::Text
+            && output.path.is_none()
+            && output.is_same_file(io::stderr());
+        board.take().alerts.into_iter().filter(|_| !report_owns_stderr).for_each(say);
+        // If a filter matches nothing, report without it, so that a typo does not lose the trace.
+        let filter_error = options.filter.complaint(&outcome.model);
+        if filter_error.is_some() {
             options.filter = Filter::default();
         }
         let reported = report::write(&outcome.model, &options, output);
         let path = recording.as_ref().and_then(|recording| recording.path.as_ref());
-        if let Some(path) = path.filter(|_| outcome.recorded.is_ok() && !crowded) {
+        if let Some(path) = path.filter(|_| outcome.recorded.is_ok() && !report_owns_stderr) {
             say(format!("recorded in {}; `tracer report` shows other views of it", path.display()));
         }
         let status = reported?;
@@ -222,6 +227,6 @@ impl Trace {
                 cause(error)
             )
         })?;
-        missing_pool.or(mistyped).map_or(Ok(status), |missing| Err(anyhow!(missing)))
+        missing_pool.or(filter_error).map_or(Ok(status), |missing| Err(anyhow!(missing)))
     }
 }

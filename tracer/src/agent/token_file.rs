@@ -1,4 +1,4 @@
-//! A token that is kept in a file, which may be replaced while we run.
+//! A token read from a file. The file may be replaced while the agent runs.
 
 use std::{
     path::{Path, PathBuf},
@@ -8,9 +8,9 @@ use std::{
 use anyhow::{Result, anyhow, ensure};
 use tracer_linux::files;
 
-/// It has no `Debug`, and no error quotes it.
+/// To keep the token out of logs, this type has no `Debug` and its errors omit the value.
 #[derive(Clone)]
-pub struct Secret {
+pub struct TokenFile {
     path: PathBuf,
     value: Arc<Mutex<String>>,
 }
@@ -21,12 +21,12 @@ fn load(path: &Path) -> Result<String> {
     ensure!(!token.is_empty(), "it is empty");
     ensure!(
         token.bytes().all(|byte| byte.is_ascii_graphic()),
-        "it has more than one word of ASCII"
+        "it contains spaces or characters that are not printable ASCII"
     );
     Ok(token.into())
 }
 
-impl Secret {
+impl TokenFile {
     pub fn read(path: &Path, option: &str) -> Result<Self> {
         let value = load(path).map_err(|error| {
             anyhow!(
@@ -37,7 +37,7 @@ impl Secret {
         Ok(Self { path: path.into(), value: Arc::new(Mutex::new(value)) })
     }
 
-    /// A file that is half written or gone leaves the token as it was.
+    /// Keeps the current token if the file is missing or invalid, as it can be during a rotation.
     pub fn reread(&self) {
         if let Ok(value) = load(&self.path) {
             *self.value.lock().unwrap_or_else(PoisonError::into_inner) = value;

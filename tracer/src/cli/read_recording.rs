@@ -24,13 +24,13 @@ use tracer_symbols::Later;
 
 use super::{args, cause, destination::Destination, say};
 
-/// Work that is done sooner shows no bar.
-const PATIENCE: Duration = Duration::from_millis(400);
+/// The progress bar appears only if reading takes longer than this.
+const PROGRESS_DELAY: Duration = Duration::from_millis(400);
 
 /// `output` is where the report will go.
 pub fn read(path: &Path, cut: Cut, symbols: &args::Symbols, output: &Destination) -> Result<Model> {
     let unreadable = |error: anyhow::Error| match error.downcast_ref::<io::Error>() {
-        // As opposed to an error of decompression.
+        // Decompression errors are also `io::Error`s, but have no OS error code.
         Some(error) if error.raw_os_error().is_some() => {
             anyhow!(
                 "cannot read {}: {}; give a recording that you may read",
@@ -46,7 +46,7 @@ pub fn read(path: &Path, cut: Cut, symbols: &args::Symbols, output: &Destination
     };
     let source = source.map_err(|error| unreadable(error.into()))?;
     ensure!(
-        !output.is(&source),
+        !output.is_same_file(&source),
         "the report would overwrite its own recording; give -o another file"
     );
     for folder in &symbols.debug_dir {
@@ -56,52 +56,57 @@ pub fn read(path: &Path, cut: Cut, symbols: &args::Symbols, output: &Destination
         })?;
     }
 
-    let len = source.metadata().ok().filter(|it| it.is_file()).map(|it| it.len());
+    let len =
+        source.metadata().ok().filter(|metadata| metadata.is_file()).map(|metadata| metadata.len());
     let template =
         if len.is_some() { "{bar:24} {percent:>3}% {wide_msg}" } else { "{bytes} {wide_msg}" };
     let bar = ProgressBar::with_draw_target(len, ProgressDrawTarget::hidden());
     let bar = bar.with_style(ProgressStyle::with_template(template)?);
     let reading = format!("reading {}", path.display());
-    let tell = |doing: String| {
+    let show_progress = |activity: String| {
         if bar.is_hidden() {
             bar.set_draw_target(ProgressDrawTarget::stderr());
         }
-        bar.set_message(escape::text(doing));
+        bar.set_message(escape::text(activity));
     };
-    let (mut later, mut due) = (Later::new(&symbols.debug_dir, &tell), Instant::now() + PATIENCE);
-    let read = Model::read(BufReader::new(bar.wrap_read(source)), cut, room(), &mut |record| {
-        later.amend(record);
-        if Instant::now() > due {
-            due = Instant::now() + PATIENCE;
-            tell(reading.clone());
-        }
-    });
+    let (mut symbolizer, mut due) =
+        (Later::new(&symbols.debug_dir, &show_progress), Instant::now() + PROGRESS_DELAY);
+    let read =
+        Model::read(BufReader::new(bar.wrap_read(source)), cut, memory_limit(), &mut |record| {
+            symbolizer.amend(record);
+            if Instant::now() > due {
+                due = Instant::now() + PROGRESS_DELAY;
+                show_progress(reading.clone());
+            }
+        });
     bar.finish_and_clear();
     let (model, ending) = read.map_err(unreadable)?;
 
-    later.warnings().for_each(|warning| say(format!("warning: {warning}")));
-    if !symbols.debug_dir.is_empty() && later.named == 0 && model.stacks.unresolved_frames > 0 {
+    symbolizer.warnings().for_each(|warning| say(format!("warning: {warning}")));
+    if !symbols.debug_dir.is_empty() && symbolizer.named == 0 && model.stacks.unresolved_frames > 0
+    {
         say(
             "warning: no file in --debug-dir names any frame; it must have the build id of the traced binary",
         );
     }
     if !model.complete {
-        let flaw = if ending == Ending::Damaged { "damaged" } else { "cut short" };
+        let problem = if ending == Ending::Damaged { "damaged" } else { "cut short" };
         say(format!(
-            "warning: {} is {flaw}; this covers it up to its last whole chunk",
+            "warning: {} is {problem}; the report covers it up to its last whole chunk",
             path.display()
         ));
     }
     Ok(model)
 }
 
-/// Half of the memory that the machine has, or that we or our cgroup are allowed.
-fn room() -> usize {
+/// Half of the smallest of the machine's memory, this process's rlimits and its cgroup's limit.
+fn memory_limit() -> usize {
     let limits = [Resource::RLIMIT_AS, Resource::RLIMIT_DATA].map(getrlimit);
-    let limits = limits.into_iter().flatten().map(|limit| limit.0);
-    let us = std::process::id();
-    let group = cgroup::memory::membership(us)
-        .and_then(|it| cgroup::memory::read(&Hierarchies::mounted(), us, &it, &|_| false)?.limit);
-    (limits.chain(group).chain(sysinfo().map(|it| it.ram_total())).min().unwrap_or(u64::MAX) / 2)
-        as usize
+    let limits = limits.into_iter().flatten().map(|(soft, _)| soft);
+    let pid = std::process::id();
+    let group = cgroup::memory::membership(pid).and_then(|membership| {
+        cgroup::memory::read(&Hierarchies::mounted(), pid, &membership, &|_| false)?.limit
+    });
+    (limits.chain(group).chain(sysinfo().map(|info| info.ram_total())).min().unwrap_or(u64::MAX)
+        / 2) as usize
 }
