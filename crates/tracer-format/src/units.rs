@@ -1,66 +1,72 @@
-//! Sizes, durations and counts as people type and read them.
+//! Parses and formats sizes, durations and counts.
 
 use std::time::Duration;
 
+use jiff::{SpanRelativeTo, fmt::friendly::SpanParser};
+use parse_size::{Config, UnitSystem};
+
 use crate::ids::{Nanos, SECOND};
 
-/// Splits off a leading decimal number.
-fn number(text: &str) -> Option<(f64, &str)> {
-    let end =
-        text.find(|c: char| !c.is_ascii_digit() && c != '.' && c != '_').unwrap_or(text.len());
-    let value = text[..end].replace('_', "").parse().ok().filter(|&it: &f64| it < 1e100)?;
-    Some((value, text[end..].trim_start()))
+/// Whether `text` is a plain decimal number, with optional `_` separators.
+fn is_number(text: &str) -> bool {
+    text.contains(|c: char| c.is_ascii_digit())
+        && text.chars().all(|c| c.is_ascii_digit() || c == '.' || c == '_')
 }
 
-/// Bytes. `k` and `KiB` are 1,024, and `kB` is 1,000, as in GNU tools.
+/// Parses a size, rounded to whole bytes. As in GNU tools, `k` and `KiB` are 1,024 and `kB` is 1,000.
 pub fn parse_size(text: &str) -> Result<f64, String> {
-    let wrong = || "expected a size such as 4096, 512k, 1.5MiB or 200MB".to_owned();
-    let (value, unit) = number(text.trim()).ok_or_else(wrong)?;
-    let unit = unit.to_ascii_lowercase();
-    if matches!(&*unit, "" | "b" | "byte" | "bytes") {
-        return Ok(value);
-    }
-    let mut letters = unit.chars();
-    let power = letters.next().and_then(|prefix| "kmgt".find(prefix)).ok_or_else(wrong)?;
-    let base: f64 = match letters.as_str() {
-        "" | "i" | "ib" => 1024.0,
-        "b" => 1000.0,
-        _ => return Err(wrong()),
-    };
-    Ok(value * base.powi(power as i32 + 1))
-}
-
-/// A bare number is seconds.
-pub fn parse_duration(text: &str) -> Result<Duration, String> {
-    const MAX_SECONDS: f64 = 10.0 * 365.0 * 86_400.0;
-    let wrong = || "expected a duration such as 30, 30s, 500ms or 1m30s".to_owned();
+    // parse-size 1.1 overflows while it rounds some numbers that have more digits.
+    const MAX_DIGITS: usize = 19;
+    let invalid = || "expected a size such as 4096, 512k, 1.5MiB or 200MB".to_owned();
     let text = text.trim().to_ascii_lowercase();
-    let (mut rest, mut seconds) = (text.as_str(), 0.0);
-    loop {
-        let (value, after) = number(rest).ok_or_else(wrong)?;
-        let end = after.find(|c: char| !c.is_alphabetic()).unwrap_or(after.len());
-        seconds += value
-            * match &after[..end] {
-                "" if rest.len() == text.len() && after.is_empty() => 1.0,
-                "ms" => 0.001,
-                "s" | "sec" | "secs" | "second" | "seconds" => 1.0,
-                "m" | "min" | "mins" | "minute" | "minutes" => 60.0,
-                "h" | "hr" | "hour" | "hours" => 3600.0,
-                "d" | "day" | "days" => 86_400.0,
-                _ => return Err(wrong()),
-            };
-        rest = after[end..].trim_start();
-        if rest.is_empty() {
-            break;
-        }
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let number = number.trim_end();
+    let unit = if matches!(unit, "b" | "byte" | "bytes") { "" } else { unit };
+    let system = match unit.strip_prefix(['k', 'm', 'g', 't']) {
+        Some("b") => UnitSystem::Decimal,
+        Some("" | "i" | "ib") => UnitSystem::Binary,
+        None if unit.is_empty() => UnitSystem::Binary,
+        _ => return Err(invalid()),
+    };
+    // parse-size skips spaces, so it would read `1 5M` as `15M`.
+    if !is_number(number) {
+        return Err(invalid());
     }
-    if !(1e-9..=MAX_SECONDS).contains(&seconds) {
-        return Err("expected a duration above zero and under ten years".to_owned());
+    if number.bytes().filter(u8::is_ascii_digit).count() > MAX_DIGITS {
+        return Err(format!("expected a size of at most {MAX_DIGITS} digits, such as 1.5G"));
     }
-    Ok(Duration::from_secs_f64(seconds))
+    // The leading zero lets `.5M` parse.
+    match Config::new().with_unit_system(system).parse_size(format!("0{number}{unit}")) {
+        Ok(bytes) => Ok(bytes as f64),
+        Err(parse_size::Error::PosOverflow) => Err("expected a size under 16 EiB".to_owned()),
+        Err(_) => Err(invalid()),
+    }
 }
 
-/// To three significant digits, in binary units.
+/// Parses a positive duration. A bare number is seconds, and a day is 24 hours.
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
+    const MAX: Duration = Duration::from_hours(10 * 365 * 24);
+    let invalid = || {
+        "expected a duration such as 30, 30s, 500ms, 1m30s, 1.5h or 7d, with the largest unit first"
+            .to_owned()
+    };
+    let text = text.trim().to_ascii_lowercase().replace('_', "");
+    // jiff takes a comma for a decimal point, so it would read `1,000s` as one second.
+    if text.contains(',') {
+        return Err(invalid());
+    }
+    let zero = if text.starts_with('.') { "0" } else { "" };
+    let unit = if is_number(&text) { "s" } else { "" };
+    let span =
+        SpanParser::new().parse_span(format!("{zero}{text}{unit}")).map_err(|_| invalid())?;
+    let signed = span.to_duration(SpanRelativeTo::days_are_24_hours()).map_err(|_| invalid())?;
+    Duration::try_from(signed)
+        .ok()
+        .filter(|duration| !duration.is_zero() && *duration <= MAX)
+        .ok_or_else(|| "expected a duration above zero and under ten years".to_owned())
+}
+
+/// Formats a size to three significant digits, in binary units.
 pub fn size(bytes: u64) -> String {
     if bytes < 1024 {
         return format!("{bytes} B");
@@ -76,7 +82,7 @@ pub fn signed_size(bytes: i128) -> String {
     format!("{sign}{}", size(u64::try_from(bytes.unsigned_abs()).unwrap_or(u64::MAX)))
 }
 
-/// With thousands separators.
+/// Formats a number with thousands separators.
 pub fn count(value: u64) -> String {
     match value {
         0..1000 => value.to_string(),
@@ -100,6 +106,8 @@ pub fn duration(nanos: Nanos) -> String {
 
 #[cfg(test)]
 mod tests {
+    use proptest::proptest;
+
     use super::*;
 
     #[test]
@@ -111,10 +119,17 @@ mod tests {
             ("200MB", 2e8),
             ("2Gi", 2_147_483_648.0),
             ("1_000 bytes", 1000.0),
+            ("4096", 4096.0),
+            ("0", 0.0),
+            ("64kB", 64_000.0),
+            ("64K", 65_536.0),
+            (".5k", 512.0),
+            ("1G", 1_073_741_824.0),
+            ("1T", 1_099_511_627_776.0),
         ] {
             assert_eq!(parse_size(text), Ok(bytes), "{text}");
         }
-        for text in ["", "k", "-1", "1,5M", "1.2.3", "5 kilos", "1e3", "5é", "inf"] {
+        for text in ["", "k", "-1", "1,5M", "1.2.3", "5 kilos", "1e3", "5é", "inf", "1 5M", "5E"] {
             assert!(parse_size(text).is_err(), "{text}");
         }
     }
@@ -127,13 +142,49 @@ mod tests {
             ("1m30s", 90_000),
             ("1 min 5 s", 65_000),
             ("250ms", 250),
+            ("1.5", 1500),
+            (".5s", 500),
+            ("1.5s", 1500),
+            ("10M", 600_000),
+            ("1 hr", 3_600_000),
+            ("7d", 604_800_000),
+            ("1_000", 1_000_000),
+            ("1000000", 1_000_000_000),
         ] {
             assert_eq!(parse_duration(text), Ok(Duration::from_millis(millis)), "{text}");
         }
-        for text in
-            ["", "0", "s", "-1", "1m30", "1:30", "1 2", "5 parsecs", "99999999999999999999d"]
-        {
+        for text in [
+            "",
+            "0",
+            "s",
+            "-1",
+            "1m30",
+            "1:30",
+            "1 2",
+            "1,000s",
+            "5s ago",
+            "1mo",
+            "3651d",
+            "5 parsecs",
+            "99999999999999999999d",
+        ] {
             assert!(parse_duration(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn sizes_that_overflow_are_refused() {
+        assert!(parse_size("184467440737095516159").unwrap_err().contains("19 digits"));
+        assert!(parse_size("1.84467440737095516159").unwrap_err().contains("19 digits"));
+        assert!(parse_size("16777216T").unwrap_err().contains("16 EiB"));
+    }
+
+    proptest! {
+        #[test]
+        fn no_text_makes_a_parser_panic(
+            text in r"[-+ ]?([0-9._]{0,22} ?(|[kmgtedhswy:,é]|ms|ns|mo|ib|kb|ago)){0,3}|\PC*"
+        ) {
+            let _ = (parse_size(&text), parse_duration(&text));
         }
     }
 
