@@ -1,17 +1,18 @@
-//! The allocator functions that we know, by name.
+//! Recognizes allocator functions by their symbol names.
 
 use tracer_common::site::Op;
 
 use crate::recording::Allocator;
 
-/// What a function does, and which of its arguments say what. Arguments count from zero.
+/// What an allocator function does, and the zero-based positions of its arguments.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Signature {
     pub op: Op,
     pub pointer: Option<usize>,
     pub size: Option<usize>,
     pub count: Option<usize>,
-    /// It runs the program's new-handler, and an exception or `longjmp` may pass through it.
+    /// The function runs the program's new-handler, so an exception or `longjmp` may unwind through
+    /// it.
     pub throws: bool,
 }
 
@@ -28,7 +29,7 @@ const REALLOC: Signature = signature(Op::Realloc, Some(0), Some(1));
 const REALLOCARRAY: Signature = Signature { count: Some(2), ..REALLOC };
 const NEW: Signature = Signature { throws: true, ..MALLOC };
 
-/// The C library's names, which the other allocators also take after a prefix.
+/// The C library's function names. Other allocators export the same names with a prefix.
 fn standard(name: &str) -> Option<Signature> {
     Some(match name {
         "malloc" | "valloc" | "pvalloc" => MALLOC,
@@ -62,7 +63,8 @@ fn tcmalloc(name: &str) -> Option<Signature> {
     })
 }
 
-/// Its `mi_heap_*` functions are left out: `mi_heap_destroy` frees their blocks without a call each.
+/// The `mi_heap_*` functions are left out, because `mi_heap_destroy` frees their blocks without a
+/// call for each block.
 fn mimalloc(name: &str) -> Option<Signature> {
     let name = name.strip_suffix("_at").unwrap_or(name);
     Some(match name.strip_suffix("_aligned").unwrap_or(name) {
@@ -92,7 +94,8 @@ fn operator(name: &str) -> Option<Signature> {
     matches!(rest, "" | "RKSt9nothrow_t").then_some(signature)
 }
 
-/// The function of the same allocator that can serve a call of the throwing function `name`.
+/// The non-throwing function of the same allocator that can serve a call of the throwing function
+/// `name`, and whether that function takes an alignment as its first argument.
 pub fn twin(name: &str, signature: Signature) -> (&'static str, bool) {
     match (signature.op, signature.count) {
         (Op::Realloc, None) => ("mi_realloc", false),
@@ -103,13 +106,14 @@ pub fn twin(name: &str, signature: Signature) -> (&'static str, bool) {
     }
 }
 
-/// Whose function a name is, as far as the name alone tells.
+/// Which allocator a function belongs to, as far as its name tells.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Owner {
     Named(Allocator),
-    /// A standard name: it belongs to whichever allocator the file holds.
+    /// A standard name, which belongs to whichever allocator the ELF file contains.
     File,
-    /// A C++ operator. The C++ library's own calls `malloc`, and needs no probe.
+    /// A C++ operator. The standard library's version calls `malloc`, so that version needs no
+    /// probe.
     Operator,
 }
 
@@ -133,7 +137,8 @@ pub fn look_up(name: &str) -> Option<(Signature, Owner)> {
         .or_else(|| operator(name).map(of(Owner::Operator)))
 }
 
-/// Symbols that show an allocator to be in a file. A prefix alone could be any program's.
+/// The allocator whose presence in a file this symbol proves. A prefix alone proves nothing, since
+/// any program could use it.
 pub fn marker(name: &str) -> Option<Allocator> {
     Some(match name {
         "mallocx"

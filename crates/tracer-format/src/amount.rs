@@ -7,7 +7,8 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-/// Whole numbers even when estimated, so that every total is the sum of its parts in every format.
+/// Blocks and bytes. Estimates are whole numbers too, so that in every format a total is the sum of
+/// its parts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(from = "Stored", into = "Stored")]
 pub struct Amount {
@@ -24,7 +25,8 @@ impl Amount {
         Self { blocks, bytes, seen: bytes, variance: 0.0 }
     }
 
-    /// What one sampled block stands for. `dither`, uniform in [0, 1), makes the rounding unbiased.
+    /// The estimate that one sampled block contributes. `dither`, uniform in [0, 1), makes the
+    /// rounding unbiased.
     pub fn sampled(size: u64, weight: f64, dither: f64) -> Self {
         if weight <= 1.0 {
             return Self::exact(1, size);
@@ -42,12 +44,12 @@ impl Amount {
         self.blocks == 0 && self.bytes == 0
     }
 
-    pub fn at_most(self, most: Self) -> Self {
+    pub(crate) fn at_most(self, limit: Self) -> Self {
         Self {
-            blocks: self.blocks.min(most.blocks),
-            bytes: self.bytes.min(most.bytes),
-            seen: self.seen.min(most.seen),
-            variance: self.variance.min(most.variance),
+            blocks: self.blocks.min(limit.blocks),
+            bytes: self.bytes.min(limit.bytes),
+            seen: self.seen.min(limit.seen),
+            variance: self.variance.min(limit.variance),
         }
     }
 
@@ -66,17 +68,17 @@ impl Amount {
     }
 }
 
-/// The sign before a figure, if it is an estimate.
+/// The prefix that marks a figure as an estimate.
 pub fn about(estimated: bool) -> &'static str {
     if estimated { "~" } else { "" }
 }
 
-/// Wilson and Hilferty's approximation, at `z` standard normal deviations.
+/// The Wilson-Hilferty approximation of a gamma quantile, at `z` standard normal deviations.
 fn gamma_quantile(mean: f64, variance: f64, z: f64) -> f64 {
     if mean <= 0.0 {
         return 0.0;
     }
-    // Below this shape the approximation turns over.
+    // For smaller shape parameters the approximation stops being monotonic.
     let ninth = variance / (9.0 * mean * mean);
     let ninth = if z > 0.0 { ninth.min(0.9) } else { ninth };
     mean * (1.0 - ninth + z * ninth.sqrt()).max(0.0).powi(3)
@@ -125,7 +127,7 @@ impl Sum for Amount {
     }
 }
 
-/// The form in a recording, which is short for the usual cases.
+/// The encoding in a recording, which is shorter for zero and for exact amounts.
 #[derive(Serialize, Deserialize)]
 enum Stored {
     Nothing,

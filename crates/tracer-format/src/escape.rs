@@ -1,8 +1,9 @@
-//! Keeps text from a target or a user from acting on the terminal or file that it is written to.
+//! Escapes untrusted text, so that it cannot control the terminal or inject markup into a report.
 
 use std::{ffi::OsStr, fmt::Write};
 
-/// Spells out control characters, direction overrides, the two code points that XML forbids, and bytes that are not UTF-8.
+/// Escapes control characters, direction overrides, the two code points that XML forbids, and bytes
+/// that are not UTF-8.
 pub fn bytes(bytes: &[u8]) -> String {
     let mut text = String::with_capacity(bytes.len());
     for chunk in bytes.utf8_chunks() {
@@ -28,12 +29,12 @@ pub fn bytes(bytes: &[u8]) -> String {
     text
 }
 
-/// The same for a path or any string. Applying it twice changes nothing.
+/// Like [`bytes`], for a path or a string. Escaping twice gives the same result as escaping once.
 pub fn text(text: impl AsRef<OsStr>) -> String {
     bytes(text.as_ref().as_encoded_bytes())
 }
 
-/// For the text of an HTML or SVG element, but not for an attribute.
+/// Escapes the text of an HTML or SVG element. The result is not safe in an attribute.
 pub fn markup(text: &str) -> String {
     text.replace('&', "&amp;").replace('<', "&lt;")
 }

@@ -11,12 +11,12 @@ macro_rules! ids {
 }
 
 ids! {
-    /// One program in one process: `exec` starts a new one under the same pid.
+    /// One program in one process. `exec` starts a new id under the same pid.
     ProcessId;
     ThreadId;
-    /// An executable or a library, numbered in the order of their records.
+    /// An executable or a library, numbered in the order of the `Module` records.
     ModuleId;
-    /// A place in code, numbered in the order of their records.
+    /// A code address, numbered in the order of the `Frame` records.
     FrameId;
     /// A node in the tree of stacks, standing for the path from a root to it.
     StackId;
@@ -29,7 +29,7 @@ impl StackId {
     pub const TRUNCATED: Self = Self(1);
     /// The root of stacks that reach the first frame, but partly by frame pointers alone.
     pub const GUESSED: Self = Self(2);
-    /// The stack of a block whose stack copy was given up.
+    /// The stack of a block whose stack copy was dropped.
     pub const LOST: Self = Self(3);
     /// The stack of CPU time that ended too soon for a sample.
     pub const UNSAMPLED: Self = Self(4);
@@ -37,7 +37,7 @@ impl StackId {
     pub const ROOTS: u32 = 5;
 }
 
-/// Nanoseconds. As a point in time, they count from the start of the window.
+/// Nanoseconds. A point in time counts from the start of the trace.
 pub type Nanos = u64;
 
 pub const SECOND: Nanos = 1_000_000_000;

@@ -7,7 +7,10 @@ use std::{
 
 use tracer_format::model::Model;
 
-use super::{Options, weights::Weights};
+use super::{
+    Options,
+    weights::{WeightedStack, Weights},
+};
 
 pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Result<()> {
     lines(model, options).iter().try_for_each(|line| writeln!(out, "{line}"))
@@ -18,7 +21,7 @@ pub fn lines(model: &Model, options: &Options) -> Vec<String> {
     let several = model.processes().nth(1).is_some();
     let mut lines: BTreeMap<String, u64> = BTreeMap::new();
     for process in model.processes() {
-        for (thread, places, value) in weights.of(process) {
+        for WeightedStack { thread, places, value } in weights.stacks(process) {
             let labels = [
                 several.then(|| process.label()),
                 options.per_thread.then(|| model.thread(thread).label()),
@@ -30,10 +33,10 @@ pub fn lines(model: &Model, options: &Options) -> Vec<String> {
     }
     let mut lines: Vec<_> = lines
         .into_iter()
-        .filter(|line| line.1 > 0)
+        .filter(|&(_, value)| value > 0)
         .map(|(stack, value)| format!("{stack} {value}"))
         .collect();
-    // Whole lines sort differently from their stacks where a name goes on after a space.
+    // Sort again, because lines and stacks order differently when a name contains a space.
     lines.sort_unstable();
     lines
 }
@@ -42,8 +45,8 @@ pub fn stack(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     names.into_iter().map(|name| frame(name.as_ref())).collect::<Vec<_>>().join(";")
 }
 
-/// The format has no escapes. Besides `;`, its readers take a leading `#` for a comment, and a
-/// number at the end of a name for the first of two values.
+/// Sanitizes a frame's name, since the format has no escapes. Parsers split at `;`, take a leading
+/// `#` for a comment, and take a number at the end of a name for the first of two values.
 fn frame(name: &str) -> String {
     let mut name = name.trim().replace(';', ":");
     if name.is_empty() || name.starts_with('#') {

@@ -9,7 +9,10 @@ use rustc_hash::FxHashMap;
 use serde_json::json;
 use tracer_format::model::Model;
 
-use super::{Options, weights::Weights};
+use super::{
+    Options,
+    weights::{WeightedStack, Weights},
+};
 
 pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Result<()> {
     let weights = Weights::new(model, options);
@@ -18,7 +21,7 @@ pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Resul
     let (mut frames, mut numbers, mut profiles) = (Vec::new(), FxHashMap::default(), Vec::new());
     for process in model.processes() {
         let mut parts: BTreeMap<_, BTreeMap<Vec<usize>, u64>> = BTreeMap::new();
-        for (thread, places, value) in weights.of(process) {
+        for WeightedStack { thread, places, value } in weights.stacks(process) {
             let stack = places.into_iter().map(|place| {
                 *numbers.entry((&place.name, &place.file)).or_insert_with(|| {
                     frames.push(match place.file.is_empty() {

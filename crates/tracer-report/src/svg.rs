@@ -30,7 +30,7 @@ pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Resul
         "blocks" => format!("{} blocks", count(total)),
         _ => count(total),
     };
-    let meaning = if weights.is_of_blocks() { options.view.meaning() } else { weights.view() };
+    let meaning = if weights.shows_blocks() { options.view.meaning() } else { weights.view() };
     let title = format!("{meaning}: {}{total}", about(sampled));
     let mut notes = match &model.processes().collect::<Vec<_>>()[..] {
         [process] => vec![process.label()],
@@ -69,7 +69,7 @@ pub fn draw(
         return Err(io::Error::other("its figures are too large to draw"));
     }
     if lines.iter().all(|line| line.ends_with(" 0")) {
-        // inferno takes that for an error.
+        // inferno returns an error if all values are zero.
         let title = escape::markup(&options.title);
         let style = r#"x="50%" y="36" text-anchor="middle" font-family="sans-serif""#;
         return writeln!(
@@ -80,7 +80,7 @@ pub fn draw(
     flamegraph::from_lines(&mut options, lines.iter().map(String::as_str), out)
 }
 
-/// Light enough for black text, which inferno's own are not all.
+/// Picks a colour that is light enough for black text. Some of inferno's own colours are too dark.
 fn colour(name: &str) -> Color {
     let [one, other, ..] = crc32fast::hash(name.as_bytes()).to_le_bytes();
     match name {

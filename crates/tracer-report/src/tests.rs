@@ -1,7 +1,10 @@
-//! Every format on recordings that no tracer would write.
+//! Checks that no format panics on recordings with extreme or inconsistent figures.
 
 use proptest::{collection::vec, prelude::*, sample::select};
-use tracer_analysis::budget;
+use tracer_analysis::{
+    View,
+    budget::{self, Budget},
+};
 use tracer_format::{
     amount::Amount,
     ids::{ProcessId, SECOND, StackId, ThreadId},
@@ -22,7 +25,7 @@ const LAYERS: [Layer; 6] = [
     Layer::Cached(0),
 ];
 
-/// Each says something of the one process, or of one of its two threads.
+/// A record about the only process, or about one of its two threads.
 fn record() -> impl Strategy<Value = Record> {
     let numbers = prop::array::uniform5(select(&NUMBERS[..]));
     let owner = ((0..2u32).prop_map(ThreadId), (0..StackId::ROOTS).prop_map(StackId));

@@ -1,4 +1,5 @@
-//! The one view that a format of weighted stacks shows, be it of blocks or of a perf event.
+//! Selects the weighted stacks for the formats that show a single view, either of blocks or of a
+//! perf event.
 
 use tracer_analysis::{EventView, Exempt};
 use tracer_format::{
@@ -8,45 +9,64 @@ use tracer_format::{
 
 use super::Options;
 
+/// The value of one stack in one thread.
+pub struct WeightedStack<'a> {
+    pub thread: ThreadId,
+    /// From the root to the leaf.
+    pub places: Vec<&'a Place>,
+    pub value: u64,
+}
+
 pub struct Weights<'a> {
     model: &'a Model,
     options: &'a Options,
-    lens: Option<EventView<'a>>,
+    event_view: Option<EventView<'a>>,
     pool: Option<u32>,
 }
 
 impl<'a> Weights<'a> {
     pub fn new(model: &'a Model, options: &'a Options) -> Self {
-        Self { model, options, lens: options.lens(model), pool: options.pool(model) }
+        Self { model, options, event_view: options.event_view(model), pool: options.pool(model) }
     }
 
-    pub fn is_of_blocks(&self) -> bool {
-        self.lens.is_none()
+    pub fn shows_blocks(&self) -> bool {
+        self.event_view.is_none()
     }
 
     pub fn is_estimated(&self) -> bool {
         let is_sampled = |process| self.options.view.mean(process, self.pool) > 0.0;
-        self.is_of_blocks() && self.model.processes().any(is_sampled)
+        self.shows_blocks() && self.model.processes().any(is_sampled)
     }
 
-    /// As it is typed after `--view`.
+    /// The view's name, as it is typed after `--view`.
     pub fn view(&self) -> &str {
-        self.lens.as_ref().map_or(self.options.view.name(), |lens| &lens.name)
+        self.event_view.as_ref().map_or(self.options.view.name(), |event_view| &event_view.name)
     }
 
     pub fn unit(&self) -> &'static str {
-        self.lens.as_ref().map_or(self.options.unit.name(), EventView::unit)
+        self.event_view.as_ref().map_or(self.options.unit.name(), EventView::unit)
     }
 
-    /// What each thread has from each stack, without what is suppressed.
-    pub fn of(&self, process: &'a Process) -> Vec<(ThreadId, Vec<&'a Place>, u64)> {
+    /// The value of each thread and stack, without suppressed blocks.
+    pub fn stacks(&self, process: &'a Process) -> Vec<WeightedStack<'a>> {
         let Self { model, options, pool, .. } = *self;
-        if let Some(lens) = &self.lens {
-            let lines = lens.lines(model, process).into_iter();
-            return lines.map(|it| (it.thread, it.places, it.value)).collect();
+        if let Some(event_view) = &self.event_view {
+            let lines = event_view.lines(model, process).into_iter();
+            return lines
+                .map(|line| WeightedStack {
+                    thread: line.thread,
+                    places: line.places,
+                    value: line.value,
+                })
+                .collect();
         }
         let exempt = Exempt::find(model, process.whole(), &options.suppressions);
         let rows = exempt.unsuppressed(options.view, model, process, pool);
-        rows.map(|it| (it.thread, it.places(model), options.unit.of(it.amount))).collect()
+        rows.map(|row| WeightedStack {
+            thread: row.thread,
+            places: row.places(model),
+            value: options.unit.of(row.amount),
+        })
+        .collect()
     }
 }

@@ -1,7 +1,7 @@
-//! Narrows a model to some processes, threads and functions, and groups its threads by name.
+//! Filters a model by process, thread and function, and groups its threads by name.
 //!
-//! Every format reads the narrowed model, so they agree. A process keeps its whole self beside
-//! it, since a verdict on a part would be wrong.
+//! Every output format reads the filtered model, so the formats agree. A filtered process keeps an
+//! unfiltered copy of itself, because a verdict on part of a process would be wrong.
 
 use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
 
@@ -13,28 +13,28 @@ use crate::{
     ids::{StackId, ThreadId},
 };
 
-const MAX_NAMED: usize = 8;
+const MAX_SUGGESTIONS: usize = 8;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Filter {
-    /// Each is an id, a name, or the beginning of a name and `*`.
+    /// Each pattern for a process or thread is an id, a name, or a prefix followed by `*`.
     pub processes: Vec<String>,
     pub threads: Vec<String>,
-    /// Each is a part of the name of a function in the stack.
+    /// Substrings, of which one must occur in a function name in the stack.
     pub functions: Vec<String>,
     pub group_threads: bool,
 }
 
-fn names(pattern: &str, id: u32, name: &str) -> bool {
+fn matches_pattern(pattern: &str, id: u32, name: &str) -> bool {
     let begins = pattern.strip_suffix('*').is_some_and(|start| name.starts_with(start));
     begins || pattern == name || pattern.parse() == Ok(id)
 }
 
 fn allows(patterns: &[String], id: u32, name: &str) -> bool {
-    patterns.is_empty() || patterns.iter().any(|it| names(it, id, name))
+    patterns.is_empty() || patterns.iter().any(|it| matches_pattern(it, id, name))
 }
 
-/// A thread's name without the number that tells it from the rest of its pool.
+/// A thread's name without the trailing number that distinguishes the threads of a pool.
 pub fn stem(name: &str) -> &str {
     name.trim_end_matches(|letter: char| letter.is_ascii_digit())
 }
@@ -72,19 +72,21 @@ impl Filter {
             process.threads.dedup();
             process.profile.clear();
             for (&(source, thread, stack), &value) in
-                whole.profile.iter().filter(|it| kept((it.0.1, it.0.2)))
+                whole.profile.iter().filter(|&(&(_, thread, stack), _)| kept((thread, stack)))
             {
                 let sum = process.profile.entry((source, group(thread), stack)).or_default();
                 *sum = sum.saturating_add(value);
             }
             for (layer, layer_totals) in whole.all_layers() {
-                *process.book_mut(layer) = layer_totals.narrowed(&mut kept, &group);
+                *process.layer_totals_mut(layer) = layer_totals.filtered(&mut kept, &group);
             }
             process.by_function = !self.functions.is_empty();
-            let unplaced = whole.heap.cells.iter().filter(|&(&owner, _)| {
-                self.keeps(model.thread(owner.0)) && !kept(owner) && !model.stacks.is_whole(owner.1)
+            let unplaced = whole.heap.cells.iter().filter(|&(&(thread, stack), _)| {
+                self.keeps(model.thread(thread))
+                    && !kept((thread, stack))
+                    && !model.stacks.is_whole(stack)
             });
-            process.unplaced = unplaced.map(|it| it.1.live()).sum::<Amount>().bytes;
+            process.unplaced = unplaced.map(|(_, site)| site.live()).sum::<Amount>().bytes;
             process.whole = Some(whole);
         }
         Cow::Owned(part)
@@ -94,8 +96,8 @@ impl Filter {
         allows(&self.threads, thread.tid, &thread.name)
     }
 
-    /// Adds a thread for each group, and returns that for each member. Those that have exited stay
-    /// apart from those that run, since only their blocks are outlived.
+    /// Adds one thread for each group, and returns a map from each member to its group. Exited and
+    /// running threads are grouped separately, because only exited threads have outlived blocks.
     fn group(
         &self,
         model: &Model,
@@ -109,9 +111,9 @@ impl Filter {
                 .or_default()
                 .push(it);
         }
-        let mut stands_for = FxHashMap::default();
-        for ((stem, ..), members) in groups.into_iter().filter(|it| it.1.len() > 1) {
-            let last = threads.last_key_value().map_or(0, |it| it.0.0);
+        let mut group_of = FxHashMap::default();
+        for ((stem, ..), members) in groups.into_iter().filter(|(_, members)| members.len() > 1) {
+            let last = threads.last_key_value().map_or(0, |(id, _)| id.0);
             let Some(id) = last.checked_add(1).map(ThreadId) else { break };
             let (all, first) = (|| members.iter(), members[0]);
             let alike = all().all(|it| it.name == first.name);
@@ -126,12 +128,13 @@ impl Filter {
                     ..*first
                 },
             );
-            stands_for.extend(all().map(|it| (it.id, id)));
+            group_of.extend(all().map(|it| (it.id, id)));
         }
-        stands_for
+        group_of
     }
 
-    /// Says which pattern matches nothing, since an empty report would read as a clean one.
+    /// An error message if a pattern matches nothing. An empty report would look like a clean
+    /// result.
     pub fn complaint(&self, model: &Model) -> Option<String> {
         let processes: Vec<_> = model.processes().map(|it| (it.pid, &it.name[..])).collect();
         let chosen = model.processes().filter(|it| allows(&self.processes, it.pid, &it.name));
@@ -140,13 +143,13 @@ impl Filter {
         for (kind, patterns, known) in
             [("process", &self.processes, processes), ("thread", &self.threads, threads)]
         {
-            if let Some(pattern) =
-                patterns.iter().find(|&it| !known.iter().any(|known| names(it, known.0, known.1)))
-            {
-                let mut known: Vec<_> = known.iter().map(|it| it.1).collect();
+            if let Some(pattern) = patterns.iter().find(|&pattern| {
+                !known.iter().any(|&(id, name)| matches_pattern(pattern, id, name))
+            }) {
+                let mut known: Vec<_> = known.iter().map(|&(_, name)| name).collect();
                 known.sort();
                 known.dedup_by_key(|it| stem(it));
-                known.truncate(MAX_NAMED);
+                known.truncate(MAX_SUGGESTIONS);
                 return Some(format!(
                     "no {kind} matches {pattern}; give --{kind} an id, or a name such as {}",
                     known.join(", ")
@@ -159,14 +162,14 @@ impl Filter {
         ))
     }
 
-    /// What it leaves, as words that follow "only".
+    /// Describes what the filter keeps, as a phrase that follows "only".
     pub fn describe(&self) -> Option<String> {
         let parts = [
             ("process", &self.processes),
             ("thread", &self.threads),
             ("stacks through", &self.functions),
         ];
-        let parts = parts.into_iter().filter(|it| !it.1.is_empty());
+        let parts = parts.into_iter().filter(|(_, patterns)| !patterns.is_empty());
         let parts: Vec<_> =
             parts.map(|(kind, patterns)| format!("{kind} {}", patterns.join(" or "))).collect();
         (!parts.is_empty()).then(|| crate::escape::text(parts.join(", ")))

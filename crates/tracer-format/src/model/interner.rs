@@ -1,8 +1,8 @@
-//! Numbers modules, frames and stacks by what they hold, and writes a record for each new one.
+//! Assigns ids to distinct modules, frames and stacks, and emits a record for each new id.
 
 use rustc_hash::FxHashMap;
 
-use super::Stacks;
+use super::{Stacks, stacks::FrameContents};
 use crate::{
     escape,
     ids::{FrameId, ModuleId, StackId},
@@ -17,7 +17,7 @@ pub struct Interner {
     frames: FxHashMap<Frame, FrameId>,
     nodes: FxHashMap<(StackId, FrameId), StackId>,
     records: Vec<Record>,
-    fresh: Vec<(u32, FrameId)>,
+    new_nodes: Vec<(u32, FrameId)>,
 }
 
 impl Interner {
@@ -30,7 +30,7 @@ impl Interner {
     }
 
     pub fn frame(&mut self, mut frame: Frame) -> FrameId {
-        // As the model has them, so that a frame from there is equal to a new one.
+        // Escape names as the model does, so that a frame copied from the model equals a new frame.
         for symbol in &mut frame.symbols {
             (symbol.name, symbol.file) = (escape::text(&symbol.name), escape::text(&symbol.file));
         }
@@ -44,12 +44,12 @@ impl Interner {
     pub fn node(&mut self, parent: StackId, frame: FrameId) -> StackId {
         let next = StackId::ROOTS + self.nodes.len() as u32;
         *self.nodes.entry((parent, frame)).or_insert_with(|| {
-            self.fresh.push((next - parent.0, frame));
+            self.new_nodes.push((next - parent.0, frame));
             StackId(next)
         })
     }
 
-    /// A stack of one frame that is no place in code.
+    /// A stack of one synthetic frame with this name.
     pub(super) fn marker(&mut self, name: &str) -> StackId {
         let symbols = vec![Symbol { name: name.into(), file: String::new(), line: 0 }];
         let frame = self.frame(Frame { module: None, offset: 0, symbols });
@@ -57,22 +57,23 @@ impl Interner {
     }
 
     pub fn take_records(&mut self) -> Vec<Record> {
-        let nodes = self.fresh.chunks(MAX_NODES).map(|it| recording::Stacks { nodes: it.to_vec() });
+        let nodes =
+            self.new_nodes.chunks(MAX_NODES).map(|it| recording::Stacks { nodes: it.to_vec() });
         self.records.extend(nodes.map(Record::from));
-        self.fresh = Vec::new();
+        self.new_nodes = Vec::new();
         std::mem::take(&mut self.records)
     }
 }
 
-/// Brings stacks over from a model.
-pub(super) struct Copier<'a> {
+/// Copies stacks from a model into a new interner.
+pub(super) struct StackCopier<'a> {
     from: &'a Stacks,
     pub to: Interner,
     frames: FxHashMap<FrameId, FrameId>,
     stacks: FxHashMap<StackId, StackId>,
 }
 
-impl<'a> Copier<'a> {
+impl<'a> StackCopier<'a> {
     pub fn new(from: &'a Stacks) -> Self {
         let (to, frames, stacks) = Default::default();
         Self { from, to, frames, stacks }
@@ -89,7 +90,7 @@ impl<'a> Copier<'a> {
         let known = *self.stacks.get(&stack).unwrap_or(&stack);
         path.into_iter().rev().fold(known, |parent, (old, frame)| {
             let frame = *self.frames.entry(frame).or_insert_with(|| {
-                let (module, offset, symbols) = self.from.frame(frame);
+                let FrameContents { module, offset, symbols } = self.from.frame(frame);
                 let module = module.map(|module| self.to.module(module.clone()));
                 self.to.frame(Frame { module, offset, symbols })
             });

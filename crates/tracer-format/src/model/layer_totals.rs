@@ -1,4 +1,5 @@
-//! One layer of one process: what each thread allocated from each stack, and its course over time.
+//! One layer of one process: what each thread allocated from each stack, and the history of the
+//! live bytes.
 
 use std::collections::BTreeMap;
 
@@ -16,7 +17,8 @@ pub struct SiteTotals {
     pub temporary: Amount,
     pub cross_thread: Amount,
     pub handed_off: Amount,
-    /// What was live at peak number `peak`. At a later peak it was what is live now.
+    /// What was live at peak number `peak`. If the layer has peaked since, the site has not changed
+    /// since that peak, so its live amount applies.
     at_peak: Amount,
     peak: u64,
 }
@@ -29,14 +31,15 @@ impl SiteTotals {
 
 /// Blocks that another thread freed in one tick.
 #[derive(Clone, Copy)]
-pub struct Crossing {
+pub struct CrossThreadFree {
     pub time: Nanos,
-    /// What a summary carries has no stack, and the time zero.
+    /// Frees that come from a summary have no stack, and their time is zero.
     pub owner: Owner,
     pub to: ThreadId,
     pub amount: Amount,
 }
 
+/// An allocation site: the thread and the stack that allocated.
 pub type Owner = (ThreadId, StackId);
 
 #[derive(Clone, Default)]
@@ -44,23 +47,23 @@ pub struct LayerTotals {
     pub cells: BTreeMap<(ThreadId, StackId), SiteTotals>,
     /// By allocating and freeing thread.
     pub cross_thread: BTreeMap<(ThreadId, ThreadId), Amount>,
-    pub crossings: Vec<Crossing>,
+    pub cross_thread_frees: Vec<CrossThreadFree>,
     pub live_bytes: u64,
-    /// In the order of their times.
+    /// Sorted by time.
     pub history: Vec<Step>,
     pub samples: u64,
     peaks: u64,
 }
 
 impl LayerTotals {
-    /// No byte was ever in it.
+    /// Whether no bytes were ever allocated in this layer.
     pub fn is_untouched(&self) -> bool {
-        self.cells.values().all(|cell| cell.allocated.bytes == 0)
+        self.cells.values().all(|site| site.allocated.bytes == 0)
     }
 
-    /// What a cell had live when the whole layer was largest.
-    pub fn at_peak(&self, cell: &SiteTotals) -> Amount {
-        if cell.peak == self.peaks { cell.at_peak } else { cell.live() }
+    /// What a site had live when the whole layer was largest.
+    pub fn at_peak(&self, site: &SiteTotals) -> Amount {
+        if site.peak == self.peaks { site.at_peak } else { site.live() }
     }
 
     /// The bytes that were live at the end of each tick in which they changed.
@@ -74,7 +77,7 @@ impl LayerTotals {
     }
 
     pub fn live_at(&self, time: Nanos) -> u64 {
-        self.levels().take_while(|level| level.0 <= time).last().map_or(0, |level| level.1)
+        self.levels().take_while(|&(at, _)| at <= time).last().map_or(0, |(_, bytes)| bytes)
     }
 
     pub(super) fn footprint(&self) -> usize {
@@ -83,105 +86,115 @@ impl LayerTotals {
         size_of::<Self>()
             + cells
             + size_of_val(&self.history[..])
-            + size_of_val(&self.crossings[..])
+            + size_of_val(&self.cross_thread_frees[..])
     }
 
-    fn cross(&mut self, crossing: Crossing) {
-        *self.cross_thread.entry((crossing.owner.0, crossing.to)).or_default() += crossing.amount;
-        self.crossings.push(crossing);
+    fn add_cross_thread_free(&mut self, free: CrossThreadFree) {
+        let (from, _) = free.owner;
+        *self.cross_thread.entry((from, free.to)).or_default() += free.amount;
+        self.cross_thread_frees.push(free);
     }
 
-    /// The part whose owners are `kept`, with each thread put under the one that stands for it.
-    /// The first tick that ended with the most live bytes, and those.
+    /// The time and the live bytes of the first tick that ended with the most live bytes.
     pub fn highest(&self) -> Option<(Nanos, u64)> {
         let ticks = self.history.chunk_by(|one, other| one.time == other.time);
-        let course = ticks.scan(0u64, |live, steps| {
+        let levels = ticks.scan(0u64, |live, steps| {
             *live = steps.iter().fold(*live, |sum, it| sum.saturating_add_signed(it.bytes));
             Some((steps[0].time, *live))
         });
-        course.min_by_key(|it| std::cmp::Reverse(it.1))
+        levels.min_by_key(|&(_, bytes)| std::cmp::Reverse(bytes))
     }
 
-    pub(super) fn narrowed(
+    /// The part of the layer whose owners are `kept`, with each thread replaced by its `group`.
+    pub(super) fn filtered(
         &self,
         kept: &mut dyn FnMut(Owner) -> bool,
         group: &dyn Fn(ThreadId) -> ThreadId,
     ) -> Self {
         let mut part = Self { samples: self.samples, ..Self::default() };
-        let mut place = |owner: Owner| kept(owner).then(|| (group(owner.0), owner.1));
-        for (owner, cell) in self.cells.iter().filter_map(|it| Some((place(*it.0)?, it.1))) {
+        let mut regroup =
+            |(thread, stack): Owner| kept((thread, stack)).then(|| (group(thread), stack));
+        for (owner, site) in
+            self.cells.iter().filter_map(|(&owner, site)| Some((regroup(owner)?, site)))
+        {
             let sum = part.cells.entry(owner).or_default();
-            sum.allocated += cell.allocated;
-            sum.freed += cell.freed;
-            sum.temporary += cell.temporary;
-            sum.cross_thread += cell.cross_thread;
-            sum.handed_off += cell.handed_off;
-            sum.at_peak += self.at_peak(cell);
-            part.live_bytes = part.live_bytes.saturating_add(cell.live().bytes);
+            sum.allocated += site.allocated;
+            sum.freed += site.freed;
+            sum.temporary += site.temporary;
+            sum.cross_thread += site.cross_thread;
+            sum.handed_off += site.handed_off;
+            sum.at_peak += self.at_peak(site);
+            part.live_bytes = part.live_bytes.saturating_add(site.live().bytes);
         }
         part.history.extend(
-            self.history.iter().filter_map(|it| Some(Step { owner: place(it.owner)?, ..*it })),
+            self.history.iter().filter_map(|it| Some(Step { owner: regroup(it.owner)?, ..*it })),
         );
-        for (owner, crossing) in self.crossings.iter().filter_map(|it| Some((place(it.owner)?, it)))
+        for (owner, free) in
+            self.cross_thread_frees.iter().filter_map(|it| Some((regroup(it.owner)?, it)))
         {
-            part.cross(Crossing { owner, to: group(crossing.to), ..*crossing });
+            part.add_cross_thread_free(CrossThreadFree { owner, to: group(free.to), ..*free });
         }
         part
     }
 
-    pub(super) fn carry(&mut self, carried: recording::Carried) {
-        self.samples = self.samples.saturating_add(carried.samples);
-        for it in carried.cells {
-            let cell = self.cells.entry((it.thread, it.stack)).or_default();
-            cell.allocated += it.allocated;
-            cell.freed += it.freed;
-            cell.temporary += it.temporary;
-            cell.cross_thread += it.cross_thread;
-            cell.handed_off += it.handed_off;
-            (cell.peak, cell.at_peak) = (self.peaks, cell.at_peak + it.at_peak);
+    pub(super) fn add_summary(&mut self, summary: recording::LayerSummary) {
+        self.samples = self.samples.saturating_add(summary.samples);
+        for it in summary.sites {
+            let site = self.cells.entry((it.thread, it.stack)).or_default();
+            site.allocated += it.allocated;
+            site.freed += it.freed;
+            site.temporary += it.temporary;
+            site.cross_thread += it.cross_thread;
+            site.handed_off += it.handed_off;
+            (site.peak, site.at_peak) = (self.peaks, site.at_peak + it.at_peak);
             self.live_bytes = self.live_bytes.saturating_add((it.allocated - it.freed).bytes);
         }
-        for (from, to, amount) in carried.pairs {
-            self.cross(Crossing { time: 0, owner: (from, StackId::LOST), to, amount });
+        for recording::ThreadPair { from, to, amount } in summary.pairs {
+            self.add_cross_thread_free(CrossThreadFree {
+                time: 0,
+                owner: (from, StackId::LOST),
+                to,
+                amount,
+            });
         }
-        self.history.extend(carried.steps);
+        self.history.extend(summary.steps);
     }
 
     pub(super) fn apply(&mut self, tick: Tick) {
         self.samples = self.samples.saturating_add(tick.samples);
         for change in tick.changes {
             let owner = (change.thread, change.stack);
-            let cell = self.cells.entry(owner).or_default();
-            let before = cell.live();
-            if cell.peak != self.peaks {
-                (cell.peak, cell.at_peak) = (self.peaks, before);
+            let site = self.cells.entry(owner).or_default();
+            let before = site.live();
+            if site.peak != self.peaks {
+                (site.peak, site.at_peak) = (self.peaks, before);
             }
-            cell.allocated = cell.allocated + change.allocated - change.withdrawn;
-            cell.freed += change.freed;
-            cell.temporary += change.temporary;
-            let bytes = cell.live().bytes.wrapping_sub(before.bytes) as i64;
+            site.allocated = site.allocated + change.allocated - change.withdrawn;
+            site.freed += change.freed;
+            site.temporary += change.temporary;
+            let bytes = site.live().bytes.wrapping_sub(before.bytes) as i64;
             self.live_bytes = self.live_bytes.saturating_add_signed(bytes);
             self.history.extend((bytes != 0).then_some(Step { time: tick.time, owner, bytes }));
         }
         for transfer in tick.transfers {
             let owner = (transfer.thread, transfer.stack);
-            self.cross(Crossing {
+            self.add_cross_thread_free(CrossThreadFree {
                 time: tick.time,
                 owner,
                 to: transfer.to,
                 amount: transfer.amount,
             });
-            let cell = self.cells.entry(owner).or_default();
-            cell.cross_thread += transfer.amount;
+            let site = self.cells.entry(owner).or_default();
+            site.cross_thread += transfer.amount;
             if transfer.handed_off {
-                cell.handed_off += transfer.amount;
+                site.handed_off += transfer.amount;
             }
         }
         let Some(peak) = tick.peak else { return };
         self.peaks += 1;
         for since in peak.since {
-            if let Some(cell) = self.cells.get_mut(&(since.thread, since.stack)) {
-                (cell.peak, cell.at_peak) = (self.peaks, cell.live() + since.removed - since.added);
+            if let Some(site) = self.cells.get_mut(&(since.thread, since.stack)) {
+                (site.peak, site.at_peak) = (self.peaks, site.live() + since.removed - since.added);
             }
         }
     }

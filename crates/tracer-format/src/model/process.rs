@@ -1,4 +1,4 @@
-//! One process: its layers of blocks, and what the kernel has said of its memory.
+//! One process: its layers of blocks, and the kernel's memory counters.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -14,7 +14,7 @@ use crate::{
     },
 };
 
-/// Past these, one more file that cannot be probed is no news.
+/// Limits the caveats that carry a text or figure, of which a process could have any number.
 const MAX_CAVEATS: usize = 64;
 
 #[derive(Clone)]
@@ -26,39 +26,41 @@ pub struct Process {
     pub started: Nanos,
     pub ended: Option<Nanos>,
     pub fate: Option<Fate>,
-    /// The OOM killer chose it.
+    /// The OOM killer chose this process.
     pub out_of_memory: bool,
     pub container: Option<recording::Container>,
     pub threads: Vec<ThreadId>,
     pub heap: LayerTotals,
-    /// All but the heap.
+    /// Every layer except the heap.
     layers: BTreeMap<Layer, LayerTotals>,
     /// The pools that were probed.
     pub pools: BTreeSet<u32>,
     pub censuses: Vec<Census>,
     pub readings: Vec<Reading>,
     pub ages: Option<Ages>,
-    /// When the heap probes came off, if the process ran on without them.
+    /// When the heap probes were removed, if the process kept running.
     pub heap_cut: Option<Nanos>,
-    /// By source, thread and stack.
+    /// The sampled values of perf events, by source, thread and stack.
     pub profile: BTreeMap<(u32, ThreadId, StackId), u64>,
     /// The hits of each value, by source and field.
     pub fields: BTreeMap<(u32, String), BTreeMap<Option<String>, u64>>,
     pub memory: Vec<Memory>,
-    /// The largest sampling mean. Zero if every block was taken.
+    /// The largest sampling mean, or zero if every block was recorded.
     pub mean: f64,
     pub probed: BTreeSet<Allocator>,
     pub engine: Option<recording::Engine>,
-    /// The longest time for which it was stopped, to change its code.
-    pub halted: Nanos,
+    /// The longest time for which the process was stopped while its code was patched.
+    pub longest_stop: Nanos,
     pub caveats: Vec<Caveat>,
-    /// The estimated CPU time that the probes cost it.
+    /// The estimated CPU time that the probes cost the process.
     pub overhead: Nanos,
-    pub(super) used: u64,
-    /// What it was before a filter, and whether that left only some of each thread's stacks.
+    /// The allocators that served a block, as a mask of [`Allocator::bit`].
+    pub(super) used_allocators: u64,
+    /// The process as it was before filtering.
     pub(super) whole: Option<Arc<Self>>,
+    /// A filter kept only some of each thread's stacks.
     pub(super) by_function: bool,
-    /// The live bytes that such a filter left out for a stack that is lost or truncated.
+    /// The live bytes that a function filter dropped because their stack is lost or truncated.
     pub unplaced: u64,
 }
 
@@ -88,16 +90,17 @@ impl Process {
             mean,
             probed: BTreeSet::new(),
             engine: None,
-            halted: 0,
+            longest_stop: 0,
             caveats: Vec::new(),
             overhead: 0,
-            used: 0,
+            used_allocators: 0,
             whole: None,
             by_function: false,
             unplaced: 0,
         }
     }
 
+    /// The process as it was before filtering.
     pub fn whole(&self) -> &Self {
         self.whole.as_deref().unwrap_or(self)
     }
@@ -106,7 +109,7 @@ impl Process {
         format!("{} ({})", self.name, self.pid)
     }
 
-    /// Its container's name, or else the beginning of its id.
+    /// The container's name, or else its short id.
     pub fn container_label(&self) -> Option<String> {
         self.container.as_ref().map(|it| match it.name.is_empty() {
             true => it.id.chars().take(SHORT_CONTAINER_ID).collect(),
@@ -114,7 +117,7 @@ impl Process {
         })
     }
 
-    /// It runs, and its heap can be seen and is still traced.
+    /// Whether the process is running and its heap is visible and still traced.
     pub fn is_current(&self) -> bool {
         let hidden =
             self.probed.is_empty() || self.caveats.iter().any(|it| it.limit == Limit::GoHeap);
@@ -133,14 +136,15 @@ impl Process {
         if self.is_gated() { "gate" } else { "probe" }
     }
 
-    /// A gate lets the calls that it does not sample through uncounted, and no count is by function.
+    /// Whether exact call counts are available. The gate does not count the calls that it does not
+    /// sample, and calls are never counted by function.
     pub fn counts_calls(&self) -> bool {
         !(self.by_function || self.is_gated() && self.is_sampled())
     }
 
     /// The allocators that served at least one block.
     pub fn allocators(&self) -> impl Iterator<Item = Allocator> {
-        self.probed.iter().copied().filter(|allocator| self.used & allocator.bit() != 0)
+        self.probed.iter().copied().filter(|allocator| self.used_allocators & allocator.bit() != 0)
     }
 
     pub fn layer_totals(&self, layer: Layer) -> &LayerTotals {
@@ -154,7 +158,7 @@ impl Process {
             .chain(self.layers.iter().map(|(&layer, layer_totals)| (layer, layer_totals)))
     }
 
-    pub(super) fn book_mut(&mut self, layer: Layer) -> &mut LayerTotals {
+    pub(super) fn layer_totals_mut(&mut self, layer: Layer) -> &mut LayerTotals {
         if layer == Layer::Heap { &mut self.heap } else { self.layers.entry(layer).or_default() }
     }
 
@@ -164,11 +168,11 @@ impl Process {
             + size_of_val(&self.readings[..]);
         let all_layers: usize =
             self.all_layers().map(|(_, layer_totals)| layer_totals.footprint()).sum();
-        // A tree's nodes and a vector's room are about half used.
+        // B-tree nodes and vectors are about half full.
         2 * (size_of::<Self>() + all_layers + series + self.profile.len() * 32)
     }
 
-    pub(super) fn place_in(&mut self, container: recording::Container) {
+    pub(super) fn set_container(&mut self, container: recording::Container) {
         let [id, runtime, name] =
             [&container.id, &container.runtime, &container.name].map(escape::text);
         self.container = Some(recording::Container { id, runtime, name, ..container });
@@ -178,8 +182,8 @@ impl Process {
         if let Limit::NotProbed(reason) = &mut caveat.limit {
             *reason = escape::text(&reason);
         }
-        let is_worded = matches!(caveat.limit, Limit::NotProbed(_) | Limit::TooCostly(_));
-        let has_room = !is_worded || self.caveats.len() < MAX_CAVEATS;
+        let has_detail = matches!(caveat.limit, Limit::NotProbed(_) | Limit::TooCostly(_));
+        let has_room = !has_detail || self.caveats.len() < MAX_CAVEATS;
         if has_room && self.caveats.iter().all(|known| known.limit != caveat.limit) {
             self.caveats.push(caveat);
         }

@@ -11,63 +11,66 @@ use crate::{
 };
 
 impl Model {
-    /// Also says how its bytes ended. `amend` sees each record first. One whose model and reports
-    /// would take more than about `room` bytes is refused.
+    /// Reads a recording, and also returns where reading stopped. `amend` may change each record
+    /// before it is applied. Fails if the model and its reports would need more than about
+    /// `memory_limit` bytes.
     pub fn read(
         source: impl Read,
         mut cut: Cut,
-        room: usize,
+        memory_limit: usize,
         amend: &mut dyn FnMut(&mut Record),
     ) -> Result<(Self, Ending)> {
-        let fits = |needed: usize| {
+        let check_memory = |needed: usize| {
             ensure!(
-                needed <= room,
+                needed <= memory_limit,
                 "it needs more than the {} of memory that can be spared; use --until, or a larger \
                  machine",
-                size(room as u64)
+                size(memory_limit as u64)
             );
             Ok(())
         };
         let (mut model, mut records, mut next_check) = (None, 0u64, 0);
-        let ending = Reader::new(source)?.read(fits, |mut record| {
+        let ending = Reader::new(source)?.read(check_memory, |mut record| {
             amend(&mut record);
             let Some(model) = &mut model else {
                 return begin(record).map(|it| model = Some(it)).context(MALFORMED);
             };
             cut.apply(record, model).context(MALFORMED)?;
             records += 1;
-            // A check takes a pass over all processes.
+            // Each check visits all processes, so checks are spaced by the number of processes.
             if records > next_check {
                 next_check = records + model.processes.len() as u64 + 64;
-                fits(model.footprint())?;
+                check_memory(model.footprint())?;
             }
             Ok(())
         })?;
         let mut model = model.unwrap_or_else(|| Self::new(Start::unknown()));
         cut.finish(&mut model);
-        fits(model.footprint().saturating_add(model.spelt_out()))?;
+        check_memory(model.footprint().saturating_add(model.expanded_stack_bytes()))?;
         Ok((model, ending))
     }
 
-    /// The bytes that its stacks take when each is a list of its own, as in a report.
-    fn spelt_out(&self) -> usize {
+    /// The bytes that the stacks take when a report expands each into a list of frames.
+    fn expanded_stack_bytes(&self) -> usize {
         let lengths = self.stacks.lengths();
         let stacks = self.processes.values().flat_map(|process| {
-            let cells = process
+            let sites = process
                 .all_layers()
-                .flat_map(|(_, layer_totals)| layer_totals.cells.keys().map(|it| it.1));
-            cells.chain(process.profile.keys().map(|it| it.2))
+                .flat_map(|(_, layer_totals)| layer_totals.cells.keys().map(|&(_, stack)| stack));
+            sites.chain(process.profile.keys().map(|&(_, _, stack)| stack))
         });
         stacks.map(|it| lengths[it.0 as usize] as usize * size_of::<usize>()).sum()
     }
 }
 
 fn begin(first: Record) -> Result<Model> {
-    let Record::Start(start) = first else { anyhow::bail!("it does not begin with its start") };
+    let Record::Start(start) = first else {
+        anyhow::bail!("it does not begin with a start record")
+    };
     ensure!(start.depth <= MAX_DEPTH, "its stacks are deeper than {MAX_DEPTH} frames");
     let is_sane =
         !matches!(start.sampling, Sampling::Every(mean) if !mean.is_finite() || mean < 0.0);
-    ensure!(is_sane, "its sampling mean is no size");
+    ensure!(is_sane, "its sampling mean is not a valid size");
     Ok(Model::new(start))
 }
 
@@ -93,14 +96,14 @@ mod tests {
             writer.write(&record).unwrap();
         }
         writer.flush().unwrap();
-        let read = |room| {
+        let read = |memory_limit| {
             let mut records = 0;
-            let read = Model::read(&bytes[..], Cut::default(), room, &mut |_| records += 1);
+            let read = Model::read(&bytes[..], Cut::default(), memory_limit, &mut |_| records += 1);
             (read.err().map(|it| it.to_string()), records)
         };
         assert_eq!(read(10 << 20), (None, 10_002));
-        let (refusal, records) = read(100 << 10);
-        assert!(refusal.unwrap().contains("100 KiB of memory") && records < 1000, "{records}");
+        let (error, records) = read(100 << 10);
+        assert!(error.unwrap().contains("100 KiB of memory") && records < 1000, "{records}");
     }
 
     #[test]

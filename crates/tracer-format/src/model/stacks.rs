@@ -11,22 +11,24 @@ use crate::{
     recording::{self, Frame, Module, Symbol},
 };
 
-/// What Linux allows, with each byte spelt out. Every frame of a module repeats its name.
-const LONGEST_FILE_NAME: usize = 4 * 255;
-const LONGEST_PATH: usize = 4 * 4096;
+/// Linux's limits, times four for escaped bytes. Every frame repeats its module's name, so the
+/// length must be bounded.
+const MAX_FILE_NAME: usize = 4 * 255;
+const MAX_PATH: usize = 4 * 4096;
 
-fn last_name(path: &str) -> &str {
+fn base_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or_default()
 }
 
-/// One line of a stack as people read it: a function, inlined or not, and a place in it.
+/// One line of a printed stack: a function, inlined or not, and a source position.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Place {
-    /// `libfoo.so+0x1a2b` for a frame that did not resolve, and in brackets for a marker.
+    /// The function's name. An unresolved frame is named like `libfoo.so+0x1a2b`, and a marker is
+    /// in brackets.
     pub name: String,
     pub file: String,
     pub line: u32,
-    /// The file name of its executable or library.
+    /// The file name of the executable or library.
     pub module: String,
 }
 
@@ -35,7 +37,7 @@ impl Place {
         self.module == recording::KERNEL
     }
 
-    /// Its name, and its file and line if those are known.
+    /// The name, followed by the file and line if they are known.
     pub fn located(&self) -> String {
         match self.line {
             0 => self.name.clone(),
@@ -43,9 +45,9 @@ impl Place {
         }
     }
 
-    /// Its source file, without the folders.
+    /// The source file's name, without directories.
     pub fn file_name(&self) -> &str {
-        last_name(&self.file)
+        base_name(&self.file)
     }
 
     pub fn marker(name: &str) -> Self {
@@ -55,22 +57,29 @@ impl Place {
 
 /// A frame, with its symbols as indices into the places, outermost first.
 #[derive(Clone)]
-struct Named {
+struct StoredFrame {
     module: Option<ModuleId>,
     offset: u64,
     resolved: bool,
     places: Vec<usize>,
 }
 
+/// The contents of a frame's record, with the module looked up.
+pub(super) struct FrameContents<'a> {
+    pub module: Option<&'a Module>,
+    pub offset: u64,
+    pub symbols: Vec<Symbol>,
+}
+
 #[derive(Clone)]
 pub struct Stacks {
     depth: usize,
     modules: Vec<Module>,
-    /// Their paths, by file name.
+    /// The modules' paths, by file name.
     paths: FxHashMap<String, BTreeSet<String>>,
     /// By build id.
     pub(super) placements: BTreeMap<Vec<u8>, recording::Placement>,
-    frames: Vec<Named>,
+    frames: Vec<StoredFrame>,
     places: Vec<Place>,
     known_places: FxHashMap<Place, usize>,
     nodes: Vec<(StackId, FrameId)>,
@@ -104,8 +113,8 @@ impl Stacks {
 
     pub(super) fn add_module(&mut self, module: Module) {
         let mut path = escape::text(module.path);
-        path.truncate(path.floor_char_boundary(LONGEST_PATH));
-        self.paths.entry(last_name(&path).into()).or_default().insert(path.clone());
+        path.truncate(path.floor_char_boundary(MAX_PATH));
+        self.paths.entry(base_name(&path).into()).or_default().insert(path.clone());
         self.modules.push(Module { path, ..module });
     }
 
@@ -113,8 +122,8 @@ impl Stacks {
         let Frame { module: id, offset, mut symbols } = frame;
         let module =
             id.map(|id| self.modules.get(id.0 as usize).context("a frame names an unknown module"));
-        let module = module.transpose()?.map(|it| last_name(&it.path));
-        let module = module.map(|it| it[..it.floor_char_boundary(LONGEST_FILE_NAME)].to_owned());
+        let module = module.transpose()?.map(|it| base_name(&it.path));
+        let module = module.map(|it| it[..it.floor_char_boundary(MAX_FILE_NAME)].to_owned());
         let resolved = !symbols.is_empty();
         if !resolved {
             self.unresolved_frames += 1;
@@ -131,7 +140,7 @@ impl Stacks {
             })
         });
         let places = places.collect();
-        self.frames.push(Named { module: id, offset, resolved, places });
+        self.frames.push(StoredFrame { module: id, offset, resolved, places });
         Ok(())
     }
 
@@ -145,12 +154,12 @@ impl Stacks {
         Ok(())
     }
 
-    /// Whether this is a part of any function's name.
+    /// Whether any function's name contains `part`.
     pub(super) fn mentions(&self, part: &str) -> bool {
         self.places.iter().any(|it| it.name.contains(part))
     }
 
-    /// Those of its modules.
+    /// The placements that belong to a known module.
     pub(super) fn used_placements(&self) -> impl Iterator<Item = &recording::Placement> {
         self.modules.iter().filter_map(|it| self.placements.get(&it.build_id))
     }
@@ -160,7 +169,7 @@ impl Stacks {
         self.paths.get(name).into_iter().flatten().map(String::as_str)
     }
 
-    /// With the copies that the unwinder and the interner keep.
+    /// The approximate size in bytes, including the copies that the unwinder and the interner keep.
     pub(super) fn footprint(&self) -> usize {
         self.nodes.len() * 64 + self.frames.len() * 256 + self.places.len() * 512
     }
@@ -175,19 +184,19 @@ impl Stacks {
         lengths
     }
 
-    /// The parent and the frame of a stack that is no root.
+    /// The parent and the frame of a stack, or `None` for a root.
     pub(super) fn node(&self, stack: StackId) -> Option<(StackId, FrameId)> {
         self.nodes.get(stack.0.checked_sub(StackId::ROOTS)? as usize).copied()
     }
 
-    /// A frame's module, offset and symbols, as its record had them.
-    pub(super) fn frame(&self, frame: FrameId) -> (Option<&Module>, u64, Vec<Symbol>) {
-        let Named { module, offset, resolved, places } = &self.frames[frame.0 as usize];
+    pub(super) fn frame(&self, frame: FrameId) -> FrameContents<'_> {
+        let StoredFrame { module, offset, resolved, places } = &self.frames[frame.0 as usize];
         let symbols = places.iter().filter(|_| *resolved).map(|&at| {
             let Place { name, file, line, .. } = self.places[at].clone();
             Symbol { name, file, line }
         });
-        (module.map(|id| &self.modules[id.0 as usize]), *offset, symbols.collect())
+        let module = module.map(|id| &self.modules[id.0 as usize]);
+        FrameContents { module, offset: *offset, symbols: symbols.collect() }
     }
 
     pub(super) fn is_whole(&self, stack: StackId) -> bool {
@@ -196,7 +205,7 @@ impl Stacks {
             .is_some_and(|&root| *root != self.lost && *root != self.truncated)
     }
 
-    /// The stack from its root to its leaf. It begins with a marker if it is not whole.
+    /// The stack from its root to its leaf. An incomplete stack begins with a marker.
     pub fn places(&self, mut stack: StackId) -> Vec<&Place> {
         let mut places = Vec::new();
         while let Some(index) = stack.0.checked_sub(StackId::ROOTS)

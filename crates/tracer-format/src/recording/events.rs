@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::ids::{Nanos, ProcessId, StackId, ThreadId};
 
 stored! {
-    /// Something that is sampled beside the heap, numbered in the order of these records.
+    /// A perf event that is sampled, numbered in the order of these records.
     pub struct Source {
         pub name: String,
         pub measure: Measure,
@@ -17,7 +17,7 @@ stored! {
     pub enum Measure {
         /// Nanoseconds on a CPU.
         Cpu,
-        /// Nanoseconds off it.
+        /// Nanoseconds off the CPU.
         OffCpu,
         /// Bytes first touched.
         Faults,
@@ -49,7 +49,7 @@ stored! {
     }
 
     pub struct FieldValue {
-        /// Absent for all values beyond those that are kept.
+        /// `None` sums up the values beyond the limit on distinct values.
         pub value: Option<String>,
         pub hits: u64,
     }

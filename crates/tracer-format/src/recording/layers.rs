@@ -1,4 +1,4 @@
-//! The records of what lies above and below the heap: pools, mappings, resident memory and the cgroup.
+//! The records about memory other than the heap: pools, mappings, resident memory and the cgroup.
 
 use serde::{Deserialize, Serialize};
 
@@ -6,21 +6,25 @@ use super::Tick;
 use crate::ids::{Nanos, ProcessId, StackId};
 
 stored! {
-    /// A set of blocks that is accounted for as the heap is. Layers are never added together.
+    /// A set of blocks that is accounted for in the same way as the heap. Layers overlap, so they
+    /// are never added together.
     #[derive(Copy, Eq, Hash, PartialOrd, Ord)]
     pub enum Layer {
         Heap,
         /// Address space, by the stack that mapped it. A block is a piece of one mapping.
         Mapped(Backing),
-        /// The anonymous pages in it that were resident at the last [`Census`].
+        /// The anonymous pages of the mapped address space that were resident at the last
+        /// [`Census`].
         Resident(Backing),
-        /// What was unmapped or given back by `madvise`, by the stack that did so. It only grows.
+        /// Memory that was unmapped or released by `madvise`, by the stack that released it. This
+        /// layer only grows.
         Released,
         /// The blocks that a [`Pool`] has handed out.
         Taken(u32),
-        /// Those that it has got back and has not reused or freed, by the stack that released them.
+        /// The blocks that were returned to a pool and are not yet reused or freed, by the stack
+        /// that returned them.
         Cached(u32),
-        /// The heap's blocks that were allocated inside its calls.
+        /// The heap blocks that were allocated inside a pool's functions.
         Refills(u32),
     }
 
@@ -47,14 +51,15 @@ stored! {
         pub pool: u32,
     }
 
-    /// Where a process's resident bytes are, beside those of [`Layer::Resident`].
+    /// A breakdown of a process's resident bytes, apart from those in [`Layer::Resident`].
     #[derive(Copy, Default)]
     pub struct Pages {
         pub resident: u64,
-        /// Of files, and the private copies of their pages.
+        /// File-backed pages, and private copies of them.
         pub file: u64,
         pub shared: u64,
-        /// These are in mappings whose making was not seen, and are told by their place and shape.
+        /// This field and the next three cover mappings whose creation was not traced. Such
+        /// mappings are classified by address and shape.
         pub heap: u64,
         pub stacks: u64,
         pub statics: u64,
@@ -65,6 +70,7 @@ stored! {
         pub arenas: u64,
     }
 
+    /// The result of one scan of a process's resident pages.
     #[derive(Copy)]
     pub struct Census {
         pub process: ProcessId,
@@ -72,36 +78,37 @@ stored! {
         pub pages: Pages,
     }
 
-    /// More of what the kernel counts, in bytes.
+    /// Further kernel counters of a process, in bytes.
     #[derive(Copy)]
     pub struct Reading {
         pub process: ProcessId,
         pub time: Nanos,
-        /// The most that has been resident since its `exec`.
+        /// The peak resident size since the last `exec`.
         pub peak: u64,
-        /// Its resident shared memory.
+        /// Resident shared memory.
         pub shared: u64,
-        /// To files, pipes and sockets.
+        /// Bytes written to files, pipes and sockets.
         pub written: u64,
-        /// It was taken as the process began to exit.
+        /// The counters were read as the process began to exit.
         pub last: bool,
         pub group: Option<Group>,
     }
 
-    /// The cgroup with the tightest limit on a process's memory, or else its own.
+    /// The cgroup with the tightest limit on a process's memory, or the process's own cgroup if
+    /// none has a limit.
     #[derive(Copy)]
     pub struct Group {
-        /// It changes when the process moves.
+        /// Changes when the process moves to another cgroup.
         pub id: u64,
         pub usage: u64,
         pub limit: Option<u64>,
         pub anonymous: u64,
-        /// The page cache, which the kernel can take back.
+        /// The page cache, which the kernel can reclaim.
         pub file: u64,
-        /// tmpfs and shared memory, which it cannot.
+        /// tmpfs and shared memory, which the kernel cannot reclaim.
         pub shared: u64,
         pub kernel: u64,
-        /// It has no process but traced ones and the tracer.
+        /// The cgroup contains only traced processes and the tracer.
         pub alone: bool,
     }
 
@@ -112,11 +119,12 @@ stored! {
         pub stacks: Vec<Births>,
     }
 
+    /// When the live blocks of one stack were allocated.
     #[derive(Copy)]
     pub struct Births {
         pub stack: StackId,
         pub first: Nanos,
-        /// Half of the bytes are older.
+        /// The median: half of the bytes were allocated earlier.
         pub middle: Nanos,
         pub last: Nanos,
     }

@@ -1,4 +1,4 @@
-//! The record of what was lost.
+//! The counters of lost events and incomplete stacks.
 
 use serde::{Deserialize, Serialize};
 
@@ -6,17 +6,17 @@ stored! {
     /// What has been lost since the last such record.
     #[derive(Copy, Default)]
     pub struct Losses {
-        /// Sampled blocks that found the event ring full.
+        /// Sampled blocks that were dropped because the event ring was full.
         pub allocations: u64,
         /// Frees that were applied late, so that their thread is unknown.
         pub late_frees: u64,
         /// Frees that were lost for good.
         pub frees: u64,
-        /// Thread, process and mapping events that found the ring full.
+        /// Thread, process and mapping events that were dropped because the ring was full.
         pub lifecycle: u64,
-        /// Sampled blocks that found the tracked set full.
+        /// Sampled blocks that were dropped because the set of tracked blocks was full.
         pub untracked_blocks: u64,
-        /// Events of threads and processes beyond the most that can be traced at once.
+        /// Events of threads and processes beyond the limit on how many are traced at once.
         pub untracked_tasks: u64,
         /// Blocks whose address was handed out again though no free was seen.
         pub unseen_frees: u64,
@@ -32,7 +32,7 @@ stored! {
 }
 
 impl Losses {
-    /// The counters that bear on amounts, with their JSON keys and their words in a sentence.
+    /// The counters that affect amounts, each as its JSON key, its description and its value.
     pub fn of_events(&self) -> [(&'static str, &'static str, u64); 8] {
         [
             ("allocations", "allocations lost to a full buffer", self.allocations),
@@ -47,7 +47,7 @@ impl Losses {
     }
 
     pub fn events(&self) -> u64 {
-        self.of_events().iter().fold(0, |sum, counter| sum.saturating_add(counter.2))
+        self.of_events().iter().fold(0, |sum, &(_, _, count)| sum.saturating_add(count))
     }
 
     pub fn combine(self, other: Self, with: fn(u64, u64) -> u64) -> Self {

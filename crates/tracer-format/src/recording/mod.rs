@@ -1,7 +1,8 @@
 //! The recording: a self-contained, append-only stream of [`Record`]s.
 //!
-//! `docs/recording.md` describes the container. Within a format version, a record's fields never
-//! change, an enum only gains variants at its end, and new facts get a new kind of record.
+//! `docs/recording.md` describes the file layout. Within a format version, a record's fields never
+//! change, an enum only gains variants at its end, and new facts get a new kind of record. Names of
+//! types and fields are not stored.
 
 /// Gives each type the derives that a record needs.
 macro_rules! stored {
@@ -11,7 +12,7 @@ macro_rules! stored {
     )*};
 }
 
-mod container;
+mod chunks;
 mod events;
 mod layers;
 mod losses;
@@ -20,9 +21,10 @@ mod stacks;
 mod summary;
 mod ticks;
 
+pub(crate) use chunks::MALFORMED;
 #[cfg(any(test, feature = "fuzzing"))]
-pub use container::of_chunk;
-pub use container::{Ending, HEADER, MAGIC, MALFORMED, Reader, Writer};
+pub use chunks::of_chunk;
+pub use chunks::{Ending, HEADER, MAGIC, Reader, Writer};
 pub use events::*;
 pub use layers::*;
 pub use losses::*;

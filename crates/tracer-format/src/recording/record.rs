@@ -1,4 +1,5 @@
-//! The kinds of record, and those of the window, processes and threads. Times are nanoseconds from the start of the window.
+//! The table of record tags, and the records about the trace, its processes and its threads. Times
+//! are nanoseconds from the start of the trace.
 
 use serde::{Deserialize, Serialize};
 
@@ -22,7 +23,7 @@ macro_rules! records {
                 }
             }
 
-            /// Gives `None` for a kind that a later release added.
+            /// Returns `None` for a kind of record that a later release added.
             pub(super) fn decode(tag: u32, body: &[u8]) -> postcard::Result<Option<Self>> {
                 match tag {
                     $($tag => postcard::from_bytes(body).map(Self::$kind).map(Some),)*
@@ -67,8 +68,8 @@ records! {
     25 => Missed,
     26 => Container,
     27 => OutOfMemory,
-    28 => Rolled,
-    29 => Carried,
+    28 => SummaryEnd,
+    29 => LayerSummary,
     30 => Merged,
     31 => LayerTick,
     32 => Pool,
@@ -100,12 +101,12 @@ stored! {
         Every(f64),
     }
 
-    /// The last record. A recording without it was cut.
+    /// The last record. A recording without it is truncated.
     pub struct End {
         pub time: Nanos,
     }
 
-    /// Of several for one id, the first counts.
+    /// A process is traced from now on. If several records have the same id, the first counts.
     pub struct Process {
         pub id: ProcessId,
         pub time: Nanos,
@@ -116,9 +117,9 @@ stored! {
 
     #[derive(Copy)]
     pub enum Origin {
-        /// It was running before the window.
+        /// The process was running before the trace began.
         Attached,
-        /// It began with an `exec`, so its whole heap is in the window.
+        /// The process began with an `exec` during the trace, so its whole heap is covered.
         Executed,
         Forked(ProcessId),
     }
@@ -133,8 +134,9 @@ stored! {
     pub enum Fate {
         Exited(u8),
         Killed(u8),
+        /// The process called `exec`.
         Replaced,
-        /// It is gone, and word of how was lost.
+        /// The process is gone, and the event that said how it ended was lost.
         Unknown,
     }
 
@@ -143,9 +145,9 @@ stored! {
         pub process: ProcessId,
     }
 
-    /// Processes were searched for throughout the window.
+    /// The tracer looked for matching processes throughout the trace.
     pub struct Scope {
-        /// Which, in words that follow "processes".
+        /// Describes the matching processes, as a phrase that follows "processes".
         pub wanted: String,
     }
 
@@ -158,7 +160,7 @@ stored! {
     pub struct Container {
         pub process: ProcessId,
         pub id: String,
-        /// Both are empty if unknown.
+        /// The runtime and the name are empty if unknown.
         pub runtime: String,
         pub name: String,
     }
@@ -182,12 +184,13 @@ stored! {
         pub time: Nanos,
     }
 
-    /// A thread's allocations so far, sampled or not. Of a gate's, only those that it reported.
+    /// A thread's allocations so far, sampled or not. With the gate, only the reported allocations
+    /// are counted.
     pub struct Calls {
         pub thread: ThreadId,
         pub calls: u64,
         pub bytes: u64,
-        /// The allocators that served them, by [`Allocator::bit`].
+        /// The allocators that served the calls, as a mask of [`Allocator::bit`].
         pub allocators: u64,
     }
 
@@ -215,14 +218,15 @@ stored! {
         pub allocator: Allocator,
     }
 
-    /// How a process's allocator calls are seen. The last counts, and with none it is by probes.
+    /// Which engine captures a process's allocator calls. The last record counts. Without a record,
+    /// the engine is uprobes.
     pub struct Engine {
         pub process: ProcessId,
         pub gate: bool,
         pub reason: String,
     }
 
-    /// The threads of a process were stopped for so long, to change its code.
+    /// The threads of a process were stopped while its code was patched. `time` is the duration.
     pub struct Halted {
         pub process: ProcessId,
         pub time: Nanos,
@@ -248,9 +252,10 @@ stored! {
     pub enum Limit {
         /// The process ran for a moment before an allocator was probed.
         ProbedLate,
-        /// The probes were lost for a moment with the thread that they hung on.
+        /// The probes were missing for a moment, because the thread that they were attached to
+        /// exited.
         ProbesMoved,
-        /// The overhead guard took the heap probes off, at this share of one core.
+        /// The overhead guard removed the heap probes when they cost this share of one core.
         TooCostly(f64),
         /// The program is written in Go, which has a heap of its own.
         GoHeap,
@@ -258,11 +263,11 @@ stored! {
         NoSymbols,
         /// A function or file could not be probed, with the reason.
         NotProbed(String),
-        /// Some of its threads may lack the perf events.
+        /// Some threads of the process may lack the perf events.
         EventsPartial,
     }
 
-    /// The heap probes came off while the process ran on.
+    /// The heap probes were removed while the process kept running.
     pub struct HeapEnd {
         pub process: ProcessId,
         pub time: Nanos,
@@ -276,7 +281,7 @@ stored! {
 }
 
 impl Start {
-    /// For a recording that is cut before its own.
+    /// A placeholder for a recording that is truncated before its `Start` record.
     pub fn unknown() -> Self {
         Self { tracer_version: String::new(), unix_seconds: 0, sampling: Sampling::Auto, depth: 0 }
     }

@@ -4,7 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::ids::{FrameId, ModuleId};
 
-/// The path of the kernel's [`Module`]. Its frames have no offset, which would give its address away.
+/// The path of the kernel's [`Module`]. Kernel frames have no offset, because an offset would
+/// reveal the kernel's address.
 pub const KERNEL: &str = "[kernel]";
 
 stored! {
@@ -14,8 +15,8 @@ stored! {
         pub build_id: Vec<u8>,
     }
 
-    /// Where the bytes of the file with this build id are loaded, which its debug file does not say.
-    /// It comes before the frames in that file.
+    /// The load segments of the file with this build id, which a separate debug file lacks. This
+    /// record precedes the frames in that file.
     pub struct Placement {
         pub build_id: Vec<u8>,
         pub segments: Vec<Segment>,
@@ -48,13 +49,13 @@ stored! {
 
     /// New nodes of the tree of stacks, in the order of their ids.
     pub struct Stacks {
-        /// How far back each node's parent is, and its frame.
+        /// For each node, its id minus its parent's id, and its frame.
         pub nodes: Vec<(u32, FrameId)>,
     }
 }
 
 impl Symbol {
-    /// One whose source is unknown.
+    /// A symbol without a source file or line.
     pub fn named(name: String) -> Self {
         Self { name, file: String::new(), line: 0 }
     }

@@ -9,29 +9,37 @@ use crate::{
 };
 
 stored! {
-    /// Ends the summary with which a rolling recording begins. All records before it stand for
+    /// Ends the summary at the start of a rolling recording. The records before this one summarize
     /// what happened up to `time`.
-    pub struct Rolled {
+    pub struct SummaryEnd {
         pub time: Nanos,
         /// When an event was last lost.
         pub last_loss: Option<Nanos>,
-        /// How many processes that had ended are left out.
-        pub forgotten: u64,
+        /// How many ended processes the summary omits.
+        pub omitted_processes: u64,
     }
 
-    /// A part of a process's figures in a summary. Parts add up.
-    pub struct Carried {
+    /// A part of one layer's totals in a summary. The parts of a layer add up.
+    pub struct LayerSummary {
         pub process: ProcessId,
         pub layer: Layer,
         pub samples: u64,
-        pub cells: Vec<CarriedCell>,
-        /// The allocating and the freeing thread, and what passed between them.
-        pub pairs: Vec<(ThreadId, ThreadId, Amount)>,
-        /// In the order of their times.
+        pub sites: Vec<SiteSummary>,
+        /// Cross-thread frees.
+        pub pairs: Vec<ThreadPair>,
+        /// Sorted by time.
         pub steps: Vec<Step>,
     }
 
-    pub struct CarriedCell {
+    /// The blocks that thread `from` allocated and thread `to` freed.
+    pub struct ThreadPair {
+        pub from: ThreadId,
+        pub to: ThreadId,
+        pub amount: Amount,
+    }
+
+    /// The totals of the blocks that one thread allocated from one stack.
+    pub struct SiteSummary {
         pub thread: ThreadId,
         pub stack: StackId,
         pub allocated: Amount,

@@ -7,7 +7,8 @@ use crate::{
     ids::{Nanos, ProcessId, SECOND, StackId, ThreadId},
 };
 
-/// Ticks grow with the window, so that a short trace has detail and a long one stays small.
+/// Ticks get longer as the trace goes on, so that a short trace has detail and a long recording
+/// stays small.
 pub fn tick_length(time: Nanos) -> Nanos {
     (time / 8).clamp(SECOND / 40, SECOND)
 }
@@ -33,7 +34,7 @@ stored! {
         pub freed: Amount,
         /// Part of `freed`.
         pub temporary: Amount,
-        /// Samples taken back out of `allocated`, when they were thinned or weighed anew.
+        /// Samples to subtract from `allocated`, because they were thinned out or reweighted.
         pub withdrawn: Amount,
     }
 

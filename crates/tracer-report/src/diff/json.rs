@@ -35,8 +35,9 @@ pub fn write(diff: &Diff, out: &mut dyn Write) -> io::Result<()> {
         .functions(unit)
         .into_iter()
         .map(|(stack, change)| entry(change, Some(("function", json!(stack.last())))));
-    let mut stacks: Vec<_> = comparison.stacks.iter().filter(|it| it.1.1.is_real(unit)).collect();
-    stacks.sort_by_key(|it| Reverse(it.1.1.by(unit)));
+    let mut stacks: Vec<_> =
+        comparison.stacks.iter().filter(|(_, (_, change))| change.is_real(unit)).collect();
+    stacks.sort_by_key(|(_, (_, change))| Reverse(change.by(unit)));
     let stacks = stacks
         .into_iter()
         .map(|(names, (_, change))| entry(*change, Some(("stack", json!(names)))));

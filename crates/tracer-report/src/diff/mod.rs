@@ -1,4 +1,4 @@
-//! The reports on two recordings.
+//! Reports that compare two recordings.
 
 mod json;
 mod text;
@@ -13,7 +13,7 @@ use super::{Format, Options, folded, svg};
 pub struct Diff<'a> {
     comparison: Comparison<'a>,
     options: &'a Options,
-    /// `--max-growth`, whether it holds, and why.
+    /// The limit of `--max-growth`, its outcome, and the reason for the outcome.
     pub ruling: Option<(u64, Outcome, String)>,
 }
 
@@ -49,7 +49,8 @@ impl<'a> Diff<'a> {
         }
     }
 
-    /// With both values, as flame graph tools take them. Within the sampling error, they are the same.
+    /// Folded stacks with the values before and after. A change within the sampling error is
+    /// written as no change.
     fn lines(&self) -> Vec<String> {
         let unit = self.options.unit;
         let lines = self.comparison.stacks.iter().map(|(names, (_, change))| {
@@ -65,7 +66,7 @@ impl<'a> Diff<'a> {
         lines
     }
 
-    fn spell(&self, change: i128) -> String {
+    fn format_value(&self, change: i128) -> String {
         if self.options.unit == Unit::Bytes {
             signed_size(change)
         } else {
@@ -77,7 +78,11 @@ impl<'a> Diff<'a> {
         let (total, unit) = (self.comparison.total, self.options.unit);
         let change = match (total.is_real(unit), total.is_estimated()) {
             (true, estimated) => {
-                format!("{}{}", if estimated { "about " } else { "" }, self.spell(total.by(unit)))
+                format!(
+                    "{}{}",
+                    if estimated { "about " } else { "" },
+                    self.format_value(total.by(unit))
+                )
             }
             (false, true) => "no change beyond the sampling error".into(),
             (false, false) => "no change".into(),
@@ -85,7 +90,7 @@ impl<'a> Diff<'a> {
         format!("{}: {change}", self.options.view.meaning())
     }
 
-    /// A line on the budget, if there is one.
+    /// The line that reports `--max-growth`, if that option was given.
     pub fn verdict(&self) -> Option<String> {
         let (limit, outcome, reason) = self.ruling.as_ref()?;
         Some(format!(

@@ -26,7 +26,7 @@ pub fn write(diff: &Diff, out: &mut dyn Write) -> io::Result<()> {
         format!("{}{value}", about(it.mean > 0.0))
     };
     let row = |name: String, change: Change| {
-        let by = if change.is_real(unit) { diff.spell(change.by(unit)) } else { "-".into() };
+        let by = if change.is_real(unit) { diff.format_value(change.by(unit)) } else { "-".into() };
         vec![shorten(&name, NAME_WIDTH), figure(change.0[0]), figure(change.0[1]), by]
     };
     let mut rows = vec![
@@ -34,12 +34,13 @@ pub fn write(diff: &Diff, out: &mut dyn Write) -> io::Result<()> {
         row("In all".into(), diff.comparison.total),
     ];
     let (changed, steady): (Vec<_>, Vec<_>) =
-        diff.comparison.functions(unit).into_iter().partition(|it| it.1.is_real(unit));
+        diff.comparison.functions(unit).into_iter().partition(|(_, change)| change.is_real(unit));
     let (grown, mut shrunk): (Vec<_>, Vec<_>) =
-        changed.into_iter().partition(|it| it.1.by(unit) > 0);
+        changed.into_iter().partition(|(_, change)| change.by(unit) > 0);
     shrunk.reverse();
-    for (title, functions) in
-        [("Grew", grown), ("Shrank", shrunk)].into_iter().filter(|it| !it.1.is_empty())
+    for (title, functions) in [("Grew", grown), ("Shrank", shrunk)]
+        .into_iter()
+        .filter(|(_, functions)| !functions.is_empty())
     {
         rows.extend([vec![], vec![title.into()]]);
         for (stack, change) in functions.iter().take(top) {

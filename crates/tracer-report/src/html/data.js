@@ -1,16 +1,16 @@
-// The page's data, as data.rs writes it, and what the reader has chosen of it.
+// The page's data, as data.rs writes it, and the reader's current selection.
 
 /**
  * @typedef {{ kind: string, alarm: boolean, summary: string, next: string, frames: [string, string, string | null][] }} Finding
  * @typedef {{ label: string, group: string, from: number, to: number, exited: boolean }} Lane
  * @typedef {{ name: string, meaning: string, unit: string, has_blocks: boolean, estimated: boolean, rows: number[], changes: number[] | null }} Table
  * @typedef {{ label: string, heading: string, trust: string[], findings: Finding[], view: string, resident: [number, number][],
- *   heap: [number, number][], threads: Lane[], views: Table[], crossings: number[] }} Subject
+ *   heap: [number, number][], threads: Lane[], views: Table[], crossings: number[] }} ProcessData
  * @typedef {{ version: string, started: number, since: number, until: number, summarized: number, notes: string[], unit: string,
- *   names: string[], nodes: number[], processes: Subject[] }} Page
+ *   names: string[], nodes: number[], processes: ProcessData[] }} Page
  * @typedef {{ label: string, members: Set<number> }} Threads
- * @typedef {[number, number]} Span Seconds, without its start and with its end.
- * @typedef {{ subject: Subject, view: string, unit: string, threads: Threads | null, freers: Threads | null, range: Span | null }} Choice
+ * @typedef {[number, number]} Span A time range in seconds, which excludes its start and includes its end.
+ * @typedef {{ subject: ProcessData, view: string, unit: string, threads: Threads | null, freers: Threads | null, range: Span | null }} Choice
  * @typedef {(thread: number, node: number, value: number, freer: number) => void} Visitor
  */
 
@@ -29,20 +29,20 @@ function within(range, milliseconds) {
   return !range || (milliseconds > range[0] * 1000 && milliseconds <= range[1] * 1000);
 }
 
-/** Whether a range can be taken of it. @param {Table} table */
-function hasCourse(table) {
+/** Whether the table can be restricted to a time range. @param {Table} table */
+function hasHistory(table) {
   return table.changes !== null || table.name === CROSS_THREAD;
 }
 
-/** @param {Subject} subject @param {Span | null} range @param {Visitor} visit */
-function eachCrossing({ crossings }, range, visit) {
+/** @param {ProcessData} subject @param {Span | null} range @param {Visitor} visit */
+function eachCrossThreadFree({ crossings }, range, visit) {
   for (let at = 0; at < crossings.length; at += 5) {
     if (within(range, crossings[at])) visit(crossings[at + 1], crossings[at + 2], crossings[at + 4], crossings[at + 3]);
   }
 }
 
 /**
- * Visits what each thread has from each stack. In a range, that is what it gained.
+ * Visits the value of each thread and stack. With a time range, the value is the growth within the range.
  * @param {Table} table @param {string} unit @param {Span | null} range @param {Visitor} visit
  */
 function eachRow({ rows, changes, has_blocks }, unit, range, visit) {
@@ -62,11 +62,11 @@ function tableOf({ subject, view }) {
   return subject.views.find((it) => it.name === view) ?? subject.views[0];
 }
 
-/** The chosen view, of all threads. @param {Choice} choice @param {Visitor} visit */
+/** Visits the rows of the selected view, for all threads. @param {Choice} choice @param {Visitor} visit */
 function eachChosen(choice, visit) {
   const { subject, range, freers } = choice;
   if (choice.view === CROSS_THREAD && (range || freers)) {
-    eachCrossing(subject, range, (thread, node, bytes, freer) => {
+    eachCrossThreadFree(subject, range, (thread, node, bytes, freer) => {
       if (!freers || freers.members.has(freer)) visit(thread, node, bytes, freer);
     });
   } else {
@@ -75,8 +75,8 @@ function eachChosen(choice, visit) {
 }
 
 /**
- * The threads that share a name apart from its number, for each such name.
- * @param {Subject} subject @param {Iterable<number>} threads @returns {Threads[]}
+ * Groups the threads whose names differ only in a trailing number.
+ * @param {ProcessData} subject @param {Iterable<number>} threads @returns {Threads[]}
  */
 function groupsOf(subject, threads) {
   /** @type {Map<string, number[]>} */
@@ -91,7 +91,7 @@ function groupsOf(subject, threads) {
   }));
 }
 
-/** @param {Subject} subject @param {number} thread @returns {Threads} */
-function alone(subject, thread) {
+/** @param {ProcessData} subject @param {number} thread @returns {Threads} */
+function singleThread(subject, thread) {
   return { label: subject.threads[thread].label, members: new Set([thread]) };
 }

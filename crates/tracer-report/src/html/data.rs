@@ -1,4 +1,5 @@
-//! What the page is given. `data.js` has the same types. Tables are flat lists of numbers.
+//! The data that is embedded in the page. `data.js` declares the same types. Tables are flat lists
+//! of numbers.
 
 use std::collections::BTreeMap;
 
@@ -13,11 +14,11 @@ use tracer_format::{
 
 use crate::{Options, text, weights::Weights};
 
-/// Times are rounded up to this many parts of the window, or to fewer if that leaves too many rows.
-const MAX_MOMENTS: u64 = 400;
+/// Times are rounded up into this many buckets, or into fewer if the result has too many rows.
+const MAX_TIME_BUCKETS: u64 = 400;
 const MAX_CHANGES: usize = 400_000;
 const MAX_POINTS: usize = 2000;
-const FRAMES_OF_A_FINDING: usize = 6;
+const MAX_FINDING_FRAMES: usize = 6;
 
 #[derive(Serialize)]
 pub struct Page<'a> {
@@ -25,29 +26,31 @@ pub struct Page<'a> {
     started: i64,
     since: f64,
     until: f64,
-    /// Up to here there is only a summary.
+    /// The time up to which the recording holds only a summary.
     summarized: f64,
     notes: Vec<String>,
     unit: &'static str,
     names: Vec<&'a str>,
-    /// How far back each node's parent is, and its name. Node zero is the root.
+    /// Two numbers for each node: its index minus its parent's index, and the index of its name.
+    /// Node zero is the root.
     nodes: Vec<u32>,
-    processes: Vec<Subject>,
+    processes: Vec<ProcessData>,
 }
 
 #[derive(Serialize)]
-struct Subject {
+struct ProcessData {
     label: String,
     heading: String,
     trust: Vec<String>,
     findings: Vec<Finding>,
-    /// The one to show first.
+    /// The name of the view to show first.
     view: String,
     resident: Vec<(f64, u64)>,
     heap: Vec<(f64, u64)>,
     threads: Vec<Lane>,
     views: Vec<Table>,
-    /// Milliseconds, allocating thread, node, freeing thread and bytes.
+    /// Five numbers for each cross-thread free: milliseconds, allocating thread, node, freeing
+    /// thread and bytes.
     crossings: Vec<u64>,
 }
 
@@ -77,9 +80,10 @@ struct Table {
     unit: &'static str,
     has_blocks: bool,
     estimated: bool,
-    /// Thread, node, value and blocks.
+    /// Four numbers for each row: thread, node, value and blocks.
     rows: Vec<u64>,
-    /// Milliseconds, row and bytes, for a view that has a course in time.
+    /// Three numbers for each change: milliseconds, row and bytes. Absent if the view has no
+    /// history.
     changes: Option<Vec<i64>>,
 }
 
@@ -112,7 +116,7 @@ impl<'a> Tree<'a> {
         })
     }
 
-    fn of_row(&mut self, row: &Row) -> u64 {
+    fn row_node(&mut self, row: &Row) -> u64 {
         let known = self.known.get(&(row.layer, row.stack)).copied();
         let node = known.unwrap_or_else(|| self.node(&row.places(self.model)));
         self.known.insert((row.layer, row.stack), node);
@@ -125,18 +129,16 @@ impl<'a> Page<'a> {
         let (numbers, children, known) = Default::default();
         let mut tree =
             Tree { model, names: vec!["all"], numbers, nodes: vec![0, 0], children, known };
-        let (weights, lenses) = (Weights::new(model, options), EventView::all(model));
-        let asked = (!weights.is_of_blocks() || !options.overview).then(|| weights.view());
+        let (weights, event_views) = (Weights::new(model, options), EventView::all(model));
+        let asked = (!weights.shows_blocks() || !options.overview).then(|| weights.view());
         let assessed = options.assess(model);
         let several = assessed.len() > 1;
-        let processes = assessed.into_iter().map(|(process, assessment)| {
-            let threads = process.threads.iter().copied().zip(0..).collect();
-            Maker { model, process, options, several, threads, tree: &mut tree }.subject(
-                &assessment,
-                &lenses,
-                asked,
-            )
-        });
+        let processes =
+            assessed.into_iter().map(|(process, assessment)| {
+                let threads = process.threads.iter().copied().zip(0..).collect();
+                ProcessDataBuilder { model, process, options, several, threads, tree: &mut tree }
+                    .build(&assessment, &event_views, asked)
+            });
         let processes = processes.collect();
         let suppressed = (!options.suppressions.is_empty())
             .then(|| "The stacks and threads below are without what is suppressed.".into());
@@ -155,29 +157,30 @@ impl<'a> Page<'a> {
     }
 }
 
-struct Maker<'a, 'b> {
+struct ProcessDataBuilder<'a, 'b> {
     model: &'a Model,
     process: &'a Process,
     options: &'b Options,
     /// The page has other processes too.
     several: bool,
-    /// Their places in the list of lanes.
+    /// Each thread's index in the list of lanes.
     threads: FxHashMap<ThreadId, u64>,
     tree: &'b mut Tree<'a>,
 }
 
-impl<'a> Maker<'a, '_> {
-    /// Unless a view was `asked` for, the first is the one that shows the verdict's stacks.
-    fn subject(
+impl<'a> ProcessDataBuilder<'a, '_> {
+    /// The process opens with the view that was `asked` for, or else with the view that shows the
+    /// verdict's stacks.
+    fn build(
         mut self,
         assessment: &Assessment,
-        lenses: &[EventView<'a>],
+        event_views: &[EventView<'a>],
         asked: Option<&str>,
-    ) -> Subject {
+    ) -> ProcessData {
         let Self { model, process, options, .. } = self;
         let mut views: Vec<_> =
-            View::ALL.into_iter().map(|it| self.of_blocks(it, assessment)).collect();
-        views.extend(lenses.iter().map(|it| self.of_events(it)));
+            View::ALL.into_iter().map(|it| self.block_table(it, assessment)).collect();
+        views.extend(event_views.iter().map(|it| self.event_table(it)));
         let view = asked.unwrap_or(assessment.verdict().kind.view().unwrap_or(View::Live).name());
         views.retain(|it| !it.rows.is_empty() || it.name == view);
         // A filter may have left out the threads that did the freeing.
@@ -191,14 +194,14 @@ impl<'a> Maker<'a, '_> {
             exited: it.exited(),
         });
         let heap = process.layer_totals(layer_of(options.pool(model)));
-        Subject {
+        ProcessData {
             label: process.label(),
             heading: text::heading(model, process),
             trust: text::trust::clauses(model, process, self.several),
             findings: assessment.findings.iter().map(|it| self.finding(it)).collect(),
             view: view.into(),
-            resident: thin(process.memory.iter().map(|it| (it.time, it.resident)).collect()),
-            heap: thin(heap.levels().collect()),
+            resident: downsample(process.memory.iter().map(|it| (it.time, it.resident)).collect()),
+            heap: downsample(heap.levels().collect()),
             threads: lanes.collect(),
             views,
             crossings,
@@ -210,7 +213,7 @@ impl<'a> Maker<'a, '_> {
         let frames = stack.iter().take(tracer_analysis::head(stack) + 1).rev().enumerate();
         let frames = frames
             .filter(|(at, it)| *at == 0 || !tracer_analysis::in_runtime(it) && it.name != "_start");
-        let frames = frames.take(FRAMES_OF_A_FINDING).map(|(_, place)| {
+        let frames = frames.take(MAX_FINDING_FRAMES).map(|(_, place)| {
             let file = place.file_name();
             let at = if place.line == 0 {
                 place.module.clone()
@@ -228,7 +231,7 @@ impl<'a> Maker<'a, '_> {
         }
     }
 
-    fn of_blocks(&mut self, view: View, assessment: &Assessment) -> Table {
+    fn block_table(&mut self, view: View, assessment: &Assessment) -> Table {
         let Self { model, process, .. } = *self;
         let (pool, mut rows, mut numbers) =
             (self.options.pool(model), Vec::new(), FxHashMap::default());
@@ -236,7 +239,7 @@ impl<'a> Maker<'a, '_> {
             numbers.insert((row.layer, (row.thread, row.stack)), rows.len() as i64 / 4);
             rows.extend([
                 self.threads[&row.thread],
-                self.tree.of_row(&row),
+                self.tree.row_node(&row),
                 row.amount.bytes,
                 row.amount.blocks,
             ]);
@@ -253,9 +256,10 @@ impl<'a> Maker<'a, '_> {
                     {
                         continue;
                     }
-                    // What was freed in the end may have grown within a range.
+                    // A stack with nothing live at the end still needs a row, because it may have
+                    // grown within a selected time range.
                     let number = *numbers.entry((layer, step.owner)).or_insert_with(|| {
-                        rows.extend([self.threads[&thread], self.tree.of_row(&row), 0, 0]);
+                        rows.extend([self.threads[&thread], self.tree.row_node(&row), 0, 0]);
                         rows.len() as i64 / 4 - 1
                     });
                     steps.push((step.time, number, step.bytes));
@@ -271,15 +275,15 @@ impl<'a> Maker<'a, '_> {
         Table { name, meaning, unit: "bytes", has_blocks: true, estimated, rows, changes }
     }
 
-    fn of_events(&mut self, lens: &EventView<'a>) -> Table {
-        let rows = lens.lines(self.model, self.process).into_iter().flat_map(|it| {
+    fn event_table(&mut self, event_view: &EventView<'a>) -> Table {
+        let rows = event_view.lines(self.model, self.process).into_iter().flat_map(|it| {
             [self.threads[&it.thread], self.tree.node(&it.places).into(), it.value, 0]
         });
-        let (name, meaning) = (lens.name.clone(), format!("Samples of {}", lens.name));
+        let (name, meaning) = (event_view.name.clone(), format!("Samples of {}", event_view.name));
         Table {
             name,
             meaning,
-            unit: lens.unit(),
+            unit: event_view.unit(),
             has_blocks: false,
             estimated: false,
             rows: rows.collect(),
@@ -289,7 +293,7 @@ impl<'a> Maker<'a, '_> {
 
     fn crossings(&mut self, lanes: &mut Vec<ThreadId>) -> Vec<u64> {
         let layer = layer_of(self.options.pool(self.model));
-        let steps = self.process.layer_totals(layer).crossings.iter().map(|it| {
+        let steps = self.process.layer_totals(layer).cross_thread_frees.iter().map(|it| {
             let (thread, stack) = it.owner;
             let [from, to] = [thread, it.to].map(|id| {
                 *self.threads.entry(id).or_insert_with(|| {
@@ -297,7 +301,7 @@ impl<'a> Maker<'a, '_> {
                     lanes.len() as u64 - 1
                 })
             });
-            let node = self.tree.of_row(&Row { thread, stack, amount: it.amount, layer });
+            let node = self.tree.row_node(&Row { thread, stack, amount: it.amount, layer });
             (it.time, [from, node, to], 0i64.saturating_add_unsigned(it.amount.bytes))
         });
         let steps: Vec<_> = steps.collect();
@@ -310,12 +314,12 @@ impl<'a> Maker<'a, '_> {
     fn coarsen<K: Ord + Copy>(&self, steps: &[(Nanos, K, i64)]) -> BTreeMap<(u64, K), i64> {
         let end = self.model.now.div_ceil(SECOND / 1000);
         let window = end.saturating_sub(self.model.since / (SECOND / 1000));
-        let mut width = (window / MAX_MOMENTS).max(1);
+        let mut width = (window / MAX_TIME_BUCKETS).max(1);
         loop {
             let mut sums = BTreeMap::new();
             for &(time, key, bytes) in steps {
-                let moment = time.div_ceil(SECOND / 1000).next_multiple_of(width).min(end);
-                let sum: &mut i64 = sums.entry((moment, key)).or_default();
+                let bucket = time.div_ceil(SECOND / 1000).next_multiple_of(width).min(end);
+                let sum: &mut i64 = sums.entry((bucket, key)).or_default();
                 *sum = sum.saturating_add(bytes);
             }
             if sums.len() <= MAX_CHANGES || width > window / 16 {
@@ -326,11 +330,13 @@ impl<'a> Maker<'a, '_> {
     }
 }
 
-/// Keeps the highest of each run of points, and the last.
-fn thin(points: Vec<(Nanos, u64)>) -> Vec<(f64, u64)> {
+/// Downsamples a series to the highest point of each chunk, plus the last point.
+fn downsample(points: Vec<(Nanos, u64)>) -> Vec<(f64, u64)> {
     let runs = points.chunks(points.len().div_ceil(MAX_POINTS).max(1));
-    let mut kept: Vec<_> =
-        runs.filter_map(|run| run.iter().max_by_key(|it| it.1)).chain(points.last()).collect();
+    let mut kept: Vec<_> = runs
+        .filter_map(|run| run.iter().max_by_key(|&&(_, bytes)| bytes))
+        .chain(points.last())
+        .collect();
     kept.dedup();
     kept.into_iter().map(|&(time, bytes)| (seconds(time), bytes)).collect()
 }

@@ -7,8 +7,8 @@
 
 const FRAME_HEIGHT = 20;
 const NARROWEST_FRAME = 2;
-/** The browser takes about a second for ten times as many. */
-const MOST_FRAMES = 1500;
+/** Limits the frames that are drawn. A browser takes about a second to draw ten times as many. */
+const MAX_FRAMES = 1500;
 
 class Flame {
   /** @type {Branch | null} */ zoomed = null;
@@ -29,7 +29,7 @@ class Flame {
     return branch;
   }
 
-  /** Shows another tree, zoomed as far as it has the same names. @param {Branch} branch */
+  /** Shows another tree, and keeps the zoom as far as the new tree has the same path. @param {Branch} branch */
   show(branch) {
     const path = [];
     for (let old = this.zoomed; old?.parent; old = old.parent) path.unshift(old.name);
@@ -45,20 +45,20 @@ class Flame {
     this.draw();
   }
 
-  /** The widest branches under the zoomed one, and the way down to it. @param {Branch} zoomed @param {number} width */
+  /** The widest branches under the zoomed branch, and the path from the root to that branch. @param {Branch} zoomed @param {number} width */
   visible(zoomed, width) {
     for (let least = (zoomed.value * NARROWEST_FRAME) / width; ; least *= 1.5) {
       /** @type {Drawn} */
       let top = { name: zoomed.name, value: zoomed.value, fade: false, branch: zoomed, children: [] };
       const all = [top];
-      for (let at = 0; at < all.length && all.length <= MOST_FRAMES; at++) {
+      for (let at = 0; at < all.length && all.length <= MAX_FRAMES; at++) {
         for (const branch of childrenOf(all[at].branch).filter((it) => it.value >= least)) {
           const drawn = { name: branch.name, value: branch.value, fade: false, branch, children: [] };
           all[at].children.push(drawn);
           all.push(drawn);
         }
       }
-      if (all.length > MOST_FRAMES && least < zoomed.value / 2) continue;
+      if (all.length > MAX_FRAMES && least < zoomed.value / 2) continue;
       for (let branch = zoomed.parent; branch; branch = branch.parent) {
         top = { name: branch.name, value: zoomed.value, fade: true, branch, children: [top] };
       }
@@ -82,7 +82,7 @@ class Flame {
       .onHover((/** @type {Placed} */ it) => (part("detail").textContent = this.describe(it.data.branch)))
       .onClick((/** @type {Placed} */ it) => this.zoom(it.data.branch));
     d3.select(holder).datum(this.visible(zoomed, holder.clientWidth)).call(chart);
-    // The library would let each frame grow into place, and it leaves two empty rows.
+    // Undo two defaults of the library: it animates each frame into place, and it leaves two empty rows.
     for (const frame of holder.querySelectorAll("g")) {
       frame.querySelector("rect")?.setAttribute("width", frame.getAttribute("width") ?? "0");
       frame.querySelector("div")?.append(frame.getAttribute("name") ?? "");
@@ -100,7 +100,7 @@ class Flame {
     return name.endsWith("_[k]") ? `hsl(${195 + (hash % 20)} 60% 74%)` : `hsl(${14 + (hash % 34)} 88% ${68 + (hash % 9)}%)`;
   }
 
-  /** Puts the keyboard's cursor on a branch, if that is drawn. @param {Branch | null | undefined} branch */
+  /** Puts the keyboard's cursor on a branch, if the branch is drawn. @param {Branch | null | undefined} branch */
   point(branch) {
     const frames = [...part("flame").querySelectorAll("g")];
     const frame = frames.find((it) => /** @type {Placed} */ (d3.select(it).datum()).data.branch === branch);

@@ -1,7 +1,7 @@
-//! One page that needs nothing beside it.
+//! A self-contained HTML report.
 //!
-//! All that comes from a target travels as compressed JSON in base64, and the page's script writes
-//! it as text. The text report is there too, for a reader without scripts.
+//! All text from a target is embedded as gzipped JSON in base64, and the page's script inserts it
+//! only as text nodes. The text report is embedded too, for browsers without scripts.
 
 mod data;
 
@@ -20,10 +20,10 @@ const LIBRARIES: [&str; 3] = [
     include_str!("vendor/d3-selection.min.js"),
     include_str!("vendor/d3-flamegraph.min.js"),
 ];
-/// They share one scope, and each uses only those before it.
+/// The scripts share one scope, and each uses only the scripts before it.
 const SCRIPTS: [&str; 7] = [
     include_str!("data.js"),
-    include_str!("words.js"),
+    include_str!("helpers.js"),
     include_str!("tree.js"),
     include_str!("flame.js"),
     include_str!("timeline.js"),
@@ -32,7 +32,7 @@ const SCRIPTS: [&str; 7] = [
 ];
 
 pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Result<()> {
-    // Every other part is the name of what goes there.
+    // The template marks each placeholder as `@@name@@`, so the odd parts are names.
     for (index, part) in PAGE.split("@@").enumerate() {
         match part {
             _ if index % 2 == 0 => out.write_all(part.as_bytes())?,

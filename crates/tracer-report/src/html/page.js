@@ -1,11 +1,11 @@
-// Keeps the reader's choice, and redraws the parts of the page when it changes.
+// Holds the reader's selection, and redraws the page when the selection changes.
 
 const FIRST_LANES = 12;
-const MOST_THREAD_OPTIONS = 200;
+const MAX_THREAD_OPTIONS = 200;
 
 class Dashboard {
   lanes = FIRST_LANES;
-  /** What the stack that ends at each node has in the flame graph. */
+  /** The flame graph's self value for each node. */
   own = new Float64Array();
   total = 0;
   /** @type {Threads[]} */ offered = [];
@@ -44,7 +44,7 @@ class Dashboard {
     });
   }
 
-  /** @param {Subject} subject */
+  /** @param {ProcessData} subject */
   open(subject) {
     const [verdict, ...others] = subject.findings;
     document.title = `${subject.label}: ${verdict.kind} · tracer`;
@@ -77,14 +77,14 @@ class Dashboard {
   /** @param {Partial<Choice>} change */
   choose(change) {
     const choice = Object.assign(this.choice, change);
-    if (choice.range && !hasCourse(tableOf(choice))) {
-      const other = choice.subject.views.find(hasCourse);
+    if (choice.range && !hasHistory(tableOf(choice))) {
+      const other = choice.subject.views.find(hasHistory);
       Object.assign(choice, other ? { view: other.name } : { range: null });
     }
     const bytesOnly = Boolean(choice.range || choice.freers);
     if (bytesOnly) choice.unit = "bytes";
     const options = choice.subject.views.map((it) =>
-      Object.assign(new Option(it.name, it.name, false, it.name === choice.view), { disabled: Boolean(choice.range) && !hasCourse(it) }),
+      Object.assign(new Option(it.name, it.name, false, it.name === choice.view), { disabled: Boolean(choice.range) && !hasHistory(it) }),
     );
     part("view").replaceChildren(...options);
     Object.assign(field("unit"), { value: choice.unit, disabled: bytesOnly, hidden: !tableOf(choice).has_blocks });
@@ -109,20 +109,20 @@ class Dashboard {
     const span = range ? ` from ${duration(range[0])} to ${duration(range[1])}` : "";
     const meaning = freers ? `Freed by ${freers.label}` : range && table.changes ? `Growth of ${table.name}` : table.meaning;
     part("flame-title").textContent = meaning + span;
-    part("total").textContent = spell(table, unit, root.value);
+    part("total").textContent = formatValue(table, unit, root.value);
     part("total").dataset.value = String(root.value);
     this.offerThreads(shares);
-    this.flame.describe = ({ name, value }) => `${name}: ${spell(table, unit, value)}, ${percent(value, root.value)}`;
+    this.flame.describe = ({ name, value }) => `${name}: ${formatValue(table, unit, value)}, ${percent(value, root.value)}`;
     this.search();
     this.flame.show(root);
   }
 
-  /** @param {Float64Array} shares What each thread has in the view. */
+  /** @param {Float64Array} shares Each thread's total in the view. */
   offerThreads(shares) {
     const { subject, threads } = this.choice;
     const holders = [...shares.keys()].filter((it) => shares[it] > 0).sort((a, b) => shares[b] - shares[a]);
     const groups = groupsOf(subject, holders).filter((it) => it.members.size > 1);
-    const all = [...groups.slice(0, MOST_THREAD_OPTIONS), ...holders.slice(0, MOST_THREAD_OPTIONS).map((it) => alone(subject, it))];
+    const all = [...groups.slice(0, MAX_THREAD_OPTIONS), ...holders.slice(0, MAX_THREAD_OPTIONS).map((it) => singleThread(subject, it))];
     this.offered = threads && !all.some((it) => it.label === threads.label) ? [threads, ...all] : all;
     const options = this.offered.map(({ label }) => new Option(label, label, false, label === threads?.label));
     part("thread").replaceChildren(new Option("All threads"), ...options);
@@ -133,7 +133,7 @@ class Dashboard {
     this.flame.searching = text !== "";
     this.flame.wanted = (name) => text !== "" && name.toLowerCase().includes(text);
     const found = text ? this.stacks.through(this.own, this.flame.wanted) : 0;
-    const words = found ? `${spell(tableOf(this.choice), this.choice.unit, found)} match, ${percent(found, this.total)}` : "No match";
+    const words = found ? `${formatValue(tableOf(this.choice), this.choice.unit, found)} match, ${percent(found, this.total)}` : "No match";
     part("matches").textContent = text ? words : "";
   }
 

@@ -1,8 +1,8 @@
-// Each thread's life as a lane, and the matrix of who frees whose blocks.
+// Draws each thread's lifetime as a lane, and the matrix of cross-thread frees.
 
-const MOST_IN_MATRIX = 10;
+const MAX_IN_MATRIX = 10;
 
-/** What each thread has in a view. @param {Choice} choice @param {string} view */
+/** Each thread's total in a view. @param {Choice} choice @param {string} view */
 function byThread({ subject, range }, view) {
   const sums = new Float64Array(subject.threads.length);
   const table = subject.views.find((it) => it.name === view);
@@ -10,12 +10,12 @@ function byThread({ subject, range }, view) {
   return sums;
 }
 
-/** @param {Subject} subject @param {number} bytes */
+/** @param {ProcessData} subject @param {number} bytes */
 function heapSize(subject, bytes) {
   return (subject.views.some((it) => it.estimated) ? "~" : "") + size(bytes);
 }
 
-/** Those that hold the most come first. @param {Page} page @param {Choice} choice @param {number} most @param {(threads: Threads) => void} pick */
+/** Draws the lanes, starting with the threads that hold the most memory. @param {Page} page @param {Choice} choice @param {number} most @param {(threads: Threads) => void} pick */
 function drawLanes({ since, until }, choice, most, pick) {
   const { subject, range } = choice;
   const [live, outlived, stranded] = ["live", "outlived", "stranded"].map((view) => byThread(choice, view));
@@ -37,7 +37,7 @@ function drawLanes({ since, until }, choice, most, pick) {
         className: `lane ${exited ? "exited" : ""} ${left(thread) > 0 ? "left" : ""}`,
         title: `${label}, from ${duration(from)} to ${exited ? `its exit at ${duration(to)}` : "the end"}`,
         ariaPressed: String(choice.threads?.members.has(thread) ?? false),
-        onclick: () => pick(alone(subject, thread)),
+        onclick: () => pick(singleThread(subject, thread)),
       },
       make("span", {}, label),
       make("span", { className: "track" }, life),
@@ -51,12 +51,12 @@ function drawLanes({ since, until }, choice, most, pick) {
     `${counted(threads.length, "thread")}${range ? " ran in the range" : ""}, ${exited.toLocaleString("en")} exited. Choose one to see its stacks.`;
 }
 
-/** The busiest threads, or their groups if they are many, and one entry for all others. @param {Subject} subject @param {Map<number, number>} bytes */
+/** The busiest threads, or their groups if they are many, and one entry for all others. @param {ProcessData} subject @param {Map<number, number>} bytes */
 function matrixAxis(subject, bytes) {
-  const all = bytes.size > MOST_IN_MATRIX ? groupsOf(subject, bytes.keys()) : [...bytes.keys()].map((it) => alone(subject, it));
+  const all = bytes.size > MAX_IN_MATRIX ? groupsOf(subject, bytes.keys()) : [...bytes.keys()].map((it) => singleThread(subject, it));
   const sums = new Map(all.map((it) => [it, [...it.members].reduce((sum, thread) => sum + (bytes.get(thread) ?? 0), 0)]));
   all.sort((a, b) => (sums.get(b) ?? 0) - (sums.get(a) ?? 0));
-  const others = all.splice(MOST_IN_MATRIX).flatMap((it) => [...it.members]);
+  const others = all.splice(MAX_IN_MATRIX).flatMap((it) => [...it.members]);
   if (others.length) all.push({ label: counted(others.length, "other"), members: new Set(others) });
   return { all, placeOf: new Map(all.flatMap((it, place) => [...it.members].map((thread) => [thread, place]))) };
 }
@@ -66,13 +66,13 @@ function drawMatrix(choice, pick) {
   const { subject, range } = choice;
   /** @type {Map<number, number>[]} */
   const [given, freed] = [new Map(), new Map()];
-  eachCrossing(subject, range, (thread, _, bytes, freer) => {
+  eachCrossThreadFree(subject, range, (thread, _, bytes, freer) => {
     given.set(thread, (given.get(thread) ?? 0) + bytes);
     freed.set(freer, (freed.get(freer) ?? 0) + bytes);
   });
   const [rows, columns] = [matrixAxis(subject, given), matrixAxis(subject, freed)];
   const sums = rows.all.map(() => columns.all.map(() => 0));
-  eachCrossing(subject, range, (thread, _, bytes, freer) => (sums[rows.placeOf.get(thread) ?? 0][columns.placeOf.get(freer) ?? 0] += bytes));
+  eachCrossThreadFree(subject, range, (thread, _, bytes, freer) => (sums[rows.placeOf.get(thread) ?? 0][columns.placeOf.get(freer) ?? 0] += bytes));
   const most = Math.max(...sums.flat());
   /** @type {(row: Threads, column: Threads, bytes: number) => HTMLElement} */
   const cell = (row, column, bytes) => {

@@ -1,7 +1,7 @@
 // Resident memory and the live heap over time, drawn by uPlot. Dragging selects a range.
 
 /**
- * A series at each of these times. It moves evenly to its next point, within the `ramp` before that.
+ * Samples a series at each of `times`. The value moves linearly to each point during the `ramp` before that point.
  * @param {[number, number][]} points @param {number[]} times @param {(time: number) => number} ramp
  */
 function levelsAt(points, times, ramp) {
@@ -34,7 +34,7 @@ class Timeline {
     part("whole").addEventListener("click", () => select(null));
   }
 
-  /** @param {Subject} subject */
+  /** @param {ProcessData} subject */
   draw(subject) {
     const { since, until } = this.page;
     const colour = (/** @type {string} */ name) => getComputedStyle(document.documentElement).getPropertyValue(name);
@@ -91,7 +91,7 @@ class Timeline {
     const coarse = range && from < page.summarized;
     const hint = coarse ? `Up to ${duration(page.summarized)} there is only a summary.` : "Drag to see what grew in a range.";
     part("range-hint").textContent = range && !coarse ? "" : hint;
-    // The chart has its size only after this turn.
+    // The chart has no size until the current task has finished.
     queueMicrotask(() => {
       const place = (/** @type {number} */ time) => chart?.valToPos(Math.min(Math.max(time, page.since), page.until), "x") ?? 0;
       chart?.setSelect({ left: place(from), width: range ? place(to) - place(from) : 0, top: 0, height: chart.over.clientHeight }, false);

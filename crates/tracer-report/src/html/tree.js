@@ -1,4 +1,4 @@
-// Call trees over the page's stacks. A branch is worked out only when it is wide enough to be seen.
+// Call trees over the page's stacks. A branch is computed only when it is wide enough to be seen.
 
 /**
  * @typedef {{ name: string, value: number, parent: Branch | null, open: () => Branch[], children?: Branch[] }} Branch
@@ -16,7 +16,7 @@ class Stacks {
     this.count = nodes.length / 2;
     this.parents = Uint32Array.from({ length: this.count }, (_, node) => node - nodes[2 * node]);
     this.nameOf = Uint32Array.from({ length: this.count }, (_, node) => nodes[2 * node + 1]);
-    // Each node's children are a linked list, which zero ends.
+    // Each node's children are a linked list that ends with zero.
     this.first = new Uint32Array(this.count);
     this.next = new Uint32Array(this.count);
     for (let node = 1; node < this.count; node++) {
@@ -25,7 +25,7 @@ class Stacks {
     }
   }
 
-  /** From the roots to the leaves. @param {Float64Array} own What the stack that ends at each node has. */
+  /** The top-down tree. @param {Float64Array} own The self value of each node. */
   outermostFirst(own) {
     const sums = own.slice();
     for (let node = this.count - 1; node > 0; node--) sums[this.parents[node]] += sums[node];
@@ -45,7 +45,7 @@ class Stacks {
     return grow(0, null);
   }
 
-  /** From the leaves to their callers. @param {Float64Array} own */
+  /** The bottom-up tree. @param {Float64Array} own */
   innermostFirst(own) {
     /** `reached` has pairs of the next node and the leaf. @type {(name: number, reached: number[], parent: Branch | null) => Branch} */
     const grow = (name, reached, parent) => {
@@ -71,7 +71,7 @@ class Stacks {
     return grow(0, leaves, null);
   }
 
-  /** How much the stacks have that pass through a function. @param {Float64Array} own @param {(name: string) => boolean} wanted */
+  /** The total value of the stacks that pass through a wanted function. @param {Float64Array} own @param {(name: string) => boolean} wanted */
   through(own, wanted) {
     const named = this.names.map(wanted);
     const passes = new Uint8Array(this.count);

@@ -1,4 +1,4 @@
-//! The amounts, threads, pairs and stacks of the heap or of one pool.
+//! The amounts, threads, cross-thread frees and stacks of the heap or of one pool.
 
 use serde_json::{Value, json};
 use tracer_analysis::{Assessment, GrowthRates, View, layer_of};
@@ -8,7 +8,7 @@ use tracer_format::{
     model::{Model, Process},
 };
 
-use super::{known, seconds};
+use super::{non_empty, seconds};
 use crate::Options;
 
 const BY_THREAD: [View; 7] = [
@@ -21,7 +21,7 @@ const BY_THREAD: [View; 7] = [
     View::Stranded,
 ];
 
-/// `mean` is what it was sampled with.
+/// An amount, with its interval if the sampling `mean` is above zero.
 pub fn amount(amount: Amount, mean: f64) -> Value {
     let mut value = json!({ "blocks": amount.blocks, "bytes": amount.bytes });
     if mean > 0.0 {
@@ -105,24 +105,24 @@ impl Blocks<'_> {
             options.unit,
             options.per_thread,
         );
-        let (mut pace, mean) = (GrowthRates::of(model, process), view.mean(process, pool));
-        let stacks = ranked.iter().take(options.top).map(|culprit| {
-            let frames = culprit.places.iter().map(|place| {
+        let (mut rates, mean) = (GrowthRates::of(model, process), view.mean(process, pool));
+        let stacks = ranked.iter().take(options.top).map(|ranked_stack| {
+            let frames = ranked_stack.places.iter().map(|place| {
                 json!({
                     "name": place.name,
-                    "module": known(&place.module),
-                    "file": known(&place.file),
+                    "module": non_empty(&place.module),
+                    "file": non_empty(&place.file),
                     "line": Some(place.line).filter(|&line| line > 0),
                 })
             });
-            let mut stack = amount(culprit.amount, mean);
-            stack["threads"] = culprit.threads.iter().map(|thread| thread.0).collect();
+            let mut stack = amount(ranked_stack.amount, mean);
+            stack["threads"] = ranked_stack.threads.iter().map(|thread| thread.0).collect();
             stack["frames"] = frames.collect();
             if view.blames() && !options.per_thread {
-                stack["bytes_per_second"] = pace.per_second(&culprit.rows).into();
+                stack["bytes_per_second"] = rates.per_second(&ranked_stack.rows).into();
                 stack["bytes_per_second_error"] =
-                    pace.error_per_second(culprit.amount, mean).into();
-                stack["age"] = tracer_analysis::ages(process, &culprit.rows).map(age).into();
+                    rates.error_per_second(ranked_stack.amount, mean).into();
+                stack["age"] = tracer_analysis::ages(process, &ranked_stack.rows).map(age).into();
             }
             stack
         });

@@ -20,7 +20,7 @@ pub fn resident(process: &Process, assessment: &Assessment) -> Value {
             .map(|(key, bytes)| (key.into(), bytes.into()))
             .collect::<Map<_, _>>()
     });
-    // The highest of each run, so that no spike is thinned away.
+    // Keep the highest reading of each chunk, so that downsampling hides no spike.
     let runs = process.memory.chunks(process.memory.len().div_ceil(MAX_POINTS));
     let history = runs.filter_map(|run| run.iter().max_by_key(|it| it.resident));
     json!({

@@ -1,7 +1,7 @@
 //! The JSON report. `docs/report.schema.json` describes it, and keys are only ever added.
 
 mod blocks;
-mod limits;
+mod budgets;
 mod memory;
 
 use std::io::{self, Write};
@@ -24,12 +24,12 @@ pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Resul
     let lost: Map<_, _> =
         losses.of_events().into_iter().map(|(key, _, count)| (key.into(), count.into())).collect();
     let mut processes = model.processes().peekable();
-    let (assessed, lenses) = (options.assess(model), EventView::all(model));
+    let (assessed, event_views) = (options.assess(model), EventView::all(model));
     let mut listed: Vec<_> = assessed.iter().zip(1u64..).collect();
     listed.sort_by_key(|((process, _), _)| process.id);
     let listed = listed.into_iter().map(|((it, assessment), rank)| {
         let mut value = process(model, it, assessment, options);
-        add_events(model, it, &lenses, &mut value);
+        add_events(model, it, &event_views, &mut value);
         value["rank"] = rank.into();
         value
     });
@@ -62,13 +62,13 @@ pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Resul
         "search": model.scope.as_ref().map(|wanted| json!({
             "wanted": wanted,
             "ended_too_soon": model.missed(),
-            "left_out": model.rolled.as_ref().map_or(0, |it| it.forgotten),
+            "left_out": model.rolled.as_ref().map_or(0, |it| it.omitted_processes),
         })),
         "view": options.view.name(),
         "layer": options.layer,
         "filter": options.filter.describe(),
-        "budgets": limits::budgets(&options.rulings(model, &assessed)),
-        "suppressions": limits::suppressions(model, options, &assessed),
+        "budgets": budgets::budgets(&options.budget_results(model, &assessed)),
+        "suppressions": budgets::suppressions(model, options, &assessed),
         "processes": listed,
     });
     serde_json::to_writer_pretty(&mut *out, &report)?;
@@ -79,7 +79,7 @@ fn seconds(nanos: Nanos) -> f64 {
     nanos as f64 / SECOND as f64
 }
 
-fn known(text: &str) -> Option<&str> {
+fn non_empty(text: &str) -> Option<&str> {
     Some(text).filter(|text| !text.is_empty())
 }
 
@@ -95,7 +95,7 @@ fn process(model: &Model, process: &Process, assessment: &Assessment, options: &
             "bytes": it.bytes,
             "bytes_per_second": it.per_second,
             "summary": it.summary,
-            "next": known(&it.next),
+            "next": non_empty(&it.next),
             "stack": names(&it.stack),
         })
     });
@@ -111,12 +111,12 @@ fn process(model: &Model, process: &Process, assessment: &Assessment, options: &
         "pid": process.pid,
         "name": process.name,
         "container": process.container.as_ref().map(|it| {
-            json!({ "id": it.id, "runtime": known(&it.runtime), "name": known(&it.name) })
+            json!({ "id": it.id, "runtime": non_empty(&it.runtime), "name": non_empty(&it.name) })
         }),
         "forked_from": parent,
         "engine": process.engine_name(),
         "engine_reason": process.engine.as_ref().map(|it| &it.reason),
-        "stopped_seconds": seconds(process.halted),
+        "stopped_seconds": seconds(process.longest_stop),
         "allocators": process.allocators().map(|it| it.name()).collect::<Value>(),
         "exact": tracer_analysis::is_exact(model, process),
         "caveats": process.caveats.iter().map(tracer_analysis::caveat).collect::<Value>(),
@@ -137,7 +137,7 @@ fn process(model: &Model, process: &Process, assessment: &Assessment, options: &
         },
         "rss": memory::resident(process, assessment),
         "cgroup": memory::cgroup(process),
-        "verdict": { "kind": verdict.kind.name(), "summary": verdict.summary, "next": known(&verdict.next) },
+        "verdict": { "kind": verdict.kind.name(), "summary": verdict.summary, "next": non_empty(&verdict.next) },
         "findings": findings.collect::<Value>(),
         "counted": amount(model.counted(process), if process.counts_calls() { 0.0 } else { process.mean }),
         "set_aside": amount(assessment.exempt.set_aside(), process.mean),
@@ -152,15 +152,15 @@ fn process(model: &Model, process: &Process, assessment: &Assessment, options: &
 }
 
 /// Adds the total of each perf event's view to a process and to its threads.
-fn add_events(model: &Model, process: &Process, lenses: &[EventView], value: &mut Value) {
-    for lens in lenses {
+fn add_events(model: &Model, process: &Process, event_views: &[EventView], value: &mut Value) {
+    for event_view in event_views {
         let (mut total, mut by_thread) = (0u64, FxHashMap::<_, u64>::default());
-        for line in lens.lines(model, process) {
+        for line in event_view.lines(model, process) {
             total = total.saturating_add(line.value);
             let sum = by_thread.entry(line.thread).or_default();
             *sum = sum.saturating_add(line.value);
         }
-        let fields = lens.fields(process).into_iter().map(|(field, values)| {
+        let fields = event_view.fields(process).into_iter().map(|(field, values)| {
             (
                 field.to_owned(),
                 values
@@ -169,14 +169,14 @@ fn add_events(model: &Model, process: &Process, lenses: &[EventView], value: &mu
                     .collect(),
             )
         });
-        value["events"][&lens.name] = json!({
-            "unit": lens.unit(),
+        value["events"][&event_view.name] = json!({
+            "unit": event_view.unit(),
             "total": total,
             "fields": fields.collect::<Map<_, _>>(),
-            "kernel_frames_denied": lens.kernel_frames_denied(),
+            "kernel_frames_denied": event_view.kernel_frames_denied(),
         });
         for (index, thread) in process.threads.iter().enumerate() {
-            value["threads"][index]["events"][&lens.name] =
+            value["threads"][index]["events"][&event_view.name] =
                 by_thread.get(thread).copied().unwrap_or(0).into();
         }
     }

@@ -18,20 +18,23 @@ use tracer_format::{
 };
 
 use self::message::{Function, Label, Line, Location, Mapping, Sample, ValueType};
-use super::{Options, weights::Weights};
+use super::{
+    Options,
+    weights::{WeightedStack, Weights},
+};
 
-/// Go's, in its order, which the tools know a heap profile by.
+/// The sample types of a Go heap profile, in Go's order. Tools recognize a heap profile by them.
 const HEAP: [(&str, &str); 4] = [
     ("alloc_objects", "count"),
     ("alloc_space", "bytes"),
     ("inuse_objects", "count"),
     ("inuse_space", "bytes"),
 ];
-/// A module's made-up addresses lie in a range of this many bits.
+/// Each module's synthetic addresses lie in a range of this many bits.
 const ADDRESS_BITS: u32 = 44;
 
-/// One view, under the name that Go gives it if there is one.
-pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Result<()> {
+/// Writes one view, using Go's name for its sample type where Go has one.
+pub(crate) fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Result<()> {
     let weights = Weights::new(model, options);
     let (view, unit) = (weights.view(), weights.unit());
     let stem = match view {
@@ -39,14 +42,14 @@ pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Resul
         "allocated" => "alloc",
         name => name,
     };
-    let kind = match unit {
-        _ if !weights.is_of_blocks() => (view.to_owned(), unit),
+    let (name, unit) = match unit {
+        _ if !weights.shows_blocks() => (view.to_owned(), unit),
         "blocks" => (format!("{stem}_objects"), "count"),
         _ => (format!("{stem}_space"), unit),
     };
-    let mut profile = Profile::new(&[(&kind.0, kind.1)], (&kind.0, kind.1));
+    let mut profile = Profile::new(&[(&name, unit)], (&name, unit));
     for process in model.processes() {
-        for (thread, places, value) in weights.of(process) {
+        for WeightedStack { thread, places, value } in weights.stacks(process) {
             profile.add(process, model.thread(thread), &places, &[value]);
         }
     }
@@ -54,6 +57,7 @@ pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Resul
     profile.write(model, model.since, out)
 }
 
+/// Builds a pprof profile.
 #[derive(Default)]
 pub struct Profile {
     message: message::Profile,
@@ -65,7 +69,7 @@ pub struct Profile {
 }
 
 impl Profile {
-    /// Each is a type and a unit.
+    /// Each sample type, and the period, is a pair of a name and a unit.
     fn new(values: &[(&str, &str)], period: (&str, &str)) -> Self {
         let mut profile = Self::default();
         profile.string("");
@@ -89,7 +93,7 @@ impl Profile {
         Self::new(&[("cpu", "nanoseconds")], ("cpu", "nanoseconds"))
     }
 
-    /// Names the value that tools show first.
+    /// Sets the sample type that tools show by default.
     pub fn prefer(&mut self, value: &str) {
         self.message.default_sample_type = self.string(value);
     }
@@ -105,13 +109,13 @@ impl Profile {
         self.samples.is_empty()
     }
 
-    /// Adds what is live in the processes whose heap is traced now, and with `allocated`, all that
-    /// they have allocated.
+    /// Adds the live blocks of the processes whose heap is currently traced. With `allocated`, also
+    /// adds everything that they have allocated.
     pub fn add_heaps(&mut self, model: &Model, allocated: bool) {
         for process in model.processes().filter(|process| process.is_current()) {
-            for (&(thread, stack), cell) in &process.heap.cells {
+            for (&(thread, stack), site) in &process.heap.cells {
                 let (all, live) =
-                    (if allocated { cell.allocated } else { Amount::default() }, cell.live());
+                    (if allocated { site.allocated } else { Amount::default() }, site.live());
                 if !(all.is_empty() && live.is_empty()) {
                     let values = [all.blocks, all.bytes, live.blocks, live.bytes];
                     self.add(process, model.thread(thread), &model.stacks.places(stack), &values);
@@ -122,7 +126,8 @@ impl Profile {
 
     /// `places` run from the root to the leaf. Values that are left out at the end are zero.
     pub fn add(&mut self, process: &Process, thread: &Thread, places: &[&Place], values: &[u64]) {
-        // Pyroscope makes a series of each set of text labels, and none of numbers.
+        // The pid is a numeric label, because Pyroscope creates a series for each set of text
+        // labels.
         let mut labels =
             vec![Label { key: self.string("pid"), text: 0, number: process.pid.into() }];
         let container = process.container_label();
@@ -150,8 +155,9 @@ impl Profile {
         })
     }
 
-    /// Grafana Alloy subtracts one scrape from the next by the addresses of their stacks alone. A
-    /// recording has none, so each place gets one that depends only on its names.
+    /// Grafana Alloy computes the difference between scrapes from stack addresses alone. A
+    /// recording has no addresses, so each location gets a synthetic address that depends only on
+    /// its names.
     fn location(&mut self, place: &Place) -> u64 {
         if let Some(&id) = self.locations.get(place) {
             return id;
@@ -186,7 +192,7 @@ impl Profile {
         *self.locations.entry(place.clone()).or_insert(id)
     }
 
-    /// It covers the model's time from `since` on.
+    /// Writes the profile, which covers the time from `since` to the model's latest time.
     pub fn write(mut self, model: &Model, since: Nanos, out: &mut dyn Write) -> io::Result<()> {
         let start = model.start.unix_seconds.saturating_mul(SECOND as i64);
         self.message.time_nanos = start.saturating_add_unsigned(since);

@@ -40,14 +40,14 @@ pub fn table(out: &mut dyn Write, rows: &[Vec<String>]) -> io::Result<()> {
     Ok(())
 }
 
-/// Cuts the middle out of a text that is wider than `most`.
-pub fn shorten(text: &str, most: usize) -> String {
+/// Replaces the middle of a text with `...` if the text is wider than `max_width`.
+pub fn shorten(text: &str, max_width: usize) -> String {
     let letters: Vec<char> = text.chars().collect();
-    if letters.len() <= most {
+    if letters.len() <= max_width {
         return text.to_owned();
     }
-    let tail = most.saturating_sub(3) / 3;
-    let start: String = letters[..most.saturating_sub(3 + tail)].iter().collect();
+    let tail = max_width.saturating_sub(3) / 3;
+    let start: String = letters[..max_width.saturating_sub(3 + tail)].iter().collect();
     format!("{start}...{}", letters[letters.len() - tail..].iter().collect::<String>())
 }
 

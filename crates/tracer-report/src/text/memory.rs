@@ -11,7 +11,7 @@ use tracer_format::{
 
 use super::layout::{paragraph, shorten, table};
 
-/// A program that has ended and never held more is too small for this to matter.
+/// Resident memory is not shown for an ended process whose peak was below this.
 const MIN_SHOWN: u64 = 8 << 20;
 
 fn change(bytes: i64) -> String {
@@ -38,7 +38,7 @@ pub fn write(
         if peak.saturating_sub(last.resident) > last.resident / 20 {
             text += &format!(", with a peak of {}", size(peak));
         }
-        paragraph(out, &(text + &assessment.accounting.map(split).unwrap_or_default() + "."))?;
+        paragraph(out, &(text + &assessment.accounting.map(breakdown).unwrap_or_default() + "."))?;
     }
     let outside = assessment.findings.iter().any(|it| it.kind == Kind::OutsideProcess);
     let left = tracer_analysis::time_left(process)
@@ -53,14 +53,15 @@ pub fn write(
     }
 }
 
-/// Parts of under a fiftieth are left out.
-fn split(accounting: Accounting) -> String {
+/// Breaks down the change in resident memory. Parts under 2% of the largest part, or under 64 KiB,
+/// are omitted.
+fn breakdown(accounting: Accounting) -> String {
     let mut parts = accounting.parts();
     parts.sort_by_key(|part| std::cmp::Reverse(part.2.abs()));
-    let least = (parts[0].2.abs() / 50).max(64 << 10);
+    let min_bytes = (parts[0].2.abs() / 50).max(64 << 10);
     let parts = parts
         .iter()
-        .filter(|part| part.2.abs() >= least)
+        .filter(|part| part.2.abs() >= min_bytes)
         .map(|part| format!("{} {}", part.1, change(part.2)));
     match parts.collect::<Vec<_>>().join(", ") {
         nothing if nothing.is_empty() => nothing,

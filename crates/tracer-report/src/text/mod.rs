@@ -1,8 +1,8 @@
 //! The text report: a verdict, the evidence and how far to trust it, on one screen.
 
-mod evidence;
+pub(super) mod budgets;
+mod heap;
 pub(super) mod layout;
-pub(super) mod limits;
 mod memory;
 mod profile;
 pub(super) mod trust;
@@ -21,14 +21,15 @@ use tracer_format::{
 };
 
 pub use self::trust::warnings;
-use self::{evidence::Evidence, layout::paragraph, profile::Section};
+use self::{heap::HeapSection, layout::paragraph, profile::EventSection};
 use super::Options;
 
-/// Processes beyond these get a line each, and beyond those a count.
-const IN_FULL: usize = 3;
-const IN_BRIEF: usize = 8;
-/// Every small helper program exits with a few blocks live.
-const MIN_ALARM: u64 = 1 << 20;
+/// How many processes get a full report, and how many more get one line each. The rest are counted.
+const MAX_FULL_REPORTS: usize = 3;
+const MAX_BRIEF_REPORTS: usize = 8;
+/// Smaller findings earn no full report or warning, because most small programs exit with a few
+/// blocks live.
+const MIN_ALARM_BYTES: u64 = 1 << 20;
 
 pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Result<()> {
     scope(model, out)?;
@@ -37,14 +38,14 @@ pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Resul
         writeln!(out)?;
     }
     let ranked = options.assess(model);
-    match options.lens(model) {
-        Some(lens) => events(model, lens, options, out)?,
+    match options.event_view(model) {
+        Some(event_view) => events(model, event_view, options, out)?,
         None => verdicts(model, &ranked, options, out)?,
     }
     if !options.budgets.is_empty() || !options.suppressions.is_empty() {
         writeln!(out)?;
     }
-    limits::write(model, options, &ranked, &options.rulings(model, &ranked), out)
+    budgets::write(model, options, &ranked, &options.budget_results(model, &ranked), out)
 }
 
 fn verdicts(
@@ -60,10 +61,10 @@ fn verdicts(
     let (mut full, mut brief) = (Vec::new(), Vec::new());
     for (process, assessment) in ranked {
         let alarming = assessment.verdict().kind.is_alarm()
-            && assessment.verdict().bytes >= MIN_ALARM.max(ranked[0].1.verdict().bytes / 10);
+            && assessment.verdict().bytes >= MIN_ALARM_BYTES.max(ranked[0].1.verdict().bytes / 10);
         let named = process.origin == Origin::Attached && model.scope.is_none();
         let wanted = full.is_empty() || alarming || named;
-        if wanted && full.len() < IN_FULL { &mut full } else { &mut brief }
+        if wanted && full.len() < MAX_FULL_REPORTS { &mut full } else { &mut brief }
             .push((*process, assessment));
     }
     for &(process, assessment) in &full {
@@ -77,7 +78,7 @@ fn verdicts(
             paragraph(out, &format!("Also: {}", finding.summary))?;
         }
         writeln!(out)?;
-        Evidence { model, process, assessment, options }.write(out)?;
+        HeapSection { model, process, assessment, options }.write(out)?;
         other_events(model, process, None, options, out)?;
         trust::write(model, process, out)?;
         if full.len() + brief.len() > 1 {
@@ -90,21 +91,21 @@ fn verdicts(
 /// The call tree of one perf event, for the processes with the most of it.
 fn events(
     model: &Model,
-    lens: EventView,
+    event_view: EventView,
     options: &Options,
     out: &mut dyn Write,
 ) -> io::Result<()> {
     let mut ranked: Vec<_> = model.processes().collect();
     ranked.sort_by_cached_key(|it| {
-        Reverse(lens.lines(model, it).iter().map(|it| u128::from(it.value)).sum::<u128>())
+        Reverse(event_view.lines(model, it).iter().map(|it| u128::from(it.value)).sum::<u128>())
     });
-    for (index, &process) in ranked.iter().enumerate().take(IN_FULL) {
+    for (index, &process) in ranked.iter().enumerate().take(MAX_FULL_REPORTS) {
         writeln!(out, "{}{}\n", if index > 0 { "\n" } else { "" }, heading(model, process))?;
-        Section { model, process, lens: &lens, options }.write(false, out)?;
-        other_events(model, process, Some(&lens.name), options, out)?;
+        EventSection { model, process, event_view: &event_view, options }.write(false, out)?;
+        other_events(model, process, Some(&event_view.name), options, out)?;
         trust::write(model, process, out)?;
     }
-    match ranked.len().checked_sub(IN_FULL) {
+    match ranked.len().checked_sub(MAX_FULL_REPORTS) {
         Some(more @ 1..) => {
             writeln!(out, "\n--format folded has the other processes, {} more", count(more as u64))
         }
@@ -112,7 +113,7 @@ fn events(
     }
 }
 
-/// In an overview, a few lines on each perf event but the one that is `shown` in full.
+/// In an overview, writes a few lines on each perf event except the event that is `shown` in full.
 fn other_events(
     model: &Model,
     process: &Process,
@@ -122,13 +123,13 @@ fn other_events(
 ) -> io::Result<()> {
     let is_wanted =
         |it: &&EventView| options.overview && it.name != "wall" && shown != Some(&it.name);
-    for lens in EventView::all(model).iter().filter(is_wanted) {
-        Section { model, process, lens, options }.write(true, out)?;
+    for event_view in EventView::all(model).iter().filter(is_wanted) {
+        EventSection { model, process, event_view, options }.write(true, out)?;
     }
     Ok(())
 }
 
-/// What a filter leaves, and what it has no say in.
+/// Says what the filter keeps, and which figures ignore the filter.
 pub fn filter_note(options: &Options) -> Option<String> {
     let filter = options.filter.describe()?;
     Some(format!("Only {filter}. Verdicts and resident memory are of whole processes."))
@@ -141,7 +142,7 @@ pub fn heading(model: &Model, process: &Process) -> String {
     format!("{subject} was traced for {time} and {ending}")
 }
 
-/// What a search found, and what a rolling recording leaves out.
+/// Writes how many matching processes were traced, and how many a rolling recording omits.
 fn scope(model: &Model, out: &mut dyn Write) -> io::Result<()> {
     let Some(wanted) = &model.scope else { return Ok(()) };
     let mut text =
@@ -149,8 +150,8 @@ fn scope(model: &Model, out: &mut dyn Write) -> io::Result<()> {
     if let missed @ 1.. = model.missed() {
         text += &format!(", and {} that ended too soon for it", count(missed));
     }
-    if let Some(forgotten @ 1..) = model.rolled.as_ref().map(|it| it.forgotten) {
-        text += &format!("; {} that ended earlier are left out", count(forgotten));
+    if let Some(omitted_processes @ 1..) = model.rolled.as_ref().map(|it| it.omitted_processes) {
+        text += &format!("; {} that ended earlier are left out", count(omitted_processes));
     }
     paragraph(out, &(text + "."))?;
     writeln!(out)
@@ -160,22 +161,23 @@ fn others(brief: &[(&Process, &Assessment)], out: &mut dyn Write) -> io::Result<
     if brief.is_empty() {
         return Ok(());
     }
-    let contained = brief.iter().take(IN_BRIEF).any(|it| it.0.container.is_some());
+    let contained =
+        brief.iter().take(MAX_BRIEF_REPORTS).any(|(process, _)| process.container.is_some());
     let columns = if contained { 4 } else { 3 };
     let titles = ["Other processes", "live", "verdict", "container"].map(String::from);
     let mut rows = vec![titles[..columns].to_vec()];
-    rows.extend(brief.iter().take(IN_BRIEF).map(|(process, assessment)| {
+    rows.extend(brief.iter().take(MAX_BRIEF_REPORTS).map(|(process, assessment)| {
         let live = format!("{}{}", about(process.is_sampled()), size(process.heap.live_bytes));
         let container = layout::shorten(&process.container_label().unwrap_or("-".into()), 32);
         let verdict = assessment.verdict().kind.name().into();
         [format!("  {}", process.label()), live, verdict, container][..columns].to_vec()
     }));
     layout::table(out, &rows)?;
-    if brief.len() > IN_BRIEF {
+    if brief.len() > MAX_BRIEF_REPORTS {
         writeln!(
             out,
             "  and {} more, which --format json lists",
-            count((brief.len() - IN_BRIEF) as u64)
+            count((brief.len() - MAX_BRIEF_REPORTS) as u64)
         )?;
     }
     Ok(())

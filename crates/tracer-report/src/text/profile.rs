@@ -16,27 +16,27 @@ const MIN_PERCENT: u64 = 1;
 const MAX_INDENT: usize = 30;
 const FIELD_VALUES: usize = 4;
 
-pub struct Section<'a> {
+pub struct EventSection<'a> {
     pub model: &'a Model,
     pub process: &'a Process,
-    pub lens: &'a EventView<'a>,
+    pub event_view: &'a EventView<'a>,
     pub options: &'a Options,
 }
 
-impl Section<'_> {
-    fn spell(&self, value: u64) -> String {
+impl EventSection<'_> {
+    fn format_value(&self, value: u64) -> String {
         match value {
             0 => "-".into(),
-            _ if self.lens.is_time() => duration(value.saturating_mul(1000)),
-            _ if self.lens.is_bytes() => size(value),
+            _ if self.event_view.is_time() => duration(value.saturating_mul(1000)),
+            _ if self.event_view.is_bytes() => size(value),
             _ => count(value),
         }
     }
 
     /// With `brief`, only the largest innermost functions are listed.
     pub fn write(&self, brief: bool, out: &mut dyn Write) -> io::Result<()> {
-        let Self { model, process, lens, options } = *self;
-        let mut lines = lens.lines(model, process);
+        let Self { model, process, event_view, options } = *self;
+        let mut lines = event_view.lines(model, process);
         let labels: Vec<_> = lines
             .iter()
             .map(|it| (options.per_thread && !brief).then(|| model.thread(it.thread).label()))
@@ -51,16 +51,22 @@ impl Section<'_> {
             root.add(label.as_deref(), line, direction);
         }
         if root.total == 0 {
-            return writeln!(out, "{}: no sample.\n", lens.name);
+            return writeln!(out, "{}: no sample.\n", event_view.name);
         }
         let how = match direction {
             _ if brief => {
-                format!("by the program's function (--view {} shows the call tree)", lens.name)
+                format!(
+                    "by the program's function (--view {} shows the call tree)",
+                    event_view.name
+                )
             }
             Direction::TopDown => format!("top-down, without what is under {MIN_PERCENT}%"),
             Direction::BottomUp => format!("bottom-up, without what is under {MIN_PERCENT}%"),
         };
-        paragraph(out, &format!("{}: {} in all, {how}", lens.name, self.spell(root.total)))?;
+        paragraph(
+            out,
+            &format!("{}: {} in all, {how}", event_view.name, self.format_value(root.total)),
+        )?;
         if brief {
             for (name, node) in root.children().into_iter().take(options.top) {
                 writeln!(
@@ -73,14 +79,14 @@ impl Section<'_> {
         } else {
             self.tree(&root, out)?;
         }
-        for (field, values) in lens.fields(process) {
+        for (field, values) in event_view.fields(process) {
             let values = values
                 .iter()
                 .take(FIELD_VALUES)
                 .map(|(value, hits)| format!("{} ({})", value.unwrap_or("others"), count(*hits)));
             paragraph(out, &format!("Field {field}: {}", values.collect::<Vec<_>>().join(", ")))?;
         }
-        if lens.kernel_frames_denied() {
+        if event_view.kernel_frames_denied() {
             writeln!(out, "Kernel frames are left out: kernel.kptr_restrict hides their names.")?;
         }
         writeln!(out)
@@ -90,21 +96,21 @@ impl Section<'_> {
         let mut text = format!(
             "{:>5.1}% {:>10}",
             node.total as f64 * 100.0 / whole as f64,
-            self.spell(node.total)
+            self.format_value(node.total)
         );
         if all {
-            text += &format!(" {:>10}", self.spell(node.own));
+            text += &format!(" {:>10}", self.format_value(node.own));
         }
-        if all && self.lens.is_time() {
-            text += &format!(" {:>10}", self.spell(node.waiting));
+        if all && self.event_view.is_time() {
+            text += &format!(" {:>10}", self.format_value(node.waiting));
         }
         text + " "
     }
 
     fn tree(&self, root: &Node, out: &mut dyn Write) -> io::Result<()> {
-        let waiting = if self.lens.is_time() { "    waiting" } else { "" };
+        let waiting = if self.event_view.is_time() { "    waiting" } else { "" };
         writeln!(out, "{:>17} {:>10}{waiting}", "total", "own")?;
-        let shown = |child: &(&str, &Node)| child.1.total >= root.total / 100 * MIN_PERCENT;
+        let shown = |(_, child): &(&str, &Node)| child.total >= root.total / 100 * MIN_PERCENT;
         let mut pending: Vec<_> =
             root.children().into_iter().filter(shown).rev().map(|it| (0, it)).collect();
         while let Some((depth, (name, node))) = pending.pop() {

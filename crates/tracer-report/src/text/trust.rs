@@ -1,4 +1,4 @@
-//! The line on how far to trust the figures.
+//! The "Trust:" line, which says how complete and exact the figures are.
 
 use std::io::{self, Write};
 
@@ -9,14 +9,14 @@ use tracer_format::{
     units::{count, counted, duration, size},
 };
 
-use super::{MIN_ALARM, layout::paragraph};
+use super::{MIN_ALARM_BYTES, layout::paragraph};
 
 pub fn write(model: &Model, process: &Process, out: &mut dyn Write) -> io::Result<()> {
     let several = model.processes().nth(1).is_some();
     paragraph(out, &format!("Trust: {}.", clauses(model, process, several).join("; ")))
 }
 
-/// `several` is whether the report has other processes too.
+/// The clauses of the line. `several` says whether the report covers other processes too.
 pub fn clauses(model: &Model, process: &Process, several: bool) -> Vec<String> {
     let mut clauses = vec![coverage(model, process)];
     if process.origin != Origin::Executed && !process.heap.cells.is_empty() {
@@ -33,15 +33,18 @@ pub fn clauses(model: &Model, process: &Process, several: bool) -> Vec<String> {
         (model.stacks.unresolved_frames, "frame", "without symbols"),
     ];
     let scope = if several { " in all processes" } else { "" };
-    let flaws = flaws.into_iter().filter(|flaw| flaw.0 > 0);
+    let flaws = flaws.into_iter().filter(|&(number, ..)| number > 0);
     clauses.extend(
         flaws.map(|(number, noun, flaw)| format!("{} {flaw}{scope}", counted(number, noun))),
     );
     if let Some(engine) = &process.engine {
         clauses.push(format!("{} engine ({})", process.engine_name(), engine.reason));
     }
-    if process.halted > 0 {
-        clauses.push(format!("its threads were stopped for {} at most", duration(process.halted)));
+    if process.longest_stop > 0 {
+        clauses.push(format!(
+            "its threads were stopped for {} at most",
+            duration(process.longest_stop)
+        ));
     }
     if process.overhead > 0 && !process.probed.is_empty() {
         let share = model.overhead_share(process) * 100.0;
@@ -65,9 +68,9 @@ fn coverage(model: &Model, process: &Process) -> String {
         let probed: Vec<_> = process.probed.iter().map(|it| it.name()).collect();
         format!("probed {}", probed.join(" and "))
     } else if process.is_sampled() {
-        let most = if model.start.sampling == Sampling::Auto { "up to " } else { "" };
+        let up_to = if model.start.sampling == Sampling::Auto { "up to " } else { "" };
         format!(
-            "~ marks estimates from {calls}, sampled {most}{} apart (--sample all is exact), and a \
+            "~ marks estimates from {calls}, sampled {up_to}{} apart (--sample all is exact), and a \
              sampled peak runs high",
             size(process.mean.ceil() as u64)
         )
@@ -83,12 +86,12 @@ fn losses(model: &Model) -> Option<String> {
     let all = events
         .into_iter()
         .chain([("stacks lost", model.losses.stacks), ("samples lost", model.lost_samples)])
-        .filter(|it| it.1 > 0);
+        .filter(|&(_, number)| number > 0);
     let all: Vec<_> = all.map(|(words, number)| format!("{} {words}", count(number))).collect();
     (!all.is_empty()).then(|| format!("{} (raise --buffer-size or --sample)", all.join(", ")))
 }
 
-/// What a reader must know about a format that has no place to say it.
+/// Warnings about losses and caveats, for the formats that cannot include them.
 pub fn warnings(model: &Model) -> Vec<String> {
     let mut warnings: Vec<_> = losses(model).into_iter().collect();
     let none_seen = model.processes().all(|it| it.heap.cells.is_empty());
@@ -96,7 +99,7 @@ pub fn warnings(model: &Model) -> Vec<String> {
         let verdict = assessment.verdict();
         let blind = verdict.kind == Kind::Unknown
             && model.sources.is_empty()
-            && (verdict.bytes >= MIN_ALARM || none_seen);
+            && (verdict.bytes >= MIN_ALARM_BYTES || none_seen);
         if blind {
             warnings.push(format!("{}: {}", process.label(), verdict.summary));
         } else {

@@ -1,20 +1,21 @@
-//! Fewer points in time, spread evenly over a process's life.
+//! Downsamples time series to points that are spread evenly over a process's life.
 
 use std::collections::BTreeMap;
 
-use super::Owner;
 use crate::{
     ids::Nanos,
-    model::{Model, Process},
+    model::{Model, Owner, Process},
     recording::Step,
 };
 
 const MAX_READINGS: u64 = 128;
-/// The points that each stack keeps: as many as fit in `MAX_STEPS` for all, within these bounds.
-const POINTS: (usize, usize) = (4, 128);
+/// Each stack keeps an equal share of [`MAX_STEPS`] points, within these bounds.
+const MIN_POINTS: usize = 4;
+const MAX_POINTS: usize = 128;
 const MAX_STEPS: usize = 100_000;
 
-/// A power of two, so that the spans of a later summary hold those of this one whole.
+/// The length of a span. It is a power of two, so that the spans of a later summary contain these
+/// spans whole.
 fn span(model: &Model, process: &Process, points: u64) -> Nanos {
     let life = model.life(process);
     (life / points).checked_next_power_of_two().unwrap_or(Nanos::MAX)
@@ -25,7 +26,7 @@ pub fn span_of_readings(model: &Model, process: &Process) -> Nanos {
 }
 
 /// The first reading, and the last of each span.
-pub fn thin<T: Clone>(
+pub fn downsample<T: Clone>(
     span: Nanos,
     readings: &[T],
     time: fn(&T) -> Nanos,
@@ -40,11 +41,11 @@ pub fn coarsen(
     model: &Model,
     process: &Process,
     steps: &[Step],
-    all_cells: usize,
+    live_sites: usize,
     rename: impl Fn(Owner) -> Owner,
 ) -> Vec<Step> {
     let span =
-        span(model, process, (MAX_STEPS / all_cells.max(1)).clamp(POINTS.0, POINTS.1) as u64);
+        span(model, process, (MAX_STEPS / live_sites.max(1)).clamp(MIN_POINTS, MAX_POINTS) as u64);
     let spans = steps.chunk_by(|one, other| one.time / span == other.time / span);
     let coarse = spans.flat_map(|steps| {
         let (time, mut sums) = (steps[steps.len() - 1].time, BTreeMap::<_, i64>::new());
@@ -52,7 +53,7 @@ pub fn coarsen(
             let sum = sums.entry(rename(step.owner)).or_default();
             *sum = sum.saturating_add(step.bytes);
         }
-        sums.into_iter().filter(|sum| sum.1 != 0).map(move |(owner, bytes)| Step {
+        sums.into_iter().filter(|&(_, bytes)| bytes != 0).map(move |(owner, bytes)| Step {
             time,
             owner,
             bytes,

@@ -1,8 +1,8 @@
-//! A model as records of a bounded number, for a rolling recording to begin with.
+//! Summarizes a model in a bounded number of records, with which a rolling recording begins.
 //!
-//! Every total of a process that is kept stays as it is, and so does what each stack has live. Given
-//! up are old processes, the fine course of time, which of many exited threads did what, and the
-//! stacks of the smallest figures that are over.
+//! The totals of each kept process and the live amount of each stack are preserved. The summary
+//! drops old processes, fine time resolution, the identity of most exited threads, and the stacks
+//! of the smallest sites that have nothing live.
 
 mod history;
 mod threads;
@@ -11,43 +11,52 @@ use std::{cmp::Reverse, collections::BTreeMap};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Interner, LayerTotals, Model, Process, interner::Copier};
+use super::{Interner, LayerTotals, Model, Owner, Process, interner::StackCopier};
 use crate::{
     amount::Amount,
     ids::{StackId, ThreadId},
-    recording::{self, Carried, CarriedCell, Fate, Layer, Record, Samples, Weight},
+    recording::{
+        self, Fate, Layer, LayerSummary, Record, Samples, SiteSummary, ThreadPair, Weight,
+    },
 };
 
-/// Of the processes that the OOM killer ended, that other signals did, and that exited.
+/// How many ended processes are kept of each kind: killed by the OOM killer, killed by another
+/// signal, and exited.
 const MAX_ENDED: usize = 10;
-/// Over all processes: the cells with nothing live, and the cells of events, that keep their stack.
-const MAX_SPENT: usize = 10_000;
-const MAX_IN_A_RECORD: usize = 1 << 14;
+/// How many sites with nothing live, and how many sites of each perf event, keep their stack. The
+/// limit is shared by all processes.
+const MAX_INACTIVE_SITES: usize = 10_000;
+const MAX_ENTRIES_PER_RECORD: usize = 1 << 14;
 const OTHER_STACKS: &str = "[other stacks]";
 
-type Owner = (ThreadId, StackId);
+/// What decides whether a site keeps its stack.
+struct SiteSize {
+    allocated_bytes: u64,
+    all_freed: bool,
+}
 
 pub struct Summary {
     pub records: Vec<Record>,
-    /// Knows the stacks in `records`.
+    /// The interner that holds the stacks in `records`.
     pub interner: Interner,
-    /// For each thread that is left out, the one that stands for it.
+    /// Maps each merged thread to the thread that represents it.
     pub merged: FxHashMap<ThreadId, ThreadId>,
 }
 
 struct Writer<'a> {
     model: &'a Model,
-    stacks: Copier<'a>,
+    stacks: StackCopier<'a>,
     merged: FxHashMap<ThreadId, ThreadId>,
     records: Vec<Record>,
 }
 
 impl Summary {
-    /// No thread that is `running` is merged. The `held` stacks are kept, and given their new ids.
+    /// Summarizes `model` without merging any `running` thread. The `held` stacks are kept, and are
+    /// updated to their new ids.
     pub fn of(model: &Model, running: &FxHashSet<ThreadId>, held: &mut [StackId]) -> Self {
-        let kept = kept(model);
+        let kept = kept_processes(model);
         let (merged, records) = Default::default();
-        let mut writer = Writer { model, stacks: Copier::new(&model.stacks), merged, records };
+        let mut writer = Writer { model, stacks: StackCopier::new(&model.stacks), merged, records };
         held.iter_mut().for_each(|stack| *stack = writer.stacks.copy(*stack));
         writer.records.extend(model.sources.iter().cloned().map(Record::from));
         writer
@@ -55,20 +64,25 @@ impl Summary {
             .extend(model.pools.iter().map(|name| recording::Pool { name: name.clone() }.into()));
         writer.records.extend(model.scope.clone().map(|wanted| recording::Scope { wanted }.into()));
         for &process in &kept {
-            writer.describe(process);
+            writer.write_process(process);
             threads::write(model, process, running, &mut writer.merged, &mut writer.records);
         }
-        writer.all_layers(&kept);
-        writer.profiles(&kept);
+        writer.write_layers(&kept);
+        writer.write_profiles(&kept);
         let listed = kept.iter().filter(|it| model.is_listed(it)).count();
-        let forgotten = (model.processes().count() - listed) as u64;
-        let forgotten =
-            forgotten.saturating_add(model.rolled.as_ref().map_or(0, |it| it.forgotten));
+        let omitted_processes = (model.processes().count() - listed) as u64;
+        let omitted_processes = omitted_processes
+            .saturating_add(model.rolled.as_ref().map_or(0, |it| it.omitted_processes));
         writer.records.extend([
             model.losses.into(),
             recording::SampleLosses { samples: model.lost_samples }.into(),
             recording::Missed { processes: model.missed() }.into(),
-            recording::Rolled { time: model.now, last_loss: model.last_loss, forgotten }.into(),
+            recording::SummaryEnd {
+                time: model.now,
+                last_loss: model.last_loss,
+                omitted_processes,
+            }
+            .into(),
         ]);
         let mut interner = writer.stacks.to;
         let mut records: Vec<_> =
@@ -79,7 +93,7 @@ impl Summary {
     }
 }
 
-fn kept(model: &Model) -> Vec<&Process> {
+fn kept_processes(model: &Model) -> Vec<&Process> {
     let mut ended: Vec<_> = model.processes().filter(|it| it.ended.is_some()).collect();
     ended.sort_by_key(|it| Reverse(it.ended));
     let mut kept = [0; 3];
@@ -92,14 +106,15 @@ fn kept(model: &Model) -> Vec<&Process> {
     model.processes.values().filter(|it| it.ended.is_none()).chain(ended).collect()
 }
 
-/// The least that a figure must exceed to be among the [`MAX_SPENT`] largest.
+/// The value that a figure must exceed to be among the [`MAX_INACTIVE_SITES`] largest, if there are more
+/// figures than that.
 fn threshold(mut figures: Vec<u64>) -> Option<u64> {
-    (figures.len() > MAX_SPENT)
-        .then(|| *figures.select_nth_unstable_by_key(MAX_SPENT, |&it| Reverse(it)).1)
+    (figures.len() > MAX_INACTIVE_SITES)
+        .then(|| *figures.select_nth_unstable_by_key(MAX_INACTIVE_SITES, |&it| Reverse(it)).1)
 }
 
 impl Writer<'_> {
-    fn describe(&mut self, process: &Process) {
+    fn write_process(&mut self, process: &Process) {
         let &Process { id, pid, origin, started: time, .. } = process;
         let records = &mut self.records;
         records
@@ -112,7 +127,7 @@ impl Writer<'_> {
                 .map(|&allocator| recording::Probed { process: id, allocator }.into()),
         );
         records.extend(process.engine.clone().map(Record::from));
-        records.push(recording::Halted { process: id, time: process.halted }.into());
+        records.push(recording::Halted { process: id, time: process.longest_stop }.into());
         records.extend(process.caveats.iter().cloned().map(Record::from));
         records.push(recording::Mean { process: id, bytes: process.mean }.into());
         records.push(recording::Overhead { process: id, cost: process.overhead }.into());
@@ -120,9 +135,11 @@ impl Writer<'_> {
             process.pools.iter().map(|&pool| recording::PoolProbed { process: id, pool }.into()),
         );
         let span = history::span_of_readings(self.model, process);
-        records.extend(history::thin(span, &process.memory, |it| it.time).map(Record::from));
-        records.extend(history::thin(span, &process.censuses, |it| it.time).map(Record::from));
-        records.extend(history::thin(span, &process.readings, |it| it.time).map(Record::from));
+        records.extend(history::downsample(span, &process.memory, |it| it.time).map(Record::from));
+        records
+            .extend(history::downsample(span, &process.censuses, |it| it.time).map(Record::from));
+        records
+            .extend(history::downsample(span, &process.readings, |it| it.time).map(Record::from));
         records
             .extend(process.heap_cut.map(|time| recording::HeapEnd { process: id, time }.into()));
         records
@@ -139,59 +156,64 @@ impl Writer<'_> {
         if kept { self.stacks.copy(stack) } else { self.stacks.to.marker(OTHER_STACKS) }
     }
 
-    fn all_layers(&mut self, processes: &[&Process]) {
-        let all_layers = processes.iter().flat_map(|&it| {
-            it.all_layers().map(move |(layer, layer_totals)| (it, layer, layer_totals))
-        });
-        let all_layers: Vec<_> = all_layers.map(|it| (it, self.by_merged_thread(it.2))).collect();
-        let totals = || all_layers.iter().flat_map(|it| it.1.values());
-        let least = threshold(totals().filter(|it| it.1).map(|it| it.0).collect());
-        let cells = totals().filter(|it| !it.1).count();
-        for ((process, layer, _), totals) in all_layers {
-            let renamed = totals.into_iter().map(|(owner, (bytes, spent))| {
-                (owner, (owner.0, self.stack(owner.1, !spent || Some(bytes) > least)))
+    fn write_layers(&mut self, processes: &[&Process]) {
+        let mut layers = Vec::new();
+        for &process in processes {
+            for (layer, totals) in process.all_layers() {
+                layers.push((process, layer, self.site_sizes(totals)));
+            }
+        }
+        let sizes = || layers.iter().flat_map(|(_, _, sizes)| sizes.values());
+        let freed = sizes().filter(|size| size.all_freed);
+        let cutoff = threshold(freed.map(|size| size.allocated_bytes).collect());
+        let live_sites = sizes().filter(|size| !size.all_freed).count();
+        for (process, layer, sizes) in layers {
+            let renamed = sizes.into_iter().map(|((thread, stack), size)| {
+                let keeps_stack = !size.all_freed || Some(size.allocated_bytes) > cutoff;
+                ((thread, stack), (thread, self.stack(stack, keeps_stack)))
             });
             let renamed: FxHashMap<_, _> = renamed.collect();
-            self.layer_totals(process, layer, &renamed, cells);
+            self.write_layer(process, layer, &renamed, live_sites);
         }
     }
 
-    /// The bytes that each allocated, and whether all of them have been freed.
-    fn by_merged_thread(&self, layer_totals: &LayerTotals) -> BTreeMap<Owner, (u64, bool)> {
-        let mut totals = BTreeMap::new();
-        for (&(thread, stack), cell) in &layer_totals.cells {
-            let (bytes, spent) = totals.entry((self.thread(thread), stack)).or_insert((0u64, true));
-            (*bytes, *spent) =
-                (bytes.saturating_add(cell.allocated.bytes), *spent && cell.live().is_empty());
+    /// The size of each site once threads are merged.
+    fn site_sizes(&self, layer_totals: &LayerTotals) -> BTreeMap<Owner, SiteSize> {
+        let mut sizes = BTreeMap::new();
+        for (&(thread, stack), site) in &layer_totals.cells {
+            let empty = SiteSize { allocated_bytes: 0, all_freed: true };
+            let size = sizes.entry((self.thread(thread), stack)).or_insert(empty);
+            size.allocated_bytes = size.allocated_bytes.saturating_add(site.allocated.bytes);
+            size.all_freed &= site.live().is_empty();
         }
-        totals
+        sizes
     }
 
-    fn layer_totals(
+    fn write_layer(
         &mut self,
         process: &Process,
         layer: Layer,
         renamed: &FxHashMap<Owner, Owner>,
-        all_cells: usize,
+        live_sites: usize,
     ) {
         let layer_totals = process.layer_totals(layer);
         let owner = |(thread, stack): Owner| renamed[&(self.thread(thread), stack)];
-        let mut cells = BTreeMap::new();
-        for (&old, cell) in &layer_totals.cells {
+        let mut sites = BTreeMap::new();
+        for (&old, site) in &layer_totals.cells {
             let figures = [
-                cell.allocated,
-                cell.freed,
-                cell.temporary,
-                cell.cross_thread,
-                cell.handed_off,
-                layer_totals.at_peak(cell),
+                site.allocated,
+                site.freed,
+                site.temporary,
+                site.cross_thread,
+                site.handed_off,
+                layer_totals.at_peak(site),
             ];
-            let sums: &mut [Amount; 6] = cells.entry(owner(old)).or_default();
+            let sums: &mut [Amount; 6] = sites.entry(owner(old)).or_default();
             sums.iter_mut().zip(figures).for_each(|(sum, figure)| *sum += figure);
         }
-        let cells = cells.into_iter().map(|((thread, stack), sums)| {
+        let sites = sites.into_iter().map(|((thread, stack), sums)| {
             let [allocated, freed, temporary, cross_thread, handed_off, at_peak] = sums;
-            CarriedCell {
+            SiteSummary {
                 thread,
                 stack,
                 allocated,
@@ -206,21 +228,21 @@ impl Writer<'_> {
         for (&(from, to), &amount) in &layer_totals.cross_thread {
             *pairs.entry((self.thread(from), self.thread(to))).or_default() += amount;
         }
-        let pairs = pairs.into_iter().map(|((from, to), amount)| (from, to, amount));
-        let steps = history::coarsen(self.model, process, &layer_totals.history, all_cells, owner);
-        let (mut cells, mut pairs, mut steps, mut samples) =
-            (cells, pairs, steps.into_iter(), layer_totals.samples);
+        let pairs = pairs.into_iter().map(|((from, to), amount)| ThreadPair { from, to, amount });
+        let steps = history::coarsen(self.model, process, &layer_totals.history, live_sites, owner);
+        let (mut sites, mut pairs, mut steps, mut samples) =
+            (sites, pairs, steps.into_iter(), layer_totals.samples);
         loop {
-            let part = Carried {
+            let part = LayerSummary {
                 process: process.id,
                 layer,
                 samples: std::mem::take(&mut samples),
-                cells: cells.by_ref().take(MAX_IN_A_RECORD).collect(),
-                pairs: pairs.by_ref().take(MAX_IN_A_RECORD).collect(),
-                steps: steps.by_ref().take(MAX_IN_A_RECORD).collect(),
+                sites: sites.by_ref().take(MAX_ENTRIES_PER_RECORD).collect(),
+                pairs: pairs.by_ref().take(MAX_ENTRIES_PER_RECORD).collect(),
+                steps: steps.by_ref().take(MAX_ENTRIES_PER_RECORD).collect(),
             };
-            let last =
-                part.cells.len().max(part.pairs.len()).max(part.steps.len()) < MAX_IN_A_RECORD;
+            let last = part.sites.len().max(part.pairs.len()).max(part.steps.len())
+                < MAX_ENTRIES_PER_RECORD;
             self.records.push(part.into());
             if last {
                 return;
@@ -228,7 +250,7 @@ impl Writer<'_> {
         }
     }
 
-    fn profiles(&mut self, processes: &[&Process]) {
+    fn write_profiles(&mut self, processes: &[&Process]) {
         let mut merged: BTreeMap<_, u64> = BTreeMap::new();
         for process in processes {
             for (&(source, thread, stack), &value) in &process.profile {
@@ -247,14 +269,16 @@ impl Writer<'_> {
             }
         }
         // Each source has its own unit.
-        let of_source = |source| merged.iter().filter(move |it| it.0.1 == source).map(|it| *it.1);
-        let least: Vec<_> = (0..self.model.sources.len() as u32)
+        let of_source = |source| {
+            merged.iter().filter_map(move |(&(_, of, ..), &value)| (of == source).then_some(value))
+        };
+        let cutoffs: Vec<_> = (0..self.model.sources.len() as u32)
             .map(|it| threshold(of_source(it).collect()))
             .collect();
         let mut samples: BTreeMap<_, Vec<Weight>> = BTreeMap::new();
         for ((process, source, thread, stack), value) in merged {
             let stack =
-                self.stack(stack, Some(value) > least.get(source as usize).copied().flatten());
+                self.stack(stack, Some(value) > cutoffs.get(source as usize).copied().flatten());
             samples.entry((process, source)).or_default().push(Weight { thread, stack, value });
         }
         for ((process, source), weights) in samples {

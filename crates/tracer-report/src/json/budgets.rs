@@ -7,8 +7,8 @@ use tracer_format::model::Model;
 use super::{blocks::amount, names};
 use crate::Options;
 
-pub fn budgets(rulings: &[BudgetResult]) -> Value {
-    let rulings = rulings.iter().map(|it| {
+pub fn budgets(budget_results: &[BudgetResult]) -> Value {
+    let budget_results = budget_results.iter().map(|it| {
         let stacks = it
             .stacks
             .iter()
@@ -23,7 +23,7 @@ pub fn budgets(rulings: &[BudgetResult]) -> Value {
             "stacks": stacks.collect::<Value>(),
         })
     });
-    rulings.collect()
+    budget_results.collect()
 }
 
 pub fn suppressions(model: &Model, options: &Options, assessed: &[Assessed]) -> Value {

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::Record;
 
-/// As in PNG, the first and last bytes show up a transfer that treated the file as text.
+/// As in PNG, the first and last bytes reveal a transfer that treated the file as text.
 pub const MAGIC: [u8; 8] = *b"\x89TRACER\n";
 const VERSION: u32 = 1;
 /// What every recording begins with.
@@ -19,32 +19,32 @@ pub const HEADER: [u8; 12] = {
 };
 /// A chunk is closed once it holds this much before compression.
 const FULL_CHUNK: usize = 1 << 20;
-/// The most that a reader unpacks from one chunk.
+/// The most bytes that a reader decompresses from one chunk.
 const MAX_CHUNK: usize = 256 << 20;
-/// Beyond its first bytes, a recording unpacks to at most so many times its size. Real ones come to
-/// about ten, so a small file can never ask for much memory.
+/// Beyond the first [`UNCHECKED_BYTES`], a recording may decompress to at most this many times its
+/// size, so that a small file cannot demand much memory. Real recordings have a ratio of about ten.
 const MAX_RATIO: usize = 500;
-const FREE_BYTES: usize = 16 << 20;
-/// What the densest records take once they are decoded, for each of their bytes.
+const UNCHECKED_BYTES: usize = 16 << 20;
+/// The memory that the densest records take when decoded, for each encoded byte.
 const MEMORY_PER_BYTE: usize = 40;
-const COMPRESSION: i32 = 6;
-/// Begins a zstd frame that decoders pass over.
+const COMPRESSION_LEVEL: i32 = 6;
+/// The magic number of a zstd frame that decoders skip.
 const SKIPPABLE: u32 = 0x184d_2a50;
 
-/// What is said of a recording that no tracer has written so.
+/// The error message for a recording that tracer cannot have written.
 pub const MALFORMED: &str = "it is malformed; record it again";
 
 /// The bytes of all chunks so far.
 #[derive(Default)]
 struct Totals {
-    packed: usize,
-    unpacked: usize,
+    compressed: usize,
+    decompressed: usize,
 }
 
 impl Totals {
-    /// How much more may be unpacked.
-    fn room(&self) -> usize {
-        (FREE_BYTES + MAX_RATIO * self.packed).saturating_sub(self.unpacked)
+    /// How many more bytes may be decompressed.
+    fn remaining(&self) -> usize {
+        (UNCHECKED_BYTES + MAX_RATIO * self.compressed).saturating_sub(self.decompressed)
     }
 }
 
@@ -74,24 +74,26 @@ impl<W: Write> Writer<W> {
     /// Closes the chunk. What has been written so far can be read whatever happens next.
     pub fn flush(&mut self) -> io::Result<()> {
         if !self.chunk.is_empty() {
-            let mut packed = zstd::bulk::compress(&self.chunk, COMPRESSION)?;
-            // Records that pack too well are padded, so that no reader refuses them.
-            let least = self.chunk.len().saturating_sub(self.totals.room()).div_ceil(MAX_RATIO);
-            if let padding @ 1.. = least.saturating_sub(packed.len()) {
-                packed.extend([SKIPPABLE, padding as u32].map(u32::to_le_bytes).as_flattened());
-                packed.resize(packed.len() + padding, 0);
+            let mut compressed = zstd::bulk::compress(&self.chunk, COMPRESSION_LEVEL)?;
+            // Pad a chunk that compresses too well, so that readers do not reject its ratio.
+            let min_len =
+                self.chunk.len().saturating_sub(self.totals.remaining()).div_ceil(MAX_RATIO);
+            if let padding @ 1.. = min_len.saturating_sub(compressed.len()) {
+                compressed.extend([SKIPPABLE, padding as u32].map(u32::to_le_bytes).as_flattened());
+                compressed.resize(compressed.len() + padding, 0);
             }
-            self.totals.packed += packed.len();
-            self.totals.unpacked += self.chunk.len();
-            let head = [packed.len() as u32, crc32fast::hash(&packed)].map(u32::to_le_bytes);
-            self.sink.write_all(&[head.as_flattened(), &packed].concat())?;
+            self.totals.compressed += compressed.len();
+            self.totals.decompressed += self.chunk.len();
+            let head =
+                [compressed.len() as u32, crc32fast::hash(&compressed)].map(u32::to_le_bytes);
+            self.sink.write_all(&[head.as_flattened(), &compressed].concat())?;
             self.chunk.clear();
         }
         self.sink.flush()
     }
 }
 
-/// The recording that has one chunk of these bytes.
+/// Builds a recording whose only chunk holds these bytes.
 #[cfg(any(test, feature = "fuzzing"))]
 pub fn of_chunk(chunk: &[u8]) -> Vec<u8> {
     let mut writer =
@@ -100,12 +102,12 @@ pub fn of_chunk(chunk: &[u8]) -> Vec<u8> {
     writer.sink
 }
 
-/// How the bytes of a recording ended.
+/// Where reading a recording stopped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
     AfterChunk,
     InsideChunk,
-    /// A chunk failed its checksum, and nothing from it on was read.
+    /// A chunk failed its checksum. That chunk and the rest of the file were not read.
     Damaged,
 }
 
@@ -131,18 +133,19 @@ impl<R: Read> Reader<R> {
         }
     }
 
-    /// Up to `len` bytes. Memory grows with what is there, not with what a header claims.
+    /// Reads up to `len` bytes. The buffer grows with the data, so a false length cannot exhaust
+    /// memory.
     fn take(&mut self, len: usize) -> io::Result<Vec<u8>> {
         let mut bytes = Vec::new();
         self.0.by_ref().take(len as u64).read_to_end(&mut bytes)?;
         Ok(bytes)
     }
 
-    /// Hands each record of each whole chunk to `visit`. `afford` is asked about the memory that the
-    /// records of a large chunk could take, before they do.
+    /// Passes each record of each complete chunk to `visit`. Before a large chunk is decoded,
+    /// `check_memory` is called with the bytes that its records could take, and may refuse.
     pub fn read(
         mut self,
-        afford: impl Fn(usize) -> Result<()>,
+        check_memory: impl Fn(usize) -> Result<()>,
         mut visit: impl FnMut(Record) -> Result<()>,
     ) -> Result<Ending> {
         let mut totals = Totals::default();
@@ -157,17 +160,17 @@ impl<R: Read> Reader<R> {
             if len == 0 || len > MAX_CHUNK {
                 return Ok(Ending::Damaged);
             }
-            let packed = self.take(len)?;
-            if packed.len() < len {
+            let compressed = self.take(len)?;
+            if compressed.len() < len {
                 return Ok(Ending::InsideChunk);
             }
-            if crc32fast::hash(&packed) != checksum {
+            if crc32fast::hash(&compressed) != checksum {
                 return Ok(Ending::Damaged);
             }
-            totals.packed += len;
-            let chunk = unpack(&packed, totals.room()).context(MALFORMED)?;
-            totals.unpacked += chunk.len();
-            afford(chunk.len().saturating_sub(2 * FULL_CHUNK) * MEMORY_PER_BYTE)?;
+            totals.compressed += len;
+            let chunk = decompress(&compressed, totals.remaining()).context(MALFORMED)?;
+            totals.decompressed += chunk.len();
+            check_memory(chunk.len().saturating_sub(2 * FULL_CHUNK) * MEMORY_PER_BYTE)?;
             let mut rest = chunk.as_slice();
             while !rest.is_empty() {
                 next_record(&mut rest).context(MALFORMED)?.map_or(Ok(()), &mut visit)?;
@@ -176,15 +179,15 @@ impl<R: Read> Reader<R> {
     }
 }
 
-fn unpack(packed: &[u8], room: usize) -> Result<Vec<u8>> {
-    let (mut chunk, most) = (Vec::new(), room.min(MAX_CHUNK));
-    zstd::Decoder::with_buffer(packed)?.take(most as u64 + 1).read_to_end(&mut chunk)?;
+fn decompress(compressed: &[u8], remaining: usize) -> Result<Vec<u8>> {
+    let (mut chunk, limit) = (Vec::new(), remaining.min(MAX_CHUNK));
+    zstd::Decoder::with_buffer(compressed)?.take(limit as u64 + 1).read_to_end(&mut chunk)?;
     ensure!(chunk.len() <= MAX_CHUNK, "a chunk unpacks to more than 256 MiB");
-    ensure!(chunk.len() <= room, "it unpacks to more than {MAX_RATIO} times its size");
+    ensure!(chunk.len() <= remaining, "it unpacks to more than {MAX_RATIO} times its size");
     Ok(chunk)
 }
 
-/// `None` for one of a kind that a later release added.
+/// Returns `None` for a kind of record that a later release added.
 fn next_record(rest: &mut &[u8]) -> postcard::Result<Option<Record>> {
     let ((tag, body), after) = postcard::take_from_bytes::<(u32, &[u8])>(rest)?;
     *rest = after;
@@ -244,10 +247,10 @@ mod tests {
     #[test]
     fn file_that_unpacks_too_far_is_refused_and_none_is_ever_written() {
         let mut writer = Writer::new(Vec::new()).unwrap();
-        (0..3).for_each(|_| writer.append(9999, &vec![0; FREE_BYTES / 2]).unwrap());
+        (0..3).for_each(|_| writer.append(9999, &vec![0; UNCHECKED_BYTES / 2]).unwrap());
         assert_eq!(read(&writer.sink).unwrap(), (0, Ending::AfterChunk));
-        writer.totals.unpacked = 0;
-        writer.append(9999, &vec![0; FREE_BYTES]).unwrap();
+        writer.totals.decompressed = 0;
+        writer.append(9999, &vec![0; UNCHECKED_BYTES]).unwrap();
         assert!(format!("{:#}", read(&writer.sink).unwrap_err()).contains("500 times its size"));
     }
 

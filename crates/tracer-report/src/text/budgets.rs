@@ -12,23 +12,24 @@ use tracer_format::{
     units::{count, counted, size},
 };
 
-use super::{evidence::describe_stack, layout::paragraph};
+use super::{heap::describe_stack, layout::paragraph};
 use crate::Options;
 
-/// For each budget, beyond which the rest is counted.
+/// How many failing processes are listed for each budget. The rest are counted.
 const MAX_PROCESSES: usize = 5;
 
 pub fn write(
     model: &Model,
     options: &Options,
     assessed: &[Assessed],
-    rulings: &[BudgetResult],
+    budget_results: &[BudgetResult],
     out: &mut dyn Write,
 ) -> io::Result<()> {
     let totals = tracer_analysis::suppressed(model, options.suppressions.len(), assessed);
     let about = about(model.processes().any(|it| it.is_sampled()));
     for (it, totals) in options.suppressions.iter().zip(totals) {
-        let matched = SUPPRESSED_VIEWS.into_iter().zip(totals).filter(|it| !it.1.is_empty());
+        let matched =
+            SUPPRESSED_VIEWS.into_iter().zip(totals).filter(|(_, amount)| !amount.is_empty());
         let matched = matched.map(|(view, it)| {
             format!("{about}{} {} in {}", size(it.bytes), view.name(), counted(it.blocks, "block"))
         });
@@ -44,22 +45,30 @@ pub fn write(
             ),
         )?;
     }
-    for rulings in rulings.chunk_by(|one, other| one.budget.measure == other.budget.measure) {
-        let budget = format!("{} {}", rulings[0].budget.option(), size(rulings[0].budget.limit));
-        let mut failed: Vec<_> = rulings.iter().filter(|it| it.outcome != Outcome::Met).collect();
+    for budget_results in
+        budget_results.chunk_by(|one, other| one.budget.measure == other.budget.measure)
+    {
+        let budget = format!(
+            "{} {}",
+            budget_results[0].budget.option(),
+            size(budget_results[0].budget.limit)
+        );
+        let mut failed: Vec<_> =
+            budget_results.iter().filter(|it| it.outcome != Outcome::Met).collect();
         failed.sort_by_key(|it| std::cmp::Reverse((it.outcome, it.bytes)));
-        if let (true, Some(closest)) = (failed.is_empty(), rulings.iter().max_by_key(|it| it.bytes))
+        if let (true, Some(closest)) =
+            (failed.is_empty(), budget_results.iter().max_by_key(|it| it.bytes))
         {
-            let among = if rulings.len() > 1 { "at most " } else { "" };
+            let among = if budget_results.len() > 1 { "at most " } else { "" };
             paragraph(out, &format!("Budget {budget}: met; {among}{}.", closest.reason))?;
         }
-        for ruling in failed.iter().take(MAX_PROCESSES) {
-            let whose = ruling.process.map(|it| format!(" for {}", it.label())).unwrap_or_default();
+        for result in failed.iter().take(MAX_PROCESSES) {
+            let whose = result.process.map(|it| format!(" for {}", it.label())).unwrap_or_default();
             paragraph(
                 out,
-                &format!("Budget {budget}: {}{whose}: {}.", ruling.outcome.name(), ruling.reason),
+                &format!("Budget {budget}: {}{whose}: {}.", result.outcome.name(), result.reason),
             )?;
-            for (number, (places, bytes)) in (1..).zip(&ruling.stacks) {
+            for (number, (places, bytes)) in (1..).zip(&result.stacks) {
                 describe_stack(number, places, None, out)?;
                 writeln!(out, "    {}", size(*bytes))?;
             }

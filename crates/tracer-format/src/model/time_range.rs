@@ -1,8 +1,8 @@
-//! Makes a recording read as if its window had been shorter.
+//! Restricts a recording to a time range while it is read (`--since` and `--until`).
 //!
-//! A recording does not say which block a free was of. So after the cut's start, a free is taken to
-//! be of the newest blocks of its thread and stack, and of those from before only when no newer is
-//! left. What is then live is the least that can be.
+//! A recording does not say which block was freed. After the start of the range, a free is
+//! therefore attributed to the newest blocks of its thread and stack, and to earlier blocks only
+//! when no newer block is left. The live amount is thus a lower bound.
 
 use anyhow::Result;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -20,14 +20,14 @@ pub struct Cut {
     until: Option<Nanos>,
     /// The latest time in any record so far.
     now: Nanos,
-    /// The processes that have a tick beyond the end, and so did not end within it.
-    beyond: FxHashSet<ProcessId>,
-    /// What each thread had allocated at the start.
-    counted: FxHashMap<ThreadId, (u64, u64)>,
-    highest: FxHashMap<(ProcessId, Layer), u64>,
+    /// The processes that have a tick after the range, and so did not end within the range.
+    outlasting: FxHashSet<ProcessId>,
+    /// What each thread had allocated when the range began.
+    counted_before: FxHashMap<ThreadId, Amount>,
+    peak_bytes: FxHashMap<(ProcessId, Layer), u64>,
 }
 
-/// `None` for a record that says nothing of when.
+/// Returns `None` for a record without a timestamp.
 fn time_of(record: &Record) -> Option<Nanos> {
     Some(match record {
         Record::End(it) => it.time,
@@ -66,13 +66,13 @@ impl Cut {
             | Record::Placement(_)
             | Record::Frame(_)
             | Record::Stacks(_)
-            | Record::Rolled(_) => model.apply(record),
+            | Record::SummaryEnd(_) => model.apply(record),
             Record::Tick(tick) | Record::LayerTick(LayerTick { tick, .. }) if late => {
-                self.beyond.insert(tick.process);
+                self.outlasting.insert(tick.process);
                 Ok(())
             }
-            Record::ProcessEnd(end) if self.beyond.contains(&end.id) => Ok(()),
-            // These can be told a tick later than they were found out.
+            Record::ProcessEnd(end) if self.outlasting.contains(&end.id) => Ok(()),
+            // These records can be written a tick after the fact that they describe.
             Record::Probed(_)
             | Record::Engine(_)
             | Record::PoolProbed(_)
@@ -84,16 +84,16 @@ impl Cut {
             _ if late || model.has_forgotten(&record) => Ok(()),
             _ if self.since == 0 => model.apply(record),
             Record::Calls(calls) if early => {
-                self.counted.insert(calls.thread, (calls.calls, calls.bytes));
+                self.counted_before.insert(calls.thread, Amount::exact(calls.calls, calls.bytes));
                 model.apply(Calls { calls: 0, bytes: 0, ..calls }.into())
             }
             Record::Calls(it) => {
-                let (calls, bytes) = self.counted.get(&it.thread).copied().unwrap_or_default();
+                let before = self.counted_before.get(&it.thread).copied().unwrap_or_default();
                 let (calls, bytes) =
-                    (it.calls.saturating_sub(calls), it.bytes.saturating_sub(bytes));
+                    (it.calls.saturating_sub(before.blocks), it.bytes.saturating_sub(before.bytes));
                 model.apply(Calls { calls, bytes, ..it }.into())
             }
-            Record::Carried(_) | Record::Ages(_) => Ok(()),
+            Record::LayerSummary(_) | Record::Ages(_) => Ok(()),
             Record::Tick(_) | Record::LayerTick(_) | Record::Samples(_) | Record::Fields(_)
                 if early =>
             {
@@ -115,9 +115,10 @@ impl Cut {
             let before = layer_totals
                 .cells
                 .get(&(*thread, *stack))
-                .map(|cell| cell.live())
+                .map(|site| site.live())
                 .unwrap_or_default();
-            // A thinning takes back and adds old blocks too.
+            // Thinning withdraws and re-adds blocks from before the range too, so only the net
+            // change counts.
             (*allocated, *withdrawn) = (*allocated - *withdrawn, Amount::default());
             *gone = gone.at_most(before + *allocated);
             *temporary = temporary.at_most(*gone);
@@ -130,9 +131,9 @@ impl Cut {
             *left -= transfer.amount;
         }
         tick.transfers.retain(|transfer| !transfer.amount.is_empty());
-        let highest = self.highest.entry((tick.process, layer)).or_default();
-        tick.peak = (live > *highest).then(|| Peak { time: tick.time, since: Vec::new() });
-        *highest = live.max(*highest);
+        let peak_bytes = self.peak_bytes.entry((tick.process, layer)).or_default();
+        tick.peak = (live > *peak_bytes).then(|| Peak { time: tick.time, since: Vec::new() });
+        *peak_bytes = live.max(*peak_bytes);
         model.tick(layer, tick)
     }
 
@@ -155,7 +156,7 @@ impl Cut {
     }
 }
 
-/// Keeps the last early reading, for the others to be compared with.
+/// Drops the readings from before the range, except the last, which serves as the baseline.
 fn trim<T>(readings: &mut Vec<T>, is_early: impl Fn(&T) -> bool) {
     let early = readings.iter().take_while(|it| is_early(it)).count();
     readings.drain(..early.saturating_sub(1));

@@ -16,22 +16,22 @@ use tracer_format::{
 use super::layout::{WIDTH, paragraph, shorten, table};
 use crate::Options;
 
-const CALLERS: usize = 2;
-/// How many stacks get their line of source.
-const QUOTED: usize = 3;
-const THREADS: usize = 5;
-const PAIRS: usize = 3;
+const MAX_CALLERS: usize = 2;
+/// How many stacks are shown with their line of source code.
+const MAX_QUOTED: usize = 3;
+const MAX_THREADS: usize = 5;
+const MAX_PAIRS: usize = 3;
 
-pub struct Evidence<'a> {
+pub struct HeapSection<'a> {
     pub model: &'a Model,
     pub process: &'a Process,
     pub assessment: &'a Assessment<'a>,
     pub options: &'a Options,
 }
 
-impl Evidence<'_> {
+impl HeapSection<'_> {
     pub fn write(&self, out: &mut dyn Write) -> io::Result<()> {
-        // Zeros would read as a clean bill.
+        // Omit the tables if no block was seen, because zeros would look like a clean result.
         let seen = !self.layer_totals().cells.is_empty();
         if seen {
             self.totals(out)?;
@@ -42,7 +42,7 @@ impl Evidence<'_> {
         }
         if seen {
             self.threads(out)?;
-            self.pairs(out)?;
+            self.thread_pairs(out)?;
         }
         super::memory::write(self.model, self.process, self.assessment, out)?;
         let kept = self.assessment.exempt.set_aside();
@@ -50,7 +50,7 @@ impl Evidence<'_> {
             writeln!(
                 out,
                 "Set aside: {} that the runtime libraries keep on purpose.",
-                self.spell(kept, View::Live)
+                self.format_value(kept, View::Live)
             )?;
         }
         Ok(())
@@ -64,7 +64,7 @@ impl Evidence<'_> {
         self.process.layer_totals(layer_of(self.pool()))
     }
 
-    /// Unless one was asked for, it is the one that shows the verdict's stacks.
+    /// The requested view, or else the view that shows the verdict's stacks.
     fn view(&self) -> View {
         match self.assessment.verdict().kind {
             _ if !self.options.overview => self.options.view,
@@ -84,7 +84,7 @@ impl Evidence<'_> {
         format!("{}{}", self.about(view), size(amount.bytes))
     }
 
-    fn spell(&self, amount: Amount, view: View) -> String {
+    fn format_value(&self, amount: Amount, view: View) -> String {
         format!(
             "{} in {}{}",
             self.bytes(amount, view),
@@ -106,8 +106,14 @@ impl Evidence<'_> {
             row("  bytes", &|total| self.bytes(total, View::Live)),
         ];
         if self.mean(View::Live) > 0.0 {
-            rows.push(row("  95% low", &|total| size(total.interval(self.process.mean).0)));
-            rows.push(row("  95% high", &|total| size(total.interval(self.process.mean).1)));
+            rows.push(row("  95% low", &|total| {
+                let (low, _) = total.interval(self.process.mean);
+                size(low)
+            }));
+            rows.push(row("  95% high", &|total| {
+                let (_, high) = total.interval(self.process.mean);
+                size(high)
+            }));
         }
         table(out, &rows)?;
         writeln!(out)
@@ -125,26 +131,30 @@ impl Evidence<'_> {
             return writeln!(out, "{}: {nothing}.\n", view.meaning());
         }
         writeln!(out, "{}, by {} stack", view.meaning(), view.stack_word())?;
-        // Beside the mappings that a verdict is about, those of the loader are noise.
-        let least = if view != self.options.view { ranked[0].amount.bytes / 50 } else { 0 };
-        let (shown, rest) = ranked
-            .split_at(ranked.iter().take(top).take_while(|it| it.amount.bytes >= least).count());
-        let mut pace = GrowthRates::of(self.model, self.process);
-        for (number, culprit) in (1..).zip(shown) {
-            let quoted = number <= QUOTED;
-            let head =
-                culprit.places.get(tracer_analysis::head(&culprit.places)).filter(|_| quoted);
+        // When the verdict chose the view, hide small stacks such as the loader's mappings.
+        let min_bytes = if view != self.options.view { ranked[0].amount.bytes / 50 } else { 0 };
+        let (shown, rest) = ranked.split_at(
+            ranked.iter().take(top).take_while(|it| it.amount.bytes >= min_bytes).count(),
+        );
+        let mut rates = GrowthRates::of(self.model, self.process);
+        for (number, ranked_stack) in (1..).zip(shown) {
+            let quoted = number <= MAX_QUOTED;
+            let head = ranked_stack
+                .places
+                .get(tracer_analysis::head(&ranked_stack.places))
+                .filter(|_| quoted);
             describe_stack(
                 number,
-                &culprit.places,
+                &ranked_stack.places,
                 head.and_then(|it| (self.options.source_line)(self.model, it)),
                 out,
             )?;
-            self.figures(view, culprit, out)?;
-            self.course(view, culprit, &mut pace, out)?;
+            self.figures(view, ranked_stack, out)?;
+            self.growth_and_age(view, ranked_stack, &mut rates, out)?;
         }
         if !rest.is_empty() {
-            let amount = self.spell(rest.iter().map(|culprit| culprit.amount).sum(), view);
+            let amount =
+                self.format_value(rest.iter().map(|ranked_stack| ranked_stack.amount).sum(), view);
             let option =
                 if shown.len() < top { format!("--view {}", view.name()) } else { "--top".into() };
             writeln!(
@@ -156,32 +166,33 @@ impl Evidence<'_> {
         writeln!(out)
     }
 
-    /// A leak has blocks of every age, and grows. Start-up has only old ones, and a cache is level.
-    fn course(
+    /// Writes a stack's growth rate and block ages. A leak grows and has blocks of every age,
+    /// start-up leaves only old blocks, and a cache stays level.
+    fn growth_and_age(
         &self,
         view: View,
-        culprit: &RankedStack,
-        pace: &mut GrowthRates,
+        ranked_stack: &RankedStack,
+        rates: &mut GrowthRates,
         out: &mut dyn Write,
     ) -> io::Result<()> {
-        let slope = pace.per_second(&culprit.rows);
+        let slope = rates.per_second(&ranked_stack.rows);
         let Some(slope) = slope.filter(|_| view.blames() && !self.options.per_thread) else {
             return Ok(());
         };
         let seconds = self.model.heap_window(self.process) as f64 / SECOND as f64;
-        let error = pace.error_per_second(culprit.amount, self.mean(view));
-        // Even a stack that began empty could then seem level.
-        let is_vague = error as f64 * seconds > culprit.amount.bytes as f64 * 2.0;
-        let trifle =
-            (slope.unsigned_abs() as f64 * seconds / 2.0) < (culprit.amount.bytes / 100) as f64;
+        let error = rates.error_per_second(ranked_stack.amount, self.mean(view));
+        // With an error this large, even a stack that grew from nothing could look level.
+        let is_vague = error as f64 * seconds > ranked_stack.amount.bytes as f64 * 2.0;
+        let is_negligible = (slope.unsigned_abs() as f64 * seconds / 2.0)
+            < (ranked_stack.amount.bytes / 100) as f64;
         let mut line = match size(slope.unsigned_abs()) {
-            _ if trifle => "level".into(),
+            _ if is_negligible => "level".into(),
             _ if slope.unsigned_abs() < error && is_vague => "too few samples for a rate".into(),
             _ if slope.unsigned_abs() < error => "level".into(),
             bytes => format!("{}{bytes} a second", if slope < 0 { "-" } else { "+" }),
         };
         if let Some([youngest, median, oldest]) =
-            tracer_analysis::ages(self.process, &culprit.rows).map(|it| it.map(duration))
+            tracer_analysis::ages(self.process, &ranked_stack.rows).map(|it| it.map(duration))
         {
             line += &match youngest == oldest {
                 true => format!(", {oldest} old"),
@@ -191,17 +202,23 @@ impl Evidence<'_> {
         writeln!(out, "    {line}")
     }
 
-    fn figures(&self, view: View, culprit: &RankedStack, out: &mut dyn Write) -> io::Result<()> {
-        let mut line = self.spell(culprit.amount, view);
+    fn figures(
+        &self,
+        view: View,
+        ranked_stack: &RankedStack,
+        out: &mut dyn Write,
+    ) -> io::Result<()> {
+        let mut line = self.format_value(ranked_stack.amount, view);
         if self.mean(view) > 0.0 {
-            let (low, high) = culprit.amount.interval(self.mean(view));
+            let (low, high) = ranked_stack.amount.interval(self.mean(view));
             line += &format!(" ({} to {})", size(low), size(high));
         }
-        let threads = || culprit.threads.iter().map(|&id| self.model.thread(id));
+        let threads = || ranked_stack.threads.iter().map(|&id| self.model.thread(id));
         if let Some(first) = threads().next() {
             line += &format!(", by {}", first.label());
         }
-        if let others @ 1.. = self.model.count_threads(culprit.threads.iter().copied().skip(1)) {
+        if let others @ 1.. = self.model.count_threads(ranked_stack.threads.iter().copied().skip(1))
+        {
             line += &format!(" and {}", counted(others, "other"));
         }
         let exited = if threads().all(|thread| thread.exited()) { ", exited" } else { "" };
@@ -233,7 +250,7 @@ impl Evidence<'_> {
         );
         let mut rows =
             vec![[title].into_iter().chain(views.map(|view| view.name().into())).collect()];
-        for &id in threads.iter().take(THREADS) {
+        for &id in threads.iter().take(MAX_THREADS) {
             let thread = self.model.thread(id);
             let label =
                 format!("  {}{}", thread.label(), if thread.exited() { ", exited" } else { "" });
@@ -246,30 +263,31 @@ impl Evidence<'_> {
         writeln!(out)
     }
 
-    fn pairs(&self, out: &mut dyn Write) -> io::Result<()> {
-        let mut pairs: Vec<_> = self.layer_totals().cross_thread.iter().collect();
-        if pairs.is_empty() {
+    fn thread_pairs(&self, out: &mut dyn Write) -> io::Result<()> {
+        let mut thread_pairs: Vec<_> = self.layer_totals().cross_thread.iter().collect();
+        if thread_pairs.is_empty() {
             return Ok(());
         }
-        pairs.sort_by_key(|pair| Reverse(self.options.unit.of(*pair.1)));
-        let total = self.spell(pairs.iter().map(|pair| *pair.1).sum(), View::Live);
+        thread_pairs.sort_by_key(|&(_, &amount)| Reverse(self.options.unit.of(amount)));
+        let total =
+            self.format_value(thread_pairs.iter().map(|&(_, &amount)| amount).sum(), View::Live);
         paragraph(
             out,
             &format!(
                 "Freed by another thread: {total}, in {}",
-                counted(pairs.len() as u64, "pair")
+                counted(thread_pairs.len() as u64, "pair")
             ),
         )?;
-        let rows = pairs.iter().take(PAIRS).map(|&(&(from, to), &amount)| {
+        let rows = thread_pairs.iter().take(MAX_PAIRS).map(|&(&(from, to), &amount)| {
             let [from, to] = [from, to].map(|id| self.model.thread(id).label());
-            vec![format!("  {from} -> {to}"), self.spell(amount, View::Live)]
+            vec![format!("  {from} -> {to}"), self.format_value(amount, View::Live)]
         });
         table(out, &rows.collect::<Vec<_>>())?;
         writeln!(out)
     }
 }
 
-/// The program's innermost function, and its nearest callers.
+/// Writes the program's innermost function and its nearest callers.
 pub fn describe_stack(
     number: usize,
     places: &[&Place],
@@ -294,9 +312,9 @@ pub fn describe_stack(
     let callers = places.filter(|it| {
         !tracer_analysis::in_runtime(it) && it.name != "_start" && !it.name.starts_with('[')
     });
-    let callers: Vec<_> = callers.take(CALLERS).collect();
-    let room = (WIDTH - 16) / callers.len().max(1) - 3;
-    let callers: Vec<_> = callers.iter().map(|place| locate(place, room)).collect();
+    let callers: Vec<_> = callers.take(MAX_CALLERS).collect();
+    let max_width = (WIDTH - 16) / callers.len().max(1) - 3;
+    let callers: Vec<_> = callers.iter().map(|place| locate(place, max_width)).collect();
     if callers.is_empty() {
         Ok(())
     } else {
@@ -304,13 +322,13 @@ pub fn describe_stack(
     }
 }
 
-/// A function and its file and line, in at most `room` columns.
-fn locate(place: &Place, room: usize) -> String {
-    let file = shorten(place.file_name(), room / 2);
+/// A function and its file and line, in at most `max_width` columns.
+fn locate(place: &Place, max_width: usize) -> String {
+    let file = shorten(place.file_name(), max_width / 2);
     let source = match place.line {
         _ if file.is_empty() => String::new(),
         0 => format!(" ({file})"),
         line => format!(" ({file}:{line})"),
     };
-    shorten(&place.name, room.saturating_sub(source.chars().count())) + &source
+    shorten(&place.name, max_width.saturating_sub(source.chars().count())) + &source
 }

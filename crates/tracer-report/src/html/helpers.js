@@ -1,6 +1,6 @@
-// Figures as words, and elements. Text from a target only ever becomes a text node.
+// Formats figures and creates elements. Text from a target only ever becomes a text node.
 
-/** As in the text report. @param {number} bytes */
+/** Formats a size as the text report does. @param {number} bytes */
 function size(bytes) {
   if (bytes < 1024) return `${Math.round(bytes)} B`;
   const power = Math.floor(Math.log2(bytes) / 10);
@@ -22,7 +22,7 @@ function counted(value, noun) {
 }
 
 /** @param {Table} table @param {string} unit @param {number} value */
-function spell(table, unit, value) {
+function formatValue(table, unit, value) {
   const about = table.estimated ? "~" : "";
   if (table.has_blocks && unit === "blocks") return about + counted(value, "block");
   if (table.unit === "microseconds") return duration(value / 1e6);

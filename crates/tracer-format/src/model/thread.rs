@@ -1,0 +1,36 @@
+//! One thread, or several merged threads.
+
+use crate::{
+    amount::Amount,
+    ids::{Nanos, ProcessId, ThreadId},
+};
+
+#[derive(Clone)]
+pub struct Thread {
+    pub id: ThreadId,
+    pub process: ProcessId,
+    pub tid: u32,
+    /// When the thread was created, or first seen.
+    pub started: Nanos,
+    /// The thread's latest name.
+    pub name: String,
+    /// When the thread exited, if its process kept running.
+    pub exit: Option<Nanos>,
+    /// All of the thread's allocations, sampled or not.
+    pub counted: Amount,
+    /// How many threads this entry represents. A rolling recording merges exited threads.
+    pub count: u64,
+}
+
+impl Thread {
+    pub fn exited(&self) -> bool {
+        self.exit.is_some()
+    }
+
+    pub fn label(&self) -> String {
+        match self.count {
+            ..=1 => format!("{} ({})", self.name, self.tid),
+            count => format!("{} ({count} threads)", self.name),
+        }
+    }
+}
