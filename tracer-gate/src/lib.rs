@@ -1,24 +1,26 @@
-//! The gate. `cargo xtask build-gate` builds it into the library that `tracer` embeds.
+//! The gate: the code that runs inside a target process and samples its allocator calls. `cargo
+//! xtask build-gate` builds it into the shared library that `tracer` embeds.
+//! [`tracer_common::gate`] defines its memory layout and its terms.
 //!
-//! It runs inside allocator calls, so it allocates nothing, takes no lock and leaves `errno` alone.
-//! It may be mapped without a loader, so outside `preload` it has no thread-local storage, no
-//! relocation and no variable that begins as anything but zero.
+//! The gate runs inside allocator calls, so it must not allocate, take a lock or change `errno`. It
+//! may be mapped without a dynamic loader, so outside `preload` it must not use thread-local
+//! storage, relocations, or variables with a nonzero initial value.
 #![cfg_attr(not(test), no_std)]
 
+#[cfg(feature = "image")]
+mod arch;
 #[cfg(feature = "image")]
 mod calls;
 pub mod filter;
 #[cfg(feature = "image")]
 mod preload;
 pub mod threads;
-#[cfg(feature = "image")]
-mod x86_64;
 
 #[cfg(feature = "image")]
-// SAFETY: it is all atomic integers.
+// SAFETY: `Memory` consists of atomic integers, for which zero is valid.
 static MEMORY: tracer_common::gate::Memory = unsafe { core::mem::zeroed() };
 
-/// A test of the library's imports fails if any code can get here.
+/// Refers to an undefined symbol, so the test of the library's imports fails if any code can panic.
 #[cfg(all(feature = "image", not(test)))]
 #[panic_handler]
 fn panic(_: &core::panic::PanicInfo) -> ! {
@@ -30,6 +32,6 @@ fn panic(_: &core::panic::PanicInfo) -> ! {
 
 #[cfg(test)]
 fn fresh_memory() -> Box<tracer_common::gate::Memory> {
-    // SAFETY: it is all atomic integers.
+    // SAFETY: `Memory` consists of atomic integers, for which zero is valid.
     unsafe { Box::new_zeroed().assume_init() }
 }

@@ -1,13 +1,14 @@
-//! Start-up under `LD_PRELOAD`: finding the allocator that the program would have used.
+//! Start-up under `LD_PRELOAD`: finds the allocator that the program would have used without the
+//! gate.
 
 use core::{
     ffi::{c_char, c_void},
     sync::atomic::{AtomicBool, Ordering},
 };
 
-use tracer_common::gate::{FRONTS, fronts};
+use tracer_common::gate::{INTERPOSERS, interposer_state};
 
-use crate::{MEMORY, x86_64 as arch};
+use crate::{MEMORY, arch};
 
 const RTLD_NEXT: *mut c_void = usize::MAX as *mut c_void;
 
@@ -21,13 +22,16 @@ unsafe extern "C" {
 static START: extern "C" fn() = start;
 
 extern "C" fn start() {
-    // Memory that is touched here and there must not come in huge pages.
+    // The gate touches its memory sparsely, so huge pages would waste most of theirs.
     arch::forbid_huge_pages(&MEMORY);
     bind();
 }
 
-/// Also called by the first allocation, which can come before our constructor, but not after a
-/// second thread: making one allocates. A call from inside `dlsym` fails, which it allows for.
+/// Looks up the function to which each interposer forwards.
+///
+/// The first allocation also calls this, because it can come before our constructor. There is no
+/// second thread yet, since creating a thread allocates. An allocation from inside `dlsym` returns
+/// null, which `dlsym` tolerates.
 pub extern "C" fn bind() {
     static BEGUN: AtomicBool = AtomicBool::new(false);
     if BEGUN.swap(true, Ordering::Relaxed) {
@@ -35,11 +39,11 @@ pub extern "C" fn bind() {
     }
     let control = &MEMORY.control;
     control.next.iter().for_each(|next| next.store(fail as *const () as u64, Ordering::Relaxed));
-    control.fronts.store(fronts::DORMANT, Ordering::Release);
-    for (name, next) in FRONTS.iter().zip(&control.next) {
+    control.interposers.store(interposer_state::DORMANT, Ordering::Release);
+    for (name, next) in INTERPOSERS.iter().zip(&control.next) {
         // SAFETY: the name ends with a NUL.
         match unsafe { dlsym(RTLD_NEXT, name.as_ptr()) } {
-            // The program must not find an error of ours there.
+            // Clear the error, so that the program's own `dlerror` does not return it.
             0 => _ = dlerror(),
             function => next.store(function, Ordering::Release),
         }

@@ -1,6 +1,9 @@
-//! Each thread's countdown to its next sample, found by its thread pointer.
+//! Each thread's countdown to its next sample.
 //!
-//! Nothing tells the gate of a thread's exit. A slot stays until another thread takes it.
+//! The gate has no thread-local storage, so countdowns live in a hash table keyed by thread
+//! pointer. A trampoline looks only at a thread's primary slot, so a thread in any other slot
+//! always takes the slow path. The gate is not told when a thread exits: a slot stays occupied
+//! until another thread claims it.
 
 use core::sync::atomic::Ordering::Relaxed;
 
@@ -9,18 +12,19 @@ use tracer_common::{
     sampler::{Mean, Random},
 };
 
-/// How many slots from its home on a thread may have.
-const NEIGHBOURS: usize = 8;
-/// In draws.
-const JUST_NOW: u64 = 8;
-/// The gap while no tracer listens.
+/// A thread's slot is one of this many consecutive slots, starting at its primary slot.
+const MAX_PROBES: usize = 8;
+/// A slot counts as recently claimed until this many more gaps have been drawn.
+const RECENT_DRAWS: u64 = 8;
+/// The gap that is used while no tracer is attached.
 const IDLE_GAP: i64 = 1 << 20;
-/// No allocator call uses more stack before it makes another.
-const DEEPEST_CALL: u64 = 64 << 10;
+/// An allocator call uses less stack than this before it makes a nested call.
+const MAX_CALL_STACK: u64 = 64 << 10;
 
-/// Without credit, the mean is at least this, and doubles after so many samples.
+/// When the credit is used up, the mean rises to at least twice this value.
 const OVERDRAWN_MEAN: Mean = Mean::of_bytes(2048);
-const DOUBLING: u64 = 32;
+/// Without credit, the mean doubles after each run of this many samples.
+const SAMPLES_PER_DOUBLING: u64 = 32;
 
 /// The calling thread.
 #[derive(Clone, Copy)]
@@ -30,49 +34,57 @@ pub struct Thread<'a> {
 }
 
 impl<'a> Thread<'a> {
+    /// The slot that is `step` places after the thread's primary slot.
     fn slot(self, step: usize) -> &'a Slot {
-        let home = ((self.pointer >> 16) as u32).wrapping_mul(SLOT_FACTOR) & SLOT_MASK;
-        &self.memory.slots[(home as usize / size_of::<Slot>() + step) % SLOTS]
+        let primary = ((self.pointer >> 16) as u32).wrapping_mul(SLOT_FACTOR) & SLOT_MASK;
+        &self.memory.slots[(primary as usize / size_of::<Slot>() + step) % SLOTS]
     }
 
     fn own_slot(self) -> Option<&'a Slot> {
-        let mut slots = (0..NEIGHBOURS).map(|step| self.slot(step));
+        let mut slots = (0..MAX_PROBES).map(|step| self.slot(step));
         slots.find(|slot| slot.key.load(Relaxed) & !1 == self.pointer)
     }
 
-    /// Whether it has allocated since its last sampled block.
-    pub fn has_moved_on(self) -> bool {
-        self.own_slot().is_none_or(|slot| slot.gap.load(Relaxed) != slot.rested.load(Relaxed))
+    /// Whether the thread has allocated since its last sampled block.
+    pub fn has_allocated_since_sample(self) -> bool {
+        self.own_slot()
+            .is_none_or(|slot| slot.gap.load(Relaxed) != slot.gap_after_sample.load(Relaxed))
     }
 
-    /// Its countdown, or `None` if the call at `sp` is made from inside another.
+    /// The thread's countdown, or `None` if the call at `sp` is nested in another allocator call.
     ///
-    /// `is_heard` is asked only after the slot is taken. A tracer probes first and then frees all
-    /// slots, so no thread stays idle.
-    pub fn countdown(self, sp: u64, is_heard: fn() -> bool) -> Option<Countdown<'a>> {
-        let countdown = |slot| Countdown { thread: self, slot, is_heard };
+    /// `is_traced` is called only after the slot is claimed. A tracer attaches its uprobe first and
+    /// then clears all slots, so no thread is left with the idle gap.
+    pub fn countdown(self, sp: u64, is_traced: fn() -> bool) -> Option<Countdown<'a>> {
+        let countdown = |slot| Countdown { thread: self, slot, is_traced };
         let Some(slot) = self.own_slot() else {
-            let fresh = countdown(self.take_slot());
+            let fresh = countdown(self.claim_slot());
             fresh.draw();
-            fresh.slot.rested.store(-1, Relaxed);
+            fresh.slot.gap_after_sample.store(-1, Relaxed);
             return Some(fresh);
         };
-        // A call that `longjmp` has left is over as soon as one is made from further out.
+        // `longjmp` can leave a call without clearing the mark. So a call counts as nested only if
+        // it is a little deeper in the stack than the marked call.
         let nested = slot.key.load(Relaxed) != self.pointer
-            && slot.outer.load(Relaxed).wrapping_sub(sp).wrapping_sub(1) < DEEPEST_CALL;
+            && slot.call_sp.load(Relaxed).wrapping_sub(sp).wrapping_sub(1) < MAX_CALL_STACK;
         (!nested).then(|| countdown(slot))
     }
 
-    /// Its home, whose thread has mostly exited or rests. One that has just taken it from another runs.
-    fn take_slot(self) -> &'a Slot {
+    /// Claims the thread's primary slot, whose previous owner has usually exited or is idle. But if
+    /// that owner has just evicted another thread, it is running, so a neighbouring slot is claimed
+    /// instead.
+    fn claim_slot(self) -> &'a Slot {
         let (mut slot, now) = (self.slot(0), self.memory.draws.load(Relaxed));
-        if slot.key.load(Relaxed) != 0 && now.wrapping_sub(slot.taken.load(Relaxed)) < JUST_NOW {
-            let free = (1..NEIGHBOURS).find(|&step| self.slot(step).key.load(Relaxed) == 0);
+        if slot.key.load(Relaxed) != 0
+            && now.wrapping_sub(slot.claimed_at.load(Relaxed)) < RECENT_DRAWS
+        {
+            let free = (1..MAX_PROBES).find(|&step| self.slot(step).key.load(Relaxed) == 0);
             slot = self
-                .slot(free.unwrap_or_else(|| 1 + self.random().draw() as usize % (NEIGHBOURS - 1)));
+                .slot(free.unwrap_or_else(|| 1 + self.random().draw() as usize % (MAX_PROBES - 1)));
         } else {
             let evicts = slot.key.load(Relaxed) != 0;
-            slot.taken.store(if evicts { now } else { now.wrapping_sub(JUST_NOW) }, Relaxed);
+            slot.claimed_at
+                .store(if evicts { now } else { now.wrapping_sub(RECENT_DRAWS) }, Relaxed);
         }
         slot.key.swap(self.pointer, Relaxed);
         slot
@@ -87,14 +99,15 @@ impl<'a> Thread<'a> {
 pub struct Countdown<'a> {
     thread: Thread<'a>,
     slot: &'a Slot,
-    is_heard: fn() -> bool,
+    is_traced: fn() -> bool,
 }
 
 impl Countdown<'_> {
-    /// Stands for the mean of a gap that was drawn while no tracer listened.
-    const UNHEARD: u64 = u64::MAX;
+    /// Stored as the mean of a gap that was drawn while no tracer was attached.
+    const UNTRACED: u64 = u64::MAX;
 
-    /// Counts a block down, unless its cell has. If it is sampled, returns the mean to weigh it by.
+    /// Subtracts a block from the countdown, unless the trampoline has already made it negative. If
+    /// the block is sampled, returns the mean by which to weight the sample.
     pub fn sample(&self, size: u64) -> Option<Mean> {
         let gap = u64::try_from(self.slot.gap.load(Relaxed)).ok();
         if let Some(left) = gap.and_then(|gap| gap.checked_sub(size.max(1))) {
@@ -102,41 +115,43 @@ impl Countdown<'_> {
             return None;
         }
         let used = self.slot.mean.load(Relaxed);
-        self.slot.rested.store(-1, Relaxed);
+        self.slot.gap_after_sample.store(-1, Relaxed);
         self.thread.memory.control.credit.fetch_sub(1, Relaxed);
         self.draw();
-        (used != Self::UNHEARD).then_some(Mean(used))
+        (used != Self::UNTRACED).then_some(Mean(used))
     }
 
+    /// Starts a new countdown with a random gap.
     #[inline(never)]
     fn draw(&self) {
         let control = &self.thread.memory.control;
         let mut mean = Mean(control.mean.load(Relaxed));
         if let debt @ ..0 = control.credit.load(Relaxed) {
-            let factor = 2 << (debt.unsigned_abs() / DOUBLING).min(32);
-            // Not a multiple of the tracer's mean, which may be its answer to this very debt.
+            let factor = 2 << (debt.unsigned_abs() / SAMPLES_PER_DOUBLING).min(32);
+            // Do not multiply the tracer's mean: the tracer may already have raised it for the same
+            // debt.
             let raised = OVERDRAWN_MEAN.0.saturating_mul(factor).max(mean.0);
             mean = Mean(raised.min(Mean::of_bytes(Mean::MAX_BYTES).0));
         }
-        let (mean, gap) = match (self.is_heard)() {
+        let (mean, gap) = match (self.is_traced)() {
             true => (mean.0, self.thread.random().whole_gap(mean) as i64),
-            false => (Self::UNHEARD, IDLE_GAP),
+            false => (Self::UNTRACED, IDLE_GAP),
         };
         self.slot.mean.store(mean, Relaxed);
         self.slot.gap.store(gap, Relaxed);
     }
 
     /// Notes that the thread's last allocation was sampled.
-    pub fn rest(&self) {
-        self.slot.rested.store(self.slot.gap.load(Relaxed), Relaxed);
+    pub fn note_sampled(&self) {
+        self.slot.gap_after_sample.store(self.slot.gap.load(Relaxed), Relaxed);
     }
 
-    /// Runs an allocator call, in which no other counts.
-    pub fn inside<T>(&self, sp: u64, call: impl FnOnce() -> T) -> T {
+    /// Runs an allocator call with the thread marked, so that nested calls are not counted.
+    pub fn run_marked<T>(&self, sp: u64, call: impl FnOnce() -> T) -> T {
         let (key, pointer) = (&self.slot.key, self.thread.pointer);
-        // Unless the slot has been taken away.
+        // The slot may have been claimed by another thread or cleared by the tracer.
         let mark = |to| (key.load(Relaxed) & !1 == pointer).then(|| key.store(to, Relaxed));
-        self.slot.outer.store(sp, Relaxed);
+        self.slot.call_sp.store(sp, Relaxed);
         mark(pointer | 1);
         let result = call();
         mark(pointer);
@@ -190,7 +205,7 @@ mod tests {
     }
 
     #[test]
-    fn new_thread_gets_its_home_from_one_that_rests() {
+    fn new_thread_takes_its_primary_slot_from_an_idle_thread() {
         let memory = &*fresh_memory();
         let [first, second] = [0, 64].map(|it| Thread { memory, pointer: (1 << 46) + it });
         assert!([first, second].iter().all(|it| it.countdown(SP, || true).is_some()));
@@ -198,22 +213,25 @@ mod tests {
     }
 
     #[test]
-    fn neighbouring_stacks_have_different_homes() {
+    fn neighbouring_stacks_have_different_primary_slots() {
         let memory = &*fresh_memory();
         for spacing in [128 << 10, 2 << 20, 8 << 20, STACK] {
-            let home = |it| Thread { memory, pointer: 0x7f12_3456_76c0 - it * spacing }.slot(0);
-            let homes: std::collections::BTreeSet<_> =
-                (0..64).map(|it| std::ptr::from_ref(home(it))).collect();
-            assert!(homes.len() >= 62, "{spacing}: {}", homes.len());
+            let primary = |it| Thread { memory, pointer: 0x7f12_3456_76c0 - it * spacing }.slot(0);
+            let primaries: std::collections::BTreeSet<_> =
+                (0..64).map(|it| std::ptr::from_ref(primary(it))).collect();
+            assert!(primaries.len() >= 62, "{spacing}: {}", primaries.len());
         }
     }
 
     #[test]
-    fn inner_call_does_not_count_and_one_from_further_out_does() {
+    fn nested_call_is_not_counted_but_a_call_higher_in_the_stack_is() {
         let thread = Thread { memory: &fresh_memory(), pointer: 1 << 46 };
         let counts = |sp| thread.countdown(sp, || true).is_some();
         let outer = thread.countdown(SP, || true).unwrap();
-        assert_eq!(outer.inside(SP, || [SP - 200, SP, SP + 8].map(counts)), [false, true, true]);
+        assert_eq!(
+            outer.run_marked(SP, || [SP - 200, SP, SP + 8].map(counts)),
+            [false, true, true]
+        );
         assert!(counts(SP - 200));
     }
 

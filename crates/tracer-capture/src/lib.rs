@@ -1,6 +1,7 @@
 //! Captures allocations and stacks from running processes for tracer.
 
 pub mod allocator;
+mod arch;
 pub mod backend;
 pub use backend::ebpf as capture;
 pub mod event;

@@ -1,7 +1,6 @@
 //! Finds the allocators in a binary, and plans where their probes go.
 
 pub mod pool;
-mod x86_64;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -18,15 +17,15 @@ use tracer_linux::{
     sys::process::thread_time,
 };
 
+use crate::arch;
 #[cfg(any(test, feature = "fuzzing"))]
-pub use self::arch::check_entry_site;
-use self::x86_64 as arch;
+pub use crate::arch::check_entry_site;
 
-const LONGEST_FUNCTION: u64 = 1 << 20;
-/// No file has this many symbols with the names of allocators' functions.
-const MAX_NAMED: usize = 1024;
+/// A limit on the symbols in one file that are named like allocator functions. No real file reaches
+/// it.
+const MAX_SYMBOLS: usize = 1024;
 
-/// The CPU time at which the reading of one file's code is given up.
+/// The thread's CPU time at which the analysis of one file's code is abandoned.
 #[derive(Clone, Copy)]
 struct Deadline(Duration);
 
@@ -40,30 +39,31 @@ impl Deadline {
     }
 }
 
-/// A probe's place in its file.
+/// A uprobe to attach, at an offset in its file.
 #[derive(Clone, Debug)]
 pub struct Probe {
-    /// The function that it is for.
+    /// The name of the probed function.
     pub name: String,
     pub offset: u64,
     pub site: Site,
 }
 
-/// The probes of one binary. Attached in the order of these fields, and each list in its own order,
-/// no block can be seen allocated before its free could be.
+/// The probes for one binary. They must be attached in the order of these fields, and each list in
+/// its own order, so that an allocation is never observed while its free could be missed.
 #[derive(Default)]
 pub struct Plan {
     /// Instructions that return from the functions that must not get a return probe.
     pub exits: Vec<Probe>,
-    /// The entries of those functions, and of the ones that only free.
+    /// The entries of the functions that are probed at `exits`, and of the functions that only
+    /// free.
     pub entries: Vec<Probe>,
     /// Entries that get a return probe too.
     pub calls: Vec<Probe>,
     pub allocators: BTreeSet<Allocator>,
-    pub functions: Vec<Found>,
+    pub functions: Vec<AllocatorFunction>,
     pub limits: Vec<Limit>,
-    /// These are attached last.
-    pub pools: Vec<pool::Found>,
+    /// The probes of custom pools, which are attached last.
+    pub pools: Vec<pool::PoolProbes>,
 }
 
 impl Plan {
@@ -73,7 +73,7 @@ impl Plan {
 }
 
 /// A function of an allocator.
-pub struct Found {
+pub struct AllocatorFunction {
     /// The shortest of its names.
     pub name: String,
     names: Vec<String>,
@@ -82,12 +82,16 @@ pub struct Found {
     pub allocator: Allocator,
 }
 
-impl Found {
-    pub fn code(&self, binary: &Binary) -> Option<Vec<u8>> {
-        binary.elf.loaded(self.function.address, self.function.size.min(LONGEST_FUNCTION))
-    }
+/// A function that does the work of a throwing function, but returns null on failure.
+#[derive(Clone, Copy)]
+pub(crate) struct NothrowVariant<'a> {
+    pub found: &'a AllocatorFunction,
+    /// The function takes its first two arguments in the opposite order.
+    pub swapped: bool,
+}
 
-    /// It calls no other function of an allocator.
+impl AllocatorFunction {
+    /// Whether the function is known to call no other allocator function.
     pub fn is_leaf(&self) -> bool {
         let plain = match self.name.as_str() {
             "malloc" | "je_malloc" | "_rjem_malloc" | "tc_malloc" | "mi_malloc" => true,
@@ -96,14 +100,14 @@ impl Found {
         plain && !self.signature.throws && self.allocator != Allocator::Custom
     }
 
-    /// It is a `realloc` that calls no other function that allocates, unless it is given null or
-    /// memory has run out.
-    pub fn is_leaf_with_block(&self) -> bool {
+    /// Whether this is a `realloc` that calls no other allocating function, unless it is passed
+    /// null or memory has run out.
+    pub fn is_leaf_realloc(&self) -> bool {
         matches!(self.name.as_str(), "realloc" | "je_realloc" | "_rjem_realloc")
             && matches!(self.allocator, Allocator::Glibc | Allocator::Jemalloc)
     }
 
-    /// With the arguments where they are at its entry.
+    /// Describes the function for a probe on its first instruction.
     pub fn site(&self) -> Site {
         let Signature { op, pointer, size, count, .. } = self.signature;
         let [pointer, size, count] = [pointer, size, count].map(|it| it.unwrap_or(0) as u8);
@@ -111,25 +115,25 @@ impl Found {
         Site { pointer, size, count, counted, allocator, ..Site::new(op) }
     }
 
-    /// For a function that may throw, the one among `all` that does the same and returns null
-    /// instead, and whether that takes its first two arguments the other way round.
-    pub fn twin<'a>(&self, all: &'a [Self]) -> Option<(&'a Self, bool)> {
+    /// For a function that may throw, finds the equivalent in `all` that returns null instead.
+    pub(crate) fn nothrow_variant<'a>(&self, all: &'a [Self]) -> Option<NothrowVariant<'a>> {
         let (name, swapped) = allocator_names::twin(&self.name, self.signature);
         let fits = |it: &&Self| it.names.iter().any(|it| it == name) && !it.signature.throws;
-        Some((all.iter().find(fits)?, swapped))
+        Some(NothrowVariant { found: all.iter().find(fits)?, swapped })
     }
 }
 
-/// `return_probes` says whether the kernel's can be used at all.
+/// Plans the probes for the allocators in `binary`. `return_probes` says whether the kernel's
+/// return probes are usable.
 pub fn plan(binary: &Binary, return_probes: bool) -> Plan {
     let (mut plan, mut found, deadline) = (Plan::default(), find(binary), Deadline::new());
-    // What frees comes first, and `realloc` frees too.
+    // Functions that free are attached first, then `realloc`, then those that only allocate.
     found.sort_by_key(|it| {
         (it.signature.op != Op::Free, matches!(it.signature.op, Op::Alloc | Op::AllocInto))
     });
     for function in &found {
         if !deadline.has_passed()
-            && add(&mut plan, binary, function, return_probes, deadline).is_some()
+            && add_probes(&mut plan, binary, function, return_probes, deadline).is_some()
         {
             plan.allocators.insert(function.allocator);
         } else {
@@ -158,8 +162,8 @@ pub fn plan(binary: &Binary, return_probes: bool) -> Plan {
     plan
 }
 
-/// One entry for each function, however many names it has.
-fn find(binary: &Binary) -> Vec<Found> {
+/// Finds the allocator functions in a binary. A function with several names is listed once.
+fn find(binary: &Binary) -> Vec<AllocatorFunction> {
     let (mut named, mut present, mut loader) = (Vec::new(), BTreeSet::new(), false);
     binary.symbols(|name, function| {
         let Ok(name) = str::from_utf8(name) else { return };
@@ -167,21 +171,25 @@ fn find(binary: &Binary) -> Vec<Found> {
         loader |= name == "_rtld_global";
         if let (Some(function), Some((signature, owner))) =
             (function, allocator_names::look_up(name))
-            && named.len() < MAX_NAMED
+            && named.len() < MAX_SYMBOLS
         {
             named.push((name.to_owned(), function, signature, owner));
         }
     });
-    // glibc's loader has a small allocator of its own for the time before libc is ready.
+    // glibc's loader has a small private allocator that it uses until libc is ready, and the gate's
+    // functions only forward. Neither is traced.
     if loader || binary.is_gate() {
         return Vec::new();
     }
-    let defines = |wanted: &str| named.iter().find(|it| it.0 == wanted).map(|it| it.1);
+    let defines = |wanted: &str| {
+        named.iter().find(|(name, ..)| name == wanted).map(|&(_, function, ..)| function)
+    };
     let is_malloc = |name| defines(name).is_some() && defines(name) == defines("malloc");
     let replacement = [Allocator::Jemalloc, Allocator::Tcmalloc, Allocator::Mimalloc];
     let replacement = replacement.into_iter().find(|it| present.contains(it));
     let libc = [Allocator::Glibc, Allocator::Musl].into_iter().find(|it| present.contains(it));
-    // Both are in one file where a static program links a prefixed allocator beside its libc's.
+    // A static program can link a prefixed allocator next to its libc's. `malloc` then remains
+    // libc's.
     let takes_over = libc.is_none()
         || defines("mallocx").is_some()
         || is_malloc("tc_malloc")
@@ -189,7 +197,7 @@ fn find(binary: &Binary) -> Vec<Found> {
     let of_file = replacement.filter(|_| takes_over).or(libc).unwrap_or(Allocator::Custom);
     let has_pair = defines("malloc").is_some() && defines("free").is_some();
 
-    let mut found: BTreeMap<u64, Found> = BTreeMap::new();
+    let mut found: BTreeMap<u64, AllocatorFunction> = BTreeMap::new();
     for (name, function, signature, owner) in named {
         let allocator = match owner {
             Owner::Named(allocator) => Some(allocator).filter(|it| present.contains(it)),
@@ -198,11 +206,12 @@ fn find(binary: &Binary) -> Vec<Found> {
             }
             // A libc's `reallocarray` calls its `realloc`.
             Owner::File if name == "reallocarray" && Some(of_file) == libc => None,
-            // Alone, these names are a compatibility layer or a function that means something else.
+            // Without both `malloc` and `free`, such a name is a compatibility layer or an
+            // unrelated function.
             Owner::File => Some(of_file).filter(|&it| it != Allocator::Custom || has_pair),
         };
         let Some(allocator) = allocator else { continue };
-        let known = found.entry(function.address).or_insert(Found {
+        let known = found.entry(function.address).or_insert(AllocatorFunction {
             name: name.clone(),
             names: Vec::new(),
             function,
@@ -218,15 +227,16 @@ fn find(binary: &Binary) -> Vec<Found> {
     found.into_values().collect()
 }
 
-fn add(
+/// Adds the probes of one function to the plan. Returns `None` if its code cannot be analysed.
+fn add_probes(
     plan: &mut Plan,
     binary: &Binary,
-    found: &Found,
+    found: &AllocatorFunction,
     return_probes: bool,
     deadline: Deadline,
 ) -> Option<()> {
-    let Found { name, function, signature, allocator, .. } = found;
-    let code = found.code(binary)?;
+    let AllocatorFunction { name, function, signature, allocator, .. } = found;
+    let code = arch::function_code(binary, *function)?;
     let entry = arch::entry_site(
         &code,
         function.address,
@@ -237,18 +247,19 @@ fn add(
     let probe = |address, site| {
         Some(Probe { name: name.clone(), offset: binary.elf.offset_of(address)?, site })
     };
-    // A return probe replaces the return address. An exception that meets it aborts the program,
-    // and we cannot know that an unfamiliar allocator throws none.
+    // A return probe replaces the return address, so an exception that unwinds through the function
+    // aborts the program. An unfamiliar allocator might throw too. Such functions are probed at
+    // their return instructions instead.
     if signature.op == Op::Free {
         plan.entries.push(probe(entry.address, site)?);
     } else if return_probes && !signature.throws && *allocator != Allocator::Custom {
         site.leaf = found.is_leaf();
         plan.calls.push(probe(entry.address, site)?);
     } else {
-        let exits = arch::exits(binary, function.address, deadline)?;
+        let exits = arch::exit_sites(binary, function.address, || deadline.has_passed())?;
         site.yields = signature.throws || exits.escapes;
         plan.entries.push(probe(entry.address, site)?);
-        for (address, arch::Exit { register, stepped }) in exits.returns {
+        for (address, arch::ExitSite { register, stepped }) in exits.returns {
             plan.exits.push(probe(
                 address,
                 Site { pointer: register, stepped, ..Site::new(Op::Return) },

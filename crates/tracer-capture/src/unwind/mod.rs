@@ -1,8 +1,8 @@
-//! Turns registers and a copied stack into frames, each a module and a file offset.
+//! Unwinds copied stacks into frames, each identified by a module and a file offset, and gives
+//! every distinct frame and stack an id.
 
-mod space;
-mod tree;
-mod x86_64;
+mod code_map;
+mod stack_tree;
 
 use std::{
     collections::{BTreeMap, hash_map::Entry},
@@ -18,23 +18,25 @@ use tracer_format::{
 use tracer_linux::binary::{Binary, CodeLocation, Rule};
 
 use self::{
-    arch::{Frame, Stepper},
-    space::Space,
-    tree::Tree,
-    x86_64 as arch,
+    code_map::{CodeMap, FileOffset},
+    stack_tree::StackTree,
 };
-use crate::event::{CodeAlias, StackCopy};
+use crate::{
+    arch::{self, CfiUnwinder, Frame},
+    event::{CodeAlias, StackCopy},
+};
 
-/// The loader's and musl's first frames have no unwind entry to say that they are the first. They
-/// lie this close to the top of the stack.
+/// The outermost frames of the loader and of musl have no unwind entry that marks them as
+/// outermost. They lie within this many bytes of the top of the stack.
 const NEAR_TOP: u64 = 256;
-/// The places in code that are told apart. A stack that leads to a further one is lost from there.
-const MAX_PLACES: u32 = 1 << 21;
+/// The limit on distinct code addresses. A stack is lost from the first frame that would exceed it.
+const MAX_CODE_POINTS: u32 = 1 << 21;
 
+/// The result of unwinding one stack.
 #[derive(Clone, Copy)]
 pub struct Unwound {
     pub stack: StackId,
-    /// Tells how far the stack can be trusted.
+    /// The stack's root, which says whether the stack is complete, guessed, truncated or lost.
     pub root: StackId,
 }
 
@@ -42,110 +44,128 @@ impl Unwound {
     pub const LOST: Self = Self { stack: StackId::LOST, root: StackId::LOST };
 }
 
-/// What is known of one place in code.
+/// The cached facts about one code address.
 #[derive(Clone, Copy)]
-struct Place {
-    /// `None` in the gate, which is no part of the program.
+struct CodePoint {
+    /// `None` for an address in the gate, whose frames are left out of stacks.
     frame: Option<FrameId>,
     /// `None` where there is no unwind entry.
     rule: Option<Rule>,
-    /// The module, and the address as its file numbers it.
-    home: Option<(usize, u64)>,
+    /// `None` for generated code, and for a file offset that is in no segment.
+    in_file: Option<FileAddress>,
+}
+
+/// An address in a module's own address space, as its ELF headers and unwind tables use it.
+#[derive(Clone, Copy)]
+struct FileAddress {
+    module: usize,
+    address: u64,
 }
 
 #[derive(Default)]
 struct Process {
-    space: Space,
-    /// By address. Emptied whenever code is mapped over or unmapped.
-    places: FxHashMap<u64, Place>,
-    /// By the start of their range.
+    code_map: CodeMap,
+    /// A cache keyed by address in the process. It is cleared whenever code is mapped or unmapped.
+    points: FxHashMap<u64, CodePoint>,
+    /// The code in the gate's trampolines, keyed by start address.
     aliases: BTreeMap<u64, CodeAlias>,
 }
 
 struct Module {
     binary: Arc<Binary>,
-    stepper: Option<Stepper>,
-    /// By file offset.
-    places: FxHashMap<u64, Place>,
+    unwinder: Option<CfiUnwinder>,
+    /// Keyed by file offset.
+    points: FxHashMap<u64, CodePoint>,
 }
 
-/// Every place seen so far, in all processes.
+/// All code addresses seen so far, in all processes.
 #[derive(Default)]
-struct Code {
+struct CodeIndex {
     modules: Vec<Module>,
     by_binary: FxHashMap<usize, usize>,
-    generated: FxHashMap<(ProcessId, u64), Place>,
+    generated: FxHashMap<(ProcessId, u64), CodePoint>,
     kernel: FxHashMap<u64, FrameId>,
+    /// How many frame ids have been assigned.
     frames: u32,
-    /// As `frames`, but with those in the gate.
-    places: u32,
-    fresh: Vec<CodeLocation>,
+    /// How many code addresses are cached, including those in the gate.
+    points: u32,
+    /// The frames that have been given an id but not yet handed to the caller.
+    new_frames: Vec<CodeLocation>,
 }
 
-impl Code {
+impl CodeIndex {
     fn module(&mut self, binary: Arc<Binary>) -> usize {
         *self.by_binary.entry(binary.number).or_insert_with(|| {
-            self.modules.push(Module { binary, stepper: None, places: FxHashMap::default() });
+            self.modules.push(Module { binary, unwinder: None, points: FxHashMap::default() });
             self.modules.len() - 1
         })
     }
 
-    /// `None` for a new one beyond the most.
-    fn place(&mut self, process: ProcessId, space: &Space, address: u64) -> Option<Place> {
-        let found = space.find(address);
+    /// Looks up or classifies an address. Returns `None` for a new address once [`MAX_CODE_POINTS`]
+    /// is reached.
+    fn point(&mut self, process: ProcessId, code_map: &CodeMap, address: u64) -> Option<CodePoint> {
+        let found = code_map.find(address);
         let known = match found {
-            Some((index, offset)) => self.modules[index].places.get(&offset),
+            Some(FileOffset { module, offset }) => self.modules[module].points.get(&offset),
             None => self.generated.get(&(process, address)),
         };
-        if known.is_some() || self.places >= MAX_PLACES {
+        if known.is_some() || self.points >= MAX_CODE_POINTS {
             return known.copied();
         }
-        self.places += 1;
-        let Some((index, offset)) = found else {
-            let frame = Some(self.number(CodeLocation::Generated(process, address)));
-            let place = Place { frame, rule: None, home: None };
-            self.generated.insert((process, address), place);
-            return Some(place);
+        self.points += 1;
+        let Some(FileOffset { module, offset }) = found else {
+            let frame = Some(self.add_frame(CodeLocation::Generated(process, address)));
+            let point = CodePoint { frame, rule: None, in_file: None };
+            self.generated.insert((process, address), point);
+            return Some(point);
         };
-        let binary = self.modules[index].binary.clone();
+        let binary = self.modules[module].binary.clone();
         let address = binary.elf.address_of(offset);
         let after = address
             .and_then(|it| binary.elf.loaded(it.checked_add(1)?, arch::SIGNAL_RETURN.len() as u64));
-        // A handler returns to the first byte of this code, which no call comes before.
+        // A signal handler returns to the first byte of this code, which follows no call. The
+        // frame's address is one less than a return address, so the code starts at the next byte.
         let signal = after.as_deref() == Some(arch::SIGNAL_RETURN);
         let rule = if signal {
             Some(Rule::Signal)
         } else {
-            address.and_then(|it| Some(binary.cfi().at(it)?.1))
+            address.and_then(|it| binary.cfi().at(it).map(|(_, rule)| rule))
         };
         let frame = CodeLocation::InFile(binary.clone(), offset.wrapping_add(signal.into()));
-        let frame = (!binary.is_gate()).then(|| self.number(frame));
-        let place = Place { frame, rule, home: address.map(|address| (index, address)) };
-        self.modules[index].places.insert(offset, place);
-        Some(place)
+        let frame = (!binary.is_gate()).then(|| self.add_frame(frame));
+        let point = CodePoint {
+            frame,
+            rule,
+            in_file: address.map(|address| FileAddress { module, address }),
+        };
+        self.modules[module].points.insert(offset, point);
+        Some(point)
     }
 
-    fn number(&mut self, frame: CodeLocation) -> FrameId {
-        self.fresh.push(frame);
+    fn add_frame(&mut self, frame: CodeLocation) -> FrameId {
+        self.new_frames.push(frame);
         self.frames += 1;
         FrameId(self.frames - 1)
     }
 
-    fn in_kernel(&mut self, address: u64) -> FrameId {
+    fn kernel_frame(&mut self, address: u64) -> FrameId {
         self.kernel.get(&address).copied().unwrap_or_else(|| {
-            let frame = self.number(CodeLocation::Kernel(address));
+            let frame = self.add_frame(CodeLocation::Kernel(address));
             *self.kernel.entry(address).or_insert(frame)
         })
     }
 
-    fn caller(&mut self, place: Place, frame: &Frame, stack: &StackCopy) -> Option<Frame> {
-        match (place.rule, place.home) {
-            (Some(Rule::Plain { .. }), Some((module, address))) => {
-                let Module { binary, stepper, .. } = &mut self.modules[module];
-                stepper.get_or_insert_with(|| Stepper::new(binary)).caller(frame, address, stack)
+    /// Unwinds one frame, by the method that suits its address.
+    fn caller(&mut self, point: CodePoint, frame: &Frame, stack: &StackCopy) -> Option<Frame> {
+        match (point.rule, point.in_file) {
+            (Some(Rule::Plain { .. }), Some(FileAddress { module, address })) => {
+                let Module { binary, unwinder, .. } = &mut self.modules[module];
+                unwinder
+                    .get_or_insert_with(|| CfiUnwinder::new(binary))
+                    .caller(frame, address, stack)
             }
-            (Some(Rule::Signal), _) => arch::interrupted(frame, stack),
-            _ => arch::by_frame_pointer(frame, stack),
+            (Some(Rule::Signal), _) => arch::interrupted_frame(frame, stack),
+            _ => arch::caller_by_frame_pointer(frame, stack),
         }
     }
 }
@@ -153,8 +173,8 @@ impl Code {
 pub struct Unwinder {
     depth: usize,
     processes: FxHashMap<ProcessId, Process>,
-    code: Code,
-    tree: Tree,
+    code: CodeIndex,
+    tree: StackTree,
     frames: Vec<FrameId>,
     /// The stack pointers of the last stack's frames.
     visited: Vec<u64>,
@@ -165,8 +185,8 @@ impl Unwinder {
         Self {
             depth,
             processes: FxHashMap::default(),
-            code: Code::default(),
-            tree: Tree::default(),
+            code: CodeIndex::default(),
+            tree: StackTree::default(),
             frames: Vec::new(),
             visited: Vec::new(),
         }
@@ -174,24 +194,24 @@ impl Unwinder {
 
     pub fn map(&mut self, process: ProcessId, range: Range<u64>, offset: u64, binary: Arc<Binary>) {
         let process = self.processes.entry(process).or_default();
-        process.space.map(range, offset, self.code.module(binary));
-        process.places.clear();
+        process.code_map.map(range, offset, self.code.module(binary));
+        process.points.clear();
     }
 
-    /// How many pieces of binaries it has.
+    /// The number of code mappings that the process has.
     pub fn mapped(&self, process: ProcessId) -> usize {
-        self.processes.get(&process).map_or(0, |process| process.space.len())
+        self.processes.get(&process).map_or(0, |process| process.code_map.len())
     }
 
     pub fn is_mapped(&self, process: ProcessId, range: &Range<u64>) -> bool {
-        self.processes.get(&process).is_some_and(|process| process.space.overlaps(range))
+        self.processes.get(&process).is_some_and(|process| process.code_map.overlaps(range))
     }
 
     pub fn unmap(&mut self, process: ProcessId, range: &Range<u64>) {
         if let Some(process) = self.processes.get_mut(&process)
-            && process.space.unmap(range)
+            && process.code_map.unmap(range)
         {
-            process.places.clear();
+            process.points.clear();
         }
     }
 
@@ -202,59 +222,62 @@ impl Unwinder {
 
     pub fn fork(&mut self, parent: ProcessId, child: ProcessId) {
         let Some(parent) = self.processes.get(&parent) else { return };
-        let (space, mut aliases) = (parent.space.clone(), parent.aliases.clone());
+        let (code_map, mut aliases) = (parent.code_map.clone(), parent.aliases.clone());
         let child = self.processes.entry(child).or_default();
-        child.space.cover_with(&space);
+        child.code_map.overlay(&code_map);
         child.aliases.append(&mut aliases);
     }
 
     pub fn forget(&mut self, process: ProcessId) {
         self.processes.remove(&process);
-        self.code.generated.retain(|key, _| key.0 != process);
+        self.code.generated.retain(|&(owner, _), _| owner != process);
     }
 
-    /// Forgets every frame and stack, so that both are numbered from the start again, and the files
-    /// that are no longer mapped.
+    /// Forgets all frames and stacks, so that their ids start from the beginning again. Also drops
+    /// the files that are no longer mapped.
     pub fn renew(&mut self) {
         let old = std::mem::take(&mut self.code).modules;
-        self.tree = Tree::default();
+        self.tree = StackTree::default();
         for process in self.processes.values_mut() {
-            process.places = FxHashMap::default();
-            process.space.renumber(|module| self.code.module(old[module].binary.clone()));
+            process.points = FxHashMap::default();
+            process.code_map.renumber(|module| self.code.module(old[module].binary.clone()));
         }
     }
 
-    /// `kernel` has the frames on top of the user's, from the innermost outwards.
+    /// Unwinds one sample. `kernel` holds the addresses of the kernel's frames, innermost first,
+    /// which go on top of the user stack.
     pub fn unwind(&mut self, id: ProcessId, stack: Option<&StackCopy>, kernel: &[u64]) -> Unwound {
         self.frames.clear();
         for (depth, address) in kernel.iter().enumerate() {
-            self.frames.push(self.code.in_kernel(address.wrapping_sub(u64::from(depth > 0))));
+            self.frames.push(self.code.kernel_frame(address.wrapping_sub(u64::from(depth > 0))));
         }
         let root = stack.map_or(StackId::WHOLE, |stack| self.walk(id, stack));
         self.intern(root)
     }
 
-    /// A taken branch as a stack of two frames.
+    /// Represents a taken branch as a stack of two frames.
     pub fn branch(&mut self, id: ProcessId, [from, to]: [u64; 2]) -> Unwound {
-        let space = &self.processes.entry(id).or_default().space;
-        let places = [to, from].map(|address| self.code.place(id, space, address));
+        let code_map = &self.processes.entry(id).or_default().code_map;
+        let points = [to, from].map(|address| self.code.point(id, code_map, address));
         self.frames.clear();
-        self.frames.extend(places.iter().flatten().filter_map(|it| it.frame));
-        self.intern(if places.iter().all(Option::is_some) { StackId::WHOLE } else { StackId::LOST })
+        self.frames.extend(points.iter().flatten().filter_map(|it| it.frame));
+        self.intern(if points.iter().all(Option::is_some) { StackId::WHOLE } else { StackId::LOST })
     }
 
     fn intern(&mut self, root: StackId) -> Unwound {
         self.tree.intern(root, &self.frames).map_or(Unwound::LOST, |stack| Unwound { stack, root })
     }
 
-    /// Appends the user's frames, and returns their root.
+    /// Appends the user-space frames to `self.frames`, and returns the root that describes how the
+    /// walk ended.
     fn walk(&mut self, id: ProcessId, stack: &StackCopy) -> StackId {
-        let Process { space, places, aliases } = self.processes.entry(id).or_default();
+        let Process { code_map, points, aliases } = self.processes.entry(id).or_default();
         let mut frame =
             Frame { ip: stack.ip, sp: stack.sp, fp: stack.fp, interrupted: stack.interrupted };
-        let mut whole = StackId::WHOLE;
-        // The copy is in another CPU's cache, and each step waits for the one before. Its frames
-        // are mostly where the last stack's were, so all of those are fetched at once.
+        let mut root = StackId::WHOLE;
+        // Prefetch. The stack copy is in another CPU's cache, and each step depends on the previous
+        // one, so the cache misses would come one at a time. The frames are usually where the last
+        // stack's were, so touch all of those addresses at once.
         let last = self
             .visited
             .drain(..)
@@ -262,20 +285,23 @@ impl Unwinder {
         std::hint::black_box(last.fold(0, |all, byte| all | byte));
         loop {
             let address = frame.address();
-            let place = match places.entry(address) {
+            let point = match points.entry(address) {
                 Entry::Occupied(known) => *known.get(),
-                Entry::Vacant(new) => match self.code.place(id, space, address) {
-                    Some(place) => *new.insert(place),
+                Entry::Vacant(new) => match self.code.point(id, code_map, address) {
+                    Some(point) => *new.insert(point),
                     None => break StackId::LOST,
                 },
             };
-            // The gate's frames count for nothing, but a stack can be made to hold any number.
+            // The gate's frames do not count towards the depth. A hostile stack can hold any number
+            // of them, so the steps are bounded too.
             if self.frames.len() >= self.depth || self.visited.len() > 4 * self.depth + 16 {
                 break StackId::TRUNCATED;
             }
-            self.frames.extend(place.frame);
+            self.frames.extend(point.frame);
             self.visited.push(frame.sp);
-            if place.frame.is_none()
+            // A trampoline has no unwind entry. Continue from the instruction that it stands in
+            // for.
+            if point.frame.is_none()
                 && let Some((_, alias)) = aliases.range(..=address).next_back()
                 && alias.range.contains(&address)
             {
@@ -283,34 +309,35 @@ impl Unwinder {
                 frame = Frame { ip: alias.ip, sp, interrupted: true, ..frame };
                 continue;
             }
-            if place.rule == Some(Rule::Root) {
-                break whole;
+            if point.rule == Some(Rule::Root) {
+                break root;
             }
-            let guess = matches!(place.rule, None | Some(Rule::Exotic));
-            let caller = self.code.caller(place, &frame, stack).filter(|caller| {
-                // Only generated code is trusted to lead to more generated code.
+            let guess = matches!(point.rule, None | Some(Rule::Exotic));
+            let caller = self.code.caller(point, &frame, stack).filter(|caller| {
+                // A guess may lead to an address outside all files only if it starts in generated
+                // code.
                 let plausible =
-                    !guess || place.home.is_none() || space.find(caller.address()).is_some();
+                    !guess || point.in_file.is_none() || code_map.find(caller.address()).is_some();
                 plausible && caller.ip != 0 && (caller.sp > frame.sp || caller.interrupted)
             });
             match caller {
                 Some(caller) => frame = caller,
                 None if guess
                     && stack.top.wrapping_sub(frame.sp) <= NEAR_TOP
-                    && place.home.is_some() =>
+                    && point.in_file.is_some() =>
                 {
-                    break whole;
+                    break root;
                 }
                 None => break StackId::TRUNCATED,
             }
             if guess {
-                whole = StackId::GUESSED;
+                root = StackId::GUESSED;
             }
         }
     }
 
-    /// The frames and then the stacks that are new since the last call.
+    /// Returns the frames and the stacks that were first seen since the previous call.
     pub fn take_fresh(&mut self) -> (Vec<CodeLocation>, Vec<Stacks>) {
-        (std::mem::take(&mut self.code.fresh), self.tree.take_fresh())
+        (std::mem::take(&mut self.code.new_frames), self.tree.take_new())
     }
 }

@@ -6,7 +6,6 @@ mod names;
 mod planner;
 mod spec;
 mod usdt;
-mod x86_64;
 
 use std::sync::Arc;
 
@@ -22,11 +21,13 @@ pub use self::{
     spec::{Spec, parse},
 };
 
-/// The files that are kept to suggest names from.
+/// How many searched files are kept, in order to suggest names when a pool is not found.
 const MAX_SEARCHED: usize = 128;
 const MAX_SUGGESTED: usize = 4;
 
-pub struct Found {
+/// The probes for one pool in one file.
+pub struct PoolProbes {
+    /// The pool's position among the `--pool` options.
     pub number: u32,
     pub probes: Vec<Probe>,
 }
@@ -34,12 +35,12 @@ pub struct Found {
 #[derive(Clone)]
 enum State {
     Missing,
-    /// It is there, but cannot be traced as it was named.
+    /// The pool's functions exist, but cannot be traced as specified. The string says why.
     Unusable(String),
     Found,
 }
 
-/// Looks in each file as it is mapped. Both sides of a pool must be in the same one.
+/// Searches each newly mapped file for the pools. Both sides of a pool must be in the same file.
 #[derive(Clone)]
 pub struct Search {
     pools: Vec<(Spec, State)>,
@@ -54,7 +55,7 @@ impl Search {
         }
     }
 
-    pub fn look_in(&mut self, binary: &Arc<Binary>) -> Vec<Found> {
+    pub fn look_in(&mut self, binary: &Arc<Binary>) -> Vec<PoolProbes> {
         let mut found = Vec::new();
         for (number, (spec, state)) in (0..).zip(&mut self.pools) {
             let sides = [(&spec.give, false), (&spec.take, true)];
@@ -62,7 +63,7 @@ impl Search {
                 [Ok(gives), Ok(takes)] if gives.is_empty() || takes.is_empty() => {}
                 [Ok(mut probes), Ok(takes)] => {
                     probes.extend(takes);
-                    found.push(Found { number, probes });
+                    found.push(PoolProbes { number, probes });
                     *state = State::Found;
                 }
                 [Err(reason), _] | [_, Err(reason)] if !matches!(state, State::Found) => {
@@ -71,7 +72,7 @@ impl Search {
                 _ => {}
             }
         }
-        if self.pools.iter().all(|pool| matches!(pool.1, State::Found)) {
+        if self.pools.iter().all(|(_, state)| matches!(state, State::Found)) {
             self.searched.clear();
         } else if self.searched.len() < MAX_SEARCHED {
             self.searched.push(binary.clone());
@@ -79,29 +80,31 @@ impl Search {
         found
     }
 
-    /// What is wrong with the first pool that has not been found, once any file has been searched.
+    /// An error message for the first pool that was not found. Returns `None` until a file has been
+    /// searched.
     pub fn complaint(&self) -> Option<String> {
         self.pools.iter().filter(|_| !self.searched.is_empty()).find_map(
             |(spec, state)| match state {
                 State::Found => None,
                 State::Unusable(reason) => Some(format!("--pool: {reason}")),
-                State::Missing => Some(format!("--pool: {}", self.absence(spec))),
+                State::Missing => Some(format!("--pool: {}", self.explain_missing(spec))),
             },
         )
     }
 
-    fn absence(&self, spec: &Spec) -> String {
+    /// Explains why a pool was not found, and suggests similar names.
+    fn explain_missing(&self, spec: &Spec) -> String {
         let is_there = |side: &Side| {
             let planner = |binary| Planner { binary, side, takes: false, number: 0 };
             self.searched.iter().any(|it| !planner(it).plan().is_ok_and(|it| it.is_empty()))
         };
         let Some(side) = [&spec.take, &spec.give].into_iter().find(|side| !is_there(side)) else {
             return format!(
-                "{} and {} are in different files; name two of the same",
+                "{} and {} are in different files; name two from the same file",
                 spec.take.name, spec.give.name
             );
         };
-        let files = || self.searched.iter().filter(|binary| planner::is_in(side, binary));
+        let files = || self.searched.iter().filter(|binary| planner::matches_file(side, binary));
         if let Some(file) = side.file.as_ref().filter(|_| files().next().is_none()) {
             let names = self.searched.iter().filter_map(|it| it.path.file_name()?.to_str());
             return format!(

@@ -1,18 +1,19 @@
-//! Finds a function by its symbol, or by its demangled name with as much left out as is not needed.
+//! Finds a function by its symbol or by its demangled name. Namespaces, template arguments and
+//! parameters may be omitted.
 
 use std::collections::BTreeMap;
 
 use tracer_linux::binary::{Binary, Function, demangle};
 
-/// These are not spelt out in a mangled name.
+/// Words that a mangled name abbreviates, so that they cannot be searched for in a symbol.
 const ABBREVIATED: [&str; 6] = ["operator", "new", "delete", "std", "allocator", "anonymous"];
 
 fn is_word(letter: char) -> bool {
     letter.is_alphanumeric() || letter == '_'
 }
 
-/// Without what stands between these brackets, and without them.
-fn without(name: &str, [open, close]: [char; 2]) -> String {
+/// Removes each pair of these brackets, with its contents.
+fn strip_brackets(name: &str, [open, close]: [char; 2]) -> String {
     let mut depth = 0u32;
     let outside = name.chars().filter(|&letter| {
         let before = depth;
@@ -24,25 +25,34 @@ fn without(name: &str, [open, close]: [char; 2]) -> String {
 
 /// A demangled name without its parameters.
 pub fn short(name: &str) -> String {
-    without(name.trim_end_matches(" const"), ['(', ')'])
+    strip_brackets(name.trim_end_matches(" const"), ['(', ')'])
 }
 
-fn fits(demangled: &str, typed: &str) -> bool {
+/// Whether the name that the user `typed` refers to the function `demangled`.
+fn name_matches(demangled: &str, typed: &str) -> bool {
     let packed = |text: &str| text.replace(' ', "");
     let (typed, whole, bare) =
         (packed(typed), demangled.trim_end_matches(" const"), short(demangled));
-    let forms = [demangled, whole, &without(whole, ['<', '>']), &bare, &without(&bare, ['<', '>'])];
-    // A namespace, or a template's return type, may come before it.
-    let ends_so = |form: &str| {
+    let forms = [
+        demangled,
+        whole,
+        &strip_brackets(whole, ['<', '>']),
+        &bare,
+        &strip_brackets(&bare, ['<', '>']),
+    ];
+    // The typed name may omit a leading namespace, or a template's return type.
+    let ends_with_typed = |form: &str| {
         let mut starts = form.char_indices().filter(|&(at, _)| !form[..at].ends_with(is_word));
         starts.any(|(at, _)| packed(&form[at..]) == typed)
     };
-    !demangled.contains("[clone") && forms.into_iter().any(ends_so)
+    !demangled.contains("[clone") && forms.into_iter().any(ends_with_typed)
 }
 
-/// The functions that `typed` names, by their whole names. Its exact symbol goes before all others.
+/// The functions that `typed` matches, keyed by full name. If a symbol matches exactly, only that
+/// symbol is returned.
 pub fn find(binary: &Binary, typed: &str) -> BTreeMap<String, Vec<Function>> {
-    let bare = without(&short(typed), ['<', '>']);
+    let bare = strip_brackets(&short(typed), ['<', '>']);
+    // Demangling is slow, so only symbols that contain the longest typed word are demangled.
     let word = bare
         .split(|it| !is_word(it))
         .filter(|it| !ABBREVIATED.contains(it))
@@ -50,12 +60,12 @@ pub fn find(binary: &Binary, typed: &str) -> BTreeMap<String, Vec<Function>> {
     let mut found: BTreeMap<String, Vec<Function>> = BTreeMap::new();
     binary.symbols(|symbol, function| {
         let (Ok(symbol), Some(function)) = (str::from_utf8(symbol), function) else { return };
-        let may_fit = symbol.starts_with('_') && symbol.contains(word.unwrap_or_default());
+        let may_match = symbol.starts_with('_') && symbol.contains(word.unwrap_or_default());
         let name = match symbol == typed {
             true => Some(symbol.to_owned()),
-            false => {
-                may_fit.then(|| demangle(symbol)).filter(|name| name != symbol && fits(name, typed))
-            }
+            false => may_match
+                .then(|| demangle(symbol))
+                .filter(|name| name != symbol && name_matches(name, typed)),
         };
         if let Some(same) = name.map(|name| found.entry(name).or_default()) {
             same.extend((!same.contains(&function)).then_some(function));
@@ -76,10 +86,10 @@ mod tests {
             "app::Pool<int,4>::get",
             "Pool<int, 4>::get(unsigned long)",
         ] {
-            assert!(super::fits(name, typed), "{typed}");
+            assert!(super::name_matches(name, typed), "{typed}");
         }
         for typed in ["et", "Pool", "Pool<long, 4>::get", "get(int)"] {
-            assert!(!super::fits(name, typed), "{typed}");
+            assert!(!super::name_matches(name, typed), "{typed}");
         }
     }
 }

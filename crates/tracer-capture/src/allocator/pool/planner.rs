@@ -1,4 +1,4 @@
-//! The probes for one side of a pool in one file.
+//! Plans the probes for one side of a pool in one file.
 
 use tracer_common::pool::{Operand, PoolSite, role};
 use tracer_linux::binary::{Binary, Function};
@@ -6,20 +6,24 @@ use tracer_linux::binary::{Binary, Function};
 use super::{
     MAX_SUGGESTED, names,
     spec::{Name, Side, Size},
-    usdt, x86_64 as operand,
+    usdt,
 };
-use crate::allocator::{Deadline, LONGEST_FUNCTION, arch};
+use crate::{
+    allocator::Deadline,
+    arch::{self, operand},
+};
 
 pub struct Probe {
     pub offset: u64,
-    /// A file offset, or zero.
+    /// The file offset of a USDT marker's semaphore, or zero.
     pub semaphore: u64,
     pub stepped: bool,
     pub site: PoolSite,
 }
 
-/// By its path, its file name, or that without a suffix.
-pub fn is_in(side: &Side, binary: &Binary) -> bool {
+/// Whether `binary` is the file that the side names, if it names one. The user may give a path, a
+/// file name, or a file name without its suffix.
+pub fn matches_file(side: &Side, binary: &Binary) -> bool {
     side.file.as_ref().is_none_or(|file| {
         let name = binary.path.file_name().unwrap_or_default().to_string_lossy();
         let typed = file.rsplit('/').next().unwrap_or(file);
@@ -30,18 +34,20 @@ pub fn is_in(side: &Side, binary: &Binary) -> bool {
 pub struct Planner<'a> {
     pub binary: &'a Binary,
     pub side: &'a Side,
+    /// This is the side that hands out blocks.
     pub takes: bool,
     pub number: u32,
 }
 
 impl Planner<'_> {
-    /// Nothing if the file lacks it. In the order of the list, no call is seen to begin but not to end.
+    /// Returns no probes if the file lacks the function or marker. Attaching the probes in order
+    /// ensures that a call's entry is never observed while its return could be missed.
     pub fn plan(&self) -> Result<Vec<Probe>, String> {
         let name = &self.side.name;
         let unreadable =
             || format!("the code of {name} in {} cannot be read", self.binary.path.display());
         match name {
-            _ if !is_in(self.side, self.binary) => Ok(Vec::new()),
+            _ if !matches_file(self.side, self.binary) => Ok(Vec::new()),
             Name::Function(typed) => {
                 let (found, deadline) = (names::find(self.binary, typed), Deadline::new());
                 if found.len() > 1 {
@@ -78,7 +84,7 @@ impl Planner<'_> {
 
     fn function(&self, function: Function, deadline: Deadline) -> Option<Vec<Probe>> {
         let (Side { pointer, size, .. }, none) = (self.side, Operand::default());
-        let code = self.binary.elf.loaded(function.address, function.size.min(LONGEST_FUNCTION))?;
+        let code = arch::function_code(self.binary, function)?;
         let size_argument = if let Size::Argument(number) = *size { Some(number) } else { None };
         let entry = arch::entry_site(&code, function.address, [*pointer, size_argument, None]);
         let operands = [
@@ -97,8 +103,10 @@ impl Planner<'_> {
                 operands,
             )?]);
         }
-        let (exits, mut probes) =
-            (arch::exits(self.binary, function.address, deadline)?, Vec::new());
+        let (exits, mut probes) = (
+            arch::exit_sites(self.binary, function.address, || deadline.has_passed())?,
+            Vec::new(),
+        );
         for (address, exit) in exits.returns {
             probes.push(self.probe(
                 address,
@@ -137,7 +145,8 @@ impl Planner<'_> {
         );
         let semaphore =
             if marker.semaphore == 0 { Some(0) } else { elf.offset_of(marker.semaphore) };
-        // A breakpoint anywhere else could lie inside an instruction.
+        // The note is untrusted. Unless it points at a no-op, the breakpoint could land inside an
+        // instruction.
         let is_marked = elf.loaded(marker.address, 1) == Some(vec![operand::NO_OPERATION]);
         Ok(probe
             .zip(semaphore)

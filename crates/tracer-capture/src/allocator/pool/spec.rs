@@ -1,25 +1,29 @@
-//! `--pool ALLOC:FREE`, as it is typed.
+//! Parses the argument of `--pool ALLOC:FREE`.
 
 use std::fmt;
 
 use tracer_format::units;
 
-const FORM: &str =
+use crate::arch::ARGUMENT_REGISTERS;
+
+const USAGE: &str =
     "expected ALLOC:FREE, such as pool_get:pool_put or 'Pool::get,size=arg1:Pool::put,ptr=arg1'";
-/// Further arguments of a function are on the stack.
-const ARGUMENTS_IN_REGISTERS: usize = 6;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Spec {
+    /// The function or marker that hands out a block.
     pub take: Side,
+    /// The function or marker that returns a block to the pool.
     pub give: Side,
 }
 
+/// One half of a pool's specification.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Side {
     pub file: Option<String>,
     pub name: Name,
-    /// The argument with the block. For a function that hands it out, the one that it is stored through.
+    /// The number of the argument that holds the block. For an allocating function, this is the
+    /// out-parameter through which the block is stored, and `None` means the return value.
     pub pointer: Option<usize>,
     pub size: Size,
 }
@@ -34,7 +38,7 @@ pub enum Name {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Size {
     Argument(usize),
-    /// Zero if it is not known.
+    /// A size in bytes, or zero if the size is unknown.
     Fixed(u64),
 }
 
@@ -47,7 +51,7 @@ impl fmt::Display for Name {
     }
 }
 
-/// At each `separator` that is outside brackets and is not doubled, as in `::`.
+/// Splits `text` at each `separator` that is outside brackets and is not doubled, as in `::`.
 fn split(text: &str, separator: u8) -> Vec<&str> {
     let (bytes, mut parts, mut depth, mut start) = (text.as_bytes(), Vec::new(), 0u32, 0);
     for (at, &byte) in bytes.iter().enumerate() {
@@ -72,23 +76,24 @@ pub fn parse(text: &str) -> Result<Spec, String> {
     match (words.next(), take.name == give.name) {
         (None, false) => Ok(Spec { take, give }),
         (None, true) => Err("ALLOC and FREE are the same; name the two sides of the pool".into()),
-        _ => Err(FORM.into()),
+        _ => Err(USAGE.into()),
     }
 }
 
 fn side<'a>(words: &mut impl Iterator<Item = &'a str>, takes: bool) -> Result<Side, String> {
-    let mut word = || words.next().filter(|word| !word.is_empty()).ok_or(FORM);
+    let mut word = || words.next().filter(|word| !word.is_empty()).ok_or(USAGE);
     let first = word()?;
-    let (file, mut rest) = match first.split_once('!').filter(|it| !it.0.ends_with("operator")) {
-        Some((file, rest)) => (Some(file.trim().to_owned()), rest.trim()),
-        None => (None, first),
-    };
+    let (file, mut rest) =
+        match first.split_once('!').filter(|(file, _)| !file.ends_with("operator")) {
+            Some((file, rest)) => (Some(file.trim().to_owned()), rest.trim()),
+            None => (None, first),
+        };
     let provider = (rest == "usdt").then(&mut word).transpose()?;
     if provider.is_some() {
         rest = word()?;
     }
     let parts = split(rest, b',');
-    let name = Some(parts[0].to_owned()).filter(|name| !name.is_empty()).ok_or(FORM)?;
+    let name = Some(parts[0].to_owned()).filter(|name| !name.is_empty()).ok_or(USAGE)?;
     let (name, pointer, size) = match (provider, takes) {
         (Some(provider), true) => (Name::Marker(provider.into(), name), Some(0), Size::Argument(1)),
         (Some(provider), false) => (Name::Marker(provider.into(), name), Some(0), Size::Fixed(0)),
@@ -99,9 +104,9 @@ fn side<'a>(words: &mut impl Iterator<Item = &'a str>, takes: bool) -> Result<Si
     let pointer_key = if takes && provider.is_none() { "out" } else { "ptr" };
     for option in &parts[1..] {
         let (key, value) =
-            option.split_once('=').map_or((*option, ""), |it| (it.0.trim(), it.1.trim()));
+            option.split_once('=').map_or((*option, ""), |(key, value)| (key.trim(), value.trim()));
         let number = value.strip_prefix("arg").and_then(|it| it.parse().ok());
-        let number = number.filter(|&it| it < ARGUMENTS_IN_REGISTERS || provider.is_some());
+        let number = number.filter(|&it| it < ARGUMENT_REGISTERS || provider.is_some());
         match (key, number, units::parse_size(value)) {
             ("size", Some(number), _) => side.size = Size::Argument(number),
             ("size", None, Ok(bytes)) if bytes >= 1.0 => side.size = Size::Fixed(bytes as u64),
@@ -150,7 +155,7 @@ mod tests {
     }
 
     #[test]
-    fn what_cannot_be_meant_is_refused() {
+    fn malformed_specs_are_refused() {
         for text in [
             "",
             "get",

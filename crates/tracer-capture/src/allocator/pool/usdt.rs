@@ -1,4 +1,4 @@
-//! The markers that `<sys/sdt.h>` leaves in a file's `.note.stapsdt`.
+//! Reads the USDT markers that `<sys/sdt.h>` records in a file's `.note.stapsdt` section.
 
 use tracer_linux::binary::Elf;
 
@@ -8,14 +8,14 @@ pub struct Marker {
     pub provider: String,
     pub name: String,
     pub address: u64,
-    /// The address of the counter that says whether anybody listens, or zero.
+    /// The address of the counter that tells the program whether the marker is traced, or zero.
     pub semaphore: u64,
-    /// Each as `SIZE@OPERAND`, in the assembler's syntax.
+    /// Each argument has the form `SIZE@OPERAND`, in the assembler's syntax.
     pub arguments: Vec<String>,
 }
 
 pub fn markers(elf: &Elf) -> Vec<Marker> {
-    let base = elf.section(".stapsdt.base").map(|it| it.0);
+    let base = elf.section(".stapsdt.base").map(|(address, _)| address);
     let notes = elf.notes(".note.stapsdt", NOTE_TYPE);
     notes.iter().filter_map(|body| marker(body, base)).collect()
 }

@@ -6,29 +6,40 @@ use tracer_format::{
     recording::Stacks,
 };
 
-/// A recursion that never repeats itself would otherwise take all memory.
+/// Without a limit, a recursion whose stacks never repeat would use up all memory.
 const MAX_NODES: usize = if cfg!(test) { 1000 } else { 1 << 24 };
 
-#[derive(Default)]
-pub struct Tree {
-    nodes: FxHashMap<(StackId, FrameId), StackId>,
-    fresh: Vec<(u32, FrameId)>,
-    /// The parent, frame and id at each depth of recent stacks, which the next one mostly shares.
-    recent: Vec<(StackId, FrameId, StackId)>,
+#[derive(Clone, Copy)]
+struct Node {
+    parent: StackId,
+    frame: FrameId,
+    id: StackId,
 }
 
-impl Tree {
-    /// `frames` run from the leaf outwards. Once the tree is full, a new stack gets `None`.
+#[derive(Default)]
+pub struct StackTree {
+    nodes: FxHashMap<(StackId, FrameId), StackId>,
+    /// The nodes not yet recorded, as in [`Stacks`]: the distance to the parent's id, and the
+    /// frame.
+    new_nodes: Vec<(u32, FrameId)>,
+    /// The node at each depth of recent stacks. The next stack usually shares most of them, which
+    /// saves hash lookups.
+    recent: Vec<Node>,
+}
+
+impl StackTree {
+    /// Returns the id of a stack, whose `frames` are ordered innermost first. Returns `None` for a
+    /// new stack once the tree is full.
     pub fn intern(&mut self, root: StackId, frames: &[FrameId]) -> Option<StackId> {
         let mut node = root;
         for (depth, &frame) in frames.iter().rev().enumerate() {
             let parent = node;
             node = match self.recent.get(depth) {
-                Some(&(above, known, id)) if (above, known) == (parent, frame) => id,
+                Some(known) if known.parent == parent && known.frame == frame => known.id,
                 _ => {
                     let id = self.child(parent, frame)?;
                     self.recent.truncate(depth);
-                    self.recent.push((parent, frame, id));
+                    self.recent.push(Node { parent, frame, id });
                     id
                 }
             };
@@ -42,14 +53,14 @@ impl Tree {
         }
         let next = StackId::ROOTS + self.nodes.len() as u32;
         Some(*self.nodes.entry((parent, frame)).or_insert_with(|| {
-            self.fresh.push((next - parent.0, frame));
+            self.new_nodes.push((next - parent.0, frame));
             StackId(next)
         }))
     }
 
     /// The nodes added since the last call, in records of a bounded size.
-    pub fn take_fresh(&mut self) -> Vec<Stacks> {
-        std::mem::take(&mut self.fresh)
+    pub fn take_new(&mut self) -> Vec<Stacks> {
+        std::mem::take(&mut self.new_nodes)
             .chunks(1 << 16)
             .map(|nodes| Stacks { nodes: nodes.to_vec() })
             .collect()
@@ -62,7 +73,7 @@ mod tests {
 
     #[test]
     fn full_tree_still_knows_its_stacks_and_takes_no_more() {
-        let mut tree = Tree::default();
+        let mut tree = StackTree::default();
         let mut intern = |leaf| tree.intern(StackId::WHOLE, &[FrameId(leaf), FrameId(0)]);
         let first: Vec<_> = (0..2000).map(&mut intern).collect();
         assert_eq!(first.iter().flatten().count(), MAX_NODES - 1);

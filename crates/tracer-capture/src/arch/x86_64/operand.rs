@@ -1,40 +1,42 @@
-//! Operands as the eBPF side reads them.
+//! Encodes where a pool probe finds its arguments, as the [`Operand`]s that the eBPF programs read.
 
 use tracer_common::{pool::Operand, site::Register};
 
-/// The start of `struct pt_regs`, each register by the middle of its names.
-const SAVED: [&str; 20] = [
+/// The first fields of `struct pt_regs`. Each register is named without its width prefix or suffix.
+const PT_REGS: [&str; 20] = [
     "15", "14", "13", "12", "bp", "bx", "11", "10", "9", "8", "ax", "cx", "dx", "si", "di", "", "",
     "", "", "sp",
 ];
-/// Where the registers that site selection numbers are in that.
+/// The index in [`PT_REGS`] of each register in [`super::probe_site::TRACKED`].
 const TRACKED: [u32; 8] = [14, 13, 12, 11, 9, 8, 10, 7];
 
-/// What the assembler puts where a marker is.
+/// The instruction that `<sys/sdt.h>` places at a USDT marker.
 pub const NO_OPERATION: u8 = 0x90;
 
 pub fn constant(value: u64) -> Operand {
     Operand { constant: value, mask: u64::MAX, ..Operand::default() }
 }
 
+/// The operand for a register as it is numbered in an entry site or an exit site.
 pub fn tracked(register: Register) -> Operand {
     Operand { register: TRACKED[usize::from(register)] + 1, ..constant(0) }
 }
 
-fn saved(name: &str) -> Option<u32> {
+/// The one-based index in [`PT_REGS`] of a register in AT&T syntax, such as `%r12d`.
+fn pt_regs_index(name: &str) -> Option<u32> {
     let name = name.strip_prefix('%')?;
-    let middle = match name.trim_start_matches(['r', 'e']) {
+    let stem = match name.trim_start_matches(['r', 'e']) {
         numbered if numbered.starts_with(|it: char| it.is_ascii_digit()) => {
             numbered.trim_end_matches(['d', 'w', 'b']).into()
         }
         low if low.len() == 2 && low.ends_with('l') => low.replace('l', "x"),
         other => other.trim_end_matches('l').to_owned(),
     };
-    SAVED.iter().position(|&it| it == middle && !it.is_empty()).map(|at| at as u32 + 1)
+    PT_REGS.iter().position(|&it| it == stem && !it.is_empty()).map(|at| at as u32 + 1)
 }
 
-/// A marker's argument, such as `8@%rax`, `-4@$16` or `8@-24(%rbp)`. One with a symbol or an index
-/// register gives `None`.
+/// Parses a USDT argument, such as `8@%rax`, `-4@$16` or `8@-24(%rbp)`. Returns `None` for an
+/// argument that uses a symbol or an index register.
 pub fn argument(text: &str) -> Option<Operand> {
     let (size, place) = text.split_once('@').unwrap_or(("8", text));
     let bytes: u32 = size.trim_start_matches('-').parse().ok().filter(|it| (1..=8).contains(it))?;
@@ -47,9 +49,9 @@ pub fn argument(text: &str) -> Option<Operand> {
     ) {
         (Some(value), _) => constant(number(value)?),
         (_, Some((offset, base))) => {
-            Operand { register: saved(base)?, in_memory: 1, ..constant(number(offset)?) }
+            Operand { register: pt_regs_index(base)?, in_memory: 1, ..constant(number(offset)?) }
         }
-        _ => Operand { register: saved(place)?, ..constant(0) },
+        _ => Operand { register: pt_regs_index(place)?, ..constant(0) },
     };
     Some(Operand { mask: u64::MAX >> (64 - 8 * bytes), ..operand })
 }
@@ -60,9 +62,9 @@ mod tests {
 
     #[test]
     fn tracked_registers_are_those_of_site_selection() {
-        for (number, register) in (0..).zip(crate::allocator::arch::TRACKED) {
+        for (number, register) in (0..).zip(super::super::probe_site::TRACKED) {
             let name = format!("%{register:?}").to_lowercase();
-            assert_eq!(Some(tracked(number).register), saved(&name), "{name}");
+            assert_eq!(Some(tracked(number).register), pt_regs_index(&name), "{name}");
         }
     }
 

@@ -1,4 +1,4 @@
-//! Chooses instructions to probe, by disassembly.
+//! Disassembles a function to choose the instructions that get uprobes.
 //!
 //! The kernel emulates `push`, `jmp`, conditional jumps, `call` and `nop` under a uprobe. It
 //! single-steps any other instruction, which in a virtual machine costs ten times as much.
@@ -10,11 +10,12 @@ use iced_x86::{
     OpKind, Register,
 };
 use tracer_common::site::{self, REGISTERS};
-use tracer_linux::binary::{Binary, Rule, Slot};
+use tracer_linux::binary::{Binary, Function, Rule, Slot};
 
-use super::{Deadline, LONGEST_FUNCTION};
+use super::ARGUMENT_REGISTERS;
 
-/// The arguments in order, then two scratch registers. The eBPF side numbers them the same way.
+/// The registers that a probe can read: the arguments in order, then two scratch registers. The
+/// eBPF programs number them the same way.
 pub(super) const TRACKED: [Register; REGISTERS] = [
     Register::RDI,
     Register::RSI,
@@ -25,21 +26,31 @@ pub(super) const TRACKED: [Register; REGISTERS] = [
     Register::RAX,
     Register::R10,
 ];
-/// `rax` in that list.
+/// The index of `rax` in [`TRACKED`].
 const RESULT: site::Register = 6;
-const LONGEST_INSTRUCTION: u64 = 15;
-/// A function that leads to more instructions than this is not followed.
+const MAX_INSTRUCTION_BYTES: u64 = 15;
+/// No more than this is read of one function, whatever size its symbol claims.
+const MAX_FUNCTION_BYTES: u64 = 1 << 20;
+/// The search for exits gives up on a function that reaches more instructions than this.
 const MAX_INSTRUCTIONS: usize = 100_000;
 
+/// Where to probe the entry of a function.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Entry {
+pub struct EntrySite {
     pub address: u64,
-    /// Where each of the wanted arguments is at that point.
+    /// The register that holds each of the wanted arguments at `address`.
     pub registers: [site::Register; 3],
+    /// The kernel has to single-step the instruction.
     pub stepped: bool,
 }
 
-/// As `branch_setup_xol_ops` and `push_setup_xol_ops` in the kernel's `arch/x86/kernel/uprobes.c`.
+/// The machine code of a function, read from its file.
+pub fn function_code(binary: &Binary, function: Function) -> Option<Vec<u8>> {
+    binary.elf.loaded(function.address, function.size.min(MAX_FUNCTION_BYTES))
+}
+
+/// Mirrors `branch_setup_xol_ops` and `push_setup_xol_ops` in the kernel's
+/// `arch/x86/kernel/uprobes.c`.
 fn is_emulated(instruction: &Instruction) -> bool {
     match instruction.code() {
         Code::Push_r64 => {
@@ -51,13 +62,16 @@ fn is_emulated(instruction: &Instruction) -> bool {
     }
 }
 
-/// The first emulated instruction that every call reaches exactly once, with the stack and frame
-/// pointers as at entry and the `wanted` arguments still in registers. Else the entry itself.
-pub fn entry_site(code: &[u8], address: u64, wanted: [Option<usize>; 3]) -> Entry {
+/// Finds the first emulated instruction that every call reaches exactly once, with the stack and
+/// frame pointers unchanged and the `wanted` arguments still in registers. If there is none,
+/// returns the function's first instruction.
+pub fn entry_site(code: &[u8], address: u64, wanted: [Option<usize>; 3]) -> EntrySite {
     let decode = || Decoder::with_ip(64, code, address, DecoderOptions::NONE).into_iter();
     let slot = |register: Register| TRACKED.iter().position(|&it| it == register.full_register());
-    let mut holds: [Option<usize>; REGISTERS] = std::array::from_fn(|at| (at < 6).then_some(at));
-    let mut analyser = InstructionInfoFactory::new();
+    // For each tracked register, the number of the argument that it holds at this point.
+    let mut holds: [Option<usize>; REGISTERS] =
+        std::array::from_fn(|at| (at < ARGUMENT_REGISTERS).then_some(at));
+    let mut factory = InstructionInfoFactory::new();
     for instruction in decode() {
         if is_emulated(&instruction) {
             let passed = address.saturating_add(1)..=instruction.ip();
@@ -70,11 +84,11 @@ pub fn entry_site(code: &[u8], address: u64, wanted: [Option<usize>; 3]) -> Entr
                 (reentered, wanted.map(place))
             {
                 let registers = [first, second, third].map(|at| at as site::Register);
-                return Entry { address: instruction.ip(), registers, stepped: false };
+                return EntrySite { address: instruction.ip(), registers, stepped: false };
             }
             break;
         }
-        let written = analyser.info(&instruction).used_registers().iter();
+        let written = factory.info(&instruction).used_registers().iter();
         let written =
             written.filter(|it| !matches!(it.access(), OpAccess::Read | OpAccess::CondRead));
         let written: Vec<_> = written.map(|it| it.register().full_register()).collect();
@@ -89,10 +103,15 @@ pub fn entry_site(code: &[u8], address: u64, wanted: [Option<usize>; 3]) -> Entr
             slot(instruction.op1_register()).filter(|_| copies).and_then(|from| holds[from]);
         written.into_iter().filter_map(slot).for_each(|to| holds[to] = copied);
     }
-    Entry { address, registers: wanted.map(|it| it.unwrap_or(0) as site::Register), stepped: true }
+    EntrySite {
+        address,
+        registers: wanted.map(|it| it.unwrap_or(0) as site::Register),
+        stepped: true,
+    }
 }
 
-/// Panics unless the site in `code` begins an instruction that every call comes straight to.
+/// Panics unless the site chosen in `code` is the start of an instruction that every call reaches
+/// without a branch.
 #[cfg(any(test, feature = "fuzzing"))]
 pub fn check_entry_site(code: &[u8]) {
     const START: u64 = 0x1000;
@@ -106,51 +125,59 @@ pub fn check_entry_site(code: &[u8]) {
     }
 }
 
-pub struct Exit {
-    /// Holds the result.
+/// An instruction at which a function returns.
+pub struct ExitSite {
+    /// The register that holds the function's result.
     pub register: site::Register,
     pub stepped: bool,
 }
 
 #[derive(Default)]
-pub struct Exits {
-    /// By address.
-    pub returns: BTreeMap<u64, Exit>,
-    /// It may also leave by a jump whose target is not known, and return from there.
+pub struct ExitSites {
+    /// The instructions that return, by address.
+    pub returns: BTreeMap<u64, ExitSite>,
+    /// The function may also leave by a jump to an unknown target, and return from there
+    /// unobserved.
     pub escapes: bool,
-    /// Those of such jumps that go straight to a stub for another file's function.
+    /// The addresses of those jumps that go directly to the PLT stub of a function in another file.
     pub tails: Vec<u64>,
 }
 
-/// The instructions that return from the function at `entry`, following its tail jumps.
+/// Finds the instructions that return from the function at `entry`, following its tail calls.
+/// Returns `None` if the code cannot be read, is too large, or `out_of_time` returns true.
 ///
-/// Only addresses that control flow reaches, or that a decoding from a function's start passes,
-/// are ever given: a breakpoint inside an instruction would corrupt it.
-pub(super) fn exits(binary: &Binary, entry: u64, deadline: Deadline) -> Option<Exits> {
-    let (mut exits, mut seen, mut pending) = (Exits::default(), BTreeSet::new(), vec![entry]);
+/// A breakpoint inside an instruction would corrupt it. So every address returned is either reached
+/// by control flow, or by decoding sequentially from the start of a function.
+pub fn exit_sites(
+    binary: &Binary,
+    entry: u64,
+    out_of_time: impl Fn() -> bool,
+) -> Option<ExitSites> {
+    let (mut exits, mut seen, mut pending) = (ExitSites::default(), BTreeSet::new(), vec![entry]);
     let mut decoded = BTreeSet::new();
     while let Some(address) = pending.pop() {
         if !seen.insert(address) {
             continue;
         }
-        if seen.len() + pending.len() > MAX_INSTRUCTIONS || deadline.has_passed() {
+        if seen.len() + pending.len() > MAX_INSTRUCTIONS || out_of_time() {
             return None;
         }
         let instruction = decode_at(binary, address)?;
         let next = instruction.next_ip();
         match instruction.flow_control() {
             FlowControl::Return => {
-                exits.returns.insert(address, Exit { register: RESULT, stepped: true });
+                exits.returns.insert(address, ExitSite { register: RESULT, stepped: true });
             }
             FlowControl::UnconditionalBranch | FlowControl::IndirectBranch
                 if returns_first_argument(binary, &instruction) =>
             {
                 exits
                     .returns
-                    .insert(address, Exit { register: 0, stepped: !is_emulated(&instruction) });
+                    .insert(address, ExitSite { register: 0, stepped: !is_emulated(&instruction) });
             }
             FlowControl::UnconditionalBranch => {
-                let foreign = slot_of(binary, &instruction).is_some_and(|it| it.function.is_none());
+                let foreign =
+                    got_slot_of(binary, &instruction).is_some_and(|it| it.function.is_none());
                 exits.tails.extend(foreign.then_some(address));
                 pending.push(instruction.near_branch_target());
             }
@@ -163,13 +190,15 @@ pub(super) fn exits(binary: &Binary, entry: u64, deadline: Deadline) -> Option<E
                 exits.escapes |= target.is_none();
                 pending.extend(target);
             }
-            // A `switch` stays in its function. With nothing on the stack it may be a tail call.
+            // This is usually a `switch`, which can reach any instruction of its function. If the
+            // function has nothing on the stack, it may be a tail call instead.
             FlowControl::IndirectBranch => match binary.cfi().at(address) {
                 Some((function, rule)) => {
                     exits.escapes |= rule == Rule::Plain { bare: true };
                     if decoded.insert(function.start) {
                         let len = function.end.checked_sub(function.start)?;
-                        let code = binary.elf.loaded(function.start, len.min(LONGEST_FUNCTION))?;
+                        let code =
+                            binary.elf.loaded(function.start, len.min(MAX_FUNCTION_BYTES))?;
                         let all = Decoder::with_ip(64, &code, function.start, DecoderOptions::NONE);
                         pending.extend(all.into_iter().map(|it| it.ip()));
                     }
@@ -177,7 +206,7 @@ pub(super) fn exits(binary: &Binary, entry: u64, deadline: Deadline) -> Option<E
                 None => exits.escapes = true,
             },
             FlowControl::Exception | FlowControl::Interrupt => {}
-            // A call that ends its function does not return.
+            // A call that is the last instruction of its function never returns.
             FlowControl::Call | FlowControl::IndirectCall
                 if binary
                     .cfi()
@@ -191,19 +220,20 @@ pub(super) fn exits(binary: &Binary, entry: u64, deadline: Deadline) -> Option<E
 }
 
 fn decode_at(binary: &Binary, address: u64) -> Option<Instruction> {
-    let bytes = binary.elf.loaded(address, LONGEST_INSTRUCTION)?;
+    let bytes = binary.elf.loaded(address, MAX_INSTRUCTION_BYTES)?;
     Some(Decoder::with_ip(64, &bytes, address, DecoderOptions::NONE).decode())
 }
 
-/// Whether a jump is a tail call of `memset` or its like, as at the end of a `calloc`. Their code is
-/// chosen at run time and shared by all callers, but they return their first argument.
+/// Whether a jump is a tail call of `memset`, `memcpy` or `memmove`, as at the end of a `calloc`.
+/// Their code is chosen at run time and shared by all callers, so it is not probed. They return
+/// their first argument, so the result is already known at the jump.
 fn returns_first_argument(binary: &Binary, jump: &Instruction) -> bool {
-    let names = slot_of(binary, jump).map(|it| it.names).unwrap_or_default();
+    let names = got_slot_of(binary, jump).map(|it| it.names).unwrap_or_default();
     names.iter().any(|it| matches!(&it[..], b"memset" | b"memcpy" | b"memmove"))
 }
 
-/// The GOT slot that a jump goes through, itself or by a stub.
-fn slot_of(binary: &Binary, jump: &Instruction) -> Option<Slot> {
+/// The GOT slot that a jump goes through, either directly or by way of a PLT stub.
+fn got_slot_of(binary: &Binary, jump: &Instruction) -> Option<Slot> {
     let stub = || {
         let first = decode_at(binary, jump.near_branch_target())?;
         if first.code() == Code::Endbr64 { decode_at(binary, first.next_ip()) } else { Some(first) }

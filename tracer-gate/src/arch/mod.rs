@@ -1,0 +1,5 @@
+//! Everything in the gate that depends on the CPU.
+
+mod x86_64;
+
+pub use self::x86_64::{Call, forbid_huge_pages, is_probed, report, thread_pointer};
