@@ -98,7 +98,7 @@ pub const fn region_of(address: u64) -> usize {
     (address as u32 >> REGION_SHIFT) as usize
 }
 
-/// All of the gate's state. It is zero-initialized.
+/// All of the gate's state. It is zero-initialized, and page-aligned so that `madvise` accepts it.
 #[cfg(not(target_arch = "bpf"))]
 #[repr(C, align(4096))]
 pub struct Memory {
@@ -155,6 +155,7 @@ pub struct Slot {
     pub gap: AtomicI64,
     /// The value of `gap` just after the thread's last sampled block.
     pub gap_after_sample: AtomicI64,
+    /// The mean with which the current gap was drawn.
     pub mean: AtomicU64,
     /// The thread's stack pointer on entry to the allocator call that `key` marks.
     pub call_sp: AtomicU64,

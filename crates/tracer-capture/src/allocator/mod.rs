@@ -74,7 +74,7 @@ impl Plan {
 
 /// A function of an allocator.
 pub struct AllocatorFunction {
-    /// The shortest of its names.
+    /// The shortest of the function's symbol names.
     pub name: String,
     names: Vec<String>,
     pub function: Function,

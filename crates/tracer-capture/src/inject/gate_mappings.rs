@@ -44,6 +44,14 @@ struct TrampolineTable {
     bytes: Vec<u8>,
 }
 
+/// The room for one trampoline in a table.
+struct TableSlot<'a> {
+    /// An index into [`GateMappings::tables`].
+    table: usize,
+    address: u64,
+    bytes: &'a [u8],
+}
+
 /// A gate that the process already has.
 struct ExistingGate {
     mapping: Mapping,
@@ -97,39 +105,32 @@ impl GateMappings {
 
     /// Returns an identical trampoline that the process already has, or else allocates a new one.
     pub fn trampoline(&mut self, spec: &TrampolineSpec) -> Result<Trampoline> {
-        let slots = || {
-            self.tables.iter().flat_map(|table| {
-                (table.address..).step_by(CELL_BYTES).zip(table.bytes.chunks(CELL_BYTES))
-            })
-        };
-        let existing = slots()
-            .filter(|(_, bytes)| arch::is_trampoline_of(bytes, spec.function))
-            .find_map(|(address, bytes)| {
-                Trampoline::assemble(spec, address).filter(|trampoline| trampoline.bytes == bytes)
+        let existing = self
+            .slots()
+            .filter(|slot| arch::is_trampoline_of(slot.bytes, spec.function))
+            .find_map(|slot| {
+                Trampoline::assemble(spec, slot.address).filter(|new| new.bytes == slot.bytes)
             });
         if let Some(trampoline) = existing {
             return Ok(trampoline);
         }
-        let in_free_slot = slots()
-            .filter(|(_, bytes)| bytes.iter().all(|&byte| byte == 0))
-            .find_map(|(address, _)| Trampoline::assemble(spec, address));
-        let trampoline = match in_free_slot {
-            Some(trampoline) => trampoline,
-            None => self.add_extra_table(spec)?,
+        let in_free_slot = self
+            .slots()
+            .filter(|slot| slot.bytes.iter().all(|&byte| byte == 0))
+            .find_map(|slot| Some((slot.table, Trampoline::assemble(spec, slot.address)?)));
+        let (index, trampoline) = match in_free_slot {
+            Some(found) => found,
+            None => (self.tables.len(), self.add_extra_table(spec)?),
         };
-        for table in &mut self.tables {
-            let offset = trampoline.address.wrapping_sub(table.address) as usize;
-            if offset < table.bytes.len() {
-                table.bytes[offset..][..CELL_BYTES].copy_from_slice(&trampoline.bytes);
-                break;
-            }
-        }
+        let table = &mut self.tables[index];
+        let offset = (trampoline.address - table.address) as usize;
+        table.bytes[offset..][..CELL_BYTES].copy_from_slice(&trampoline.bytes);
         self.unwritten.push(trampoline.clone());
         Ok(trampoline)
     }
 
-    /// Plans an extra copy of the library within reach of the function, and assembles the trampoline
-    /// in its table.
+    /// Plans an extra copy of the library within reach of the function, and assembles the
+    /// trampoline in its table.
     fn add_extra_table(&mut self, spec: &TrampolineSpec) -> Result<Trampoline> {
         ensure!(self.tables.len() < MAX_COPIES, "the gate has no room for more trampolines");
         let table_offset = embedded_layout()?.cells;
@@ -142,6 +143,17 @@ impl GateMappings {
         let (trampoline, new_mapping) =
             usable.context("there is no room for a trampoline within reach of the function")?;
         self.add(new_mapping).map(|()| trampoline)
+    }
+
+    fn slots(&self) -> impl Iterator<Item = TableSlot<'_>> {
+        self.tables.iter().enumerate().flat_map(|(index, table)| {
+            let addresses = (table.address..).step_by(CELL_BYTES);
+            addresses.zip(table.bytes.chunks(CELL_BYTES)).map(move |(address, bytes)| TableSlot {
+                table: index,
+                address,
+                bytes,
+            })
+        })
     }
 
     fn add(&mut self, new_mapping: NewMapping) -> Result<()> {

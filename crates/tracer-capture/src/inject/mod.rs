@@ -165,11 +165,13 @@ fn apply_plan(
         Access::Gentle => match &patches.first_patched_file {
             Some(file) if patches.mappings.mapping.is_some() => {
                 bail!(
-                    "some calls of the allocator in {file} bypass the process's gate, and only --engine gate patches code"
+                    "some calls of the allocator in {file} bypass the process's gate, and only \
+                     --engine gate patches code"
                 )
             }
             _ => bail!(
-                "the process's gate is from another release; reinstall it with `tracer gate install`"
+                "the process's gate is from another release; reinstall it with \
+                 `tracer gate install`"
             ),
         },
         Access::Held(task) => {

@@ -48,6 +48,7 @@ struct PendingJump {
     prologue: Vec<u8>,
 }
 
+/// Everything that has to be mapped and written in one process.
 pub struct PatchPlan {
     pub mappings: GateMappings,
     pub controls: Controls,
@@ -116,7 +117,7 @@ impl PatchPlan {
         let Placed { binary, plan, .. } = placed;
         ensure!(
             !binary.elf.is_static || plan.allocators.iter().any(|&it| it != Allocator::Custom),
-            "{} has no C library that we know, so its threads cannot be told apart",
+            "{} has no C library that tracer recognizes, so its threads cannot be told apart",
             binary.path.display()
         );
         // The trampolines of `realloc` and `operator new` refer to others, so those come first.

@@ -1,4 +1,5 @@
-//! The assembly through which other code enters the gate: the slow path, the stub and the interposers.
+//! The assembly through which other code enters the gate: the slow path, the stub and the
+//! interposers.
 //!
 //! No Rust code calls these. They sit above the rest of the crate, and call into it.
 
@@ -28,7 +29,7 @@ extern "C" fn slow_path() {
         "push r11; push r10; push rax; push r9; push r8; push rcx; push rdx; push rsi; push rdi",
         "mov rdi, rsp",
         "and rsp, -16",
-        "call {serve}",
+        "call {handle_call}",
         "mov [rbp + 8], rax",
         "test rax, rax",
         "lea rsp, [rbp - 72]",

@@ -1,6 +1,7 @@
 //! Finds the custom pools that the user has named, and plans their probes.
 //!
-//! A pool's function may throw, so it is probed at the instructions that return, never by a return probe.
+//! A pool's function may throw, so it is probed at its return instructions and never with a return
+//! probe.
 
 mod names;
 mod planner;

@@ -9,5 +9,5 @@ pub mod unwind;
 /// How many integer arguments a function takes in registers. Further arguments are on the stack.
 pub const ARGUMENT_REGISTERS: usize = 6;
 
-/// The end of the address range that the kernel gives a process unless it asks for higher addresses.
+/// The end of the address range that a process gets unless it asks for higher addresses.
 pub const MAX_USER_ADDRESS: u64 = 1 << 47;

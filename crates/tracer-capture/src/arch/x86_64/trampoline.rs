@@ -36,9 +36,9 @@ const FAST_PATH: usize = 192;
 /// jump.
 const COPY_LIMIT: usize = CELL_BYTES - 20;
 
-/// The distance between candidate addresses for a table of trampolines. It changes each of the upper
-/// bytes of a jump's displacement, so a table that [`Trampoline::assemble`] refuses at one address
-/// may work at the next.
+/// The distance between candidate addresses for a table of trampolines. It changes each of the
+/// upper bytes of a jump's displacement, so a trampoline that [`Trampoline::assemble`] refuses at
+/// one address may work at the next.
 pub const PLACEMENT_STRIDE: u64 = 0x0602_0000;
 
 const INT3: u8 = 0xcc;
