@@ -1,21 +1,15 @@
 //! The linters and the tests.
 
-use std::{fs, path::PathBuf, process::Command};
+use std::{fs, process::Command};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use crate::{
-    ebpf, gate, licences, packages, programs,
-    shell::{Run, as_root, build_tracer, cargo, workspace},
+    ebpf, gate, layers, licences, packages, programs,
+    shell::{Run, cargo, workspace},
+    suite::{RunOptions, Suite},
     vm,
 };
-
-/// The live tests that the usual check has no time for. Each has a quicker one of its kind.
-const SLOW_TESTS: &str = "sqlite_agrees_with_valgrind address_reused eight_busy_threads hundred_thousand_distinct \
-                          exact_without_return exact_through engines::probes::sample_counts engines::probes::scattered \
-                          engines::gate::unflushed engines::gate::one_thread sampling_gate::children \
-                          sampling_gate::jemalloc_calls_are_exact_under keeps_calling_exec redis_that_overwrites \
-                          page_of_a_hundred reader_that_hangs";
 
 pub fn everything(thorough: bool) -> Result<()> {
     // Installing mostly waits, so it goes on beside the compiling.
@@ -28,24 +22,34 @@ pub fn everything(thorough: bool) -> Result<()> {
         lint_rust()?;
         ebpf::check()?;
         gate::check()?;
-        cargo("test --locked --workspace --exclude tracer-tests --exclude tracer-fuzz --exclude tracer-ebpf")
-            .run()?;
+        unit_tests()?;
         others.join().expect("no panic")
     })?;
     let suite = Suite::build()?;
-    if thorough {
-        suite.run(&[], true)?;
-        return vm::run(&suite, None, &[]);
+    // A stale name in a list of guest tests should fail the check before the long run starts.
+    suite.select(vm::KERNEL_TESTS)?;
+    let in_guests = if thorough { vm::KERNEL_TESTS } else { vm::QUICK_TESTS };
+    let in_guests = suite.select(in_guests)?;
+    suite.run(&suite.names, RunOptions { thorough, include_ignored: false })?;
+    vm::run(&suite, None, &in_guests)
+}
+
+fn unit_tests() -> Result<()> {
+    // Cargo unifies features across a workspace, which would hide a dependency that these crates
+    // use but do not declare.
+    for name in layers::PORTABLE_CRATES {
+        cargo("test --locked --package").arg(name).run()?;
     }
-    eprintln!("skipped for time, and run by `cargo xtask test --thorough`: {SLOW_TESTS}");
-    let skips: Vec<_> = SLOW_TESTS.split_whitespace().map(|it| format!("--skip={it}")).collect();
-    suite.run(&skips, false)?;
-    vm::run(&suite, None, &[vm::QUICK_TESTS.into()])
+    let excluded = ["tracer-tests", "tracer-fuzz", "tracer-ebpf"].into_iter();
+    cargo("test --locked --workspace")
+        .args(excluded.chain(layers::PORTABLE_CRATES).map(|name| format!("--exclude={name}")))
+        .run()
 }
 
 pub fn lint_rust() -> Result<()> {
     cargo("fmt --all --check").run()?;
     licences::check()?;
+    layers::check()?;
     // Nothing is linked, so libFuzzer need not be compiled.
     cargo("clippy --locked --workspace --all-targets -- -D warnings")
         .env("CUSTOM_LIBFUZZER_PATH", "/absent/libfuzzer.a")
@@ -107,42 +111,3 @@ pub fn lint_others() -> Result<()> {
     Ok(())
 }
 
-/// The live tests and all that they run.
-pub struct Suite {
-    pub tests: PathBuf,
-    pub tracer: PathBuf,
-    pub programs: PathBuf,
-}
-
-impl Suite {
-    pub fn build() -> Result<Self> {
-        packages::install(packages::TESTS)?;
-        packages::for_the_page()?;
-        let (tracer, programs) = (build_tracer()?, programs::build_all()?);
-        let messages = cargo("test --locked --package tracer-tests --no-run --message-format=json-render-diagnostics").read()?;
-        let executable = |line| {
-            let message = serde_json::from_str::<serde_json::Value>(line).ok()?;
-            Some(
-                message["executable"]
-                    .as_str()
-                    .filter(|_| message["target"]["name"] == "live")?
-                    .into(),
-            )
-        };
-        let tests = messages.lines().rev().find_map(executable).context("cargo built no test")?;
-        Ok(Self { tests, tracer, programs })
-    }
-
-    pub fn run(&self, filters: &[String], thorough: bool) -> Result<()> {
-        // A shell starts a job in the background with SIGINT ignored, and targets would inherit that.
-        as_root("env")
-            .arg("--default-signal")
-            .args(thorough.then_some("TRACER_TEST_THOROUGH=1"))
-            .arg(format!("TRACER_TEST_BINARY={}", self.tracer.display()))
-            .arg(format!("TRACER_TEST_PROGRAMS={}", self.programs.display()))
-            .arg(&self.tests)
-            .arg("--test-threads=2")
-            .args(filters)
-            .run()
-    }
-}

@@ -6,17 +6,24 @@ mod dist;
 mod ebpf;
 mod fuzz;
 mod gate;
+mod layers;
 mod licences;
 mod manifests;
 mod packages;
 mod programs;
 mod shell;
+mod suite;
 mod vm;
+
+use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::Parser;
 
-use crate::shell::{Run, as_root, build_tracer, on_path};
+use crate::{
+    shell::{Run, as_root, build_tracer, on_path},
+    suite::{RunOptions, Suite},
+};
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
@@ -25,40 +32,42 @@ enum Task {
     Demo,
     /// Run the linters and all tests, here and in QEMU
     Test {
-        /// Also the slow tests, every round of those that repeat, and all in QEMU: about an hour
-        #[arg(long)]
-        thorough: bool,
-        /// Run only the live tests whose names contain one of these, and only here
-        filters: Vec<String>,
+        #[command(flatten)]
+        options: RunOptions,
+        /// Run only these live tests or modules of them, and not in QEMU
+        names: Vec<String>,
     },
     /// Run the formatters' checks and the linters
     Lint,
     /// Run the live tests in QEMU on Debian's 6.1 and 6.12 kernels
     Vm {
-        /// Only this kernel
+        /// Boot only this kernel
         #[arg(long, value_parser = vm::KERNELS)]
         kernel: Option<String>,
-        /// Only the tests whose names contain one of these
-        filters: Vec<String>,
+        /// Run only these live tests or modules of them
+        names: Vec<String>,
     },
     /// Measure tracer beside its peers
     Bench {
         #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u32).range(1..))]
         rounds: u32,
-        /// Only these
+        /// Compare with this tracer binary instead of the peers, in the `gate` and `loops` parts
+        #[arg(long, value_name = "PATH")]
+        baseline: Option<PathBuf>,
+        /// Run only these parts
         parts: Vec<bench::Part>,
     },
-    /// Measure the agent while processes come and go, and eleven times as many threads
+    /// Measure the agent while processes start and exit, with eleven times as many threads
     Soak {
         #[arg(long, default_value_t = 10_000)]
         processes: u32,
     },
     /// Run the fuzz targets
     Fuzz {
-        /// For each target
+        /// How long to run each target
         #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u32).range(1..=100_000))]
         minutes: u32,
-        /// Only these
+        /// Run only these targets
         #[arg(value_parser = fuzz::TARGETS)]
         targets: Vec<String>,
     },
@@ -66,7 +75,7 @@ enum Task {
     Static,
     /// Make the tarball and the Debian package in target/dist
     Dist {
-        /// Then install tracer in every way, the package with dpkg, and trace a leak with each
+        /// Then install tracer in each documented way, and trace a leak with each installation
         #[arg(long)]
         check: bool,
     },
@@ -74,7 +83,7 @@ enum Task {
     Manifests,
     /// Rebuild the committed eBPF object
     BuildEbpf {
-        /// Only check that it matches its source
+        /// Only check that the committed object matches its source
         #[arg(long)]
         check: bool,
     },
@@ -85,17 +94,26 @@ enum Task {
 fn main() -> Result<()> {
     match Task::parse() {
         Task::Demo => demo(),
-        Task::Test { thorough, filters } if filters.is_empty() => check::everything(thorough),
-        Task::Test { thorough, filters } => check::Suite::build()?.run(&filters, thorough),
-        Task::Lint => check::lint_rust().and_then(|()| check::lint_others()),
-        Task::Vm { kernel, filters } => {
-            vm::run(&check::Suite::build()?, kernel.as_deref(), &filters)
+        Task::Test { options, names } if names.is_empty() => check::everything(options.thorough),
+        Task::Test { options, names } => {
+            let suite = Suite::build()?;
+            suite.run(&suite.select(&names)?, options)
         }
-        Task::Bench { rounds, parts } => bench::run(rounds, &parts),
+        Task::Lint => check::lint_rust().and_then(|()| check::lint_others()),
+        Task::Vm { kernel, names } => {
+            let suite = Suite::build()?;
+            let tests =
+                if names.is_empty() { suite.select(vm::KERNEL_TESTS) } else { suite.select(&names) };
+            vm::run(&suite, kernel.as_deref(), &tests?)
+        }
+        Task::Bench { rounds, baseline: None, parts } => bench::run(rounds, &parts),
+        Task::Bench { rounds, baseline: Some(baseline), parts } => {
+            bench::baseline::run(rounds, &baseline, &parts)
+        }
         Task::Soak { processes } => bench::soak::run(processes),
         Task::Fuzz { minutes, targets } => fuzz::run(minutes, &targets),
         Task::Static => build_tracer().map(|path| println!("{}", path.display())),
-        Task::Dist { check: true } => dist::trial::run(),
+        Task::Dist { check: true } => dist::install_check::run(),
         Task::Dist { check: false } => dist::build().map(drop),
         Task::Manifests => manifests::check(),
         Task::BuildEbpf { check: true } => ebpf::check(),

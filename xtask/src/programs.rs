@@ -138,8 +138,8 @@ fn strip_variants(folder: &Path) -> Result<()> {
         .nth(1)
         .and_then(|rest| rest.lines().next())
         .context("no build id")?;
-    let shelf = folder.join("debug/.build-id").join(&id[..2]);
-    fs::create_dir_all(&shelf)?;
-    fs::copy(folder.join("stacks.debug"), shelf.join(format!("{}.debug", &id[2..])))?;
+    let by_build_id = folder.join("debug/.build-id").join(&id[..2]);
+    fs::create_dir_all(&by_build_id)?;
+    fs::copy(folder.join("stacks.debug"), by_build_id.join(format!("{}.debug", &id[2..])))?;
     Ok(())
 }

@@ -10,23 +10,62 @@ use std::{
 use anyhow::{Context, Result, ensure};
 
 use crate::{
-    check::Suite,
     packages,
     shell::{Run, workspace},
+    suite::Suite,
 };
 
 pub const KERNELS: [&str; 2] = ["6.1", "6.12"];
 
-/// The tests whose outcome depends on the kernel. Each trace takes seconds under emulation.
-const KERNEL_TESTS: &str = "events:: threads:: processes:: harm:: overload:: ::glibc_calls each_new_and_delete \
-                            arrives_by_dlopen sampled_realloc deep_stack large_frame signal_frame \
-                            searches:: leaked_mappings out_parameters that_is_given_back take_turns deleted_program every_end job_control kernel_without \
-                            sampling_gate::children saved_pointers borrowed_thread wakes_a_preloaded crowd_of_threads";
+/// The tests whose outcome depends on the kernel, as selectors for [`Suite::select`]. Each trace
+/// takes seconds under emulation.
+pub const KERNEL_TESTS: &[&str] = &[
+    "events",
+    "harm",
+    "overload",
+    "processes",
+    "searches",
+    "threads",
+    "glibc_calls_are_exact",
+    "glibc_calls_are_exact_through_perf_links",
+    "glibc_calls_are_exact_without_return_probes",
+    "each_new_and_delete_counts_once_under_its_caller",
+    "allocator_that_arrives_by_dlopen_is_traced_beside_the_first",
+    "sampled_realloc_that_fails_keeps_its_block",
+    "deep_stack_without_frame_pointers_is_whole",
+    "large_frame_is_crossed_and_a_huge_one_is_marked",
+    "signal_frame_is_crossed_unless_the_handler_has_its_own_stack",
+    "libraries_that_take_turns_at_one_address_keep_their_names",
+    "deleted_program_on_a_replaced_libc_is_traced_and_resolved",
+    "leaked_mappings_are_told_from_the_allocators_piece_by_piece",
+    "tail_calls_out_parameters_and_markers_are_followed",
+    "blocks_of_a_slab_that_is_given_back_are_not_stranded",
+    "every_end_of_an_attach_gives_a_full_report",
+    "job_control_stops_and_continues_a_command",
+    "process_stopped_by_job_control_stays_stopped",
+    "kernel_without_btf_is_named_and_nothing_is_lost",
+    "kernel_without_uprobes_is_named",
+    "saved_pointers_and_later_libraries_are_seen_on_each_allocator",
+    "borrowed_thread_goes_on_whatever_it_was_doing",
+    "attach_wakes_a_preloaded_gate_without_changing_code",
+    "cycles_on_a_crowd_of_threads_leave_its_code_as_it_was_and_add_nothing",
+    "engines::sampling_gate::children_and_new_programs_have_heaps_of_their_own",
+    "engines::sampling_gate::static_glibc_calls_are_exact",
+];
 
-/// The part of those that fits into the time that the whole check may take.
-pub const QUICK_TESTS: &str = "oom_killed_leaves overload::frees_that sampling_gate::static_glibc waits_and_work \
-                               kernel_without wakes_a_preloaded threads::attach_sees threads::gap_while \
-                               threads::blocks_freed_after";
+/// The subset of [`KERNEL_TESTS`] that runs without `--thorough`.
+pub const QUICK_TESTS: &[&str] = &[
+    "bad_input::kernel_without_btf_is_named_and_nothing_is_lost",
+    "bad_input::kernel_without_uprobes_is_named",
+    "engines::sampling_gate::static_glibc_calls_are_exact",
+    "events::waits_and_work_add_up_to_each_threads_life",
+    "gate::attach_wakes_a_preloaded_gate_without_changing_code",
+    "overload::frees_that_find_the_ring_full_are_applied_late",
+    "searches::target_that_is_oom_killed_leaves_a_recording_that_says_so",
+    "threads::attach_sees_old_and_new_threads",
+    "threads::blocks_freed_after_the_join_are_handed_off",
+    "threads::gap_while_perf_probes_move_is_marked",
+];
 
 /// What the tests run or load besides their own programs. The first two need no library.
 const SYSTEM_FILES: [&str; 10] = [
@@ -41,19 +80,20 @@ const SYSTEM_FILES: [&str; 10] = [
     "/usr/lib/x86_64-linux-gnu/libmimalloc.so.2",
     "/usr/lib/x86_64-linux-gnu/libtcmalloc_minimal.so.4",
 ];
-const TIME_LIMIT: &str = "900";
+const TIMEOUT_SECONDS: &str = "900";
 
-pub fn run(suite: &Suite, only: Option<&str>, filters: &[String]) -> Result<()> {
+/// Runs the tests that have these full names, on each kernel or on `only` one.
+pub fn run(suite: &Suite, only: Option<&str>, tests: &[String]) -> Result<()> {
     packages::install(packages::GUESTS)?;
     let scratch = tempfile::tempdir()?;
-    let initramfs = pack(suite, scratch.path())?;
+    let initramfs = pack(suite, tests, scratch.path())?;
     let kernels = KERNELS.into_iter().filter(|&kernel| only.is_none_or(|only| only == kernel));
     let kernels =
         kernels.map(|version| Ok((version, image(version)?))).collect::<Result<Vec<_>>>()?;
     std::thread::scope(|scope| {
         let guests = kernels
             .iter()
-            .map(|(version, image)| scope.spawn(|| boot(version, image, &initramfs, filters)));
+            .map(|(version, image)| scope.spawn(|| boot(version, image, &initramfs)));
         guests.collect::<Vec<_>>().into_iter().try_for_each(|guest| guest.join().expect("no panic"))
     })
 }
@@ -68,7 +108,7 @@ pub fn image(version: &str) -> Result<PathBuf> {
         .context("the package holds no kernel")
 }
 
-fn pack(suite: &Suite, scratch: &Path) -> Result<PathBuf> {
+fn pack(suite: &Suite, tests: &[String], scratch: &Path) -> Result<PathBuf> {
     let root = scratch.join("root");
     for folder in ["busybox", "dev", "proc", "sys", "tmp", "usr/lib/debug", "suite"] {
         fs::create_dir_all(root.join(folder))?;
@@ -79,6 +119,8 @@ fn pack(suite: &Suite, scratch: &Path) -> Result<PathBuf> {
         fs::copy(from, to).map(drop).with_context(|| format!("cannot copy {}", from.display()))
     };
     place(&workspace().join("xtask/guest-init.sh"), "init")?;
+    // The kernel's command line is too short for the list.
+    fs::write(root.join("suite/selected"), tests.join("\n"))?;
     place(&suite.tracer, "suite/tracer")?;
     Command::new("objcopy")
         .arg("--strip-all")
@@ -98,14 +140,12 @@ fn pack(suite: &Suite, scratch: &Path) -> Result<PathBuf> {
     Ok(scratch.join("initramfs"))
 }
 
-fn boot(version: &str, image: &Path, initramfs: &Path, filters: &[String]) -> Result<()> {
-    let filters = if filters.is_empty() { KERNEL_TESTS.into() } else { filters.join(" ") };
-    let line = format!("console=ttyS0 quiet loglevel=3 panic=-1 mitigations=off -- {filters}");
+fn boot(version: &str, image: &Path, initramfs: &Path) -> Result<()> {
     // With a host thread for each CPU, QEMU can run stale code while the kernel patches its own.
     let mut guest = Command::new("timeout")
         .args([
             "--foreground",
-            TIME_LIMIT,
+            TIMEOUT_SECONDS,
             "qemu-system-x86_64",
             "-accel",
             "tcg,thread=single",
@@ -125,7 +165,7 @@ fn boot(version: &str, image: &Path, initramfs: &Path, filters: &[String]) -> Re
             "stdio",
             "-no-reboot",
             "-append",
-            &line,
+            "console=ttyS0 quiet loglevel=3 panic=-1 mitigations=off",
         ])
         .args(["-kernel".as_ref(), image, "-initrd".as_ref(), initramfs])
         .stdin(Stdio::null())

@@ -36,7 +36,7 @@ pub fn programs() -> PathBuf {
 }
 
 pub fn is_emulated() -> bool {
-    env::var_os("TRACER_TEST_SLOW").is_some()
+    env::var_os("TRACER_TEST_EMULATED").is_some()
 }
 
 /// An emulated guest is some fifty times slower, and does less of the same.

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Spread, contender::Stage};
+use super::{Spread, harness::Harness};
 use crate::{programs, shell::Run};
 
 /// The script runs this often in one go, so that start-up does not decide.
@@ -25,9 +25,9 @@ pub struct Round {
 }
 
 /// Returns the seconds that the script itself took, by the shell's clock.
-fn script(stage: &Stage, mut wrapper: Command) -> Result<f64> {
+fn script(harness: &Harness, mut wrapper: Command) -> Result<f64> {
     let once = fs::read_to_string(programs::sources().join("workload.sql"))? + "DROP TABLE item;\n";
-    let path = stage.scratch.path().join("long.sql");
+    let path = harness.scratch.path().join("long.sql");
     fs::write(&path, once.repeat(REPEATS))?;
     let timed = "TIMEFORMAT=%R; { time sqlite3 :memory: > /dev/null; } 2>&1";
     let printed = wrapper
@@ -39,30 +39,30 @@ fn script(stage: &Stage, mut wrapper: Command) -> Result<f64> {
     String::from_utf8_lossy(&printed.stdout).trim().parse().context("the script printed no time")
 }
 
-pub fn round(stage: &Stage) -> Result<Round> {
+pub fn round(harness: &Harness) -> Result<Round> {
     let tracer = |rate: f64| {
-        stage.tracer(&format!(
+        harness.tracer(&format!(
             "run --sample off --event cpu --frequency {rate} --record cpu.trace -o cpu.txt --"
         ))
     };
     let (untraced, high) =
-        (script(stage, stage.command("env"))?, script(stage, tracer(HIGH_RATE))?);
+        (script(harness, harness.command("env"))?, script(harness, tracer(HIGH_RATE))?);
     let started = Instant::now();
-    let sampled = script(stage, tracer(99.0))?;
+    let sampled = script(harness, tracer(99.0))?;
     let ours = started.elapsed();
-    let mut record = stage.command("perf");
+    let mut record = harness.command("perf");
     record.args(
         "record --quiet --no-buildid-cache -F 99 --call-graph dwarf -o perf.data --".split(' '),
     );
-    script(stage, record)?;
-    stage
+    script(harness, record)?;
+    harness
         .command("perf")
         .args(["report", "--stdio"])
         .stdout(Stdio::null())
         .stderr(Stdio::null())
         .run()?;
     let whole = [ours, started.elapsed() - ours].map(|time| time.as_secs_f64());
-    let size = |name| fs::metadata(stage.scratch.path().join(name)).map(|it| it.len() as f64);
+    let size = |name| fs::metadata(harness.scratch.path().join(name)).map(|it| it.len() as f64);
     Ok(Round {
         own: [untraced, sampled, high],
         whole,

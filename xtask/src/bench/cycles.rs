@@ -6,45 +6,45 @@ use anyhow::{Context, Result, ensure};
 
 use super::{
     Spread,
-    contender::{Process, Stage},
+    harness::{Process, Harness},
     real::{Program, await_redis, redis_client},
 };
 use crate::{programs, shell::Server};
 
 const CYCLES: usize = 500;
 
-pub fn run(stage: &Stage) -> Result<()> {
+pub fn run(harness: &Harness) -> Result<()> {
     println!(
         "\n| {CYCLES} cycles | ms stopped | under 20 | mappings, after 10 and at the end | KiB resident, the same |\n\
          |---|---|---|---|---|"
     );
     // Or each tracer would take seconds to load.
-    let mut crowd = stage.command("nice");
+    let mut crowd = harness.command("nice");
     let mut crowd = Process::reading_stdout(
         crowd.arg("-19").arg(programs::build_plain("patient")?).arg("crowd"),
     )?;
     crowd.line_with("ready")?;
-    cycle(stage, "16 busy threads, and 6 that wait", &crowd)?;
+    cycle(harness, "16 busy threads, and 6 that wait", &crowd)?;
     drop(crowd.child.stdin.take());
     crowd.line_with("unharmed")?;
 
     let line = format!("exec {} > /dev/null", Program::Redis.line().0);
-    let redis = Process::reading_stdout(stage.command("sh").args(["-c", &line]))?;
-    let folder = stage.scratch.path();
+    let redis = Process::reading_stdout(harness.command("sh").args(["-c", &line]))?;
+    let folder = harness.scratch.path();
     await_redis(folder)?;
     let mut load = redis_client(folder, "redis-benchmark -q -l -c 4 -n 1000000000 -r 1000 -t set");
     let mut load = Server(load.stdin(Stdio::null()).spawn()?);
-    cycle(stage, "redis-server under load", &redis)?;
+    cycle(harness, "redis-server under load", &redis)?;
     ensure!(load.0.try_wait()?.is_none(), "redis-benchmark met an error");
     Ok(())
 }
 
-fn cycle(stage: &Stage, name: &str, target: &Process) -> Result<()> {
+fn cycle(harness: &Harness, name: &str, target: &Process) -> Result<()> {
     let (mut stops, mut sizes) = (Vec::new(), Vec::new());
     for _ in 0..CYCLES {
-        let mut tracer = stage.attach(target, "--engine gate --duration 20ms")?;
+        let mut tracer = harness.attach(target, "--engine gate --duration 20ms")?;
         ensure!(tracer.child.wait()?.success(), "the tracer failed");
-        let process = &stage.check_report()?["processes"][0];
+        let process = &harness.check_report()?["processes"][0];
         ensure!(process["caveats"][0].is_null(), "{}", process["caveats"]);
         stops.push(process["stopped_seconds"].as_f64().context("no time")? * 1e3);
         let maps = fs::read_to_string(format!("/proc/{}/maps", target.child.id()))?;
@@ -54,7 +54,7 @@ fn cycle(stage: &Stage, name: &str, target: &Process) -> Result<()> {
         ]);
     }
     let (stops, early, last) = (Spread::of(stops), sizes[9], sizes[CYCLES - 1]);
-    let verdict = if stops.0[2] < 20.0 { "met" } else { "MISSED" };
+    let verdict = if stops.high < 20.0 { "met" } else { "MISSED" };
     println!(
         "| {name} | {} | {verdict} | {}, {} | {}, {} |",
         stops.show(1),

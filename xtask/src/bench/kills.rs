@@ -17,7 +17,7 @@ use nix::sys::{
 
 use super::{
     Spread,
-    contender::{Process, Stage},
+    harness::{Process, Harness},
 };
 use crate::programs;
 
@@ -28,16 +28,16 @@ const WAYS: [&str; 4] =
 
 /// Returns how many of the seconds that the tracer lived are missing from its recording, or `None` if
 /// it had yet to make the file.
-fn kill_after(stage: &Stage, program: &Path, way: &str, delay: Duration) -> Result<Option<f64>> {
-    let recording = stage.scratch.path().join("killed.trace");
+fn kill_after(harness: &Harness, program: &Path, way: &str, delay: Duration) -> Result<Option<f64>> {
+    let recording = harness.scratch.path().join("killed.trace");
     let _ = fs::remove_file(&recording);
-    let mut tracer = stage.tracer(&format!("{way} --record killed.trace -o /dev/null"));
+    let mut tracer = harness.tracer(&format!("{way} --record killed.trace -o /dev/null"));
     let mut target = None;
     if way.starts_with("run") {
         tracer.arg("--").arg(program).args(["busy", "2"]);
     } else {
         let started =
-            target.insert(Process::reading_stdout(stage.command(program).args(["busy", "2"]))?);
+            target.insert(Process::reading_stdout(harness.command(program).args(["busy", "2"]))?);
         started.line_with("ready")?;
         tracer.args(["-p", &started.child.id().to_string()]);
     }
@@ -65,10 +65,10 @@ fn kill_after(stage: &Stage, program: &Path, way: &str, delay: Duration) -> Resu
     if !recording.exists() {
         return Ok(None);
     }
-    let report = stage.tracer("report killed.trace --format json -o bench.json").output()?;
+    let report = harness.tracer("report killed.trace --format json -o bench.json").output()?;
     ensure!(report.status.success(), "{}", String::from_utf8_lossy(&report.stderr));
     let report: serde_json::Value =
-        serde_json::from_slice(&fs::read(stage.scratch.path().join("bench.json"))?)?;
+        serde_json::from_slice(&fs::read(harness.scratch.path().join("bench.json"))?)?;
     Ok(Some(lived - report["window"]["seconds"].as_f64().context("no window")?))
 }
 
@@ -83,19 +83,19 @@ fn reap_orphans(program: &Path) -> Result<()> {
     Ok(())
 }
 
-pub fn run(stage: &Stage) -> Result<()> {
+pub fn run(harness: &Harness) -> Result<()> {
     let (program, random) = (programs::build_plain("processes")?, RandomState::new());
     set_child_subreaper(true)?;
     let missing = (0..KILLS).map(|round| {
         // Squared, so that a quarter of them fall into the first quarter second, while it attaches.
         let delay = LATEST * (random.hash_one(round) as f64 / u64::MAX as f64).powi(2);
         let way = WAYS[round % WAYS.len()];
-        kill_after(stage, &program, way, Duration::from_secs_f64(delay))
+        kill_after(harness, &program, way, Duration::from_secs_f64(delay))
             .with_context(|| format!("`{way}`, killed after {delay:.3} s"))
     });
     let missing = missing.collect::<Result<Vec<_>>>()?;
     let spread = Spread::of(missing.iter().flatten().copied());
-    let (opened, is_met) = (missing.iter().flatten().count(), spread.0[2] <= 2.0);
+    let (opened, is_met) = (missing.iter().flatten().count(), spread.high <= 2.0);
     println!("\n| {KILLS} kills | measured | target | |\n|---|---|---|---|");
     spread.check(
         &format!("seconds missing, in the {opened} that had a file"),

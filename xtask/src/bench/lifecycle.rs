@@ -7,15 +7,15 @@ use std::{
 
 use anyhow::{Result, ensure};
 
-use super::{contender::Stage, usage::watch};
+use super::{harness::Harness, usage::watch};
 use crate::programs;
 
 /// The seconds from the tracer's start to its `tracing` line, and from Ctrl-C to its exit.
-pub fn attach_and_detach(stage: &Stage) -> Result<[f64; 2]> {
-    let mut target = stage.start_loop(None, 100_000_000_000)?;
+pub fn attach_and_detach(harness: &Harness) -> Result<[f64; 2]> {
+    let mut target = harness.start_loop(None, 100_000_000_000)?;
     drop(target.child.stdin.take());
     let started = Instant::now();
-    let mut tracer = stage.attach(&target, "")?;
+    let mut tracer = harness.attach(&target, "")?;
     let attaching = started.elapsed();
     std::thread::sleep(Duration::from_millis(500));
     let interrupted = Instant::now();
@@ -34,11 +34,11 @@ pub struct Sqlite {
     pub peak_megabytes: f64,
 }
 
-pub fn sqlite(stage: &Stage) -> Result<Sqlite> {
+pub fn sqlite(harness: &Harness) -> Result<Sqlite> {
     let tracer = |sample| {
-        stage.tracer(&format!("run --sample {sample} --record bench.trace -o bench.json --"))
+        harness.tracer(&format!("run --sample {sample} --record bench.trace -o bench.json --"))
     };
-    let runs = [stage.command("env"), stage.command("heaptrack"), tracer("auto"), tracer("all")];
+    let runs = [harness.command("env"), harness.command("heaptrack"), tracer("auto"), tracer("all")];
     let mut result = Sqlite { seconds: [0.0; 4], peak_megabytes: 0.0 };
     for (seconds, mut command) in result.seconds.iter_mut().zip(runs) {
         command
@@ -47,6 +47,6 @@ pub fn sqlite(stage: &Stage) -> Result<Sqlite> {
         let usage = watch(&mut command)?;
         (*seconds, result.peak_megabytes) = (usage.seconds, usage.megabytes);
     }
-    stage.check_report()?;
+    harness.check_report()?;
     Ok(result)
 }

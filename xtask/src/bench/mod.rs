@@ -1,44 +1,50 @@
-//! Measures tracer beside its peers. The contenders take turns within each round, since timings
+//! Measures tracer beside its peers. The profilers take turns within each round, since timings
 //! drift, and ratios are taken within a round.
 
-mod contender;
+pub mod baseline;
 mod cpu;
 mod cycles;
-mod gate;
+mod harness;
 mod kills;
 mod lifecycle;
 mod page;
+mod profilers;
 mod reading;
 mod real;
 mod scale;
+mod slowdown;
 pub mod soak;
 mod usage;
 
 use anyhow::Result;
 
-use self::contender::{Contender, Stage};
+use self::{harness::Harness, profilers::Profiler};
 use crate::packages;
 
-/// The median, the lowest and the highest.
-struct Spread([f64; 3]);
+/// A summary of one figure over all rounds.
+struct Spread {
+    median: f64,
+    low: f64,
+    high: f64,
+}
 
 impl Spread {
     fn of(values: impl IntoIterator<Item = f64>) -> Self {
         let mut values: Vec<_> = values.into_iter().collect();
         values.sort_by(f64::total_cmp);
-        Self([values[values.len() / 2], values[0], values[values.len() - 1]])
+        Self { median: values[values.len() / 2], low: values[0], high: values[values.len() - 1] }
     }
 
     fn show(&self, places: usize) -> String {
-        let [median, low, high] = self.0;
+        let Self { median, low, high } = self;
         format!("{median:.places$} ({low:.places$} to {high:.places$})")
     }
 
     fn check(&self, what: &str, target: &str, met: impl Fn(f64) -> bool) {
         println!(
             "| {what} | {} | {target} | {} |",
-            self.show(if (1.0..1.1).contains(&self.0[0]) { 3 } else { 2 }),
-            if met(self.0[0]) { "met" } else { "MISSED" }
+            self.show(if (1.0..1.1).contains(&self.median) { 3 } else { 2 }),
+            if met(self.median) { "met" } else { "MISSED" }
         );
     }
 }
@@ -60,70 +66,70 @@ pub enum Part {
 /// No `parts` means all.
 pub fn run(rounds: u32, parts: &[Part]) -> Result<()> {
     packages::install(packages::PEERS)?;
-    let (stage, wanted) = (Stage::set()?, |part| parts.is_empty() || parts.contains(&part));
+    let (harness, wanted) = (Harness::new()?, |part| parts.is_empty() || parts.contains(&part));
     if wanted(Part::Gate) {
-        gate::real_programs(&stage, rounds)?;
+        slowdown::tabulate(&harness, rounds, &slowdown::REAL_PROGRAMS)?;
     }
     if wanted(Part::Loops) {
-        gate::loops(&stage, rounds)?;
+        slowdown::tabulate(&harness, rounds, &slowdown::LOOPS)?;
     }
     if wanted(Part::Cycles) {
-        cycles::run(&stage)?;
+        cycles::run(&harness)?;
     }
     if wanted(Part::Page) {
-        page::run(&stage, rounds)?;
+        page::run(&harness, rounds)?;
     }
     if wanted(Part::Scale) {
-        scale::run(&stage, rounds)?;
+        scale::run(&harness, rounds)?;
     }
     if wanted(Part::Reading) {
-        reading::run(&stage, rounds)?;
+        reading::run(&harness, rounds)?;
     }
     if wanted(Part::Kills) {
-        kills::run(&stage)?;
+        kills::run(&harness)?;
     }
     if wanted(Part::Heap) {
-        heap(&stage, rounds)?;
+        heap(&harness, rounds)?;
     }
     if wanted(Part::Cpu) {
-        cpu::print(&(0..rounds).map(|_| cpu::round(&stage)).collect::<Result<Vec<_>>>()?);
+        cpu::print(&(0..rounds).map(|_| cpu::round(&harness)).collect::<Result<Vec<_>>>()?);
     }
     if wanted(Part::Mappings) {
         real::print_mappings(
-            &(0..rounds).map(|_| real::mappings(&stage)).collect::<Result<Vec<_>>>()?,
+            &(0..rounds).map(|_| real::mappings(&harness)).collect::<Result<Vec<_>>>()?,
         );
     }
     Ok(())
 }
 
-fn heap(stage: &Stage, rounds: u32) -> Result<()> {
-    let contenders = [
-        ("untraced", Contender::Untraced),
+fn heap(harness: &Harness, rounds: u32) -> Result<()> {
+    let profilers = [
+        ("untraced", Profiler::Untraced),
         (
             "empty probes on the same sites (the floor)",
-            Contender::Tracer("--sample 512K --testing empty-probes"),
+            Profiler::Tracer("--sample 512K --testing empty-probes"),
         ),
-        ("tracer `--sample 512K`", Contender::Tracer("--sample 512K")),
+        ("tracer `--sample 512K`", Profiler::Tracer("--sample 512K")),
         (
             "tracer `--sample 512K`, through perf links",
-            Contender::Tracer("--sample 512K --testing perf-links"),
+            Profiler::Tracer("--sample 512K --testing perf-links"),
         ),
-        ("tracer `--sample auto`", Contender::Tracer("--sample auto")),
-        ("tracer `--sample all`", Contender::Tracer("--sample all")),
-        ("bcc memleak (every block)", Contender::Memleak),
-        ("heaptrack (every block, in-process)", Contender::Heaptrack),
+        ("tracer `--sample auto`", Profiler::Tracer("--sample auto")),
+        ("tracer `--sample all`", Profiler::Tracer("--sample all")),
+        ("bcc memleak (every block)", Profiler::Memleak),
+        ("heaptrack (every block, in-process)", Profiler::Heaptrack),
     ];
     let (mut pairs, mut cycles, mut scripts) = (Vec::new(), Vec::new(), Vec::new());
     for round in 1..=rounds {
         eprintln!("round {round} of {rounds}");
-        pairs.push(contenders.iter().map(|it| it.1.time_pair(stage)).collect::<Result<Vec<_>>>()?);
-        cycles.push(lifecycle::attach_and_detach(stage)?);
-        scripts.push(lifecycle::sqlite(stage)?);
+        pairs.push(profilers.iter().map(|(_, profiler)| profiler.time_pair(harness)).collect::<Result<Vec<_>>>()?);
+        cycles.push(lifecycle::attach_and_detach(harness)?);
+        scripts.push(lifecycle::sqlite(harness)?);
     }
     let ratio = |of: usize, to: usize| Spread::of(pairs.iter().map(|round| round[of] / round[to]));
     let (floor, sampled, all, memleak) = (1, 2, 5, 6);
     println!("\n| malloc and free | ns a pair | times the floor |\n|---|---|---|");
-    for (index, (name, _)) in contenders.iter().enumerate() {
+    for (index, (name, _)) in profilers.iter().enumerate() {
         let time = Spread::of(pairs.iter().map(|round| round[index]));
         println!("| {name} | {} | {} |", time.show(0), ratio(index, floor).show(2));
     }

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result};
 
-use super::{Spread, contender::Stage};
+use super::{Spread, harness::Harness};
 use crate::{programs, shell::Run};
 
 fn seconds(command: &mut Command) -> Result<f64> {
@@ -18,29 +18,29 @@ fn seconds(command: &mut Command) -> Result<f64> {
 }
 
 /// The kilobytes and the seconds, of tracer and of heaptrack.
-fn round(stage: &Stage) -> Result<[[f64; 2]; 2]> {
-    let mut heaptrack = stage.command("heaptrack");
+fn round(harness: &Harness) -> Result<[[f64; 2]; 2]> {
+    let mut heaptrack = harness.command("heaptrack");
     heaptrack.args(["--output", "theirs"]);
-    for mut tool in [stage.tracer("run --sample all --record ours -o bench.json --"), heaptrack] {
+    for mut tool in [harness.tracer("run --sample all --record ours -o bench.json --"), heaptrack] {
         let script = File::open(programs::sources().join("workload.sql"))?;
         seconds(tool.args(["sqlite3", ":memory:"]).stdin(script))?;
     }
-    stage.check_report()?;
-    let path = |name| stage.scratch.path().join(name);
+    harness.check_report()?;
+    let path = |name| harness.scratch.path().join(name);
     let theirs = ["theirs.zst", "theirs.gz"].map(path).into_iter().find(|it| it.exists());
     let theirs = theirs.context("heaptrack wrote no recording")?;
     let kilobytes = |path| fs::metadata(path).map(|it| it.len() as f64 / 1e3);
     Ok([
         [kilobytes(&path("ours"))?, kilobytes(&theirs)?],
         [
-            seconds(&mut stage.tracer("report ours"))?,
-            seconds(stage.command("heaptrack_print").arg(&theirs))?,
+            seconds(&mut harness.tracer("report ours"))?,
+            seconds(harness.command("heaptrack_print").arg(&theirs))?,
         ],
     ])
 }
 
-pub fn run(stage: &Stage, rounds: u32) -> Result<()> {
-    let all = (0..rounds).map(|_| round(stage)).collect::<Result<Vec<_>>>()?;
+pub fn run(harness: &Harness, rounds: u32) -> Result<()> {
+    let all = (0..rounds).map(|_| round(harness)).collect::<Result<Vec<_>>>()?;
     println!(
         "\n| exact recording | tracer | heaptrack | ratio | target | |\n|---|---|---|---|---|---|"
     );

@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Spread, contender::Stage};
+use super::{Spread, harness::Harness};
 use crate::{programs, shell::Run};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -36,7 +36,7 @@ impl Program {
     }
 
     /// Its user and system seconds, when `wrapper` starts a shell that starts it.
-    pub fn time(self, stage: &Stage, mut wrapper: Command) -> Result<f64> {
+    pub fn time(self, harness: &Harness, mut wrapper: Command) -> Result<f64> {
         let (line, input) = self.line();
         wrapper.env("PYTHONMALLOC", "malloc");
         wrapper.args([
@@ -50,10 +50,10 @@ impl Program {
             .stderr(Stdio::null());
         let mut child = wrapper.spawn()?;
         if self == Self::Redis {
-            load_redis(stage.scratch.path(), 1)?;
+            load_redis(harness.scratch.path(), 1)?;
         }
         ensure!(child.wait()?.success(), "{wrapper:?} failed");
-        let printed = fs::read_to_string(stage.scratch.path().join("seconds"))?;
+        let printed = fs::read_to_string(harness.scratch.path().join("seconds"))?;
         let times =
             printed.lines().last().unwrap_or_default().split_whitespace().map(str::parse::<f64>);
         times.sum::<Result<_, _>>().context("the shell printed no time")
@@ -87,13 +87,13 @@ pub fn load_redis(folder: &Path, times: u32) -> Result<()> {
 
 /// For each program: the percent that following mappings slows it by, and the percent of its time
 /// that the eBPF programs measured for themselves.
-pub fn mappings(stage: &Stage) -> Result<Vec<[f64; 2]>> {
+pub fn mappings(harness: &Harness) -> Result<Vec<[f64; 2]>> {
     let measure = |program: Program| {
         let tracer =
-            |more| stage.tracer(&format!("run --sample off {more} --no-record -o bench.json --"));
-        let [without, with] = ["--no-mappings", ""].map(|more| program.time(stage, tracer(more)));
+            |more| harness.tracer(&format!("run --sample off {more} --no-record -o bench.json --"));
+        let [without, with] = ["--no-mappings", ""].map(|more| program.time(harness, tracer(more)));
         let report: serde_json::Value =
-            serde_json::from_slice(&fs::read(stage.scratch.path().join("bench.json"))?)?;
+            serde_json::from_slice(&fs::read(harness.scratch.path().join("bench.json"))?)?;
         let costs = report["processes"]
             .as_array()
             .into_iter()

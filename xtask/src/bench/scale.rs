@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 
 use super::{
     Spread,
-    contender::Stage,
+    harness::Harness,
     usage::{Usage, watch},
 };
 use crate::programs;
@@ -13,12 +13,12 @@ use crate::programs;
 const WORK: [(&str, &str, u64); 2] =
     [("live_blocks", "blocks", 1_000_000), ("live_threads", "threads", 1000)];
 
-pub fn run(stage: &Stage, rounds: u32) -> Result<()> {
+pub fn run(harness: &Harness, rounds: u32) -> Result<()> {
     let program = programs::build_plain("scale")?;
     let measure = |sample: &str, scenario: &str, count: u64| {
         let line = format!("run --sample {sample} --record bench.trace -o bench.json --");
-        let usage = watch(stage.tracer(&line).arg(&program).args([scenario, &count.to_string()]))?;
-        let seen = stage.check_report()?["processes"][0]["live"]["blocks"].as_u64();
+        let usage = watch(harness.tracer(&line).arg(&program).args([scenario, &count.to_string()]))?;
+        let seen = harness.check_report()?["processes"][0]["live"]["blocks"].as_u64();
         ensure!(sample != "all" || seen >= Some(count), "only {seen:?} blocks were seen");
         Ok(usage)
     };

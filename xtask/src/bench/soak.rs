@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 
-use super::usage::{megabytes, reader_megabytes};
+use super::usage::{megabytes, symbolizer_megabytes};
 use crate::{
     programs,
     shell::{Server, build_tracer},
@@ -62,13 +62,13 @@ pub fn run(processes: u32) -> Result<()> {
         }
         let files = fs::read_dir(format!("/proc/{pid}/fd"))?.count();
         readings.push([
-            megabytes(pid, "VmRSS:") + reader_megabytes(pid),
+            megabytes(pid, "VmRSS:") + symbolizer_megabytes(pid),
             files as f64,
             series as f64,
         ]);
     }
     let (peak, metrics) =
-        (megabytes(pid, "VmHWM:") + reader_megabytes(pid), get(address, "/metrics")?);
+        (megabytes(pid, "VmHWM:") + symbolizer_megabytes(pid), get(address, "/metrics")?);
     println!("{processes} processes and {} threads in {:.0?}\n", processes * 11, begun.elapsed());
     let counts = [
         "tracer_process_ends_total{cause=\"exit",

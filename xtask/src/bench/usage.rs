@@ -1,4 +1,4 @@
-//! What a tool takes: its time, and its memory together with that of its reader of debug data.
+//! What a tool takes: its time, and its memory together with that of its symbolizer of debug data.
 
 use std::{
     fs,
@@ -11,7 +11,7 @@ use anyhow::{Result, ensure};
 #[derive(Clone, Copy, Default)]
 pub struct Usage {
     pub seconds: f64,
-    /// The sum of the two peaks, of which the reader's leaves out the pages of files.
+    /// The sum of the two peaks, of which the symbolizer's leaves out the pages of files.
     pub megabytes: f64,
 }
 
@@ -23,27 +23,28 @@ pub fn megabytes(pid: u32, key: &str) -> f64 {
     kibibytes.unwrap_or(0.0) * 1024.0 / 1e6
 }
 
-/// The memory of its own that a tracer's reader has now.
-pub fn reader_megabytes(tracer: u32) -> f64 {
+/// The anonymous memory that a tracer's symbolizer process has now.
+pub fn symbolizer_megabytes(tracer: u32) -> f64 {
     let tasks = fs::read_dir(format!("/proc/{tracer}/task")).into_iter().flatten().flatten();
-    let is_scribe =
-        |task: &fs::DirEntry| fs::read(task.path().join("comm")).is_ok_and(|it| it == b"scribe\n");
-    let children = tasks
-        .filter(is_scribe)
-        .filter_map(|it| fs::read_to_string(it.path().join("children")).ok());
-    children.filter_map(|it| it.trim().parse().ok()).map(|pid| megabytes(pid, "RssAnon:")).sum()
+    let children: String =
+        tasks.filter_map(|task| fs::read_to_string(task.path().join("children")).ok()).collect();
+    let is_symbolizer = |pid: &u32| {
+        fs::read(format!("/proc/{pid}/comm")).is_ok_and(|name| name == b"tracer-symbols\n")
+    };
+    let pids = children.split_whitespace().filter_map(|pid| pid.parse().ok());
+    pids.filter(is_symbolizer).map(|pid| megabytes(pid, "RssAnon:")).sum()
 }
 
 pub fn watch(command: &mut Command) -> Result<Usage> {
     let started = Instant::now();
     let mut child = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
-    let (mut own, mut reader) = (0f64, 0f64);
+    let (mut own, mut symbolizer) = (0f64, 0f64);
     loop {
         own = own.max(megabytes(child.id(), "VmHWM:"));
-        reader = reader.max(reader_megabytes(child.id()));
+        symbolizer = symbolizer.max(symbolizer_megabytes(child.id()));
         if let Some(status) = child.try_wait()? {
             ensure!(status.success(), "{command:?} failed");
-            return Ok(Usage { seconds: started.elapsed().as_secs_f64(), megabytes: own + reader });
+            return Ok(Usage { seconds: started.elapsed().as_secs_f64(), megabytes: own + symbolizer });
         }
         std::thread::sleep(Duration::from_millis(5));
     }

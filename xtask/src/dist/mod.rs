@@ -1,7 +1,7 @@
 //! Packs the static binary and its documents as a tarball and a Debian package.
 
+pub mod install_check;
 mod notices;
-pub mod trial;
 
 use std::{
     env, fs,
@@ -87,7 +87,7 @@ fn stage(tracer: &Path, prefix: &Path) -> Result<()> {
 }
 
 /// Makes modes and times independent of the umask and the clock.
-fn settle(root: &Path, time: &str) -> Result<()> {
+fn normalize_metadata(root: &Path, time: &str) -> Result<()> {
     tool("chmod -R u=rwX,go=rX,a-s .", root).run()?;
     tool(&format!("find . -exec touch --date=@{time} {{}} +"), root).run()
 }
@@ -95,7 +95,7 @@ fn settle(root: &Path, time: &str) -> Result<()> {
 fn tarball(root: &Path, time: &str, folder: &Path) -> Result<String> {
     let top = format!("tracer-{VERSION}-x86_64-linux");
     let name = format!("{top}.tar.gz");
-    settle(root, time)?;
+    normalize_metadata(root, time)?;
     tool("tar --create --format=gnu --sort=name --owner=root:0 --group=root:0", root)
         .args(["--use-compress-program=gzip --best --no-name", "--file"])
         .arg(folder.join(&name))
@@ -118,7 +118,7 @@ fn deb(root: &Path, time: &str, folder: &Path) -> Result<String> {
     fs::write(root.join("DEBIAN/md5sums"), tool("md5sum", root).args(&files).read()?)?;
     let control = format!("{CONTROL}Version: {version}\nInstalled-Size: {size}\n");
     fs::write(root.join("DEBIAN/control"), control)?;
-    settle(root, time)?;
+    normalize_metadata(root, time)?;
     tool("dpkg-deb --root-owner-group -Zxz --build .", root)
         .arg(folder.join(&name))
         .env("SOURCE_DATE_EPOCH", time)

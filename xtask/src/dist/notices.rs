@@ -22,10 +22,10 @@ The binary also holds the work of others, unchanged. NOTICES.txt lists it with
 its licences, and NOTICES-rust.html does so for Rust's standard library.
 
 glibc is linked statically, under the LGPL 2.1 or later. Its source is that of
-the libc6-dev package whose version NOTICES.txt gives. The crate btf-rs is under
-the LGPL 2.1 or later, and the crate inferno under the CDDL 1.0. The source of
-each crate is on crates.io. To link tracer with another glibc or btf-rs, build
-it from its source with `cargo xtask static`.
+the libc6-dev package whose version NOTICES.txt gives. To link tracer with
+another glibc, build tracer from its source with `cargo xtask static`.
+
+The crate inferno is under the CDDL 1.0. Its source is on crates.io.
 
 On Debian, the LGPL is also in /usr/share/common-licenses/LGPL-2.1.
 ";

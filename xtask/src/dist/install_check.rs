@@ -6,7 +6,8 @@ use std::{
     process::Command,
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
 use tempfile::TempDir;
 
 use super::VERSION;
@@ -16,9 +17,9 @@ use crate::{
 };
 
 /// The most that crates.io takes.
-const CRATE_LIMIT: u64 = 10_000_000;
+const MAX_CRATE_BYTES: u64 = 10_000_000;
 
-struct Trial {
+struct InstallCheck {
     scratch: TempDir,
     demo: PathBuf,
 }
@@ -30,17 +31,29 @@ pub fn run() -> Result<()> {
         "this would replace and remove the installed tracer package; remove it first"
     );
     // It refuses uncommitted changes, which the installation from git would not see.
-    cargo("package --locked --no-verify --package=tracer-common --package=tracer").run()?;
+    let crates = published_crates()?;
+    cargo("package --locked --no-verify")
+        .args(crates.iter().map(|name| format!("--package={name}")))
+        .run()?;
     let archives = super::build()?;
     tool("sha256sum --check --quiet SHA256SUMS", target_dir().join("dist")).run()?;
-    let trial = Trial { scratch: TempDir::new()?, demo: programs::build_plain("demo")? };
-    trial.tarball(&archives.tarball)?;
-    trial.deb(&archives.deb)?;
-    trial.git()?;
-    trial.crates()
+    let check = InstallCheck { scratch: TempDir::new()?, demo: programs::build_plain("demo")? };
+    check.tarball(&archives.tarball)?;
+    check.deb(&archives.deb)?;
+    check.git()?;
+    check.crates(&crates)
 }
 
-impl Trial {
+/// The names of the workspace's crates that are not marked `publish = false`.
+fn published_crates() -> Result<Vec<String>> {
+    let metadata = cargo("metadata --locked --no-deps --format-version=1").read()?;
+    let metadata: Value = serde_json::from_str(&metadata)?;
+    let packages = metadata["packages"].as_array().context("cargo lists no packages")?;
+    let published = packages.iter().filter(|package| package["publish"].is_null());
+    Ok(published.filter_map(|package| package["name"].as_str()).map(String::from).collect())
+}
+
+impl InstallCheck {
     fn finds_the_leak(&self, way: &str, prefix: impl AsRef<Path>) -> Result<()> {
         let report = as_root(self.scratch.path().join(prefix).join("bin/tracer"))
             .args(["run", "--sample", "all", "--no-record", "--output", "-", "--"])
@@ -60,12 +73,12 @@ impl Trial {
     }
 
     fn deb(&self, deb: &Path) -> Result<()> {
-        let tried = as_root("dpkg").arg("--install").arg(deb).run().and_then(|()| {
+        let result = as_root("dpkg").arg("--install").arg(deb).run().and_then(|()| {
             let page = tool("man --manpath=/usr/share/man tracer", &self.scratch).read()?;
             ensure!(page.contains("attach"), "`man tracer` shows another page:\n{page}");
             self.finds_the_leak("the Debian package", "/usr")
         });
-        tried.and(as_root("dpkg").args(["--purge", "tracer"]).run())
+        result.and(as_root("dpkg").args(["--purge", "tracer"]).run())
     }
 
     fn git(&self) -> Result<()> {
@@ -77,18 +90,23 @@ impl Trial {
         self.finds_the_leak("git", "git")
     }
 
-    fn crates(&self) -> Result<()> {
-        let [common, tracer] = [self.unpack("tracer-common")?, self.unpack("tracer")?];
-        let patch = format!("--config=patch.crates-io.tracer-common.path={common:?}");
-        // The lock file expects tracer-common from crates.io. This changes that entry alone.
-        self.cargo("update tracer-common")?.arg(&patch).current_dir(&tracer).run()?;
-        self.cargo("install --locked --root=crates --path")?.arg(&tracer).arg(&patch).run()?;
+    /// Installs from the `.crate` archives, which stand in for the releases on crates.io.
+    fn crates(&self, names: &[String]) -> Result<()> {
+        let tracer = self.unpack("tracer")?;
+        let libraries: Vec<_> = names.iter().filter(|name| *name != "tracer").collect();
+        let patch = |name: &&String| {
+            Ok(format!("--config=patch.crates-io.{name}.path={:?}", self.unpack(name)?))
+        };
+        let patches = libraries.iter().map(patch).collect::<Result<Vec<_>>>()?;
+        // The packaged lock file expects the libraries from crates.io. Update only their entries.
+        self.cargo("update")?.args(&libraries).args(&patches).current_dir(&tracer).run()?;
+        self.cargo("install --locked --root=crates --path")?.arg(&tracer).args(&patches).run()?;
         self.finds_the_leak("the packaged crates", "crates")
     }
 
     fn unpack(&self, name: &str) -> Result<PathBuf> {
         let archive = target_dir().join(format!("package/{name}-{VERSION}.crate"));
-        ensure!(fs::metadata(&archive)?.len() < CRATE_LIMIT, "{name} is too large for crates.io");
+        ensure!(fs::metadata(&archive)?.len() < MAX_CRATE_BYTES, "{name} is too large for crates.io");
         tool("tar --extract --file", &self.scratch).arg(archive).run()?;
         let folder = self.scratch.path().join(format!("{name}-{VERSION}"));
         for licence in ["LICENSE-APACHE", "LICENSE-MIT"] {
@@ -111,7 +129,8 @@ impl Trial {
         command
             .current_dir(&self.scratch)
             .env("PATH", env::join_paths(folders)?)
-            .env("CARGO_TARGET_DIR", self.scratch.path().join("target"))
+            // All installations, in this run and later ones, share the compiled dependencies.
+            .env("CARGO_TARGET_DIR", target_dir().join("install-check"))
             .env_remove("RUSTC_BOOTSTRAP")
             .env_remove("RUSTFLAGS");
         Ok(command)

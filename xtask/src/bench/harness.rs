@@ -1,4 +1,4 @@
-//! Times the malloc and free loop under each tool.
+//! Starts the tracer and the programs of the benchmark in a scratch folder.
 
 use std::{
     io::{BufRead, BufReader, Read},
@@ -14,40 +14,29 @@ use nix::{
 use tempfile::TempDir;
 
 use crate::{
-    packages, programs,
+    programs,
     shell::{Run, build_tracer},
 };
 
 /// What the benchmark runs, and a folder to run it in.
-pub struct Stage {
+pub struct Harness {
     tracer: PathBuf,
     pub pairs: PathBuf,
     pub scratch: TempDir,
 }
 
-impl Stage {
-    pub fn set() -> Result<Self> {
+impl Harness {
+    /// Measures the tracer that is built from this checkout.
+    pub fn new() -> Result<Self> {
+        Self::with_tracer(build_tracer()?)
+    }
+
+    pub fn with_tracer(tracer: PathBuf) -> Result<Self> {
         ensure!(
             nix::unistd::geteuid().is_root(),
-            "the benchmark signals its tracers; run it as root"
+            "the benchmark sends signals to the tracers that it starts; run it as root"
         );
-        let stage = Self {
-            tracer: build_tracer()?,
-            pairs: programs::build_plain("pairs")?,
-            scratch: TempDir::new()?,
-        };
-        // bcc compiles against kernel headers. Its programs read no kernel structure, so any will do.
-        let patterns = [
-            r"^linux-headers-6\.1\.0-[0-9]+-common$",
-            r"^linux-headers-6\.1\.0-[0-9]+-cloud-amd64$",
-        ];
-        let merge = r#"mkdir headers && for part in "$0"/usr/src/*/include "$0"/usr/src/*/arch; do cp -r "$part" headers; done"#;
-        stage
-            .command("sh")
-            .args(["-c", merge])
-            .arg(packages::unpacked("linux-headers", &patterns)?)
-            .run()?;
-        Ok(stage)
+        Ok(Self { tracer, pairs: programs::build_plain("pairs")?, scratch: TempDir::new()? })
     }
 
     pub fn command(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
@@ -87,7 +76,7 @@ impl Stage {
     }
 
     /// The seconds that a running tracer adds to each system call, in every process of the machine.
-    pub fn toll(&self) -> Result<f64> {
+    pub fn syscall_overhead(&self) -> Result<f64> {
         let time = |mut wrapper: Command| -> Result<f64> {
             Ok(wrapper.arg(&self.pairs).args(["system_calls", "200000"]).read()?.trim().parse()?)
         };
@@ -141,48 +130,4 @@ impl Drop for Process {
         let _ = self.child.kill();
         let _ = self.child.wait();
     }
-}
-
-pub enum Contender {
-    Untraced,
-    Tracer(&'static str),
-    Memleak,
-    Heaptrack,
-}
-
-impl Contender {
-    /// In nanoseconds. Each runs for about a second.
-    pub fn time_pair(&self, stage: &Stage) -> Result<f64> {
-        let mut target = match self {
-            Self::Untraced => stage.start_loop(None, 30_000_000)?,
-            Self::Heaptrack => stage.start_loop(Some("heaptrack"), 1_500_000)?,
-            Self::Tracer(_) => stage.start_loop(None, 500_000)?,
-            Self::Memleak => stage.start_loop(None, 100_000)?,
-        };
-        let tool = match self {
-            Self::Untraced | Self::Heaptrack => None,
-            Self::Tracer(options) => Some(stage.attach(&target, options)?),
-            Self::Memleak => Some(memleak(stage, target.child.id())?),
-        };
-        drop(target.child.stdin.take());
-        let time = target.line_with("pair ")?.parse()?;
-        target.child.wait()?;
-        if let (Self::Tracer(_), Some(mut tracer)) = (self, tool) {
-            ensure!(tracer.child.wait()?.success(), "the tracer failed");
-            stage.check_report()?;
-        }
-        Ok(time)
-    }
-}
-
-pub fn memleak(stage: &Stage, pid: u32) -> Result<Process> {
-    let mut command = stage.command("/usr/sbin/memleak-bpfcc");
-    command.args(["-p", &pid.to_string(), "3"]).stderr(Stdio::null());
-    command
-        .env("BCC_KERNEL_SOURCE", stage.scratch.path().join("headers"))
-        .env("PYTHONUNBUFFERED", "1");
-    let mut memleak = Process::reading_stdout(&mut command)?;
-    // Its first periodic report is the only sign that every probe is in place.
-    memleak.line_with("[").context("memleak did not start")?;
-    Ok(memleak)
 }
