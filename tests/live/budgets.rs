@@ -107,6 +107,7 @@ fn peak_that_no_reading_may_have_seen_never_passes() {
         "run --no-record --max-rss-growth 7M -- growth grows_and_execs",
     ] {
         let (status, said) = judged(&bench, line);
+        // The budget is exceeded (3) if a reading happened to see the peak, and undecided (4) if not.
         assert!(matches!(status, 3 | 4), "{line}: {status}: {said}");
     }
 }

@@ -66,7 +66,7 @@ fn change_within_the_sampling_error_is_none() {
     );
     let folded = text(&diff(&first, &same, "--format folded").stdout);
     assert!(
-        folded.lines().all(|line| line.rsplit(' ').next() == line.rsplit(' ').nth(1)),
+        !folded.is_empty() && folded.lines().all(|line| line.rsplit(' ').next() == line.rsplit(' ').nth(1)),
         "{folded}"
     );
     assert_eq!(json(&first, &larger, "")["total"]["changed"], true);
@@ -95,7 +95,7 @@ fn recording_that_cannot_tell_never_passes() {
     }
     let whole = fs::read(seen.bench.path("it.trace")).unwrap();
     fs::write(blind.bench.path("it.trace"), &whole[..whole.len() - 1]).unwrap();
-    assert!(matches!(diff(&seen, &blind, "--max-growth 1G").status.code(), Some(1 | 4)));
+    assert_eq!(diff(&seen, &blind, "--max-growth 1G").status.code(), Some(4));
     for (options, parts) in
         [("-o x.html", ["text, json, svg", "choose"]), ("--view cpu", ["memory", "--view"])]
     {

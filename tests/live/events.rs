@@ -29,11 +29,6 @@ fn under(traced: &Traced, view: &str, frames: &str) -> u64 {
         .sum()
 }
 
-#[track_caller]
-fn assert_within(percent: u64, seen: u64, expected: u64) {
-    assert!(seen.abs_diff(expected) * 100 <= expected * percent, "{seen} for {expected}");
-}
-
 #[test]
 fn cpu_time_is_split_as_it_was_spent() {
     let traced = sample("--event cpu", "spend split 200");
@@ -59,15 +54,14 @@ fn waits_and_work_add_up_to_each_threads_life() {
         text(&traced.output.stdout).split_whitespace().map(|it| it.parse().unwrap()).collect();
     assert_within(5, under(&traced, "off-cpu", "live_a_day;sleeps"), waits[0]);
     assert_within(5, under(&traced, "off-cpu", "live_a_day;waits"), waits[1]);
-    // Under emulation or on a busy host, some of the time gets no sample and shows as unsampled.
-    // The thread's clock also runs while tracers see its system calls and its switches.
-    let [computed, unsampled, probes] =
-        ["live_a_day;ten", "[unsampled]", "[tracer probes]"].map(|it| under(&traced, "cpu", it));
-    assert_within(12, computed, 1_000_000);
-    // Under emulation the samples can come to 6% more than the thread's own clock says.
+    // The worker computes for one second by its own CPU clock. Under emulation the samples can come
+    // to 6% more than that clock says, and more of the time gets no sample.
     let percent = if is_emulated() { 12 } else { 5 };
-    assert_within(percent, 1_000_000.clamp(computed, computed + unsampled + probes), 1_000_000);
-    for thread in traced.process()["threads"].as_array().unwrap() {
+    assert_within(percent, number(&traced.thread("worker")["events"]["cpu"]), 1_000_000);
+    assert_within(percent, under(&traced, "cpu", "live_a_day;ten"), 1_000_000);
+    let threads = traced.process()["threads"].as_array().unwrap();
+    assert_eq!(threads.len(), 2);
+    for thread in threads {
         assert_within(
             2,
             number(&thread["events"]["wall"]),

@@ -91,11 +91,10 @@ fn pool_of_two_hundred_threads_reads_as_one_row() {
         assert_eq!(process[key], whole[key], "{key}");
     }
     assert!(traced.report("--group-threads").contains("\n  worker (200 threads), exited "));
+    let stacks = traced.folded("--group-threads --per-thread --view outlived");
     assert!(
-        traced
-            .folded("--group-threads --per-thread --view outlived")
-            .keys()
-            .all(|it| it.starts_with("worker (200 threads);"))
+        !stacks.is_empty() && stacks.keys().all(|stack| stack.starts_with("worker (200 threads);")),
+        "{stacks:#?}"
     );
 }
 

@@ -98,17 +98,22 @@ fn new_handlers_and_exceptions_work_under_a_preloaded_gate() {
 
 #[test]
 fn gates_frames_are_not_shown_and_hide_no_caller() {
-    let traced = run(
-        "--sample 1G --event cpu --frequency 999",
-        &format!("spend allocates {}", scaled(2_000_000)),
-    );
-    let mut stacks = traced.folded("--view cpu");
-    // A stack cannot be copied while its newest page is being faulted in.
-    stacks.retain(|stack, _| !stack.contains("page_fault"));
-    let under =
-        |part: &str| stacks.iter().filter(|it| it.0.contains(part)).map(|it| it.1).sum::<u64>();
-    assert_eq!([under("tracer-gate"), under("[truncated]")], [0, 0], "{stacks:#?}");
-    assert!(under("malloc") > 0 && engine(&traced).0 == "gate", "{stacks:#?}");
+    let profile = |options: &str| {
+        let traced = run(
+            &format!("--sample 1G --event cpu --frequency 999 {options}"),
+            &format!("spend allocates {}", scaled(2_000_000)),
+        );
+        let stacks = traced.folded("--view cpu");
+        assert_eq!(engine(&traced).0, "gate");
+        assert!(stacks.keys().any(|stack| stack.contains("churn;malloc")), "{stacks:#?}");
+        assert!(!stacks.keys().any(|stack| stack.contains("tracer-gate")), "{stacks:#?}");
+        stacks
+    };
+    profile("");
+    // The kernel cannot copy a stack while it faults in the stack's newest page, so only samples in
+    // user mode are sure to be complete.
+    let stacks = profile("--user-only");
+    assert!(!stacks.keys().any(|stack| stack.contains("[truncated]")), "{stacks:#?}");
 }
 
 #[test]
@@ -123,7 +128,7 @@ fn attach_wakes_a_preloaded_gate_without_changing_code() {
             let attached = attach("", target.pid());
             target.go();
             target.expect("ready");
-            assert!(program != "patient" || is_unprobed(target.pid()));
+            assert!(is_unprobed(target.pid()));
             if !killed {
                 let traced = attached.stop(Signal::SIGINT).exact();
                 assert_eq!(engine(&traced), ("gate", "the process has a gate"));

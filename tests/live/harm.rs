@@ -9,7 +9,8 @@ use crate::{allocators::PRELOADS, rig::*};
 /// Whether the process's libc code equals the file's, as it does not under a uprobe.
 pub fn is_unprobed(pid: u32) -> bool {
     let maps = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
-    let line = maps.lines().find(|line| line.contains("r-xp") && line.contains("libc.so")).unwrap();
+    let is_libc = |line: &str| line.contains("libc.so") || line.contains("ld-musl");
+    let line = maps.lines().find(|line| line.contains("r-xp") && is_libc(line)).unwrap();
     let fields: Vec<_> = line.split([' ', '-']).filter(|field| !field.is_empty()).collect();
     let [start, end, offset] = [0, 1, 4].map(|at| u64::from_str_radix(fields[at], 16).unwrap());
     let [memory, file] =

@@ -14,7 +14,7 @@ fn pool(traced: &Traced, index: usize) -> &Value {
 pub fn unflushed_caches_are_stranded_exactly_whatever_the_sampling() {
     for sample in ["all", "auto", "1G"] {
         let traced = run(&format!("{POOL} --sample {sample}"), "pools rounds 0")
-            .expect("stranded", "finish_requests");
+            .assert_finding("stranded", "finish_requests");
         assert_eq!(amount(&traced.process()["stranded"]), (60_000, 60_000 * 256));
         assert_eq!(
             traced.view("stranded").of("release_and_exit;finish_requests"),
@@ -30,21 +30,21 @@ pub fn unflushed_caches_are_stranded_exactly_whatever_the_sampling() {
 
 #[test]
 fn without_the_pool_they_are_growth_from_its_refill() {
-    let traced = run("", "pools rounds 0").expect("heap-growth", "pool_refill");
+    let traced = run("", "pools rounds 0").assert_finding("heap-growth", "pool_refill");
     assert!(traced.process()["verdict"]["next"].as_str().unwrap().contains("--pool"));
 }
 
 #[test]
 fn cache_that_is_flushed_or_shared_is_no_growth() {
     for (policy, left) in [(1, 0), (2, 2000)] {
-        let traced = run(POOL, &format!("pools rounds {policy}")).expect("no-growth", "");
+        let traced = run(POOL, &format!("pools rounds {policy}")).assert_verdict("no-growth");
         assert_eq!(amount(&traced.process()["stranded"]).0, left);
     }
 }
 
 #[test]
 pub fn pool_has_threads_and_pairs_of_its_own() {
-    let traced = run(POOL, "pools handover 50000").expect("no-growth", "");
+    let traced = run(POOL, "pools handover 50000").assert_verdict("no-growth");
     let (pairs, [taker, giver]) =
         (&pool(&traced, 0)["cross_thread"], ["taker", "giver"].map(|it| &traced.thread(it)["id"]));
     assert_eq!(
@@ -55,7 +55,7 @@ pub fn pool_has_threads_and_pairs_of_its_own() {
     assert!(amount(&traced.process()["allocated"]).0 < 300);
     assert_eq!(traced.view("allocated --layer pool_get").of("take"), (50_000, 50_000 * 256));
 
-    let traced = run(POOL, "pools own_blocks 100").expect("no-growth", "");
+    let traced = run(POOL, "pools own_blocks 100").assert_verdict("no-growth");
     assert_eq!(
         [amount(&pool(&traced, 0)["freed"]).0, amount(&pool(&traced, 0)["stranded"]).0],
         [51_200, 512]
@@ -65,7 +65,7 @@ pub fn pool_has_threads_and_pairs_of_its_own() {
 
 #[test]
 fn thread_that_only_releases_and_lives_on_is_growth_too() {
-    let traced = run(POOL, "pools hoarder 40000").expect("heap-growth", "give");
+    let traced = run(POOL, "pools hoarder 40000").assert_finding("heap-growth", "give");
     assert!(traced.process()["verdict"]["summary"].as_str().unwrap().contains("giver"));
 }
 

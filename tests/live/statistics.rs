@@ -65,9 +65,7 @@ fn auto_is_exact_for_a_modest_program_and_keeps_to_its_budget_for_a_busy_one() {
 
 #[test]
 pub fn interval_holds_the_truth_in_nine_of_ten_runs() {
-    // Going beyond the probe engine's budget 200 times takes a minute.
-    let auto = (is_thorough() || !On::Probes.is_set()).then_some(("auto", 25_000));
-    for (sample, blocks) in auto.into_iter().chain([("64k", 5000), ("2M", 5000)]) {
+    for (sample, blocks) in [("auto", 25_000), ("64k", 5000), ("2M", 5000)] {
         let traced = run(&format!("--sample {sample} --seed 7"), &format!("sizes trials {blocks}"));
         let trials = &traced.processes()[1..];
         assert_eq!((trials.len(), number(&traced.json["trust"]["lost_events"])), (200, 0));

@@ -110,7 +110,7 @@ pub fn blocks_that_a_worker_drops_are_outlived() {
     assert_eq!(process["findings"][0]["stack"].as_array().unwrap().last().unwrap(), "make_blocks");
     let stacks = traced.folded("--view outlived --per-thread");
     assert!(
-        stacks.keys().all(|stack| stack.starts_with(&format!("worker ({});", worker["tid"]))),
+        !stacks.is_empty() && stacks.keys().all(|stack| stack.starts_with(&format!("worker ({});", worker["tid"]))),
         "{stacks:?}"
     );
 }
@@ -150,9 +150,8 @@ pub fn threads_that_end_with_their_process_have_not_exited() {
             (traced.output.status.code(), &process["end"]["kind"]),
             (Some(status), &end.into())
         );
-        assert!(
-            process["threads"].as_array().unwrap().iter().all(|thread| thread["exited"] == false)
-        );
+        let threads = process["threads"].as_array().unwrap();
+        assert!(threads.len() > 1 && threads.iter().all(|thread| thread["exited"] == false));
         assert_eq!(amount(&process["outlived"]), (0, 0));
         assert_eq!(traced.view("live").of("make_blocks"), (300, 300_000));
     }
@@ -239,6 +238,7 @@ fn address_reused_at_once_by_another_thread_is_no_leak() {
         assert!(traced.output.status.success(), "{:?}", traced.output);
         assert_eq!(traced.json["trust"]["lost_events"], 0);
         assert!(pairs(&traced).is_empty());
+        assert_eq!(traced.threads("worker").len(), 2);
         for worker in traced.threads("worker") {
             assert_counted(&worker["counted"], (blocks + blocks / 4, blocks * 2750));
             assert_eq!(amount(&worker["live"]), (0, 0));

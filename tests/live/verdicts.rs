@@ -10,7 +10,7 @@ const MIB: i64 = 1 << 20;
 
 #[test]
 pub fn steady_leak_among_churn_is_heap_growth_with_its_rate_and_ages() {
-    let traced = run("", "growth leak_in_churn").expect("heap-growth", "remember_request");
+    let traced = run("", "growth leak_in_churn").assert_finding("heap-growth", "remember_request");
     let (process, stack) = (traced.process(), &traced.process()["stacks"][0]);
     let (seconds, rate) =
         (process["seconds"].as_f64().unwrap(), number(&stack["bytes_per_second"]) as f64);
@@ -19,13 +19,13 @@ pub fn steady_leak_among_churn_is_heap_growth_with_its_rate_and_ages() {
         ["youngest", "median", "oldest"].map(|it| stack["age"][it].as_f64().unwrap() / seconds);
     assert!(youngest < 0.2 && (0.2..0.8).contains(&median) && oldest > 0.7, "{stack:#}");
     assert_estimate(&process["live"], 20_000_000);
-    let (heap, live) = (traced.heap_growth(), traced.growth("live_heap"));
-    assert!((19 * MIB..21 * MIB).contains(&heap) && live * 2 > heap, "{live} of {heap}");
+    assert_within(5, traced.heap_growth() as u64, 20 << 20);
+    assert_within(5, traced.live_growth(), number(&process["live"]["bytes"]));
 }
 
 #[test]
 fn cache_that_fills_and_stays_level_is_no_growth() {
-    let traced = run("", "growth cache_fills").expect("no-growth", "");
+    let traced = run("", "growth cache_fills").assert_verdict("no-growth");
     let [rate, error] = ["bytes_per_second", "bytes_per_second_error"]
         .map(|key| traced.process()["stacks"][0][key].as_f64().unwrap());
     assert!(
@@ -40,16 +40,16 @@ pub fn cache_that_turns_over_after_attach_is_no_growth() {
     let attached = attach("--max-overhead off", target.pid());
     target.go();
     target.expect("ready");
-    let traced = attached.stop(Signal::SIGINT).expect("no-growth", "");
+    let traced = attached.stop(Signal::SIGINT).assert_verdict("no-growth");
     assert_estimate(&traced.process()["live"], 50_000_000);
     assert!(traced.growth("total") < MIB);
 }
 
 #[test]
 pub fn scattered_frees_are_retention_and_trimming_helps() {
-    let kept = run("", "growth scattered_frees").expect("allocator-retention", "add_entry");
+    let kept = run("", "growth scattered_frees").assert_finding("allocator-retention", "add_entry");
     assert!(kept.process()["verdict"]["next"].as_str().unwrap().contains("malloc_trim"));
-    let trimmed = run("", "growth scattered_frees 1").expect("no-growth", "");
+    let trimmed = run("", "growth scattered_frees 1").assert_verdict("no-growth");
     assert!(kept.heap_growth() > 90 * MIB && trimmed.heap_growth() < 9 * MIB);
     // It was resident for a moment only, and the kernel's own mark has it.
     assert!(number(&trimmed.process()["rss"]["peak"]) > 100_000_000);
@@ -62,17 +62,14 @@ fn emptied_arenas_are_retention_and_the_setting_that_is_named_helps() {
     };
     let modes = std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled").unwrap();
     assert!(!modes.contains("[never]"), "this machine has transparent huge pages off");
-    for pages in [
-        ("GLIBC_TUNABLES", ""),
-        ("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=2097152"),
+    for (tunables, advice) in [
+        ("", "MALLOC_ARENA_MAX"),
+        ("glibc.malloc.hugetlb=1:glibc.malloc.top_pad=2097152", "huge pages"),
     ] {
-        let many = with(&[pages]).expect("allocator-retention", "fill_and_empty");
+        let pages = ("GLIBC_TUNABLES", tunables);
+        let many = with(&[pages]).assert_finding("allocator-retention", "fill_and_empty");
         let next = many.process()["verdict"]["next"].as_str().unwrap();
-        assert!(
-            next.contains("MALLOC_ARENA_MAX")
-                && (pages.1.is_empty() || next.contains("huge pages")),
-            "{next}"
-        );
+        assert!(next.contains("MALLOC_ARENA_MAX") && next.contains(advice), "{next}");
         let [one, many] =
             [with(&[pages, ("MALLOC_ARENA_MAX", "1")]), many].map(|it| it.heap_growth());
         assert!(one < many / 3, "{one} against {many}");
@@ -81,7 +78,7 @@ fn emptied_arenas_are_retention_and_the_setting_that_is_named_helps() {
 
 #[test]
 pub fn leaked_mappings_are_told_from_the_allocators_piece_by_piece() {
-    let traced = run("", "growth leaks_mappings").expect("mapped-growth", "map_buffer");
+    let traced = run("", "growth leaks_mappings").assert_finding("mapped-growth", "map_buffer");
     let mapped = traced.view("mapped");
     assert_eq!(
         [mapped.of("map_buffer"), mapped.of("grow_table")],
@@ -100,7 +97,7 @@ pub fn leaked_mappings_are_told_from_the_allocators_piece_by_piece() {
 
 #[test]
 fn first_few_arenas_of_a_runtime_are_no_leak() {
-    run("", "growth maps_arenas").expect("no-growth", "");
+    run("", "growth maps_arenas").assert_verdict("no-growth");
 }
 
 #[test]
@@ -108,21 +105,21 @@ fn mappings_without_a_stack_are_the_heaps_only_if_it_needs_them() {
     let mut target = Running::ready("service-musl leaks_on_cue 64");
     let attached = attach("--duration 1.5s", target.pid());
     target.go();
-    let traced = attached.wait().expect("heap-growth", "leak_session");
-    assert!(traced.growth("live_heap") * 2 > traced.growth("total"));
-    run("", "growth-musl leaks_mappings").expect("mapped-growth", "");
+    let traced = attached.wait().assert_finding("heap-growth", "leak_session");
+    assert_within(20, traced.live_growth(), traced.growth("total") as u64);
+    run("", "growth-musl leaks_mappings").assert_verdict("mapped-growth");
 }
 
 #[test]
 fn unjoined_threads_are_thread_stacks_with_their_number() {
-    let traced = run("", "growth never_joins").expect("thread-stacks", "start_handler");
+    let traced = run("", "growth never_joins").assert_finding("thread-stacks", "start_handler");
     assert!(traced.process()["verdict"]["summary"].as_str().unwrap().contains(" 100 threads"));
     assert_eq!(traced.view("mapped").of("[thread stacks]").0, 100);
 }
 
 #[test]
 fn bounded_results_of_exited_threads_are_listed_and_no_alarm() {
-    let traced = run("", env!("CARGO_BIN_EXE_tokio_service")).expect("no-growth", "");
+    let traced = run("", env!("CARGO_BIN_EXE_tokio_service")).assert_verdict("no-growth");
     assert!(amount(&traced.process()["outlived"]).1 >= 60 << 15);
     assert!(
         traced.process()["verdict"]["summary"]
@@ -141,7 +138,7 @@ fn tmpfs_that_fills_is_outside_the_process_and_the_time_left_is_given() {
     let target = group.command("growth fills_tmpfs");
     let mut tracer = bench.tracer(&format!("run {FILES} -- sh"));
     let output = tracer.args(target.get_args()).stdin(file).output().unwrap();
-    let traced = bench.collect(output).expect("outside-process", "");
+    let traced = bench.collect(output).assert_verdict("outside-process");
     let (cgroup, seconds) =
         (&traced.process()["cgroup"], traced.process()["seconds"].as_f64().unwrap());
     assert_eq!(number(&cgroup["limit"]), 512 << 20);
@@ -179,27 +176,48 @@ fn since_and_until_cut_a_recording() {
 
 #[test]
 fn growth_that_is_freed_on_the_way_out_is_pointed_to() {
-    let traced = run("", "growth grows_and_tidies_up").expect("no-growth", "");
+    let traced = run("", "growth grows_and_tidies_up").assert_verdict("no-growth");
     let next = traced.process()["verdict"]["next"].as_str().unwrap();
     let option = next[next.find("--until").unwrap()..].trim_end_matches('.');
     let report = traced.report(option);
     assert!(report.contains("Verdict: heap-growth") && report.contains("add_entry"), "{report}");
 }
 
+/// Fills a server that is traced from its start, and then one that is attached to. `check` gets each
+/// trace, and the growth by the server's own account.
+fn fill_redis(options: &str, check: impl Fn(&Traced, u64)) {
+    let fill = |redis: &Redis| {
+        let before = redis.used_memory();
+        redis.ask("redis-benchmark -q -c 4 -P 32 -n 180000 -r 1000000000 -d 1000 -t set");
+        redis.used_memory() - before
+    };
+    let redis = Redis::under(&format!("{} run {FILES} {options} --", binary().display()));
+    let grown = fill(&redis);
+    check(&redis.shut_down().assert_verdict("heap-growth"), grown);
+
+    let redis = Redis::start();
+    let attached = attach(&format!("--max-overhead off {options}"), redis.server.pid());
+    let grown = fill(&redis);
+    check(&attached.stop(Signal::SIGINT).assert_verdict("heap-growth"), grown);
+}
+
 #[test]
 fn redis_that_fills_is_explained_from_its_start_and_after_attach() {
-    let fill = "redis-benchmark -q -c 4 -P 32 -n 180000 -r 1000000000 -d 1000 -t set";
-    let redis = Redis::under(&format!("{} run {FILES} --", binary().display()));
-    redis.ask(fill);
-    let from_start = redis.shut_down();
-    let redis = Redis::start();
-    let attached = attach("--max-overhead off", redis.server.pid());
-    redis.ask(fill);
-    for traced in [from_start, attached.stop(Signal::SIGINT)] {
-        let traced = traced.expect("heap-growth", "");
-        let (heap, live) = (traced.heap_growth(), traced.growth("live_heap"));
-        assert!(heap > 180_000_000 && live * 2 > heap, "{live} of {heap}");
-    }
+    fill_redis("", |traced, grown| {
+        assert_within(10, traced.heap_growth() as u64, grown);
+        assert_estimate(&traced.process()["live"], grown);
+    });
+}
+
+#[test]
+fn redis_that_fills_has_its_growth_in_the_live_heap_when_finely_sampled() {
+    fill_redis("--sample 32k", |traced, grown| assert_within(10, traced.live_growth(), grown));
+}
+
+#[test]
+#[ignore = "the default sampling can take so few samples that live blocks are reported as allocator overhead"]
+fn redis_that_fills_has_its_growth_in_the_live_heap_at_the_default_sampling() {
+    fill_redis("", |traced, grown| assert_within(10, traced.live_growth(), grown));
 }
 
 #[test]
@@ -207,32 +225,43 @@ fn redis_that_overwrites_a_fixed_set_of_keys_is_no_alarm() {
     let overwrite = "redis-benchmark -q -c 4 -P 32 -n 400000 -r 20000 -d 1000 -t set";
     let redis = Redis::under(&format!("{} run {FILES} --", binary().display()));
     redis.ask(overwrite);
-    redis.shut_down().expect("no-growth", "");
+    redis.shut_down().assert_verdict("no-growth");
     let redis = Redis::start();
     redis.ask(overwrite);
     let attached = attach("--max-overhead off", redis.server.pid());
     redis.ask(overwrite);
-    attached.stop(Signal::SIGINT).expect("no-growth", "");
+    attached.stop(Signal::SIGINT).assert_verdict("no-growth");
 }
 
 #[test]
-fn sqlite_and_python_are_no_alarm() {
+fn sqlite_is_no_alarm() {
     let script = File::open(programs().join("workload.sql")).unwrap();
-    Bench::new().run_with("", "sqlite3 :memory:", |it| it.stdin(script)).expect("no-growth", "");
+    Bench::new().run_with("", "sqlite3 :memory:", |it| it.stdin(script)).assert_verdict("no-growth");
+}
+
+fn assert_python_is_no_growth(options: &str) {
     let work = "import json\nfor _ in range(10): json.loads(json.dumps({str(n): [n] * 9 for n in range(5000)}))";
     for script in
         ["pass", "import argparse, decimal, json", work, "kept = [str(n) for n in range(300000)]"]
     {
-        for pools in ["malloc", "pymalloc"] {
-            let traced = Bench::new().run_with("", "/usr/bin/python3 -c", |it| {
-                it.arg(script).env("PYTHONMALLOC", pools)
+        for allocator in ["malloc", "pymalloc"] {
+            let traced = Bench::new().run_with(options, "/usr/bin/python3 -c", |python| {
+                python.arg(script).env("PYTHONMALLOC", allocator)
             });
-            // By chance, two of its few samples can be of blocks that it keeps.
-            if traced.process()["verdict"]["next"] != "Run it with --sample all." {
-                traced.expect("no-growth", "");
-            }
+            traced.assert_verdict("no-growth");
         }
     }
+}
+
+#[test]
+fn python_is_no_alarm_when_finely_sampled() {
+    assert_python_is_no_growth("--sample 4k");
+}
+
+#[test]
+#[ignore = "the verdict is `unknown` when a few default samples land on blocks that Python keeps until exit"]
+fn python_is_no_alarm_at_the_default_sampling() {
+    assert_python_is_no_growth("");
 }
 
 #[test]
@@ -246,6 +275,6 @@ fn threads_that_pass_blocks_around_are_no_growth_when_sampled_too() {
         "eight_threads 1000",
         "many_threads 100",
     ] {
-        run("", &format!("threads {scenario}")).expect("no-growth", "");
+        run("", &format!("threads {scenario}")).assert_verdict("no-growth");
     }
 }

@@ -50,8 +50,11 @@ pub(super) fn adapt(line: &str) -> String {
 }
 
 pub(super) fn confirm(traced: &Traced) {
-    let seen = traced.processes().iter().filter(|it| it["engine_reason"].is_string());
-    for (process, on) in seen.zip(ENGINE.get().into_iter().cycle()) {
-        assert_eq!(process["engine"], on.name(), "{process:#}");
+    let Some(engine) = ENGINE.get() else { return };
+    let processes = traced.processes().iter();
+    let with_heap: Vec<_> = processes.filter(|process| process["engine_reason"].is_string()).collect();
+    assert!(!with_heap.is_empty(), "no heap was traced: {:#}", traced.json);
+    for process in with_heap {
+        assert_eq!(process["engine"], engine.name(), "{process:#}");
     }
 }

@@ -282,16 +282,26 @@ impl Traced {
         self.process()["verdict"]["kind"].as_str().unwrap()
     }
 
-    /// Checks the verdict, a function in its stack, and that nine tenths of the growth are explained.
+    /// Checks the verdict as [`Self::assert_verdict`] does, and that its stack contains `function`.
     #[track_caller]
-    pub fn expect(self, kind: &str, function: &str) -> Self {
-        let (process, report) = (self.process(), self.report(""));
-        assert_eq!(self.verdict(), kind, "{report}");
-        let stack = process["findings"][0]["stack"].as_array().unwrap();
-        assert!(function.is_empty() || stack.contains(&function.into()), "{function} in {stack:?}");
-        let next =
-            process["verdict"]["next"].as_str().filter(|it| !it.contains("before it tidied up"));
-        assert_eq!(next.is_some(), kind != "no-growth");
+    pub fn assert_finding(self, kind: &str, function: &str) -> Self {
+        let traced = self.assert_verdict(kind);
+        let stack = traced.process()["findings"][0]["stack"].as_array().unwrap();
+        assert!(stack.contains(&function.into()), "{function} in {stack:?}");
+        traced
+    }
+
+    /// Checks the verdict, that it comes with advice, and that 90% of the growth is explained.
+    #[track_caller]
+    pub fn assert_verdict(self, kind: &str) -> Self {
+        let process = self.process();
+        assert_eq!(self.verdict(), kind, "{}", self.report(""));
+        // The only advice that goes with no-growth is to cut off the frees at exit.
+        let next = process["verdict"]["next"].as_str();
+        match kind {
+            "no-growth" => assert!(next.is_none_or(|next| next.contains("--until")), "{next:?}"),
+            _ => assert!(next.is_some(), "{kind} comes with no advice"),
+        }
         let [total, unexplained] = ["total", "unexplained"].map(|key| self.growth(key));
         assert!(
             unexplained.abs() * 10 < total.abs().max(1 << 20),
@@ -311,13 +321,18 @@ impl Traced {
         self.growth("live_heap") + self.growth("allocator")
     }
 
+    /// The growth of the live blocks, which is an estimate in a sampled trace.
+    pub fn live_growth(&self) -> u64 {
+        self.growth("live_heap").try_into().expect("the live heap shrank")
+    }
+
+    /// The threads with this name. There must be at least one, so that a loop over them checks something.
+    #[track_caller]
     pub fn threads(&self, name: &str) -> Vec<&Value> {
-        self.process()["threads"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .filter(|it| it["name"] == name)
-            .collect()
+        let threads = self.process()["threads"].as_array().unwrap().iter();
+        let threads: Vec<_> = threads.filter(|thread| thread["name"] == name).collect();
+        assert!(!threads.is_empty(), "no thread is named {name}: {:#}", self.json);
+        threads
     }
 
     pub fn thread(&self, name: &str) -> &Value {
@@ -376,6 +391,14 @@ pub fn number(value: &Value) -> u64 {
 /// Blocks and bytes.
 pub fn amount(value: &Value) -> (u64, u64) {
     (number(&value["blocks"]), number(&value["bytes"]))
+}
+
+#[track_caller]
+pub fn assert_within(percent: u64, seen: u64, expected: u64) {
+    assert!(
+        seen.abs_diff(expected) * 100 <= expected * percent,
+        "{seen} is not within {percent}% of {expected}"
+    );
 }
 
 /// Where the gate samples, the count is an estimate, and the truth has to lie near its interval.
