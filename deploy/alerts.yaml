@@ -1,9 +1,10 @@
-# Prometheus rules for the agent's metrics. alerts.test.yaml tries them.
+# Prometheus rules for the agent's metrics. alerts.test.yaml tests them.
 groups:
   - name: tracer
     rules:
       - alert: HeapKeepsGrowing
-        # Both have to rise: after a late start, a cache that turns over looks like heap growth.
+        # Both metrics must rise: if tracing starts late, a cache that replaces its entries looks
+        # like heap growth.
         expr: >
           deriv(tracer_heap_live_bytes[1h]) * 3600 > 50 * 1024 * 1024
           and deriv(tracer_resident_bytes[1h]) * 3600 > 25 * 1024 * 1024

@@ -5,7 +5,7 @@ services:
 
   tracer:
     image: tracer
-    # It ends with the first process of app, and is started again after it.
+    # The agent exits with the app's first process, and is restarted after the app.
     pid: service:app
     restart: unless-stopped
     depends_on:
@@ -27,7 +27,8 @@ services:
     mem_limit: 256m
 
 secrets:
-  # Without CAP_DAC_OVERRIDE, even root must be allowed to read it: chmod 644, in a private folder.
+  # Without CAP_DAC_OVERRIDE, even root needs permission to read this file: chmod 644, in a private
+  # folder.
   tracer-token:
     file: ./token
 

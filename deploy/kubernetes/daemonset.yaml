@@ -42,7 +42,7 @@ spec:
               add: [SYS_ADMIN, SYS_PTRACE, DAC_READ_SEARCH]
             seccompProfile:
               type: RuntimeDefault
-            # The default profile keeps it from the files of the node's own processes.
+            # The default profile denies access to the files of the node's own processes.
             appArmorProfile:
               type: Unconfined
       volumes:

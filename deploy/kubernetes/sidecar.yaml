@@ -17,7 +17,8 @@ spec:
         - name: app
           image: app
       initContainers:
-        # It starts before the app and ends after it. It has no probe, so it never holds the pod back.
+        # The agent starts before the app and stops after it. It has no startup or readiness probe,
+        # so it never delays the pod.
         - name: tracer
           image: tracer
           restartPolicy: Always

@@ -1,4 +1,4 @@
-//! The agent's routes, limits and recordings, read by the tools that fleets run.
+//! The agent's routes, limits and recordings, checked with Prometheus and pprof.
 
 use std::{
     fs,
@@ -12,9 +12,10 @@ use std::{
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
-use crate::rig::*;
+use crate::harness::*;
 
-/// An agent on a target whose 40 threads have each leaked 1,000 bytes, and that now rests.
+/// Starts an agent on a target whose 40 threads have each leaked 1,000 bytes, and which is now
+/// idle.
 fn after_leaks(options: &str) -> (Running, Agent) {
     let mut target = Running::ready("service leaks_in_threads 40");
     let agent = agent(&format!("-p {} {options}", target.pid()));
@@ -23,7 +24,7 @@ fn after_leaks(options: &str) -> (Running, Agent) {
 }
 
 fn leak(target: &mut Running, agent: &Agent, round: u32) {
-    target.go();
+    target.resume();
     target.expect("ready");
     eventually("the leaks are in", || {
         agent.metric("tracer_heap_outlived_bytes") == f64::from(round * 40_000)
@@ -39,12 +40,12 @@ fn pprof_totals_equal_the_jsons() {
     for (route, kind, key) in [("heap", "inuse", "live"), ("allocs", "alloc", "allocated")] {
         let url = format!("http://{}/debug/pprof/{route}", agent.address);
         let [blocks, bytes] =
-            ["objects", "space"].map(|unit| pprof(&agent.bench, &url, &format!("{kind}_{unit}")));
-        assert_eq!((blocks.0, bytes.0), amount(&process[key]), "{}", bytes.1);
-        assert!(bytes.1.contains("leak_session"), "{}", bytes.1);
+            ["objects", "space"].map(|unit| pprof(&agent.dir, &url, &format!("{kind}_{unit}")));
+        assert_eq!(amount(&process[key]), (blocks.total, bytes.total), "{}", bytes.listing);
+        assert!(bytes.listing.contains("leak_session"), "{}", bytes.listing);
     }
-    fs::write(agent.bench.path("heap"), agent.bytes("/debug/pprof/heap")).unwrap();
-    let tags = output(command("go tool pprof -tags heap").current_dir(&agent.bench.0));
+    fs::write(agent.dir.path("heap"), agent.bytes("/debug/pprof/heap")).unwrap();
+    let tags = output(command("go tool pprof -tags heap").current_dir(&agent.dir));
     assert!(tags.contains("thread:") && tags.contains("worker"), "{tags}");
     assert!(agent.text("/folded?view=outlived").ends_with(";work;leak_session 40000\n"));
     assert!(agent.text("/").contains("Verdict: outlived"));
@@ -58,18 +59,19 @@ fn cpu_profile_covers_only_the_seconds_asked_for_even_across_rolls() {
         || agent.json()["processes"][0]["events"]["cpu"]["total"].as_u64().unwrap_or(0) * 1000;
     eventually("it has computed for a while", || sampled() > 500_000_000);
     let before = sampled();
-    fs::write(agent.bench.path("cpu"), agent.bytes("/debug/pprof/profile?seconds=2")).unwrap();
-    let (most, (total, listing)) = (sampled() - before, pprof(&agent.bench, "cpu", "cpu"));
+    fs::write(agent.dir.path("cpu"), agent.bytes("/debug/pprof/profile?seconds=2")).unwrap();
+    let (max_total, PprofTop { total, listing }) =
+        (sampled() - before, pprof(&agent.dir, "cpu", "cpu"));
     assert!(
-        listing.contains("compute") && (most / 2..most + 1_000_000).contains(&total),
-        "{most}: {listing}"
+        listing.contains("compute") && (max_total / 2..max_total + 1_000_000).contains(&total),
+        "{max_total}: {listing}"
     );
 }
 
 #[test]
 fn prometheus_scrapes_it_and_promtool_accepts_metrics_and_rules() {
     let (_target, agent) = after_leaks("");
-    let metrics = agent.bench.path("metrics");
+    let metrics = agent.dir.path("metrics");
     fs::write(&metrics, agent.bytes("/metrics")).unwrap();
     output(command("promtool check metrics").stdin(fs::File::open(metrics).unwrap()));
     let deploy = Path::new(env!("CARGO_MANIFEST_DIR")).join("../deploy");
@@ -88,12 +90,12 @@ fn prometheus_scrapes_it_and_promtool_accepts_metrics_and_rules() {
     );
     let config =
         format!("rule_files: ['{}/alerts.yaml']\nscrape_configs: [{job}]", deploy.display());
-    fs::write(agent.bench.path("prometheus.yml"), config).unwrap();
+    fs::write(agent.dir.path("prometheus.yml"), config).unwrap();
     let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
     let line = format!(
         "prometheus --config.file prometheus.yml --storage.tsdb.path data --web.listen-address {address}"
     );
-    let _server = Running::spawn(command(&line).current_dir(&agent.bench.0).stderr(Stdio::null()));
+    let _server = Running::spawn(command(&line).current_dir(&agent.dir).stderr(Stdio::null()));
     eventually("Prometheus has the figure", || {
         let answer = get(&address, "/api/v1/query?query=tracer_heap_outlived_bytes").body;
         let series =
@@ -138,25 +140,25 @@ fn each_recording_opens_alone_with_the_totals_so_far() {
 
 #[test]
 fn old_and_surplus_recordings_go_and_other_files_stay() {
-    let (target, bench) = (Running::ready("service serves"), Bench::new());
-    fs::create_dir(bench.path("kept")).unwrap();
+    let (target, dir) = (Running::ready("service serves"), TestDir::new());
+    fs::create_dir(dir.path("kept")).unwrap();
     let planted = [
         "agent-20200101T000000000Z",
         "agent-20200102T000000000Z-oom-7",
         "agent-20200103T000000000Z",
         "agent-notes",
     ];
-    let planted = planted.map(|name| bench.path(&format!("kept/{name}.trace")));
+    let planted = planted.map(|name| dir.path(&format!("kept/{name}.trace")));
     planted.iter().for_each(|path| fs::write(path, [0; 30_000]).unwrap());
     fs::File::open(&planted[0]).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
-    let agent = bench.agent(
+    let agent = dir.agent(
         &format!("-p {} --dir kept --max-dir-size 64k --roll-every 100ms", target.pid()),
         |it| it,
     );
     eventually("it rolls", || agent.recordings().len() > 5);
     assert_eq!(planted.map(|path| path.exists()), [false, true, false, true]);
     let second = agent
-        .bench
+        .dir
         .tracer(&format!("agent --listen 0 -p {} --dir kept", target.pid()))
         .output()
         .unwrap();
@@ -165,11 +167,11 @@ fn old_and_surplus_recordings_go_and_other_files_stay() {
 
 #[test]
 fn target_is_followed_across_a_restart_and_its_twin_is_not() {
-    let bench = Bench::new();
-    let line = format!("{} leaks 1", bench.own_copy("service").0);
+    let dir = TestDir::new();
+    let line = format!("{} leaks 1", dir.unique_copy("service").path);
     let (mut first, twin) = (Running::ready(&line), Running::ready(&line));
-    let mut agent = bench.agent(&format!("-p {} --dir kept", first.pid()), |it| it);
-    // As in a graceful restart, the next is there before the first has gone.
+    let mut agent = dir.agent(&format!("-p {} --dir kept", first.pid()), |it| it);
+    // As in a graceful restart, the new process starts before the old one exits.
     let second = Running::ready(&line);
     signal(first.pid(), Signal::SIGKILL);
     first.child.wait().unwrap();
@@ -185,7 +187,7 @@ fn target_is_followed_across_a_restart_and_its_twin_is_not() {
 fn without_a_token_other_users_get_only_health_and_metrics() {
     let (sudo_caller, nobody) = (54321, 65534);
     let target = Running::ready("service serves");
-    let agent = Bench::new().agent(&format!("-p {} --dir kept", target.pid()), |command| {
+    let agent = TestDir::new().agent(&format!("-p {} --dir kept", target.pid()), |command| {
         command.env("SUDO_UID", sudo_caller.to_string())
     });
     let status = |user: u32, route: &str| {
@@ -205,9 +207,9 @@ fn without_a_token_other_users_get_only_health_and_metrics() {
 
 #[test]
 fn token_guards_every_route_but_health_and_can_be_replaced() {
-    let (target, bench) = (Running::ready("service serves"), Bench::new());
-    fs::write(bench.path("token"), "\u{feff}sesame\r\n").unwrap();
-    let agent = bench.agent(&format!("-p {} --token-file token", target.pid()), |it| it);
+    let (target, dir) = (Running::ready("service serves"), TestDir::new());
+    fs::write(dir.path("token"), "\u{feff}sesame\r\n").unwrap();
+    let agent = dir.agent(&format!("-p {} --token-file token", target.pid()), |it| it);
     let status = |route: &str, token: &str| {
         ask(
             &agent.address,
@@ -222,7 +224,7 @@ fn token_guards_every_route_but_health_and_can_be_replaced() {
         );
     }
     assert_eq!(agent.text("/healthz"), "ok\n");
-    fs::write(agent.bench.path("token"), "other").unwrap();
+    fs::write(agent.dir.path("token"), "other").unwrap();
     eventually("the new token works", || status("/metrics", "other") == 200);
     assert_eq!(status("/metrics", "sesame"), 401);
 }
@@ -230,9 +232,9 @@ fn token_guards_every_route_but_health_and_can_be_replaced() {
 #[test]
 fn requests_reach_no_other_file_and_are_bounded() {
     let (_target, agent) = after_leaks("--dir kept");
-    fs::write(agent.bench.path("secret"), "secret").unwrap();
+    fs::write(agent.dir.path("secret"), "secret").unwrap();
     let link = "agent-20200101T000000000Z.trace";
-    std::os::unix::fs::symlink(agent.bench.path("secret"), agent.bench.path("kept").join(link))
+    std::os::unix::fs::symlink(agent.dir.path("secret"), agent.dir.path("kept").join(link))
         .unwrap();
     for (request, status) in [
         ("GET /recordings/../secret HTTP/1.0", 404),
@@ -261,7 +263,8 @@ fn requests_reach_no_other_file_and_are_bounded() {
         get(&agent.address, "/debug/pprof/heap?seconds=1").status == 503
     });
     drop(long);
-    // More than it takes at once. Each is cut off, and then the others have their turn.
+    // Open more connections than the agent serves at once. Each times out, which lets the rest
+    // through.
     for mut slow in (0..70).map(|_| begin("GET /met")).collect::<Vec<_>>().into_iter().take(60) {
         assert!(slow.read_to_end(&mut Vec::new()).is_ok());
     }
@@ -271,22 +274,23 @@ fn requests_reach_no_other_file_and_are_bounded() {
 
 #[test]
 fn full_disk_is_told_and_old_recordings_make_room() {
-    let (target, bench) = (Running::ready("service leaks 1"), Bench::new());
-    fs::create_dir(bench.path("kept")).unwrap();
+    let (target, dir) = (Running::ready("service leaks 1"), TestDir::new());
+    fs::create_dir(dir.path("kept")).unwrap();
     let script = format!(
         "mount -t tmpfs -o size=16k none kept && exec {} agent --listen 0 -p {} --dir kept --roll-every 1s",
         binary().display(),
         target.pid()
     );
     let mut agent =
-        Running::logging(command("unshare --mount sh -c").arg(script).current_dir(&bench.0));
+        Running::logging(command("unshare --mount sh -c").arg(script).current_dir(&dir));
     agent.expect("tracing ");
     let filler = format!("/proc/{}/cwd/kept/filler", agent.pid());
     assert!(fs::write(&filler, [0; 20_000]).is_err());
-    // The first recording still has room in its page, and is given up to make room for the next.
+    // The first recording still fits into its last disk page. The agent deletes it to make room for
+    // the next.
     agent.expect("a recording is incomplete: no space left on device");
     let is_whole = |entry: fs::DirEntry| {
-        bench.tracer("report").arg(entry.path()).output().unwrap().status.success()
+        dir.tracer("report").arg(entry.path()).output().unwrap().status.success()
     };
     let folder = Path::new(&filler).parent().unwrap();
     eventually("it records again", || fs::read_dir(folder).unwrap().flatten().any(is_whole));

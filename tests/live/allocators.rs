@@ -1,6 +1,6 @@
-//! Every form of call, on every allocator, is one block at its requested size.
+//! Every allocation call, on every allocator, counts as one block of the requested size.
 
-use crate::rig::*;
+use crate::harness::*;
 
 const JEMALLOC: &str = "env LD_PRELOAD=libjemalloc.so.2";
 pub const PRELOADS: [(&str, &str); 4] = [
@@ -35,7 +35,7 @@ fn assert_calls(options: &str, program: &str, allocator: &str) {
         ("by_memalign", 105),
         ("by_valloc", 106),
     ];
-    // musl has no unwind tables to get from its strdup to the caller by.
+    // musl has no unwind tables, so the stack ends at its strdup.
     forms.push((if allocator == "musl" { "strdup" } else { "by_strdup" }, 12));
     forms.extend(pvalloc.then_some(("by_pvalloc", 107)));
     for (function, size) in forms {
@@ -167,8 +167,13 @@ pub fn allocator_that_arrives_by_dlopen_is_traced_beside_the_first() {
     let traced = run_exact("stacks late_allocator 9");
     assert_eq!(traced.process()["allocators"], serde_json::json!(["glibc", "mimalloc"]));
     let stacks = traced.folded("");
-    let ending =
-        |frames| stacks.iter().filter(|it| it.0.ends_with(frames)).map(|it| *it.1).sum::<u64>();
+    let ending = |frames| {
+        stacks
+            .iter()
+            .filter(|(stack, _)| stack.ends_with(frames))
+            .map(|(_, value)| value)
+            .sum::<u64>()
+    };
     assert_eq!([ending(";late_allocator"), ending(";leaf")], [9 * 55, 123]);
 }
 
@@ -187,7 +192,7 @@ fn heap_that_cannot_be_seen_is_said_to_be_unknown() {
 #[test]
 fn no_probe_on_glibc_is_single_stepped() {
     let target = Running::ready("stacks on_cue");
-    let output = Bench::new().tracer(&format!("doctor --pid {}", target.pid())).output().unwrap();
+    let output = TestDir::new().tracer(&format!("doctor --pid {}", target.pid())).output().unwrap();
     assert!(
         output.status.success() && text(&output.stdout).contains(" 0 functions single-stepped"),
         "{output:?}"

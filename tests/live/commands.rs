@@ -4,36 +4,36 @@ use std::{fs, os::unix::process::CommandExt, process::Stdio};
 
 use nix::sys::signal::Signal;
 
-use crate::rig::*;
+use crate::harness::*;
 
 #[test]
 fn run_leaves_the_streams_and_the_status_to_the_command() {
-    let bench = Bench::new();
-    fs::write(bench.path("input"), "in\n").unwrap();
-    let mut tracer = bench.tracer("run --no-record -- sh -c");
+    let dir = TestDir::new();
+    fs::write(dir.path("input"), "in\n").unwrap();
+    let mut tracer = dir.tracer("run --no-record -- sh -c");
     let output = tracer
         .arg("cat; exit 7")
-        .stdin(fs::File::open(bench.path("input")).unwrap())
+        .stdin(fs::File::open(dir.path("input")).unwrap())
         .output()
         .unwrap();
     assert_eq!((output.status.code(), text(&output.stdout).as_str()), (Some(7), "in\n"));
     assert!(text(&output.stderr).contains("Verdict: ") && !output.stderr.contains(&0x1b));
-    assert_eq!(fs::read_dir(&bench.0).unwrap().count(), 1);
+    assert_eq!(fs::read_dir(&dir).unwrap().count(), 1);
 }
 
 #[test]
 fn run_passes_a_signal_on_and_reports() {
     for sent in [Signal::SIGINT, Signal::SIGTERM] {
-        let bench = Bench::new();
+        let dir = TestDir::new();
         let mut tracer = Running::spawn(
-            &mut bench.tracer("run --no-record -o it.json -- processes leaks_steadily"),
+            &mut dir.tracer("run --no-record -o it.json -- processes leaks_steadily"),
         );
         tracer.expect("ready");
         signal(tracer.pid(), sent);
         let status = tracer.child.wait().unwrap();
         assert_eq!(status.code(), Some(128 + sent as i32));
         let traced =
-            bench.collect(std::process::Output { status, stdout: Vec::new(), stderr: Vec::new() });
+            dir.collect(std::process::Output { status, stdout: Vec::new(), stderr: Vec::new() });
         assert_eq!(traced.process()["end"]["signal"], sent as i32);
     }
 }
@@ -42,7 +42,7 @@ fn run_passes_a_signal_on_and_reports() {
 fn job_control_stops_and_continues_a_command() {
     let script = "(while ! grep -qi 'stop' /proc/$$/status; do sleep 0.05; done; sleep 0.2; echo stopped; kill -CONT $$) & \
                   kill -STOP $$; echo continued; wait";
-    let traced = Bench::new().run_with("--sample off", "sh -c", |it| it.arg(script));
+    let traced = TestDir::new().run_with("--sample off", "sh -c", |it| it.arg(script));
     assert_eq!(text(&traced.output.stdout), "stopped\ncontinued\n");
 }
 
@@ -51,7 +51,7 @@ fn every_end_of_an_attach_gives_a_full_report() {
     let target = Running::ready("processes leaks_steadily");
     let growing = |attached: Attached| {
         eventually("it has grown", || {
-            attached.so_far()["processes"][0]["live"]["blocks"].as_u64() > Some(0)
+            attached.report_so_far()["processes"][0]["live"]["blocks"].as_u64() > Some(0)
         });
         attached
     };
@@ -71,7 +71,7 @@ fn every_end_of_an_attach_gives_a_full_report() {
             (&traced.process()["end"]["kind"], &traced.json["window"]["complete"]),
             (&end.into(), &true.into())
         );
-        assert!(traced.view("live").of("leaks_steadily").0 > 0);
+        assert!(traced.view("live").of("leaks_steadily").blocks > 0);
     }
 }
 
@@ -92,16 +92,19 @@ fn several_pids_are_traced_together() {
         .iter()
         .map(|it| (number(&it["pid"]) as u32, amount(&it["live"])))
         .collect();
-    assert_eq!(seen, targets.each_ref().map(|target| (target.pid(), (1, 123))));
+    assert_eq!(
+        seen,
+        targets.each_ref().map(|target| (target.pid(), Amount { blocks: 1, bytes: 123 }))
+    );
 }
 
 #[test]
 fn default_recording_never_replaces_a_file() {
-    let bench = Bench::new();
-    let runs = [(); 3]
-        .map(|()| bench.tracer("run -- stacks deep 1").stderr(Stdio::null()).spawn().unwrap());
+    let dir = TestDir::new();
+    let runs =
+        [(); 3].map(|()| dir.tracer("run -- stacks deep 1").stderr(Stdio::null()).spawn().unwrap());
     assert!(runs.into_iter().all(|mut run| run.wait().unwrap().success()));
-    let names: Vec<_> = fs::read_dir(&bench.0)
+    let names: Vec<_> = fs::read_dir(&dir)
         .unwrap()
         .map(|it| it.unwrap().file_name().into_string().unwrap())
         .collect();
@@ -114,26 +117,21 @@ fn default_recording_never_replaces_a_file() {
 
 #[test]
 fn recording_on_standard_output_is_kept_apart_from_the_commands() {
-    let bench = Bench::new();
-    let output = bench.tracer("run --record - -- demo").output().unwrap();
+    let dir = TestDir::new();
+    let output = dir.tracer("run --record - -- demo").output().unwrap();
     assert!(text(&output.stderr).starts_with("served 3000 requests\n"));
-    fs::write(bench.path("piped"), output.stdout).unwrap();
-    let report = bench
-        .tracer("report -")
-        .stdin(fs::File::open(bench.path("piped")).unwrap())
-        .output()
-        .unwrap();
+    fs::write(dir.path("piped"), output.stdout).unwrap();
+    let report =
+        dir.tracer("report -").stdin(fs::File::open(dir.path("piped")).unwrap()).output().unwrap();
     assert!(text(&report.stdout).contains("Verdict: outlived"), "{report:?}");
 }
 
 #[test]
 fn report_needs_no_root() {
     let traced = run("", "demo");
-    std::os::unix::fs::chown(traced.bench.path("it.trace"), Some(65534), None).unwrap();
-    let output = crate::bad_input::unprivileged(&traced.bench, "report it.trace")
-        .gid(65534)
-        .output()
-        .unwrap();
+    std::os::unix::fs::chown(traced.dir.path("it.trace"), Some(65534), None).unwrap();
+    let output =
+        crate::bad_input::unprivileged(&traced.dir, "report it.trace").gid(65534).output().unwrap();
     assert_eq!(text(&output.stdout), traced.report(""));
 }
 

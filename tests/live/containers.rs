@@ -1,13 +1,14 @@
-//! Real containers, under podman and runc: from the host, and from a sidecar of our image.
+//! Traces real containers under podman and runc, from the host and from a sidecar that runs
+//! tracer's image.
 
 use std::{fs, path::Path, process::Command};
 
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
-use crate::rig::*;
+use crate::harness::*;
 
-/// As the files in `deploy/` have them.
+/// The same privileges as the manifests in `deploy/` grant.
 const PRIVILEGES: &str = "--cap-drop all --cap-add SYS_ADMIN,SYS_PTRACE,DAC_READ_SEARCH --read-only --security-opt no-new-privileges";
 
 fn podman(line: &str) -> Command {
@@ -20,9 +21,10 @@ fn run_in(options: &str) -> Command {
     ))
 }
 
-/// A container that leaks on musl, as a user without privilege. It goes with its images and sidecars.
+/// A container with a leaking musl program that runs as an unprivileged user. Dropping it also
+/// removes its images and sidecars.
 struct Pod {
-    bench: Bench,
+    dir: TestDir,
     name: String,
     id: String,
 }
@@ -32,28 +34,28 @@ impl Pod {
         Self::prepared(|_| String::new())
     }
 
-    /// `prepare` runs once the images are there, and gives more options for the container.
+    /// `prepare` runs after the images are built, and returns more options for the container.
     fn prepared(prepare: impl FnOnce(&Self) -> String) -> Self {
-        let bench = Bench::new();
+        let dir = TestDir::new();
         let name =
-            format!("tracer-test{}", bench.0.path().file_name().unwrap().display()).to_lowercase();
+            format!("tracer-test{}", dir.as_ref().file_name().unwrap().display()).to_lowercase();
         let place = |from: &Path, to: &str| {
-            fs::create_dir_all(bench.path(to).parent().unwrap()).unwrap();
-            fs::copy(from, bench.path(to)).unwrap();
+            fs::create_dir_all(dir.path(to).parent().unwrap()).unwrap();
+            fs::copy(from, dir.path(to)).unwrap();
         };
         // The host has another program at this path.
         place(&programs().join("service-musl"), "app/usr/bin/env");
         place(Path::new("/lib/ld-musl-x86_64.so.1"), "app/lib/ld-musl-x86_64.so.1");
-        fs::write(bench.path("app/Containerfile"), "FROM scratch\nCOPY . /\n").unwrap();
+        fs::write(dir.path("app/Containerfile"), "FROM scratch\nCOPY . /\n").unwrap();
         let workspace = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
         place(&binary(), "tracer/target/x86_64-unknown-linux-gnu/release/tracer");
         place(&workspace.join("deploy/Containerfile"), "tracer/Containerfile");
         place(&workspace.join(".dockerignore"), "tracer/.dockerignore");
-        let mut pod = Self { bench, name, id: String::new() };
+        let mut pod = Self { dir, name, id: String::new() };
         for image in ["app", "tracer"] {
             output(
                 podman(&format!("build --quiet --no-cache --tag {}-{image} ./{image}", pod.name))
-                    .current_dir(&pod.bench.0),
+                    .current_dir(&pod.dir),
             );
         }
         let line = format!(
@@ -113,7 +115,9 @@ fn host_finds_a_container_by_id_or_name_and_reads_its_own_files() {
     output(&mut podman(&format!("exec --detach {} /usr/bin/env serves", pod.id)));
     let is_traced = |it: &Value| it["pid"] != pid && it["allocators"][0] == "musl";
     eventually("a later process is traced", || {
-        attached.so_far()["processes"].as_array().is_some_and(|all| all.iter().any(is_traced))
+        attached.report_so_far()["processes"]
+            .as_array()
+            .is_some_and(|all| all.iter().any(is_traced))
     });
     signal(pid, Signal::SIGKILL);
     assert_eq!(by_pid(&attached.wait().json, pid)["end"]["signal"], 9);
@@ -122,18 +126,17 @@ fn host_finds_a_container_by_id_or_name_and_reads_its_own_files() {
 #[test]
 fn sidecar_agent_names_the_leak_with_two_capabilities() {
     let pod = Pod::start();
-    fs::create_dir(pod.bench.path("kept")).unwrap();
+    fs::create_dir(pod.dir.path("kept")).unwrap();
     let options = format!(
         "--rm --volume {}:/recordings --env TRACER_DIR=/recordings",
-        pod.bench.path("kept").display()
+        pod.dir.path("kept").display()
     );
     let mut sidecar = Running::logging(&mut pod.sidecar(&options, "agent --name env"));
     sidecar.expect("tracing processes named env: env (pid 1)");
     let report = || {
-        let recording =
-            fs::read_dir(pod.bench.path("kept")).unwrap().next().unwrap().unwrap().path();
+        let recording = fs::read_dir(pod.dir.path("kept")).unwrap().next().unwrap().unwrap().path();
         serde_json::from_slice::<Value>(
-            &pod.bench.tracer("report --format json").arg(recording).output().unwrap().stdout,
+            &pod.dir.tracer("report --format json").arg(recording).output().unwrap().stdout,
         )
     };
     eventually("it grows", || {
@@ -144,7 +147,7 @@ fn sidecar_agent_names_the_leak_with_two_capabilities() {
     assert_leak(&report().unwrap()["processes"][0], &pod, 1);
 }
 
-/// What the `kubectl debug` recipe does, and what the DaemonSet is allowed.
+/// Mirrors the `kubectl debug` recipe and the privileges of the DaemonSet.
 #[test]
 fn recording_comes_out_of_a_debug_container_or_one_with_the_hosts_pids() {
     let pod = Pod::start();
@@ -155,9 +158,9 @@ fn recording_comes_out_of_a_debug_container_or_one_with_the_hosts_pids() {
         pod.name, pod.id
     );
     for (mut tracer, pid) in [(in_pod, 1), (run_in(&line), pod.pid())] {
-        output(tracer.stdout(fs::File::create(pod.bench.path("it.trace")).unwrap()));
+        output(tracer.stdout(fs::File::create(pod.dir.path("it.trace")).unwrap()));
         let report: Value =
-            serde_json::from_str(&output(&mut pod.bench.tracer("report it.trace --format json")))
+            serde_json::from_str(&output(&mut pod.dir.tracer("report it.trace --format json")))
                 .unwrap();
         assert_leak(&report["processes"][0], &pod, pid);
     }
@@ -166,8 +169,8 @@ fn recording_comes_out_of_a_debug_container_or_one_with_the_hosts_pids() {
 #[test]
 fn sidecar_wakes_the_gate_that_an_init_container_installed() {
     let pod = Pod::prepared(|pod| {
-        let volume = format!("--volume {}:/gate", pod.bench.path("gate").display());
-        output(command("mkdir -m 777").arg(pod.bench.path("gate")));
+        let volume = format!("--volume {}:/gate", pod.dir.path("gate").display());
+        output(command("mkdir -m 777").arg(pod.dir.path("gate")));
         let init = format!(
             "--rm --user 65534 --cap-drop all --read-only {volume} {}-tracer gate install /gate",
             pod.name

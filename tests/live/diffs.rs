@@ -4,11 +4,11 @@ use std::{fs, process::Output};
 
 use serde_json::Value;
 
-use crate::{bad_input::assert_refused, rig::*};
+use crate::{bad_input::assert_refused, harness::*};
 
 fn diff(before: &Traced, after: &Traced, options: &str) -> Output {
-    let line = format!("diff {} it.trace {options}", before.bench.path("it.trace").display());
-    after.bench.tracer(&line).output().unwrap()
+    let line = format!("diff {} it.trace {options}", before.dir.path("it.trace").display());
+    after.dir.tracer(&line).output().unwrap()
 }
 
 fn json(before: &Traced, after: &Traced, options: &str) -> Value {
@@ -41,7 +41,7 @@ fn growth_is_matched_by_function_across_builds_and_held_to_a_budget() {
     assert!(text(&diff(&after, &before, "").stdout).contains("\nShrank\n  step "));
 
     assert!(diff(&before, &after, "--unit blocks -o it.svg").status.success());
-    let svg = fs::read_to_string(after.bench.path("it.svg")).unwrap();
+    let svg = fs::read_to_string(after.dir.path("it.svg")).unwrap();
     assert!(
         svg.contains("total_samples=\"50\"") && svg.contains("; +2.00%") && svg.contains("; 0.00%"),
         "{svg}"
@@ -51,7 +51,7 @@ fn growth_is_matched_by_function_across_builds_and_held_to_a_budget() {
 #[test]
 fn change_within_the_sampling_error_is_none() {
     let trace = |seed, blocks| {
-        run(&format!("--sample 8k --seed {seed}"), &format!("patient often {blocks}"))
+        run(&format!("--sample 8k --seed {seed}"), &format!("gate_target repeated_calls {blocks}"))
     };
     let (first, same, larger) = (trace(1, 8000), trace(2, 8000), trace(3, 16_000));
     let report = json(&first, &same, "");
@@ -66,7 +66,8 @@ fn change_within_the_sampling_error_is_none() {
     );
     let folded = text(&diff(&first, &same, "--format folded").stdout);
     assert!(
-        !folded.is_empty() && folded.lines().all(|line| line.rsplit(' ').next() == line.rsplit(' ').nth(1)),
+        !folded.is_empty()
+            && folded.lines().all(|line| line.rsplit(' ').next() == line.rsplit(' ').nth(1)),
         "{folded}"
     );
     assert_eq!(json(&first, &larger, "")["total"]["changed"], true);
@@ -93,14 +94,14 @@ fn recording_that_cannot_tell_never_passes() {
             "{options}"
         );
     }
-    let whole = fs::read(seen.bench.path("it.trace")).unwrap();
-    fs::write(blind.bench.path("it.trace"), &whole[..whole.len() - 1]).unwrap();
+    let whole = fs::read(seen.dir.path("it.trace")).unwrap();
+    fs::write(blind.dir.path("it.trace"), &whole[..whole.len() - 1]).unwrap();
     assert_eq!(diff(&seen, &blind, "--max-growth 1G").status.code(), Some(4));
     for (options, parts) in
         [("-o x.html", ["text, json, svg", "choose"]), ("--view cpu", ["memory", "--view"])]
     {
         assert_refused(
-            &mut seen.bench.tracer(&format!("diff it.trace it.trace {options}")),
+            &mut seen.dir.tracer(&format!("diff it.trace it.trace {options}")),
             1,
             parts,
         );

@@ -1,18 +1,18 @@
-//! The scenarios give the same answers on the other engine. By themselves, they run on the gate where
-//! `tracer run` samples, and on probes otherwise.
+//! Reruns tests on the other engine, where they must give the same results. By default a test runs
+//! on the gate if it uses `tracer run` with sampling, and on probes otherwise.
 
-macro_rules! again {
+macro_rules! rerun {
     ($group:ident on $engine:ident: $($module:ident::$test:ident)*) => {
         mod $group {$(
             #[test]
             fn $test() {
-                crate::rig::On::$engine.run(crate::$module::$test);
+                crate::harness::Engine::$engine.run(crate::$module::$test);
             }
         )*}
     };
 }
 
-again! {
+rerun! {
     probes on Probes:
     statistics::sample_counts_meet_their_expectation_at_every_rate_and_pattern
     statistics::interval_holds_the_truth_in_nine_of_ten_runs
@@ -23,7 +23,7 @@ again! {
     verdicts::leaked_mappings_are_told_from_the_allocators_piece_by_piece
 }
 
-again! {
+rerun! {
     sampling_gate on SamplingGate:
     allocators::glibc_calls_are_exact
     allocators::static_glibc_calls_are_exact
@@ -54,7 +54,7 @@ again! {
     threads::reused_thread_id_is_another_thread_with_its_last_name
 }
 
-again! {
+rerun! {
     gate on Gate:
     allocators::rust_program_is_demangled_and_counted_once
     threads::blocks_freed_after_the_join_are_handed_off

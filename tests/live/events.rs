@@ -4,34 +4,29 @@
 
 use nix::sys::signal::Signal;
 
-use crate::rig::*;
+use crate::harness::*;
 
 fn sample(events: &str, line: &str) -> Traced {
     // The emulator runs its CPUs in turns of 100 ms, in which the other's clock runs on unsampled.
-    let (bench, wrapper) = (Bench::new(), if is_emulated() { "taskset 1" } else { "" });
-    let output = bench
+    let (dir, wrapper) = (TestDir::new(), if is_emulated() { "taskset 1" } else { "" });
+    let output = dir
         .wrapped(wrapper, &format!("run {FILES} --sample off {events} -- {line}"))
         .output()
         .unwrap();
     assert!(output.status.success(), "{output:?}");
-    let traced = bench.collect(output);
+    let traced = dir.collect(output);
     assert_eq!(traced.json["trust"]["lost_samples"], 0);
     traced
 }
 
 /// The value of the stacks that have these consecutive frames.
 fn under(traced: &Traced, view: &str, frames: &str) -> u64 {
-    let stacks = traced.folded(&format!("--view {view}"));
-    stacks
-        .iter()
-        .filter(|it| format!(";{};", it.0).contains(&format!(";{frames};")))
-        .map(|it| it.1)
-        .sum()
+    sum_under(&traced.folded(&format!("--view {view}")), frames)
 }
 
 #[test]
 fn cpu_time_is_split_as_it_was_spent() {
-    let traced = sample("--event cpu", "spend split 200");
+    let traced = sample("--event cpu", "event_load split 200");
     let total = number(&traced.process()["events"]["cpu"]["total"]);
     // Each function overshoots by part of a round, and the process has to start and end.
     assert!((1_950_000..2_400_000).contains(&total), "{total}");
@@ -49,16 +44,16 @@ fn cpu_time_is_split_as_it_was_spent() {
 
 #[test]
 fn waits_and_work_add_up_to_each_threads_life() {
-    let traced = sample("--event cpu --event off-cpu", "spend day");
+    let traced = sample("--event cpu --event off-cpu", "event_load waits_and_computes");
     let waits: Vec<u64> =
         text(&traced.output.stdout).split_whitespace().map(|it| it.parse().unwrap()).collect();
-    assert_within(5, under(&traced, "off-cpu", "live_a_day;sleeps"), waits[0]);
-    assert_within(5, under(&traced, "off-cpu", "live_a_day;waits"), waits[1]);
+    assert_within(5, under(&traced, "off-cpu", "run_worker;sleeps"), waits[0]);
+    assert_within(5, under(&traced, "off-cpu", "run_worker;waits"), waits[1]);
     // The worker computes for one second by its own CPU clock. Under emulation the samples can come
     // to 6% more than that clock says, and more of the time gets no sample.
     let percent = if is_emulated() { 12 } else { 5 };
     assert_within(percent, number(&traced.thread("worker")["events"]["cpu"]), 1_000_000);
-    assert_within(percent, under(&traced, "cpu", "live_a_day;ten"), 1_000_000);
+    assert_within(percent, under(&traced, "cpu", "run_worker;ten"), 1_000_000);
     let threads = traced.process()["threads"].as_array().unwrap();
     assert_eq!(threads.len(), 2);
     for thread in threads {
@@ -77,7 +72,7 @@ fn waits_and_work_add_up_to_each_threads_life() {
 
 #[test]
 fn thread_that_is_blocked_through_the_whole_window_is_counted() {
-    let target = Running::ready("spend stays_blocked");
+    let target = Running::ready("event_load stays_blocked");
     eventually("it is blocked", || {
         std::fs::read_to_string(format!("/proc/{}/syscall", target.pid()))
             .unwrap()
@@ -93,7 +88,7 @@ fn attach_samples_the_threads_that_are_running() {
     let target = Running::ready("processes busy 1");
     let attached = attach("--sample off --event cpu --user-only", target.pid());
     eventually("it is sampled", || {
-        attached.so_far()["processes"][0]["events"]["cpu"]["total"].as_u64() > Some(100_000)
+        attached.report_so_far()["processes"][0]["events"]["cpu"]["total"].as_u64() > Some(100_000)
     });
     let traced = attached.stop(Signal::SIGINT);
     assert!(under(&traced, "cpu", "verify_blocks") > 100_000);
@@ -103,7 +98,7 @@ fn attach_samples_the_threads_that_are_running() {
 #[test]
 fn kernel_only_has_kernel_frames_alone() {
     let stacks =
-        sample("--event cpu --frequency 999 --kernel-only", "spend small_pages 64").folded("");
+        sample("--event cpu --frequency 999 --kernel-only", "event_load small_pages 64").folded("");
     let ours = |frame: &str| frame.ends_with("_[k]") || frame.starts_with('[');
     assert!(
         stacks.keys().any(|it| it.contains("page_fault"))
@@ -114,18 +109,18 @@ fn kernel_only_has_kernel_frames_alone() {
 
 #[test]
 fn hidden_kernel_symbols_cost_only_the_kernel_frames() {
-    let bench = Bench::new();
+    let dir = TestDir::new();
     let line = format!(
         "{} run --sample off --event cpu --record it.trace -o it.json -- {} split 20",
         binary().display(),
-        programs().join("spend").display()
+        programs().join("event_load").display()
     );
     let mut hidden = command("unshare --mount sh -c");
     let output = hidden
         .arg(format!("mount --bind /dev/null /proc/kallsyms && exec {line}"))
-        .current_dir(&bench.0)
+        .current_dir(&dir)
         .output();
-    let traced = bench.collect(output.unwrap());
+    let traced = dir.collect(output.unwrap());
     assert!(under(&traced, "cpu", "sixty") > 0 && !traced.report("--format folded").contains("[k"));
     assert!(traced.report("").contains("Kernel frames are left out"));
 }
@@ -134,8 +129,10 @@ fn hidden_kernel_symbols_cost_only_the_kernel_frames() {
 fn touched_bytes_are_right_with_and_without_huge_pages() {
     let mebibytes = scaled(256).next_multiple_of(2);
     for (scenario, page) in [("small_pages", 4096), ("huge_pages", 2 << 20)] {
-        let traced =
-            sample("--event faults --event page-faults", &format!("spend {scenario} {mebibytes}"));
+        let traced = sample(
+            "--event faults --event page-faults",
+            &format!("event_load {scenario} {mebibytes}"),
+        );
         assert_within(5, under(&traced, "faults", "touch"), mebibytes << 20);
         let faults = under(&traced, "event:page-faults", "touch");
         assert!(
@@ -147,7 +144,7 @@ fn touched_bytes_are_right_with_and_without_huge_pages() {
 
 #[test]
 fn tracepoint_counts_each_call_and_decodes_its_fields() {
-    let traced = sample("--event syscalls:sys_enter_getpgid", "spend asks 1000");
+    let traced = sample("--event syscalls:sys_enter_getpgid", "event_load asks 1000");
     let (view, process) = ("event:syscalls:sys_enter_getpgid", traced.process());
     assert_eq!(
         [number(&process["events"][view]["total"]), under(&traced, view, "main;asks")],
@@ -159,7 +156,7 @@ fn tracepoint_counts_each_call_and_decodes_its_fields() {
 
 #[test]
 fn group_gives_each_members_value() {
-    let traced = sample("--event {page-faults,task-clock} --period 16", "spend small_pages 8");
+    let traced = sample("--event {page-faults,task-clock} --period 16", "event_load small_pages 8");
     assert_within(2, under(&traced, "event:page-faults", "touch"), 4096);
     let (clock, life) = (
         under(&traced, "event:task-clock", "touch"),
@@ -170,7 +167,7 @@ fn group_gives_each_members_value() {
 
 #[test]
 fn threads_too_short_for_a_sample_still_count() {
-    let traced = sample("--event cpu", "spend short_threads 50");
+    let traced = sample("--event cpu", "event_load short_threads 50");
     assert!(
         number(&traced.process()["events"]["cpu"]["total"]) >= 150_000
             && under(&traced, "cpu", "[unsampled]") > 0
@@ -182,7 +179,7 @@ fn events_count_afresh_after_an_exec_even_as_another_user() {
     for user in [0, 65534] {
         let traced = sample(
             "--event faults --event {page-faults,task-clock} --period 16",
-            &format!("spend touches_then_execs {user}"),
+            &format!("event_load touches_then_execs {user}"),
         );
         let total = |view: &str| number(&traced.process()["events"][view]["total"]);
         // 512 pages, each read and then written, and the program's start.
@@ -198,7 +195,7 @@ fn events_count_afresh_after_an_exec_even_as_another_user() {
 fn user_only_keeps_the_switches_that_the_program_causes() {
     assert!(
         under(
-            &sample("--event cs --user-only", "spend short_threads 5"),
+            &sample("--event cs --user-only", "event_load short_threads 5"),
             "event:cs",
             "short_threads"
         ) >= 5
@@ -209,7 +206,7 @@ fn user_only_keeps_the_switches_that_the_program_causes() {
 fn time_in_our_probes_is_not_charged_to_the_program() {
     let traced = run(
         "--engine probe --event cpu --frequency 499",
-        &format!("spend allocates {}", scaled(50_000)),
+        &format!("event_load allocates {}", scaled(50_000)),
     );
     let total = number(&traced.process()["events"]["cpu"]["total"]);
     assert!(
@@ -230,7 +227,7 @@ fn event_that_the_machine_lacks_is_refused_with_those_that_it_has() {
         ("--event cpu --view wall", ["no wall view", "--event off-cpu"]),
     ] {
         crate::bad_input::assert_refused(
-            &mut Bench::new().tracer(&format!("run {options} -- echo ran")),
+            &mut TestDir::new().tracer(&format!("run {options} -- echo ran")),
             125,
             parts,
         );

@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::Value;
 
-use crate::{bad_input::assert_refused, rig::*};
+use crate::{bad_input::assert_refused, harness::*};
 
 fn json(traced: &Traced, options: &str) -> Value {
     serde_json::from_str(&traced.report(&format!("--format json {options}"))).unwrap()
@@ -34,7 +34,7 @@ fn filters_narrow_the_figures_and_leave_the_verdict_whole() {
     }
     let budget = |function| {
         traced
-            .bench
+            .dir
             .tracer(&format!("report it.trace --max-live 1k --function {function}"))
             .output()
             .unwrap()
@@ -49,10 +49,10 @@ fn filters_narrow_the_figures_and_leave_the_verdict_whole() {
 
 #[test]
 fn budget_on_a_function_is_not_met_while_stacks_are_cut_below_it() {
-    // With one frame, open_session's blocks do not say who called it.
+    // Stacks that are cut to one frame no longer show the caller of open_session.
     let traced = run("--sample all --depth 1", "demo");
     let output = traced
-        .bench
+        .dir
         .tracer("report it.trace --max-live 1k --function read_request")
         .output()
         .unwrap();
@@ -84,7 +84,7 @@ fn pool_of_two_hundred_threads_reads_as_one_row() {
         .as_array()
         .unwrap()
         .iter()
-        .map(|it| (number(&it["stands_for"]), amount(&it["outlived"]).0))
+        .map(|it| (number(&it["stands_for"]), amount(&it["outlived"]).blocks))
         .collect();
     assert_eq!(rows, [(1, 0), (200, 2000)]);
     for key in ["allocated", "live", "peak", "outlived", "counted", "verdict"] {
@@ -100,41 +100,41 @@ fn pool_of_two_hundred_threads_reads_as_one_row() {
 
 #[test]
 fn filter_that_matches_nothing_is_named_and_costs_no_trace() {
-    let traced = Bench::new().run_with("--thread wroker", "demo", |it| it);
+    let traced = TestDir::new().run_with("--thread wroker", "demo", |it| it);
     assert_eq!((traced.output.status.code(), traced.verdict()), (Some(125), "outlived"));
     for (options, parts) in [
         ("--thread wroker", ["wroker", "worker"]),
         ("--process 1", ["no process", "demo"]),
         ("--function mian", ["mian", "folded"]),
     ] {
-        assert_refused(&mut traced.bench.tracer(&format!("report it.trace {options}")), 1, parts);
+        assert_refused(&mut traced.dir.tracer(&format!("report it.trace {options}")), 1, parts);
     }
 }
 
 #[test]
 fn source_line_is_quoted_only_from_an_unchanged_source_file_that_is_open_to_the_user() {
     use std::os::unix::fs::PermissionsExt;
-    let bench = Bench::new();
-    let source = bench.path("leak.c");
+    let dir = TestDir::new();
+    let source = dir.path("leak.c");
     fs::write(
         &source,
         "#include <stdlib.h>\nint main(void) {\n\treturn !malloc(77); /* \x1b[2J */\n}\n",
     )
     .unwrap();
-    output(command("gcc -g -fno-builtin -o leak leak.c").current_dir(&bench.0));
-    let traced = bench.run_with("", "./leak", |it| it);
+    output(command("gcc -g -fno-builtin -o leak leak.c").current_dir(&dir));
+    let traced = dir.run_with("", "./leak", |it| it);
     let is_quoted = || traced.report("").contains("\n    | return !malloc(77); /* \\x1b[2J */\n");
     assert!(is_quoted(), "{}", traced.report(""));
-    for (path, closed, open) in [(&source, 0o600, 0o644), (&traced.bench.path(""), 0o700, 0o755)] {
+    for (path, closed, open) in [(&source, 0o600, 0o644), (&traced.dir.path(""), 0o700, 0o755)] {
         std::os::unix::fs::chown(path, Some(61_234), None).unwrap();
         fs::set_permissions(path, fs::Permissions::from_mode(closed)).unwrap();
         assert!(!is_quoted());
         fs::set_permissions(path, fs::Permissions::from_mode(open)).unwrap();
     }
-    fs::rename(&source, traced.bench.path("secret")).unwrap();
+    fs::rename(&source, traced.dir.path("secret")).unwrap();
     std::os::unix::fs::symlink("secret", &source).unwrap();
     assert!(!is_quoted());
-    fs::rename(traced.bench.path("secret"), &source).unwrap();
+    fs::rename(traced.dir.path("secret"), &source).unwrap();
     assert!(is_quoted());
     output(command("touch -d tomorrow").arg(&source));
     assert!(!is_quoted());

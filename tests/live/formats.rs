@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::rig::*;
+use crate::harness::*;
 
 const VIEWS: [&str; 6] = ["live", "allocated", "peak", "temporary", "outlived", "handed-off"];
 
@@ -15,13 +15,13 @@ fn flame_graph(folded: &str) -> String {
 #[test]
 fn report_from_the_recording_is_the_live_report() {
     for format in ["text", "json", "folded", "svg", "html", "speedscope"] {
-        let bench = Bench::new();
-        let live = bench
+        let dir = TestDir::new();
+        let live = dir
             .tracer(&format!("run --sample 8k --record it.trace --format {format} -o live -- demo"))
             .output();
         assert!(live.unwrap().status.success());
-        let again = bench.tracer(&format!("report it.trace --format {format}")).output().unwrap();
-        assert_eq!(text(&again.stdout), fs::read_to_string(bench.path("live")).unwrap());
+        let again = dir.tracer(&format!("report it.trace --format {format}")).output().unwrap();
+        assert_eq!(text(&again.stdout), fs::read_to_string(dir.path("live")).unwrap());
     }
 }
 
@@ -40,7 +40,7 @@ fn totals_agree_across_formats_threads_and_views() {
         for holder in process["threads"].as_array().unwrap().iter().chain([process]) {
             let [allocated, freed, live] =
                 ["allocated", "freed", "live"].map(|key| amount(&holder[key]));
-            assert_eq!(allocated, (freed.0 + live.0, freed.1 + live.1));
+            assert_eq!(allocated, (freed.blocks + live.blocks, freed.bytes + live.bytes));
             assert_eq!(holder["live"]["bytes_high"].is_u64(), sample != "all");
         }
     }
@@ -70,7 +70,7 @@ fn folded_stacks_are_sorted_and_render_in_inferno() {
     let folded = traced.report("--format folded --view allocated --per-thread");
     assert!(folded.lines().is_sorted());
     let svg = flame_graph(&folded);
-    let total = amount(&traced.process()["allocated"]).1;
+    let total = amount(&traced.process()["allocated"]).bytes;
     assert!(svg.contains(&format!("total_samples=\"{total}\"")) && svg.contains("open_session"));
 }
 
@@ -94,10 +94,10 @@ fn text_report_fits_a_screen_and_leads_with_the_programs_own_frames() {
 
 #[test]
 fn hostile_names_stay_text_in_every_format() {
-    let bench = Bench::new();
+    let dir = TestDir::new();
     let name = "./p;\x1b]0;x\x07 1";
-    std::os::unix::fs::symlink(programs().join("stacks-odd"), bench.path(name)).unwrap();
-    let traced = bench.run_with("", "", |it| it.args([name, "odd_names"]));
+    std::os::unix::fs::symlink(programs().join("stacks-odd"), dir.path(name)).unwrap();
+    let traced = dir.run_with("", "", |it| it.args([name, "odd_names"]));
     assert_eq!(traced.process()["name"], r"p;\x1b]0;x\x07 1");
     assert_eq!(traced.thread(r#"a;b\x1b[2J\x0a"\xff 7"#)["exited"], true);
     for format in ["text", "json", "folded"] {

@@ -1,19 +1,22 @@
-//! The gate under `run`, and preloaded.
+//! The gate when `tracer run` starts the program, and when it is loaded with LD_PRELOAD.
 
 use std::{fs, os::unix::fs::MetadataExt};
 
 use nix::sys::signal::Signal;
 
-use crate::{allocators::PRELOADS, bad_input::assert_refused, harm::is_unprobed, rig::*};
+use crate::{allocators::PRELOADS, bad_input::assert_refused, harm::is_unprobed, harness::*};
 
 /// Installs the gate, and returns its path.
-fn install(bench: &Bench) -> String {
-    output(&mut bench.tracer("gate install lib")).trim().into()
+fn install(dir: &TestDir) -> String {
+    output(&mut dir.tracer("gate install lib")).trim().into()
 }
 
-fn engine(traced: &Traced) -> (&str, &str) {
-    let word = |key| traced.process()[key].as_str().unwrap();
-    (word("engine"), word("engine_reason"))
+fn engine(traced: &Traced) -> &str {
+    traced.process()["engine"].as_str().unwrap()
+}
+
+fn engine_reason(traced: &Traced) -> &str {
+    traced.process()["engine_reason"].as_str().unwrap()
 }
 
 #[test]
@@ -27,7 +30,7 @@ fn auto_takes_the_gate_where_it_sees_every_call_and_says_why() {
         ("", "prlimit --as=4000000000 calls forms", "probe", "ulimit"),
     ] {
         let traced = run(options, line);
-        let (engine, why) = engine(&traced);
+        let (engine, why) = (engine(&traced), engine_reason(&traced));
         assert!(engine == wanted && why.contains(reason), "{line} {options}: {engine}, {why}");
         let report = traced.report("").split_whitespace().collect::<Vec<_>>().join(" ");
         assert!(report.contains(&format!("{engine} engine ({why})")), "{report}");
@@ -37,13 +40,14 @@ fn auto_takes_the_gate_where_it_sees_every_call_and_says_why() {
     assert!(insisted.report("").contains("--engine probe"), "{}", insisted.report(""));
 }
 
-/// A call that is let through must not be counted again by one that it makes.
+/// An allocator function that is not sampled may call another one, which must not count the block
+/// again.
 #[test]
 fn estimates_are_right_for_each_way_into_each_allocator() {
     let assert_near = |traced: &Traced, views: &[View; 2], function: &str, bytes: u64| {
-        assert_eq!(engine(traced).0, "gate");
+        assert_eq!(engine(traced), "gate");
         for (view, truth) in views.iter().zip([bytes, bytes / 2]) {
-            let seen = view.of(function).1;
+            let seen = view.of(function).bytes;
             assert!(seen.abs_diff(truth) < truth / 5, "{function}: {seen} for {truth}: {view:#?}");
         }
     };
@@ -51,15 +55,17 @@ fn estimates_are_right_for_each_way_into_each_allocator() {
         let traced = run("--sample 1k", line);
         (["allocated", "live"].map(|view| traced.view(view)), traced)
     };
-    let preloaded = PRELOADS.map(|(preload, _)| format!("{preload} patient"));
-    for program in preloaded.iter().map(|it| &it[..]).chain(["patient-musl", "patient-fixed"]) {
-        let (views, traced) = trace(&format!("{program} often 16000"));
+    let preloaded = PRELOADS.map(|(preload, _)| format!("{preload} gate_target"));
+    for program in
+        preloaded.iter().map(|it| &it[..]).chain(["gate_target-musl", "gate_target-fixed"])
+    {
+        let (views, traced) = trace(&format!("{program} repeated_calls 16000"));
         for way in ["malloc", "calloc", "realloc", "growing", "memalign", "posix_memalign"] {
             assert_near(&traced, &views, &format!("by_{way}"), 16_000 * 128);
         }
     }
     for (preload, _) in PRELOADS {
-        let (views, traced) = trace(&format!("{preload} operators often 12000"));
+        let (views, traced) = trace(&format!("{preload} operators repeated_calls 12000"));
         for (form, units) in [("plain", 1), ("sized_array", 4), ("nothrow", 5), ("align", 7)] {
             assert_near(&traced, &views, &format!("shop::{form}()"), 12_000 * 2 * 64 * units);
         }
@@ -68,30 +74,27 @@ fn estimates_are_right_for_each_way_into_each_allocator() {
 
 #[test]
 fn errno_alignment_and_usable_size_are_as_untraced() {
-    let bench = Bench::new();
-    let gate = install(&bench);
-    let preloaded = PRELOADS.map(|(preload, _)| (preload, "patient"));
-    for (preload, program) in preloaded.into_iter().chain([("", "patient-musl")]) {
-        let line = format!("{preload} {program} manners");
+    let dir = TestDir::new();
+    let gate = install(&dir);
+    let preloaded = PRELOADS.map(|(preload, _)| (preload, "gate_target"));
+    for (preload, program) in preloaded.into_iter().chain([("", "gate_target-musl")]) {
+        let line = format!("{preload} {program} observable_behavior");
         let untraced = output(&mut command(&line));
         assert!(untraced.contains("errno 12") && untraced.contains("errno 777"), "{untraced}");
         for sample in ["auto", "1G"] {
             let traced = run(&format!("--engine gate --sample {sample}"), &line);
-            assert_eq!(
-                (engine(&traced).0, text(&traced.output.stdout)),
-                ("gate", untraced.clone())
-            );
+            assert_eq!((engine(&traced), text(&traced.output.stdout)), ("gate", untraced.clone()));
         }
         let allocator = preload.split_once('=').unwrap_or_default().1;
-        let dormant = format!("env LD_PRELOAD={gate}:{allocator} {program} manners");
+        let dormant = format!("env LD_PRELOAD={gate}:{allocator} {program} observable_behavior");
         assert_eq!(output(&mut command(&dormant)), untraced);
     }
 }
 
 #[test]
 fn new_handlers_and_exceptions_work_under_a_preloaded_gate() {
-    let bench = Bench::new();
-    let line = format!("env LD_PRELOAD={} operators escapes", install(&bench));
+    let dir = TestDir::new();
+    let line = format!("env LD_PRELOAD={} operators escapes", install(&dir));
     assert_eq!(output(&mut command(&line)), "caught\njumped\nswitched\n");
     assert_eq!(run("", &line).exact().view("live").of("after_escape"), (300, 300 * 77));
 }
@@ -101,10 +104,10 @@ fn gates_frames_are_not_shown_and_hide_no_caller() {
     let profile = |options: &str| {
         let traced = run(
             &format!("--sample 1G --event cpu --frequency 999 {options}"),
-            &format!("spend allocates {}", scaled(2_000_000)),
+            &format!("event_load allocates {}", scaled(2_000_000)),
         );
         let stacks = traced.folded("--view cpu");
-        assert_eq!(engine(&traced).0, "gate");
+        assert_eq!(engine(&traced), "gate");
         assert!(stacks.keys().any(|stack| stack.contains("churn;malloc")), "{stacks:#?}");
         assert!(!stacks.keys().any(|stack| stack.contains("tracer-gate")), "{stacks:#?}");
         stacks
@@ -118,20 +121,23 @@ fn gates_frames_are_not_shown_and_hide_no_caller() {
 
 #[test]
 fn attach_wakes_a_preloaded_gate_without_changing_code() {
-    let bench = Bench::new();
-    let gate = install(&bench);
-    for program in ["patient", "patient-musl"] {
+    let dir = TestDir::new();
+    let gate = install(&dir);
+    for program in ["gate_target", "gate_target-musl"] {
         let mut target =
-            Running::ready(&format!("env LD_PRELOAD={gate} {program} by_other_ways 3"));
-        // The second tracer finds the gate as a killed one has left it.
+            Running::ready(&format!("env LD_PRELOAD={gate} {program} indirect_calls 3"));
+        // The first tracer is killed, so the second finds the gate still active.
         for killed in [true, false, false] {
             let attached = attach("", target.pid());
-            target.go();
+            target.resume();
             target.expect("ready");
             assert!(is_unprobed(target.pid()));
             if !killed {
                 let traced = attached.stop(Signal::SIGINT).exact();
-                assert_eq!(engine(&traced), ("gate", "the process has a gate"));
+                assert_eq!(
+                    (engine(&traced), engine_reason(&traced)),
+                    ("gate", "the process has a gate")
+                );
                 assert_eq!(traced.process()["stopped_seconds"], 0.0);
                 assert_eq!(traced.view("live").of("through_pointers"), (10, 700));
             }
@@ -142,21 +148,21 @@ fn attach_wakes_a_preloaded_gate_without_changing_code() {
 
 #[test]
 fn preloaded_gate_that_would_miss_calls_is_passed_over() {
-    let bench = Bench::new();
+    let dir = TestDir::new();
     let line =
-        format!("env LD_PRELOAD={}:libjemalloc.so.2 patient by_other_ways 2", install(&bench));
+        format!("env LD_PRELOAD={}:libjemalloc.so.2 gate_target indirect_calls 2", install(&dir));
     let mut target = Running::ready(&line);
     for (options, wanted, reason) in
         [("", "probe", "not every call"), ("--engine gate", "gate", "given")]
     {
         let attached = attach(options, target.pid());
-        target.go();
+        target.resume();
         target.expect("ready");
         let traced = attached.stop(Signal::SIGINT).exact();
         assert!(
-            engine(&traced).0 == wanted && engine(&traced).1.contains(reason),
-            "{:?}",
-            engine(&traced)
+            engine(&traced) == wanted && engine_reason(&traced).contains(reason),
+            "{:#}",
+            traced.process()
         );
         assert_eq!(traced.view("live").of("through_pointers"), (10, 700));
     }
@@ -164,8 +170,8 @@ fn preloaded_gate_that_would_miss_calls_is_passed_over() {
 
 #[test]
 fn agent_finds_the_gate_of_a_process_that_starts_later() {
-    let bench = Bench::new();
-    let (gate, (program, name)) = (install(&bench), bench.own_copy("processes"));
+    let dir = TestDir::new();
+    let (gate, ProgramCopy { path: program, name }) = (install(&dir), dir.unique_copy("processes"));
     let agent = agent(&format!("--name {name}"));
     let target = Running::ready(&format!("env LD_PRELOAD={gate} {program} leaks_steadily"));
     eventually("its blocks are seen", || has_blocks(&agent.json(), target.pid()));
@@ -174,18 +180,18 @@ fn agent_finds_the_gate_of_a_process_that_starts_later() {
 
 #[test]
 fn install_replaces_the_library_without_touching_the_old_one() {
-    let bench = Bench::new();
-    let gate = install(&bench);
-    let mut target = Running::ready(&format!("env LD_PRELOAD={gate} patient small 0"));
+    let dir = TestDir::new();
+    let gate = install(&dir);
+    let mut target = Running::ready(&format!("env LD_PRELOAD={gate} gate_target small 0"));
     let file = || fs::metadata(&gate).unwrap();
     let old = file();
-    assert_eq!(install(&bench), gate);
+    assert_eq!(install(&dir), gate);
     assert!(file().ino() != old.ino() && file().mode() & 0o777 == 0o755);
-    assert_eq!(engine(&attach("", target.pid()).stop(Signal::SIGINT)).0, "gate");
+    assert_eq!(engine(&attach("", target.pid()).stop(Signal::SIGINT)), "gate");
     target.finish();
-    assert_refused(&mut bench.tracer("gate install a:b"), 1, ["LD_PRELOAD", "colon"]);
+    assert_refused(&mut dir.tracer("gate install a:b"), 1, ["LD_PRELOAD", "colon"]);
     assert_refused(
-        &mut bench.tracer(&format!("gate install {gate}/below")),
+        &mut dir.tracer(&format!("gate install {gate}/below")),
         1,
         ["cannot write", "another folder"],
     );

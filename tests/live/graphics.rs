@@ -1,14 +1,16 @@
-//! The page, the flame graph and the profiles, each read by what people read it with.
+//! The HTML page, the flame graph and the profiles, each opened with the tool that users open it
+//! with.
 
 use std::{fs, path::Path};
 
 use serde_json::Value;
 
-use crate::rig::*;
+use crate::harness::*;
 
 const PAGE_TOOLS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/page");
 
-/// What Chromium shows of a file or a URL. It fails on any request or error in the console.
+/// Opens a file or URL in Chromium, and returns what the page shows. Fails on any network request
+/// or console error.
 fn browse(source: &Path, task: &str) -> Value {
     let mut node = command(&format!("node {PAGE_TOOLS}/browse.js {} {task}", source.display()));
     serde_json::from_str(&output(&mut node)).unwrap()
@@ -16,14 +18,14 @@ fn browse(source: &Path, task: &str) -> Value {
 
 fn write(traced: &Traced, file: &str, options: &str) -> std::path::PathBuf {
     traced.report(&format!("-o {file} {options}"));
-    traced.bench.path(file)
+    traced.dir.path(file)
 }
 
 fn svg_total(svg: &str) -> u64 {
     svg.split("total_samples=\"").nth(1).unwrap().split('"').next().unwrap().parse().unwrap()
 }
 
-/// Checks it against the schema that speedscope publishes.
+/// Checks the speedscope export against the schema that speedscope publishes.
 fn speedscope(path: &Path) -> Value {
     let (mut schemas, mut compiler) = (boon::Schemas::new(), boon::Compiler::new());
     let schema =
@@ -40,7 +42,7 @@ fn totals(traced: &Traced, options: &str, sample_type: &str) -> [u64; 5] {
     let profiles = speedscope(&file("it.speedscope.json"))["profiles"].clone();
     let weights =
         profiles.as_array().unwrap().iter().flat_map(|it| it["weights"].as_array().unwrap());
-    let profiled = pprof(&traced.bench, file("it.pb.gz").to_str().unwrap(), sample_type).0;
+    let profiled = pprof(&traced.dir, file("it.pb.gz").to_str().unwrap(), sample_type).total;
     [
         traced.folded(options).values().sum(),
         svg_total(&fs::read_to_string(file("it.svg")).unwrap()),
@@ -93,7 +95,7 @@ fn page_zooms_searches_takes_a_range_and_leads_from_threads_to_stacks() {
 fn agent_serves_the_same_page() {
     let mut target = Running::ready("service leaks_in_threads 40");
     let agent = agent(&format!("-p {}", target.pid()));
-    target.go();
+    target.resume();
     target.expect("ready");
     eventually("the leaks are in", || agent.metric("tracer_heap_outlived_bytes") == 40_000.0);
     let seen = browse(Path::new(&format!("http://{}/?view=outlived", agent.address)), "");
@@ -118,10 +120,10 @@ fn page_of_a_hundred_thousand_stacks_and_ten_thousand_threads_is_small_and_whole
 
 #[test]
 fn hostile_names_stay_text() {
-    let bench = Bench::new();
+    let dir = TestDir::new();
     let name = "./<script>\"'&\x1b\u{ffff}";
-    std::os::unix::fs::symlink(programs().join("stacks-odd"), bench.path(name)).unwrap();
-    let traced = bench.run_with("", "", |it| it.args([name, "odd_names"]));
+    std::os::unix::fs::symlink(programs().join("stacks-odd"), dir.path(name)).unwrap();
+    let traced = dir.run_with("", "", |it| it.args([name, "odd_names"]));
     let function = r#" "<script>\x1b[31m\xfe"#;
     let options = "--view outlived --per-thread";
     for (file, scripts) in [("it.html", 3), ("it.svg", 1)] {
@@ -136,11 +138,8 @@ fn hostile_names_stay_text() {
     assert!(
         frames.as_array().unwrap().iter().any(|it| it["name"].as_str().unwrap().contains(function))
     );
-    let (total, listing) = pprof(
-        &traced.bench,
-        write(&traced, "it.pb.gz", options).to_str().unwrap(),
-        "outlived_space",
-    );
+    let PprofTop { total, listing } =
+        pprof(&traced.dir, write(&traced, "it.pb.gz", options).to_str().unwrap(), "outlived_space");
     assert!(total == 123 && !listing.contains('\x1b'), "{listing}");
 }
 
@@ -156,14 +155,14 @@ fn empty_view_is_a_valid_file_in_every_format() {
 
 #[test]
 fn completions_and_manual_pages_have_every_command_and_a_closed_pipe_is_no_error() {
-    let bench = Bench::new();
+    let dir = TestDir::new();
     for shell in ["bash", "zsh", "fish"] {
-        assert!(output(&mut bench.tracer(&format!("completions {shell}"))).contains("max-growth"));
+        assert!(output(&mut dir.tracer(&format!("completions {shell}"))).contains("max-growth"));
     }
-    output(&mut bench.tracer("man pages"));
+    output(&mut dir.tracer("man pages"));
     for name in ["run", "attach", "top", "agent", "report", "diff", "gate", "doctor"] {
-        let page = fs::read_to_string(bench.path(&format!("pages/tracer-{name}.1"))).unwrap();
-        let help = output(bench.tracer(&format!("{name} --help")).env("NO_COLOR", "1"));
+        let page = fs::read_to_string(dir.path(&format!("pages/tracer-{name}.1"))).unwrap();
+        let help = output(dir.tracer(&format!("{name} --help")).env("NO_COLOR", "1"));
         assert!(
             page.contains("Examples:")
                 && help.contains(&format!("tracer {name} "))
@@ -179,7 +178,7 @@ fn completions_and_manual_pages_have_every_command_and_a_closed_pipe_is_no_error
     ] {
         let (reader, writer) = std::io::pipe().unwrap();
         drop(reader);
-        let closed = traced.bench.tracer(line).stdout(writer).output().unwrap();
+        let closed = traced.dir.tracer(line).stdout(writer).output().unwrap();
         assert!(closed.status.success() && closed.stderr.is_empty(), "{line}: {closed:?}");
     }
 }

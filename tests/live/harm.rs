@@ -1,12 +1,12 @@
-//! A target does what it would have done untraced.
+//! A traced program behaves exactly as it does untraced.
 
 use std::{fs, os::unix::fs::FileExt};
 
 use nix::sys::signal::Signal;
 
-use crate::{allocators::PRELOADS, rig::*};
+use crate::{allocators::PRELOADS, harness::*};
 
-/// Whether the process's libc code equals the file's, as it does not under a uprobe.
+/// Whether libc's code in the process equals the file. A uprobe or a gate patch makes them differ.
 pub fn is_unprobed(pid: u32) -> bool {
     let maps = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
     let is_libc = |line: &str| line.contains("libc.so") || line.contains("ld-musl");
@@ -60,12 +60,12 @@ fn attaches_and_kills_leave_a_busy_target_unharmed() {
 
 #[test]
 fn command_runs_on_when_the_tracer_is_killed() {
-    let bench = Bench::new();
+    let dir = TestDir::new();
     let mut tracer =
-        Running::spawn(&mut bench.tracer("run -q --record it.trace -- processes busy 2"));
+        Running::spawn(&mut dir.tracer("run -q --record it.trace -- processes busy 2"));
     tracer.expect("ready");
     let input = tracer.child.stdin.take();
-    let report = || bench.tracer("report it.trace").output().unwrap();
+    let report = || dir.tracer("report it.trace").output().unwrap();
     eventually("something is recorded", || text(&report().stdout).contains("allocated"));
     signal(tracer.pid(), Signal::SIGKILL);
     tracer.child.wait().unwrap();
@@ -101,15 +101,15 @@ fn stream_of_ignored_signals_does_not_put_a_timeout_off() {
 #[test]
 fn signal_to_the_process_group_reaches_the_command_once() {
     use std::os::unix::process::CommandExt;
-    let bench = Bench::new();
+    let dir = TestDir::new();
     let mut tracer = Running::spawn(
-        bench.tracer("run --no-record -o it.json -- processes counts_signals").process_group(0),
+        dir.tracer("run --no-record -o it.json -- processes counts_signals").process_group(0),
     );
     tracer.expect("ready");
     nix::sys::signal::killpg(nix::unistd::Pid::from_raw(tracer.pid() as i32), Signal::SIGTERM)
         .unwrap();
     tracer.expect("signal");
-    // A second one would have been passed on by now.
+    // A duplicate signal would have been forwarded within this time.
     std::thread::sleep(std::time::Duration::from_millis(400));
     tracer.finish();
     tracer.expect("done");
@@ -119,7 +119,7 @@ fn signal_to_the_process_group_reaches_the_command_once() {
 fn command_inherits_what_it_would_have_without_us() {
     // The last seven digits leave out the signals that glibc keeps for itself.
     let script = "grep -E 'SigBlk|SigIgn' /proc/self/status | cut -c18-; ulimit -n; ls /proc/self/fd; cut -d' ' -f19 /proc/self/stat";
-    let traced = Bench::new().run_with("", "sh -c", |it| it.arg(script));
+    let traced = TestDir::new().run_with("", "sh -c", |it| it.arg(script));
     assert_eq!(
         text(&traced.output.stdout),
         text(&command("sh -c").arg(script).output().unwrap().stdout)

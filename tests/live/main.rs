@@ -1,5 +1,6 @@
-//! Traces the programs in `tests/programs` with the release binary. `cargo xtask test` builds both
-//! and runs this as root. Only processes that a test has started are ever traced.
+//! Traces the programs in `tests/programs` with the release binary. `cargo xtask test` builds the
+//! programs and the binary, and runs these tests as root. A test traces only processes that it
+//! started.
 
 mod agent;
 mod allocators;
@@ -16,6 +17,7 @@ mod gate;
 mod gate_attach;
 mod graphics;
 mod harm;
+mod harness;
 mod hostile;
 mod overload;
 mod pools;
@@ -23,7 +25,6 @@ mod processes;
 mod push;
 mod real_programs;
 mod recordings;
-mod rig;
 mod searches;
 mod settings;
 mod stacks;

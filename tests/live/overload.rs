@@ -1,22 +1,22 @@
-//! Whatever is lost is counted and shown, and never becomes a leak.
+//! Lost events are counted and reported, and never show up as a leak.
 
 use nix::sys::signal::Signal;
 
-use crate::rig::*;
+use crate::harness::*;
 
 /// The target frees all its blocks while the tracer is stopped and its ring is full.
-fn outrun(options: &str) -> Traced {
+fn overflow_ring(options: &str) -> Traced {
     let mut target = Running::ready("processes outruns 2000");
     let attached = attach(&format!("--buffer-size 64k {options}"), target.pid());
-    target.go();
+    target.resume();
     target.expect("ready");
     signal(attached.tracer.pid(), Signal::SIGSTOP);
-    target.go();
+    target.resume();
     target.expect("ready");
     signal(attached.tracer.pid(), Signal::SIGCONT);
     target.finish();
     let traced = attached.wait();
-    assert!(amount(&traced.process()["allocated"]).0 > 100);
+    assert!(amount(&traced.process()["allocated"]).blocks > 100);
     assert_eq!(amount(&traced.process()["live"]), (0, 0), "{:#}", traced.json);
     assert_eq!((traced.verdict(), &traced.json["trust"]["exact"]), ("unknown", &false.into()));
     assert!(traced.report("").contains("allocations lost"), "{}", traced.report(""));
@@ -30,7 +30,7 @@ fn lost(traced: &Traced, kind: &str) -> u64 {
 #[test]
 pub fn frees_that_find_the_ring_full_are_applied_late() {
     for sample in ["all", "64"] {
-        let traced = outrun(&format!("--sample {sample}"));
+        let traced = overflow_ring(&format!("--sample {sample}"));
         assert!(
             lost(&traced, "late_frees") > 0 && lost(&traced, "written_off") == 0,
             "{:#}",
@@ -41,7 +41,7 @@ pub fn frees_that_find_the_ring_full_are_applied_late() {
 
 #[test]
 fn blocks_whose_frees_may_be_lost_are_written_off() {
-    let traced = outrun("--sample all --max-tracked 16");
+    let traced = overflow_ring("--sample all --max-tracked 16");
     assert!(lost(&traced, "frees") > 0 && lost(&traced, "written_off") > 0, "{:#}", traced.json);
 }
 
@@ -59,7 +59,8 @@ fn totals_stay_exact_when_stacks_are_given_up() {
 fn threads_beyond_the_limit_are_counted_and_cause_no_leak() {
     let traced = run("--sample all --max-threads 3", "threads fan_out 2000");
     assert!(lost(&traced, "untracked_tasks") > 0);
-    assert_eq!((amount(&traced.process()["outlived"]), traced.verdict()), ((0, 0), "unknown"));
+    assert_eq!(amount(&traced.process()["outlived"]), (0, 0));
+    assert_eq!(traced.verdict(), "unknown");
 }
 
 #[test]
@@ -69,5 +70,5 @@ pub fn full_tracked_set_is_thinned_or_counted() {
     let truth = 100 * (20_000 - lost(&traced, "untracked_blocks"));
     let width = number(&live["bytes_high"]) - number(&live["bytes_low"]);
     assert!(number(&traced.process()["samples"]) > 8000, "{:#}", traced.json);
-    assert!(width > 0 && amount(live).1.abs_diff(truth) < 2 * width, "{live} for {truth}");
+    assert!(width > 0 && amount(live).bytes.abs_diff(truth) < 2 * width, "{live} for {truth}");
 }

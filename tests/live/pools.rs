@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::rig::*;
+use crate::harness::*;
 
 const POOL: &str = "--pool pool_get:pool_put";
 
@@ -22,9 +22,10 @@ pub fn unflushed_caches_are_stranded_exactly_whatever_the_sampling() {
         );
         let releasers = traced.threads("releaser");
         assert!(
-            releasers.len() == 30 && releasers.iter().all(|it| amount(&it["stranded"]).0 == 2000)
+            releasers.len() == 30
+                && releasers.iter().all(|it| amount(&it["stranded"]).blocks == 2000)
         );
-        assert_eq!(traced.view("live").of("pool_refill").0, 60_000);
+        assert_eq!(traced.view("live").of("pool_refill").blocks, 60_000);
     }
 }
 
@@ -38,7 +39,7 @@ fn without_the_pool_they_are_growth_from_its_refill() {
 fn cache_that_is_flushed_or_shared_is_no_growth() {
     for (policy, left) in [(1, 0), (2, 2000)] {
         let traced = run(POOL, &format!("pools rounds {policy}")).assert_verdict("no-growth");
-        assert_eq!(amount(&traced.process()["stranded"]).0, left);
+        assert_eq!(amount(&traced.process()["stranded"]).blocks, left);
     }
 }
 
@@ -52,12 +53,12 @@ pub fn pool_has_threads_and_pairs_of_its_own() {
         (1, taker, giver)
     );
     assert_eq!(amount(&pairs[0]), (50_000, 50_000 * 256));
-    assert!(amount(&traced.process()["allocated"]).0 < 300);
+    assert!(amount(&traced.process()["allocated"]).blocks < 300);
     assert_eq!(traced.view("allocated --layer pool_get").of("take"), (50_000, 50_000 * 256));
 
     let traced = run(POOL, "pools own_blocks 100").assert_verdict("no-growth");
     assert_eq!(
-        [amount(&pool(&traced, 0)["freed"]).0, amount(&pool(&traced, 0)["stranded"]).0],
+        [amount(&pool(&traced, 0)["freed"]).blocks, amount(&pool(&traced, 0)["stranded"]).blocks],
         [51_200, 512]
     );
     assert_eq!(pool(&traced, 0)["cross_thread"], serde_json::json!([]));
@@ -80,8 +81,11 @@ fn tail_calls_out_parameters_and_markers_are_followed() {
             figures,
             [[(10, 1000), (5, 500)], [(20, 4000), (10, 2000)], [(30, 9000), (15, 4500)]]
         );
-        assert_eq!(traced.view("live --layer usdt:app:take").of("other_ways;marked_get").0, 15);
-        assert_eq!(traced.view("live --layer jump_get").of("other_ways").0, 5);
+        assert_eq!(
+            traced.view("live --layer usdt:app:take").of("other_ways;marked_get").blocks,
+            15
+        );
+        assert_eq!(traced.view("live --layer jump_get").of("other_ways").blocks, 5);
     }
 }
 
@@ -109,7 +113,7 @@ fn member_function_that_throws_is_traced_unharmed_by_either_name() {
 
 #[test]
 fn wrong_name_gets_the_closest() {
-    let (bench, target) = (Bench::new(), Running::ready("service serves"));
+    let (dir, target) = (TestDir::new(), Running::ready("service serves"));
     for (line, status, message) in [
         (
             "run --pool pool_gte:pool_put -- pools slabs",
@@ -130,7 +134,7 @@ fn wrong_name_gets_the_closest() {
             "no file named libx.so is loaded",
         ),
     ] {
-        let output = bench.tracer(line).output().unwrap();
+        let output = dir.tracer(line).output().unwrap();
         assert!(
             output.status.code() == Some(status) && text(&output.stderr).contains(message),
             "{line}: {output:?}"

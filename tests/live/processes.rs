@@ -1,13 +1,13 @@
-//! Each process of a tree stands apart.
+//! Each process in a tree has its own heap in the report.
 
-use crate::rig::*;
+use crate::harness::*;
 
-/// The live blocks and bytes of each process that has any of our programs' own.
+/// The live blocks and bytes of each process that runs the test program.
 fn heaps(traced: &Traced) -> Vec<(u64, u64)> {
     let ours =
         traced.processes().iter().filter(|it| it["name"] == "processes" || it["name"] == "exe");
     let own = ours.map(|it| (amount(&it["live"]), amount(&it["set_aside"])));
-    own.map(|(live, kept)| (live.0 - kept.0, live.1 - kept.1)).collect()
+    own.map(|(live, kept)| (live.blocks - kept.blocks, live.bytes - kept.bytes)).collect()
 }
 
 #[test]
@@ -35,7 +35,7 @@ pub fn shell_wrapper_does_not_hide_its_programs() {
         "{0} in_child 1 | cat; exec {0} in_child 2",
         programs().join("processes").display()
     );
-    let traced = Bench::new().run_with("--sample all", "sh -c", |it| it.arg(script));
+    let traced = TestDir::new().run_with("--sample all", "sh -c", |it| it.arg(script));
     assert_eq!(heaps(&traced), [(1, 200), (2, 400)]);
     assert!(traced.report("").starts_with("processes (pid"), "{}", traced.report(""));
 }
@@ -44,10 +44,10 @@ pub fn shell_wrapper_does_not_hide_its_programs() {
 pub fn attach_follows_a_fork_and_admits_the_gap() {
     let mut target = Running::ready("processes forks 1");
     let attached = attach("--sample all", target.pid());
-    target.go();
+    target.resume();
     target.expect("ready");
     eventually("the child is probed", || {
-        attached.so_far()["processes"][1]["caveats"][0].is_string()
+        attached.report_so_far()["processes"][1]["caveats"][0].is_string()
     });
     target.finish();
     let traced = attached.wait();
@@ -62,10 +62,10 @@ pub fn attach_follows_an_exec() {
     let mut target = Running::spawn(command("sh -c").arg(script));
     target.expect("ready");
     let attached = attach("--sample all", target.pid());
-    target.go();
+    target.resume();
     target.expect("ready");
     eventually("the new program is probed", || {
-        attached.so_far()["processes"][1]["caveats"][0].is_string()
+        attached.report_so_far()["processes"][1]["caveats"][0].is_string()
     });
     target.finish();
     let traced = attached.wait();

@@ -1,4 +1,4 @@
-//! Pushing, to a stand-in for Pyroscope's ingest API on loopback.
+//! Pushes profiles to a mock of Pyroscope's ingest API on loopback.
 
 use std::{
     fs,
@@ -9,9 +9,9 @@ use std::{
 
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 
-use crate::rig::*;
+use crate::harness::*;
 
-/// The request's head, in lower case but for its credentials, and its body.
+/// The request's header, in lower case except for the credentials, and its body.
 type Request = (String, Vec<u8>);
 
 fn take(stream: &mut (impl Read + Write), status: &str) -> Option<Request> {
@@ -46,35 +46,35 @@ fn server(
     (port, requests)
 }
 
-/// Writes `cert.pem`, which vouches for itself.
-fn certified(bench: &Bench) -> Arc<rustls::ServerConfig> {
+/// Writes a self-signed `cert.pem`, and returns a server configuration that uses it.
+fn self_signed_config(dir: &TestDir) -> Arc<rustls::ServerConfig> {
     let line = "openssl req -x509 -newkey ed25519 -nodes -keyout key.pem -out cert.pem -subj /CN=test \
                 -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE";
-    output(command(line).current_dir(&bench.0));
+    output(command(line).current_dir(dir));
     #[expect(deprecated, reason = "as in the client")]
     let crypto = Arc::new(rustls::crypto::ring::default_provider());
     let builder = rustls::ServerConfig::builder_with_provider(crypto)
         .with_safe_default_protocol_versions()
         .unwrap();
-    let chain = vec![CertificateDer::from_pem_file(bench.path("cert.pem")).unwrap()];
-    let key = PrivateKeyDer::from_pem_file(bench.path("key.pem")).unwrap();
+    let chain = vec![CertificateDer::from_pem_file(dir.path("cert.pem")).unwrap()];
+    let key = PrivateKeyDer::from_pem_file(dir.path("key.pem")).unwrap();
     Arc::new(builder.with_no_client_auth().with_single_cert(chain, key).unwrap())
 }
 
 #[test]
 fn profiles_arrive_over_tls_with_labels_and_credentials_and_each_allocation_once() {
-    let (mut target, bench) = (Running::ready("service leaks_in_threads 40"), Bench::new());
-    let (port, requests) = server(&["200 OK"], Some(certified(&bench)));
-    fs::write(bench.path("token"), "sesame\n").unwrap();
+    let (mut target, dir) = (Running::ready("service leaks_in_threads 40"), TestDir::new());
+    let (port, requests) = server(&["200 OK"], Some(self_signed_config(&dir)));
+    fs::write(dir.path("token"), "sesame\n").unwrap();
     let options = format!(
         "-p {} --no-cpu --push https://127.0.0.1:{port}/base --push-ca cert.pem --push-interval 300ms --roll-every 200ms \
          --push-name shop --push-label env=prod --push-label zone=a/1 --push-user 42 --push-token-file token --push-tenant team",
         target.pid()
     );
-    let mut agent = bench.agent(&options, |it| it);
+    let mut agent = dir.agent(&options, |it| it);
     let mut bodies = Vec::new();
     for _ in 0..2 {
-        target.go();
+        target.resume();
         target.expect("ready");
         let (head, body) = requests.recv().unwrap();
         let start = "POST /base/ingest?name=shop%7Benv%3Dprod%2Czone%3Da%2F1%7D&from=1";
@@ -94,12 +94,12 @@ fn profiles_arrive_over_tls_with_labels_and_credentials_and_each_allocation_once
     agent.stop();
     bodies.extend(requests.try_iter().map(|request| request.1));
     let totals = bodies.iter().map(|body| {
-        fs::write(agent.bench.path("pushed"), body).unwrap();
-        ["alloc_space", "inuse_space"].map(|kind| pprof(&agent.bench, "pushed", kind).0)
+        fs::write(agent.dir.path("pushed"), body).unwrap();
+        ["alloc_space", "inuse_space"].map(|kind| pprof(&agent.dir, "pushed", kind).total)
     });
     let totals: Vec<_> = totals.collect();
-    assert_eq!(totals.iter().map(|it| it[0]).sum::<u64>(), amount(&process["allocated"]).1);
-    assert_eq!(totals.last().unwrap()[1], amount(&process["live"]).1);
+    assert_eq!(totals.iter().map(|it| it[0]).sum::<u64>(), amount(&process["allocated"]).bytes);
+    assert_eq!(totals.last().unwrap()[1], amount(&process["live"]).bytes);
 }
 
 fn pushing_to(url: &str, target: &Running) -> Agent {
@@ -109,12 +109,12 @@ fn pushing_to(url: &str, target: &Running) -> Agent {
 #[test]
 fn tracing_goes_on_and_drops_are_counted_when_the_server_fails() {
     let target = Running::ready("service leaks 1");
-    // It never takes a connection from its queue, so none is answered.
+    // This listener never accepts a connection, so no request gets a response.
     let slow = TcpListener::bind("127.0.0.1:0").unwrap();
     let down = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
     let (limiting, _) = server(&["429 Too Many Requests"], None);
     let (refusing, _) = server(&["422 Unprocessable"], None);
-    let (untrusted, unread) = server(&["200 OK"], Some(certified(&Bench::new())));
+    let (untrusted, unread) = server(&["200 OK"], Some(self_signed_config(&TestDir::new())));
     for (url, reason) in [
         (format!("http://{down}"), "queue_full"),
         (format!("http://{}", slow.local_addr().unwrap()), "queue_full"),

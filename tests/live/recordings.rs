@@ -1,37 +1,44 @@
-//! A recording survives a cut, a full disk and a later release, and a crafted one is refused.
+//! A recording stays readable after truncation, a full disk or an upgrade. A crafted one is
+//! refused.
 
 use std::{
     fs,
     process::{Output, Stdio},
 };
 
-use crate::{bad_input::assert_refused, harm::is_unprobed, rig::*};
+use crate::{bad_input::assert_refused, harm::is_unprobed, harness::*};
 
-const KEPT: &[u8] = include_bytes!("../recordings/format-1.trace");
-const KEPT_LAYERS: &[u8] = include_bytes!("../recordings/format-1-layers.trace");
+const FORMAT_1: &[u8] = include_bytes!("../recordings/format-1.trace");
+const FORMAT_1_LAYERS: &[u8] = include_bytes!("../recordings/format-1-layers.trace");
 const HEADER: usize = 12;
 
-/// Samples of the format, and the stacks that they gave when they were made.
+/// Stored recordings in format 1 must still give the stacks that they gave when they were made.
 #[test]
 fn kept_recordings_still_open_whole() {
-    let bench = Bench::new();
+    let dir = TestDir::new();
     let read = |recording, options: &str, views: &[&str]| {
-        fs::write(bench.path("kept"), recording).unwrap();
+        fs::write(dir.path("kept"), recording).unwrap();
         let views = views.iter().map(|view| {
             let line = format!("report kept --format folded {options} --view {view}");
-            let output = bench.tracer(&line).output().unwrap();
+            let output = dir.tracer(&line).output().unwrap();
             assert!(output.stderr.is_empty(), "{output:?}");
             text(&output.stdout)
         });
         views.collect::<String>()
     };
     let views = ["allocated", "outlived", "cross-thread", "event:syscalls:sys_enter_write"];
-    assert_eq!(read(KEPT, "--per-thread", &views), include_str!("../recordings/format-1.folded"));
+    assert_eq!(
+        read(FORMAT_1, "--per-thread", &views),
+        include_str!("../recordings/format-1.folded")
+    );
     let views = ["stranded", "mapped", "released", "allocated --layer pool_get", "cpu"];
-    assert_eq!(read(KEPT_LAYERS, "", &views), include_str!("../recordings/format-1-layers.folded"));
+    assert_eq!(
+        read(FORMAT_1_LAYERS, "", &views),
+        include_str!("../recordings/format-1-layers.folded")
+    );
 }
 
-/// The offsets at which its header and each of its chunks end.
+/// The offsets at which a recording's header and each of its chunks end.
 fn chunk_ends(recording: &[u8]) -> Vec<usize> {
     let next =
         |&at: &usize| Some(at + 8 + u32::from_le_bytes(*recording[at..].first_chunk()?) as usize);
@@ -41,11 +48,11 @@ fn chunk_ends(recording: &[u8]) -> Vec<usize> {
 #[test]
 fn cut_at_any_byte_gives_its_whole_chunks_with_a_warning_and_passes_no_budget() {
     let traced = run("--sample all", "growth leak_in_churn");
-    let (bench, whole) = (&traced.bench, fs::read(traced.bench.path("it.trace")).unwrap());
-    let tracer = |line| bench.tracer(line).output().unwrap();
+    let (dir, whole) = (&traced.dir, fs::read(traced.dir.path("it.trace")).unwrap());
+    let tracer = |line| dir.tracer(line).output().unwrap();
     let report = "report cut --format json --max-live 1G --max-outlived 1G --max-rss-growth 1G";
     let cut_at = |len: usize| {
-        fs::write(bench.path("cut"), &whole[..len]).unwrap();
+        fs::write(dir.path("cut"), &whole[..len]).unwrap();
         tracer(report)
     };
     assert!(cut_at(whole.len()).status.success());
@@ -75,67 +82,67 @@ fn cut_at_any_byte_gives_its_whole_chunks_with_a_warning_and_passes_no_budget() 
 
 #[test]
 fn newer_format_is_refused_by_name() {
-    let bench = Bench::new();
-    fs::write(bench.path("newer"), [&KEPT[..8], &[2], &KEPT[9..]].concat()).unwrap();
-    assert_refused(&mut bench.tracer("report newer"), 1, ["recording format 2", "newer tracer"]);
+    let dir = TestDir::new();
+    fs::write(dir.path("newer"), [&FORMAT_1[..8], &[2], &FORMAT_1[9..]].concat()).unwrap();
+    assert_refused(&mut dir.tracer("report newer"), 1, ["recording format 2", "newer tracer"]);
 }
 
 #[test]
 fn small_file_that_unpacks_to_gigabytes_is_refused_within_a_little_memory() {
-    let (bench, packed) = (Bench::new(), packed_zeros(8 << 30));
+    let (dir, packed) = (TestDir::new(), zstd_zeros(8 << 30));
     let head = [packed.len() as u32, crc32fast::hash(&packed)].map(u32::to_le_bytes);
-    fs::write(bench.path("bomb"), [&KEPT[..HEADER], head.as_flattened(), &packed].concat())
+    fs::write(dir.path("bomb"), [&FORMAT_1[..HEADER], head.as_flattened(), &packed].concat())
         .unwrap();
-    let mut report = bench.wrapped("prlimit --data=400000000", "report bomb");
+    let mut report = dir.wrapped("prlimit --data=400000000", "report bomb");
     assert_refused(&mut report, 1, ["500 times its size", "record it again"]);
 }
 
 /// Starts the tracer with a disk at `small/` that has room for one page, or for none.
-fn on_small_disk(bench: &Bench, is_full: bool, line: &str) -> std::process::Command {
+fn on_small_disk(dir: &TestDir, is_full: bool, line: &str) -> std::process::Command {
     let fill = if is_full { "echo > small/filler" } else { "true" };
     let script = format!(
         "mkdir -p small && mount -t tmpfs -o size=4k none small && {fill} && \"$@\"; status=$?; \
          cp small/it.trace . 2> /dev/null; exit $status"
     );
     let mut shell = command("unshare --mount sh -c");
-    shell.args([&script, "sh"]).arg(binary()).args(words(line)).current_dir(&bench.0);
+    shell.args([&script, "sh"]).arg(binary()).args(words(line)).current_dir(dir);
     shell
 }
 
 const SMALL: &str = "--record small/it.trace -o it.json";
 
-fn assert_ended_early(bench: &Bench, tracer: &mut Running) {
+fn assert_ended_early(dir: &TestDir, tracer: &mut Running) {
     tracer.expect("the recording stops here: no space left");
     tracer.expect("the trace ended early");
     let report: serde_json::Value =
-        serde_json::from_slice(&fs::read(bench.path("it.json")).unwrap()).unwrap();
+        serde_json::from_slice(&fs::read(dir.path("it.json")).unwrap()).unwrap();
     assert_eq!(report["processes"][0]["end"]["kind"], "detach");
 }
 
 #[test]
 fn full_disk_ends_an_attach_with_a_report_and_a_recording_that_opens() {
-    let (bench, mut target) = (Bench::new(), Running::ready("processes busy 1"));
+    let (dir, mut target) = (TestDir::new(), Running::ready("processes busy 1"));
     let line = format!("attach -p {} --max-overhead off --event cpu {SMALL}", target.pid());
-    let mut tracer = Running::logging(&mut on_small_disk(&bench, false, &line));
+    let mut tracer = Running::logging(&mut on_small_disk(&dir, false, &line));
     tracer.expect("tracing ");
-    assert_ended_early(&bench, &mut tracer);
+    assert_ended_early(&dir, &mut tracer);
     assert_eq!(tracer.child.wait().unwrap().code(), Some(1));
     assert!(is_unprobed(target.pid()));
     target.finish();
-    let report = bench.tracer("report it.trace").output().unwrap();
+    let report = dir.tracer("report it.trace").output().unwrap();
     assert!(report.status.success() && text(&report.stderr).contains("cut short"), "{report:?}");
 }
 
 #[test]
 fn full_disk_ends_the_trace_of_a_command_but_not_the_command() {
-    let (bench, line) = (Bench::new(), format!("run --event cpu {SMALL} -- processes busy 1"));
-    let mut shell = on_small_disk(&bench, false, &line);
+    let (dir, line) = (TestDir::new(), format!("run --event cpu {SMALL} -- processes busy 1"));
+    let mut shell = on_small_disk(&dir, false, &line);
     let mut tracer = Running::logging(shell.stdin(Stdio::piped()).stdout(Stdio::piped()));
-    assert_ended_early(&bench, &mut tracer);
+    assert_ended_early(&dir, &mut tracer);
     drop(tracer.child.stdin.take());
     let said = std::io::read_to_string(tracer.child.stdout.take().unwrap()).unwrap();
     assert_eq!((&*said, tracer.child.wait().unwrap().code()), ("ready\nunharmed\n", Some(125)));
 
-    let mut at_once = on_small_disk(&bench, true, &format!("run {SMALL} -- echo ran"));
+    let mut at_once = on_small_disk(&dir, true, &format!("run {SMALL} -- echo ran"));
     assert_refused(&mut at_once, 125, ["no space left", "a place with room"]);
 }

@@ -1,9 +1,9 @@
-//! Targets that are searched for: by name, by cgroup, or all.
+//! Targets that are selected by name, by cgroup or with `--all`.
 
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
-use crate::rig::*;
+use crate::harness::*;
 
 fn pids(report: &Value) -> Vec<u64> {
     report["processes"].as_array().unwrap().iter().map(|it| number(&it["pid"])).collect()
@@ -15,14 +15,13 @@ fn has_grown(report: &Value, pid: u32) -> bool {
 
 #[test]
 fn name_finds_those_that_run_and_those_that_start_later_each_with_its_own_libc() {
-    let [first, second] = [Bench::new(), Bench::new()];
-    let ((glibc, name), (musl, other)) =
-        (first.own_copy("service"), second.own_copy("service-musl"));
+    let [first, second] = [TestDir::new(), TestDir::new()];
+    let (glibc, musl) = (first.unique_copy("service"), second.unique_copy("service-musl"));
     let (early, _unnamed) =
-        (Running::ready(&format!("{glibc} serves")), Running::ready("service leaks 1"));
-    let attached = attach_to(&format!("--name {name} --name {other}"));
-    let late = Running::ready(&format!("{musl} leaks 16"));
-    eventually("the late one grows", || has_grown(&attached.so_far(), late.pid()));
+        (Running::ready(&format!("{} serves", glibc.path)), Running::ready("service leaks 1"));
+    let attached = attach_to(&format!("--name {} --name {}", glibc.name, musl.name));
+    let late = Running::ready(&format!("{} leaks 16", musl.path));
+    eventually("the late one grows", || has_grown(&attached.report_so_far(), late.pid()));
     let traced = attached.stop(Signal::SIGINT);
     assert_eq!(pids(&traced.json), [early.pid(), late.pid()].map(u64::from));
     let [early, late] = [early, late].map(|it| by_pid(&traced.json, it.pid()).clone());
@@ -36,26 +35,26 @@ fn cgroup_takes_all_below_it_and_counts_those_that_end_too_soon() {
     let group = Cgroup::new();
     let below = group.child();
     let (inside, _outside) = (below.ready("service leaks 1"), Running::ready("service leaks 1"));
-    let attached = attach_to(&format!("--cgroup {}", group.0.display()));
+    let attached = attach_to(&format!("--cgroup {}", group.path.display()));
     for _ in 0..10 {
         output(&mut group.command("service ends_at_once"));
     }
     let moved = Running::ready("service leaks 1");
-    std::fs::write(group.0.join("cgroup.procs"), moved.pid().to_string()).unwrap();
-    eventually("the moved one is found", || has_blocks(&attached.so_far(), moved.pid()));
+    std::fs::write(group.path.join("cgroup.procs"), moved.pid().to_string()).unwrap();
+    eventually("the moved one is found", || has_blocks(&attached.report_so_far(), moved.pid()));
     let traced = attached.stop(Signal::SIGTERM);
     let (mut pids, missed) = (pids(&traced.json), number(&traced.json["search"]["ended_too_soon"]));
     pids.dedup();
-    // On a slow machine a short one may last long enough to be listed.
+    // Engine a slow machine a short-lived process may last long enough to be listed.
     assert_eq!(pids.len() as u64 + missed, 12, "{:#}", traced.json);
     assert_eq!([pids[0], pids[pids.len() - 1]], [inside.pid(), moved.pid()].map(u64::from));
 }
 
 #[test]
-fn guard_relieves_the_hot_process_alone() {
+fn overhead_guard_detaches_only_from_the_hot_process() {
     let group = Cgroup::new();
     let (calm, hot) = (group.ready("service serves"), group.ready("processes busy 1"));
-    let mut attached = attach_to(&format!("--cgroup {} --max-overhead 5", group.0.display()));
+    let mut attached = attach_to(&format!("--cgroup {} --max-overhead 5", group.path.display()));
     attached.tracer.expect(&format!("({}): the heap figures end", hot.pid()));
     let traced = attached.stop(Signal::SIGINT);
     assert_eq!(
@@ -66,29 +65,29 @@ fn guard_relieves_the_hot_process_alone() {
 
 #[test]
 fn tracer_in_the_cgroup_does_not_trace_itself() {
-    let (group, bench) = (Cgroup::new(), Bench::new());
+    let (group, dir) = (Cgroup::new(), TestDir::new());
     let target = group.ready("service serves");
     let line = format!(
         "{} attach --cgroup {} --duration 1.5s {FILES}",
         binary().display(),
-        group.0.display()
+        group.path.display()
     );
-    let output = group.command(&line).current_dir(&bench.0).output().unwrap();
-    assert_eq!(pids(&bench.collect(output).json), [u64::from(target.pid())]);
+    let output = group.command(&line).current_dir(&dir).output().unwrap();
+    assert_eq!(pids(&dir.collect(output).json), [u64::from(target.pid())]);
 }
 
 #[test]
 fn target_that_is_oom_killed_leaves_a_recording_that_says_so() {
     let group = Cgroup::limited(48 << 20);
     let mut target = group.ready("service leaks_on_cue 512");
-    let mut agent = agent(&format!("--cgroup {} --dir kept", group.0.display()));
-    target.go();
-    agent.tracer.expect("was killed by the OOM killer");
+    let mut agent = agent(&format!("--cgroup {} --dir kept", group.path.display()));
+    target.resume();
+    agent.tracer.expect("was killed by the OOM strace_kill");
     agent.tracer.expect(&format!("-oom-{}.trace", target.pid()));
     let report = agent.open(&agent.recordings()[0]);
     let process = by_pid(&report, target.pid());
     assert_eq!([&report["window"]["complete"], &process["end"]["out_of_memory"]], [true, true]);
-    assert!((40 << 20..49 << 20).contains(&amount(&process["live"]).1), "{process:#}");
+    assert!((40 << 20..49 << 20).contains(&amount(&process["live"]).bytes), "{process:#}");
     assert!(
         process["verdict"]["summary"].as_str().unwrap().contains("leak_session"),
         "{process:#}"
@@ -107,10 +106,10 @@ fn all_finds_the_one_leak_among_fifty() {
     let leak = Running::ready("service leaks 16");
     let mut rounds = 0;
     eventually("the leak grows", || {
-        // Each look is a process too.
+        // Poll rarely, since each poll starts a process that is traced too.
         std::thread::sleep(std::time::Duration::from_secs(2));
         rounds += 1;
-        rounds > 2 && has_grown(&attached.so_far(), leak.pid())
+        rounds > 2 && has_grown(&attached.report_so_far(), leak.pid())
     });
     let ours = attached.tracer.pid();
     let traced = attached.stop(Signal::SIGINT);

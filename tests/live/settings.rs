@@ -1,23 +1,23 @@
-//! Options from variables and from a file, and what is said of wrong ones.
+//! Options from environment variables and a configuration file, and the errors for wrong ones.
 
 use std::fs;
 
-use crate::rig::*;
+use crate::harness::*;
 
 #[test]
 fn flag_goes_before_variable_and_variable_before_file() {
     let sampling = |flags: &str, variable: &str| {
-        let bench = Bench::new();
+        let dir = TestDir::new();
         fs::write(
-            bench.path("it.toml"),
+            dir.path("it.toml"),
             "\u{feff}sample = '4k'\r\nno_record = true\r\nevent = ['cpu']\r\n",
         )
         .unwrap();
-        let traced = bench.run_with(flags, "processes in_child 1", |it| {
+        let traced = dir.run_with(flags, "processes in_child 1", |it| {
             it.env("TRACER_CONFIG", "it.toml").env("TRACER_SAMPLE", variable)
         });
         assert!(
-            traced.process()["events"]["cpu"].is_object() && traced.bench.path("it.trace").exists()
+            traced.process()["events"]["cpu"].is_object() && traced.dir.path("it.trace").exists()
         );
         traced.json["window"]["sample"].to_string()
     };
@@ -37,7 +37,7 @@ fn example_file_starts_an_agent_and_a_typed_target_replaces_its_own() {
 
 #[test]
 fn wrong_setting_is_named_with_its_fix() {
-    let bench = Bench::new();
+    let dir = TestDir::new();
     for (file, variable, message) in [
         (
             "lisen = 9470",
@@ -58,9 +58,9 @@ fn wrong_setting_is_named_with_its_fix() {
             "TRACER_TOKENFILE is no option, and is ignored; did you mean TRACER_TOKEN_FILE?",
         ),
     ] {
-        fs::write(bench.path("it.toml"), file).unwrap();
+        fs::write(dir.path("it.toml"), file).unwrap();
         let output =
-            bench.wrapped(&format!("env {variable}"), "agent --config it.toml").output().unwrap();
+            dir.wrapped(&format!("env {variable}"), "agent --config it.toml").output().unwrap();
         assert!(
             output.status.code() == Some(2) && text(&output.stderr).contains(message),
             "{output:?}"
@@ -70,7 +70,7 @@ fn wrong_setting_is_named_with_its_fix() {
 
 #[test]
 fn target_that_is_not_there_is_an_error_that_leaves_no_file() {
-    let bench = Bench::new();
+    let dir = TestDir::new();
     for (line, status, message) in [
         ("attach --cgroup /no/such/group", 1, "there is no cgroup /no/such/group"),
         ("attach --container no-such-container", 1, "no running container is no-such-container"),
@@ -88,11 +88,11 @@ fn target_that_is_not_there_is_an_error_that_leaves_no_file() {
             "give --dir a writable folder",
         ),
     ] {
-        let output = bench.tracer(line).output().unwrap();
+        let output = dir.tracer(line).output().unwrap();
         assert!(
             output.status.code() == Some(status) && text(&output.stderr).contains(message),
             "{line}: {output:?}"
         );
     }
-    assert_eq!(fs::read_dir(&bench.0).unwrap().count(), 0);
+    assert_eq!(fs::read_dir(&dir).unwrap().count(), 0);
 }

@@ -1,8 +1,8 @@
-//! Stacks are whole or marked as cut, and each frame is named from its own file.
+//! Stacks are complete or marked as truncated, and each frame is resolved from the right file.
 
 use std::fs;
 
-use crate::rig::*;
+use crate::harness::*;
 
 #[test]
 pub fn deep_stack_without_frame_pointers_is_whole() {
@@ -83,14 +83,15 @@ pub fn libraries_that_take_turns_at_one_address_keep_their_names() {
 
 #[test]
 pub fn deleted_program_on_a_replaced_libc_is_traced_and_resolved() {
-    let files = Bench::new();
+    let files = TestDir::new();
     let (program, libc) = (files.path("program"), files.path("libc.so.6"));
-    // Not by `fs::copy`: a fork by another test would inherit the open file, and `exec` refuse it.
-    let copy = format!("cp stacks /lib/x86_64-linux-gnu/libc.so.6 {}", files.0.path().display());
+    // Avoid `fs::copy`: a child that another test forks would inherit the open file, and `exec`
+    // would refuse it.
+    let copy = format!("cp stacks /lib/x86_64-linux-gnu/libc.so.6 {}", files.as_ref().display());
     assert!(command(&copy).status().unwrap().success());
     fs::rename(files.path("stacks"), &program).unwrap();
     let line =
-        format!("env LD_LIBRARY_PATH={} {} on_cue", files.0.path().display(), program.display());
+        format!("env LD_LIBRARY_PATH={} {} on_cue", files.as_ref().display(), program.display());
     let mut target = Running::ready(&line);
     fs::remove_file(&program).unwrap();
     fs::remove_file(&libc).unwrap();
@@ -119,16 +120,16 @@ fn build_id_file_is_found_in_the_targets_own_root() {
         "mount --bind {0}/debug /usr/lib/debug && exec {0}/stacks-stripped inlined",
         folder.display()
     );
-    let traced = Bench::new().run_with("", "unshare --mount sh -c", |it| it.arg(script));
+    let traced = TestDir::new().run_with("", "unshare --mount sh -c", |it| it.arg(script));
     traced.view("live").ending(";main;inlined;outer_inline;inner_inline");
 }
 
 #[test]
 fn stripped_frame_is_a_module_and_an_offset_and_a_stale_debug_file_is_ignored() {
-    let bench = Bench::new();
-    assert!(command("cp stacks-debuglink").arg(bench.path("app")).status().unwrap().success());
-    fs::copy(programs().join("threads"), bench.path("stacks.debug")).unwrap();
-    let traced = bench.run_with("", "./app deep 1", |it| it);
+    let dir = TestDir::new();
+    assert!(command("cp stacks-debuglink").arg(dir.path("app")).status().unwrap().success());
+    fs::copy(programs().join("threads"), dir.path("stacks.debug")).unwrap();
+    let traced = dir.run_with("", "./app deep 1", |it| it);
     let stacks = traced.folded("");
     let inner: Vec<_> = stacks.keys().flat_map(|stack| stack.rsplit(';').take(3)).collect();
     assert!(

@@ -1,8 +1,8 @@
-//! The sampler does what its mathematics says.
+//! The sampler's counts and confidence intervals agree with the theory.
 
-use crate::rig::*;
+use crate::harness::*;
 
-/// As in `sizes.c`.
+/// The same sequence of sizes as `mixed` in `sizes.c`.
 fn mixed(at: u64) -> u64 {
     1 << (((at * 2_654_435_761) >> 8) % 17)
 }
@@ -66,13 +66,14 @@ fn auto_is_exact_for_a_modest_program_and_keeps_to_its_budget_for_a_busy_one() {
 #[test]
 pub fn interval_holds_the_truth_in_nine_of_ten_runs() {
     for (sample, blocks) in [("auto", 25_000), ("64k", 5000), ("2M", 5000)] {
-        let traced = run(&format!("--sample {sample} --seed 7"), &format!("sizes trials {blocks}"));
-        let trials = &traced.processes()[1..];
-        assert_eq!((trials.len(), number(&traced.json["trust"]["lost_events"])), (200, 0));
+        let traced =
+            run(&format!("--sample {sample} --seed 7"), &format!("sizes repeats {blocks}"));
+        let repeats = &traced.processes()[1..];
+        assert_eq!((repeats.len(), number(&traced.json["trust"]["lost_events"])), (200, 0));
         for (view, step) in [("allocated", 1), ("live", 50)] {
             let truth: u64 = (0..blocks).step_by(step).map(|at| 1 + mixed(at) / 16).sum();
             let estimates =
-                trials.iter().map(|trial| &trial[view]).filter(|it| it["bytes_low"].is_u64());
+                repeats.iter().map(|repeat| &repeat[view]).filter(|it| it["bytes_low"].is_u64());
             let held: Vec<_> = estimates
                 .map(|it| (number(&it["bytes_low"])..=number(&it["bytes_high"])).contains(&truth))
                 .collect();

@@ -1,10 +1,11 @@
-//! Per-thread totals, cross-thread frees, and outlived told from handed off.
+//! Per-thread totals, cross-thread frees, and the difference between outlived and handed-off
+//! blocks.
 
 use serde_json::Value;
 
-use crate::rig::*;
+use crate::harness::*;
 
-/// What `churn` in the programs allocates.
+/// The blocks and bytes that `churn` in the test programs allocates.
 fn churned(rounds: u64, blocks: u64) -> (u64, u64) {
     (rounds * blocks, rounds * (16..16 + blocks).sum::<u64>())
 }
@@ -52,9 +53,9 @@ pub fn blocks_freed_through_a_queue_are_one_pair() {
 pub fn pair_holds_only_the_other_threads_share() {
     let blocks = scaled(50_000);
     let traced = run_exact(&format!("threads partial_handover {blocks}"));
-    assert_eq!(amount(&traced.thread("producer")["freed"]).0, blocks);
+    assert_eq!(amount(&traced.thread("producer")["freed"]).blocks, blocks);
     assert_eq!(
-        pairs(&traced).iter().map(|pair| amount(pair).0).collect::<Vec<_>>(),
+        pairs(&traced).iter().map(|pair| amount(pair).blocks).collect::<Vec<_>>(),
         [blocks.div_ceil(3)]
     );
 }
@@ -65,7 +66,10 @@ pub fn short_lived_pairs_of_threads_leave_nothing_outlived() {
     let traced = run_exact(&format!("threads short_lived_pairs {blocks}"));
     let threads = traced.process()["threads"].as_array().unwrap();
     assert_eq!(threads.iter().filter(|thread| thread["exited"] == true).count(), 40);
-    assert_eq!(pairs(&traced).iter().map(|pair| amount(pair).0).collect::<Vec<_>>(), [blocks; 20]);
+    assert_eq!(
+        pairs(&traced).iter().map(|pair| amount(pair).blocks).collect::<Vec<_>>(),
+        [blocks; 20]
+    );
     assert_clean(&traced);
 }
 
@@ -74,12 +78,12 @@ pub fn four_consumers_add_up_to_their_producer() {
     let blocks = scaled(60_000).max(6000);
     let traced = run_exact(&format!("threads fan_out {blocks}"));
     assert_eq!(pairs(&traced).len(), 4);
-    assert_eq!(pairs(&traced).iter().map(|pair| amount(pair).0).sum::<u64>(), blocks);
+    assert_eq!(pairs(&traced).iter().map(|pair| amount(pair).blocks).sum::<u64>(), blocks);
     assert_clean(&traced);
 }
 
 fn assert_each_worker(scenario: &str, workers: usize, rounds: u64, blocks: u64) {
-    // Other tests share the two cores, so a crowd gets more room for its stacks.
+    // Other tests compete for the CPUs, so many threads need a larger buffer for their stacks.
     let room = if workers > 100 && !is_emulated() { "--buffer-size 256M" } else { "" };
     let traced =
         run(&format!("--sample all {room}"), &format!("threads {scenario} {rounds}")).exact();
@@ -110,7 +114,10 @@ pub fn blocks_that_a_worker_drops_are_outlived() {
     assert_eq!(process["findings"][0]["stack"].as_array().unwrap().last().unwrap(), "make_blocks");
     let stacks = traced.folded("--view outlived --per-thread");
     assert!(
-        !stacks.is_empty() && stacks.keys().all(|stack| stack.starts_with(&format!("worker ({});", worker["tid"]))),
+        !stacks.is_empty()
+            && stacks
+                .keys()
+                .all(|stack| stack.starts_with(&format!("worker ({});", worker["tid"]))),
         "{stacks:?}"
     );
 }
@@ -122,7 +129,7 @@ pub fn blocks_freed_after_the_join_are_handed_off() {
     let handed: Vec<_> =
         traced.threads("worker").iter().map(|it| amount(&it["handed_off"])).collect();
     assert_eq!(handed, [(100, 100_000); 50]);
-    assert_eq!(traced.view("handed-off").of("make_blocks").0, 5000);
+    assert_eq!(traced.view("handed-off").of("make_blocks").blocks, 5000);
     assert_clean(&traced);
 }
 
@@ -133,7 +140,7 @@ pub fn block_freed_by_tls_destructor_is_not_outlived() {
         traced
             .threads("worker")
             .iter()
-            .all(|it| amount(&it["allocated"]).1 >= 500 && it["exited"] == true)
+            .all(|it| amount(&it["allocated"]).bytes >= 500 && it["exited"] == true)
     );
     assert_eq!(amount(&traced.process()["handed_off"]), (0, 0));
     assert_clean(&traced);
@@ -142,7 +149,7 @@ pub fn block_freed_by_tls_destructor_is_not_outlived() {
 #[test]
 pub fn threads_that_end_with_their_process_have_not_exited() {
     for (how, status, end) in [(0, 0, "exit"), (1, 137, "signal"), (2, 0, "exec")] {
-        let traced = Bench::new()
+        let traced = TestDir::new()
             .run_with("--sample all", &format!("threads end_while_held {how}"), |it| it)
             .exact();
         let process = &traced.processes()[0];
@@ -159,11 +166,11 @@ pub fn threads_that_end_with_their_process_have_not_exited() {
 
 #[test]
 pub fn reused_thread_id_is_another_thread_with_its_last_name() {
-    let bench = Bench::new();
+    let dir = TestDir::new();
     let line = "run --sample all -o it.json -- threads reused_id";
-    let output = bench.wrapped("unshare --pid --fork --mount-proc", line).output().unwrap();
+    let output = dir.wrapped("unshare --pid --fork --mount-proc", line).output().unwrap();
     assert!(output.status.success(), "{output:?}");
-    let traced = bench.collect(output).exact();
+    let traced = dir.collect(output).exact();
     let [elder, younger] = ["elder", "younger"].map(|name| traced.thread(name));
     assert!(elder["tid"] == younger["tid"] && elder["id"] != younger["id"]);
     assert!(number(&elder["tid"]) < 1000, "ids are those of the tracer's namespace");
@@ -179,7 +186,11 @@ pub fn threads_are_traced_after_the_main_thread_exits() {
             (100, 100_000),
             "{options}"
         );
-        assert_eq!(traced.thread("heir")["exited"], false, "the last thread ends with the process");
+        assert_eq!(
+            traced.thread("successor")["exited"],
+            false,
+            "the last thread ends with the process"
+        );
     }
 }
 
@@ -195,10 +206,10 @@ pub fn process_whose_main_thread_is_gone_can_be_attached_to() {
 fn probes_outlast_the_main_thread_and_another_tracers_leaving() {
     let mut target = Running::ready("threads main_exits_later");
     let attached = attach("--sample all", target.pid());
-    target.go();
+    target.resume();
     target.expect("ready");
     eventually("the exit is recorded", || {
-        attached.so_far()["processes"][0]["threads"][0]["exited"] == true
+        attached.report_so_far()["processes"][0]["threads"][0]["exited"] == true
     });
     run("", "threads one_thread 1");
     target.finish();
@@ -233,7 +244,7 @@ fn address_reused_at_once_by_another_thread_is_no_leak() {
     let blocks = scaled(1_000_000);
     for sample in ["all", "4k"] {
         let line = format!("threads address_reuse {blocks}");
-        let traced = Bench::new()
+        let traced = TestDir::new()
             .run_with(&format!("--sample {sample}"), &line, |it| it.env("MALLOC_ARENA_MAX", "1"));
         assert!(traced.output.status.success(), "{:?}", traced.output);
         assert_eq!(traced.json["trust"]["lost_events"], 0);

@@ -4,14 +4,16 @@ use std::fs;
 
 use nix::sys::signal::Signal;
 
-use crate::{bad_input::assert_refused, harm::is_unprobed, rig::*};
+use crate::{bad_input::assert_refused, harm::is_unprobed, harness::*};
 
-/// A tmux server with one window of 80 by 24, in which a shell runs `top` and then tells the
+/// A tmux server with one 80 by 24 window, in which a shell runs `top` and then reports the
 /// terminal's state.
-struct Window(Bench);
+struct Window {
+    dir: TestDir,
+}
 
 impl Window {
-    fn open(bench: Bench, variables: &str, arguments: &str) -> Self {
+    fn open(dir: TestDir, variables: &str, arguments: &str) -> Self {
         let top = format!(
             "{variables} sh -c 'echo $$ > pid; exec \"$@\"' - {} top {arguments}",
             binary().display()
@@ -19,14 +21,14 @@ impl Window {
         let script = format!(
             "was=$(stty -g); {top}; echo status $?; until [ $was = $(stty -g) ]; do sleep 0.1; done; touch restored; read _"
         );
-        let window = Self(bench);
+        let window = Self { dir };
         output(window.tmux("-f /dev/null new-session -d -x 80 -y 24 sh -c").arg(script));
         window
     }
 
     fn tmux(&self, line: &str) -> std::process::Command {
         let mut tmux = command(&format!("tmux -u -S socket {line}"));
-        tmux.current_dir(&self.0.0);
+        tmux.current_dir(&self.dir);
         tmux
     }
 
@@ -54,10 +56,11 @@ impl Window {
 
     #[track_caller]
     fn assert_restored(&self, status: u8) {
-        eventually("the modes are as they were", || self.0.path("restored").exists());
+        eventually("the modes are as they were", || self.dir.path("restored").exists());
         let state = || output(&mut self.tmux("display -p #{alternate_on}#{cursor_flag}"));
         eventually("the first screen and the cursor are back", || state() == "01\n");
-        // What a shell writes before a killed one's heir has acted is lost with the second screen.
+        // After SIGKILL a separate process restores the terminal. The shell may print the status
+        // before that, on the alternate screen, where it is lost.
         assert!(
             status == 137 || self.screen().contains(&format!("status {status}")),
             "{}",
@@ -76,7 +79,7 @@ impl Drop for Window {
 fn top_sorts_filters_drills_in_pauses_saves_and_follows_a_resize() {
     let target = Running::ready("processes leaks_steadily");
     let window = Window::open(
-        Bench::new(),
+        TestDir::new(),
         "",
         &format!("-p {} --engine gate --record it.trace", target.pid()),
     );
@@ -114,7 +117,7 @@ fn top_sorts_filters_drills_in_pauses_saves_and_follows_a_resize() {
 
     let screen = window.press("w", "saved tracer-");
     let page = screen.split("saved ").nth(1).unwrap().trim();
-    assert!(fs::read_to_string(window.0.path(page)).unwrap().contains("leaks_steadily"));
+    assert!(fs::read_to_string(window.dir.path(page)).unwrap().contains("leaks_steadily"));
     window.press("q", "recorded in it.trace");
     window.assert_restored(0);
     assert!(is_unprobed(target.pid()));
@@ -129,12 +132,15 @@ fn terminal_is_restored_however_top_ends() {
         (Some(Signal::SIGHUP), 0),
         (Some(Signal::SIGKILL), 137),
     ] {
-        let window =
-            Window::open(Bench::new(), "", &format!("-p {} --no-record -o it.json", target.pid()));
+        let window = Window::open(
+            TestDir::new(),
+            "",
+            &format!("-p {} --no-record -o it.json", target.pid()),
+        );
         window.wait_for("1 process");
         match end {
             Some(end) => signal(
-                fs::read_to_string(window.0.path("pid")).unwrap().trim().parse().unwrap(),
+                fs::read_to_string(window.dir.path("pid")).unwrap().trim().parse().unwrap(),
                 end,
             ),
             None => drop(output(&mut window.tmux("send-keys C-c"))),
@@ -147,25 +153,25 @@ fn terminal_is_restored_however_top_ends() {
 fn top_groups_threads_and_ends_with_its_report_when_the_terminal_goes() {
     let mut target = Running::ready("service leaks_in_threads 40");
     let options = format!("-p {} --no-record --group-threads -o it.json", target.pid());
-    let window = Window::open(Bench::new(), "env --ignore-signal=HUP", &options);
+    let window = Window::open(TestDir::new(), "env --ignore-signal=HUP", &options);
     window.wait_for("1 process");
-    target.go();
+    target.resume();
     window.press("Tab", "worker* (40 threads)");
     output(&mut window.tmux("kill-server"));
     eventually("it has reported", || {
-        fs::metadata(window.0.path("it.json")).is_ok_and(|it| it.len() > 0)
+        fs::metadata(window.dir.path("it.json")).is_ok_and(|it| it.len() > 0)
     });
 }
 
 #[test]
 fn command_with_hostile_names_is_shown_as_text_and_without_colour_if_asked() {
-    let bench = Bench::new();
+    let dir = TestDir::new();
     fs::write(
-        bench.path("script"),
+        dir.path("script"),
         format!("echo noise; exec {} odd_names", programs().join("stacks-odd").display()),
     )
     .unwrap();
-    let window = Window::open(bench, "NO_COLOR=1", "--no-record --log log -o it.json -- sh script");
+    let window = Window::open(dir, "NO_COLOR=1", "--no-record --log log -o it.json -- sh script");
     assert!(!window.wait_for("all have ended").contains("noise"));
     window.press("Tab", r#"a;b\x1b[2J\x0a"\xff 7"#);
     window.press("Tab / x \\; y Enter", r#"x;y "<script>\x1b[31m"#);
@@ -175,10 +181,10 @@ fn command_with_hostile_names_is_shown_as_text_and_without_colour_if_asked() {
         "{styled:?}"
     );
     window.press("q", "status 0");
-    assert_eq!(fs::read_to_string(window.0.path("log")).unwrap(), "noise\n");
+    assert_eq!(fs::read_to_string(window.dir.path("log")).unwrap(), "noise\n");
 }
 
 #[test]
 fn top_needs_a_terminal() {
-    assert_refused(&mut Bench::new().tracer("top -- true"), 1, ["terminal", "tracer run"]);
+    assert_refused(&mut TestDir::new().tracer("top -- true"), 1, ["terminal", "tracer run"]);
 }

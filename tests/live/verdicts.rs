@@ -1,10 +1,10 @@
-//! Where the memory went, at the default sampling.
+//! The verdict for each kind of growth, at the default sampling unless a test says otherwise.
 
 use std::fs::File;
 
 use nix::sys::signal::Signal;
 
-use crate::rig::*;
+use crate::harness::*;
 
 const MIB: i64 = 1 << 20;
 
@@ -38,7 +38,7 @@ fn cache_that_fills_and_stays_level_is_no_growth() {
 pub fn cache_that_turns_over_after_attach_is_no_growth() {
     let mut target = Running::ready("growth cache_turns_over");
     let attached = attach("--max-overhead off", target.pid());
-    target.go();
+    target.resume();
     target.expect("ready");
     let traced = attached.stop(Signal::SIGINT).assert_verdict("no-growth");
     assert_estimate(&traced.process()["live"], 50_000_000);
@@ -51,14 +51,14 @@ pub fn scattered_frees_are_retention_and_trimming_helps() {
     assert!(kept.process()["verdict"]["next"].as_str().unwrap().contains("malloc_trim"));
     let trimmed = run("", "growth scattered_frees 1").assert_verdict("no-growth");
     assert!(kept.heap_growth() > 90 * MIB && trimmed.heap_growth() < 9 * MIB);
-    // It was resident for a moment only, and the kernel's own mark has it.
+    // The peak was too brief to be polled, so it must come from the kernel's high-water mark.
     assert!(number(&trimmed.process()["rss"]["peak"]) > 100_000_000);
 }
 
 #[test]
 fn emptied_arenas_are_retention_and_the_setting_that_is_named_helps() {
     let with = |variables: &[(&str, &str)]| {
-        Bench::new().run_with("", "growth arenas", |it| it.envs(variables.iter().copied()))
+        TestDir::new().run_with("", "growth arenas", |it| it.envs(variables.iter().copied()))
     };
     let modes = std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled").unwrap();
     assert!(!modes.contains("[never]"), "this machine has transparent huge pages off");
@@ -85,14 +85,17 @@ pub fn leaked_mappings_are_told_from_the_allocators_piece_by_piece() {
         [(200, 50 << 20), (1, 101 << 16)]
     );
     assert!(
-        mapped.of("use_scratch") == (0, 0) && mapped.of("[allocator]").1 < 1 << 20,
+        mapped.of("use_scratch") == (0, 0) && mapped.of("[allocator]").bytes < 1 << 20,
         "{mapped:#?}"
     );
     assert_eq!(mapped.total(), amount(&traced.process()["mapped"]));
     assert_eq!(traced.view("released").of("use_scratch"), (200, 150 << 20));
     assert!((56 * MIB..58 * MIB).contains(&traced.growth("anonymous")));
     let heap = run("", "threads dropped").view("mapped");
-    assert!(heap.of("[allocator]").1 >= 64 << 20 && heap.of("[thread stacks]").0 == 1, "{heap:#?}");
+    assert!(
+        heap.of("[allocator]").bytes >= 64 << 20 && heap.of("[thread stacks]").blocks == 1,
+        "{heap:#?}"
+    );
 }
 
 #[test]
@@ -104,7 +107,7 @@ fn first_few_arenas_of_a_runtime_are_no_leak() {
 fn mappings_without_a_stack_are_the_heaps_only_if_it_needs_them() {
     let mut target = Running::ready("service-musl leaks_on_cue 64");
     let attached = attach("--duration 1.5s", target.pid());
-    target.go();
+    target.resume();
     let traced = attached.wait().assert_finding("heap-growth", "leak_session");
     assert_within(20, traced.live_growth(), traced.growth("total") as u64);
     run("", "growth-musl leaks_mappings").assert_verdict("mapped-growth");
@@ -114,13 +117,13 @@ fn mappings_without_a_stack_are_the_heaps_only_if_it_needs_them() {
 fn unjoined_threads_are_thread_stacks_with_their_number() {
     let traced = run("", "growth never_joins").assert_finding("thread-stacks", "start_handler");
     assert!(traced.process()["verdict"]["summary"].as_str().unwrap().contains(" 100 threads"));
-    assert_eq!(traced.view("mapped").of("[thread stacks]").0, 100);
+    assert_eq!(traced.view("mapped").of("[thread stacks]").blocks, 100);
 }
 
 #[test]
 fn bounded_results_of_exited_threads_are_listed_and_no_alarm() {
     let traced = run("", env!("CARGO_BIN_EXE_tokio_service")).assert_verdict("no-growth");
-    assert!(amount(&traced.process()["outlived"]).1 >= 60 << 15);
+    assert!(amount(&traced.process()["outlived"]).bytes >= 60 << 15);
     assert!(
         traced.process()["verdict"]["summary"]
             .as_str()
@@ -131,19 +134,19 @@ fn bounded_results_of_exited_threads_are_listed_and_no_alarm() {
 
 #[test]
 fn tmpfs_that_fills_is_outside_the_process_and_the_time_left_is_given() {
-    let (group, bench) = (Cgroup::limited(512 << 20), Bench::new());
+    let (group, dir) = (Cgroup::limited(512 << 20), TestDir::new());
     let file = File::from(
         nix::sys::memfd::memfd_create("test", nix::sys::memfd::MFdFlags::MFD_CLOEXEC).unwrap(),
     );
     let target = group.command("growth fills_tmpfs");
-    let mut tracer = bench.tracer(&format!("run {FILES} -- sh"));
+    let mut tracer = dir.tracer(&format!("run {FILES} -- sh"));
     let output = tracer.args(target.get_args()).stdin(file).output().unwrap();
-    let traced = bench.collect(output).assert_verdict("outside-process");
+    let traced = dir.collect(output).assert_verdict("outside-process");
     let (cgroup, seconds) =
         (&traced.process()["cgroup"], traced.process()["seconds"].as_f64().unwrap());
     assert_eq!(number(&cgroup["limit"]), 512 << 20);
     assert!((49 << 20..51 << 20).contains(&number(&cgroup["shared"])), "{cgroup:#}");
-    // It took `seconds` for a tenth of the room.
+    // The program filled a tenth of the limit in `seconds`.
     assert!(
         (4.0..20.0).contains(&(cgroup["seconds_left"].as_f64().unwrap() / seconds)),
         "{cgroup:#}"
@@ -166,11 +169,11 @@ fn since_and_until_cut_a_recording() {
         [&before["end"]["kind"], &after["end"]["kind"], &after["verdict"]["kind"]],
         ["detach", "exit", "heap-growth"]
     );
-    assert_eq!(amount(&before["allocated"]).0 + amount(&after["allocated"]).0, 266_000);
+    assert_eq!(amount(&before["allocated"]).blocks + amount(&after["allocated"]).blocks, 266_000);
     let parts = ["until", "since"]
-        .map(|it| traced.view(&format!("live --{it} {half}")).of("remember_request").0);
+        .map(|it| traced.view(&format!("live --{it} {half}")).of("remember_request").blocks);
     assert!(parts[0] + parts[1] == 10_000 && parts[0].min(parts[1]) > 1000, "{parts:?}");
-    let late = traced.bench.tracer("report it.trace --since 1h").output().unwrap();
+    let late = traced.dir.tracer("report it.trace --since 1h").output().unwrap();
     assert!(text(&late.stderr).contains("give --since an earlier time"), "{late:?}");
 }
 
@@ -236,7 +239,9 @@ fn redis_that_overwrites_a_fixed_set_of_keys_is_no_alarm() {
 #[test]
 fn sqlite_is_no_alarm() {
     let script = File::open(programs().join("workload.sql")).unwrap();
-    Bench::new().run_with("", "sqlite3 :memory:", |it| it.stdin(script)).assert_verdict("no-growth");
+    TestDir::new()
+        .run_with("", "sqlite3 :memory:", |it| it.stdin(script))
+        .assert_verdict("no-growth");
 }
 
 fn assert_python_is_no_growth(options: &str) {
@@ -245,7 +250,7 @@ fn assert_python_is_no_growth(options: &str) {
         ["pass", "import argparse, decimal, json", work, "kept = [str(n) for n in range(300000)]"]
     {
         for allocator in ["malloc", "pymalloc"] {
-            let traced = Bench::new().run_with(options, "/usr/bin/python3 -c", |python| {
+            let traced = TestDir::new().run_with(options, "/usr/bin/python3 -c", |python| {
                 python.arg(script).env("PYTHONMALLOC", allocator)
             });
             traced.assert_verdict("no-growth");

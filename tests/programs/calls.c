@@ -12,7 +12,7 @@
 #define PREFIXED(prefix, name) PASTE(prefix, name)
 #define API(name) PREFIXED(PREFIX, name)
 
-/* Weak where an allocator may lack them. */
+/* These are weak symbols, since some allocators lack them. */
 void *API(malloc)(size_t);
 void *API(calloc)(size_t, size_t);
 void *API(realloc)(void *, size_t);

@@ -1,4 +1,5 @@
-/* Helpers for programs whose heap is known from their source. Only the last two allocate. */
+/* Helpers for programs whose heap is known from their source. Only the last two functions
+ * allocate. */
 #pragma once
 
 #ifndef _GNU_SOURCE
@@ -31,7 +32,7 @@ static inline void say(const char *line) {
     CHECK(write(STDOUT_FILENO, line, strlen(line)) > 0);
 }
 
-/* Says that it is ready, and waits for a byte or the end of standard input. */
+/* Prints "ready", and waits for a byte or the end of standard input. */
 static inline void rendezvous(void) {
     char byte;
     say("ready\n");
@@ -77,7 +78,8 @@ struct scenario {
     void (*run)(long number);
 };
 
-/* Runs the scenario that the first argument names, with the second as its number. */
+/* Runs the scenario that the first argument names, and passes it the second argument as a
+ * number. */
 #define MAIN(...)                                                                \
     int main(int argc, char **argv) {                                            \
         static const struct scenario all[] = {__VA_ARGS__};                      \

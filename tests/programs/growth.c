@@ -1,4 +1,5 @@
-/* The ways in which a process grows, and some that only look like it. Each takes a second or so. */
+/* The ways in which a process grows, and some that only look like growth. Each scenario takes about
+ * a second. */
 #include "queue.h"
 
 #include <fcntl.h>
@@ -54,7 +55,7 @@ static void cache_turns_over(long unused) {
     rendezvous();
 }
 
-/* With a number, it asks the allocator to give the free pages back. */
+/* With a nonzero argument, asks the allocator to return its free pages to the kernel. */
 static void scattered_frees(long trim) {
     for (size_t at = 0; at < 100000; at++) add_entry(at, 1000);
     for (size_t at = 0; at < 100000; at++) {
@@ -70,7 +71,7 @@ static void scattered_frees(long trim) {
 static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
 static pthread_barrier_t everyone;
 
-/* Its last block keeps the arena from shrinking. */
+/* The thread's last block keeps its arena from shrinking. */
 static void *fill_and_empty(void *unused) {
     free(keep(malloc(1)));
     pthread_barrier_wait(&everyone);
@@ -90,7 +91,7 @@ static void arenas(long unused) {
     usleep(700000);
 }
 
-/* Of each MiB, the two ends stay: 512 KiB in two pieces. */
+/* Unmaps the middle of each MiB, which leaves 512 KiB in two pieces. */
 FRAME static void map_buffer(void) {
     char *buffer = filled(map(MIB), MIB);
     CHECK(munmap(buffer + (size_t)256 * KIB, (size_t)512 * KIB) == 0);
@@ -118,7 +119,7 @@ static void leaks_mappings(long unused) {
     }
 }
 
-/* As a runtime does that starts up. */
+/* Maps a few arenas, as a language runtime does at startup. */
 static void maps_arenas(long unused) {
     for (int step = 0; step < 3; step++) {
         churn(1, 8);
@@ -142,7 +143,8 @@ static void never_joins(long unused) {
     }
 }
 
-/* A runtime with a heap of its own, whose finalizer gives each buffer back, at once or late. */
+/* A runtime with its own heap, whose finalizer thread unmaps each buffer, at once or after a
+ * delay. */
 static const size_t BUFFER = (size_t)50 * MIB;
 static atomic_int unreleased;
 static long lag;
@@ -173,10 +175,11 @@ static void *finalize(void *unused) {
     return unused;
 }
 
-/* Four workers share 100 rounds. The number is how many buffers may wait. */
-static void own_heap(long most) {
+/* Four workers share 100 rounds. The argument is the number of buffers that may wait for the
+ * finalizer. */
+static void own_heap(long max_lag) {
     pthread_t workers[4];
-    lag = most;
+    lag = max_lag;
     pthread_t finalizer = start(finalize, NULL);
     for (size_t at = 0; at < COUNT(workers); at++) workers[at] = start(work, (void *)25);
     for (size_t at = 0; at < COUNT(workers); at++) join(workers[at]);
@@ -189,7 +192,7 @@ static void spike(size_t size) {
     CHECK(munmap(filled(map(size), size), size) == 0);
 }
 
-/* The kernel's mark of its peak does not move for the second. */
+/* The second spike is smaller, so it does not move the kernel's high-water mark. */
 static void spikes_twice(long unused) {
     spike((size_t)64 * MIB);
     rendezvous();
@@ -217,7 +220,7 @@ static void grows_and_tidies_up(long unused) {
     for (size_t at = 0; at < 30000; at++) free(entries[at]);
 }
 
-/* Its standard input is a file on a tmpfs. */
+/* Writes to standard input, which the test makes a file on a tmpfs. */
 static void fills_tmpfs(long unused) {
     static char page[256 * KIB];
     for (int step = 0; step < 2 * STEPS; step++) {

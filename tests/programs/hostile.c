@@ -1,4 +1,4 @@
-/* Programs that are out to hang the tracer or use up its memory. */
+/* Programs that try to hang the tracer or exhaust its memory. */
 #include "common.h"
 
 #include <dlfcn.h>
@@ -9,7 +9,7 @@
 void *looping_rule(void);
 void *circular_stack(void);
 
-/* The rule for its return address is an expression that jumps to itself. */
+/* The unwind rule for this function's return address is a DWARF expression that loops forever. */
 __asm__(".text\n"
         ".type looping_rule, @function\n"
         "looping_rule: .cfi_startproc\n"
@@ -20,7 +20,8 @@ __asm__(".text\n"
         "    .cfi_endproc\n"
         ".size looping_rule, . - looping_rule\n");
 
-/* Its frame claims to be a signal's, and the context in it leads back to itself. */
+/* This function is marked as a signal frame, and the saved context points back to the same
+ * frame. */
 __asm__(".text\n"
         ".type circular_stack, @function\n"
         "circular_stack: .cfi_startproc; .cfi_signal_frame\n"
@@ -57,7 +58,7 @@ static void mapping_storm(long rounds) {
     keep(NULL);
 }
 
-/* Keeps so many different binaries mapped. */
+/* Keeps the given number of different binaries mapped. */
 static void many_binaries(long count) {
     int self = open("/proc/self/exe", O_RDONLY);
     for (long at = 0; at < count; at++) {
@@ -70,12 +71,12 @@ static void many_binaries(long count) {
     keep(NULL);
 }
 
-/* Has one binary look like a new one each time. */
+/* Makes one binary look like a new file each time it is mapped. */
 static void touched_binary(long count) {
     int copy = memfd_create("copy", 0);
     CHECK(sendfile(copy, open("/proc/self/exe", O_RDONLY), NULL, 1024) == 1024);
     for (long at = 0; at < count; at++) {
-        /* With this header it has no program headers, and so no build id. */
+        /* With this ELF header the file has no program headers, and so no build id. */
         CHECK(pwrite(copy, "\0", 2, 0x38) == 2 && ftruncate(copy, 1025 + at) == 0);
         CHECK(munmap(map_code(copy), 4096) == 0);
     }
@@ -83,11 +84,11 @@ static void touched_binary(long count) {
     keep(NULL);
 }
 
-static void tangled_allocator(long unused) {
-    CHECK(dlopen("libtangled.so", RTLD_NOW | RTLD_LOCAL));
+static void jumpy_allocator(long unused) {
+    CHECK(dlopen("libmany_jumps.so", RTLD_NOW | RTLD_LOCAL));
     leaf();
     keep(NULL);
 }
 
 MAIN(SCENARIO(endless_stacks), SCENARIO(mapping_storm), SCENARIO(many_binaries),
-     SCENARIO(touched_binary), SCENARIO(tangled_allocator))
+     SCENARIO(touched_binary), SCENARIO(jumpy_allocator))

@@ -47,7 +47,7 @@ static void *alone(void *unused) {
     return unused;
 }
 
-/* Fills its batch, and frees its neighbour's. */
+/* Allocates a batch of blocks, and frees the batch of the neighbouring thread. */
 static void *crossing(void *batch) {
     void **own = batch, **next = own + BATCH == batches[0] + threads * BATCH ? batches[0] : own + BATCH;
     for (long done = 0; done < share; done += BATCH) {

@@ -1,4 +1,4 @@
-/* Built twice, with one function of another name at the same place. */
+/* Built twice, so that two libraries have differently named functions at the same offset. */
 #include "common.h"
 
 void NAME(void) {

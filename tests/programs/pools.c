@@ -53,7 +53,7 @@ static void *release_and_exit(void *unused) {
     return unused;
 }
 
-/* The number is the policy. */
+/* The argument selects the caching policy. */
 static void rounds(long how) {
     policy = how;
     for (int round = 0; round < 30; round++) {
@@ -86,7 +86,7 @@ static void handover(long count) {
     join(giver);
 }
 
-/* The thread that releases lives on, and its cache only grows. */
+/* The releasing thread keeps running, and its cache only grows. */
 static void hoarder(long count) {
     amount = count;
     start(give, NULL);
@@ -113,7 +113,7 @@ static void own_blocks(long count) {
     for (size_t at = 0; at < COUNT(threads); at++) join(threads[at]);
 }
 
-/* It ends in a jump to malloc, and so has no return of its own there. */
+/* Ends in a tail call to malloc, so this path has no return instruction of its own. */
 FRAME void *jump_get(size_t size) {
     struct node *block = cache;
     if (!block) return malloc(size);
@@ -130,7 +130,8 @@ FRAME int out_get(int flags, size_t size, void **block) {
 __attribute__((section(".probes"))) volatile unsigned short app_take_semaphore, app_give_semaphore;
 /* NOLINTEND(bugprone-reserved-identifier) */
 
-/* As an inlined pool would be. Its markers are skipped unless somebody listens. */
+/* A pool with USDT markers, as an inlined pool would need. The markers are skipped unless a tracer
+ * enables them. */
 FRAME static void *marked_get(size_t size) {
     void *block = pool_get(size);
     if (app_take_semaphore) DTRACE_PROBE2(app, take, block, size);

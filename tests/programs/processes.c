@@ -1,4 +1,4 @@
-/* Forks, execs and signals, and what a process must not notice of being traced. */
+/* Forks, execs and signals, and checks that a process is not disturbed by tracing. */
 #include "common.h"
 
 #include <errno.h>
@@ -28,7 +28,7 @@ static void become_child(void) {
     _exit(97);
 }
 
-/* With a number, parent and child each wait for a tracer. */
+/* With a nonzero argument, parent and child each wait for a tracer to attach. */
 static void forks(long wait) {
     if (wait) rendezvous();
     void *inherited = keep(malloc(100));
@@ -88,7 +88,7 @@ static void *verify_blocks(void *unused) {
     return unused;
 }
 
-/* Allocates flat out, checking every block, until it is told to stop. */
+/* Allocates continuously and checks every block, until standard input ends. */
 static void busy(long count) {
     pthread_t threads[16];
     for (long at = 0; at < count; at++) threads[at] = start(verify_blocks, NULL);
@@ -98,7 +98,7 @@ static void busy(long count) {
     say("unharmed\n");
 }
 
-/* Each time it is told to: makes blocks, frees them all among much churn, and ends. */
+/* Waits for input before each step: allocate blocks, free them all amid heavy churn, and exit. */
 static void outruns(long blocks) {
     static void *held[100000];
     rendezvous();
@@ -112,7 +112,7 @@ static void outruns(long blocks) {
     rendezvous();
 }
 
-/* It dies at any system call that malloc and exit do not need. */
+/* A seccomp filter kills the process at any system call that malloc and exit do not need. */
 FRAME static void confined(long blocks) {
 #define ALLOW(call) BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, (call), 0, 1), BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)
     struct sock_filter filter[] = {

@@ -1,4 +1,4 @@
-/* Heaps and crowds of a given size, for the benchmark. */
+/* A given number of live blocks or threads, for the benchmark. */
 #include "common.h"
 
 enum { BLOCKS_A_THREAD = 100, STACK = 64 << 10 };
@@ -15,7 +15,7 @@ static void *hold_blocks(void *unused) {
     return unused;
 }
 
-/* They all run at once. */
+/* All the threads are alive at the same time. */
 static void live_threads(long count) {
     static pthread_t threads[10000];
     pthread_attr_t small;

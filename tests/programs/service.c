@@ -1,4 +1,5 @@
-/* Programs that run until they are ended, as services do, and a host's coming and going. */
+/* Long-running programs that stand in for services, and a workload that keeps starting
+ * processes. */
 #include "common.h"
 
 #include <sys/wait.h>
@@ -7,7 +8,7 @@ FRAME static void leak_session(size_t bytes) {
     keep(memset(keep(malloc(bytes)), 1, bytes));
 }
 
-/* It keeps nothing. */
+/* Frees everything that it allocates. */
 static void serves(long unused) {
     say("ready\n");
     for (;;) {
@@ -16,7 +17,7 @@ static void serves(long unused) {
     }
 }
 
-/* It leaks so many KiB, fifty times a second. */
+/* Leaks the given number of KiB, fifty times a second. */
 static void leaks(long kibibytes) {
     say("ready\n");
     for (;;) {
@@ -25,7 +26,7 @@ static void leaks(long kibibytes) {
     }
 }
 
-/* The same, once it is told to. */
+/* Like `leaks`, but first waits for input. */
 static void leaks_on_cue(long kibibytes) {
     rendezvous();
     leaks(kibibytes);
@@ -38,7 +39,7 @@ static void *work(void *unused) {
     return unused;
 }
 
-/* Each time it is told to, it starts so many threads that each leak 1,000 bytes. */
+/* On each byte of input, starts the given number of threads, which each leak 1,000 bytes. */
 static void leaks_in_threads(long threads) {
     for (;;) {
         rendezvous();
@@ -60,19 +61,19 @@ static void computes(long unused) {
 
 static void ends_at_once(long unused) {}
 
-/* It lives long enough to be traced, and has ten threads. */
-static void visits(long unused) {
+/* Lives just long enough to be traced, and starts ten threads. */
+static void short_lived(long unused) {
     usleep(60000);
     for (int at = 0; at < 10; at++) join(start(work, NULL));
 }
 
-/* Starts so many visitors, eight at a time, and as many threads of its own. */
-static void hosts(long visitors) {
+/* Starts the given number of short-lived processes, eight at a time, and as many threads. */
+static void spawns(long children) {
     rendezvous();
-    for (long at = 0; at < visitors; at++) {
+    for (long at = 0; at < children; at++) {
         if (at >= 8) CHECK(wait(NULL) > 0);
         if (fork() == 0) {
-            execl("/proc/self/exe", "service", "visits", NULL);
+            execl("/proc/self/exe", "service", "short_lived", NULL);
             _exit(97);
         }
         join(start(work, NULL));
@@ -82,4 +83,4 @@ static void hosts(long visitors) {
 }
 
 MAIN(SCENARIO(serves), SCENARIO(leaks), SCENARIO(leaks_on_cue), SCENARIO(leaks_in_threads), SCENARIO(computes),
-     SCENARIO(ends_at_once), SCENARIO(visits), SCENARIO(hosts))
+     SCENARIO(ends_at_once), SCENARIO(short_lived), SCENARIO(spawns))

@@ -18,8 +18,8 @@ PATTERN(mixed, mixed_size(at))
 PATTERN(periodic, at % 64 == 0 ? 65536 : 16)
 
 /* 200 processes, each with a random stream of its own, that keep every 50th block. */
-static void trials(long blocks) {
-    for (int trial = 0; trial < 200; trial++) {
+static void repeats(long blocks) {
+    for (int repeat = 0; repeat < 200; repeat++) {
         if (fork() == 0) {
             for (long at = 0; at < blocks; at++) {
                 void *block = keep(malloc(1 + mixed_size(at) / 16));
@@ -38,4 +38,4 @@ FRAME static void hoard(long blocks) {
     }
 }
 
-MAIN(SCENARIO(small), SCENARIO(large), SCENARIO(mixed), SCENARIO(periodic), SCENARIO(trials), SCENARIO(hoard))
+MAIN(SCENARIO(small), SCENARIO(large), SCENARIO(mixed), SCENARIO(periodic), SCENARIO(repeats), SCENARIO(hoard))

@@ -42,7 +42,7 @@ FRAME static void handler(int unused) {
     keep(NULL);
 }
 
-/* With a number, the handler runs on a stack of its own. */
+/* With a nonzero argument, the handler runs on an alternate stack. */
 FRAME static void signalled(long apart) {
     static char stack[1 << 16];
     stack_t alternate = {.ss_sp = stack, .ss_size = sizeof stack};
@@ -79,7 +79,7 @@ static void *ten_stacks(void *first) {
     return NULL;
 }
 
-/* As many distinct stacks, on a tenth as many threads. */
+/* Allocates from the given number of distinct stacks, on a tenth as many threads. */
 static void crowded(long stacks) {
     for (long path = 0; path < stacks; path += 10) join(start(ten_stacks, &path));
 }

@@ -1,4 +1,4 @@
-/* Who allocates, who frees, and who exits first. */
+/* Scenarios that differ in which thread allocates, which frees, and which exits first. */
 #include "queue.h"
 
 #include <fcntl.h>
@@ -16,7 +16,7 @@ static void one_thread(long rounds) {
     churn(rounds, 64);
 }
 
-/* With an argument, it frees two blocks in three itself. */
+/* With an argument, the producer frees two of every three blocks itself. */
 static void *produce(void *selfish) {
     name_thread("producer");
     for (long at = 0; at < amount; at++) {
@@ -65,7 +65,7 @@ static void *churn_together(void *blocks) {
     return NULL;
 }
 
-static void crowd(unsigned count, long rounds, size_t blocks) {
+static void run_workers(unsigned count, long rounds, size_t blocks) {
     pthread_t threads[200];
     amount = rounds;
     pthread_barrier_init(&barrier, NULL, count);
@@ -74,11 +74,11 @@ static void crowd(unsigned count, long rounds, size_t blocks) {
 }
 
 static void eight_threads(long rounds) {
-    crowd(8, rounds, 32);
+    run_workers(8, rounds, 32);
 }
 
 static void many_threads(long rounds) {
-    crowd(200, rounds, 10);
+    run_workers(200, rounds, 10);
 }
 
 FRAME static void make_blocks(void) {
@@ -109,7 +109,7 @@ static void *make_and_stay(void *unused) {
     return unused;
 }
 
-/* 0 exits, 1 is killed, and 2 calls exec. */
+/* The argument selects how the process ends: 0 exits, 1 is killed, and 2 calls exec. */
 static void end_while_held(long how) {
     pthread_barrier_init(&barrier, NULL, 4);
     for (int at = 0; at < 3; at++) start(make_and_stay, NULL);
@@ -124,7 +124,7 @@ static void *rename_twice(void *name) {
     return (void *)syscall(SYS_gettid);
 }
 
-/* It sets the next thread id, so it runs only in a pid namespace of its own. */
+/* Sets the kernel's next thread id, so this must run in its own pid namespace. */
 static void reused_id(long unused) {
     CHECK(getpid() < 100);
     long first = (long)join(start(rename_twice, "elder"));
@@ -139,7 +139,7 @@ static void reused_id(long unused) {
 static void *outlast(void *predecessor) {
     join((pthread_t)predecessor);
     if (amount) rendezvous();
-    make_and_leave("heir");
+    make_and_leave("successor");
     return NULL;
 }
 
@@ -149,7 +149,8 @@ static void *outlast_and_pass_on(void *predecessor) {
     return NULL;
 }
 
-/* The main thread exits, then the thread that took over. With a number, the last waits for a tracer. */
+/* The main thread exits, and then its successor. With a nonzero argument, the last thread waits for
+ * a tracer. */
 static void main_exits(long wait) {
     amount = wait;
     start(outlast_and_pass_on, (void *)pthread_self());

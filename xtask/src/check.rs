@@ -12,7 +12,7 @@ use crate::{
 };
 
 pub fn everything(thorough: bool) -> Result<()> {
-    // Installing mostly waits, so it goes on beside the compiling.
+    // Installing is mostly waiting for downloads, so it runs in parallel with the compiler.
     std::thread::scope(|scope| {
         let others = scope.spawn(|| {
             packages::install(&[packages::TESTS, packages::LINTERS, packages::GUESTS].join(" "))?;
@@ -95,7 +95,7 @@ pub fn lint_others() -> Result<()> {
         match path.extension().and_then(|it| it.to_str()) {
             Some("c") => tidy(&[])?,
             Some("cpp") => tidy(&["-std=c++17", "-fsized-deallocation"])?,
-            // Clippy sees it when it is built.
+            // Clippy checks these programs when they are built.
             Some("rs") => {
                 Command::new("rustfmt").args(["--edition=2024", "--check"]).arg(&path).run()?
             }
@@ -110,4 +110,3 @@ pub fn lint_others() -> Result<()> {
     }
     Ok(())
 }
-

@@ -13,7 +13,7 @@ use crate::shell::{
     RUST, Run, cache_dir, cargo, cargo_installed, check_compiler, on_path, target_dir, workspace,
 };
 
-/// It uses the compiler's own LLVM, so its version goes with [`RUST`].
+/// bpf-linker uses the compiler's own LLVM, so its version must match [`RUST`].
 const BPF_LINKER: &str = "0.10.3";
 const COMMITTED: &str = "crates/tracer-capture/src/backend/ebpf/tracer.bpf.o";
 const LIBRARY: &str = "lib/rustlib/src/rust/library";
@@ -95,8 +95,8 @@ fn standard_library() -> Result<PathBuf> {
 /// A section's name and bytes, and for each relocation its place, target section and target offset.
 type Part = (String, Vec<u8>, Vec<(u64, String, u64)>);
 
-/// What the kernel gets of an object. Symbol names are left out: they hold hashes of the paths that
-/// it was built in.
+/// The parts of an object that are loaded into the kernel. Symbol names are left out, since they
+/// contain hashes of the build paths.
 fn loaded_parts(bytes: &[u8]) -> Result<Vec<Part>> {
     let file = object::File::parse(bytes)?;
     let mut parts = Vec::new();

@@ -11,10 +11,10 @@ use crate::{
 
 pub const TARGETS: [&str; 5] = ["events", "recording", "sites", "sizes", "suppressions"];
 const CARGO_FUZZ: &str = "0.13.2";
-/// What one input may take.
+/// The limits on a single input.
 const LIMITS: [&str; 3] = ["-timeout=20", "-rss_limit_mb=2048", "-max_len=32768"];
 
-/// No `targets` means all.
+/// An empty `targets` means all of them.
 pub fn run(minutes: u32, targets: &[String]) -> Result<()> {
     packages::install("g++")?;
     if !on_path("cargo-fuzz") {

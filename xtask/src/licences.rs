@@ -1,4 +1,4 @@
-//! Holds the dependencies to `deny.toml`.
+//! Checks the dependencies against `deny.toml`.
 
 use std::{path::PathBuf, process::Command};
 
@@ -19,7 +19,7 @@ pub fn check() -> Result<()> {
         .run()
 }
 
-/// The user's, or else conda-forge's, or else one that is compiled here.
+/// Finds cargo-deny on `PATH`, or installs it from conda-forge, or else compiles it.
 fn cargo_deny() -> Result<PathBuf> {
     let name = format!("cargo-deny-{CARGO_DENY}");
     if on_path("cargo-deny") {

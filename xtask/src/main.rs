@@ -1,4 +1,4 @@
-//! Development tasks. Each installs what it needs, as root or through sudo.
+//! Development tasks. Each installs the packages that it needs, as root or through sudo.
 
 mod bench;
 mod check;
@@ -102,8 +102,11 @@ fn main() -> Result<()> {
         Task::Lint => check::lint_rust().and_then(|()| check::lint_others()),
         Task::Vm { kernel, names } => {
             let suite = Suite::build()?;
-            let tests =
-                if names.is_empty() { suite.select(vm::KERNEL_TESTS) } else { suite.select(&names) };
+            let tests = if names.is_empty() {
+                suite.select(vm::KERNEL_TESTS)
+            } else {
+                suite.select(&names)
+            };
             vm::run(&suite, kernel.as_deref(), &tests?)
         }
         Task::Bench { rounds, baseline: None, parts } => bench::run(rounds, &parts),

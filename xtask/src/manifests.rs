@@ -1,4 +1,4 @@
-//! Has the real parsers check the files in `deploy/`: a kube-apiserver on loopback, and Compose.
+//! Validates the files in `deploy/` with a real kube-apiserver on loopback, and with Compose.
 
 use std::{
     fs,

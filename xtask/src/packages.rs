@@ -86,7 +86,7 @@ pub fn unpacked(name: &str, patterns: &[&str]) -> Result<PathBuf> {
     Ok(folder)
 }
 
-/// The folder of the programs of these conda-forge packages, which Debian 12 lacks.
+/// Installs conda-forge packages that Debian 12 lacks, and returns the folder of their programs.
 pub fn from_conda(name: &str, packages: &str) -> Result<PathBuf> {
     let prefix = cache_dir(name)?;
     if !prefix.join("bin").exists() {

@@ -12,7 +12,7 @@ use anyhow::{Context, Result};
 
 use crate::shell::{self, Run, target_dir, workspace};
 
-/// As ordinary programs are built, and with calls of `malloc` left as they are written.
+/// The flags of an ordinary optimised build. `-fno-builtin` keeps every `malloc` call as written.
 const FLAGS: &str =
     "-O2 -g -fomit-frame-pointer -fno-builtin -pthread -Wall -Wextra -Werror -Wno-unused-parameter";
 const JEMALLOC: &str = "/usr/lib/x86_64-linux-gnu/libjemalloc_pic.a";
@@ -23,10 +23,10 @@ const JEMALLOC_API: &str = "malloc calloc realloc free aligned_alloc posix_memal
 const BUILDS: &[(&str, &str, &str, &str)] = &[
     ("threads", "gcc", "threads.c", ""),
     ("processes", "gcc", "processes.c", ""),
-    ("patient", "gcc", "patient.c", "-Wl,-rpath,$ORIGIN"),
-    ("patient-fixed", "gcc", "patient.c", "-no-pie -static -Wl,--no-warnings"),
-    ("patient-musl", "musl-gcc", "patient.c", "-Wl,-rpath,$ORIGIN"),
-    ("spend", "gcc", "spend.c", ""),
+    ("gate_target", "gcc", "gate_target.c", "-Wl,-rpath,$ORIGIN"),
+    ("gate_target-fixed", "gcc", "gate_target.c", "-no-pie -static -Wl,--no-warnings"),
+    ("gate_target-musl", "musl-gcc", "gate_target.c", "-Wl,-rpath,$ORIGIN"),
+    ("event_load", "gcc", "event_load.c", ""),
     ("growth", "gcc", "growth.c", ""),
     ("pools", "gcc", "pools.c", ""),
     ("pool_class", "g++", "pool_class.cpp", "-std=c++17"),
@@ -42,7 +42,7 @@ const BUILDS: &[(&str, &str, &str, &str)] = &[
     ("libplugin_b.so", "gcc", "plugin.c", "-shared -fPIC -DNAME=plugin_b -DSIZE=22"),
     ("scale", "gcc", "scale.c", ""),
     ("hostile", "gcc", "hostile.c", "-Wl,-rpath,$ORIGIN"),
-    ("libtangled.so", "gcc", "tangled.c", "-shared -fPIC"),
+    ("libmany_jumps.so", "gcc", "many_jumps.c", "-shared -fPIC"),
     ("tiny_allocator", "gcc", "tiny_allocator.c", ""),
     ("calls", "gcc", "calls.c", ""),
     ("calls-static", "gcc", "calls.c", "-static"),
@@ -110,7 +110,7 @@ pub fn build_all() -> Result<PathBuf> {
     Ok(folder)
 }
 
-/// The `stacks` program with its symbols in each place that they can be.
+/// Makes a copy of the `stacks` program for each place in which symbols can be stored.
 fn strip_variants(folder: &Path) -> Result<()> {
     for line in [
         "objcopy --only-keep-debug stacks stacks.debug",

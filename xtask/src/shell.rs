@@ -1,4 +1,4 @@
-//! Running other programs, and where things are.
+//! Runs other programs, and locates the workspace and the caches.
 
 use std::{
     env,
@@ -29,8 +29,8 @@ pub fn cargo(arguments: &str) -> Command {
     command
 }
 
-/// The program of a crate, which is compiled into `root` unless it is there. It is not optimised,
-/// since that would take longer than it saves.
+/// Installs a crate's program into `root` unless it is already there, and returns its path. It is a
+/// debug build, since optimising would take more time than it saves.
 pub fn cargo_installed(name: &str, version: &str, root: &Path) -> Result<PathBuf> {
     let program = root.join("bin").join(name);
     if !program.exists() {
@@ -41,7 +41,7 @@ pub fn cargo_installed(name: &str, version: &str, root: &Path) -> Result<PathBuf
     Ok(program)
 }
 
-/// A command from a line of words, to run in a folder.
+/// Builds a command from a space-separated line, to run in `folder`.
 pub fn tool(line: &str, folder: impl AsRef<Path>) -> Command {
     let mut words = line.split_whitespace();
     let mut command = Command::new(words.next().unwrap_or_default());
@@ -49,7 +49,7 @@ pub fn tool(line: &str, folder: impl AsRef<Path>) -> Command {
     command
 }
 
-/// The compiler of the built files that are committed.
+/// The Rust version that builds the committed eBPF object and gate library.
 pub const RUST: &str = "1.95.0";
 
 pub fn check_compiler(of: &str) -> Result<()> {
@@ -92,7 +92,7 @@ pub fn on_path(program: &str) -> bool {
 pub trait Run {
     /// Runs to the end, and fails unless the command succeeds.
     fn run(&mut self) -> Result<()>;
-    /// The same, returning standard output.
+    /// Like [`Run::run`], and returns the standard output.
     fn read(&mut self) -> Result<String>;
 }
 

@@ -67,9 +67,10 @@ impl Suite {
 }
 
 fn build_tests() -> Result<PathBuf> {
-    let messages =
-        cargo("test --locked --package tracer-tests --no-run --message-format=json-render-diagnostics")
-            .read()?;
+    let messages = cargo(
+        "test --locked --package tracer-tests --no-run --message-format=json-render-diagnostics",
+    )
+    .read()?;
     messages
         .lines()
         .filter_map(|line| serde_json::from_str::<Value>(line).ok())

@@ -46,9 +46,9 @@ pub const KERNEL_TESTS: &[&str] = &[
     "kernel_without_btf_is_named_and_nothing_is_lost",
     "kernel_without_uprobes_is_named",
     "saved_pointers_and_later_libraries_are_seen_on_each_allocator",
-    "borrowed_thread_goes_on_whatever_it_was_doing",
+    "thread_used_for_remote_calls_resumes_whatever_it_was_doing",
     "attach_wakes_a_preloaded_gate_without_changing_code",
-    "cycles_on_a_crowd_of_threads_leave_its_code_as_it_was_and_add_nothing",
+    "repeated_attaches_to_busy_threads_restore_the_code_and_leak_nothing",
     "engines::sampling_gate::children_and_new_programs_have_heaps_of_their_own",
     "engines::sampling_gate::static_glibc_calls_are_exact",
 ];
@@ -67,7 +67,7 @@ pub const QUICK_TESTS: &[&str] = &[
     "threads::gap_while_perf_probes_move_is_marked",
 ];
 
-/// What the tests run or load besides their own programs. The first two need no library.
+/// System files that the tests run or load. The first two need no shared libraries.
 const SYSTEM_FILES: [&str; 10] = [
     "/bin/busybox",
     "/lib/ld-musl-x86_64.so.1",
@@ -91,9 +91,8 @@ pub fn run(suite: &Suite, only: Option<&str>, tests: &[String]) -> Result<()> {
     let kernels =
         kernels.map(|version| Ok((version, image(version)?))).collect::<Result<Vec<_>>>()?;
     std::thread::scope(|scope| {
-        let guests = kernels
-            .iter()
-            .map(|(version, image)| scope.spawn(|| boot(version, image, &initramfs)));
+        let guests =
+            kernels.iter().map(|(version, image)| scope.spawn(|| boot(version, image, &initramfs)));
         guests.collect::<Vec<_>>().into_iter().try_for_each(|guest| guest.join().expect("no panic"))
     })
 }

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use super::{Spread, harness::Harness};
 use crate::{programs, shell::Run};
 
-/// The script runs this often in one go, so that start-up does not decide.
+/// The script runs this repeated_calls in one go, so that start-up does not decide.
 const REPEATS: usize = 8;
 /// The cost at 99 Hz is far below the drift between runs, so it is also measured at this rate.
 const HIGH_RATE: f64 = 9900.0;

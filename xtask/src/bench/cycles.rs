@@ -1,4 +1,4 @@
-//! For how long `attach --engine gate` stops a busy process, and what 500 of them leave behind.
+//! How long `attach --engine gate` stops a busy process, and what 500 attaches leave behind in it.
 
 use std::{fs, process::Stdio};
 
@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::{
     Spread,
-    harness::{Process, Harness},
+    harness::{Harness, Process},
     real::{Program, await_redis, redis_client},
 };
 use crate::{programs, shell::Server};
@@ -18,15 +18,15 @@ pub fn run(harness: &Harness) -> Result<()> {
         "\n| {CYCLES} cycles | ms stopped | under 20 | mappings, after 10 and at the end | KiB resident, the same |\n\
          |---|---|---|---|---|"
     );
-    // Or each tracer would take seconds to load.
-    let mut crowd = harness.command("nice");
-    let mut crowd = Process::reading_stdout(
-        crowd.arg("-19").arg(programs::build_plain("patient")?).arg("crowd"),
+    // Lower the target's priority, or each tracer would take seconds to load.
+    let mut target = harness.command("nice");
+    let mut target = Process::reading_stdout(
+        target.arg("-19").arg(programs::build_plain("gate_target")?).arg("busy_threads"),
     )?;
-    crowd.line_with("ready")?;
-    cycle(harness, "16 busy threads, and 6 that wait", &crowd)?;
-    drop(crowd.child.stdin.take());
-    crowd.line_with("unharmed")?;
+    target.line_with("ready")?;
+    cycle(harness, "16 busy threads, and 6 that wait", &target)?;
+    drop(target.child.stdin.take());
+    target.line_with("unharmed")?;
 
     let line = format!("exec {} > /dev/null", Program::Redis.line().0);
     let redis = Process::reading_stdout(harness.command("sh").args(["-c", &line]))?;

@@ -18,7 +18,7 @@ use crate::{
     shell::{Run, build_tracer},
 };
 
-/// What the benchmark runs, and a folder to run it in.
+/// The binaries that the benchmark runs, and a scratch folder to run them in.
 pub struct Harness {
     tracer: PathBuf,
     pub pairs: PathBuf,
@@ -84,7 +84,8 @@ impl Harness {
         Ok((traced - time(self.command("env"))?) / 1e9)
     }
 
-    /// A run that lost events did less work than it should have, and must not count.
+    /// Reads the last report. A run that lost events did less work than it should have, so it is an
+    /// error.
     pub fn check_report(&self) -> Result<serde_json::Value> {
         let report: serde_json::Value =
             serde_json::from_slice(&std::fs::read(self.scratch.path().join("bench.json"))?)?;

@@ -1,4 +1,5 @@
-//! What a tracer that is killed at any moment leaves behind: a sound target, and a recording that opens.
+//! Kills the tracer at varied moments, and checks that the target is unharmed and the recording
+//! opens.
 
 use std::{
     fs,
@@ -17,7 +18,7 @@ use nix::sys::{
 
 use super::{
     Spread,
-    harness::{Process, Harness},
+    harness::{Harness, Process},
 };
 use crate::programs;
 
@@ -26,9 +27,14 @@ const LATEST: f64 = 4.0;
 const WAYS: [&str; 4] =
     ["run --engine gate", "run --sample all", "attach --engine gate", "attach --max-overhead off"];
 
-/// Returns how many of the seconds that the tracer lived are missing from its recording, or `None` if
-/// it had yet to make the file.
-fn kill_after(harness: &Harness, program: &Path, way: &str, delay: Duration) -> Result<Option<f64>> {
+/// Returns how many seconds of the tracer's life are missing from its recording, or `None` if it
+/// had not created the file yet.
+fn kill_after(
+    harness: &Harness,
+    program: &Path,
+    way: &str,
+    delay: Duration,
+) -> Result<Option<f64>> {
     let recording = harness.scratch.path().join("killed.trace");
     let _ = fs::remove_file(&recording);
     let mut tracer = harness.tracer(&format!("{way} --record killed.trace -o /dev/null"));
@@ -50,7 +56,7 @@ fn kill_after(harness: &Harness, program: &Path, way: &str, delay: Duration) -> 
     let lived = began.elapsed().as_secs_f64();
     tracer.wait()?;
 
-    // The target goes on checking its blocks for a while, and then says how they were.
+    // The target keeps checking its blocks for a while, and then reports the result.
     std::thread::sleep(Duration::from_millis(200));
     drop(input);
     if let Some(target) = &mut target {
@@ -72,7 +78,8 @@ fn kill_after(harness: &Harness, program: &Path, way: &str, delay: Duration) -> 
     Ok(Some(lived - report["window"]["seconds"].as_f64().context("no window")?))
 }
 
-/// All that the tracer had started. Only its own helpers may have died with it.
+/// Reaps every process that the tracer started. Only the tracer's own child processes may have died
+/// with it, not the target.
 fn reap_orphans(program: &Path) -> Result<()> {
     while let Ok(ended) = waitid(Id::All, WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT) {
         let pid = ended.pid().context("no child")?;
@@ -87,7 +94,8 @@ pub fn run(harness: &Harness) -> Result<()> {
     let (program, random) = (programs::build_plain("processes")?, RandomState::new());
     set_child_subreaper(true)?;
     let missing = (0..KILLS).map(|round| {
-        // Squared, so that a quarter of them fall into the first quarter second, while it attaches.
+        // The delay is squared, so that a quarter of the kills fall into the first quarter second,
+        // during the attach.
         let delay = LATEST * (random.hash_one(round) as f64 / u64::MAX as f64).powi(2);
         let way = WAYS[round % WAYS.len()];
         kill_after(harness, &program, way, Duration::from_secs_f64(delay))

@@ -38,7 +38,8 @@ pub fn sqlite(harness: &Harness) -> Result<Sqlite> {
     let tracer = |sample| {
         harness.tracer(&format!("run --sample {sample} --record bench.trace -o bench.json --"))
     };
-    let runs = [harness.command("env"), harness.command("heaptrack"), tracer("auto"), tracer("all")];
+    let runs =
+        [harness.command("env"), harness.command("heaptrack"), tracer("auto"), tracer("all")];
     let mut result = Sqlite { seconds: [0.0; 4], peak_megabytes: 0.0 };
     for (seconds, mut command) in result.seconds.iter_mut().zip(runs) {
         command

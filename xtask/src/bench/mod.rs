@@ -1,5 +1,5 @@
-//! Measures tracer beside its peers. The profilers take turns within each round, since timings
-//! drift, and ratios are taken within a round.
+//! Measures tracer beside its peers. Timings drift, so the tools take turns within each round, and
+//! ratios are taken within a round.
 
 pub mod baseline;
 mod cpu;
@@ -63,7 +63,7 @@ pub enum Part {
     Kills,
 }
 
-/// No `parts` means all.
+/// An empty `parts` means all of them.
 pub fn run(rounds: u32, parts: &[Part]) -> Result<()> {
     packages::install(packages::PEERS)?;
     let (harness, wanted) = (Harness::new()?, |part| parts.is_empty() || parts.contains(&part));
@@ -122,7 +122,12 @@ fn heap(harness: &Harness, rounds: u32) -> Result<()> {
     let (mut pairs, mut cycles, mut scripts) = (Vec::new(), Vec::new(), Vec::new());
     for round in 1..=rounds {
         eprintln!("round {round} of {rounds}");
-        pairs.push(profilers.iter().map(|(_, profiler)| profiler.time_pair(harness)).collect::<Result<Vec<_>>>()?);
+        pairs.push(
+            profilers
+                .iter()
+                .map(|(_, profiler)| profiler.time_pair(harness))
+                .collect::<Result<Vec<_>>>()?,
+        );
         cycles.push(lifecycle::attach_and_detach(harness)?);
         scripts.push(lifecycle::sqlite(harness)?);
     }

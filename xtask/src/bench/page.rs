@@ -1,4 +1,4 @@
-//! The size of a large report's page, and how soon it can be used.
+//! The size of the HTML page for a large report, and the time until it is usable.
 
 use anyhow::{Context, Result};
 

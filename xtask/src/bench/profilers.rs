@@ -4,7 +4,7 @@ use std::{path::PathBuf, process::Stdio};
 
 use anyhow::{Context, Result, ensure};
 
-use super::harness::{Process, Harness};
+use super::harness::{Harness, Process};
 use crate::{packages, shell::Run};
 
 pub enum Profiler {
@@ -15,7 +15,7 @@ pub enum Profiler {
 }
 
 impl Profiler {
-    /// In nanoseconds. Each runs for about a second.
+    /// The nanoseconds for one malloc and free. The loop runs for about a second.
     pub fn time_pair(&self, harness: &Harness) -> Result<f64> {
         let mut target = match self {
             Self::Untraced => harness.start_loop(None, 30_000_000)?,
@@ -42,11 +42,9 @@ impl Profiler {
 pub fn memleak(harness: &Harness, pid: u32) -> Result<Process> {
     let mut command = harness.command("/usr/sbin/memleak-bpfcc");
     command.args(["-p", &pid.to_string(), "3"]).stderr(Stdio::null());
-    command
-        .env("BCC_KERNEL_SOURCE", kernel_headers(harness)?)
-        .env("PYTHONUNBUFFERED", "1");
+    command.env("BCC_KERNEL_SOURCE", kernel_headers(harness)?).env("PYTHONUNBUFFERED", "1");
     let mut memleak = Process::reading_stdout(&mut command)?;
-    // Its first periodic report is the only sign that every probe is in place.
+    // memleak's first periodic report is the only sign that every probe is in place.
     memleak.line_with("[").context("memleak did not start")?;
     Ok(memleak)
 }

@@ -26,7 +26,7 @@ impl Program {
         ["sqlite3", "python3", "redis-server"][self as usize]
     }
 
-    /// Its command line, and the file that it reads.
+    /// The program's command line, and the file that it reads as standard input.
     pub fn line(self) -> (&'static str, &'static str) {
         match self {
             Self::Sqlite => ("sqlite3 :memory:", "workload.sql"),
@@ -35,7 +35,7 @@ impl Program {
         }
     }
 
-    /// Its user and system seconds, when `wrapper` starts a shell that starts it.
+    /// The program's user and system seconds, when it runs in a shell under `wrapper`.
     pub fn time(self, harness: &Harness, mut wrapper: Command) -> Result<f64> {
         let (line, input) = self.line();
         wrapper.env("PYTHONMALLOC", "malloc");
@@ -85,8 +85,8 @@ pub fn load_redis(folder: &Path, times: u32) -> Result<()> {
     redis_client(folder, "redis-cli shutdown nosave").run().and(loaded)
 }
 
-/// For each program: the percent that following mappings slows it by, and the percent of its time
-/// that the eBPF programs measured for themselves.
+/// For each program: the slowdown in percent from tracing mappings, and the percentage of its time
+/// that the eBPF programs measured as their own.
 pub fn mappings(harness: &Harness) -> Result<Vec<[f64; 2]>> {
     let measure = |program: Program| {
         let tracer =

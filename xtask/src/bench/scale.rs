@@ -9,7 +9,7 @@ use super::{
 };
 use crate::programs;
 
-/// The scenario, what it counts, and the usual number of those.
+/// Each scenario, the unit that it counts, and the base count.
 const WORK: [(&str, &str, u64); 2] =
     [("live_blocks", "blocks", 1_000_000), ("live_threads", "threads", 1000)];
 
@@ -17,7 +17,8 @@ pub fn run(harness: &Harness, rounds: u32) -> Result<()> {
     let program = programs::build_plain("scale")?;
     let measure = |sample: &str, scenario: &str, count: u64| {
         let line = format!("run --sample {sample} --record bench.trace -o bench.json --");
-        let usage = watch(harness.tracer(&line).arg(&program).args([scenario, &count.to_string()]))?;
+        let usage =
+            watch(harness.tracer(&line).arg(&program).args([scenario, &count.to_string()]))?;
         let seen = harness.check_report()?["processes"][0]["live"]["blocks"].as_u64();
         ensure!(sample != "all" || seen >= Some(count), "only {seen:?} blocks were seen");
         Ok(usage)

@@ -1,8 +1,9 @@
-//! What each tool costs a target, by the target's own CPU time.
+//! How much each tool slows a program down, measured in the program's own CPU time.
 //!
-//! A shared machine's speed drifts by far more than the gate costs. So a program of one thread runs
-//! with and without the tool at once, on two cores that they swap every few milliseconds. Both
-//! then pay tracer's toll on system calls, which has to be taken off the one without.
+//! A shared machine's speed drifts by far more than the gate costs. A single-threaded program
+//! therefore runs with and without the tool at the same time, on two cores that the two copies swap
+//! every few milliseconds. A running tracer slows the system calls of both copies, so that overhead
+//! is subtracted from the untraced one.
 
 use std::{fs, io::Write, ops::Range, path::PathBuf, process::Stdio, thread, time::Duration};
 
@@ -19,7 +20,7 @@ use serde_json::Value;
 
 use super::{
     Spread,
-    harness::{Process, Harness},
+    harness::{Harness, Process},
     profilers::memleak,
     real::{Program, load_redis},
 };
@@ -33,7 +34,7 @@ enum Tool {
     None,
     Dormant,
     Tracer(&'static str),
-    /// Whether it profiles.
+    /// jemalloc, with its profiler on or off.
     Jemalloc(bool),
     Heaptrack,
     Memleak,
@@ -71,10 +72,10 @@ pub const CONFIGS: [Config; 8] = [
 
 #[derive(Clone, Copy, PartialEq)]
 enum Work {
-    /// A scenario of `pairs.c`, and its pairs.
+    /// A scenario of `pairs.c`, and its number of malloc and free pairs.
     Loop(&'static str, u64),
     Real(Program),
-    /// With its own allocator for small objects, as it is usually run.
+    /// Python with its own allocator for small objects, as it is usually run.
     PlainPython,
 }
 
@@ -192,9 +193,8 @@ impl Runner {
             _ => String::new(),
         };
         let mut shell = match tool {
-            Tool::Tracer(options) => {
-                harness.tracer(&format!("run {options} --record ../bench.trace -o ../bench.json --"))
-            }
+            Tool::Tracer(options) => harness
+                .tracer(&format!("run {options} --record ../bench.trace -o ../bench.json --")),
             _ => harness.command("env"),
         };
         shell.env("ROUNDS", if long { "40" } else { "2" });
@@ -223,7 +223,7 @@ impl Runner {
             .sum::<Result<_, _>>()?)
     }
 
-    /// The CPU seconds of all that it has started.
+    /// Waits for the shell, and returns the CPU seconds of the shell and all its descendants.
     fn reap(mut self) -> Result<f64> {
         let used = || {
             let usage = getrusage(UsageWho::RUSAGE_CHILDREN)?;
@@ -235,13 +235,13 @@ impl Runner {
     }
 }
 
-/// It fails only for a process that has ended.
+/// Moves a process to one core. That fails only if the process has exited, so errors are ignored.
 fn pin(pid: u32, core: usize) {
     let mut cores = CpuSet::new();
     let _ = cores.set(core).and_then(|()| sched_setaffinity(Pid::from_raw(pid as i32), &cores));
 }
 
-/// How many the program makes in a long run.
+/// The number of system calls that the program makes in a long run.
 fn system_calls(harness: &Harness, work: Work) -> Result<f64> {
     let counter = Tool::Tracer("--sample off --event raw_syscalls:sys_enter --user-only");
     let mut runner = Runner::ready(harness, "with", counter, work, 1, true)?;
@@ -324,9 +324,8 @@ pub fn tabulate(harness: &Harness, rounds: u32, table: &Table) -> Result<()> {
             }
         }
     }
-    let slowdown = |row: usize, column: usize| {
-        Spread::of(costs[row][column].iter().map(|cost| cost.slowdown))
-    };
+    let slowdown =
+        |row: usize, column: usize| Spread::of(costs[row][column].iter().map(|cost| cost.slowdown));
     table.print_header("times slower");
     for (row, config) in CONFIGS.iter().enumerate() {
         table.print_row(config.name, |column| match (config.divisor, workloads[column].work) {

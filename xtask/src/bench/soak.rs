@@ -36,7 +36,7 @@ pub fn run(processes: u32) -> Result<()> {
     let (tracer, service, folder) =
         (build_tracer()?, programs::build_plain("service")?, tempfile::tempdir()?);
     let mut host = Command::new(service);
-    host.args(["hosts", &processes.to_string()]).stdin(Stdio::piped()).stdout(Stdio::piped());
+    host.args(["spawns", &processes.to_string()]).stdin(Stdio::piped()).stdout(Stdio::piped());
     let mut host = Server(host.spawn()?);
     let mut cues = BufReader::new(host.0.stdout.take().context("no output")?).lines();
     cues.next();

@@ -1,4 +1,4 @@
-//! What a tool takes: its time, and its memory together with that of its symbolizer of debug data.
+//! Measures a tool's time and memory, including the memory of tracer's symbolizer process.
 
 use std::{
     fs,
@@ -11,11 +11,11 @@ use anyhow::{Result, ensure};
 #[derive(Clone, Copy, Default)]
 pub struct Usage {
     pub seconds: f64,
-    /// The sum of the two peaks, of which the symbolizer's leaves out the pages of files.
+    /// The sum of both processes' peaks. The symbolizer's peak leaves out file-backed pages.
     pub megabytes: f64,
 }
 
-/// A line of a process's status, in megabytes. Zero once it has ended.
+/// A field of `/proc/PID/status` in megabytes, or zero if the process has exited.
 pub fn megabytes(pid: u32, key: &str) -> f64 {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
     let line = status.lines().find_map(|line| line.strip_prefix(key));
@@ -44,7 +44,10 @@ pub fn watch(command: &mut Command) -> Result<Usage> {
         symbolizer = symbolizer.max(symbolizer_megabytes(child.id()));
         if let Some(status) = child.try_wait()? {
             ensure!(status.success(), "{command:?} failed");
-            return Ok(Usage { seconds: started.elapsed().as_secs_f64(), megabytes: own + symbolizer });
+            return Ok(Usage {
+                seconds: started.elapsed().as_secs_f64(),
+                megabytes: own + symbolizer,
+            });
         }
         std::thread::sleep(Duration::from_millis(5));
     }

@@ -16,7 +16,7 @@ use crate::{
     shell::{Run, as_root, cargo, target_dir, tool, workspace},
 };
 
-/// The most that crates.io takes.
+/// The size limit of crates.io.
 const MAX_CRATE_BYTES: u64 = 10_000_000;
 
 struct InstallCheck {
@@ -30,7 +30,7 @@ pub fn run() -> Result<()> {
         !packages::is_installed("tracer"),
         "this would replace and remove the installed tracer package; remove it first"
     );
-    // It refuses uncommitted changes, which the installation from git would not see.
+    // `cargo package` refuses uncommitted changes, which the installation from git would not see.
     let crates = published_crates()?;
     cargo("package --locked --no-verify")
         .args(crates.iter().map(|name| format!("--package={name}")))
@@ -106,7 +106,10 @@ impl InstallCheck {
 
     fn unpack(&self, name: &str) -> Result<PathBuf> {
         let archive = target_dir().join(format!("package/{name}-{VERSION}.crate"));
-        ensure!(fs::metadata(&archive)?.len() < MAX_CRATE_BYTES, "{name} is too large for crates.io");
+        ensure!(
+            fs::metadata(&archive)?.len() < MAX_CRATE_BYTES,
+            "{name} is too large for crates.io"
+        );
         tool("tar --extract --file", &self.scratch).arg(archive).run()?;
         let folder = self.scratch.path().join(format!("{name}-{VERSION}"));
         for licence in ["LICENSE-APACHE", "LICENSE-MIT"] {

@@ -20,7 +20,7 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 const DOCUMENTS: &str =
     "README.md ARCHITECTURE.md SECURITY.md LICENSE-APACHE LICENSE-MIT docs deploy";
 
-/// pvm-dev has a `/usr/bin/tracer` of its own.
+/// The package conflicts with pvm-dev, which also installs a `/usr/bin/tracer`.
 const CONTROL: &str = "\
 Package: tracer
 Architecture: amd64
@@ -64,7 +64,7 @@ fn source_date() -> Result<String> {
     Ok(env::var("SOURCE_DATE_EPOCH").or_else(of_commit)?.trim().to_owned())
 }
 
-/// Lays out what both archives hold, as it is under `/usr/local`.
+/// Lays out the files that both archives contain, relative to a prefix such as `/usr/local`.
 fn stage(tracer: &Path, prefix: &Path) -> Result<()> {
     fs::create_dir_all(prefix.join("bin"))?;
     tool("strip --remove-section=.comment -o bin/tracer", prefix).arg(tracer).run()?;

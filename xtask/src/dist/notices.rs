@@ -1,4 +1,4 @@
-//! Gathers the notices that the licences of what is in the static binary require.
+//! Collects the licence notices for the third-party code in the static binary.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -56,9 +56,9 @@ fn read(path: impl AsRef<Path>) -> Result<String> {
     fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.as_ref().display()))
 }
 
-/// Each distinct licence text, after the crates that it covers.
+/// Each distinct licence text, paired with the list of crates that it covers.
 fn crates() -> Result<BTreeSet<(String, String)>> {
-    // The metadata alone would also name what only the tests and these tasks use.
+    // `cargo metadata` alone would also list crates that only the tests and xtask use.
     let linked = cargo(
         "tree --locked --package=tracer --package=tracer-ebpf --package=tracer-gate --all-features \
          --edges=normal,no-proc-macro --prefix=none --target",
@@ -90,14 +90,14 @@ fn crates() -> Result<BTreeSet<(String, String)>> {
     Ok(owners.into_iter().map(|(text, names)| (Vec::from_iter(names).join("\n"), text)).collect())
 }
 
-/// The texts at any depth, since a crate may bundle a C library.
+/// Reads the licence files at any depth, since a crate may bundle a C library.
 fn licence_files(folder: &Path) -> Result<Vec<String>> {
     let pattern = r".*/((un)?licen[cs]e[^/]*|(copying|copyright|notice)(\.md|\.txt)?)";
     let mut find = tool("find . -regextype egrep -type f -not -name *.rs -iregex", folder);
     find.arg(pattern).read()?.lines().map(|file| read(folder.join(file))).collect()
 }
 
-/// Stands in for the file that a crate was published without.
+/// Writes a notice for an MIT-licensed crate that was published without its licence file.
 fn mit_notice(folder: &Path, authors: &Value) -> Result<String> {
     let source = read(folder.join("src/lib.rs"))?;
     let stated = source.lines().find_map(|line| line.strip_prefix("// Copyright"));

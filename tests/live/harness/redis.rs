@@ -1,13 +1,13 @@
 //! A redis-server to trace.
 
-use std::process::Command;
+use std::process::{Command, Output};
 
 use super::*;
 
-/// A server on a socket in a folder of its own, with no port.
+/// A server that listens only on a Unix socket in its own folder.
 pub struct Redis {
     pub server: Running,
-    folder: Bench,
+    folder: TestDir,
 }
 
 impl Redis {
@@ -15,12 +15,12 @@ impl Redis {
         Self::under("")
     }
 
-    /// `wrapper` is the command that starts it.
+    /// Starts the server through the command `wrapper`.
     pub fn under(wrapper: &str) -> Self {
-        let folder = Bench::new();
+        let folder = TestDir::new();
         let mut line =
             command(&format!("{wrapper} redis-server --port 0 --unixsocket socket --save"));
-        let redis = Self { server: Running::spawn(line.arg("").current_dir(&folder.0)), folder };
+        let redis = Self { server: Running::spawn(line.arg("").current_dir(&folder)), folder };
         eventually("redis answers", || redis.ask("redis-cli ping") == "PONG\n");
         redis
     }
@@ -28,7 +28,7 @@ impl Redis {
     pub fn client(&self, line: &str) -> Command {
         let (program, arguments) = line.split_once(' ').unwrap();
         let mut client = command(&format!("{program} -s socket {arguments}"));
-        client.current_dir(&self.folder.0);
+        client.current_dir(&self.folder);
         client
     }
 

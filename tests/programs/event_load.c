@@ -15,8 +15,8 @@ static long nanoseconds(clockid_t clock) {
     return time.tv_sec * 1000 * MILLISECOND + time.tv_nsec;
 }
 
-/* By the thread's own CPU clock, so that other work on the machine changes nothing. It is read
- * seldom, since each tracer on the machine adds to the time of a system call. */
+/* Computes for a time on the thread's own CPU clock, so that other load on the machine has no
+ * effect. The clock is read rarely, since each tracer on the machine slows system calls down. */
 static inline __attribute__((always_inline)) void compute(long milliseconds) {
     long end = nanoseconds(CLOCK_THREAD_CPUTIME_ID) + milliseconds * MILLISECOND;
     while (nanoseconds(CLOCK_THREAD_CPUTIME_ID) < end) {
@@ -24,12 +24,12 @@ static inline __attribute__((always_inline)) void compute(long milliseconds) {
     }
 }
 
-#define SPENDER(name, share) \
+#define COMPUTE_SHARE(name, share) \
     FRAME static void name(long unit) { compute(unit * (share)); }
 
-SPENDER(sixty, 6)
-SPENDER(thirty, 3)
-SPENDER(ten, 1)
+COMPUTE_SHARE(sixty, 6)
+COMPUTE_SHARE(thirty, 3)
+COMPUTE_SHARE(ten, 1)
 
 static void *split_in_thread(void *unit) {
     sixty((long)unit);
@@ -38,7 +38,7 @@ static void *split_in_thread(void *unit) {
     return keep(NULL);
 }
 
-/* In a thread of a child, which have to be covered without having been named. */
+/* Runs in a thread of a child process, which the tracer must follow by itself. */
 static void split(long unit) {
     if (fork() == 0) {
         join(start(split_in_thread, (void *)unit));
@@ -62,7 +62,7 @@ FRAME static void waits(void) {
     locked = nanoseconds(CLOCK_MONOTONIC) - begun;
 }
 
-static void *live_a_day(void *unused) {
+static void *run_worker(void *unused) {
     name_thread("worker");
     sleeps();
     waits();
@@ -70,10 +70,10 @@ static void *live_a_day(void *unused) {
     return keep(unused);
 }
 
-/* It prints the microseconds that the two waits took by its own clock. */
-static void day(long unused) {
+/* Prints the microseconds that the two waits took, by the program's own clock. */
+static void waits_and_computes(long unused) {
     pthread_mutex_lock(&lock);
-    pthread_t worker = start(live_a_day, NULL);
+    pthread_t worker = start(run_worker, NULL);
     sleep(3);
     pthread_mutex_unlock(&lock);
     join(worker);
@@ -85,7 +85,8 @@ FRAME static void stays_blocked(long unused) {
     keep(NULL);
 }
 
-/* A read first makes two faults of one page. Before Linux 6.13 it would also break a huge page up. */
+/* Reading before writing causes two faults for one page. Before Linux 6.13 it would also split a
+ * huge page. */
 FRAME static void touch(volatile char *region, long bytes, int read_first) {
     for (long at = 0; at < bytes; at += 4096) region[at] = (char)(read_first ? region[at] : 0);
 }
@@ -120,11 +121,12 @@ static void short_threads(long count) {
     while (count--) join(start(work_briefly, NULL));
 }
 
-/* With a number, it changes its effective user first, which makes the kernel drop its perf events. */
+/* With a nonzero argument, first changes the effective user, which makes the kernel drop the
+ * process's perf events. */
 static void touches_then_execs(long user) {
     small_pages(8);
     CHECK(seteuid(user) == 0);
-    execl("/proc/self/exe", "spend", "small_pages", "2", NULL);
+    execl("/proc/self/exe", "event_load", "small_pages", "2", NULL);
     fail("exec failed\n");
 }
 
@@ -132,5 +134,5 @@ static void allocates(long rounds) {
     churn(rounds, 8);
 }
 
-MAIN(SCENARIO(split), SCENARIO(day), SCENARIO(stays_blocked), SCENARIO(small_pages), SCENARIO(huge_pages),
+MAIN(SCENARIO(split), SCENARIO(waits_and_computes), SCENARIO(stays_blocked), SCENARIO(small_pages), SCENARIO(huge_pages),
      SCENARIO(asks), SCENARIO(short_threads), SCENARIO(touches_then_execs), SCENARIO(allocates))

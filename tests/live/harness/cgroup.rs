@@ -1,4 +1,4 @@
-//! Cgroups of a test's own, on hosts with either version.
+//! Temporary cgroups for a test, on hosts with cgroup v1 or v2.
 
 use std::{
     fs,
@@ -9,7 +9,9 @@ use std::{
 
 use super::{Running, command, words};
 
-pub struct Cgroup(pub PathBuf);
+pub struct Cgroup {
+    pub path: PathBuf,
+}
 
 const ROOT: &str = "/sys/fs/cgroup";
 
@@ -22,20 +24,20 @@ impl Cgroup {
             MADE.fetch_add(1, Relaxed)
         ));
         fs::create_dir(&folder).unwrap();
-        Self(folder)
+        Self { path: folder }
     }
 
-    /// Of version 2.
+    /// Creates a cgroup in the v2 hierarchy.
     pub fn new() -> Self {
         let hybrid = Path::new(ROOT).join("unified");
         Self::under(if hybrid.exists() { &hybrid } else { Path::new(ROOT) })
     }
 
     pub fn child(&self) -> Self {
-        Self::under(&self.0)
+        Self::under(&self.path)
     }
 
-    /// Of the version that has the memory controller.
+    /// Creates a cgroup with a memory limit, in the hierarchy that has the memory controller.
     pub fn limited(bytes: u64) -> Self {
         let ours = fs::read_to_string("/proc/self/cgroup").unwrap();
         let (group, limit) = match ours.lines().find_map(|line| line.split_once(":memory:")) {
@@ -47,16 +49,16 @@ impl Cgroup {
                 (Self::new(), "memory.max")
             }
         };
-        fs::write(group.0.join(limit), bytes.to_string()).unwrap();
+        fs::write(group.path.join(limit), bytes.to_string()).unwrap();
         // Where there is swap, the limit would only push memory out to it.
-        let _ = fs::write(group.0.join("memory.swap.max"), "0");
-        let _ = fs::write(group.0.join("memory.swappiness"), "0");
+        let _ = fs::write(group.path.join("memory.swap.max"), "0");
+        let _ = fs::write(group.path.join("memory.swappiness"), "0");
         group
     }
 
     pub fn command(&self, line: &str) -> Command {
         let mut shell = command("sh -c");
-        shell.arg(r#"echo $$ > "$0/cgroup.procs" && exec "$@""#).arg(&self.0).args(words(line));
+        shell.arg(r#"echo $$ > "$0/cgroup.procs" && exec "$@""#).arg(&self.path).args(words(line));
         shell
     }
 
@@ -69,6 +71,6 @@ impl Cgroup {
 
 impl Drop for Cgroup {
     fn drop(&mut self) {
-        let _ = fs::remove_dir(&self.0);
+        let _ = fs::remove_dir(&self.path);
     }
 }

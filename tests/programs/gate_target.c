@@ -1,4 +1,4 @@
-/* What a process must not notice while a gate is put into it, used, and taken out. */
+/* Targets that check that they are not disturbed while the gate is injected, used and removed. */
 #include "common.h"
 
 #include <dlfcn.h>
@@ -81,7 +81,8 @@ static void tick(int unused) {
     for (volatile int round = 0; round < 5000; round++) {}
 }
 
-/* Is interrupted all the time, and so often has a signal's frame that leads into the allocator. */
+/* Takes signals constantly, so its stack often has a signal frame that returns into the
+ * allocator. */
 static void *allocate_under_signals(void *unused) {
     sigset_t alarm;
     sigemptyset(&alarm);
@@ -92,11 +93,12 @@ static void *allocate_under_signals(void *unused) {
 
 typedef void *(*work)(void *);
 
-/* The main thread does the first work, so that it is the one that a tracer borrows. */
+/* The main thread runs the first workload, since the tracer makes its remote system calls on that
+ * thread. */
 static work *works;
 static long work_count;
 
-static void *oversee(void *unused) {
+static void *supervise(void *unused) {
     pthread_t threads[32];
     for (long at = 1; at < work_count; at++) threads[at] = start(works[at], NULL);
     rendezvous();
@@ -113,7 +115,7 @@ static void do_works(work *all, long count) {
     CHECK(pthread_sigmask(SIG_SETMASK, &alarm, NULL) == 0 && pipe(quiet) == 0);
     works = all;
     work_count = count;
-    pthread_t overseer = start(oversee, NULL);
+    pthread_t overseer = start(supervise, NULL);
     all[0](NULL);
     join(overseer);
     CHECK(pthread_sigmask(SIG_BLOCK, NULL, &after) == 0);
@@ -123,14 +125,15 @@ static void do_works(work *all, long count) {
 
 static const work waits[] = {hold_registers, allocate, sleep_briefly, poll_with_mask, wait_for_events};
 
-/* The number picks what the main thread does. */
+/* The argument selects the main thread's workload. */
 static void small(long first) {
     work all[] = {waits[first % (long)COUNT(waits)], allocate};
     do_works(all, COUNT(all));
 }
 
-/* Sixteen threads that allocate flat out, beside some that wait and some that come and go. */
-static void crowd(long unused) {
+/* Sixteen threads that allocate continuously, beside some that wait and some that start and
+ * exit. */
+static void busy_threads(long unused) {
     work all[21] = {sleep_briefly, poll_with_mask, wait_for_events, spawn_threads, hold_registers,
                     allocate_under_signals};
     for (size_t at = 6; at < COUNT(all); at++) all[at] = allocate;
@@ -153,8 +156,9 @@ FRAME static void through_pointers(void) {
     }
 }
 
-/* Each time it is told to, it allocates by ways that it found before, and by a new library. */
-static void by_other_ways(long rounds) {
+/* On each byte of input, allocates through function pointers that were saved earlier and through a
+ * newly loaded library. */
+static void indirect_calls(long rounds) {
     saved_malloc = malloc;
     saved_free = free;
     while (rounds--) {
@@ -168,27 +172,28 @@ static void by_other_ways(long rounds) {
     rendezvous();
 }
 
-static volatile sig_atomic_t rung;
+static volatile sig_atomic_t signalled;
 
-static void ring(int unused) {
-    rung = 1;
+static void note_signal(int unused) {
+    signalled = 1;
 }
 
-/* Each signal has to end its wait, also one that comes while the thread is borrowed. */
+/* Every signal must interrupt the wait, even one that arrives during the tracer's remote system
+ * calls. */
 static void awaits_signal(long unused) {
-    struct sigaction action = {.sa_handler = ring};
+    struct sigaction action = {.sa_handler = note_signal};
     char byte;
     CHECK(sigaction(SIGUSR1, &action, NULL) == 0 && pipe(quiet) == 0);
     say("ready\n");
-    CHECK(read(quiet[0], &byte, 1) == -1 && errno == EINTR && rung);
+    CHECK(read(quiet[0], &byte, 1) == -1 && errno == EINTR && signalled);
     say("woken\n");
     rendezvous();
 }
 
-/* Its threads take turns at starting the program anew. */
-static void *start_anew(void *unused) {
+/* The threads take turns at calling exec on this program. */
+static void *exec_self(void *unused) {
     usleep(3000);
-    execl("/proc/self/exe", "patient", "execs", "1", NULL);
+    execl("/proc/self/exe", "gate_target", "execs", "1", NULL);
     return unused;
 }
 
@@ -200,7 +205,7 @@ static void execs(long again) {
         return;
     }
     for (int at = 0; at < 6; at++) start(sleep_briefly, NULL);
-    join(start(start_anew, NULL));
+    join(start(exec_self, NULL));
 }
 
 static void confined(long unused) {
@@ -219,8 +224,8 @@ static void describe(const char *call, void *block, size_t alignment) {
     printf("free: errno %d\n", errno);
 }
 
-/* Prints all that a program can tell of its allocator's calls. */
-static void manners(long wait) {
+/* Prints everything that a program can observe of its allocator calls. */
+static void observable_behavior(long wait) {
     static volatile size_t sizes[] = {0, 1, 24, 1000, 70000, 3 << 20, SIZE_MAX / 2, SIZE_MAX};
     if (wait) rendezvous();
     printf("dlerror: %d\n", dlerror() != NULL);
@@ -261,8 +266,9 @@ OFTEN(by_growing, block = realloc(small_block(), 128))
 OFTEN(by_memalign, block = memalign(16, 128))
 OFTEN(by_posix_memalign, CHECK(posix_memalign(&block, 64, 128) == 0))
 
-/* Each way makes so many blocks of 128 bytes, and keeps half. */
-static void often(long blocks) {
+/* Each allocation function makes the given number of 128-byte blocks, and half of them stay
+ * live. */
+static void repeated_calls(long blocks) {
     for (long at = 0; at < blocks; at++) small_blocks[at] = malloc(16);
     by_growing(blocks);
     by_malloc(blocks);
@@ -277,7 +283,7 @@ FRAME static void in_child(void) {
     for (int at = 0; at < 7; at++) keep(malloc(200));
 }
 
-/* The child waits for its second cue before it allocates. */
+/* The child waits for a second byte of input before it allocates. */
 static void forks(long unused) {
     int status;
     rendezvous();
@@ -293,6 +299,6 @@ static void forks(long unused) {
     CHECK(waitpid(child, &status, 0) == child && status == 0);
 }
 
-MAIN(SCENARIO(small), SCENARIO(crowd), SCENARIO(by_other_ways), SCENARIO(confined),
-     SCENARIO(manners), SCENARIO(often), SCENARIO(forks), SCENARIO(awaits_signal),
+MAIN(SCENARIO(small), SCENARIO(busy_threads), SCENARIO(indirect_calls), SCENARIO(confined),
+     SCENARIO(observable_behavior), SCENARIO(repeated_calls), SCENARIO(forks), SCENARIO(awaits_signal),
      SCENARIO(execs))

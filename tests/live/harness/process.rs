@@ -1,0 +1,66 @@
+//! A running child process that a test talks to through its standard streams.
+
+use std::{
+    io::{BufRead, BufReader, Read, Write},
+    process::{Child, Command, Stdio},
+};
+
+use super::command;
+
+/// A child process that is killed when the test ends, even by a panic.
+pub struct Running {
+    pub child: Child,
+    pub(super) lines: BufReader<Box<dyn Read>>,
+}
+
+impl Running {
+    /// Starts a command whose standard output [`Self::expect`] reads.
+    pub fn spawn(command: &mut Command) -> Self {
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        Self { lines: BufReader::new(Box::new(child.stdout.take().unwrap())), child }
+    }
+
+    /// Starts a command whose standard error [`Self::expect`] reads.
+    pub fn logging(command: &mut Command) -> Self {
+        let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
+        Self { lines: BufReader::new(Box::new(child.stderr.take().unwrap())), child }
+    }
+
+    /// Starts a program and waits until it says that it is ready.
+    pub fn ready(line: &str) -> Self {
+        let mut running = Self::spawn(&mut command(line));
+        running.expect("ready");
+        running
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// Returns the next line, which must contain `part`.
+    pub fn expect(&mut self, part: &str) -> String {
+        let mut line = String::new();
+        self.lines.read_line(&mut line).unwrap();
+        assert!(line.contains(part), "expected {part:?}, got {line:?}");
+        line
+    }
+
+    pub fn resume(&mut self) {
+        self.child.stdin.as_mut().unwrap().write_all(b"\n").unwrap();
+    }
+
+    /// Closes the program's standard input, which ends its waits, and checks that it exits with
+    /// success.
+    pub fn finish(&mut self) {
+        drop(self.child.stdin.take());
+        let status = self.child.wait().unwrap();
+        assert!(status.success(), "{status}");
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
