@@ -10,22 +10,23 @@ use tracer_format::{
     units::signed_size,
 };
 
-use super::{
+use crate::{
     Exempt, Unit, View,
     budget::{Budget, Measure, Outcome},
-    head, rank_processes,
+    rank_processes,
+    runtime::innermost_program_frame,
     suppress::Suppression,
 };
 
 /// What a compiler adds to the name of a copy or a part of a function.
-const VARIANTS: [&str; 7] =
+const CLONE_SUFFIXES: [&str; 7] =
     [".constprop.", ".isra.", ".part.", ".cold", ".llvm.", ".lto_priv.", " [clone "];
 
 /// One side of a comparison.
 #[derive(Clone, Copy, Default)]
 pub struct Figure {
     pub amount: Amount,
-    /// The largest sampling mean in its recording.
+    /// The largest sampling mean in the recording.
     pub mean: f64,
 }
 
@@ -38,25 +39,29 @@ impl Change {
         after - before
     }
 
-    /// The least and the most that its bytes can have grown, by the two intervals. That is wider than
-    /// 95%, since one stack in twenty would be a change by chance.
+    /// The least and the most by which the bytes can have grown, from the two confidence intervals.
+    /// This is wider than 95% on purpose: at 95%, one stack in twenty would change by chance.
     pub fn bounds(self) -> (i128, i128) {
-        let [before, after] = self.0.map(|it| it.amount.interval(it.mean));
-        (i128::from(after.0) - i128::from(before.1), i128::from(after.1) - i128::from(before.0))
+        let [(before_low, before_high), (after_low, after_high)] =
+            self.0.map(|it| it.amount.interval(it.mean));
+        (
+            i128::from(after_low) - i128::from(before_high),
+            i128::from(after_high) - i128::from(before_low),
+        )
     }
 
     pub fn is_estimated(self) -> bool {
         self.0.iter().any(|it| it.mean > 0.0)
     }
 
-    /// Whether it is beyond the sampling error.
+    /// Whether the change exceeds the sampling error.
     pub fn is_real(self, unit: Unit) -> bool {
         let (least, most) = self.bounds();
         self.by(unit) != 0 && (!self.is_estimated() || least > 0 || most < 0)
     }
 }
 
-/// From the root to the leaf.
+/// The function names of a stack, from root to leaf.
 pub type Names<'a> = Vec<&'a str>;
 
 pub struct Comparison<'a> {
@@ -70,31 +75,31 @@ pub struct Comparison<'a> {
     pub stacks: BTreeMap<Names<'a>, (usize, Change)>,
 }
 
-/// A frame without a name is known by its file, since its offset differs from build to build.
+/// A frame without a name is identified by its module, since its offset differs from build to build.
 fn function(place: &Place) -> &str {
     let unnamed =
         place.name.strip_prefix(&place.module).is_some_and(|rest| rest.starts_with("+0x"));
-    let end = VARIANTS.iter().filter_map(|it| place.name.find(it)).min();
+    let end = CLONE_SUFFIXES.iter().filter_map(|it| place.name.find(it)).min();
     if unnamed { &place.module } else { &place.name[..end.unwrap_or(place.name.len())] }
 }
 
-/// What a program holds as it calls `exec` is gone with it.
+/// The processes to compare. What a program holds when it calls `exec` is released, not leaked.
 fn compared(model: &Model, view: View) -> impl Iterator<Item = &Process> {
     model.processes().filter(move |it| !view.blames() || it.fate != Some(Fate::Replaced))
 }
 
-/// Whatever would keep even a budget without a limit from being met.
+/// Why a recording's figures are incomplete: whatever leaves even an unlimited budget undecided.
 fn doubt(model: &Model, view: View, pool: Option<u32>) -> Option<String> {
     let follows_mappings = |it: &Process| {
-        it.whole().all_layers().any(|it| matches!(it.0, Layer::Mapped(_)))
+        it.whole().all_layers().any(|(layer, _)| matches!(layer, Layer::Mapped(_)))
             || !it.censuses.is_empty()
     };
     if matches!(view, View::Mapped | View::Released) && !model.processes().any(follows_mappings) {
         return Some("mappings were not followed".into());
     }
     let budget = Budget { measure: Measure::Blocks(view), limit: u64::MAX };
-    let rulings = budget.rule(model, &rank_processes(model, view, &[]), pool);
-    rulings.into_iter().find(|it| it.outcome == Outcome::Undecided).map(|it| it.reason)
+    let results = budget.rule(model, &rank_processes(model, view, &[]), pool);
+    results.into_iter().find(|it| it.outcome == Outcome::Undecided).map(|it| it.reason)
 }
 
 impl<'a> Comparison<'a> {
@@ -116,7 +121,8 @@ impl<'a> Comparison<'a> {
                 for row in exempt.unsuppressed(view, model, process, pools[side]) {
                     let places = row.places(model);
                     let stack = stacks.entry(places.iter().map(|it| function(it)).collect());
-                    stack.or_insert((head(&places), nothing)).1.0[side].amount += row.amount;
+                    stack.or_insert((innermost_program_frame(&places), nothing)).1.0[side]
+                        .amount += row.amount;
                     total.0[side].amount += row.amount;
                 }
             }
@@ -129,8 +135,8 @@ impl<'a> Comparison<'a> {
         Self { doubts: doubts.collect(), unplaced, view, total, stacks }
     }
 
-    /// By the program's innermost function, the one that grew most first. Each comes with that of
-    /// its stacks which changed most, up to that function.
+    /// The changes summed by the program's innermost function, the largest growth first. Each comes
+    /// with the function's most changed stack, from the root down to the function.
     pub fn functions(&self, unit: Unit) -> Vec<(&[&'a str], Change)> {
         let mut all: BTreeMap<&str, (&[&str], u128, Change)> = BTreeMap::new();
         for (names, &(head, change)) in &self.stacks {
@@ -149,7 +155,7 @@ impl<'a> Comparison<'a> {
         all
     }
 
-    /// Whether the total has grown by no more than `limit`, and a clause on why.
+    /// Whether the total has grown by no more than `limit`, with the reason as a clause.
     pub fn rule(&self, limit: u64) -> (Outcome, String) {
         let ((least, most), limit) = (self.total.bounds(), i128::from(limit));
         let about = if self.total.is_estimated() { "about " } else { "" };
@@ -179,7 +185,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn functions_are_known_without_what_differs_between_builds() {
+    fn function_name_omits_what_differs_between_builds() {
         let place = |name: &str| Place { module: "app".into(), ..Place::marker(name) };
         for (name, known) in [
             ("parse.constprop.0.isra.0", "parse"),

@@ -1,36 +1,42 @@
-//! What the model means: views, trends, where resident memory went, findings and budgets.
+//! Interprets the model of a recording: views of its stacks, the verdict on each process, an
+//! accounting of resident memory, budgets, and the difference between two recordings.
+//!
+//! Everything here is a pure function of a [`tracer_format::model::Model`]. The crate does no I/O
+//! and builds on any system. Start at [`Assessment`] for the verdict, and at [`View`] for figures.
 
 mod accounting;
 pub mod budget;
+mod call_tree;
 pub mod change;
-mod culprit;
-mod exempt;
-mod fate;
-mod maker;
-mod pace;
-mod profile;
-mod ranking;
+mod coverage;
+mod describe;
+mod event_view;
+mod exclusions;
+mod growth_rate;
+mod mapping_owner;
+mod process_ranking;
 mod runtime;
+mod stack_ranking;
 pub mod suppress;
-#[cfg(test)]
-mod tests;
-mod tree;
-mod trend;
-mod trust;
+mod suppression_totals;
 mod verdict;
 mod view;
 
 pub use self::{
-    accounting::{Accounting, group_readings, peak_resident, time_left},
-    culprit::{RankedStack, rank},
-    exempt::{Exempt, SUPPRESSED_VIEWS, suppressed},
-    fate::{ending, exit_summary, subject},
-    pace::{GrowthRates, ages},
-    profile::EventView,
-    ranking::{Assessed, rank_processes},
-    runtime::{head, in_runtime},
-    tree::{Direction, Node},
-    trust::{caveat, is_exact, limit},
+    accounting::{Accounting, cgroup_readings as group_readings, peak_resident, time_left},
+    call_tree::{Direction, Node},
+    coverage::is_exact,
+    describe::{
+        describe_caveat as caveat, describe_ending as ending, describe_limit as limit,
+        describe_process as subject, exit_summary,
+    },
+    event_view::EventView,
+    exclusions::Exempt,
+    growth_rate::{GrowthRates, ages},
+    process_ranking::{Assessed, rank_processes},
+    runtime::{in_runtime, innermost_program_frame as head},
+    stack_ranking::{RankedStack, rank_stacks as rank},
+    suppression_totals::{SUPPRESSED_VIEWS, suppressed},
     verdict::{Assessment, Finding, Kind},
     view::{Row, Unit, View, layer_of},
 };

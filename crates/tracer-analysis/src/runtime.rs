@@ -21,7 +21,7 @@ const RUNTIME_MODULES: &[&str] = &[
 
 pub const ALLOCATOR_MODULES: &[&str] = &["libjemalloc", "libtcmalloc", "libmimalloc"];
 
-/// Beginnings of names that belong to an allocator or a standard library wherever they are linked.
+/// Prefixes of names that belong to an allocator or a standard library wherever they are linked.
 const RUNTIME_NAMES: &[&str] = &[
     "operator new",
     "std::",
@@ -63,7 +63,7 @@ const RUNTIME_FUNCTIONS: &[&str] = &[
     "sbrk",
 ];
 
-/// Beginnings of the names of well-known wrappers, which say nothing of what a block is for.
+/// Prefixes of the names of well-known wrappers, which say nothing of what a block is for.
 const WRAPPERS: &[&str] = &[
     "xmalloc",
     "xcalloc",
@@ -83,10 +83,10 @@ const WRAPPERS: &[&str] = &[
 
 const RUNTIME_SOURCES: &[&str] = &["/include/c++/", "/rustc/", "/rust/deps/", "/rustlib/src/"];
 
-/// Parts of the names of functions that keep blocks for the life of the process: stream buffers,
+/// Substrings of the names of functions that keep blocks for the life of the process: stream buffers,
 /// the tables of cached thread stacks, locales, time zones, name services, loaded libraries, exit
 /// handlers, and the Rust runtime's own. Exported names come first, since they resolve everywhere.
-const KEEPERS: &[&str] = &[
+const LONG_LIVED_ALLOCATORS: &[&str] = &[
     "_IO_file_doallocate",
     "_IO_wfile_doallocate",
     "_IO_doallocbuf",
@@ -116,6 +116,11 @@ const KEEPERS: &[&str] = &[
     "stack_overflow::thread_info",
 ];
 
+/// A function with one of these in its name may belong to a custom allocator.
+const POOL_WORDS: [&str; 6] = ["pool", "arena", "slab", "refill", "freelist", "free_list"];
+/// A custom allocator calls `malloc` from within this many frames.
+const POOL_FRAMES: usize = 3;
+
 /// The C library and its loader.
 pub fn is_libc(place: &Place) -> bool {
     ["libc.so", "libc-2.", "ld-", "libpthread"]
@@ -123,6 +128,7 @@ pub fn is_libc(place: &Place) -> bool {
         .any(|module| place.module.starts_with(module))
 }
 
+/// Whether the frame is in the kernel, an allocator or a standard library.
 pub fn in_runtime(place: &Place) -> bool {
     let name = function_path(&place.name);
     RUNTIME_MODULES.iter().chain(ALLOCATOR_MODULES).any(|module| place.module.starts_with(module))
@@ -149,11 +155,17 @@ fn function_path(name: &str) -> &str {
 }
 
 /// The index of the innermost frame outside the allocator and the standard library, else the leaf's.
-pub fn head(places: &[&Place]) -> usize {
+pub fn innermost_program_frame(places: &[&Place]) -> usize {
     let own = |place: &&Place| !in_runtime(place) && !place.name.starts_with('[');
     let own = places.iter().rposition(own).filter(|&at| at > 0 || places[0].name != "_start");
     let outside_kernel = || places.iter().rposition(|place| !place.in_kernel());
     own.or_else(outside_kernel).unwrap_or(places.len().saturating_sub(1))
+}
+
+/// Whether the innermost frames are named like those of a custom allocator.
+pub fn resembles_pool(places: &[&Place]) -> bool {
+    let mut names = places.iter().rev().take(POOL_FRAMES).map(|place| place.name.to_lowercase());
+    names.any(|name| POOL_WORDS.iter().any(|word| name.contains(word)))
 }
 
 pub fn is_stream_buffer(places: &[&Place]) -> bool {
@@ -161,13 +173,13 @@ pub fn is_stream_buffer(places: &[&Place]) -> bool {
 }
 
 /// Whether the runtime keeps the blocks of this stack on purpose.
-pub fn is_kept(places: &[&Place]) -> bool {
+pub fn is_runtime_owned(places: &[&Place]) -> bool {
     let runtime = || places.iter().rev().take_while(|place| in_runtime(place));
     // The loader runs libstdc++'s constructor, which sets an emergency pool aside for exceptions.
     let loader = places.first().is_some_and(|root| root.module.starts_with("ld-"));
     (loader && runtime().count() == places.len())
         || places.last().is_some_and(|leaf| leaf.name.contains("eh_alloc.cc"))
-        || runtime().any(|place| KEEPERS.iter().any(|keeper| place.name.contains(keeper)))
+        || runtime().any(|place| LONG_LIVED_ALLOCATORS.iter().any(|name| place.name.contains(name)))
 }
 
 #[cfg(test)]
@@ -184,7 +196,7 @@ mod tests {
     }
 
     #[test]
-    fn head_is_the_innermost_frame_of_the_program() {
+    fn innermost_program_frame_skips_the_standard_library() {
         let places = stack(&[
             "app!main",
             "app!std::vector<int> app::load<int>(int)",
@@ -193,12 +205,12 @@ mod tests {
             "app!operator new(unsigned long)",
             "libc.so.6!libc.so.6+0x1234",
         ]);
-        assert_eq!(head(&places.iter().collect::<Vec<_>>()), 1);
+        assert_eq!(innermost_program_frame(&places.iter().collect::<Vec<_>>()), 1);
     }
 
     #[test]
     fn block_of_a_constructor_that_dlopen_runs_is_not_the_runtimes() {
-        let kept = |frames| is_kept(&stack(frames).iter().collect::<Vec<_>>());
+        let kept = |frames| is_runtime_owned(&stack(frames).iter().collect::<Vec<_>>());
         assert!(kept(&["app!main", "libc.so.6!dlopen", "ld-linux-x86-64.so.2!ld+0x1"]));
         assert!(!kept(&["app!main", "libc.so.6!dlopen", "plugin.so!setup"]));
         assert!(!kept(&["app!main", "libc.so.6!strdup"]));

@@ -14,14 +14,14 @@ pub struct Suppression {
     pub pattern: String,
 }
 
-/// `file` is the name to give in messages.
+/// Parses a suppression file. `file` is the name to give in messages.
 pub fn parse(file: &str, text: &str) -> Result<Vec<Suppression>, String> {
     let lines = (1..)
         .zip(text.lines().map(str::trim))
-        .filter(|it| !it.1.is_empty() && !it.1.starts_with('#'));
+        .filter(|(_, text)| !text.is_empty() && !text.starts_with('#'));
     let all = lines.map(|(line, text)| {
         let (kind, pattern) =
-            text.split_once(':').map_or(("", ""), |it| (it.0.trim(), it.1.trim()));
+            text.split_once(':').map_or(("", ""), |(kind, pattern)| (kind.trim(), pattern.trim()));
         let wrong = |fix| Err(format!("{file}, line {line}: {fix}"));
         if !kind.eq_ignore_ascii_case("leak") {
             return wrong("expected leak:PATTERN, or # for a comment");
@@ -47,19 +47,22 @@ pub fn parse(file: &str, text: &str) -> Result<Vec<Suppression>, String> {
 }
 
 impl Suppression {
-    /// By any frame's function, source file, or executable or library.
+    /// Whether the pattern matches any frame's function, source file, or executable or library.
     pub fn covers(&self, model: &Model, places: &[&Place]) -> bool {
-        let fits = |text: &str| !text.is_empty() && matches(&self.pattern, text);
+        let is_match = |text: &str| !text.is_empty() && matches(&self.pattern, text);
         let by_path = |place: &Place| {
-            self.pattern.contains('/') && model.stacks.paths(&place.module).any(fits)
+            self.pattern.contains('/') && model.stacks.paths(&place.module).any(is_match)
         };
         places.iter().any(|place| {
-            fits(&place.name) || fits(&place.file) || fits(&place.module) || by_path(place)
+            is_match(&place.name)
+                || is_match(&place.file)
+                || is_match(&place.module)
+                || by_path(place)
         })
     }
 }
 
-/// It matches anywhere in the text. `*` stands for anything, and `^` and `$` tie it to the ends.
+/// A pattern matches anywhere in the text. `*` is a wildcard, and `^` and `$` are anchors.
 fn matches(pattern: &str, mut text: &str) -> bool {
     let (from_start, pattern) =
         pattern.strip_prefix('^').map_or((false, pattern), |rest| (true, rest));
@@ -70,7 +73,7 @@ fn matches(pattern: &str, mut text: &str) -> bool {
             (true, true) => (text == part).then_some(""),
             (true, false) => text.strip_prefix(part),
             (false, true) => text.ends_with(part).then_some(""),
-            (false, false) => text.split_once(part).map(|it| it.1),
+            (false, false) => text.split_once(part).map(|(_, rest)| rest),
         };
         let Some(rest) = rest else { return false };
         text = rest;
@@ -83,7 +86,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn pattern_matches_anywhere_unless_it_is_tied() {
+    fn pattern_matches_anywhere_unless_it_is_anchored() {
         for pattern in
             ["Cache", "^app::", "add(int)$", "app*add", "^app::Cache::add(int)$", "*", "^a*t)$"]
         {
@@ -95,7 +98,7 @@ mod tests {
     }
 
     #[test]
-    fn wrong_line_is_named() {
+    fn error_names_the_invalid_line() {
         let good = parse("f", "# known\n\n  Leak : app::load \nleak:libx.so").unwrap();
         assert_eq!(
             good.iter().map(|it| (it.line, &*it.pattern)).collect::<Vec<_>>(),

@@ -1,4 +1,4 @@
-//! The ways to weigh a stack.
+//! Views: which blocks count towards a stack's total, such as the live ones or the freed ones.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +10,7 @@ use tracer_format::{
     recording::{Backing, Layer},
 };
 
-use super::maker::Maker;
+use crate::mapping_owner::MappingOwner;
 
 pub const BACKINGS: [Backing; 3] = [Backing::Anonymous, Backing::File, Backing::Shared];
 
@@ -58,11 +58,12 @@ pub struct Row {
 }
 
 impl Row {
-    /// From root to leaf. A mapping that is not the program's own has a first frame that says whose.
+    /// From root to leaf. A mapping that is not the program's own gets a first frame
+    /// that names its owner.
     pub fn places<'a>(&self, model: &'a Model) -> Vec<&'a Place> {
         let mut places = model.stacks.places(self.stack);
         if let Layer::Mapped(backing) = self.layer {
-            places.splice(..0, Maker::of(&places, backing).marker());
+            places.splice(..0, MappingOwner::of(&places, backing).marker());
         }
         places
     }
@@ -76,6 +77,7 @@ pub fn stacks(rows: &[Row]) -> FxHashSet<StackId> {
     rows.iter().map(|row| row.stack).collect()
 }
 
+/// Sums rows by a key.
 pub fn totals_by<K: Ord>(
     rows: impl IntoIterator<Item = Row>,
     key: impl Fn(&Row) -> K,
@@ -136,6 +138,7 @@ impl View {
         }
     }
 
+    /// The view's heading in a report.
     pub fn meaning(self) -> &'static str {
         match self {
             Self::Live => "Live at the end",
@@ -152,7 +155,7 @@ impl View {
         }
     }
 
-    /// Which stack it shows.
+    /// Which kind of stack the view shows, as in "by allocating stack".
     pub fn stack_word(self) -> &'static str {
         match self {
             Self::Stranded | Self::Released => "releasing",
@@ -161,12 +164,12 @@ impl View {
         }
     }
 
-    /// Whether a stack that is in it may be at fault.
+    /// Whether the view shows possible leaks, so that suppressions apply to it.
     pub fn blames(self) -> bool {
         matches!(self, Self::Live | Self::Outlived | Self::Stranded | Self::Mapped)
     }
 
-    /// The sampling mean of its amounts. Only the heap is sampled.
+    /// The sampling mean of the view's amounts. Only the heap is sampled.
     pub fn mean(self, process: &Process, pool: Option<u32>) -> f64 {
         if self.layers(process, pool) == [Layer::Heap] { process.mean } else { 0.0 }
     }
@@ -218,7 +221,7 @@ impl View {
         self.rows(model, process, pool).map(|row| row.amount).sum()
     }
 
-    /// By the thread of each row.
+    /// The view's total for each thread.
     pub fn by_thread(
         self,
         model: &Model,

@@ -9,10 +9,11 @@ use tracer_format::{
     units::{counted, size},
 };
 
-use super::{
+use crate::{
     Assessed, Assessment,
-    culprit::{RankedStack, rank},
-    trust,
+    coverage::{BlindSpot, DataGap},
+    describe::{describe_blind_spot, describe_data_gap},
+    stack_ranking::{RankedStack, rank_stacks},
     view::{Unit, View},
 };
 
@@ -51,17 +52,18 @@ impl Outcome {
 
 pub struct BudgetResult<'a> {
     pub budget: Budget,
-    /// Absent where the trace as a whole falls short.
+    /// `None` if the result is about the trace as a whole.
     pub process: Option<&'a Process>,
     pub outcome: Outcome,
     pub bytes: Option<u64>,
-    /// A clause.
+    /// The reason for the outcome, as a clause.
     pub reason: String,
-    /// Those that are responsible, with their bytes.
+    /// The stacks that are responsible for exceeding the budget, with their bytes.
     pub stacks: Vec<(Vec<&'a Place>, u64)>,
 }
 
 impl Budget {
+    /// The command-line option that sets this budget.
     pub fn option(self) -> String {
         match self.measure {
             Measure::Blocks(view) => format!("--max-{}", view.name()),
@@ -69,7 +71,8 @@ impl Budget {
         }
     }
 
-    /// With a `pool`, a limit on blocks is on its blocks in place of the heap's.
+    /// Checks the budget against each process. With a `pool`, a limit on blocks applies to that
+    /// pool instead of the heap.
     pub fn rule<'a>(
         self,
         model: &'a Model,
@@ -77,46 +80,46 @@ impl Budget {
         pool: Option<u32>,
     ) -> Vec<BudgetResult<'a>> {
         let any_allocates = model.processes().any(|it| !it.whole().heap.cells.is_empty());
-        let rulings = assessed.iter().filter_map(|(process, assessment)| match self.measure {
+        let results = assessed.iter().filter_map(|(process, assessment)| match self.measure {
             Measure::Blocks(view) => {
-                self.on_blocks(view, pool, model, process, assessment, any_allocates)
+                self.check_blocks(view, pool, model, process, assessment, any_allocates)
             }
-            Measure::ResidentGrowth => Some(self.on_resident(model, process, assessment)),
+            Measure::ResidentGrowth => Some(self.check_resident(model, process, assessment)),
         });
-        let mut rulings: Vec<_> = rulings.collect();
-        let unproven = (0..).zip(&model.pools).find(|&(number, _)| {
-            let proof = if self.measure == Measure::Blocks(View::Stranded) {
+        let mut results: Vec<_> = results.collect();
+        let unused_pool = (0..).zip(&model.pools).find(|&(number, _)| {
+            let layer = if self.measure == Measure::Blocks(View::Stranded) {
                 Layer::Cached(number)
             } else {
                 Layer::Taken(number)
             };
-            let is_held = self.is_on_pools(pool) && pool.is_none_or(|pool| pool == number);
-            is_held && model.processes().all(|it| it.layer_totals(proof).is_untouched())
+            let is_limited = self.is_on_pools(pool) && pool.is_none_or(|pool| pool == number);
+            is_limited && model.processes().all(|it| it.layer_totals(layer).is_untouched())
         });
-        let gap = if rulings.is_empty() && self.is_on_pools(pool) {
+        let gap = if results.is_empty() && self.is_on_pools(pool) {
             "no pool was traced; add --pool ALLOC:FREE".into()
-        } else if let Some((_, name)) = unproven {
+        } else if let Some((_, name)) = unused_pool {
             format!(
                 "no block was seen to leave the pool {name} and go back; check the names and arguments in --pool"
             )
-        } else if rulings.is_empty() {
+        } else if results.is_empty() {
             "no process was traced".into()
         } else if let missed @ 1.. = model.missed() {
             format!("{} ended too soon to be traced", counted(missed, "program"))
-        } else if model.is_cut() && rulings.iter().all(|it| it.outcome == Outcome::Met) {
+        } else if model.is_cut() && results.iter().all(|it| it.outcome == Outcome::Met) {
             "the recording is cut short".into()
         } else {
-            return rulings;
+            return results;
         };
-        rulings.push(self.ruling(None, Outcome::Undecided, None, gap));
-        rulings
+        results.push(self.result(None, Outcome::Undecided, None, gap));
+        results
     }
 
     fn is_on_pools(self, pool: Option<u32>) -> bool {
         matches!(self.measure, Measure::Blocks(view) if view == View::Stranded || pool.is_some())
     }
 
-    fn ruling<'a>(
+    fn result<'a>(
         self,
         process: Option<&'a Process>,
         outcome: Outcome,
@@ -126,8 +129,8 @@ impl Budget {
         BudgetResult { budget: self, process, outcome, bytes, reason, stacks: Vec::new() }
     }
 
-    /// `None` for a process that it does not apply to.
-    fn on_blocks<'a>(
+    /// `None` if the budget does not apply to the process.
+    fn check_blocks<'a>(
         self,
         view: View,
         pool: Option<u32>,
@@ -140,8 +143,12 @@ impl Budget {
         if process.fate == Some(Fate::Replaced) || !pooled {
             return None;
         }
-        let ranked =
-            rank(model, assessment.exempt.rest(view, model, process, pool), Unit::Bytes, false);
+        let ranked = rank_stacks(
+            model,
+            assessment.exempt.rest(view, model, process, pool),
+            Unit::Bytes,
+            false,
+        );
         let (amount, mean) =
             (ranked.iter().map(|it| it.amount).sum::<Amount>(), view.mean(process, pool));
         let (low, high) = amount.interval(mean);
@@ -153,20 +160,20 @@ impl Budget {
             None => String::new(),
         };
         let figure = format!("{}{} {}{place}", about(mean > 0.0), size(amount.bytes), view.name());
-        // Beside a program that allocates, a helper that does not is no sign of blindness.
-        let idle_helper = process.caveats.is_empty() && !process.probed.is_empty() && any_allocates;
+        // If another process allocates, the probes work, and one that does not is merely idle.
+        let is_idle = process.caveats.is_empty() && !process.probed.is_empty() && any_allocates;
         let late = process
             .caveats
             .iter()
             .any(|it| matches!(it.limit, Limit::ProbedLate | Limit::ProbesMoved));
         let (outcome, reason) = if model.cuts_short(process) {
             (Outcome::Undecided, "the recording is cut short".into())
-        } else if let Some(reason) = trust::blindness(model, process).filter(|_| !idle_helper) {
-            (Outcome::Undecided, reason.trim_end_matches('.').into())
+        } else if let Some(blind_spot) = BlindSpot::of(model, process).filter(|_| !is_idle) {
+            (Outcome::Undecided, describe_blind_spot(&blind_spot).trim_end_matches('.').into())
         } else if low > self.limit && process.heap_cut.is_none() {
             (Outcome::Exceeded, figure)
-        } else if let Some((doubt, _)) = trust::doubt(model, process) {
-            (Outcome::Undecided, format!("{figure}, but {doubt}"))
+        } else if let Some(gap) = DataGap::of(model, process) {
+            (Outcome::Undecided, format!("{figure}, but {}", describe_data_gap(gap)))
         } else if late || (model.since > 0 && process.started == model.since) {
             (Outcome::Undecided, format!("{figure}, but that is only the least that it can be"))
         } else if high <= self.limit && high.saturating_add(process.unplaced) > self.limit {
@@ -195,7 +202,7 @@ impl Budget {
             largest.map(|RankedStack { places, amount, .. }| (places, amount.bytes)).collect();
         Some(BudgetResult {
             stacks,
-            ..self.ruling(Some(process), outcome, Some(amount.bytes), reason)
+            ..self.result(Some(process), outcome, Some(amount.bytes), reason)
         })
     }
 }

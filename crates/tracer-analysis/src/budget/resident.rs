@@ -1,4 +1,4 @@
-//! The limit on resident memory, which is known only at its readings and by the kernel's mark.
+//! The limit on resident memory, which is known only at its readings and by its high-water mark.
 
 use std::{cmp::Reverse, collections::BTreeSet};
 
@@ -11,21 +11,21 @@ use tracer_format::{
 use super::{Budget, BudgetResult, MAX_STACKS, Outcome};
 use crate::{
     Assessment,
-    accounting::{mark_is_ours, peak_resident},
-    culprit::rank,
-    maker::Maker,
+    accounting::{peak_is_in_window, peak_resident},
+    mapping_owner::MappingOwner,
+    stack_ranking::rank_stacks,
     view::{Row, Unit, View},
 };
 
 impl Budget {
-    pub(super) fn on_resident<'a>(
+    pub(super) fn check_resident<'a>(
         self,
         model: &'a Model,
         process: &'a Process,
         assessment: &Assessment<'a>,
     ) -> BudgetResult<'a> {
         let Some((first, peak)) = process.memory.first().zip(peak_resident(process)) else {
-            return self.ruling(
+            return self.result(
                 Some(process),
                 Outcome::Undecided,
                 None,
@@ -39,9 +39,9 @@ impl Budget {
             (Outcome::Exceeded, figure)
         } else if model.cuts_short(process) {
             (Outcome::Undecided, "the recording is cut short".into())
-        } else if after_the_last_reading(model, process) > most {
+        } else if max_after_last_reading(model, process) > most {
             (Outcome::Undecided, format!("{figure}, but it ended between two readings"))
-        } else if between_readings(process, peak) > most {
+        } else if max_between_readings(process, peak) > most {
             (
                 Outcome::Undecided,
                 format!(
@@ -56,12 +56,12 @@ impl Budget {
         } else {
             Vec::new()
         };
-        BudgetResult { stacks, ..self.ruling(Some(process), outcome, Some(grown), reason) }
+        BudgetResult { stacks, ..self.result(Some(process), outcome, Some(grown), reason) }
     }
 }
 
-/// The most that may have been resident by its end.
-fn after_the_last_reading(model: &Model, process: &Process) -> u64 {
+/// An upper bound on what was resident between the last reading and the end of the process.
+fn max_after_last_reading(model: &Model, process: &Process) -> u64 {
     let (Some(last), Some(end)) = (process.memory.last(), process.ended) else { return 0 };
     if process.readings.last().is_some_and(|it| it.last) || end <= last.time {
         0
@@ -77,9 +77,10 @@ fn after_the_last_reading(model: &Model, process: &Process) -> u64 {
     }
 }
 
-/// The most that may have come and gone unseen. It is no more than was released in one tick.
-fn between_readings(process: &Process, peak: u64) -> u64 {
-    let Some(reading) = process.readings.last().filter(|_| !mark_is_ours(process)) else {
+/// An upper bound on a peak between two readings. Such a peak exceeds the highest reading by no
+/// more than was released in one tick.
+fn max_between_readings(process: &Process, peak: u64) -> u64 {
+    let Some(reading) = process.readings.last().filter(|_| !peak_is_in_window(process)) else {
         return peak;
     };
     if process.censuses.is_empty() {
@@ -103,12 +104,13 @@ fn at_peak<'a>(model: &'a Model, process: &'a Process) -> impl Iterator<Item = R
         layer,
     });
     let own = mapped.filter(|row| {
-        Maker::of(&model.stacks.places(row.stack), Backing::Anonymous) == Maker::Program
+        MappingOwner::of(&model.stacks.places(row.stack), Backing::Anonymous)
+            == MappingOwner::Program
     });
     View::Peak.rows(model, process, None).chain(own)
 }
 
-/// The findings' stacks. Where the growth was a passing one, those of the peak.
+/// The largest stacks among those of the findings and, for growth that did not last, of the peak.
 fn responsible<'a>(
     model: &'a Model,
     process: &'a Process,
@@ -116,9 +118,9 @@ fn responsible<'a>(
 ) -> Vec<(Vec<&'a Place>, u64)> {
     let found = assessment.findings.iter().filter(|it| it.kind.is_alarm() && !it.stack.is_empty());
     let mut stacks: Vec<_> = found.map(|it| (it.stack.clone(), it.bytes)).collect();
-    let passing = rank(model, at_peak(model, process), Unit::Bytes, false);
-    stacks.extend(passing.into_iter().map(|it| (it.places, it.amount.bytes)));
-    stacks.sort_by_key(|it| Reverse(it.1));
+    let peak = rank_stacks(model, at_peak(model, process), Unit::Bytes, false);
+    stacks.extend(peak.into_iter().map(|it| (it.places, it.amount.bytes)));
+    stacks.sort_by_key(|&(_, bytes)| Reverse(bytes));
     let mut seen = BTreeSet::new();
-    stacks.into_iter().filter(|it| seen.insert(it.0.clone())).take(MAX_STACKS).collect()
+    stacks.into_iter().filter(|(places, _)| seen.insert(places.clone())).take(MAX_STACKS).collect()
 }

@@ -1,8 +1,8 @@
-//! Call trees.
+//! Call trees of the stacks of perf events.
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
-use super::profile::Line;
+use crate::event_view::Line;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
@@ -14,7 +14,7 @@ pub enum Direction {
 
 #[derive(Default)]
 pub struct Node<'a> {
-    /// Of all stacks that pass through here.
+    /// The sum of all stacks that pass through here.
     pub total: u64,
     /// The part in which this function was the innermost.
     pub own: u64,
@@ -49,7 +49,7 @@ impl<'a> Node<'a> {
     /// The largest first.
     pub fn children(&self) -> Vec<(&'a str, &Self)> {
         let mut children: Vec<_> = self.children.iter().map(|(&name, node)| (name, node)).collect();
-        children.sort_by_key(|child| Reverse(child.1.total));
+        children.sort_by_key(|(_, child)| Reverse(child.total));
         children
     }
 }

@@ -1,10 +1,10 @@
-//! Whose a mapping is, from the stack that made it.
+//! Infers who owns a mapping from the stack that created it.
 
 use std::sync::LazyLock;
 
 use tracer_format::{allocator_names, model::Place, recording::Backing};
 
-use super::runtime::{ALLOCATOR_MODULES, is_libc};
+use crate::runtime::{ALLOCATOR_MODULES, is_libc};
 
 const ALLOCATOR_NAMES: [&str; 12] = [
     "je_",
@@ -20,29 +20,29 @@ const ALLOCATOR_NAMES: [&str; 12] = [
     "tcache_init",
     "operator new",
 ];
-/// What libc's thin wrappers of the system calls are called, between any underscores and digits.
+/// The names of libc's system call wrappers, without leading or trailing underscores and digits.
 const WRAPPERS: [&str; 7] = ["mmap", "mremap", "brk", "sbrk", "syscall", "munmap", "madvise"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Maker {
+pub enum MappingOwner {
     Program,
     Allocator,
     /// `pthread_create`, for the new thread's stack.
     Threads,
-    /// The loader, or libc for a locale and its like.
+    /// The loader, or libc for data such as a locale.
     Runtime,
     /// The stack was lost, or ends at the system call, as it does in musl.
     Unknown,
 }
 
-impl Maker {
+impl MappingOwner {
     pub fn of(places: &[&Place], backing: Backing) -> Self {
         let by_name = places.iter().rev().find_map(|place| {
-            let is_allocators = allocator_names::look_up(&place.name).is_some()
+            let in_allocator = allocator_names::look_up(&place.name).is_some()
                 || ALLOCATOR_NAMES.iter().any(|it| place.name.starts_with(it))
                 || ALLOCATOR_MODULES.iter().any(|it| place.module.starts_with(it));
             let for_thread = place.name.trim_start_matches('_').starts_with("pthread_create");
-            is_allocators.then_some(Self::Allocator).or(for_thread.then_some(Self::Threads))
+            in_allocator.then_some(Self::Allocator).or(for_thread.then_some(Self::Threads))
         });
         let is_wrapper = |place: &Place| {
             WRAPPERS.contains(&place.name.trim_matches(|it: char| it == '_' || it.is_ascii_digit()))
@@ -64,6 +64,7 @@ impl Maker {
         })
     }
 
+    /// The pseudo-frame that reports put at the root of a stack that is not the program's own.
     pub fn marker(self) -> Option<&'static Place> {
         static MARKERS: LazyLock<[Place; 3]> =
             LazyLock::new(|| ["[allocator]", "[thread stacks]", "[runtime]"].map(Place::marker));

@@ -9,9 +9,10 @@ use tracer_format::{
     model::{Model, Place},
 };
 
-use super::view::{Row, Unit, total, totals_by};
+use crate::view::{Row, Unit, total, totals_by};
 
-/// A stack and its share of a view. Stacks that read the same are one, as an unrolled loop's are.
+/// A stack and its share of a view. Stacks with the same functions and lines are merged, such as
+/// those of an unrolled loop.
 pub struct RankedStack<'a> {
     /// From root to leaf.
     pub places: Vec<&'a Place>,
@@ -21,8 +22,8 @@ pub struct RankedStack<'a> {
     pub rows: Vec<Row>,
 }
 
-/// The largest first. With `per_thread`, each thread's share of a stack stands alone.
-pub fn rank(
+/// Groups rows by stack, the largest first. With `per_thread`, groups them by thread too.
+pub fn rank_stacks(
     model: &Model,
     rows: impl Iterator<Item = Row>,
     unit: Unit,
@@ -38,13 +39,13 @@ pub fn rank(
     let mut groups: Vec<_> = groups.into_values().collect();
     groups
         .sort_by_cached_key(|rows| (Reverse(unit.of(total(rows))), rows[0].stack, rows[0].thread));
-    let culprits = groups.into_iter().map(|rows| RankedStack {
+    let ranked = groups.into_iter().map(|rows| RankedStack {
         places: rows[0].places(model),
         amount: total(&rows),
         threads: threads(&rows),
         rows,
     });
-    culprits.collect()
+    ranked.collect()
 }
 
 fn threads(rows: &[Row]) -> Vec<ThreadId> {

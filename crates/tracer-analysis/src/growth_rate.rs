@@ -5,13 +5,21 @@ use tracer_format::{
     amount::Amount,
     ids::{Nanos, SECOND, StackId},
     model::{Model, Process},
-    recording::{Layer, tick_length},
+    recording::{Layer, Step, tick_length},
 };
 
-use super::{
-    trend::{MIN_LIFE, window},
-    view::{Row, stacks},
-};
+use crate::view::{Row, stacks};
+
+/// A rate that is measured over less time is mostly noise.
+const MIN_WINDOW: Nanos = SECOND / 5;
+
+/// For how long a layer was traced. Mappings are still traced after the heap probes are removed.
+pub fn traced_duration(model: &Model, process: &Process, layer: Layer) -> Nanos {
+    match layer {
+        Layer::Mapped(_) | Layer::Resident(_) | Layer::Released => model.life(process),
+        _ => model.heap_window(process),
+    }
+}
 
 /// What each stack gained in the later half of the window, which leaves start-up out.
 struct Gains {
@@ -21,22 +29,22 @@ struct Gains {
 
 impl Gains {
     fn of(model: &Model, process: &Process, layer: Layer) -> Option<Self> {
-        let window = Some(window(model, process, layer)).filter(|&it| it >= MIN_LIFE)?;
+        let window = Some(traced_duration(model, process, layer)).filter(|&it| it >= MIN_WINDOW)?;
         let (history, half) =
             (&process.layer_totals(layer).history, process.started.saturating_add(window / 2));
         // A step covers the time since the tick before it.
         let (early, late) = history.split_at(history.partition_point(|step| step.time <= half));
         let from = early.last().map_or(0, |it| it.time).max(half.saturating_sub(tick_length(half)));
         let mut bytes = FxHashMap::default();
-        for step in late {
-            *bytes.entry(step.owner.1).or_default() += i128::from(step.bytes);
+        for &Step { owner: (_, stack), bytes: change, .. } in late {
+            *bytes.entry(stack).or_default() += i128::from(change);
         }
         let end = process.started.saturating_add(window);
         Some(Self { bytes, span: end.saturating_sub(from.max(process.started)).max(1) })
     }
 }
 
-/// The growth of one process's stacks. A layer's history is read once, however many are asked about.
+/// The growth rates of one process's stacks. Each layer's history is read only once.
 pub struct GrowthRates<'a> {
     model: &'a Model,
     process: &'a Process,
@@ -58,21 +66,22 @@ impl<'a> GrowthRates<'a> {
         Some((change as f64 * SECOND as f64 / *span as f64) as i64)
     }
 
-    /// By how much sampling may put that off: it is between two estimates, half of the window apart.
+    /// The sampling error of a rate, which is the difference of two estimates half a window apart.
     pub fn error_per_second(&self, held: Amount, mean: f64) -> u64 {
         let ((low, high), window) = (held.interval(mean), self.model.heap_window(self.process));
         ((high - low) as f64 * 2.0 * SECOND as f64 / window.max(1) as f64) as u64
     }
 }
 
-/// How old the live blocks of these rows are: the youngest, the middle byte, and the oldest.
+/// The ages of the live blocks of these rows: the youngest, the median by bytes, and the oldest.
 pub fn ages(process: &Process, rows: &[Row]) -> Option<[Nanos; 3]> {
     let (ages, largest) = (process.ages.as_ref()?, rows.iter().max_by_key(|row| row.amount.bytes)?);
     let births =
         ages.stacks.iter().find(|it| it.stack == largest.stack && largest.layer == Layer::Heap)?;
     let stacks = stacks(rows);
     let others = ages.stacks.iter().filter(|it| stacks.contains(&it.stack));
-    let (first, last) = others
-        .fold((births.first, births.last), |span, it| (span.0.min(it.first), span.1.max(it.last)));
+    let (first, last) = others.fold((births.first, births.last), |(first, last), it| {
+        (first.min(it.first), last.max(it.last))
+    });
     Some([last, births.middle, first].map(|born| ages.time.saturating_sub(born)))
 }

@@ -8,33 +8,34 @@ use tracer_format::{
     recording::Fate,
 };
 
-use super::{Assessment, View, suppress::Suppression};
+use crate::{Assessment, View, suppress::Suppression};
 
-/// In the agent's reports, processes that ended longer ago make way for the present.
+/// In the agent's reports, processes that ended longer ago than this are listed last.
 const RECENT: Nanos = 600 * SECOND;
 
+/// A process with its assessment.
 pub type Assessed<'a> = (&'a Process, Assessment<'a>);
 
-/// The OOM killer's last victim comes first, and then those whose verdicts explain the most.
+/// The OOM killer's last victim comes first, followed by the processes whose verdicts explain the most.
 pub fn rank_processes<'a>(
     model: &'a Model,
     view: View,
     suppressions: &[Suppression],
 ) -> Vec<Assessed<'a>> {
     let mut ranked: Vec<_> = Assessment::all(model, suppressions).collect();
-    let is_recent = |it: &Process| {
-        model.rolled.is_none() || model.now.saturating_sub(model.end_of(it)) < RECENT
+    let is_recent = |process: &Process| {
+        model.rolled.is_none() || model.now.saturating_sub(model.end_of(process)) < RECENT
     };
     let victim =
         model.processes().filter(|it| it.out_of_memory).max_by_key(|it| it.ended).map(|it| it.id);
     ranked.sort_by_cached_key(|(process, assessment)| {
         let volume = (view.total(model, process, None).bytes, process.heap.cells.len());
-        let lasting = process.fate != Some(Fate::Replaced);
+        let is_final_image = process.fate != Some(Fate::Replaced);
         Reverse((
             is_recent(process),
             Some(process.id) == victim,
             assessment.verdict().bytes,
-            lasting,
+            is_final_image,
             volume,
         ))
     });

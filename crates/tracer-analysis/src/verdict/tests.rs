@@ -1,4 +1,4 @@
-//! Verdicts on heaps whose course is written out.
+//! Verdicts on small models, from the records to the kind of finding.
 
 use tracer_format::{
     amount::Amount,
@@ -7,20 +7,20 @@ use tracer_format::{
     recording::{self, *},
 };
 
-use super::*;
+use super::{Assessment, Kind};
 
 const PROCESS: ProcessId = ProcessId(1);
 const THREAD: ThreadId = ThreadId(2);
 
-/// Each course is one stack's live megabytes at the end of each second.
-fn model(origin: Origin, courses: &[&[u64]], more: Vec<Record>) -> Model {
-    model_of(|count| Amount::exact(count, count << 20), origin, courses, more)
+/// Each series is one stack's live megabytes at the end of each second.
+fn model(origin: Origin, all_series: &[&[u64]], more: Vec<Record>) -> Model {
+    model_of(|count| Amount::exact(count, count << 20), origin, all_series, more)
 }
 
 fn model_of(
     megabytes: fn(u64) -> Amount,
     origin: Origin,
-    courses: &[&[u64]],
+    all_series: &[&[u64]],
     more: Vec<Record>,
 ) -> Model {
     let mut model = Model::new(Start {
@@ -35,10 +35,10 @@ fn model_of(
             .into(),
         Probed { process: PROCESS, allocator: Allocator::Glibc }.into(),
     ];
-    for second in 0..courses[0].len() {
-        let changes = courses.iter().zip(0..).map(|(course, stack)| {
+    for second in 0..all_series[0].len() {
+        let changes = all_series.iter().zip(0..).map(|(series, stack)| {
             let (before, after) =
-                (second.checked_sub(1).map_or(0, |it| course[it]), course[second]);
+                (second.checked_sub(1).map_or(0, |it| series[it]), series[second]);
             let [allocated, freed, temporary, withdrawn] =
                 [after.saturating_sub(before), before.saturating_sub(after), 0, 0].map(megabytes);
             Change { thread: THREAD, stack: StackId(stack), allocated, freed, temporary, withdrawn }
@@ -57,8 +57,8 @@ fn model_of(
     model
 }
 
-fn verdict(origin: Origin, courses: &[&[u64]], more: Vec<Record>) -> Kind {
-    let model = model(origin, courses, more);
+fn verdict(origin: Origin, all_series: &[&[u64]], more: Vec<Record>) -> Kind {
+    let model = model(origin, all_series, more);
     Assessment::of(&model, model.process(PROCESS).unwrap(), &[]).verdict().kind
 }
 
@@ -71,7 +71,7 @@ const LEAK: &[u64] = &[1, 2, 3, 4, 5, 6, 7, 8];
 #[test]
 fn steady_leak_is_growth_whatever_else_the_heap_does() {
     let (spike, working_set) = ([200, 0, 0, 0, 0, 0, 0, 0], [200, 200, 200, 200, 200, 200, 200, 0]);
-    for courses in [
+    for all_series in [
         &[LEAK][..],
         &[LEAK, &spike],
         &[LEAK, &working_set],
@@ -80,34 +80,38 @@ fn steady_leak_is_growth_whatever_else_the_heap_does() {
         &[&[501, 502, 503, 504, 505, 506, 507, 508]],
         &[&[1, 2, 2, 4, 4, 4, 8, 8]],
     ] {
-        assert_eq!(verdict(Origin::Executed, courses, Vec::new()), Kind::HeapGrowth, "{courses:?}");
+        assert_eq!(
+            verdict(Origin::Executed, all_series, Vec::new()),
+            Kind::HeapGrowth,
+            "{all_series:?}"
+        );
     }
 }
 
 #[test]
 fn cache_that_fills_and_blocks_that_come_and_go_are_no_growth() {
-    for course in [
+    for series in [
         [3, 6, 9, 9, 9, 9, 9, 9],
         [9, 1, 9, 1, 9, 1, 1, 9],
         [40, 64, 78, 87, 92, 95, 97, 98],
         [2, 4, 6, 8, 10, 10, 10, 10],
     ] {
-        assert_eq!(verdict(Origin::Executed, &[&course], Vec::new()), Kind::NoGrowth, "{course:?}");
+        assert_eq!(verdict(Origin::Executed, &[&series], Vec::new()), Kind::NoGrowth, "{series:?}");
     }
 }
 
 #[test]
-fn sampled_level_that_wanders_is_growth_only_if_the_process_grows_or_it_goes_far() {
-    let verdict_of = |course: &[u64], gained: u64| {
+fn sampled_level_that_drifts_is_growth_only_if_the_process_grows_or_it_goes_far() {
+    let verdict_of = |series: &[u64], gained: u64| {
         let sampled = |count| (0..count * 4).map(|_| Amount::sampled(1024, 256.0, 0.0)).sum();
         let readings = [(0, 20), (4, 20), (8, 20 + gained)];
         let readings = readings.map(|(second, size)| memory(second * SECOND, size << 20));
-        let model = model_of(sampled, Origin::Executed, &[course], readings.into());
+        let model = model_of(sampled, Origin::Executed, &[series], readings.into());
         Assessment::of(&model, model.process(PROCESS).unwrap(), &[]).verdict().kind
     };
-    let (wanders, climbs) = ([16, 18, 17, 18, 20, 19, 22, 24], [16, 18, 17, 18, 30, 29, 42, 54]);
+    let (drifts, climbs) = ([16, 18, 17, 18, 20, 19, 22, 24], [16, 18, 17, 18, 30, 29, 42, 54]);
     assert_eq!(
-        [verdict_of(&wanders, 0), verdict_of(&wanders, 6), verdict_of(&climbs, 0)],
+        [verdict_of(&drifts, 0), verdict_of(&drifts, 6), verdict_of(&climbs, 0)],
         [Kind::NoGrowth, Kind::HeapGrowth, Kind::HeapGrowth]
     );
 }
@@ -125,7 +129,7 @@ fn growth_after_attach_needs_the_process_to_have_grown() {
 }
 
 #[test]
-fn memory_that_stays_resident_after_its_frees_is_no_clean_bill() {
+fn memory_that_stays_resident_after_its_frees_is_unknown() {
     let ending_at = |bytes| {
         verdict(Origin::Executed, &[&[100, 0, 0, 0]], vec![memory(0, 0), memory(4 * SECOND, bytes)])
     };
@@ -133,7 +137,7 @@ fn memory_that_stays_resident_after_its_frees_is_no_clean_bill() {
 }
 
 #[test]
-fn thread_that_exits_after_the_probes_came_off_leaves_nothing_outlived() {
+fn thread_that_exits_after_the_probes_were_removed_leaves_nothing_outlived() {
     let exiting_at = |second: u64| {
         let (end, exit) = (
             HeapEnd { process: PROCESS, time: 4 * SECOND },
@@ -153,12 +157,12 @@ fn blocks_that_move_from_one_stack_to_another_are_no_growth() {
 }
 
 #[test]
-fn one_late_step_is_too_little_to_go_by() {
+fn one_late_step_is_unknown() {
     assert_eq!(verdict(Origin::Executed, &[&[1, 1, 1, 1, 1, 1, 9, 9]], Vec::new()), Kind::Unknown);
 }
 
 #[test]
-fn growth_of_a_shared_cgroup_is_laid_to_its_eldest_process() {
+fn growth_of_a_shared_cgroup_is_attributed_to_its_longest_traced_process() {
     let younger = ProcessId(3);
     let name = "young".into();
     let mut records: Vec<Record> =
@@ -180,7 +184,7 @@ fn growth_of_a_shared_cgroup_is_laid_to_its_eldest_process() {
         );
     }
     let model = model(Origin::Executed, &[&[1; 4]], records);
-    let verdicts: Vec<_> = Assessment::all(&model, &[]).map(|it| it.1.verdict().kind).collect();
+    let verdicts: Vec<_> = Assessment::all(&model, &[]).map(|(_, it)| it.verdict().kind).collect();
     assert_eq!(verdicts, [Kind::OutsideProcess, Kind::Unknown]);
 }
 

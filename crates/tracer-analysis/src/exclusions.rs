@@ -1,0 +1,97 @@
+//! The live blocks that are excluded from leaks: the runtime's own, and the suppressed ones.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use tracer_format::{
+    amount::Amount,
+    ids::StackId,
+    model::{Model, Process},
+    recording::Layer,
+};
+
+use crate::{
+    runtime::{is_runtime_owned, is_stream_buffer},
+    suppress::Suppression,
+    view::{Row, View, live_in},
+};
+
+/// A runtime keeps little for itself. More than this from one stack is attributed to the program.
+const MAX_RUNTIME_BYTES: u64 = 256 << 10;
+/// More stream buffers than this from one stack belong to files that are never closed.
+const STANDARD_STREAMS: u64 = 3;
+
+/// The excluded stacks of one process.
+pub struct Exempt {
+    /// The blocks that the runtime keeps on purpose for the life of the process.
+    runtime_owned: FxHashMap<StackId, Amount>,
+    /// The index of the first suppression that covers each stack.
+    suppressed: FxHashMap<StackId, usize>,
+}
+
+impl Exempt {
+    pub fn find(model: &Model, process: &Process, suppressions: &[Suppression]) -> Self {
+        let mut runtime_owned: FxHashMap<StackId, Amount> = FxHashMap::default();
+        for row in live_in(process, Layer::Heap) {
+            *runtime_owned.entry(row.stack).or_default() += row.amount;
+        }
+        runtime_owned.retain(|&stack, amount| {
+            let places = model.stacks.places(stack);
+            let unclosed = !process.is_sampled()
+                && amount.blocks > STANDARD_STREAMS
+                && is_stream_buffer(&places);
+            let (low, _) = amount.interval(process.mean);
+            low <= MAX_RUNTIME_BYTES && !unclosed && is_runtime_owned(&places)
+        });
+        let layers =
+            process.all_layers().map(|(layer, _)| layer).filter(|_| !suppressions.is_empty());
+        let stacks: FxHashSet<_> =
+            layers.flat_map(|it| live_in(process, it)).map(|row| row.stack).collect();
+        let suppressed =
+            stacks.into_iter().filter(|it| !runtime_owned.contains_key(it)).filter_map(|stack| {
+                let places = model.stacks.places(stack);
+                Some((stack, suppressions.iter().position(|it| it.covers(model, &places))?))
+            });
+        Self { suppressed: suppressed.collect(), runtime_owned }
+    }
+
+    /// The total that the runtime keeps for itself.
+    pub fn set_aside(&self) -> Amount {
+        self.runtime_owned.values().copied().sum()
+    }
+
+    /// The index of the suppression that covers a row.
+    pub fn suppression(&self, row: &Row) -> Option<usize> {
+        self.suppressed.get(&row.stack).copied()
+    }
+
+    fn belongs_to_runtime(&self, row: &Row) -> bool {
+        row.layer == Layer::Heap && self.runtime_owned.contains_key(&row.stack)
+    }
+
+    pub(crate) fn covers(&self, row: &Row) -> bool {
+        self.suppression(row).is_some() || self.belongs_to_runtime(row)
+    }
+
+    /// The rows of a view, without the suppressed ones if it is a view of possible leaks.
+    pub fn unsuppressed<'a>(
+        &'a self,
+        view: View,
+        model: &'a Model,
+        process: &'a Process,
+        pool: Option<u32>,
+    ) -> impl Iterator<Item = Row> + 'a {
+        view.rows(model, process, pool)
+            .filter(move |row| !view.blames() || self.suppression(row).is_none())
+    }
+
+    /// As [`Self::unsuppressed`], and without the runtime's own blocks too.
+    pub fn rest<'a>(
+        &'a self,
+        view: View,
+        model: &'a Model,
+        process: &'a Process,
+        pool: Option<u32>,
+    ) -> impl Iterator<Item = Row> + 'a {
+        self.unsuppressed(view, model, process, pool)
+            .filter(move |row| !view.blames() || !self.belongs_to_runtime(row))
+    }
+}

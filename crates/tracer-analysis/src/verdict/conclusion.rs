@@ -1,0 +1,207 @@
+//! What the rules can conclude, as typed values.
+
+use tracer_format::{amount::Amount, ids::Nanos, recording::Allocator};
+
+use super::evidence::{LanguageRuntime, Level};
+use crate::{
+    coverage::{BlindSpot, DataGap},
+    view::{Row, View, total},
+};
+
+/// The class of a finding, as reports and metrics name it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    NoGrowth,
+    Outlived,
+    Stranded,
+    HeapGrowth,
+    AllocatorRetention,
+    MappedGrowth,
+    ThreadStacks,
+    OutsideProcess,
+    Unknown,
+}
+
+impl Kind {
+    /// The view that shows the stacks of such a finding, if that is not `live`.
+    pub fn view(self) -> Option<View> {
+        match self {
+            Self::Stranded => Some(View::Stranded),
+            Self::MappedGrowth | Self::ThreadStacks => Some(View::Mapped),
+            Self::AllocatorRetention => Some(View::Peak),
+            _ => None,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::NoGrowth => "no-growth",
+            Self::Outlived => "outlived",
+            Self::Stranded => "stranded",
+            Self::HeapGrowth => "heap-growth",
+            Self::AllocatorRetention => "allocator-retention",
+            Self::MappedGrowth => "mapped-growth",
+            Self::ThreadStacks => "thread-stacks",
+            Self::OutsideProcess => "outside-process",
+            Self::Unknown => "unknown",
+        }
+    }
+
+    /// Whether a problem was found.
+    pub fn is_alarm(self) -> bool {
+        !matches!(self, Self::NoGrowth | Self::Unknown)
+    }
+}
+
+pub struct Conclusion {
+    pub diagnosis: Diagnosis,
+    /// The bytes that it explains, by which conclusions are ranked.
+    pub bytes: u64,
+    /// The blocks or mappings that are responsible. Empty if no stack is.
+    pub rows: Vec<Row>,
+    /// The rows are of a pool to which no block was seen to return, so `--pool` may be wrong.
+    pub pool_saw_no_release: bool,
+}
+
+impl Conclusion {
+    /// A conclusion that names no stack.
+    pub fn new(diagnosis: Diagnosis, bytes: u64) -> Self {
+        Self { diagnosis, bytes, rows: Vec::new(), pool_saw_no_release: false }
+    }
+
+    /// A conclusion that explains the bytes of `rows`, or `None` if there are no rows.
+    pub fn blaming(diagnosis: Diagnosis, rows: Vec<Row>) -> Option<Self> {
+        let bytes = total(&rows).bytes;
+        (!rows.is_empty()).then(|| Self { rows, ..Self::new(diagnosis, bytes) })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Diagnosis {
+    /// The recording ends abruptly at `time`, with `live` bytes in the heap.
+    RecordingCut {
+        time: Nanos,
+        live: u64,
+    },
+    HeapNotSeen(BlindSpot),
+    /// No growth was seen, but some allocations were missed.
+    Incomplete(DataGap),
+    NoGrowth(NoGrowth),
+
+    /// Live blocks accumulate steadily.
+    BlocksGrowing,
+    /// Blocks are still live after the threads that allocated them have exited.
+    Outlived,
+    /// The process exited with much of its peak still live.
+    UnfreedAtExit,
+    /// As `UnfreedAtExit`, but within the sampling error.
+    TooFewSamples,
+    /// Blocks appeared near the end of the window, in one or two steps.
+    LateStep,
+    WindowTooShort,
+    /// Live blocks accumulate, but the process grew far less, so they may replace untraced blocks.
+    PossibleTurnover {
+        process_growth: u64,
+    },
+
+    /// `--pool` reads the size from the wrong argument.
+    PoolSizesAreAddresses {
+        pool: String,
+    },
+    /// Threads released blocks into their own caches of a pool, and exited.
+    Stranded,
+    /// A running thread releases blocks into a pool, and nothing reuses them.
+    PoolCacheGrowing,
+
+    /// `resident` is known only if the process's pages were counted.
+    MappingsGrowing {
+        resident: Option<u64>,
+        runtime: LanguageRuntime,
+    },
+    UnjoinedThreads {
+        threads: u64,
+        resident: u64,
+    },
+    /// Ever more threads are running.
+    ThreadsAccumulating {
+        resident: u64,
+    },
+
+    AllocatorRetention(Retention),
+    /// The cgroup's tmpfs files and shared memory grow outside the process's resident memory.
+    SharedMemoryGrowing {
+        per_second: u64,
+    },
+    /// The accounting leaves part of the resident growth unexplained.
+    UnexplainedGrowth {
+        resident_growth: u64,
+    },
+    /// There is no accounting, and resident memory grew by far more than the heap holds.
+    GrowthBeyondHeap {
+        resident_growth: u64,
+        heap: u64,
+    },
+}
+
+impl Diagnosis {
+    pub fn kind(&self) -> Kind {
+        match self {
+            Self::NoGrowth(_) => Kind::NoGrowth,
+            Self::BlocksGrowing | Self::UnfreedAtExit | Self::PoolCacheGrowing => Kind::HeapGrowth,
+            Self::Outlived => Kind::Outlived,
+            Self::Stranded => Kind::Stranded,
+            Self::MappingsGrowing { .. } => Kind::MappedGrowth,
+            Self::UnjoinedThreads { .. } | Self::ThreadsAccumulating { .. } => Kind::ThreadStacks,
+            Self::AllocatorRetention(_) => Kind::AllocatorRetention,
+            Self::SharedMemoryGrowing { .. } => Kind::OutsideProcess,
+            Self::RecordingCut { .. }
+            | Self::HeapNotSeen(_)
+            | Self::Incomplete(_)
+            | Self::TooFewSamples
+            | Self::LateStep
+            | Self::WindowTooShort
+            | Self::PossibleTurnover { .. }
+            | Self::PoolSizesAreAddresses { .. }
+            | Self::UnexplainedGrowth { .. }
+            | Self::GrowthBeyondHeap { .. } => Kind::Unknown,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct NoGrowth {
+    pub reason: NoGrowthReason,
+    /// The live heap blocks, without the excluded ones.
+    pub live: Amount,
+    /// The bytes that exited threads left in the heap and in pools, which did not accumulate.
+    pub outlived: u64,
+    pub stranded: u64,
+    /// A large peak shortly before the exit. The heap may have been growing until then.
+    pub late_peak: Option<Level>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum NoGrowthReason {
+    AllSuppressed,
+    AllSamplesFreed {
+        upper_bound: u64,
+    },
+    AllFreed,
+    ReleasedByExec,
+    /// The live blocks replaced blocks from before the window.
+    Turnover {
+        process_growth: u64,
+    },
+    LevelAtExit,
+    LevelledOff,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Retention {
+    pub allocator: Option<Allocator>,
+    pub live: u64,
+    /// The number of heaps in glibc's per-thread arenas, if there are several.
+    pub arena_heaps: Option<u64>,
+    /// The bytes in huge pages, if they are enough to matter.
+    pub huge_pages: Option<u64>,
+}

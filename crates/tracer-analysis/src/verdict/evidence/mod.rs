@@ -1,0 +1,159 @@
+//! The numbers that the rules decide on, gathered from the model. Nothing here has a threshold.
+//!
+//! All of it is plain data, so a test of a rule needs no model.
+
+mod attribution;
+mod blocks;
+mod history;
+mod mappings;
+mod resident;
+
+use tracer_format::{
+    amount::Amount,
+    ids::Nanos,
+    model::{Model, Process},
+    recording::{Fate, Layer, Memory, Origin},
+};
+
+pub use self::{
+    attribution::Attribution,
+    blocks::{BlockEvidence, HeapEvidence, PoolEvidence, ThreadExit},
+    history::{Curve, History, Level, SEGMENTS},
+    mappings::{BackingEvidence, LanguageRuntime, MappingEvidence},
+    resident::{CgroupEvidence, LongestTraced, ResidentEvidence},
+};
+use crate::{
+    accounting::Accounting,
+    coverage::{BlindSpot, DataGap},
+    exclusions::Exempt,
+    view::{Row, live_in},
+};
+
+pub struct Evidence<'a> {
+    pub process: ProcessEvidence,
+    pub heap: HeapEvidence<'a>,
+    pub pools: Vec<PoolEvidence<'a>>,
+    pub mappings: MappingEvidence<'a>,
+    pub resident: ResidentEvidence,
+    pub cgroup: Option<CgroupEvidence>,
+}
+
+impl<'a> Evidence<'a> {
+    pub fn gather(
+        model: &'a Model,
+        process: &'a Process,
+        exempt: &Exempt,
+        accounting: Option<Accounting>,
+        longest_traced: &LongestTraced,
+    ) -> Self {
+        let source = Source { model, process, exempt, accounting };
+        Self {
+            process: ProcessEvidence::gather(&source),
+            heap: HeapEvidence::gather(&source),
+            pools: process.pools.iter().map(|&pool| PoolEvidence::gather(&source, pool)).collect(),
+            mappings: MappingEvidence::gather(&source),
+            resident: ResidentEvidence::gather(&source),
+            cgroup: CgroupEvidence::gather(&source, longest_traced),
+        }
+    }
+}
+
+/// A number of bytes with its 95% confidence interval.
+#[derive(Clone, Copy, Default)]
+pub struct Estimate {
+    pub bytes: u64,
+    pub low: u64,
+    pub high: u64,
+}
+
+impl Estimate {
+    pub fn of(amount: Amount, sampling_mean: f64) -> Self {
+        let (low, high) = amount.interval(sampling_mean);
+        Self { bytes: amount.bytes, low, high }
+    }
+}
+
+/// How the process began and ended, how well it was traced, and how much it grew.
+#[derive(Default)]
+pub struct ProcessEvidence {
+    pub started: Nanos,
+    /// For how long the process was traced, and for how long its heap was.
+    pub duration: Nanos,
+    pub heap_window: Nanos,
+    /// The middle of `heap_window`.
+    pub halfway: Nanos,
+    /// It was traced from its `exec`, so none of its memory is older than the window.
+    pub traced_from_exec: bool,
+    /// It exited by itself, with its heap traced to the end.
+    pub exited: bool,
+    pub replaced_by_exec: bool,
+    /// When the recording was cut, if the process was running then.
+    pub cut_at: Option<Nanos>,
+    pub blind_spot: Option<BlindSpot>,
+    pub data_gap: Option<DataGap>,
+    pub has_caveats: bool,
+    pub growth: MemoryGrowth,
+}
+
+/// How much each of the kernel's figures rose while the heap was traced.
+#[derive(Clone, Copy, Default)]
+pub struct MemoryGrowth {
+    pub resident: u64,
+    pub anonymous: u64,
+    /// Private writable address space, touched or not.
+    pub data: u64,
+}
+
+impl ProcessEvidence {
+    fn gather(source: &Source) -> Self {
+        let Source { model, process, .. } = source;
+        let heap_window = model.heap_window(process);
+        let end = process.started.saturating_add(heap_window);
+        let growth = |figure: fn(&Memory) -> u64| {
+            let mut readings = process.memory.iter().take_while(|it| it.time <= end).map(figure);
+            let first = readings.next().unwrap_or(0);
+            readings.last().unwrap_or(0).saturating_sub(first)
+        };
+        Self {
+            started: process.started,
+            duration: model.end_of(process).saturating_sub(process.started),
+            heap_window,
+            halfway: source.halfway(),
+            traced_from_exec: process.origin == Origin::Executed,
+            exited: matches!(process.fate, Some(Fate::Exited(_))) && process.heap_cut.is_none(),
+            replaced_by_exec: process.fate == Some(Fate::Replaced),
+            cut_at: model.cuts_short(process).then_some(model.now),
+            blind_spot: BlindSpot::of(model, process),
+            data_gap: DataGap::of(model, process),
+            has_caveats: !process.caveats.is_empty(),
+            growth: MemoryGrowth {
+                resident: growth(|memory| memory.resident),
+                anonymous: growth(|memory| memory.anonymous),
+                data: growth(|memory| memory.data),
+            },
+        }
+    }
+}
+
+/// What evidence is gathered from.
+struct Source<'a, 'b> {
+    model: &'a Model,
+    process: &'a Process,
+    exempt: &'b Exempt,
+    accounting: Option<Accounting>,
+}
+
+impl<'a> Source<'a, '_> {
+    /// What is live in a layer, without the excluded blocks.
+    fn live(&self, layer: Layer) -> Vec<Row> {
+        live_in(self.process, layer).filter(|row| !self.exempt.covers(row)).collect()
+    }
+
+    fn history(&self, layer: Layer) -> History<'a> {
+        History::gather(self.model, self.process, layer)
+    }
+
+    fn halfway(&self) -> Nanos {
+        self.process.started + self.model.heap_window(self.process) / 2
+    }
+}

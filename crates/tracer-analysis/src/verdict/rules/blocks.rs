@@ -1,0 +1,146 @@
+//! Rules for blocks that accumulate or outlive their threads, in the heap or in a pool.
+
+use super::{
+    SIGNIFICANT_BYTES, is_confirmed,
+    trend::{Growth, Trend},
+};
+use crate::{
+    verdict::{
+        conclusion::{Conclusion, Diagnosis},
+        evidence::{BlockEvidence, ProcessEvidence},
+    },
+    view::{Row, total, totals_by},
+};
+
+/// Blocks that do not grow are not worth a finding below this share of the live bytes.
+const NOTABLE_DIVISOR: u64 = 10;
+/// If other threads have freed more than this share of what a stack has left, its blocks are passed
+/// between threads by design, and the rest are waiting to be consumed.
+const HANDOFF_DIVISOR: u128 = 2;
+/// A process that exits with less than this share of its peak has cleaned up. What remains is data
+/// that it meant to keep for life.
+const CLEANED_UP_DIVISOR: u64 = 2;
+/// A process that has freed no more than this share of its peak has not cleaned up, however wide
+/// the confidence interval is.
+const BARELY_FREED_DIVISOR: u64 = 10;
+/// A late step in a process that exited is a leak only if it is this share of the live bytes, since
+/// shutting down allocates too.
+const STEP_AT_EXIT_DIVISOR: u64 = 2;
+
+/// Whether the process freed most of its peak before it exited.
+#[derive(Clone, Copy, PartialEq)]
+enum Cleanup {
+    Done,
+    /// It freed some, but there are too few samples to tell how much.
+    Uncertain,
+    NotDone,
+}
+
+/// The conclusions about `rows`, which are some or all of `blocks.rows`.
+pub fn conclude(
+    process: &ProcessEvidence,
+    blocks: &BlockEvidence,
+    rows: &[Row],
+) -> Vec<Conclusion> {
+    let is_outlived = |row: &Row| blocks.exited_threads.contains(&row.thread);
+    let (outlived, held): (Vec<_>, Vec<_>) = rows.iter().copied().partition(is_outlived);
+    let with_outlived = |outlived, other: Option<Conclusion>| {
+        Conclusion::blaming(Diagnosis::Outlived, outlived).into_iter().chain(other).collect()
+    };
+    let Some(trend) = Trend::of(&blocks.history).filter(|_| !process.replaced_by_exec) else {
+        return with_outlived(outlived, without_trend(process, blocks, held));
+    };
+    let is_harmless = |growth: &Growth| {
+        is_turnover(process, growth)
+            || (growth.diffuse && cleanup(process, blocks) != Cleanup::NotDone)
+    };
+    let Some(growth) = trend.growing(rows).filter(|growth| !is_harmless(growth)) else {
+        let steps = trend.late_steps(&held).filter(|steps| !is_turnover(process, steps));
+        let late = steps.and_then(|steps| late_step(process, blocks, steps.rows));
+        return with_outlived(abandoned(blocks, outlived, rows), late);
+    };
+    if let Some(process_growth) = contradicting_growth(process, &growth) {
+        let diagnosis = Diagnosis::PossibleTurnover { process_growth };
+        return Vec::from_iter(Conclusion::blaming(diagnosis, growth.rows));
+    }
+    let (outlived, held) = growth.rows.into_iter().partition(is_outlived);
+    with_outlived(outlived, Conclusion::blaming(Diagnosis::BlocksGrowing, held))
+}
+
+/// The outlived blocks that deserve a finding although they do not grow.
+fn abandoned(blocks: &BlockEvidence, mut outlived: Vec<Row>, all: &[Row]) -> Vec<Row> {
+    let left = totals_by(outlived.iter().copied(), |row| row.stack);
+    outlived.retain(|row| {
+        let handed_off = blocks.cross_thread_frees.get(&row.stack).copied().unwrap_or(0);
+        handed_off <= u128::from(left[&row.stack].bytes) / HANDOFF_DIVISOR
+    });
+    let min_bytes = SIGNIFICANT_BYTES.min(total(all).bytes / NOTABLE_DIVISOR);
+    if total(&outlived).bytes >= min_bytes { outlived } else { Vec::new() }
+}
+
+/// How much the process grew, if that is too little to confirm the rise. Frees of blocks from
+/// before the window are not seen, so a cache that replaces its entries looks like growth.
+fn contradicting_growth(process: &ProcessEvidence, growth: &Growth) -> Option<u64> {
+    let process_growth = process.growth.anonymous.max(process.growth.data);
+    (!process.traced_from_exec && !is_confirmed(growth.rise, process_growth))
+        .then_some(process_growth)
+}
+
+/// Only a large rise is certain to show in the size of the process, so only that can be dismissed.
+fn is_turnover(process: &ProcessEvidence, growth: &Growth) -> bool {
+    growth.rise >= SIGNIFICANT_BYTES && contradicting_growth(process, growth).is_some()
+}
+
+fn cleanup(process: &ProcessEvidence, blocks: &BlockEvidence) -> Cleanup {
+    let BlockEvidence { live, peak, .. } = *blocks;
+    let cleaned_up = peak / CLEANED_UP_DIVISOR;
+    if !process.exited {
+        Cleanup::NotDone
+    } else if live.bytes < cleaned_up {
+        Cleanup::Done
+    } else if live.low < cleaned_up && live.bytes < peak - peak / BARELY_FREED_DIVISOR {
+        Cleanup::Uncertain
+    } else {
+        Cleanup::NotDone
+    }
+}
+
+fn at_exit(
+    process: &ProcessEvidence,
+    blocks: &BlockEvidence,
+    rows: Vec<Row>,
+) -> Option<Conclusion> {
+    match cleanup(process, blocks) {
+        Cleanup::Done => None,
+        Cleanup::Uncertain => Conclusion::blaming(Diagnosis::TooFewSamples, rows),
+        Cleanup::NotDone => Conclusion::blaming(Diagnosis::UnfreedAtExit, rows),
+    }
+}
+
+fn without_trend(
+    process: &ProcessEvidence,
+    blocks: &BlockEvidence,
+    rows: Vec<Row>,
+) -> Option<Conclusion> {
+    if process.exited {
+        at_exit(process, blocks, rows)
+    } else if process.replaced_by_exec {
+        None
+    } else {
+        Conclusion::blaming(Diagnosis::WindowTooShort, rows)
+    }
+}
+
+fn late_step(
+    process: &ProcessEvidence,
+    blocks: &BlockEvidence,
+    rows: Vec<Row>,
+) -> Option<Conclusion> {
+    let (bytes, live) = (total(&rows).bytes, blocks.live.bytes);
+    if process.exited {
+        at_exit(process, blocks, rows).filter(|_| bytes >= live / STEP_AT_EXIT_DIVISOR)
+    } else {
+        let is_notable = bytes >= SIGNIFICANT_BYTES.max(live / NOTABLE_DIVISOR);
+        Conclusion::blaming(Diagnosis::LateStep, rows).filter(|_| is_notable)
+    }
+}

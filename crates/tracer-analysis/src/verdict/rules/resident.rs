@@ -1,0 +1,112 @@
+//! Rules for memory that no live block or mapping of the program accounts for.
+
+use tracer_format::{
+    ids::{Nanos, SECOND},
+    recording::Allocator,
+};
+
+use crate::verdict::{
+    conclusion::{Conclusion, Diagnosis, Retention},
+    evidence::{CgroupEvidence, ProcessEvidence, ResidentEvidence},
+};
+
+/// Every allocator keeps some free memory for speed. Retention must exceed both this many bytes
+/// and this share of the allocator's resident memory.
+const MIN_RETAINED: u64 = 8 << 20;
+const RETAINED_DIVISOR: u64 = 4;
+/// An allocator may need this many bytes for a block's header, and round its size up by this share.
+const BLOCK_HEADER: u64 = 32;
+const ROUNDING_DIVISOR: u64 = 4;
+/// Memory that was freed within this time, or this share of the window, is not yet retained: the
+/// allocator may be about to return it, or the program about to exit.
+const MIN_RETENTION_TIME: Nanos = SECOND * 3 / 20;
+const RETENTION_TIME_DIVISOR: u64 = 16;
+/// Huge pages are a likely cause if they amount to this share of the retained bytes.
+const HUGE_PAGES_DIVISOR: u64 = 4;
+
+/// Less growth of tmpfs and shared memory may be ordinary temporary files.
+const MIN_SHARED_GROWTH: u64 = 8 << 20;
+/// Unless this share of the growth came in the second half, it has stopped.
+const LATE_SHARED_DIVISOR: u64 = 5;
+/// A process that wrote this share of the growth is taken to have caused it.
+const WRITTEN_DIVISOR: u64 = 2;
+
+/// Stacks, page rounding and the allocator's slack explain this much resident growth, and this
+/// share of it.
+const MIN_UNEXPLAINED: u64 = 16 << 20;
+const UNEXPLAINED_DIVISOR: u64 = 4;
+/// Anonymous memory that rose by more than this share in the second half is still growing.
+const STILL_GROWING_DIVISOR: u64 = 10;
+/// No allocator's overhead makes resident memory this many times the live heap.
+const MAX_OVERHEAD_FACTOR: u64 = 4;
+/// Blocks that were freed this shortly before a reading may still be resident in it.
+const READING_LAG: Nanos = SECOND / 4;
+
+pub fn allocator_retention(
+    process: &ProcessEvidence,
+    resident: &ResidentEvidence,
+) -> Option<Conclusion> {
+    let accounting = resident.accounting?;
+    let grace = MIN_RETENTION_TIME.max(process.heap_window / RETENTION_TIME_DIVISOR);
+    let live = resident
+        .max_live_heap(accounting.time.saturating_sub(grace), accounting.time)
+        .saturating_add(resident.live_heap.high - resident.live_heap.bytes);
+    let needed = live
+        .saturating_add(live / ROUNDING_DIVISOR)
+        .saturating_add(resident.live_blocks.saturating_mul(BLOCK_HEADER));
+    let held = (accounting.live_heap + accounting.allocator).max(0) as u64;
+    if held.saturating_sub(needed) < MIN_RETAINED.max(held / RETAINED_DIVISOR) {
+        return None;
+    }
+    let (retained, pages) = (accounting.allocator.max(0) as u64, accounting.pages);
+    let is_glibc = resident.allocator == Some(Allocator::Glibc);
+    let diagnosis = Diagnosis::AllocatorRetention(Retention {
+        allocator: resident.allocator,
+        live: accounting.live_heap as u64,
+        arena_heaps: (is_glibc && pages.arenas > 1).then_some(pages.arenas),
+        huge_pages: (pages.huge >= retained / HUGE_PAGES_DIVISOR).then_some(pages.huge),
+    });
+    Some(Conclusion { rows: resident.peak_rows.clone(), ..Conclusion::new(diagnosis, retained) })
+}
+
+/// A cgroup is shared, so the process must have written the data or stand for the whole cgroup.
+pub fn shared_memory(cgroup: &CgroupEvidence) -> Option<Conclusion> {
+    let CgroupEvidence { growth, late_growth, late_span, written, represents_cgroup } = *cgroup;
+    let grows = growth >= MIN_SHARED_GROWTH && late_growth >= growth / LATE_SHARED_DIVISOR;
+    let is_responsible = written >= growth / WRITTEN_DIVISOR || represents_cgroup;
+    let per_second = (late_growth as f64 * SECOND as f64 / late_span.max(1) as f64) as u64;
+    (grows && is_responsible)
+        .then(|| Conclusion::new(Diagnosis::SharedMemoryGrowing { per_second }, growth))
+}
+
+/// Resident growth that nothing explains. `mappings_grow` means that another conclusion has
+/// already named the program's mappings.
+pub fn unexplained(
+    process: &ProcessEvidence,
+    resident: &ResidentEvidence,
+    mappings_grow: bool,
+) -> Option<Conclusion> {
+    let Some(accounting) = resident.accounting else { return beyond_heap(process, resident) };
+    let mut late = resident.anonymous.iter().skip_while(|level| level.time < process.halfway);
+    let still_growing = late.next().zip(late.last()).is_some_and(|(first, last)| {
+        last.bytes > first.bytes.saturating_add(first.bytes / STILL_GROWING_DIVISOR)
+    });
+    let unattributed = if still_growing && !mappings_grow { accounting.anonymous } else { 0 };
+    let bytes = u64::try_from(accounting.unexplained + unattributed).ok()?;
+    let resident_growth = accounting.total.max(0) as u64;
+    (bytes >= MIN_UNEXPLAINED.max(resident_growth / UNEXPLAINED_DIVISOR))
+        .then(|| Conclusion::new(Diagnosis::UnexplainedGrowth { resident_growth }, bytes))
+}
+
+/// Without an accounting, all that can be said is that the heap is far too small for the growth.
+fn beyond_heap(process: &ProcessEvidence, resident: &ResidentEvidence) -> Option<Conclusion> {
+    let (resident_growth, last) = (process.growth.anonymous, resident.anonymous.last()?);
+    let heap = if resident.heap_trace_ended_early {
+        resident.peak_heap.high
+    } else {
+        resident.max_live_heap(last.time.saturating_sub(READING_LAG), Nanos::MAX)
+    };
+    let diagnosis = Diagnosis::GrowthBeyondHeap { resident_growth, heap };
+    (resident_growth > MIN_UNEXPLAINED.max(heap.saturating_mul(MAX_OVERHEAD_FACTOR)))
+        .then(|| Conclusion::new(diagnosis, resident_growth - heap))
+}

@@ -1,0 +1,305 @@
+//! The sentences for each conclusion. Nothing here decides anything.
+
+use tracer_format::{
+    amount::{Amount, about},
+    ids::{Nanos, SECOND},
+    recording::Allocator,
+    units::{count, counted, duration, size},
+};
+
+use super::{
+    conclusion::{Conclusion, Diagnosis, NoGrowth, NoGrowthReason, Retention},
+    evidence::{Attribution, LanguageRuntime},
+};
+use crate::describe::{describe_blind_spot, describe_data_gap, remedy_for_data_gap};
+
+const MAX_THREAD_NAMES: usize = 3;
+
+/// The facts about the trace that sentences mention.
+#[derive(Default)]
+pub struct Context {
+    /// The process's heap was sampled.
+    pub sampled: bool,
+    pub heap_window: Nanos,
+    /// The report ends at `--until`, before the end of the recording.
+    pub recording_continues: bool,
+}
+
+pub struct Sentences {
+    pub summary: String,
+    pub next: String,
+}
+
+pub fn sentences(conclusion: &Conclusion, from: &Attribution, context: &Context) -> Sentences {
+    let mut next = next_step(&conclusion.diagnosis, from, context);
+    if conclusion.pool_saw_no_release {
+        next += " No block at all was seen to go back, so check FREE and its ptr= in --pool first.";
+    }
+    Sentences { summary: summary(conclusion, from, context), next }
+}
+
+fn summary(conclusion: &Conclusion, from: &Attribution, context: &Context) -> String {
+    let (held, share, rate) = (blocks(from.amount, from.sampled), share(from), rate(from));
+    let (bytes, window) = (size(from.amount.bytes), duration(context.heap_window));
+    let pool = from.pool.unwrap_or_default();
+    let of_pool = from.pool.map(|name| format!(" of the pool {name}")).unwrap_or_default();
+    let stack_sizes = |resident: u64| {
+        format!("{bytes} of address space, of which {} is resident, {share}", size(resident))
+    };
+    match &conclusion.diagnosis {
+        Diagnosis::RecordingCut { time, live } => format!(
+            "The recording is cut after {}, so the {} live at that point may have been freed later.",
+            duration(*time),
+            size(*live)
+        ),
+        Diagnosis::HeapNotSeen(blind_spot) => format!("{}.", describe_blind_spot(blind_spot)),
+        Diagnosis::Incomplete(gap) => {
+            format!("No growth was seen, but {}.", describe_data_gap(*gap))
+        }
+        Diagnosis::NoGrowth(no_growth) => no_growth_summary(no_growth, context),
+        Diagnosis::BlocksGrowing => {
+            let what = from.pool.map_or("The heap".into(), |_| format!("What is out{of_pool}"));
+            format!("{what} grew by {held} in {window}{rate}, {share}.")
+        }
+        Diagnosis::Outlived => {
+            let threads = match from.thread_count {
+                1 => format!("thread {}", from.top_thread),
+                many if from.sampled => format!("at least {} exited threads", count(many)),
+                many => format!("{} exited threads", count(many)),
+            };
+            format!("{held}{of_pool} outlived {threads}, {share}.")
+        }
+        Diagnosis::UnfreedAtExit => format!("It exited without freeing {held}{of_pool}, {share}."),
+        Diagnosis::TooFewSamples => format!(
+            "It exited without freeing {held}{of_pool}, {share}, but too few were sampled to tell a leak from its constants."
+        ),
+        Diagnosis::LateStep => format!(
+            "{held}{of_pool} came late and stayed live, {share}, in too few steps to show a trend."
+        ),
+        Diagnosis::WindowTooShort => format!(
+            "{held}{of_pool} stayed live, {share}, but {window} is too short to show a trend."
+        ),
+        Diagnosis::PossibleTurnover { process_growth } => format!(
+            "{held} stayed live, {share}, but the process grew by {}, so they may only have replaced older blocks.",
+            size(*process_growth)
+        ),
+        Diagnosis::PoolSizesAreAddresses { pool } => format!(
+            "The sizes that {pool} was given look like addresses, so its figures mean nothing."
+        ),
+        Diagnosis::Stranded => format!(
+            "{held} are stranded in the pool {pool}: {} threads ({}) released them, {share}, and exited.",
+            count(from.thread_count),
+            Vec::from_iter(from.thread_names.iter().copied().take(MAX_THREAD_NAMES)).join(", ")
+        ),
+        Diagnosis::PoolCacheGrowing => format!(
+            "The pool {pool} keeps growing{rate}: {bytes} that were released into it are unused, most of them by {}, {share}.",
+            from.top_thread
+        ),
+        Diagnosis::MappingsGrowing { resident, .. } => format!(
+            "Its own mappings keep growing{rate}: {bytes} in {} are mapped, {share}{}.",
+            counted(from.amount.blocks, "piece"),
+            resident
+                .map(|it| format!(", and {} of that is resident", size(it)))
+                .unwrap_or_default()
+        ),
+        Diagnosis::UnjoinedThreads { threads, resident } => format!(
+            "The stacks of {} threads that exited and were never joined take {}.",
+            count(*threads),
+            stack_sizes(*resident)
+        ),
+        Diagnosis::ThreadsAccumulating { resident } => format!(
+            "Threads keep being started and do not end: {} stacks take {}.",
+            count(from.amount.blocks),
+            stack_sizes(*resident)
+        ),
+        Diagnosis::AllocatorRetention(retention) => {
+            retention_summary(retention, conclusion.bytes, context)
+        }
+        Diagnosis::SharedMemoryGrowing { per_second } => format!(
+            "Its cgroup's tmpfs files and shared memory grew by {}, at {} a second, outside its resident memory.",
+            size(conclusion.bytes),
+            size(*per_second)
+        ),
+        Diagnosis::UnexplainedGrowth { resident_growth } => format!(
+            "Resident memory grew by {}, and no block or growing mapping explains {} of that.",
+            size(*resident_growth),
+            size(conclusion.bytes)
+        ),
+        Diagnosis::GrowthBeyondHeap { resident_growth, heap } => format!(
+            "Resident memory grew by {} while only {} of heap stayed live.",
+            size(*resident_growth),
+            size(*heap)
+        ),
+    }
+}
+
+fn next_step(diagnosis: &Diagnosis, from: &Attribution, context: &Context) -> String {
+    let site = &from.site;
+    match diagnosis {
+        Diagnosis::RecordingCut { .. } => {
+            "To judge the time before the cut, give --until a moment within it.".into()
+        }
+        Diagnosis::HeapNotSeen(_) | Diagnosis::NoGrowth(NoGrowth { late_peak: None, .. }) => {
+            String::new()
+        }
+        Diagnosis::Incomplete(gap) => remedy_for_data_gap(*gap).into(),
+        Diagnosis::NoGrowth(NoGrowth { late_peak: Some(peak), .. }) => format!(
+            "It held {}{} before it tidied up. To judge the time until then, report with --until {}ms.",
+            about(context.sampled),
+            size(peak.bytes),
+            peak.time.div_ceil(SECOND / 1000)
+        ),
+        Diagnosis::BlocksGrowing | Diagnosis::UnfreedAtExit if from.may_be_untraced_pool => {
+            format!("If {site} fills a pool, add --pool ALLOC:FREE to see who keeps its blocks.")
+        }
+        Diagnosis::BlocksGrowing | Diagnosis::UnfreedAtExit => {
+            format!("Find out why the blocks from {site} are not freed, or bound what keeps them.")
+        }
+        Diagnosis::Outlived => format!(
+            "Free what {site} allocates before its thread ends, or hand it to a thread that will."
+        ),
+        Diagnosis::TooFewSamples => "Run it with --sample all.".into(),
+        Diagnosis::LateStep | Diagnosis::WindowTooShort | Diagnosis::PossibleTurnover { .. } => {
+            let continues = context.recording_continues;
+            if continues { "Give a later --until." } else { "Trace it for longer." }.into()
+        }
+        Diagnosis::PoolSizesAreAddresses { pool } => {
+            format!("Say where the size is, as in --pool {pool},size=arg1:...")
+        }
+        Diagnosis::Stranded => format!(
+            "Flush a thread's cache when it exits, or have {site} return blocks to a shared list."
+        ),
+        Diagnosis::PoolCacheGrowing => format!(
+            "Bound the cache that {site} fills, or let the threads that take blocks reach it."
+        ),
+        Diagnosis::MappingsGrowing { runtime: LanguageRuntime::Go, .. } => {
+            "That is Go's heap, so take a heap profile with its own pprof.".into()
+        }
+        Diagnosis::MappingsGrowing { runtime: LanguageRuntime::Python, .. } => {
+            "Python has pools of its own: run it with PYTHONMALLOC=malloc to see the blocks in them.".into()
+        }
+        Diagnosis::MappingsGrowing { runtime: LanguageRuntime::Other, .. } => format!(
+            "Unmap what {site} maps. If it is an allocator's, --event faults or --pool shows who fills it."
+        ),
+        Diagnosis::UnjoinedThreads { .. } => {
+            format!("Join or detach the threads that {site} starts.")
+        }
+        Diagnosis::ThreadsAccumulating { .. } => {
+            format!("--event off-cpu shows where the threads that {site} starts are waiting.")
+        }
+        Diagnosis::AllocatorRetention(retention) => retention_advice(retention),
+        Diagnosis::SharedMemoryGrowing { .. } => {
+            "Look for files that pile up in /dev/shm, /tmp or a memory-backed volume, deleted but open ones too.".into()
+        }
+        Diagnosis::UnexplainedGrowth { .. } => {
+            "Add --event faults to see which stacks touch new pages.".into()
+        }
+        Diagnosis::GrowthBeyondHeap { .. } => {
+            "Trace it without --no-mappings, as root or with CAP_DAC_READ_SEARCH, to see where that went.".into()
+        }
+    }
+}
+
+fn no_growth_summary(no_growth: &NoGrowth, context: &Context) -> String {
+    let held = blocks(no_growth.live, context.sampled);
+    let mut summary = match no_growth.reason {
+        NoGrowthReason::AllSuppressed => {
+            "Every block that the program still holds is suppressed".into()
+        }
+        NoGrowthReason::AllSamplesFreed { upper_bound } => format!(
+            "Every sampled block of the program was freed, so under {} is live",
+            size(upper_bound)
+        ),
+        NoGrowthReason::AllFreed => "Every block that the program allocated was freed".into(),
+        NoGrowthReason::ReleasedByExec => {
+            format!("It called exec, which released the {held} that it held")
+        }
+        NoGrowthReason::Turnover { process_growth } => format!(
+            "It grew by only {}, so the {held} that are live took the place of older blocks",
+            size(process_growth)
+        ),
+        NoGrowthReason::LevelAtExit => {
+            format!("Nothing was still growing when it exited, with {held} live")
+        }
+        NoGrowthReason::LevelledOff => {
+            format!("The heap levelled off, with {held} live at the end")
+        }
+    };
+    for (bytes, origin) in [
+        (no_growth.outlived, "from threads that have exited"),
+        (no_growth.stranded, "left in pools by threads that have exited"),
+    ] {
+        if bytes > 0 {
+            summary += &format!("; the {} {origin} did not pile up", size(bytes));
+        }
+    }
+    summary + "."
+}
+
+fn retention_summary(retention: &Retention, retained: u64, context: &Context) -> String {
+    let known = retention.allocator.filter(|&allocator| allocator != Allocator::Custom);
+    let mut summary = format!(
+        "{} keeps {} resident beside the {}{} that are live",
+        known.map_or("The allocator", Allocator::name),
+        size(retained),
+        about(context.sampled),
+        size(retention.live)
+    );
+    if let Some(heaps) = retention.arena_heaps {
+        summary += &format!(", in {} heaps of its threads' arenas", count(heaps));
+    }
+    if let Some(bytes) = retention.huge_pages {
+        summary += &format!(", and {} of its memory is in huge pages", size(bytes));
+    }
+    summary + "."
+}
+
+fn retention_advice(retention: &Retention) -> String {
+    let advice = match retention.allocator {
+        _ if retention.arena_heaps.is_some() => {
+            "Set MALLOC_ARENA_MAX=1 or 2 so that threads share, or call malloc_trim(0) after large frees."
+        }
+        Some(Allocator::Glibc) => {
+            "Call malloc_trim(0) after large frees, and keep long-lived blocks apart from short-lived ones."
+        }
+        Some(Allocator::Jemalloc) => {
+            "Set MALLOC_CONF=background_thread:true,dirty_decay_ms:1000 so that free pages go back sooner."
+        }
+        Some(Allocator::Tcmalloc) => {
+            "Raise TCMALLOC_RELEASE_RATE, or call MallocExtension_ReleaseFreeMemory() after large frees."
+        }
+        Some(Allocator::Mimalloc) => "Call mi_collect(true) after large frees.",
+        _ => {
+            "Keep long-lived blocks apart from short-lived ones, since one live block holds its whole page."
+        }
+    };
+    match retention.huge_pages {
+        Some(_) => {
+            format!("{advice} Turn transparent huge pages off for it, since each is kept whole.")
+        }
+        None => advice.into(),
+    }
+}
+
+/// The size and the number of some blocks.
+fn blocks(amount: Amount, sampled: bool) -> String {
+    let about = about(sampled);
+    format!("{about}{} in {about}{}", size(amount.bytes), counted(amount.blocks, "block"))
+}
+
+/// As in "80% from parse".
+fn share(from: &Attribution) -> String {
+    if from.function_bytes == from.amount.bytes {
+        return format!("all from {}", from.function);
+    }
+    let percent = u128::from(from.function_bytes) * 100 / u128::from(from.amount.bytes.max(1));
+    format!("{percent}% from {}", from.function)
+}
+
+/// A clause with the growth rate, or nothing if the amount does not grow.
+fn rate(from: &Attribution) -> String {
+    match from.per_second {
+        Some(bytes @ 1..) => format!(", at {} a second", size(bytes as u64)),
+        _ => String::new(),
+    }
+}
