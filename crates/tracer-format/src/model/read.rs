@@ -59,7 +59,7 @@ impl Model {
                 .flat_map(|(_, layer_totals)| layer_totals.cells.keys().map(|&(_, stack)| stack));
             sites.chain(process.profile.keys().map(|&(_, _, stack)| stack))
         });
-        stacks.map(|it| lengths[it.0 as usize] as usize * size_of::<usize>()).sum()
+        stacks.map(|stack| lengths[stack.0 as usize] as usize * size_of::<usize>()).sum()
     }
 }
 

@@ -111,11 +111,13 @@ pub enum Ending {
     Damaged,
 }
 
-pub struct Reader<R>(R);
+pub struct Reader<R> {
+    source: R,
+}
 
 impl<R: Read> Reader<R> {
     pub fn new(source: R) -> Result<Self> {
-        let mut reader = Self(source);
+        let mut reader = Self { source };
         let head = reader.take(HEADER.len())?;
         if !head.is_empty() && HEADER.starts_with(&head) {
             return Ok(reader);
@@ -137,7 +139,7 @@ impl<R: Read> Reader<R> {
     /// memory.
     fn take(&mut self, len: usize) -> io::Result<Vec<u8>> {
         let mut bytes = Vec::new();
-        self.0.by_ref().take(len as u64).read_to_end(&mut bytes)?;
+        self.source.by_ref().take(len as u64).read_to_end(&mut bytes)?;
         Ok(bytes)
     }
 

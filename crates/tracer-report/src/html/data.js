@@ -1,7 +1,8 @@
 // The page's data, as data.rs writes it, and the reader's current selection.
 
 /**
- * @typedef {{ kind: string, alarm: boolean, summary: string, next: string, frames: [string, string, string | null][] }} Finding
+ * @typedef {{ name: string, place: string, source: string | null }} Frame
+ * @typedef {{ kind: string, alarm: boolean, summary: string, next: string, frames: Frame[] }} Finding
  * @typedef {{ label: string, group: string, from: number, to: number, exited: boolean }} Lane
  * @typedef {{ name: string, meaning: string, unit: string, has_blocks: boolean, estimated: boolean, rows: number[], changes: number[] | null }} Table
  * @typedef {{ label: string, heading: string, trust: string[], findings: Finding[], view: string, resident: [number, number][],

@@ -60,8 +60,17 @@ struct Finding {
     alarm: bool,
     summary: String,
     next: String,
-    /// From the program's innermost frame outwards: function, place and source.
-    frames: Vec<(String, String, Option<String>)>,
+    /// From the program's innermost frame outwards.
+    frames: Vec<Frame>,
+}
+
+#[derive(Serialize)]
+struct Frame {
+    name: String,
+    /// The file and line, or else the module.
+    place: String,
+    /// The line of source code.
+    source: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -220,7 +229,8 @@ impl<'a> ProcessDataBuilder<'a, '_> {
             } else {
                 format!("{file}:{}", place.line)
             };
-            (place.name.clone(), at, (self.options.source_line)(self.model, place))
+            let source = (self.options.source_line)(self.model, place);
+            Frame { name: place.name.clone(), place: at, source }
         });
         Finding {
             kind: kind.name(),

@@ -50,7 +50,7 @@ class Dashboard {
     document.title = `${subject.label}: ${verdict.kind} · tracer`;
     part("heading").textContent = `${subject.heading} · ${new Date(this.page.started * 1000).toLocaleString()}`;
     part("verdict").dataset.tone = verdict.alarm ? "alarm" : verdict.kind === "unknown" ? "unknown" : "calm";
-    const frames = verdict.frames.flatMap(([name, place, source]) => [
+    const frames = verdict.frames.flatMap(({ name, place, source }) => [
       make("span", { title: name }, name),
       make("span", { className: "quiet" }, place),
       make("span", { title: source ?? "" }, source ?? ""),
