@@ -1,4 +1,4 @@
-//! Which container a process is in, from its cgroup, and what that is called. No daemon is asked.
+//! Finds a process's container from its cgroup, and the container's name, without asking a daemon.
 
 use std::{io::Read, path::Path};
 
@@ -11,8 +11,8 @@ use crate::{
     procfs::{self, Root, open_regular},
 };
 
-/// Names are looked up again once this many are remembered.
-const MAX_REMEMBERED: usize = 1024;
+/// The cache of names is cleared when it reaches this size.
+const MAX_CACHED_NAMES: usize = 1024;
 const MAX_STATE_FILE: u64 = 16 << 20;
 const MAX_HOST_NAME: u64 = 253;
 
@@ -20,18 +20,21 @@ const MAX_HOST_NAME: u64 = 253;
 pub struct Container {
     /// 64 hexadecimal digits.
     pub id: String,
-    /// Both are empty if unknown.
+    /// Empty if unknown.
     pub runtime: &'static str,
+    /// Empty if unknown.
     pub name: String,
 }
 
 impl Container {
-    /// By its name or its id. Fewer digits than [`SHORT_CONTAINER_ID`] could fit a container that starts later.
+    /// Whether `wanted` is the container's name or a prefix of its id. A prefix shorter than
+    /// [`SHORT_CONTAINER_ID`] is refused, because it could also match a container that starts
+    /// later.
     pub fn answers_to(&self, wanted: &str) -> bool {
         self.is_named(wanted) || (wanted.len() >= SHORT_CONTAINER_ID && self.id.starts_with(wanted))
     }
 
-    /// A pod's container also goes by its own name alone.
+    /// A container in a pod matches both `POD/CONTAINER` and `CONTAINER`.
     pub fn is_named(&self, name: &str) -> bool {
         !name.is_empty() && (self.name == name || self.name.rsplit('/').next() == Some(name))
     }
@@ -43,10 +46,10 @@ pub struct Containers {
 }
 
 impl Containers {
-    /// The innermost, where containers are nested.
+    /// The container of a task. If containers are nested, this is the innermost.
     pub fn of(&mut self, task: u32) -> Option<Container> {
         let (id, runtime) = cgroup::of(task).iter().find_map(|group| identify(&group.path))?;
-        if self.names.len() >= MAX_REMEMBERED {
+        if self.names.len() >= MAX_CACHED_NAMES {
             self.names.clear();
         }
         let name = self.names.get(&id).cloned().or_else(|| name(task, &id));
@@ -55,8 +58,9 @@ impl Containers {
     }
 }
 
-/// Runtimes name a container's group `ID`, `PREFIX-ID` or `PREFIX-ID.scope`, or with colons under
-/// containerd. A group of its monitor, conmon, has the id too.
+/// Extracts the container id and the runtime from a cgroup path. Runtimes name the group `ID`,
+/// `PREFIX-ID` or `PREFIX-ID.scope`, and containerd also uses colons. The group of conmon, the
+/// container's monitor, has the id too and is skipped.
 fn identify(path: &str) -> Option<(String, &'static str)> {
     const RUNTIMES: [(&str, &str); 5] = [
         ("libpod", "podman"),
@@ -67,9 +71,11 @@ fn identify(path: &str) -> Option<(String, &'static str)> {
     ];
     path.rsplit('/').filter(|group| !group.contains("conmon-")).find_map(|group| {
         let id = group.trim_end_matches(".scope").rsplit(['-', ':']).next()?;
-        let mentioned = |text: &str| RUNTIMES.iter().find(|it| text.contains(it.0)).map(|it| it.1);
+        let mentioned = |text: &str| {
+            RUNTIMES.iter().find_map(|&(marker, runtime)| text.contains(marker).then_some(runtime))
+        };
         let runtime = mentioned(group).or_else(|| mentioned(path)).unwrap_or_default();
-        (id.len() == 64 && id.bytes().all(|it| it.is_ascii_hexdigit()))
+        (id.len() == 64 && id.bytes().all(|byte| byte.is_ascii_hexdigit()))
             .then(|| (id.into(), runtime))
     })
 }
@@ -79,11 +85,11 @@ fn name(task: u32, id: &str) -> Option<String> {
     name.map(escape::text)
 }
 
-/// `POD/CONTAINER`. The kubelet mounts a file from a folder of the container's name, and a pod's
-/// name is its host name.
+/// Returns `POD/CONTAINER`. The kubelet mounts a file from a folder named after the container, and
+/// a pod's host name is the pod's name.
 fn in_kubernetes(task: u32) -> Option<String> {
     let container = procfs::mounts(&task.to_string()).into_iter().find_map(|mount| {
-        let parts: Vec<_> = mount.root.iter().filter_map(|part| part.to_str()).collect();
+        let parts: Vec<_> = mount.root.split('/').collect();
         let [.., "pods", _, "containers", name, _] = parts[..] else { return None };
         Some(name.to_owned())
     })?;
@@ -95,7 +101,7 @@ fn in_kubernetes(task: u32) -> Option<String> {
     })
 }
 
-/// The engine's own state, where it is in its usual place and within our sight.
+/// Reads a container engine's state file, if it is at its default path in our mount namespace.
 fn state(path: &str) -> Option<Value> {
     let file = open_regular(Path::new(path)).ok()?.take(MAX_STATE_FILE);
     serde_json::from_reader(std::io::BufReader::new(file)).ok()
@@ -140,7 +146,7 @@ mod tests {
         ] {
             assert_eq!(
                 identify(&path.replace("ID", &id)),
-                runtime.map(|it| (id.clone(), it)),
+                runtime.map(|runtime| (id.clone(), runtime)),
                 "{path}"
             );
         }

@@ -1,4 +1,4 @@
-//! What our HTTP clients share.
+//! The configuration shared by tracer's HTTP clients.
 
 use std::{net::IpAddr, sync::Arc};
 
@@ -10,13 +10,13 @@ use ureq::{
     typestate::AgentScope,
 };
 
-/// No status is an error, and no proxy is used for this machine.
+/// HTTP error statuses are returned as responses, and requests to this machine bypass any proxy.
 pub fn config(url: &Uri, roots: RootCerts) -> ConfigBuilder<AgentScope> {
     #[expect(deprecated, reason = "its successor adds a minute of C to every build")]
     let crypto = Arc::new(rustls::crypto::ring::default_provider());
     let tls = TlsConfig::builder().root_certs(roots).unversioned_rustls_crypto_provider(crypto);
     let host = url.host().unwrap_or_default().trim_matches(['[', ']']);
-    let local = host == "localhost" || host.parse().is_ok_and(|it: IpAddr| it.is_loopback());
+    let local = host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
     Agent::config_builder()
         .tls_config(tls.build())
         .proxy(ureq::Proxy::try_from_env().filter(|_| !local))

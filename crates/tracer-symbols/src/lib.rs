@@ -1,12 +1,18 @@
-//! Names a frame: its function, the functions inlined there, and their files and lines.
+//! Resolves stack frames to function names, inlined functions, source files and lines.
+//!
+//! [`Symbolizer`] does this during a trace, and [`Later`] does it for a finished recording, from
+//! debug folders and debuginfod. Both leave the parsing of a target's DWARF to a sandboxed child
+//! process, whose entry point is [`reader::serve`]. Names of JIT-compiled code come from perf maps,
+//! and names of kernel functions from kallsyms.
 
 mod debuginfod;
-mod files;
 pub mod http;
-mod later;
+mod offline;
 mod perf_map;
+mod process;
+mod protocol;
 pub mod reader;
-mod warden;
+mod resolver;
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -22,42 +28,62 @@ use tracer_linux::{
     procfs::Root,
 };
 
-pub use self::later::Later;
+pub use self::offline::Later;
 use self::{
-    files::{Files, Known},
     perf_map::PerfMaps,
+    resolver::{RegisteredBinary, Resolver},
 };
 
-const LONGEST_KERNEL_FUNCTION: usize = 128 << 10;
+const MAX_KERNEL_FUNCTION_BYTES: usize = 128 << 10;
 
+struct KnownModule {
+    id: ModuleId,
+    binary: RegisteredBinary,
+}
+
+/// The addresses to resolve in one binary or process, and the index of the frame that each is for.
+#[derive(Default)]
+struct Batch {
+    frames: Vec<usize>,
+    addresses: Vec<u64>,
+}
+
+impl Batch {
+    fn push(&mut self, frame: usize, address: u64) {
+        self.frames.push(frame);
+        self.addresses.push(address);
+    }
+}
+
+/// Turns code locations into the module and frame records of a recording.
 #[derive(Default)]
 pub struct Symbolizer {
-    files: Files,
-    /// By the number of their binary.
-    modules: FxHashMap<usize, (ModuleId, Known)>,
-    /// Only for the kernel, whose symbols no target can make.
+    resolver: Resolver,
+    /// Keyed by [`Binary::number`].
+    modules: FxHashMap<usize, KnownModule>,
+    /// Used only for the kernel. A target cannot forge kernel symbols, so they need no sandbox.
     blaze: blaze::Symbolizer,
     kernel: Option<ModuleId>,
     perf_maps: PerfMaps,
 }
 
 impl Symbolizer {
-    /// The records of the modules that are new, and then those of the frames. `roots` are of the
-    /// processes whose generated code is among them.
+    /// Returns records for the modules not seen before, followed by one frame for each location.
+    /// `roots` has the root folder of each process with generated code among the locations.
     pub fn name(
         &mut self,
-        new: Vec<CodeLocation>,
+        locations: Vec<CodeLocation>,
         roots: &FxHashMap<ProcessId, Arc<Root>>,
     ) -> Vec<Record> {
         let (mut records, mut frames) = (Vec::new(), Vec::new());
-        // By binary or process: the places in `frames` and the addresses to name there.
-        let mut in_files: BTreeMap<usize, (Vec<usize>, Vec<u64>)> = BTreeMap::new();
-        let mut generated: BTreeMap<ProcessId, (Vec<usize>, Vec<u64>)> = BTreeMap::new();
-        for (at, frame) in new.into_iter().enumerate() {
+        let mut in_files: BTreeMap<usize, Batch> = BTreeMap::new();
+        let mut generated: BTreeMap<ProcessId, Batch> = BTreeMap::new();
+        for (at, frame) in locations.into_iter().enumerate() {
             frames.push(match frame {
                 CodeLocation::InFile(binary, offset) => {
-                    let address = binary.elf.address_of(offset);
-                    in_files.entry(binary.number).or_default().extend(address.map(|it| (at, it)));
+                    if let Some(address) = binary.elf.address_of(offset) {
+                        in_files.entry(binary.number).or_default().push(at, address);
+                    }
                     Frame {
                         module: Some(self.module(binary, &mut records)),
                         offset,
@@ -67,20 +93,24 @@ impl Symbolizer {
                 CodeLocation::Kernel(address) => self.in_kernel(address, &mut records),
                 // The address is left out of the record: it means nothing outside the process.
                 CodeLocation::Generated(process, address) => {
-                    generated.entry(process).or_default().extend([(at, address)]);
+                    generated.entry(process).or_default().push(at, address);
                     Frame { module: None, offset: 0, symbols: Vec::new() }
                 }
             });
         }
-        for (number, (places, addresses)) in in_files {
-            let Some((_, known)) = self.modules.get_mut(&number) else { continue };
-            let names = self.files.resolve(known, &addresses);
-            places.into_iter().zip(names).for_each(|(at, symbols)| frames[at].symbols = symbols);
+        for (number, batch) in in_files {
+            let Some(module) = self.modules.get_mut(&number) else { continue };
+            let names = self.resolver.resolve(&mut module.binary, &batch.addresses);
+            batch
+                .frames
+                .into_iter()
+                .zip(names)
+                .for_each(|(at, symbols)| frames[at].symbols = symbols);
         }
-        for (process, (places, addresses)) in generated {
+        for (process, batch) in generated {
             let Some(root) = roots.get(&process) else { continue };
             let map = self.perf_maps.of(process, root);
-            for (at, address) in places.into_iter().zip(addresses) {
+            for (at, address) in batch.frames.into_iter().zip(batch.addresses) {
                 frames[at].symbols.extend(map.find(address).map(Symbol::named));
             }
         }
@@ -88,14 +118,14 @@ impl Symbolizer {
         records
     }
 
-    /// For a process that has ended.
+    /// Frees the perf map of a process that has ended.
     pub fn forget(&mut self, process: ProcessId) {
         self.perf_maps.forget(process);
     }
 
-    /// On the files that could not be read since the last call.
+    /// Warnings about the files that could not be read since the last call.
     pub fn take_warnings(&mut self) -> Vec<String> {
-        std::mem::take(&mut self.files.warnings)
+        std::mem::take(&mut self.resolver.warnings)
     }
 
     fn module(&mut self, binary: Arc<Binary>, records: &mut Vec<Record>) -> ModuleId {
@@ -106,16 +136,16 @@ impl Symbolizer {
             let placement = Placement { build_id: build_id.clone(), segments: segments.clone() };
             records.extend((!build_id.is_empty()).then_some(placement.into()));
             records.push(Module { path, build_id: build_id.clone() }.into());
-            (id, self.files.know(binary))
+            KnownModule { id, binary: self.resolver.register(binary) }
         });
-        known.0
+        known.id
     }
 
     fn next_module(&self) -> ModuleId {
         ModuleId(self.modules.len() as u32 + u32::from(self.kernel.is_some()))
     }
 
-    /// Flame graph tools know the suffix as the mark of a kernel frame.
+    /// Kernel frames get the suffix `_[k]`, which flame graph tools recognise.
     fn in_kernel(&mut self, address: u64, records: &mut Vec<Record>) -> Frame {
         if self.kernel.is_none() {
             self.kernel = Some(self.next_module());
@@ -123,8 +153,9 @@ impl Symbolizer {
         }
         let source = source::Kernel { vmlinux: blazesym::MaybeDefault::None, ..Default::default() };
         let name = match self.blaze.symbolize_single(&source.into(), Input::AbsAddr(address)) {
-            // kallsyms has no sizes, so code that it does not list would get the last name before it.
-            Ok(Symbolized::Sym(symbol)) if symbol.offset < LONGEST_KERNEL_FUNCTION => {
+            // kallsyms has no sizes, so unlisted code would otherwise get the nearest name before
+            // it.
+            Ok(Symbolized::Sym(symbol)) if symbol.offset < MAX_KERNEL_FUNCTION_BYTES => {
                 format!("{}_[k]", symbol.name)
             }
             _ => KERNEL.into(),

@@ -6,12 +6,12 @@ use rustc_hash::FxHashMap;
 use tracer_format::{escape, ids::ProcessId};
 use tracer_linux::procfs::Root;
 
-/// The most that one file and all may cost, in bytes read and in memory. The rest is ignored.
-const MAX_BYTES: u64 = 256 << 20;
-const MAX_IN_ALL: u64 = 2 << 30;
-const BYTES_A_LINE: u64 = 96;
-const LONGEST_LINE: usize = 1 << 16;
-const LONGEST_NAME: usize = 1 << 10;
+/// Limits on the cost of one map and of all maps, in bytes read and kept. Later lines are ignored.
+const MAX_COST_PER_MAP: u64 = 256 << 20;
+const MAX_TOTAL_COST: u64 = 2 << 30;
+const OVERHEAD_PER_LINE: u64 = 96;
+const MAX_LINE_LEN: usize = 1 << 16;
+const MAX_NAME_LEN: usize = 1 << 10;
 
 #[derive(Default)]
 pub struct PerfMaps {
@@ -20,15 +20,15 @@ pub struct PerfMaps {
 }
 
 impl PerfMaps {
-    /// With what has been appended to it since the last call.
+    /// The map of a process, updated with the lines appended since the last call.
     pub fn of(&mut self, process: ProcessId, root: &Root) -> &PerfMap {
         let map = self.maps.entry(process).or_default();
         let path = format!("/tmp/perf-{}.map", root.inner_pid);
-        if self.cost < MAX_IN_ALL
+        if self.cost < MAX_TOTAL_COST
             && let Ok(file) = root.open_own(Path::new(&path))
         {
             self.cost -= map.cost;
-            map.catch_up(&file);
+            map.read_new_lines(&file);
             self.cost += map.cost;
         }
         map
@@ -39,37 +39,44 @@ impl PerfMaps {
     }
 }
 
+struct Code {
+    end: u64,
+    name: String,
+}
+
 #[derive(Default)]
 pub struct PerfMap {
-    /// The end and name of each piece of code, by its start.
-    code: BTreeMap<u64, (u64, String)>,
+    /// Keyed by start address.
+    code: BTreeMap<u64, Code>,
     read: u64,
     cost: u64,
 }
 
 impl PerfMap {
     pub fn find(&self, address: u64) -> Option<String> {
-        let (_, (end, name)) = self.code.range(..=address).next_back()?;
+        let (_, Code { end, name }) = self.code.range(..=address).next_back()?;
         (address < *end).then(|| name.clone())
     }
 
-    /// Reads whole lines only. A file of the kernel's has no length, and is not read at all.
-    fn catch_up(&mut self, file: &File) {
-        let (mut buffer, size) = (vec![0; LONGEST_LINE], file.metadata().map_or(0, |it| it.len()));
-        while self.cost < MAX_BYTES
+    /// Reads whole lines only. A file in procfs or sysfs that reports no length is not read at all.
+    fn read_new_lines(&mut self, file: &File) {
+        let (mut buffer, size) =
+            (vec![0; MAX_LINE_LEN], file.metadata().map_or(0, |metadata| metadata.len()));
+        while self.cost < MAX_COST_PER_MAP
             && self.read < size
             && let Ok(len) = file.read_at(&mut buffer, self.read)
             && let Some(end) = buffer[..len].iter().rposition(|&byte| byte == b'\n')
         {
             for line in buffer[..end].split(|&byte| byte == b'\n') {
-                self.cost += line.len() as u64 + BYTES_A_LINE;
+                self.cost += line.len() as u64 + OVERHEAD_PER_LINE;
                 self.add(line);
             }
             self.read += end as u64 + 1;
         }
     }
 
-    /// `START SIZE name`, in hexadecimal. A later line replaces the code that it covers.
+    /// Adds a line of the form `START SIZE name`, with hexadecimal numbers. It replaces earlier
+    /// entries that start inside its range.
     fn add(&mut self, line: &[u8]) -> Option<()> {
         let mut fields = line.splitn(3, |&byte| byte == b' ');
         let mut hex = || {
@@ -79,10 +86,10 @@ impl PerfMap {
         let start = hex()?;
         let end = start.checked_add(hex()?)?;
         let mut name = escape::bytes(fields.next()?.trim_ascii());
-        name.truncate(name.floor_char_boundary(LONGEST_NAME));
+        name.truncate(name.floor_char_boundary(MAX_NAME_LEN));
         name.shrink_to_fit();
         self.code.extract_if(start..end, |_, _| true).for_each(drop);
-        self.code.insert(start, (end, name));
+        self.code.insert(start, Code { end, name });
         Some(())
     }
 }
@@ -104,7 +111,7 @@ mod tests {
     fn endless_file_is_read_only_in_part() {
         let lines = [&b"10 1 first\n"[..], &vec![b'\n'; 3 << 20], b"20 1 last\n"].concat();
         let mut map = PerfMap::default();
-        map.catch_up(&tracer_linux::procfs::in_memory(&lines).unwrap());
+        map.read_new_lines(&tracer_linux::procfs::in_memory(&lines).unwrap());
         assert_eq!([0x10, 0x20].map(|at| map.find(at)), [Some("first".into()), None]);
     }
 }

@@ -10,26 +10,33 @@ use std::{
 
 use gimli::{
     BaseAddresses, CfaRule, CieOrFde, DebugFrame, EhFrame, EhFrameHdr, EndianSlice, LittleEndian,
-    RegisterRule, UnwindContext, UnwindSection, X86_64,
+    RegisterRule, UnwindContext, UnwindSection,
 };
 
 use super::Elf;
+use crate::arch::dwarf::{
+    ADDRESS_SIZE, CFA_OFFSET_AT_ENTRY, FRAME_POINTER, RETURN_ADDRESS, STACK_POINTER,
+    is_plt_expression,
+};
 
 type Slice<'a> = EndianSlice<'a, LittleEndian>;
 
-/// An entry is run for each step through its function, and its common part for each entry.
-const LONGEST_ENTRY: usize = 256 << 10;
-const LONGEST_COMMON: usize = 256;
-/// The bytes of all binaries' tables. Those that come later are unwound by frame pointers.
-const MAX_HELD: usize = 1 << 30;
-static HELD: AtomicUsize = AtomicUsize::new(0);
+/// These limits bound the work: an FDE is evaluated at each unwind step through its function, and a
+/// CIE is parsed for each FDE.
+const MAX_FDE_LEN: usize = 256 << 10;
+const MAX_CIE_LEN: usize = 256;
+/// The memory limit for the tables of all binaries. Once it is reached, further binaries are
+/// unwound by frame pointers.
+const MAX_TABLE_BYTES: usize = 1 << 30;
+static TABLE_BYTES: AtomicUsize = AtomicUsize::new(0);
 
 /// How the caller of the code at an address is found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rule {
-    /// From the stack or frame pointer. `bare` means that nothing lies above the return address.
+    /// From the stack or frame pointer. `bare` means that the return address is on top of the
+    /// stack.
     Plain { bare: bool },
-    /// It has none: this is a thread's first frame.
+    /// There is no caller: this is a thread's first frame.
     Root,
     /// From the context that the kernel saved for a signal handler.
     Signal,
@@ -37,7 +44,7 @@ pub enum Rule {
     Exotic,
 }
 
-/// A loaded section and its address.
+/// The address and contents of a loaded section.
 pub type Table = (u64, Arc<[u8]>);
 
 #[derive(Default)]
@@ -46,33 +53,40 @@ pub struct Cfi {
     pub eh_frame_hdr: Option<Table>,
     /// Present only if `.eh_frame` is absent or covers less, as in code built without unwind tables.
     pub debug_frame: Option<Arc<[u8]>>,
-    /// The start and section offset of each entry, sorted, where no `.eh_frame_hdr` has them.
-    index: Vec<(u64, usize)>,
-    _held: Held,
+    /// The FDEs in address order. Built only if there is no usable `.eh_frame_hdr`.
+    index: Vec<IndexEntry>,
+    _reservation: Reservation,
 }
 
-/// A part of [`HELD`].
-#[derive(Default)]
-struct Held(usize);
+/// The first address that an FDE covers, and the FDE's offset in its section.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct IndexEntry {
+    start: u64,
+    offset: usize,
+}
 
-impl Drop for Held {
+/// One binary's share of [`TABLE_BYTES`], given back on drop.
+#[derive(Default)]
+struct Reservation(usize);
+
+impl Drop for Reservation {
     fn drop(&mut self) {
-        HELD.fetch_sub(self.0, Relaxed);
+        TABLE_BYTES.fetch_sub(self.0, Relaxed);
     }
 }
 
 impl Cfi {
     pub(super) fn has_room() -> bool {
-        HELD.load(Relaxed) < MAX_HELD
+        TABLE_BYTES.load(Relaxed) < MAX_TABLE_BYTES
     }
 
     pub(super) fn read(elf: &Elf, debug: Option<&Elf>) -> Self {
         let cfi = Self::read_tables(elf, debug);
-        let tables = cfi.eh_frame.iter().chain(&cfi.eh_frame_hdr).map(|it| &it.1);
-        let bytes = tables.chain(&cfi.debug_frame).map(|it| it.len()).sum::<usize>();
+        let tables = cfi.eh_frame.iter().chain(&cfi.eh_frame_hdr).map(|(_, bytes)| bytes);
+        let bytes = tables.chain(&cfi.debug_frame).map(|bytes| bytes.len()).sum::<usize>();
         let bytes = bytes + size_of_val(&cfi.index[..]);
-        HELD.fetch_add(bytes, Relaxed);
-        Self { _held: Held(bytes), ..cfi }
+        TABLE_BYTES.fetch_add(bytes, Relaxed);
+        Self { _reservation: Reservation(bytes), ..cfi }
     }
 
     fn read_tables(elf: &Elf, debug: Option<&Elf>) -> Self {
@@ -89,8 +103,8 @@ impl Cfi {
             cfi.eh_frame_hdr = None;
         }
         let debug_frame = elf.section(".debug_frame").or_else(|| debug?.section(".debug_frame"));
-        let eh_len = cfi.eh_frame.as_ref().map_or(0, |table| table.1.len());
-        if let Some((_, bytes)) = debug_frame.filter(|table| table.1.len() > eh_len) {
+        let eh_len = cfi.eh_frame.as_ref().map_or(0, |(_, bytes)| bytes.len());
+        if let Some((_, bytes)) = debug_frame.filter(|(_, bytes)| bytes.len() > eh_len) {
             let index = index(&debug_section(&bytes), &Self::default().bases());
             let tables = |index| Self { index, debug_frame: Some(bytes.into()), ..Self::default() };
             cfi = index.map(tables).unwrap_or_default();
@@ -103,17 +117,22 @@ impl Cfi {
         cfi
     }
 
-    /// Whether it has a table that fits into it, and that counts from our `.eh_frame`.
+    /// Whether `.eh_frame_hdr` has a search table that fits in the section and refers to our
+    /// `.eh_frame`.
     fn has_sound_header(&self) -> bool {
-        let (Some(header), Some(hdr)) = (self.header(), &self.eh_frame_hdr) else { return false };
-        let rows = header.table().map(|it| it.iter(&self.bases()).size_hint().0);
-        rows.is_some_and(|rows| rows <= hdr.1.len())
-            && header.eh_frame_ptr().direct().ok() == self.eh_frame.as_ref().map(|it| it.0)
+        let (Some(header), Some((_, hdr))) = (self.header(), &self.eh_frame_hdr) else {
+            return false;
+        };
+        let rows = header.table().map(|table| table.iter(&self.bases()).size_hint().0);
+        rows.is_some_and(|rows| rows <= hdr.len())
+            && header.eh_frame_ptr().direct().ok()
+                == self.eh_frame.as_ref().map(|&(address, _)| address)
     }
 
-    /// The same as framehop's, which must come to no entry but the one that was looked at here.
+    /// These must equal framehop's base addresses, so that framehop uses only the FDE that was
+    /// validated here.
     fn bases(&self) -> BaseAddresses {
-        let address = |table: &Option<Table>| table.as_ref().map_or(0, |table| table.0);
+        let address = |table: &Option<Table>| table.as_ref().map_or(0, |&(address, _)| address);
         BaseAddresses::default()
             .set_text(0)
             .set_got(0)
@@ -122,7 +141,9 @@ impl Cfi {
     }
 
     fn header(&self) -> Option<gimli::ParsedEhFrameHdr<Slice<'_>>> {
-        EhFrameHdr::new(&self.eh_frame_hdr.as_ref()?.1, LittleEndian).parse(&self.bases(), 8).ok()
+        EhFrameHdr::new(&self.eh_frame_hdr.as_ref()?.1, LittleEndian)
+            .parse(&self.bases(), ADDRESS_SIZE)
+            .ok()
     }
 
     /// The function that covers `address`, and the rule there.
@@ -133,7 +154,10 @@ impl Cfi {
                 let entry = header.table()?.lookup(address, &bases).ok()?.direct().ok()?;
                 entry.checked_sub(self.eh_frame.as_ref()?.0)? as usize
             }
-            None => self.index[self.index.partition_point(|it| it.0 <= address).checked_sub(1)?].1,
+            None => {
+                let after = self.index.partition_point(|entry| entry.start <= address);
+                self.index[after.checked_sub(1)?].offset
+            }
         };
         match &self.debug_frame {
             Some(bytes) => rule(&debug_section(bytes), &bases, offset, address),
@@ -149,39 +173,38 @@ impl Cfi {
 
 fn debug_section(bytes: &[u8]) -> DebugFrame<Slice<'_>> {
     let mut section = DebugFrame::new(bytes, LittleEndian);
-    section.set_address_size(8);
+    section.set_address_size(ADDRESS_SIZE);
     section
 }
 
-fn common<'a, S: UnwindSection<Slice<'a>>>(
+fn parse_cie<'a, S: UnwindSection<Slice<'a>>>(
     section: &S,
     bases: &BaseAddresses,
     offset: S::Offset,
 ) -> gimli::Result<gimli::CommonInformationEntry<Slice<'a>>> {
-    let common = section.cie_from_offset(bases, offset)?;
-    if common.entry_len() > LONGEST_COMMON {
-        Err(gimli::Error::UnsupportedOffset)
-    } else {
-        Ok(common)
-    }
+    let cie = section.cie_from_offset(bases, offset)?;
+    if cie.entry_len() > MAX_CIE_LEN { Err(gimli::Error::UnsupportedOffset) } else { Ok(cie) }
 }
 
-/// `None` if the section is malformed, which makes it of no use to framehop either.
+/// Returns `None` if the section is malformed, in which case framehop cannot use it either.
 fn index<'a, S: UnwindSection<Slice<'a>>>(
     section: &S,
     bases: &BaseAddresses,
-) -> Option<Vec<(u64, usize)>> {
+) -> Option<Vec<IndexEntry>> {
     let (mut entries, mut index) = (section.entries(bases), Vec::new());
     while let Some(entry) = entries.next().ok()? {
         if let CieOrFde::Fde(partial) = entry {
-            let fde = partial.parse(common).ok()?;
-            index.push((fde.initial_address(), fde.offset()));
+            let fde = partial.parse(parse_cie).ok()?;
+            index.push(IndexEntry { start: fde.initial_address(), offset: fde.offset() });
         }
     }
     index.sort_unstable();
-    // Of several at one address, as for discarded functions, framehop could pick any.
-    for same in index.chunk_by_mut(|one, other| one.0 == other.0).filter(|it| it.len() > 1) {
-        same.iter_mut().for_each(|entry| entry.1 = usize::MAX);
+    // Several FDEs can start at one address, as those of discarded functions do. framehop could
+    // pick any of them, so all are marked unusable.
+    for same in
+        index.chunk_by_mut(|one, other| one.start == other.start).filter(|same| same.len() > 1)
+    {
+        same.iter_mut().for_each(|entry| entry.offset = usize::MAX);
     }
     Some(index)
 }
@@ -192,40 +215,41 @@ fn rule<'a, S: UnwindSection<Slice<'a>>>(
     offset: usize,
     address: u64,
 ) -> Option<(Range<u64>, Rule)> {
-    let fde = section.fde_from_offset(bases, offset.into(), common).ok();
+    let fde = section.fde_from_offset(bases, offset.into(), parse_cie).ok();
     let (fde, mut context) =
-        (fde.filter(|it| it.entry_len() <= LONGEST_ENTRY)?, UnwindContext::new());
+        (fde.filter(|fde| fde.entry_len() <= MAX_FDE_LEN)?, UnwindContext::new());
     let row = fde.unwind_info_for_address(section, bases, &mut context, address).ok()?;
-    // framehop would follow an expression's jumps for ever, and guesses where a rule fails.
+    // Only simple rules are accepted: framehop can loop forever on an expression with jumps, and
+    // guesses when a rule fails.
     let is_sane = |offset: &i64| (-(1 << 31)..1 << 31).contains(offset);
     let is_simple = |register| match row.register(register) {
         Some(RegisterRule::Offset(offset)) => is_sane(&offset),
-        None | Some(RegisterRule::Undefined | RegisterRule::SameValue) => register != X86_64::RA,
+        None | Some(RegisterRule::Undefined | RegisterRule::SameValue) => {
+            register != RETURN_ADDRESS
+        }
         _ => false,
     };
-    let rule = match (row.register(X86_64::RA), row.cfa()) {
+    let rule = match (row.register(RETURN_ADDRESS), row.cfa()) {
         _ if fde.is_signal_trampoline() => Rule::Signal,
         (None | Some(RegisterRule::Undefined), _) => Rule::Root,
-        _ if !is_simple(X86_64::RA) || !is_simple(X86_64::RBP) => Rule::Exotic,
-        (_, &CfaRule::RegisterAndOffset { register: X86_64::RSP, offset: 8 }) => {
-            Rule::Plain { bare: true }
-        }
+        _ if !is_simple(RETURN_ADDRESS) || !is_simple(FRAME_POINTER) => Rule::Exotic,
+        (
+            _,
+            &CfaRule::RegisterAndOffset { register: STACK_POINTER, offset: CFA_OFFSET_AT_ENTRY },
+        ) => Rule::Plain { bare: true },
         (
             _,
             CfaRule::RegisterAndOffset {
-                register: X86_64::RSP | X86_64::RBP,
-                offset: offset @ 8..,
+                register: STACK_POINTER | FRAME_POINTER,
+                offset: offset @ CFA_OFFSET_AT_ENTRY..,
             },
         ) if is_sane(offset) => Rule::Plain { bare: false },
-        (_, CfaRule::Expression(it)) if it.get(section).is_ok_and(|it| is_of_stubs(&it.0)) => {
+        (_, CfaRule::Expression(expression))
+            if expression.get(section).is_ok_and(|code| is_plt_expression(&code.0)) =>
+        {
             Rule::Plain { bare: false }
         }
         _ => Rule::Exotic,
     };
     Some((fde.initial_address()..fde.end_address(), rule))
-}
-
-/// The one expression that linkers write for a PLT: `rsp + 8 + (((rip & 15) >= N) << 3)`.
-fn is_of_stubs(expression: &[u8]) -> bool {
-    matches!(expression, [0x77, 8, 0x80, 0, 0x3f, 0x1a, 0x30..=0x3f, 0x2a, 0x33, 0x24, 0x22])
 }

@@ -1,7 +1,7 @@
 //! Finds a stripped binary's debug file where GDB would: by build id, then by debug link.
 //!
-//! The binary chooses these names. So they are looked up inside the target's root, and in ours only
-//! among the debug packages.
+//! The binary controls these paths, so they are resolved inside the target's root. In our own root,
+//! only paths below `/usr/lib/debug` are tried.
 
 use std::{
     ffi::OsStr,
@@ -13,18 +13,18 @@ use super::Elf;
 use crate::procfs::{Root, open_regular};
 
 const DEBUG_FOLDER: &str = "/usr/lib/debug";
-/// A file is read whole for its checksum, while events wait.
-const LARGEST_SUMMED: u64 = 4 << 30;
+/// Computing a checksum reads the whole file, and events queue up meanwhile.
+const MAX_CHECKSUMMED_BYTES: u64 = 4 << 30;
 
-pub struct Found {
+pub struct DebugFile {
     pub elf: Elf,
     pub path: PathBuf,
-    /// It came from the target's root, and not from among our debug packages.
-    pub is_theirs: bool,
+    /// The file came from the target's root, not from the host's debug packages.
+    pub is_from_target: bool,
 }
 
-/// `path` is the binary's, from `root`.
-pub fn find(elf: &Elf, path: &Path, root: &Root) -> Option<Found> {
+/// `path` is the binary's path inside `root`.
+pub fn find(elf: &Elf, path: &Path, root: &Root) -> Option<DebugFile> {
     if elf.has_section(".debug_info") {
         return None;
     }
@@ -35,7 +35,7 @@ pub fn find(elf: &Elf, path: &Path, root: &Root) -> Option<Found> {
         candidates
             .extend([folder, &folder.join(".debug"), &mirrored].map(|folder| folder.join(name)));
     }
-    first(candidates, Some(root), |debug| {
+    first_match(candidates, Some(root), |debug| {
         (debug.has_section(".debug_info") || debug.has_section(".symtab"))
             && match &link {
                 _ if !elf.build_id.is_empty() => debug.build_id == elf.build_id,
@@ -45,17 +45,18 @@ pub fn find(elf: &Elf, path: &Path, root: &Root) -> Option<Found> {
     })
 }
 
-/// The file into which dwz has moved what the debug data at `path` shares with others.
-pub fn supplement(elf: &Elf, path: &Path, root: Option<&Root>) -> Option<Found> {
+/// Finds the supplementary file, into which dwz has moved debug data that `elf` shares with others.
+pub fn supplement(elf: &Elf, path: &Path, root: Option<&Root>) -> Option<DebugFile> {
     let (name, build_id) = elf.supplement()?;
     let mut candidates = Vec::from_iter(by_build_id(&build_id));
     candidates.extend(path.parent().map(|folder| folder.join(&name)));
-    // A relative name starts from the debug file's own place, where a link by build id only leads.
-    let shared = name.components().skip_while(|it| it.as_os_str() != ".dwz");
+    // A relative name starts from the debug file's real location, but `path` may be a build id link
+    // to it. So the usual dwz folder is tried too.
+    let shared = name.components().skip_while(|part| part.as_os_str() != ".dwz");
     candidates.push(Path::new(DEBUG_FOLDER).join(shared.collect::<PathBuf>()));
-    first(candidates, root, |it| match build_id.is_empty() {
-        true => it.has_section(".debug_sup"),
-        false => it.build_id == build_id,
+    first_match(candidates, root, |file| match build_id.is_empty() {
+        true => file.has_section(".debug_sup"),
+        false => file.build_id == build_id,
     })
 }
 
@@ -65,16 +66,24 @@ fn by_build_id(id: &[u8]) -> Option<PathBuf> {
     Some(format!("{DEBUG_FOLDER}/.build-id/{first:02x}/{rest}.debug").into())
 }
 
-/// Our debug packages go first, and may be those that a container lacks.
-fn first(paths: Vec<PathBuf>, root: Option<&Root>, fits: impl Fn(&Elf) -> bool) -> Option<Found> {
+/// The host's debug packages are tried first. They may have files that a container lacks.
+fn first_match(
+    paths: Vec<PathBuf>,
+    root: Option<&Root>,
+    matches: impl Fn(&Elf) -> bool,
+) -> Option<DebugFile> {
     paths.into_iter().find_map(|path| {
         let is_packaged = path.starts_with(DEBUG_FOLDER)
-            && !path.components().any(|it| it == Component::ParentDir);
+            && !path.components().any(|part| part == Component::ParentDir);
         let ours = is_packaged.then(|| (open_regular(&path), false));
         let files = ours.into_iter().chain(root.map(|root| (root.open(&path), true)));
-        let mut files =
-            files.filter_map(|(file, is_theirs)| Some((Elf::new(file.ok()?)?, is_theirs)));
-        files.find(|it| fits(&it.0)).map(|(elf, is_theirs)| Found { elf, path, is_theirs })
+        let mut files = files
+            .filter_map(|(file, is_from_target)| Some((Elf::new(file.ok()?)?, is_from_target)));
+        files.find(|(elf, _)| matches(elf)).map(|(elf, is_from_target)| DebugFile {
+            elf,
+            path,
+            is_from_target,
+        })
     })
 }
 
@@ -87,7 +96,7 @@ fn debug_link(elf: &Elf) -> Option<(PathBuf, u32)> {
 
 fn checksum(elf: &Elf) -> Option<u32> {
     let len = elf.file.metadata().ok()?.len();
-    let len = Some(len).filter(|&len| len <= elf.plausible_bytes().min(LARGEST_SUMMED))?;
+    let len = Some(len).filter(|&len| len <= elf.plausible_bytes().min(MAX_CHECKSUMMED_BYTES))?;
     let (mut hasher, mut buffer) = (crc32fast::Hasher::new(), vec![0; 1 << 16]);
     for offset in (0..len).step_by(buffer.len()) {
         let piece = &mut buffer[..(len - offset).min(1 << 16) as usize];

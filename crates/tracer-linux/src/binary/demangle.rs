@@ -1,20 +1,21 @@
-//! C++ and Rust names as their authors wrote them.
+//! Demangles C++ and Rust names.
 
 use std::fmt;
 
-/// A mangled name can refer back to its own parts, and double in length with each.
-const LONGEST: usize = 64 << 10;
+/// A mangled name can refer back to its own parts, and each reference can double the output.
+const MAX_LEN: usize = 64 << 10;
 
 struct Bounded(String);
 
 impl fmt::Write for Bounded {
     fn write_str(&mut self, text: &str) -> fmt::Result {
         self.0.push_str(text);
-        if self.0.len() > LONGEST { Err(fmt::Error) } else { Ok(()) }
+        if self.0.len() > MAX_LEN { Err(fmt::Error) } else { Ok(()) }
     }
 }
 
-/// Only a name with a mangling prefix is tried. blazesym would read a C function `w` as `wchar_t`.
+/// Only names with a mangling prefix are demangled. blazesym's demangler would turn a C function
+/// named `w` into `wchar_t`.
 pub fn demangle(name: &str) -> String {
     if !name.starts_with("_Z") && !name.starts_with("_R") {
         return name.to_owned();
@@ -38,8 +39,9 @@ mod tests {
 
     #[test]
     fn name_that_doubles_with_each_part_stays_mangled() {
-        let parts =
-            "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZ".chars().map(|it| format!("S_IS{it}_S{it}_E"));
+        let parts = "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZ"
+            .chars()
+            .map(|digit| format!("S_IS{digit}_S{digit}_E"));
         let name = |count| format!("_Z1f1aIiiE{}", String::from_iter(parts.clone().take(count)));
         assert_eq!(super::demangle(&name(1)), "f(a<int, int>, a<a<int, int>, a<int, int> >)");
         assert_eq!(super::demangle(&name(36)), name(36));

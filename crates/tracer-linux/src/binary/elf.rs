@@ -1,4 +1,4 @@
-//! Reads an ELF file by position, never through a mapping that a truncation could turn into SIGBUS.
+//! Reads an ELF file with `pread`. A mapping would raise `SIGBUS` if the file were truncated.
 
 use std::{
     ffi::OsStr,
@@ -20,15 +20,15 @@ use object::{
 use tracer_format::recording::Segment;
 
 use super::headers::Headers;
-use crate::procfs::PAGE;
+use crate::arch::{ELF_MACHINE, PAGE_SIZE};
 
-/// No honest file goes beyond these.
+/// Limits that only a malformed or hostile file exceeds.
 const MAX_READ: u64 = 1 << 30;
 const MAX_SEGMENTS: usize = 256;
 const MAX_SECTIONS: usize = 8192;
-const LONGEST_SECTION_NAME: usize = 64;
-const LONGEST_BUILD_ID: usize = 256;
-/// Some file systems count no blocks.
+const MAX_SECTION_NAME_LEN: usize = 64;
+const MAX_BUILD_ID_LEN: usize = 256;
+/// A read of this size is always allowed, because some file systems report no block count.
 const ALWAYS_PLAUSIBLE: u64 = 64 << 20;
 
 struct Section {
@@ -47,43 +47,52 @@ pub struct Function {
     pub size: u64,
 }
 
+/// The symbol that a GOT slot refers to.
 pub struct Slot {
     pub names: Vec<Vec<u8>>,
-    /// Its address, if this file defines it.
+    /// The function's address, if this file defines the function.
     pub function: Option<u64>,
 }
 
 pub struct Elf {
     pub file: File,
     pub build_id: Vec<u8>,
-    /// It is a program that needs no dynamic loader.
+    /// The file is an executable that needs no dynamic loader.
     pub is_static: bool,
-    stamp: Option<(u64, SystemTime)>,
+    stamp: Option<Stamp>,
     pub segments: Vec<Segment>,
     sections: Vec<Section>,
     /// The address and size of `.eh_frame_hdr`, which is known even without section headers.
     pub(super) eh_frame_hdr: Option<(u64, u64)>,
 }
 
-fn stamp(file: &File) -> Option<(u64, SystemTime)> {
+/// Changes when a file is overwritten in place.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Stamp {
+    len: u64,
+    modified: SystemTime,
+}
+
+fn stamp(file: &File) -> Option<Stamp> {
     let metadata = file.metadata().ok()?;
-    Some((metadata.len(), metadata.modified().ok()?))
+    Some(Stamp { len: metadata.len(), modified: metadata.modified().ok()? })
 }
 
 impl Elf {
-    /// `None` unless it is an ELF file of our architecture.
+    /// Returns `None` unless the file is an ELF file of our architecture.
     pub fn new(file: File) -> Option<Self> {
         let data = &Headers::of(&file);
-        let header =
-            FileHeader64::<LE>::parse(data).ok().filter(|it| it.e_machine(LE) == elf::EM_X86_64)?;
+        let header = FileHeader64::<LE>::parse(data)
+            .ok()
+            .filter(|header| header.e_machine(LE) == ELF_MACHINE)?;
         let programs = header.program_headers(LE, data).ok()?;
         let of_type = |kind| programs.iter().filter(move |program| program.p_type(LE) == kind);
         let segments = of_type(elf::PT_LOAD)
             .take(MAX_SEGMENTS)
-            .map(|it| Segment {
-                address: it.p_vaddr(LE),
-                offset: it.p_offset(LE),
-                len: it.p_filesz(LE),
+            .map(|load| Segment {
+                address: load.p_vaddr(LE),
+                offset: load.p_offset(LE),
+                len: load.p_filesz(LE),
             })
             .collect();
         let table = header.sections(LE, data).unwrap_or_default();
@@ -92,7 +101,7 @@ impl Elf {
             let plain = section.sh_flags(LE) & u64::from(elf::SHF_COMPRESSED) == 0;
             let (offset, len) = section.file_range(LE).filter(|_| plain).unwrap_or_default();
             Section {
-                name: name[..name.len().min(LONGEST_SECTION_NAME)].to_vec(),
+                name: name[..name.len().min(MAX_SECTION_NAME_LEN)].to_vec(),
                 kind: section.sh_type(LE),
                 address: section.sh_addr(LE),
                 bytes: offset..offset.saturating_add(len),
@@ -100,20 +109,24 @@ impl Elf {
             }
         });
         let sections = sections.collect();
-        let notes = table.iter().filter_map(|it| it.notes(LE, data).ok()?);
-        let notes = notes.chain(programs.iter().filter_map(|it| it.notes(LE, data).ok()?));
+        let notes = table.iter().filter_map(|section| section.notes(LE, data).ok()?);
+        let notes =
+            notes.chain(programs.iter().filter_map(|program| program.notes(LE, data).ok()?));
         let build_id = notes.flat_map(|notes| notes.map_while(Result::ok)).find_map(|note| {
             (note.name() == elf::ELF_NOTE_GNU && note.n_type(LE) == elf::NT_GNU_BUILD_ID)
-                .then(|| note.desc().iter().copied().take(LONGEST_BUILD_ID).collect())
+                .then(|| note.desc().iter().copied().take(MAX_BUILD_ID_LEN).collect())
         });
-        let dynamic = programs.iter().filter_map(|it| it.dynamic(LE, data).ok()?).flatten();
-        let mut flags =
-            dynamic.filter(|it| it.d_tag.get(LE) == elf::DT_FLAGS_1).map(|it| it.d_val.get(LE));
-        let program =
-            header.e_type(LE) == elf::ET_EXEC || flags.any(|it| it & u64::from(elf::DF_1_PIE) != 0);
+        let dynamic =
+            programs.iter().filter_map(|program| program.dynamic(LE, data).ok()?).flatten();
+        let mut flags = dynamic
+            .filter(|entry| entry.d_tag.get(LE) == elf::DT_FLAGS_1)
+            .map(|entry| entry.d_val.get(LE));
+        let program = header.e_type(LE) == elf::ET_EXEC
+            || flags.any(|bits| bits & u64::from(elf::DF_1_PIE) != 0);
         let is_static = program && of_type(elf::PT_INTERP).next().is_none();
-        let eh_frame_hdr =
-            of_type(elf::PT_GNU_EH_FRAME).next().map(|it| (it.p_vaddr(LE), it.p_filesz(LE)));
+        let eh_frame_hdr = of_type(elf::PT_GNU_EH_FRAME)
+            .next()
+            .map(|header| (header.p_vaddr(LE), header.p_filesz(LE)));
         let (stamp, build_id) = (stamp(&file), build_id.unwrap_or_default());
         Some(Self { file, build_id, is_static, stamp, segments, sections, eh_frame_hdr })
     }
@@ -127,32 +140,37 @@ impl Elf {
     }
 
     pub fn address_of(&self, offset: u64) -> Option<u64> {
-        self.segments.iter().find_map(|it| it.address_of(offset))
+        self.segments.iter().find_map(|segment| segment.address_of(offset))
     }
 
     pub fn offset_of(&self, address: u64) -> Option<u64> {
         self.locate(address).map(|bytes| bytes.start)
     }
 
-    /// The offset at which the last segment ends that begins in the page at `offset`.
+    /// The end offset of the last segment that begins in the same page as `offset`.
     pub fn end_of_segment(&self, offset: u64) -> Option<u64> {
-        let segments = self.segments.iter().filter(|it| it.offset / PAGE == offset / PAGE);
-        segments.filter_map(|it| it.offset.checked_add(it.len)).max()
+        let segments =
+            self.segments.iter().filter(|segment| segment.offset / PAGE_SIZE == offset / PAGE_SIZE);
+        segments.filter_map(|segment| segment.offset.checked_add(segment.len)).max()
     }
 
-    /// From `address` to the end of its segment.
+    /// The file offsets from `address` to the end of its segment.
     fn locate(&self, address: u64) -> Option<Range<u64>> {
-        let segment = self.segments.iter().find(|it| address.wrapping_sub(it.address) < it.len)?;
+        let segment = self
+            .segments
+            .iter()
+            .find(|segment| address.wrapping_sub(segment.address) < segment.len)?;
         let start = segment.offset.checked_add(address.wrapping_sub(segment.address))?;
         Some(start..segment.offset.checked_add(segment.len)?)
     }
 
-    /// Holes take none.
+    /// The disk space that the file uses. Holes in a sparse file do not count.
     pub fn bytes_on_disk(&self) -> u64 {
-        self.file.metadata().map_or(0, |it| it.blocks().saturating_mul(512))
+        self.file.metadata().map_or(0, |metadata| metadata.blocks().saturating_mul(512))
     }
 
-    /// The most that it can hold unless it is mostly holes, on a file system that may compress it.
+    /// An upper bound on the file's real contents, allowing for a compressing file system. A longer
+    /// file is mostly holes.
     pub(super) fn plausible_bytes(&self) -> u64 {
         self.bytes_on_disk().saturating_mul(8).saturating_add(ALWAYS_PLAUSIBLE)
     }
@@ -160,7 +178,8 @@ impl Elf {
     fn read(&self, bytes: Range<u64>) -> Option<Vec<u8>> {
         let len = bytes.end.checked_sub(bytes.start)?;
         let is_sane = len <= ALWAYS_PLAUSIBLE || len <= self.plausible_bytes().min(MAX_READ);
-        let mut buffer = (is_sane && bytes.end <= self.stamp?.0).then(|| vec![0; len as usize])?;
+        let mut buffer =
+            (is_sane && bytes.end <= self.stamp?.len).then(|| vec![0; len as usize])?;
         self.file.read_exact_at(&mut buffer, bytes.start).ok().map(|()| buffer)
     }
 
@@ -176,43 +195,47 @@ impl Elf {
 
     /// False for a debug file that was split from its binary.
     pub fn has_code(&self) -> bool {
-        self.sections.iter().any(|it| it.name == b".text" && !it.bytes.is_empty())
+        self.sections.iter().any(|section| section.name == b".text" && !section.bytes.is_empty())
     }
 
-    /// Its address and its bytes.
+    /// The address and contents of a section.
     pub fn section(&self, name: &str) -> Option<(u64, Vec<u8>)> {
-        let section =
-            self.sections.iter().find(|it| it.name == name.as_bytes() && !it.bytes.is_empty())?;
+        let section = self
+            .sections
+            .iter()
+            .find(|section| section.name == name.as_bytes() && !section.bytes.is_empty())?;
         Some((section.address, self.read(section.bytes.clone())?))
     }
 
     /// The bodies of a section's notes of one type.
     pub fn notes(&self, section: &str, kind: u32) -> Vec<Vec<u8>> {
-        let bytes = self.section(section).map(|it| it.1).unwrap_or_default();
+        let bytes = self.section(section).map(|(_, bytes)| bytes).unwrap_or_default();
         let notes = NoteIterator::<FileHeader64<LE>>::new(LE, 4, &bytes).into_iter().flatten();
-        let notes = notes.map_while(Result::ok).filter(|it| it.n_type(LE) == kind);
-        notes.map(|it| it.desc().to_vec()).collect()
+        let notes = notes.map_while(Result::ok).filter(|note| note.n_type(LE) == kind);
+        notes.map(|note| note.desc().to_vec()).collect()
     }
 
-    /// The name of the file that has the rest of its debug data, and that file's build id if it is given.
+    /// The path of the dwz supplementary file, and its build id if the link has one.
     pub(super) fn supplement(&self) -> Option<(PathBuf, Vec<u8>)> {
         let (link, has_id) = match self.section(".gnu_debugaltlink") {
             Some((_, link)) => (link, true),
-            // It follows a version and a flag.
+            // The path follows a two-byte version and a flag.
             None => (self.section(".debug_sup")?.1.get(3..)?.to_vec(), false),
         };
         let (name, id) = link.split_at(link.iter().position(|&byte| byte == 0)?);
-        let id = id.iter().copied().skip(1).take(if has_id { LONGEST_BUILD_ID } else { 0 });
+        let id = id.iter().copied().skip(1).take(if has_id { MAX_BUILD_ID_LEN } else { 0 });
         Some((OsStr::from_bytes(name).into(), id.collect()))
     }
 
     pub fn supplement_id(&self) -> Option<Vec<u8>> {
-        self.supplement().map(|it| it.1).filter(|id| !id.is_empty())
+        self.supplement().map(|(_, id)| id).filter(|id| !id.is_empty())
     }
 
-    /// ELF allows one table of each kind.
+    /// Visits each symbol with the section number of its table and its index there. ELF allows only
+    /// one table of each kind.
     fn each_symbol(&self, mut visit: impl FnMut((usize, usize), &[u8], &Sym64<LE>)) {
-        let first = |kind| self.sections.iter().enumerate().find(|it| it.1.kind == kind);
+        let first =
+            |kind| self.sections.iter().enumerate().find(|(_, section)| section.kind == kind);
         for (number, table) in [elf::SHT_DYNSYM, elf::SHT_SYMTAB].into_iter().filter_map(first) {
             let names =
                 self.sections.get(table.link).and_then(|names| self.read(names.bytes.clone()));
@@ -220,13 +243,14 @@ impl Elf {
                 continue;
             };
             names.last_mut().into_iter().for_each(|last| *last = 0);
-            // Symbols may share a name, but not all of them one that is as long as the table.
-            let mut room = 16 * (names.len() + symbols.len());
+            // Symbols may share a name. The budget stops a hostile file from giving every symbol
+            // one huge name, which would take quadratic time.
+            let mut budget = 16 * (names.len() + symbols.len());
             let names = StringTable::new(&names[..], 0, names.len() as u64);
             for (index, symbol) in entries::<Sym64<LE>>(&symbols).iter().enumerate() {
                 let name = symbol.name(LE, names).unwrap_or_default();
-                let Some(left) = room.checked_sub(name.len()) else { break };
-                room = left;
+                let Some(left) = budget.checked_sub(name.len()) else { break };
+                budget = left;
                 visit((number, index), name, symbol);
             }
         }
@@ -243,22 +267,17 @@ impl Elf {
 
     /// What the loader puts in the GOT slot at `address`.
     pub fn slot(&self, address: u64) -> Option<Slot> {
-        let (table, relocation) =
-            self.sections.iter().filter(|it| it.kind == elf::SHT_RELA).take(4).find_map(
-                |table| {
-                    let relocations = self.read(table.bytes.clone())?;
-                    Some((
-                        table.link,
-                        *entries::<Rela64<LE>>(&relocations)
-                            .iter()
-                            .find(|it| it.r_offset.get(LE) == address)?,
-                    ))
-                },
-            )?;
+        let tables = self.sections.iter().filter(|section| section.kind == elf::SHT_RELA);
+        let (table, relocation) = tables.take(4).find_map(|table| {
+            let bytes = self.read(table.bytes.clone())?;
+            let mut relocations = entries::<Rela64<LE>>(&bytes).iter();
+            Some((table.link, *relocations.find(|entry| entry.r_offset.get(LE) == address)?))
+        })?;
         let mut slot = Slot { names: Vec::new(), function: None };
         self.each_symbol(|place, name, symbol| {
             let matches = match relocation.r_sym(LE, false) as usize {
-                // The addend is a function that picks the code at run time.
+                // With no symbol, the addend is an IFUNC resolver, which picks the code at run
+                // time.
                 0 => {
                     symbol.st_type() == elf::STT_GNU_IFUNC
                         && symbol.st_value(LE) == relocation.r_addend.get(LE) as u64

@@ -1,4 +1,4 @@
-//! The gate's library, which is embedded, and where things are in it.
+//! The embedded gate library and its layout.
 
 use std::{ops::Range, path::Path, sync::LazyLock};
 
@@ -14,12 +14,13 @@ pub const FILE_NAME: &str = "libtracer_gate.so";
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     Gate,
-    /// Only for its cells, which have to be near the allocator.
+    /// An extra copy, used only for its trampolines, which must be within jump range of the
+    /// allocator.
     Annex,
 }
 
 impl Role {
-    /// Of the file in memory. It tells this build's from another's.
+    /// The name of the memfd. Its checksum distinguishes this build's gate from another build's.
     pub fn name(self) -> String {
         static CHECKSUM: LazyLock<u32> = LazyLock::new(|| crc32fast::hash(LIBRARY));
         format!(
@@ -29,14 +30,14 @@ impl Role {
         )
     }
 
-    /// Of a mapping with this path, if this build has made it.
+    /// The role of the mapping with this path, if this build of tracer created it.
     pub fn of(path: &Path) -> Option<Self> {
         let name = path.to_str()?.strip_prefix("/memfd:")?;
         [Self::Gate, Self::Annex].into_iter().find(|role| role.name() == name)
     }
 }
 
-/// Addresses as the file numbers them, which for code are its offsets too.
+/// Virtual addresses in the library. For code, these equal the file offsets.
 #[derive(Clone, Debug)]
 pub struct Layout {
     pub memory: u64,
@@ -53,8 +54,8 @@ impl Layout {
         let (start, bytes) = elf.section(SECTION)?;
         let directory = bytemuck::try_pod_read_unaligned::<Directory>(&bytes).ok();
         let Directory { memory, door, site, cells, stub, .. } =
-            directory.filter(|it| it.version == VERSION)?;
-        let at = |distance| start.checked_add_signed(distance).filter(|&it| it < 1 << 30);
+            directory.filter(|directory| directory.version == VERSION)?;
+        let at = |distance| start.checked_add_signed(distance).filter(|&address| address < 1 << 30);
         Some(Self {
             memory: at(memory)?,
             door: at(door)?,
@@ -84,8 +85,8 @@ mod tests {
         assert!(layout.cells + (CELLS * CELL_BYTES) as u64 <= layout.code_end);
 
         let file = object::File::parse(LIBRARY).unwrap();
-        let imports = file.dynamic_symbols().filter(|it| it.is_undefined());
-        let mut imports: Vec<_> = imports.map(|it| it.name().unwrap()).collect();
+        let imports = file.dynamic_symbols().filter(|symbol| symbol.is_undefined());
+        let mut imports: Vec<_> = imports.map(|symbol| symbol.name().unwrap()).collect();
         imports.sort();
         assert_eq!(imports, ["dlerror", "dlsym"]);
 
@@ -94,7 +95,10 @@ mod tests {
         let mut analyser = InstructionInfoFactory::new();
         for instruction in Decoder::with_ip(64, text.data().unwrap(), text.address(), 0) {
             let used = analyser.info(&instruction).used_registers();
-            assert!(!used.iter().any(|it| it.register().is_vector_register()), "{instruction:?}");
+            assert!(
+                !used.iter().any(|used| used.register().is_vector_register()),
+                "{instruction:?}"
+            );
         }
     }
 }

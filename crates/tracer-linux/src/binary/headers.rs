@@ -1,4 +1,4 @@
-//! Gives the object crate a file's headers, of which it reads no more than an honest file has.
+//! A reader of ELF headers for the object crate, with a limit on the total bytes that it reads.
 
 use std::{
     cell::Cell,
@@ -11,28 +11,31 @@ use std::{
 use object::{ReadCache, ReadRef};
 
 const MAX_BYTES: u64 = 16 << 20;
-/// What the cache keeps for a read, however short.
-const BYTES_A_READ: u64 = 64;
-/// As in the cache.
-const LONGEST_NAME: u64 = 4096;
+/// The memory that `ReadCache` uses for each read, however short.
+const OVERHEAD_PER_READ: u64 = 64;
+/// `ReadCache` reads at most this much in search of the end of a string.
+const MAX_NAME_LEN: u64 = 4096;
 
 /// A reader with a position of its own, since threads share the file.
-struct Cursor<'a>(&'a File, u64);
+struct Cursor<'a> {
+    file: &'a File,
+    position: u64,
+}
 
 impl Read for Cursor<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0.read_at(buffer, self.1).inspect(|&read| self.1 += read as u64)
+        self.file.read_at(buffer, self.position).inspect(|&read| self.position += read as u64)
     }
 }
 
 impl Seek for Cursor<'_> {
     fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
-        self.1 = match to {
+        self.position = match to {
             SeekFrom::Start(position) => position,
-            SeekFrom::End(step) => self.0.metadata()?.len().saturating_add_signed(step),
-            SeekFrom::Current(step) => self.1.saturating_add_signed(step),
+            SeekFrom::End(step) => self.file.metadata()?.len().saturating_add_signed(step),
+            SeekFrom::Current(step) => self.position.saturating_add_signed(step),
         };
-        Ok(self.1)
+        Ok(self.position)
     }
 }
 
@@ -43,11 +46,11 @@ pub struct Headers<'a> {
 
 impl<'a> Headers<'a> {
     pub fn of(file: &'a File) -> Self {
-        Self { cache: ReadCache::new(Cursor(file, 0)), left: MAX_BYTES.into() }
+        Self { cache: ReadCache::new(Cursor { file, position: 0 }), left: MAX_BYTES.into() }
     }
 
     fn spend(&self, bytes: u64) -> Result<(), ()> {
-        let left = self.left.get().checked_sub(bytes.saturating_add(BYTES_A_READ)).ok_or(())?;
+        let left = self.left.get().checked_sub(bytes.saturating_add(OVERHEAD_PER_READ)).ok_or(())?;
         self.left.set(left);
         Ok(())
     }
@@ -65,6 +68,6 @@ impl<'a> ReadRef<'a> for &'a Headers<'_> {
     fn read_bytes_at_until(self, range: Range<u64>, delimiter: u8) -> Result<&'a [u8], ()> {
         self.spend(0)?;
         let name = (&self.cache).read_bytes_at_until(range, delimiter);
-        self.spend(name.map_or(LONGEST_NAME, |it| it.len() as u64)).and(name)
+        self.spend(name.map_or(MAX_NAME_LEN, |name| name.len() as u64)).and(name)
     }
 }

@@ -23,19 +23,20 @@ pub use self::{
     demangle::demangle,
     elf::{Elf, Function, Slot},
 };
-use crate::procfs::{FileKey, Mapping, Realm, Root, in_memory};
+use crate::procfs::{FileKey, Mapping, Root, RootId, in_memory};
 
-/// Stands for every copy of the gate that we have mapped into a process.
+/// The cache key shared by every copy of the gate that we have mapped into a process.
 const OWN_GATE: FileKey = FileKey { major: u32::MAX, minor: 0, inode: 0 };
-/// How many files are held open, and how many pieces of them one process may have mapped as code.
+/// The limit on open files.
 const MAX_BINARIES: usize = 16_384;
+/// The limit on executable file mappings in one process.
 pub const MAX_MAPPED: usize = 4096;
 
 /// Where a stack frame's code is. The unwinder finds it, and the symbolizer names it.
 pub enum CodeLocation {
     /// A file and the offset in it.
     InFile(Arc<Binary>, u64),
-    /// An address in code that no file holds, such as a JIT compiler's.
+    /// An address in code that no file backs, such as a JIT compiler's output.
     Generated(ProcessId, u64),
     Kernel(u64),
 }
@@ -43,25 +44,26 @@ pub enum CodeLocation {
 pub struct Binary {
     /// Unique among the binaries of one [`Library`].
     pub number: usize,
-    /// As the target sees it.
+    /// The path as the target sees it.
     pub path: PathBuf,
     pub elf: Elf,
-    /// The symbols that were stripped from it.
+    /// The separate debug file, which has the symbols that were stripped from the binary.
     pub debug: Option<Elf>,
-    /// What its debug data shares with other files.
+    /// The dwz supplementary file, which has debug data shared with other binaries.
     pub supplement: Option<Elf>,
     cfi: OnceLock<Cfi>,
-    /// One for each of its files, by which its [`Library`] counts them.
-    _tickets: Vec<Arc<()>>,
+    /// One clone of the [`Library`]'s token for each open file. The reference count is the number
+    /// of open files.
+    _open_file_tokens: Vec<Arc<()>>,
 }
 
 impl Binary {
-    /// One that is in no [`Library`].
+    /// Creates a binary that belongs to no [`Library`].
     pub fn apart(path: PathBuf, elf: Elf, supplement: Option<Elf>) -> Self {
         let supplement =
             supplement.or_else(|| Some(debug_file::supplement(&elf, &path, None)?.elf));
-        let (cfi, _tickets) = Default::default();
-        Self { number: 0, path, elf, debug: None, supplement, cfi, _tickets }
+        let (cfi, _open_file_tokens) = Default::default();
+        Self { number: 0, path, elf, debug: None, supplement, cfi, _open_file_tokens }
     }
 
     /// As [`Elf::symbols`], with those of the debug file.
@@ -73,7 +75,8 @@ impl Binary {
         self.elf.has_section(tracer_common::gate::SECTION)
     }
 
-    /// Empty while those of other binaries take all the room.
+    /// The call frame information. It is empty while other binaries' tables use up the memory
+    /// limit.
     pub fn cfi(&self) -> &Cfi {
         static NONE: LazyLock<Cfi> = LazyLock::new(Cfi::default);
         if self.cfi.get().is_none() && !Cfi::has_room() {
@@ -85,75 +88,83 @@ impl Binary {
 
 /// The binaries of all targets, each opened once.
 #[derive(Default)]
-pub struct Library(Mutex<Shelves>);
+pub struct Library(Mutex<Cache>);
 
 #[derive(Default)]
-struct Shelves {
-    /// A debug file says where probes go. One that a container brings counts only in there.
-    by_key: FxHashMap<(FileKey, Option<Realm>), Arc<Binary>>,
+struct Cache {
+    /// The key has a root if debug files came from that root. A debug file decides where probes go,
+    /// so one that a container supplies must apply only inside that container.
+    binaries: FxHashMap<(FileKey, Option<RootId>), Arc<Binary>>,
     opened: usize,
-    ticket: Arc<()>,
+    open_file_token: Arc<()>,
 }
 
 impl Library {
-    /// Gives `None` for a file that is no ELF of our architecture, such as a JIT compiler's memory.
+    /// Returns `None` unless the file is an ELF file of our architecture. A JIT compiler's memfd,
+    /// for example, is not.
     pub fn open(&self, root: &Root, mapping: &Mapping) -> io::Result<Option<Arc<Binary>>> {
         let is_ours = gate::Role::of(&mapping.path).is_some();
         let key = if is_ours { OWN_GATE } else { mapping.file };
-        let look = |shelves: &Shelves| {
-            [root.realm, None].into_iter().find_map(|it| shelves.by_key.get(&(key, it)).cloned())
+        let lookup = |cache: &Cache| {
+            [root.id, None].into_iter().find_map(|id| cache.binaries.get(&(key, id)).cloned())
         };
-        let stale = look(&self.shelves());
-        if stale.as_ref().is_some_and(|known| known.elf.is_unchanged()) {
-            return Ok(stale);
+        let cached = lookup(&self.cache());
+        if cached.as_ref().is_some_and(|known| known.elf.is_unchanged()) {
+            return Ok(cached);
         }
-        // Without the lock, so that a slow disk holds up only the thread that needs this file.
+        // The lock is not held here, so that a slow disk blocks only the thread that needs this
+        // file.
         let file = if is_ours { in_memory(gate::LIBRARY) } else { root.open_mapped(mapping) };
         let Some(elf) = Elf::new(file?) else { return Ok(None) };
         self.make_room()?;
         let path = root.within(&mapping.path);
         let debug = debug_file::find(&elf, &path, root);
-        let (with_dwarf, path) = debug.as_ref().map_or((&elf, &path), |it| (&it.elf, &it.path));
+        let (with_dwarf, path) =
+            debug.as_ref().map_or((&elf, &path), |found| (&found.elf, &found.path));
         let supplement = debug_file::supplement(with_dwarf, path, Some(root));
-        let realm = root.realm.filter(|_| debug.iter().chain(&supplement).any(|it| it.is_theirs));
-        let shelves = &mut *self.shelves();
-        let (number, now) = (|binary: &Arc<Binary>| binary.number, look(shelves));
-        if now.as_ref().map(number) != stale.as_ref().map(number) {
+        let root_id =
+            root.id.filter(|_| debug.iter().chain(&supplement).any(|found| found.is_from_target));
+        let cache = &mut *self.cache();
+        let (number, now) = (|binary: &Arc<Binary>| binary.number, lookup(cache));
+        if now.as_ref().map(number) != cached.as_ref().map(number) {
             return Ok(now);
         }
-        shelves.opened += 1;
-        let (number, path, cfi) = (shelves.opened, mapping.path.clone(), OnceLock::new());
-        let [debug, supplement] = [debug, supplement].map(|it| Some(it?.elf));
-        let _tickets = vec![shelves.ticket.clone(); 1 + debug.iter().chain(&supplement).count()];
-        let binary = Arc::new(Binary { number, path, elf, debug, supplement, cfi, _tickets });
-        shelves.by_key.remove(&(key, root.realm));
-        shelves.by_key.insert((key, realm), binary.clone());
+        cache.opened += 1;
+        let (number, path, cfi) = (cache.opened, mapping.path.clone(), OnceLock::new());
+        let [debug, supplement] = [debug, supplement].map(|found| Some(found?.elf));
+        let _open_file_tokens =
+            vec![cache.open_file_token.clone(); 1 + debug.iter().chain(&supplement).count()];
+        let binary =
+            Arc::new(Binary { number, path, elf, debug, supplement, cfi, _open_file_tokens });
+        cache.binaries.remove(&(key, root.id));
+        cache.binaries.insert((key, root_id), binary.clone());
         Ok(Some(binary))
     }
 
-    /// Half of our descriptors are left for probes and all else.
+    /// Enforces the limit on open files. Half of our descriptors are reserved for probes and other
+    /// uses.
     fn make_room(&self) -> io::Result<()> {
-        let most = (getrlimit(Resource::RLIMIT_NOFILE)?.0 as usize / 2).min(MAX_BINARIES);
-        if self.open_files() >= most {
+        let limit = (getrlimit(Resource::RLIMIT_NOFILE)?.0 as usize / 2).min(MAX_BINARIES);
+        if self.open_files() >= limit {
             self.prune();
         }
-        match self.open_files() < most {
+        match self.open_files() < limit {
             true => Ok(()),
-            false => Err(io::Error::other(format!("{most} binaries are open already"))),
+            false => Err(io::Error::other(format!("{limit} binaries are open already"))),
         }
     }
 
-    /// Closes the files that nobody else holds.
+    /// Closes the binaries that are no longer in use.
     pub fn prune(&self) {
-        self.shelves().by_key.retain(|_, binary| Arc::strong_count(binary) > 1);
+        self.cache().binaries.retain(|_, binary| Arc::strong_count(binary) > 1);
     }
 
     /// How many files are open, with those of binaries that have been replaced but are still in use.
     pub fn open_files(&self) -> usize {
-        Arc::strong_count(&self.shelves().ticket) - 1
+        Arc::strong_count(&self.cache().open_file_token) - 1
     }
 
-    fn shelves(&self) -> MutexGuard<'_, Shelves> {
+    fn cache(&self) -> MutexGuard<'_, Cache> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -1,4 +1,4 @@
-//! What the OOM killer goes by: a cgroup's memory and its limit.
+//! A cgroup's memory use and limit, which the OOM killer acts on.
 
 use std::{
     io::Read,
@@ -9,74 +9,79 @@ use nix::sys::statfs::{CGROUP_SUPER_MAGIC, CGROUP2_SUPER_MAGIC, statfs};
 use tracer_format::recording::Group;
 
 use super::{Hierarchies, Membership, Subtree};
-use crate::procfs::{figure, open_regular};
+use crate::procfs::{keyed_number, open_regular};
 
 const MAX_FILE: u64 = 64 << 10;
-/// Version 1 has a huge number for no limit.
+/// Cgroup v1 reports "no limit" as a huge number.
 const NO_LIMIT: u64 = 1 << 62;
-/// Less shared memory than this is never asked about, so it does not matter who else is there.
+/// Shared memory below this size is never attributed, so the group's members need not be listed.
 const MIN_SHARED: u64 = 4 << 20;
 
-/// The one that the memory controller goes by.
+/// The task's group in the hierarchy that has the memory controller.
 pub fn membership(task: u32) -> Option<Membership> {
     let mut groups = super::of(task);
-    groups.retain(|it| {
-        it.controllers.is_empty() || it.controllers.split(',').any(|it| it == "memory")
+    groups.retain(|group| {
+        group.controllers.is_empty() || group.controllers.split(',').any(|name| name == "memory")
     });
-    groups.into_iter().max_by_key(|it| !it.controllers.is_empty())
+    groups.into_iter().max_by_key(|group| !group.controllers.is_empty())
 }
 
-/// Whether it is a real group, and has the memory controller.
+/// Whether the folder is on a cgroup file system and has the memory controller.
 fn is_group(folder: &Path) -> bool {
-    let kind = statfs(&folder.join("memory.stat")).map(|it| it.filesystem_type());
+    let kind = statfs(&folder.join("memory.stat")).map(|stats| stats.filesystem_type());
     matches!(kind, Ok(CGROUP_SUPER_MAGIC | CGROUP2_SUPER_MAGIC))
 }
 
-/// A sidecar has no sight of its target's group, but the target has it mounted.
+/// Finds the group through the target's own mounts. A sidecar container cannot see it in its own.
 fn through_target(task: u32) -> Option<PathBuf> {
     let folders = ["", "/memory"]
         .map(|below| PathBuf::from(format!("/proc/{task}/root/sys/fs/cgroup{below}")));
     folders.into_iter().find(|folder| is_group(folder))
 }
 
-fn text(folder: &Path, name: &str) -> Option<String> {
+fn read_file(folder: &Path, name: &str) -> Option<String> {
     std::io::read_to_string(open_regular(&folder.join(name)).ok()?.take(MAX_FILE)).ok()
 }
 
-fn number(folder: &Path, names: &[&str]) -> Option<u64> {
-    names.iter().find_map(|name| text(folder, name))?.trim().parse().ok()
+fn read_number(folder: &Path, names: &[&str]) -> Option<u64> {
+    names.iter().find_map(|name| read_file(folder, name))?.trim().parse().ok()
 }
 
 fn limit(folder: &Path) -> Option<u64> {
-    number(folder, &["memory.max", "memory.limit_in_bytes"]).filter(|&limit| limit < NO_LIMIT)
+    read_number(folder, &["memory.max", "memory.limit_in_bytes"]).filter(|&limit| limit < NO_LIMIT)
 }
 
-/// `is_ours` says which processes do not count as company.
+/// Reads the group with the lowest limit among the task's group and its ancestors. The target
+/// counts as alone in that group if `is_ours` accepts every member.
 pub fn read(
     mounted: &Hierarchies,
     task: u32,
     group: &Membership,
     is_ours: &dyn Fn(u32) -> bool,
 ) -> Option<Group> {
-    let in_sight = mounted.folder(group);
-    let own = in_sight.clone().or_else(|| through_target(task))?;
+    let visible = mounted.folder(group);
+    let own = visible.clone().or_else(|| through_target(task))?;
     let above = own.ancestors().take_while(|folder| folder.join("cgroup.procs").exists());
-    let folder = above.filter(|it| is_group(it)).min_by_key(|it| limit(it).unwrap_or(NO_LIMIT))?;
+    let folder = above
+        .filter(|folder| is_group(folder))
+        .min_by_key(|folder| limit(folder).unwrap_or(NO_LIMIT))?;
     let (usage, stat) = (
-        number(folder, &["memory.current", "memory.usage_in_bytes"])?,
-        text(folder, "memory.stat")?,
+        read_number(folder, &["memory.current", "memory.usage_in_bytes"])?,
+        read_file(folder, "memory.stat")?,
     );
-    // Version 1 has the figures that include the groups below under other names.
-    let either = |old, new| figure(&stat, old).or_else(|| figure(&stat, new)).unwrap_or(0);
+    // In cgroup v1, the figures that include descendant groups have a `total_` prefix.
+    let either =
+        |old, new| keyed_number(&stat, old).or_else(|| keyed_number(&stat, new)).unwrap_or(0);
     let (anonymous, cache, shared) = (
         either("total_rss", "anon"),
         either("total_cache", "file"),
         either("total_shmem", "shmem"),
     );
+    let kernel = keyed_number(&stat, "kernel")
+        .map(|bytes| bytes.saturating_add(keyed_number(&stat, "sock").unwrap_or(0)));
     let kernel =
-        figure(&stat, "kernel").map(|it| it.saturating_add(figure(&stat, "sock").unwrap_or(0)));
-    let kernel = kernel.or_else(|| number(folder, &["memory.kmem.usage_in_bytes"])).unwrap_or(0);
-    let alone = shared >= MIN_SHARED && in_sight.is_some() && {
+        kernel.or_else(|| read_number(folder, &["memory.kmem.usage_in_bytes"])).unwrap_or(0);
+    let alone = shared >= MIN_SHARED && visible.is_some() && {
         let mut members = Subtree::default();
         members.add(folder.into());
         members.pids.into_iter().all(is_ours)

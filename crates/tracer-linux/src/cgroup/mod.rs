@@ -1,4 +1,5 @@
-//! Control groups of both versions: where they are mounted, who is in one, and which a task is in.
+//! Cgroups v1 and v2: where they are mounted, which processes a group has, and which groups a task
+//! is in.
 
 pub mod memory;
 
@@ -8,73 +9,76 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use procfs_core::{FromRead, ProcessCGroups, process::MountInfo};
 use walkdir::WalkDir;
 
-use crate::procfs::{Mount, mounts};
+use crate::procfs::mounts;
 
 /// A task's place in one hierarchy.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Membership {
-    /// Empty for version 2.
+    /// Separated by commas. Empty for cgroup v2.
     pub controllers: String,
-    /// From the root of our cgroup namespace, so it begins with `/..` for a group outside that.
+    /// The path from the root of our cgroup namespace. It begins with `/..` for a group outside the
+    /// namespace.
     pub path: String,
 }
 
 pub fn of(task: u32) -> Vec<Membership> {
     let text = fs::read(format!("/proc/{task}/cgroup")).unwrap_or_default();
-    let text = String::from_utf8_lossy(&text);
-    let lines = text.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
-    lines
-        .map(|(controllers, path)| Membership {
-            controllers: controllers.into(),
-            path: path.into(),
-        })
+    // procfs-core would reject the whole file for one path that is not UTF-8.
+    let groups = ProcessCGroups::from_read(String::from_utf8_lossy(&text).as_bytes());
+    let groups = groups.into_iter().flatten();
+    groups
+        .map(|group| Membership { controllers: group.controllers.join(","), path: group.pathname })
         .collect()
 }
 
-/// The hierarchies that are mounted for us, with version 2 first and then the memory controller's.
-pub struct Hierarchies(Vec<Mount>);
+/// The hierarchies in our mount namespace: cgroup v2 first, then the memory controller's.
+pub struct Hierarchies(Vec<MountInfo>);
 
 impl Hierarchies {
     pub fn mounted() -> Self {
         let mut mounts = mounts("self");
-        mounts.retain(|mount| mount.kind.starts_with("cgroup"));
-        mounts.sort_by_key(|it| {
-            (it.kind != "cgroup2", !it.options.split(',').any(|it| it == "memory"))
+        mounts.retain(|mount| mount.fs_type.starts_with("cgroup"));
+        mounts.sort_by_key(|mount| {
+            (mount.fs_type != "cgroup2", !mount.super_options.contains_key("memory"))
         });
         Self(mounts)
     }
 
-    /// The folder of a group that is given as such, or as `/proc/PID/cgroup` names it.
+    /// The folder of a group. `path` is either that folder or the group's name in
+    /// `/proc/PID/cgroup`.
     pub fn find(&self, path: &Path) -> Option<PathBuf> {
         let relative = path.strip_prefix("/").unwrap_or(path);
-        let under = self.0.iter().map(|mount| mount.point.join(relative));
+        let under = self.0.iter().map(|mount| mount.mount_point.join(relative));
         [path.to_owned()]
             .into_iter()
             .chain(under)
             .find(|folder| folder.join("cgroup.procs").exists())
     }
 
-    /// Where a task's group is, if that is within our sight.
+    /// The folder of a task's group, if one of our mounts shows it.
     pub fn folder(&self, group: &Membership) -> Option<PathBuf> {
         let first = group.controllers.split(',').next()?;
         self.0.iter().find_map(|mount| {
             let fits = match first {
-                "" => mount.kind == "cgroup2",
-                _ => mount.options.split(',').any(|option| option == first),
+                "" => mount.fs_type == "cgroup2",
+                _ => mount.super_options.contains_key(first),
             };
             let below = Path::new(&group.path).strip_prefix(&mount.root).ok();
-            below.filter(|below| fits && !below.starts_with("..")).map(|it| mount.point.join(it))
+            below
+                .filter(|below| fits && !below.starts_with(".."))
+                .map(|below| mount.mount_point.join(below))
         })
     }
 }
 
-/// A group and all below it.
+/// The contents of a group and of all its descendants.
 #[derive(Default)]
 pub struct Subtree {
     pub pids: Vec<u32>,
-    /// The numbers by which eBPF knows its groups. Only version 2 has any.
+    /// The cgroup ids that eBPF programs see. Only cgroup v2 has them.
     pub ids: Vec<u64>,
 }
 
@@ -84,8 +88,8 @@ impl Subtree {
         let groups = WalkDir::new(folder)
             .into_iter()
             .flatten()
-            .filter(|it| it.depth() == 0 || it.file_type().is_dir());
-        for folder in groups.map(|it| it.into_path()) {
+            .filter(|entry| entry.depth() == 0 || entry.file_type().is_dir());
+        for folder in groups.map(|entry| entry.into_path()) {
             let listed = fs::read_to_string(folder.join("cgroup.procs")).unwrap_or_default();
             // A process outside our pid namespace is listed as zero.
             self.pids.extend(
@@ -96,6 +100,7 @@ impl Subtree {
     }
 }
 
+/// The cgroup id, which is the inode number of the group's folder.
 pub fn id(folder: &Path) -> Option<u64> {
     folder.metadata().ok().map(|metadata| metadata.ino())
 }

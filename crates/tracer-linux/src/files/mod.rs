@@ -1,17 +1,16 @@
-//! The files that people hand us, and those that we make for them.
+//! Reads the user's input files and creates output files.
 
 mod output;
 mod text;
 
 use std::{fs::Metadata, io, os::unix::fs::MetadataExt};
 
-pub use self::text::decode;
 pub use self::{
     output::{Access, create, make_folder, open_or_create},
-    text::read_text,
+    text::{decode, read_text},
 };
 
-/// An error of the operating system in words alone.
+/// The text of an I/O error, in lower case and without the "(os error N)" suffix.
 pub fn cause(error: &io::Error) -> String {
     match error.raw_os_error() {
         Some(code) => nix::errno::Errno::from_raw(code).desc().to_lowercase(),
@@ -19,11 +18,12 @@ pub fn cause(error: &io::Error) -> String {
     }
 }
 
+/// Whether both describe the same inode.
 pub fn is_same(one: &Metadata, other: &Metadata) -> bool {
     (one.dev(), one.ino()) == (other.dev(), other.ino())
 }
 
-/// `SUDO_UID` or `SUDO_GID`, if sudo has made us root.
+/// The value of `SUDO_UID` or `SUDO_GID`, if we are running as root.
 pub fn sudo_id(variable: &str) -> Option<u32> {
     std::env::var(variable).ok()?.parse().ok().filter(|_| nix::unistd::geteuid().is_root())
 }

@@ -1,7 +1,7 @@
-//! Opens files and folders to write, without being led astray by what another user has put there.
+//! Opens files and folders for writing without following links that another user has planted.
 //!
-//! A path is walked one name at a time, each from the folder before it, so nothing that has been
-//! checked can be swapped afterwards.
+//! A path is resolved one component at a time, each relative to the open folder before it, so a
+//! component cannot be swapped after it has been checked.
 
 use std::{
     ffi::OsString,
@@ -23,15 +23,15 @@ use nix::{
 
 use super::sudo_id;
 
-/// As in the kernel.
+/// The kernel's own limit on symbolic links in one path.
 const MAX_LINKS: u32 = 40;
 
-/// Whom a new file or folder is for.
+/// Who may read a new file or folder.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Access {
-    /// The user alone, who under sudo is the one that called it.
+    /// Only the user. Under sudo, that is the user who ran sudo.
     Private,
-    /// All may read it, and it stays ours.
+    /// Everybody. The owner is our effective user, even under sudo.
     Public,
 }
 
@@ -40,8 +40,8 @@ impl Access {
         Mode::from_bits_truncate(if self == Self::Private { all & 0o700 } else { all & 0o755 })
     }
 
-    /// A file system that keeps no owners refuses, and the file is no worse for that.
-    fn hand_over(self, new: &File) {
+    /// Errors are ignored: a file system without owners refuses the change, which does no harm.
+    fn chown_to_sudo_user(self, new: &File) {
         let [user, group] = ["SUDO_UID", "SUDO_GID"].map(sudo_id);
         if self == Self::Private && user.is_some() {
             let _ = fchown(new, user.map(Uid::from_raw), group.map(Gid::from_raw));
@@ -53,12 +53,13 @@ fn is_trusted(file: &Metadata) -> bool {
     [Some(0), Some(geteuid().as_raw()), sudo_id("SUDO_UID")].contains(&Some(file.uid()))
 }
 
-/// The owner of a folder may arrange it, as the kernel holds too. But root has powers that they lack.
-fn is_at_home(file: &Metadata, folder: &Metadata) -> bool {
+/// A folder's owner is trusted with its entries, as in the kernel's `protected_symlinks` rule. That
+/// trust does not apply when we are root, who can write where the owner cannot.
+fn belongs_to_folder_owner(file: &Metadata, folder: &Metadata) -> bool {
     !geteuid().is_root() && file.uid() == folder.uid()
 }
 
-fn is_shared(folder: &Metadata) -> bool {
+fn is_world_writable(folder: &Metadata) -> bool {
     folder.mode() & 0o002 != 0
 }
 
@@ -66,36 +67,39 @@ fn is_shared(folder: &Metadata) -> bool {
 struct Entry {
     folder: File,
     name: OsString,
-    /// It is a link in `/proc`, which only the kernel can follow.
+    /// The entry is a magic link in `/proc`, which only the kernel can follow.
     is_magic: bool,
 }
 
 impl Entry {
     fn open(&self, flags: OFlag, mode: Mode) -> io::Result<File> {
-        let stay = if self.is_magic { OFlag::empty() } else { OFlag::O_NOFOLLOW };
-        let flags = flags | stay | OFlag::O_CLOEXEC | OFlag::O_NOCTTY;
+        let no_follow = if self.is_magic { OFlag::empty() } else { OFlag::O_NOFOLLOW };
+        let flags = flags | no_follow | OFlag::O_CLOEXEC | OFlag::O_NOCTTY;
         Ok(openat(&self.folder, &*self.name, flags, mode)?.into())
     }
 
-    fn locate(&self) -> io::Result<File> {
+    fn open_path(&self) -> io::Result<File> {
         self.open(OFlag::O_PATH, Mode::empty())
     }
 
     fn create(&self, access: Access) -> io::Result<File> {
         let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL;
-        self.open(flags, access.mode(0o666)).inspect(|file| access.hand_over(file))
+        self.open(flags, access.mode(0o666)).inspect(|file| access.chown_to_sudo_user(file))
     }
 
     fn make_folder(&self, access: Access) -> io::Result<File> {
         match mkdirat(&self.folder, &*self.name, access.mode(0o777)) {
-            Err(Errno::EEXIST) => self.locate(),
+            Err(Errno::EEXIST) => self.open_path(),
             made => {
                 made?;
                 let folder = self.open(OFlag::O_DIRECTORY, Mode::empty())?;
-                // Whoever may write beside it could have renamed another into its place.
-                let around = self.folder.metadata()?;
-                if is_trusted(&around) && (!is_shared(&around) || around.mode() & 0o1000 != 0) {
-                    access.hand_over(&folder);
+                // Anyone who can write to the parent could have renamed another folder into this
+                // place.
+                let parent = self.folder.metadata()?;
+                if is_trusted(&parent)
+                    && (!is_world_writable(&parent) || parent.mode() & 0o1000 != 0)
+                {
+                    access.chown_to_sudo_user(&folder);
                 }
                 Ok(folder)
             }
@@ -111,21 +115,22 @@ impl Entry {
 fn push_names(path: &Path, names: &mut Vec<OsString>) {
     let bytes = path.as_os_str().as_bytes();
     names.extend((bytes.ends_with(b"/") || bytes.ends_with(b"/.")).then(|| ".".into()));
-    names.extend(path.components().rev().map(|it| it.as_os_str().to_owned()));
+    names.extend(path.components().rev().map(|name| name.as_os_str().to_owned()));
 }
 
-/// The entry that a path leads to, which may not exist. With `making`, missing folders are made.
-fn walk(path: &Path, making: Option<Access>) -> io::Result<Entry> {
+/// Resolves a path to its last entry, which need not exist. `create_missing` creates the folders on
+/// the way.
+fn walk(path: &Path, create_missing: Option<Access>) -> io::Result<Entry> {
     let here = openat(AT_FDCWD, ".", OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty());
     let start = || openat(AT_FDCWD, "/", OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty());
     let mut folder = File::from(if path.is_absolute() { start() } else { here }?);
     let (mut names, mut links) = (Vec::new(), 0);
-    // Behind `/proc/PID/root`, root may be a container's.
-    let mut abroad = false;
+    // Below `/proc/PID/root`, a link owned by root may have been made by a container's root.
+    let mut past_magic_link = false;
     push_names(path, &mut names);
     loop {
         let mut entry = Entry { folder, name: names.pop().ok_or(Errno::ENOENT)?, is_magic: false };
-        let mut found = match (entry.locate(), making) {
+        let mut found = match (entry.open_path(), create_missing) {
             (Err(_), _) if names.is_empty() => return Ok(entry),
             (Err(error), Some(access)) if error.kind() == io::ErrorKind::NotFound => {
                 entry.make_folder(access)?
@@ -134,10 +139,12 @@ fn walk(path: &Path, making: Option<Access>) -> io::Result<Entry> {
         };
         let link = found.metadata()?;
         if link.is_symlink() && fstatfs(&found)?.filesystem_type() == PROC_SUPER_MAGIC {
-            (entry.is_magic, abroad) = (true, true);
-            found = entry.locate()?;
+            (entry.is_magic, past_magic_link) = (true, true);
+            found = entry.open_path()?;
         } else if link.is_symlink() {
-            if abroad || !(is_trusted(&link) || is_at_home(&link, &entry.folder.metadata()?)) {
+            if past_magic_link
+                || !(is_trusted(&link) || belongs_to_folder_owner(&link, &entry.folder.metadata()?))
+            {
                 let what = format!("a symbolic link that another user made (uid {})", link.uid());
                 return Err(entry.refusal(what));
             }
@@ -156,23 +163,23 @@ fn walk(path: &Path, making: Option<Access>) -> io::Result<Entry> {
     }
 }
 
-/// A new private file.
+/// Creates a private file. Fails if the file exists.
 pub fn create(path: &Path) -> io::Result<File> {
     walk(path, None)?.create(Access::Private)
 }
 
-/// The file, and whether it is new. One that exists keeps its owner, its mode and its contents.
+/// Returns the file and whether it is new. An existing file keeps its owner, mode and contents.
 pub fn open_or_create(path: &Path, access: Access) -> io::Result<(File, bool)> {
     let entry = walk(path, None)?;
     match entry.create(access) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
         created => return created.map(|file| (file, true)),
     }
-    let (folder, old) = (entry.folder.metadata()?, entry.locate()?.metadata()?);
-    if is_shared(&folder) && !is_trusted(&old) && !is_at_home(&old, &folder) {
+    let (folder, old) = (entry.folder.metadata()?, entry.open_path()?.metadata()?);
+    if is_world_writable(&folder) && !is_trusted(&old) && !belongs_to_folder_owner(&old, &folder) {
         return Err(entry.refusal(format!("a file of another user (uid {})", old.uid())));
     }
-    // With a umask of 002, a user's own folders are open to a group of one.
+    // With a umask of 002, a user's folders are writable by a group that holds only that user.
     let others = if geteuid().is_root() { 0o022 } else { 0o002 };
     if old.is_file() && old.nlink() > 1 && (folder.mode() & others != 0 || !is_trusted(&folder)) {
         return Err(entry.refusal("a hard link that another user may have made".into()));
@@ -184,7 +191,7 @@ pub fn open_or_create(path: &Path, access: Access) -> io::Result<(File, bool)> {
     }
 }
 
-/// Opens a folder, after making it and those that lead to it where they are missing.
+/// Opens a folder, first creating it and its parents if they are missing.
 pub fn make_folder(path: &Path, access: Access) -> io::Result<File> {
     walk(&path.join("."), Some(access))?.open(OFlag::O_DIRECTORY, Mode::empty())
 }
@@ -211,7 +218,7 @@ mod tests {
         let modes = ["a", "a/file"].map(|name| path(name).metadata().unwrap().mode() & 0o777);
         assert_eq!(modes, [0o700, 0o600]);
         let errors = ["endless", "a/file/", "missing/", "a"]
-            .map(|it| open_or_create(&path(it), Access::Private).unwrap_err().raw_os_error());
+            .map(|name| open_or_create(&path(name), Access::Private).unwrap_err().raw_os_error());
         assert_eq!(errors, [libc::ELOOP, libc::ENOTDIR, libc::ENOENT, libc::EISDIR].map(Some));
     }
 }

@@ -1,4 +1,5 @@
-//! A process's mappings.
+//! Parses `/proc/TASK/maps`. procfs-core's parser is not used because it rejects the whole file if
+//! one path is not UTF-8, and trims white space from the end of a path.
 
 use std::{
     fs, io,
@@ -6,11 +7,11 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::undeleted;
+use super::strip_deleted_suffix;
 
 /// The library that the kernel maps into every process.
 const VDSO: &str = "[vdso]";
-/// Begins the names of the files in memory that hold the gate.
+/// The prefix of the names of the memfds that hold the gate.
 pub const GATE_PREFIX: &str = "tracer-";
 
 /// Part of a file that is mapped as code.
@@ -19,7 +20,7 @@ pub struct Mapping {
     pub range: Range<u64>,
     pub offset: u64,
     pub file: FileKey,
-    /// As the target sees it.
+    /// The path as the target sees it.
     pub path: PathBuf,
 }
 
@@ -40,12 +41,12 @@ pub struct Line {
 }
 
 impl Line {
-    /// One of `r`, `w`, `x`, and `p` for private.
+    /// `permission` is `r`, `w`, `x`, or `p` for private.
     pub fn allows(&self, permission: u8) -> bool {
         self.permissions.contains(&permission)
     }
 
-    /// Whether it is a copy of the gate that some release has mapped.
+    /// Whether this is a copy of the gate, mapped by any release of tracer.
     pub fn is_gate(&self) -> bool {
         let name = self.path.to_str().and_then(|path| path.strip_prefix("/memfd:"));
         name.is_some_and(|name| name.starts_with(GATE_PREFIX))
@@ -64,7 +65,7 @@ pub fn lines(task: u32) -> io::Result<Vec<Line>> {
     Ok(text.split(|&byte| byte == b'\n').filter_map(parse_line).collect())
 }
 
-/// Those lines that are of code.
+/// The executable mappings of files, and the vDSO.
 pub fn mappings(task: u32) -> io::Result<Vec<Mapping>> {
     Ok(lines(task)?.iter().filter_map(Line::code).collect())
 }
@@ -85,7 +86,7 @@ fn parse_line(line: &[u8]) -> Option<Line> {
             minor: hex(minor)? as u32,
             inode: inode.parse().ok()?,
         },
-        path: undeleted(fields.next().unwrap_or_default().trim_ascii_start()),
+        path: strip_deleted_suffix(fields.next().unwrap_or_default().trim_ascii_start()),
     })
 }
 

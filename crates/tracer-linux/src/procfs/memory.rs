@@ -4,11 +4,13 @@ use std::{fs::File, io, os::unix::fs::FileExt};
 
 use bytemuck::Pod;
 
-/// It stays bound to the program that it was opened on: after an `exec` every access fails.
+/// An open `/proc/TASK/mem`. It is bound to one address space, so every access fails after an
+/// `exec`.
 pub struct Memory(File);
 
 impl Memory {
-    /// Writes reach code too, in a private copy of its page.
+    /// Opens for reading and writing. A write to code succeeds too, and makes a private copy of the
+    /// page.
     pub fn open(task: u32) -> io::Result<Self> {
         File::options().read(true).write(true).open(format!("/proc/{task}/mem")).map(Self)
     }

@@ -1,4 +1,4 @@
-//! What `/proc` tells of a process.
+//! Reads the state of processes from `/proc`.
 
 mod maps;
 mod memory;
@@ -15,12 +15,32 @@ use std::{
     time::Duration,
 };
 
+use procfs_core::{
+    FromRead,
+    process::{Io, Stat, StatM},
+};
 use tracer_format::escape;
 
-pub use self::{maps::*, memory::Memory, mounts::*, root::*, sockets::socket_owner};
+#[cfg(test)]
+pub(crate) use self::mounts::parse_mount;
+pub(crate) use self::{maps::GATE_PREFIX, mounts::mounts, root::RootId};
+pub use self::{
+    maps::{FileKey, Line, Mapping, lines, mappings},
+    memory::Memory,
+    root::{Root, in_memory, look_at, open_new_memory, open_regular, open_without_links, path_of},
+    sockets::socket_owner,
+};
+pub use crate::arch::PAGE_SIZE as PAGE;
+use crate::arch::PAGE_SIZE;
 
-pub const PAGE: u64 = 4096;
+const MAX_COMMAND_LINE: u64 = 4096;
+/// The unit of times in `/proc`, which is `USER_HZ`.
+const MILLIS_PER_TICK: u64 = 10;
+
 /// The value of one line of `/proc/TASK/status`.
+///
+/// procfs-core's `Status` is not used because it rejects the whole file when the thread's name is
+/// not UTF-8. Any thread can set such a name, and the kernel can make one by cutting at 15 bytes.
 pub fn status(task: u32, key: &str) -> Option<String> {
     let text = fs::read(format!("/proc/{task}/status")).ok()?;
     let text = String::from_utf8_lossy(&text);
@@ -37,10 +57,10 @@ pub fn process_of(task: u32) -> Option<u32> {
     status(task, "Tgid")?.parse().ok()
 }
 
-/// Whether it is this process, or one that it has started.
+/// Whether `pid` is this process or one of its children.
 pub fn is_ours(pid: u32) -> bool {
-    let us = std::process::id();
-    pid == us || status(pid, "PPid").is_some_and(|parent| parent.parse() == Ok(us))
+    let own_pid = std::process::id();
+    pid == own_pid || status(pid, "PPid").is_some_and(|parent| parent.parse() == Ok(own_pid))
 }
 
 pub fn name(pid: u32) -> String {
@@ -60,14 +80,14 @@ pub fn raw_name(pid: u32, tid: u32) -> Vec<u8> {
 /// The path of the executable, even if that has been deleted or replaced.
 pub fn program(task: u32) -> Option<PathBuf> {
     let path = fs::read_link(format!("/proc/{task}/exe")).ok()?.into_os_string().into_vec();
-    Some(undeleted(&path))
+    Some(strip_deleted_suffix(&path))
 }
 
-fn undeleted(path: &[u8]) -> PathBuf {
+fn strip_deleted_suffix(path: &[u8]) -> PathBuf {
     OsString::from_vec(path.strip_suffix(b" (deleted)").unwrap_or(path).to_vec()).into()
 }
 
-/// In bytes.
+/// Memory use from `statm`, in bytes.
 pub struct Usage {
     pub resident: u64,
     pub anonymous: u64,
@@ -76,41 +96,39 @@ pub struct Usage {
 
 /// `None` for a thread that has exited, and for a kernel thread.
 pub fn usage(task: u32) -> Option<Usage> {
-    let text = fs::read_to_string(format!("/proc/{task}/statm")).ok()?;
-    let pages: Vec<u64> = text.split(' ').map_while(|field| field.parse().ok()).collect();
-    let &[(1..), resident, shared, _, _, data, ..] = &pages[..] else { return None };
-    Some(Usage {
-        resident: resident * PAGE,
-        anonymous: resident.saturating_sub(shared) * PAGE,
-        data: data * PAGE,
+    let pages = StatM::from_file(format!("/proc/{task}/statm")).ok()?;
+    (pages.size > 0).then(|| Usage {
+        resident: pages.resident * PAGE_SIZE,
+        anonymous: pages.resident.saturating_sub(pages.shared) * PAGE_SIZE,
+        data: pages.data * PAGE_SIZE,
     })
 }
 
-/// In bytes.
+/// Resident memory from `status`, in bytes.
 #[derive(Clone, Copy, Default)]
 pub struct Resident {
     pub anonymous: u64,
     pub file: u64,
     pub shared: u64,
-    /// The most of all three together since its `exec`.
+    /// The peak of the three together since the last `exec`.
     pub peak: u64,
 }
 
 pub fn resident(task: u32) -> Option<Resident> {
     let text = fs::read(format!("/proc/{task}/status")).ok()?;
     let text = String::from_utf8_lossy(&text);
-    let [anonymous, file, shared, peak] =
-        ["RssAnon:", "RssFile:", "RssShmem:", "VmHWM:"].map(|key| Some(figure(&text, key)? << 10));
+    let [anonymous, file, shared, peak] = ["RssAnon:", "RssFile:", "RssShmem:", "VmHWM:"]
+        .map(|key| Some(keyed_number(&text, key)? << 10));
     Some(Resident { anonymous: anonymous?, file: file?, shared: shared?, peak: peak? })
 }
 
-/// The bytes that a process has passed to `write` and its like.
+/// The number of bytes that a process has passed to `write` and similar calls.
 pub fn written(pid: u32) -> Option<u64> {
-    figure(&fs::read_to_string(format!("/proc/{pid}/io")).ok()?, "wchar:")
+    Some(Io::from_file(format!("/proc/{pid}/io")).ok()?.wchar)
 }
 
-/// The number on the line that begins with this word.
-pub fn figure(text: &str, key: &str) -> Option<u64> {
+/// The number that follows `key` on the line that begins with `key`.
+pub(crate) fn keyed_number(text: &str, key: &str) -> Option<u64> {
     let mut lines = text.lines().map(str::split_whitespace);
     lines
         .find_map(|mut words| words.next().filter(|&word| word == key).and(words.next()))?
@@ -123,7 +141,7 @@ pub fn live_thread(pid: u32, excluded: impl Fn(u32) -> bool) -> Option<u32> {
     threads(pid).find(|&task| !excluded(task) && usage(task).is_some())
 }
 
-/// Whether nothing of a process runs any more, not even its exit.
+/// Whether every thread of a process has finished exiting.
 pub fn has_ended(pid: u32) -> bool {
     let is_dead = |task| status(task, "State").is_none_or(|state| state.starts_with(['Z', 'X']));
     threads(pid).all(is_dead)
@@ -131,43 +149,62 @@ pub fn has_ended(pid: u32) -> bool {
 
 /// Every process that we can see, kernel threads too.
 pub fn processes() -> impl Iterator<Item = u32> {
-    numbered("/proc".into())
+    numeric_entries("/proc".into())
 }
 
-/// The arguments, each ended by a NUL, as far as they are still in its memory.
+/// The start of the command line, with a NUL after each argument. A process can overwrite it.
 pub fn command_line(task: u32) -> Vec<u8> {
     let mut line = Vec::new();
-    let _ =
-        File::open(format!("/proc/{task}/cmdline")).map(|it| it.take(PAGE).read_to_end(&mut line));
+    let _ = File::open(format!("/proc/{task}/cmdline"))
+        .map(|file| file.take(MAX_COMMAND_LINE).read_to_end(&mut line));
     line
 }
 
-/// In clock ticks since boot.
+/// When a process started, in clock ticks since boot.
 pub fn start_time(pid: u32) -> Option<u64> {
-    stat(pid)?.get(19)?.parse().ok()
+    Some(stat(pid)?.starttime)
 }
 
-/// Whether a process could run now, and the CPU time that it has used.
-pub fn activity(pid: u32) -> Option<(bool, Duration)> {
-    const TICK: u64 = 10;
-    let fields = stat(pid)?;
-    let ticks = |at: usize| fields.get(at)?.parse::<u64>().ok();
-    Some((fields.first()? == "R", Duration::from_millis((ticks(11)? + ticks(12)?) * TICK)))
+pub struct Activity {
+    /// The main thread is running or is waiting for a CPU.
+    pub is_runnable: bool,
+    pub cpu_time: Duration,
 }
 
-/// The fields that follow its name.
-fn stat(pid: u32) -> Option<Vec<String>> {
-    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    let after_name = stat.rsplit(|&byte| byte == b')').next()?;
-    Some(str::from_utf8(after_name).ok()?.split_whitespace().map(String::from).collect())
+pub fn activity(pid: u32) -> Option<Activity> {
+    let Stat { state, utime, stime, .. } = stat(pid)?;
+    let cpu_time = Duration::from_millis((utime + stime) * MILLIS_PER_TICK);
+    Some(Activity { is_runnable: state == 'R', cpu_time })
 }
 
-/// From the oldest to the newest.
+fn stat(pid: u32) -> Option<Stat> {
+    Stat::from_file(format!("/proc/{pid}/stat")).ok()
+}
+
+/// The threads of a process, from the oldest to the newest.
 pub fn threads(pid: u32) -> impl Iterator<Item = u32> {
-    numbered(format!("/proc/{pid}/task"))
+    numeric_entries(format!("/proc/{pid}/task"))
 }
 
-fn numbered(folder: String) -> impl Iterator<Item = u32> {
+fn numeric_entries(folder: String) -> impl Iterator<Item = u32> {
     let entries = fs::read_dir(folder).into_iter().flatten();
     entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn thread_with_an_awkward_name_is_read_like_any_other() {
+        let check = || {
+            nix::sys::prctl::set_name(c"a) (b:\n\xff").unwrap();
+            let task = nix::unistd::gettid().as_raw() as u32;
+            assert_eq!(process_of(task), Some(std::process::id()));
+            assert!(start_time(task) >= start_time(std::process::id()).or(Some(u64::MAX)));
+            assert!(activity(task).is_some());
+            assert!(usage(task).unwrap().resident > 0 && resident(task).unwrap().peak > 0);
+        };
+        std::thread::spawn(check).join().unwrap();
+    }
 }

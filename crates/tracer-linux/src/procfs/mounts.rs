@@ -1,39 +1,32 @@
-//! The file systems that a process sees.
+//! The file systems that a process has mounted.
 
-use std::{ffi::OsString, fs, os::unix::ffi::OsStringExt, path::PathBuf};
+use std::fs;
 
-/// One line of `mountinfo`.
-pub struct Mount {
-    /// The folder of the file system that is mounted.
-    pub root: PathBuf,
-    pub point: PathBuf,
-    pub kind: String,
-    pub options: String,
-}
+use procfs_core::process::MountInfo;
 
-/// `task` is a thread id or `self`.
-pub fn mounts(task: &str) -> Vec<Mount> {
+/// `task` is a thread id or `self`. Lines are parsed one by one, so that a path that is not UTF-8
+/// does not hide the other mounts.
+pub fn mounts(task: &str) -> Vec<MountInfo> {
     let text = fs::read(format!("/proc/{task}/mountinfo")).unwrap_or_default();
     String::from_utf8_lossy(&text).lines().filter_map(parse_mount).collect()
 }
 
-pub fn parse_mount(line: &str) -> Option<Mount> {
-    let (place, system) = line.split_once(" - ")?;
-    let (mut place, mut system) = (place.split(' ').skip(3), system.split(' '));
-    Some(Mount {
-        root: unescape(place.next()?),
-        point: unescape(place.next()?),
-        kind: system.next()?.into(),
-        options: system.nth(1)?.into(),
-    })
+pub fn parse_mount(line: &str) -> Option<MountInfo> {
+    let mut mount = MountInfo::from_line(line).ok()?;
+    mount.root = unescape(&mount.root);
+    mount.mount_point = unescape(mount.mount_point.to_str()?).into();
+    Some(mount)
 }
 
-/// The kernel writes a space, a tab, a newline and a backslash as three octal digits.
-fn unescape(field: &str) -> PathBuf {
-    let mut parts = field.split('\\');
-    let mut bytes = parts.next().unwrap_or_default().as_bytes().to_vec();
-    for (digits, rest) in parts.filter_map(|part| part.split_at_checked(3)) {
-        bytes.extend(u8::from_str_radix(digits, 8).into_iter().chain(rest.bytes()));
+/// The kernel writes these four characters in octal, and procfs-core does not decode them.
+fn unescape(path: &str) -> String {
+    path.replace(r"\040", " ").replace(r"\011", "\t").replace(r"\012", "\n").replace(r"\134", r"\")
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn escaped_backslash_does_not_start_another_escape() {
+        assert_eq!(super::unescape(r"/a\040b\134040"), r"/a b\040");
     }
-    OsString::from_vec(bytes).into()
 }

@@ -4,22 +4,16 @@ use std::{
     ffi::CString,
     io,
     os::{
-        fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+        fd::{AsRawFd, BorrowedFd, OwnedFd},
         unix::ffi::OsStrExt,
     },
     path::Path,
 };
 
-use aya_obj::generated::bpf_insn;
+use aya_obj::generated::{bpf_attach_type, bpf_attr, bpf_cmd, bpf_insn, bpf_prog_type};
 use tracer_common::state::BlockKey;
 
-use super::check;
-
-const MAP_UPDATE_ELEM: i32 = 2;
-const MAP_GET_NEXT_KEY: i32 = 4;
-const PROG_LOAD: i32 = 5;
-const MAP_LOOKUP_AND_DELETE_ELEM: i32 = 21;
-const LINK_CREATE: i32 = 28;
+use super::{check, new_descriptor};
 
 #[derive(Clone, Copy)]
 pub enum ProgramType {
@@ -31,72 +25,64 @@ pub enum ProgramType {
 /// The attach types of links that carry many uprobes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum LinkType {
-    Multi = 48,
+    Multi = bpf_attach_type::BPF_TRACE_UPROBE_MULTI as isize,
+    /// `BPF_TRACE_UPROBE_SESSION`, which is newer than aya-obj's bindings.
     Session = 57,
 }
 
-/// # Safety
-/// `attributes` must begin the command's member of `union bpf_attr`, and its pointers must be valid.
-unsafe fn bpf<T>(command: i32, attributes: &mut T) -> io::Result<i64> {
-    // SAFETY: by the caller's promise.
-    check(unsafe {
-        libc::syscall(libc::SYS_bpf, command, std::ptr::from_mut(attributes), size_of::<T>())
-    })
+fn zeroed_attributes() -> bpf_attr {
+    // SAFETY: every member of the union holds only integers, so all zeros is valid.
+    unsafe { std::mem::zeroed() }
 }
 
-/// Loads a program. The verifier's reason for a refusal is logged.
+/// Returns the raw result, which is -1 on failure.
+///
+/// # Safety
+/// Every pointer in the command's member of `attributes` must be valid for what the command does.
+unsafe fn bpf(command: bpf_cmd, attributes: &mut bpf_attr) -> i64 {
+    let attributes = std::ptr::from_mut(attributes);
+    // SAFETY: the size is that of the union, and the caller vouches for its pointers.
+    unsafe { libc::syscall(libc::SYS_bpf, command as i32, attributes, size_of::<bpf_attr>()) }
+}
+
+/// Loads a program. If the verifier rejects it, the verifier's log is written at debug level.
 pub fn load(
     name: &str,
     code: &[bpf_insn],
     license: &CString,
     kind: ProgramType,
 ) -> io::Result<OwnedFd> {
-    #[repr(C)]
-    #[derive(Default)]
-    struct Attributes {
-        program_type: u32,
-        code_len: u32,
-        code: u64,
-        license: u64,
-        log_level: u32,
-        log_size: u32,
-        log: u64,
-        kernel_version: u32,
-        flags: u32,
-        name: [u8; 16],
-        interface: u32,
-        attach_type: u32,
-    }
     let (program_type, attach_type) = match kind {
-        ProgramType::Uprobe(link) => (2, link as u32),
-        ProgramType::Tracepoint => (5, 0),
-        ProgramType::PerfEvent => (7, 0),
+        ProgramType::Uprobe(link) => (bpf_prog_type::BPF_PROG_TYPE_KPROBE, link as u32),
+        ProgramType::Tracepoint => (bpf_prog_type::BPF_PROG_TYPE_TRACEPOINT, 0),
+        ProgramType::PerfEvent => (bpf_prog_type::BPF_PROG_TYPE_PERF_EVENT, 0),
     };
-    let mut attributes = Attributes {
-        program_type,
-        code_len: code.len() as u32,
-        code: code.as_ptr() as u64,
-        license: license.as_ptr() as u64,
-        attach_type,
-        ..Attributes::default()
+    let try_load = |log: Option<&mut [u8]>| {
+        let mut attributes = zeroed_attributes();
+        // SAFETY: all zeros is valid for this member of the union.
+        let load = unsafe { &mut attributes.__bindgen_anon_3 };
+        load.prog_type = program_type as u32;
+        load.expected_attach_type = attach_type;
+        load.insn_cnt = code.len() as u32;
+        load.insns = code.as_ptr() as u64;
+        load.license = license.as_ptr() as u64;
+        // The last byte stays NUL.
+        load.prog_name[..15].iter_mut().zip(name.bytes()).for_each(|(to, from)| *to = from as _);
+        if let Some(log) = log {
+            load.log_level = 1;
+            load.log_size = log.len() as u32;
+            load.log_buf = log.as_mut_ptr() as u64;
+        }
+        // SAFETY: `code`, `license` and `log` outlive the call, and the descriptor is new.
+        unsafe { new_descriptor(bpf(bpf_cmd::BPF_PROG_LOAD, &mut attributes)) }
     };
-    attributes.name[..15].iter_mut().zip(name.bytes()).for_each(|(to, from)| *to = from);
-    // SAFETY: the layout is BPF_PROG_LOAD's, and `code` and `license` outlive the call.
-    let error = match unsafe { bpf(PROG_LOAD, &mut attributes) } {
-        // SAFETY: the descriptor is new.
-        Ok(fd) => return Ok(unsafe { OwnedFd::from_raw_fd(fd as i32) }),
-        Err(error) => error,
-    };
-    let mut log = vec![0u8; 1 << 16];
-    (attributes.log_level, attributes.log_size, attributes.log) =
-        (1, log.len() as u32, log.as_mut_ptr() as u64);
-    // SAFETY: as above, and so does `log`.
-    if let Ok(fd) = unsafe { bpf(PROG_LOAD, &mut attributes) } {
-        // SAFETY: the descriptor is new.
-        return Ok(unsafe { OwnedFd::from_raw_fd(fd as i32) });
-    }
-    log::debug!("verifier: {}", String::from_utf8_lossy(&log).trim_end_matches('\0'));
-    Err(error)
+    try_load(None).or_else(|error| {
+        let mut log = vec![0u8; 1 << 16];
+        try_load(Some(&mut log)).map_err(|_| {
+            log::debug!("verifier: {}", String::from_utf8_lossy(&log).trim_end_matches('\0'));
+            error
+        })
+    })
 }
 
 /// A place in a file to probe.
@@ -104,7 +90,8 @@ pub fn load(
 pub struct Point {
     pub offset: u64,
     pub cookie: u64,
-    /// The file offset of a counter that the kernel raises while the probe is in, or zero.
+    /// The file offset of a USDT semaphore, which the kernel increments while the probe is
+    /// attached. Zero if there is none.
     pub semaphore: u64,
 }
 
@@ -114,15 +101,17 @@ impl Point {
     }
 }
 
-/// Has `program` run at each hit of a perf event. The link keeps the event open.
+/// Attaches `program` to a perf event. The link keeps the event open.
 pub fn link_event(program: BorrowedFd, event: BorrowedFd, cookie: u64) -> io::Result<OwnedFd> {
-    const PERF_EVENT: u64 = 41;
-    let descriptors = program.as_raw_fd() as u64 | (event.as_raw_fd() as u64) << 32;
-    // SAFETY: the layout is BPF_LINK_CREATE's for perf events, and the descriptor is new.
-    unsafe {
-        bpf(LINK_CREATE, &mut [descriptors, PERF_EVENT, cookie])
-            .map(|fd| OwnedFd::from_raw_fd(fd as i32))
-    }
+    let mut attributes = zeroed_attributes();
+    // SAFETY: all zeros is valid for this member of the union.
+    let create = unsafe { &mut attributes.link_create };
+    create.__bindgen_anon_1.prog_fd = program.as_raw_fd() as u32;
+    create.__bindgen_anon_2.target_fd = event.as_raw_fd() as u32;
+    create.attach_type = bpf_attach_type::BPF_PERF_EVENT as u32;
+    create.__bindgen_anon_3.perf_event.bpf_cookie = cookie;
+    // SAFETY: the attributes hold no pointer, and the descriptor is new.
+    unsafe { new_descriptor(bpf(bpf_cmd::BPF_LINK_CREATE, &mut attributes)) }
 }
 
 /// Attaches `program` at each point of a file, in one process and in that order.
@@ -130,74 +119,73 @@ pub fn link_uprobes(
     program: BorrowedFd,
     link: LinkType,
     file: &Path,
-    places: &[Point],
+    points: &[Point],
     pid: u32,
     on_return: bool,
 ) -> io::Result<OwnedFd> {
-    #[repr(C)]
-    struct Attributes {
-        program: u32,
-        target: u32,
-        attach_type: u32,
-        link_flags: u32,
-        path: u64,
-        offsets: u64,
-        reference_counters: u64,
-        cookies: u64,
-        count: u32,
-        flags: u32,
-        pid: u32,
-        padding: u32,
-    }
-    // Zero would probe every process on the machine.
+    // A pid of zero would probe every process on the machine.
     if pid == 0 {
         return Err(io::ErrorKind::InvalidInput.into());
     }
     let path = CString::new(file.as_os_str().as_bytes())?;
     let (offsets, cookies, semaphores): (Vec<u64>, Vec<u64>, Vec<u64>) =
-        places.iter().map(|it| (it.offset, it.cookie, it.semaphore)).collect();
-    let mut attributes = Attributes {
-        program: program.as_raw_fd() as u32,
-        target: 0,
-        attach_type: link as u32,
-        link_flags: 0,
-        path: path.as_ptr() as u64,
-        offsets: offsets.as_ptr() as u64,
-        reference_counters: semaphores.as_ptr() as u64,
-        cookies: cookies.as_ptr() as u64,
-        count: places.len() as u32,
-        flags: on_return.into(),
-        pid,
-        padding: 0,
-    };
-    // SAFETY: the layout is BPF_LINK_CREATE's for uprobes, and the arrays outlive the call. The
-    // descriptor that it returns is new.
-    unsafe { bpf(LINK_CREATE, &mut attributes).map(|fd| OwnedFd::from_raw_fd(fd as i32)) }
+        points.iter().map(|point| (point.offset, point.cookie, point.semaphore)).collect();
+    let mut attributes = zeroed_attributes();
+    // SAFETY: all zeros is valid for this member of the union.
+    let create = unsafe { &mut attributes.link_create };
+    create.__bindgen_anon_1.prog_fd = program.as_raw_fd() as u32;
+    create.attach_type = link as u32;
+    // SAFETY: all zeros is valid for this member of the inner union too.
+    let uprobes = unsafe { &mut create.__bindgen_anon_3.uprobe_multi };
+    uprobes.path = path.as_ptr() as u64;
+    uprobes.offsets = offsets.as_ptr() as u64;
+    uprobes.ref_ctr_offsets = semaphores.as_ptr() as u64;
+    uprobes.cookies = cookies.as_ptr() as u64;
+    uprobes.cnt = points.len() as u32;
+    uprobes.flags = on_return.into();
+    uprobes.pid = pid;
+    // SAFETY: the path and the arrays outlive the call, and the descriptor is new.
+    unsafe { new_descriptor(bpf(bpf_cmd::BPF_LINK_CREATE, &mut attributes)) }
 }
 
-/// Removes an element of `LATE_FREES` and returns its value, in one step.
+/// Runs a command on one element of a map. For `BPF_MAP_GET_NEXT_KEY`, `value` receives the key.
+///
+/// # Safety
+/// `K` and `V` must have the sizes that the command reads or writes for this map.
+unsafe fn map_command<K, V>(
+    command: bpf_cmd,
+    map: BorrowedFd,
+    key: Option<&K>,
+    value: &mut V,
+) -> io::Result<()> {
+    let mut attributes = zeroed_attributes();
+    // SAFETY: all zeros is valid for this member of the union.
+    let element = unsafe { &mut attributes.__bindgen_anon_2 };
+    element.map_fd = map.as_raw_fd() as u32;
+    element.key = key.map_or(0, |key| std::ptr::from_ref(key) as u64);
+    element.__bindgen_anon_1.value = std::ptr::from_mut(value) as u64;
+    // SAFETY: the key and the value outlive the call, and the caller vouches for their sizes.
+    check(unsafe { bpf(command, &mut attributes) }).map(drop)
+}
+
+/// Atomically removes an element of `LATE_FREES` and returns its value.
 pub fn take_late_free(map: BorrowedFd, key: &BlockKey) -> io::Result<u64> {
     let mut time = 0u64;
-    let mut attributes =
-        [map.as_raw_fd() as u64, std::ptr::from_ref(key) as u64, &raw mut time as u64, 0];
-    // SAFETY: the layout is that of the element commands, and the key and value have the map's sizes.
-    unsafe { bpf(MAP_LOOKUP_AND_DELETE_ELEM, &mut attributes) }.map(|_| time)
+    // SAFETY: these are the map's key and value types.
+    unsafe { map_command(bpf_cmd::BPF_MAP_LOOKUP_AND_DELETE_ELEM, map, Some(key), &mut time) }?;
+    Ok(time)
 }
 
-/// The key of `LATE_FREES` that follows `after`, or its first.
+/// The key of `LATE_FREES` that follows `after`, or the first key.
 pub fn next_late_free(map: BorrowedFd, after: Option<&BlockKey>) -> Option<BlockKey> {
     let mut next = BlockKey { address: 0, process: 0 };
-    let after = after.map_or(0, |key| std::ptr::from_ref(key) as u64);
-    let mut attributes = [map.as_raw_fd() as u64, after, &raw mut next as u64];
-    // SAFETY: the layout is that of the element commands, and both keys have the map's size.
-    unsafe { bpf(MAP_GET_NEXT_KEY, &mut attributes) }.ok().map(|_| next)
+    // SAFETY: both keys have the map's key type.
+    unsafe { map_command(bpf_cmd::BPF_MAP_GET_NEXT_KEY, map, after, &mut next) }.ok()?;
+    Some(next)
 }
 
-/// Puts a perf event into an array of them.
+/// Stores a perf event in a perf event array.
 pub fn set_event(map: BorrowedFd, index: u32, event: BorrowedFd) -> io::Result<()> {
-    let event = event.as_raw_fd();
-    let mut attributes =
-        [map.as_raw_fd() as u64, &raw const index as u64, &raw const event as u64, 0];
-    // SAFETY: the layout is that of the element commands, and the key and value have the map's sizes.
-    unsafe { bpf(MAP_UPDATE_ELEM, &mut attributes) }.map(drop)
+    // SAFETY: a perf event array has 32-bit keys and values.
+    unsafe { map_command(bpf_cmd::BPF_MAP_UPDATE_ELEM, map, Some(&index), &mut event.as_raw_fd()) }
 }

@@ -1,4 +1,4 @@
-//! The system calls that no dependency offers safely. All of this crate's `unsafe` is here.
+//! Safe wrappers for the system calls that no dependency offers safely.
 #![expect(unsafe_code)]
 
 pub mod bpf;
@@ -9,11 +9,13 @@ pub mod sandbox;
 mod seccomp;
 pub mod signal;
 pub mod terminal;
-mod x86_64;
 
-use std::io;
+use std::{
+    io,
+    os::fd::{FromRawFd, OwnedFd},
+};
 
-pub use x86_64::{Decoy, Registers};
+pub use crate::arch::{Decoy, Registers};
 
 /// Turns -1 into the error in `errno`.
 fn check(result: impl Into<i64>) -> io::Result<i64> {
@@ -21,4 +23,11 @@ fn check(result: impl Into<i64>) -> io::Result<i64> {
         -1 => Err(io::Error::last_os_error()),
         value => Ok(value),
     }
+}
+
+/// # Safety
+/// `result` must come from a system call that returns a new descriptor.
+unsafe fn new_descriptor(result: i64) -> io::Result<OwnedFd> {
+    // SAFETY: the caller guarantees that nothing else owns the descriptor.
+    check(result).map(|fd| unsafe { OwnedFd::from_raw_fd(fd as i32) })
 }

@@ -14,17 +14,21 @@ use nix::{
     time::{ClockId, clock_gettime},
     unistd::pipe2,
 };
+use seccompiler::SeccompAction::{Allow, KillProcess};
 
-use super::{Decoy, check, seccomp::Filter};
+use super::{check, seccomp::Filter};
+use crate::arch::Decoy;
 
-/// Puts the calling thread ahead of the target's, however many those are. Threads that it starts
-/// inherit this. Without the privilege nothing changes, and any loss is counted as usual.
+/// Gives the calling thread the highest nice priority, so that it keeps up with any number of
+/// target threads. New threads inherit the priority. Without the privilege nothing changes, and any
+/// lost events are counted as usual.
 pub fn raise_priority() {
     // SAFETY: the call takes numbers. On Linux it applies to one thread.
     unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, -20) };
 }
 
-/// The same for a thread that others wait for, and that must not wait for those that it wakes.
+/// Gives real-time priority to a thread that others wait for, so that the threads it wakes cannot
+/// preempt it.
 pub fn take_precedence() {
     raise_priority();
     // SAFETY: the call reads its argument.
@@ -38,10 +42,10 @@ pub fn thread_time() -> Duration {
     clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map(Duration::from).unwrap_or_default()
 }
 
-/// A child that waits to be released. If we die first, it exits without doing anything.
+/// A forked child that is blocked until it is released. If we die first, it exits without running.
 pub struct Waiting {
     pub pid: u32,
-    gate: File,
+    release: File,
     failure: File,
 }
 
@@ -50,15 +54,19 @@ impl Waiting {
     /// `work` runs in a fork of a threaded process, so it may make only async-signal-safe calls.
     /// It returns only if it has failed, with the cause in `errno`.
     unsafe fn fork(work: impl FnOnce()) -> io::Result<Self> {
-        let (wait, gate) = pipe2(OFlag::O_CLOEXEC)?;
+        let (wait, release) = pipe2(OFlag::O_CLOEXEC)?;
         let (failure, report) = pipe2(OFlag::O_CLOEXEC)?;
         // SAFETY: the child makes plain system calls, runs `work`, and never returns.
         unsafe {
             let pid = check(libc::fork())?;
             if pid != 0 {
-                return Ok(Self { pid: pid as u32, gate: gate.into(), failure: failure.into() });
+                return Ok(Self {
+                    pid: pid as u32,
+                    release: release.into(),
+                    failure: failure.into(),
+                });
             }
-            libc::close(gate.as_raw_fd());
+            libc::close(release.as_raw_fd());
             if libc::read(wait.as_raw_fd(), [0u8].as_mut_ptr().cast(), 1) == 1 {
                 work();
                 libc::write(report.as_raw_fd(), libc::__errno_location().cast(), size_of::<i32>());
@@ -68,10 +76,11 @@ impl Waiting {
     }
 
     pub fn release(&mut self) -> io::Result<()> {
-        self.gate.write_all(&[1])
+        self.release.write_all(&[1])
     }
 
-    /// Why the child could not start its program. Ask only once it has called `exec` or ended.
+    /// Why the child could not start its program. This blocks until the child has called `exec` or
+    /// ended.
     pub fn failure(&mut self) -> Option<io::Error> {
         let mut errno = [0; size_of::<i32>()];
         self.failure.read_exact(&mut errno).ok()?;
@@ -79,7 +88,7 @@ impl Waiting {
     }
 }
 
-/// Whom a command runs as.
+/// The user that a command runs as.
 #[derive(Clone)]
 pub struct User {
     pub uid: u32,
@@ -90,7 +99,8 @@ pub struct User {
 }
 
 impl User {
-    /// Returns whether the calling thread has become this user, and lost all privilege with that.
+    /// Switches the calling thread to this user, which drops all privileges. Returns false on
+    /// failure.
     fn assume(&self) -> bool {
         // SAFETY: the first call reads the list, and the others take numbers. libc's own functions
         // would take a lock.
@@ -102,28 +112,29 @@ impl User {
     }
 }
 
-/// The state that a command would have inherited had neither we nor sudo been in between.
+/// The state that a command would have inherited if it had been started without tracer and sudo.
 #[derive(Clone)]
 pub struct Inheritance {
-    /// `None` to stay who we are.
+    /// `None` keeps our own user.
     pub user: Option<User>,
     pub blocked_signals: SigSet,
+    /// The soft and hard `RLIMIT_NOFILE`.
     pub open_files: (u64, u64),
     /// Standard output carries the recording, so the command's goes to standard error.
     pub divert_stdout: bool,
-    /// For each standard stream, a file to take its place.
+    /// A replacement for each of standard input, output and error.
     pub streams: [Option<RawFd>; 3],
 }
 
 pub fn fork_command(arguments: &[CString], inheritance: Inheritance) -> io::Result<Waiting> {
     let program = arguments.first().ok_or(io::ErrorKind::InvalidInput)?;
     let list = |texts: &[CString]| -> Vec<_> {
-        texts.iter().map(|it| it.as_ptr()).chain([std::ptr::null()]).collect()
+        texts.iter().map(|text| text.as_ptr()).chain([std::ptr::null()]).collect()
     };
-    let (words, user) = (list(arguments), inheritance.user.as_ref());
-    let user = user.map(|it| (it, list(&it.environment)));
-    let limit =
-        libc::rlimit { rlim_cur: inheritance.open_files.0, rlim_max: inheritance.open_files.1 };
+    let (argv, user) = (list(arguments), inheritance.user.as_ref());
+    let user = user.map(|user| (user, list(&user.environment)));
+    let (rlim_cur, rlim_max) = inheritance.open_files;
+    let limit = libc::rlimit { rlim_cur, rlim_max };
     // SAFETY: these calls take no lock, and what they point to was built before the fork.
     unsafe {
         Waiting::fork(|| {
@@ -141,9 +152,9 @@ pub fn fork_command(arguments: &[CString], inheritance: Inheritance) -> io::Resu
                 std::ptr::null_mut(),
             );
             match &user {
-                None => libc::execvp(program.as_ptr(), words.as_ptr()),
+                None => libc::execvp(program.as_ptr(), argv.as_ptr()),
                 Some((user, environment)) if user.assume() => {
-                    libc::execvpe(program.as_ptr(), words.as_ptr(), environment.as_ptr())
+                    libc::execvpe(program.as_ptr(), argv.as_ptr(), environment.as_ptr())
                 }
                 Some(_) => -1,
             };
@@ -151,11 +162,10 @@ pub fn fork_command(arguments: &[CString], inheritance: Inheritance) -> io::Resu
     }
 }
 
-/// A child that calls `decoy` under a seccomp filter that allows nothing but exiting, then exits
-/// with status 0.
+/// Forks a child that calls `decoy` under a seccomp filter that allows only `exit_group`, and then
+/// exits with status 0.
 pub fn fork_confined(decoy: Decoy) -> io::Result<Waiting> {
-    let exit = [(libc::SECCOMP_RET_ALLOW, &[libc::SYS_exit_group][..])];
-    let filter = Filter::new(&exit, libc::SECCOMP_RET_KILL_PROCESS);
+    let filter = Filter::new(&[libc::SYS_exit_group], Allow, KillProcess)?;
     // SAFETY: these are plain system calls, and the filter was built before the fork.
     unsafe {
         Waiting::fork(|| {

@@ -1,24 +1,25 @@
-//! ptrace and waiting, with signals as numbers: nix's type cannot hold the real-time ones.
+//! ptrace and `wait`. Signals are plain numbers, because nix's `Signal` has no real-time signals.
 
 use std::io;
 
-use super::{Registers, check};
+use super::check;
+use crate::arch::Registers;
 
-/// Why a tracee wants our attention.
+/// Why a tracee has stopped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stop {
-    /// It has ended and been reaped, with this status as `wait` gives it.
+    /// The tracee has ended and been reaped, with this `wait` status.
     Ended(i32),
-    /// It is about to get this signal.
+    /// The tracee is about to receive this signal.
     Signal(i32),
     /// Job control has stopped its process.
     Group,
-    /// It is new or was interrupted, or job control has let it go on.
+    /// The tracee is new, was interrupted, or was continued by job control.
     Attached,
     Exec,
     Exiting,
     Syscall,
-    /// It has made a thread or a process.
+    /// The tracee has created a thread or a process.
     Cloned,
 }
 
@@ -27,7 +28,7 @@ fn request(request: u32, task: u32, data: usize) -> io::Result<()> {
     check(unsafe { libc::ptrace(request as _, task, 0usize, data) }).map(drop)
 }
 
-/// Becomes the ptracer of a process and all that it will start. They outlive us.
+/// Attaches to a process and to every task that it later creates. They keep running if we die.
 pub fn seize(pid: u32) -> io::Result<()> {
     let options = libc::PTRACE_O_TRACEFORK
         | libc::PTRACE_O_TRACEVFORK
@@ -38,15 +39,16 @@ pub fn seize(pid: u32) -> io::Result<()> {
     request(libc::PTRACE_SEIZE, pid, options as usize)
 }
 
-/// Becomes the ptracer of one thread, and has it stop.
+/// Attaches to one thread and asks it to stop.
 ///
-/// Without the option, our death during a stop at a system call would send it SIGTRAP.
+/// Without `PTRACE_O_TRACESYSGOOD`, the thread would get `SIGTRAP` if we died while it was stopped
+/// at a system call.
 pub fn interrupt(task: u32) -> io::Result<()> {
     request(libc::PTRACE_SEIZE, task, libc::PTRACE_O_TRACESYSGOOD as usize)?;
     interrupt_again(task)
 }
 
-/// A tracee that is stopped will stop again before it runs any code of its own.
+/// Asks a tracee to stop. If it is already stopped, it stops again before it runs any user code.
 pub fn interrupt_again(task: u32) -> io::Result<()> {
     request(libc::PTRACE_INTERRUPT, task, 0)
 }
@@ -56,24 +58,30 @@ pub fn detach(task: u32, signal: i32) -> io::Result<()> {
 }
 
 /// A request that reads or fills in an array of words.
-fn exchange<const N: usize>(request: u32, task: u32, mut words: [u64; N]) -> io::Result<[u64; N]> {
+fn request_words<const N: usize>(
+    request: u32,
+    task: u32,
+    mut words: [u64; N],
+) -> io::Result<[u64; N]> {
     // SAFETY: the requests made through here touch no more than the size that they are given.
     check(unsafe { libc::ptrace(request as _, task, size_of_val(&words), &raw mut words) })?;
     Ok(words)
 }
 
-/// Inside `ppoll` and its like, the mask that will hold afterwards.
+/// The tracee's signal mask. Inside `ppoll` and similar calls, this is the mask that is restored
+/// afterwards.
 pub fn blocked_signals(task: u32) -> io::Result<u64> {
-    exchange(libc::PTRACE_GETSIGMASK, task, [0]).map(|[mask]| mask)
+    request_words(libc::PTRACE_GETSIGMASK, task, [0]).map(|[mask]| mask)
 }
 
 pub fn block_signals(task: u32, mask: u64) -> io::Result<()> {
-    exchange(libc::PTRACE_SETSIGMASK, task, [mask]).map(drop)
+    request_words(libc::PTRACE_SETSIGMASK, task, [mask]).map(drop)
 }
 
-/// Where a tracee has to go on if it was stopped at `ip` inside a restartable sequence.
+/// The abort handler at which a tracee must resume, if `ip` is inside a restartable sequence
+/// (rseq).
 pub fn abort_address(task: u32, ip: u64) -> Option<u64> {
-    let [area, ..] = exchange(libc::PTRACE_GET_RSEQ_CONFIGURATION, task, [0; 3]).ok()?;
+    let [area, ..] = request_words(libc::PTRACE_GET_RSEQ_CONFIGURATION, task, [0; 3]).ok()?;
     let field = |of: u64, offset| peek(task, of.wrapping_add(offset)).ok().filter(|_| of != 0);
     let sequence = field(area, 8)?;
     (ip.wrapping_sub(field(sequence, 8)?) < field(sequence, 16)?).then(|| field(sequence, 24))?
@@ -96,15 +104,15 @@ pub fn registers(task: u32) -> io::Result<Registers> {
     Ok(Registers(nix::sys::ptrace::getregs(nix::unistd::Pid::from_raw(task as i32))?))
 }
 
-/// The id of the task that a tracee has made, or the status that it exits with.
+/// The id of the task that a tracee has just created, or its exit status.
 pub fn event(task: u32) -> io::Result<u32> {
     Ok(nix::sys::ptrace::getevent(nix::unistd::Pid::from_raw(task as i32))? as u32)
 }
 
-/// Whether a tracee that is stopped at its exit takes its whole process with it.
+/// Whether a tracee in its exit stop is ending the whole process.
 pub fn ends_process(task: u32) -> bool {
     event(task).is_ok_and(|status| status != 0)
-        || registers(task).is_ok_and(|it| it.syscall() == libc::SYS_exit_group)
+        || registers(task).is_ok_and(|registers| registers.syscall() == libc::SYS_exit_group)
 }
 
 pub fn peek(task: u32, address: u64) -> io::Result<u64> {
@@ -115,10 +123,12 @@ pub fn set_registers(task: u32, registers: Registers) -> io::Result<()> {
     Ok(nix::sys::ptrace::setregs(nix::unistd::Pid::from_raw(task as i32), registers.0)?)
 }
 
-const OURS: i32 = libc::__WALL | libc::__WNOTHREAD;
+/// Selects the tracees and children of the calling thread only.
+const OWN_TRACEES: i32 = libc::__WALL | libc::__WNOTHREAD;
 
-/// A stop is only peeked at, so that its signal is still delivered if we die before resuming it.
-/// An end comes with no status. The task is zero if `WNOHANG` found nothing.
+/// Reads a stop without consuming it, so that its signal is still delivered if we die before
+/// resuming the tracee. `Stop::Ended` has no status yet. The task is zero if `WNOHANG` found
+/// nothing.
 fn peek_at_stop(kind: libc::idtype_t, id: u32, flags: i32) -> io::Result<(u32, Stop)> {
     // SAFETY: all zeros is a valid `siginfo_t`, and `waitid` fills in the fields that are read.
     let (task, code, status) = unsafe {
@@ -139,15 +149,16 @@ fn peek_at_stop(kind: libc::idtype_t, id: u32, flags: i32) -> io::Result<(u32, S
     Ok((task as u32, stop))
 }
 
-/// Why a tracee is stopped, or `None` if it runs. One that has ended is left for [`wait`].
+/// Why a tracee is stopped, or `None` if it is running. An ended tracee is left for [`wait`] to
+/// reap.
 pub fn state(task: u32) -> Option<Stop> {
-    match peek_at_stop(libc::P_PID, task, OURS | libc::WNOHANG) {
+    match peek_at_stop(libc::P_PID, task, OWN_TRACEES | libc::WNOHANG) {
         Ok((found, stop)) => (found != 0).then_some(stop),
         Err(_) => Some(Stop::Ended(0)),
     }
 }
 
-/// For a tracee of any of our threads.
+/// Reaps a tracee that has ended, whichever of our threads attached to it.
 pub fn reap_if_ended(task: u32) {
     const ANY: i32 = libc::__WALL | libc::WNOHANG;
     if let Ok((1.., Stop::Ended(_))) = peek_at_stop(libc::P_PID, task, ANY) {
@@ -158,26 +169,27 @@ pub fn reap_if_ended(task: u32) {
 
 /// Waits for a tracee or child of the calling thread. Fails with `ECHILD` when there is none left.
 pub fn wait() -> io::Result<(u32, Stop)> {
-    take(peek_at_stop(libc::P_ALL, 0, OURS)?)
+    collect_stop(peek_at_stop(libc::P_ALL, 0, OWN_TRACEES)?)
 }
 
-/// The same without waiting, for one task or for any.
+/// Like [`wait`] but does not block. `None` selects any task.
 pub fn poll(task: Option<u32>) -> io::Result<Option<(u32, Stop)>> {
     let (kind, id) = task.map_or((libc::P_ALL, 0), |task| (libc::P_PID, task));
-    let found = Some(peek_at_stop(kind, id, OURS | libc::WNOHANG)?);
-    found.filter(|it| it.0 != 0).map(take).transpose()
+    let found = Some(peek_at_stop(kind, id, OWN_TRACEES | libc::WNOHANG)?);
+    found.filter(|&(task, _)| task != 0).map(collect_stop).transpose()
 }
 
-fn take((task, stop): (u32, Stop)) -> io::Result<(u32, Stop)> {
+fn collect_stop((task, stop): (u32, Stop)) -> io::Result<(u32, Stop)> {
     let collect = |flags| {
         let mut status = 0;
         // SAFETY: the call writes only `status`.
-        check(unsafe { libc::waitpid(task as i32, &mut status, OURS | flags) }).map(|_| status)
+        check(unsafe { libc::waitpid(task as i32, &mut status, OWN_TRACEES | flags) })
+            .map(|_| status)
     };
     match stop {
         Stop::Ended(_) => return Ok((task, Stop::Ended(collect(0)?))),
-        // After an `exec` by another thread than the main one, the kernel refuses every request
-        // until the stop has been collected. It carries no signal that could be lost.
+        // After an `exec` by a thread other than the main thread, the kernel refuses every request
+        // until the stop has been collected. This stop carries no signal that could be lost.
         Stop::Exec => drop(collect(libc::WNOHANG)),
         _ => {}
     }

@@ -1,7 +1,7 @@
-//! A process that can read only the files that it is lent, and can reach nothing else.
+//! A sandbox in which a process can read only the files whose descriptors its parent passes to it.
 //!
-//! The library that runs in it opens files by path, also paths that it finds inside other files. So
-//! those calls are trapped, and answered from the descriptors that were lent.
+//! blazesym, which runs in the sandbox, opens files by path, including paths that it finds inside
+//! other files. Those system calls are therefore trapped, and emulated with the passed descriptors.
 
 use std::{
     ffi::{CStr, c_int, c_void},
@@ -21,13 +21,16 @@ use nix::{
         socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg},
     },
 };
+use seccompiler::SeccompAction::{self, Allow, Trap};
 
-use super::{check, seccomp::Filter, x86_64};
+use super::{check, seccomp::Filter};
+use crate::arch::{PATH_SYSCALLS, TrappedSyscall};
 
-/// Names the first file that was lent. Every path that does not begin so names the second.
-pub const FIRST: &str = "/lent";
+/// The path that opens the first passed file. Any path without this prefix opens the second.
+pub const MAIN_FILE: &str = "/passed-file";
 
-static LENT: [AtomicI32; 2] = [AtomicI32::new(-1), AtomicI32::new(-1)];
+/// The passed descriptors, or -1. They are global because a signal handler reads them.
+static FILES: [AtomicI32; 2] = [AtomicI32::new(-1), AtomicI32::new(-1)];
 
 const ALLOWED: &[libc::c_long] = &[
     libc::SYS_brk,
@@ -48,63 +51,71 @@ const ALLOWED: &[libc::c_long] = &[
     libc::SYS_sendto,
 ];
 
-/// Confines this process, which must have one thread, and ends it with the thread that started it.
-/// Returns its standard input, which must be the lender's socket.
+/// Confines this process, which must be single-threaded, and has it killed when the thread that
+/// started it exits. Returns standard input, which must be a socket to the parent.
 pub fn enter() -> io::Result<UnixStream> {
     prctl::set_pdeathsig(Signal::SIGKILL)?;
     let action = |handler| SigAction::new(handler, SaFlags::empty(), SigSet::empty());
-    // SAFETY: nothing of ours is open yet, and `answer` makes only plain system calls. Rust's handler
-    // of faults would need a call that is refused.
+    // SAFETY: no descriptor is owned yet, and `emulate_path_syscall` makes only plain system calls.
+    // Rust's fault handlers are removed because they need a system call that the filter refuses.
     unsafe {
         libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0);
         sigaction(Signal::SIGSEGV, &action(SigHandler::SigDfl))?;
         sigaction(Signal::SIGBUS, &action(SigHandler::SigDfl))?;
-        sigaction(Signal::SIGSYS, &action(SigHandler::SigAction(answer)))?;
+        sigaction(Signal::SIGSYS, &action(SigHandler::SigAction(emulate_path_syscall)))?;
     }
-    // A signal to the whole service is for our parent, which still needs us for its report.
+    // A signal sent to the whole service is meant for the parent, which still needs this process to
+    // write its report.
     let mut blocked = SigSet::all();
     blocked.remove(Signal::SIGSYS);
     blocked.thread_set_mask()?;
     let socket = io::stdin().as_fd().try_clone_to_owned()?;
-    let rules = [(libc::SECCOMP_RET_ALLOW, ALLOWED), (libc::SECCOMP_RET_TRAP, x86_64::BY_PATH)];
-    Filter::new(&rules, libc::SECCOMP_RET_ERRNO | libc::ENOENT as u32).install()?;
+    // A filter has only two outcomes, so two are stacked, and the kernel applies the stricter result.
+    // The allowlist comes last because it forbids installing another filter.
+    let refuse = SeccompAction::Errno(libc::ENOENT as u32);
+    let trap_paths = Filter::new(PATH_SYSCALLS, Trap, Allow)?;
+    let allowlist = Filter::new(&[ALLOWED, PATH_SYSCALLS].concat(), Allow, refuse)?;
+    trap_paths.install().and_then(|()| allowlist.install()).map_err(io::Error::other)?;
     Ok(socket.into())
 }
 
 /// The descriptor that a path stands for.
-fn lent(path: &[u8]) -> Option<RawFd> {
-    let which = match path.strip_prefix(FIRST.as_bytes()) {
+fn descriptor_for(path: &[u8]) -> Option<RawFd> {
+    let which = match path.strip_prefix(MAIN_FILE.as_bytes()) {
         Some(rest) => rest.is_empty().then_some(0)?,
         None => 1,
     };
-    Some(LENT[which].load(Relaxed)).filter(|&fd| fd >= 0)
+    Some(FILES[which].load(Relaxed)).filter(|&fd| fd >= 0)
 }
 
-extern "C" fn answer(_: c_int, _: *mut libc::siginfo_t, context: *mut c_void) {
+/// The `SIGSYS` handler.
+extern "C" fn emulate_path_syscall(_: c_int, _: *mut libc::siginfo_t, context: *mut c_void) {
     let errno = Errno::last_raw();
     // SAFETY: the kernel passes the context of the trapped call. Its pointers are used as the call
     // itself would have used them, and all zeros is a valid `stat` and `statx`.
     unsafe {
-        let (call, [folder, path, third, _, fifth], result) = x86_64::trapped(&mut *context.cast());
+        let TrappedSyscall { number, arguments: [directory, path, third, _, fifth], result } =
+            TrappedSyscall::from_context(&mut *context.cast());
         let fd = match (path != 0).then(|| CStr::from_ptr(path as _).to_bytes()) {
             None => Err(libc::EFAULT),
-            Some(b"") => Ok(folder as RawFd),
-            Some(path) => lent(path).ok_or(libc::ENOENT),
+            Some(b"") => Ok(directory as RawFd),
+            Some(path) => descriptor_for(path).ok_or(libc::ENOENT),
         };
-        let done = fd.and_then(|fd| {
-            let done = match call {
+        let outcome = fd.and_then(|fd| {
+            let outcome = match number {
                 libc::SYS_openat => libc::syscall(libc::SYS_dup, fd),
                 libc::SYS_newfstatat => libc::syscall(libc::SYS_fstat, fd, third),
                 _ => statx(fd, &mut *(fifth as *mut _)),
             };
-            if done < 0 { Err(Errno::last_raw()) } else { Ok(done) }
+            if outcome < 0 { Err(Errno::last_raw()) } else { Ok(outcome) }
         });
-        *result = done.unwrap_or_else(|error| -i64::from(error));
+        *result = outcome.unwrap_or_else(|error| -i64::from(error));
     }
     Errno::set_raw(errno);
 }
 
-/// The kernel's `struct statx`, as far as a file's kind and size.
+/// The kernel's `struct statx`, with only a file's type and size named. By default the libc crate
+/// does not define it for musl.
 #[repr(C)]
 struct Statx {
     mask: u32,
@@ -119,31 +130,32 @@ fn statx(fd: RawFd, into: &mut Statx) -> i64 {
     // SAFETY: all zeros is a valid value of both types, and the call writes only `stat`.
     unsafe {
         let mut stat: libc::stat = std::mem::zeroed();
-        let done = libc::syscall(libc::SYS_fstat, fd, &raw mut stat);
+        let outcome = libc::syscall(libc::SYS_fstat, fd, &raw mut stat);
         let (mode, inode, size) = (stat.st_mode as u16, stat.st_ino, stat.st_size as u64);
         const TYPE_MODE_INODE_SIZE: u32 = 0x303;
         *into = Statx { mask: TYPE_MODE_INODE_SIZE, mode, inode, size, ..std::mem::zeroed() };
-        done
+        outcome
     }
 }
 
-/// Lends one file or two to the process at the other end, in place of those before.
-pub fn lend(socket: &UnixStream, files: &[RawFd]) -> io::Result<()> {
+/// Passes one or two files to the sandboxed process. They replace the files passed earlier.
+pub fn send_files(socket: &UnixStream, files: &[RawFd]) -> io::Result<()> {
     let (byte, rights) = ([IoSlice::new(&[0])], [ControlMessage::ScmRights(files)]);
     Ok(sendmsg::<()>(socket.as_raw_fd(), &byte, &rights, MsgFlags::MSG_NOSIGNAL, None).map(drop)?)
 }
 
-/// Waits for the next files. Returns false once the lender has gone.
-pub fn borrow(socket: &UnixStream) -> io::Result<bool> {
-    let (mut byte, mut room) = ([0], nix::cmsg_space!([RawFd; 2]));
+/// Waits for the next files from the parent. Returns false once the parent has closed the socket.
+pub fn receive_files(socket: &UnixStream) -> io::Result<bool> {
+    let (mut byte, mut control) = ([0], nix::cmsg_space!([RawFd; 2]));
     let mut byte = [IoSliceMut::new(&mut byte)];
-    let message = recvmsg::<()>(socket.as_raw_fd(), &mut byte, Some(&mut room), MsgFlags::empty())?;
-    let mut files = message.cmsgs()?.flat_map(|it| match it {
+    let message =
+        recvmsg::<()>(socket.as_raw_fd(), &mut byte, Some(&mut control), MsgFlags::empty())?;
+    let mut files = message.cmsgs()?.flat_map(|control| match control {
         ControlMessageOwned::ScmRights(files) => files,
         _ => Vec::new(),
     });
-    for slot in &LENT {
-        // SAFETY: only its slot holds the descriptor. Others have copies of it.
+    for slot in &FILES {
+        // SAFETY: the slot owns the descriptor. Emulated `open` calls return duplicates.
         unsafe { libc::close(slot.swap(files.next().unwrap_or(-1), Relaxed)) };
     }
     Ok(message.bytes > 0)

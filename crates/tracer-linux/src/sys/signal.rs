@@ -1,4 +1,4 @@
-//! The signals that we receive.
+//! Signals sent to tracer itself.
 
 use std::io;
 
@@ -8,14 +8,15 @@ use nix::sys::{
 };
 use tokio::io::unix::AsyncFd;
 
-/// Blocked signals with their senders, which tokio's own signal streams do not tell.
+/// Receives blocked signals together with their senders, which tokio's signal streams do not
+/// report. The descriptor is registered with tokio here because that step is `unsafe`.
 pub fn watch_signals(signals: &SigSet) -> io::Result<AsyncFd<SignalFd>> {
     let signals = SignalFd::with_flags(signals, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
     // SAFETY: a `SignalFd` owns its descriptor and never changes it.
     Ok(unsafe { AsyncFd::register(signals) }?)
 }
 
-/// Whether our parent had us ignore a signal, as `nohup` does.
+/// Whether a signal is set to be ignored, as `nohup` does for `SIGHUP`.
 pub fn is_ignored(signal: i32) -> bool {
     // SAFETY: all zeros is a valid `sigaction`, and the call only writes to it.
     unsafe {

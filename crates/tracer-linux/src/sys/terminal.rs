@@ -1,4 +1,4 @@
-//! The size of the terminal, and its state after our death.
+//! The terminal's size and mode, and restoring the terminal if tracer is killed.
 
 use std::{
     fs::File,
@@ -13,11 +13,11 @@ use super::check;
 pub struct Terminal {
     pub rows: u16,
     pub columns: u16,
-    /// It is in line mode, so no full-screen program is using it.
+    /// The terminal is in canonical mode, so no full-screen program is using it.
     pub plain: bool,
 }
 
-/// The one on standard error. `None` if it is no terminal, or if we are in its background.
+/// The terminal on standard error. `None` if there is none, or if we are a background job.
 pub fn current() -> Option<Terminal> {
     const FD: i32 = libc::STDERR_FILENO;
     // SAFETY: all zeros is valid for both structures, and the calls only write to them.
@@ -34,13 +34,14 @@ pub fn current() -> Option<Terminal> {
     }
 }
 
-/// A child that puts the terminal on standard output back as it is now, if we die while it is armed.
+/// A child process that restores the terminal on standard output to its present state, if we die
+/// while the child is armed.
 pub struct Heir(File);
 
 impl Heir {
-    pub fn fork(farewell: &'static [u8]) -> io::Result<Self> {
+    pub fn fork(reset_sequence: &'static [u8]) -> io::Result<Self> {
         const FD: i32 = libc::STDOUT_FILENO;
-        let (orders, pipe) = pipe2(OFlag::O_CLOEXEC)?;
+        let (reader, pipe) = pipe2(OFlag::O_CLOEXEC)?;
         // SAFETY: all zeros is a valid `termios`. The child makes plain system calls and never returns.
         unsafe {
             let mut modes: libc::termios = std::mem::zeroed();
@@ -48,15 +49,16 @@ impl Heir {
             if check(libc::fork())? != 0 {
                 return Ok(Self(pipe.into()));
             }
-            // Outside the session, no signal of the terminal's reaches it, and no job control stops it.
+            // In a session of its own, the child gets no terminal signals and is not stopped by job
+            // control.
             libc::setsid();
             libc::close(pipe.as_raw_fd());
             let mut armed = 0u8;
-            while libc::read(orders.as_raw_fd(), (&raw mut armed).cast(), 1) == 1 {}
+            while libc::read(reader.as_raw_fd(), (&raw mut armed).cast(), 1) == 1 {}
             let mut now = modes;
             if armed != 0 && libc::tcgetattr(FD, &mut now) == 0 {
-                libc::write(FD, farewell.as_ptr().cast(), farewell.len());
-                // A shell may have set modes of its own by now, and those keep signals on.
+                libc::write(FD, reset_sequence.as_ptr().cast(), reset_sequence.len());
+                // A shell may have set its own modes by now. Those have `ISIG` on, unlike raw mode.
                 if now.c_lflag & libc::ISIG == 0 {
                     libc::tcsetattr(FD, libc::TCSANOW, &modes);
                 }

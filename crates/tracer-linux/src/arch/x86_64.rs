@@ -1,0 +1,196 @@
+//! x86-64: page sizes, system calls, registers, DWARF register numbers and hand-written code.
+
+use std::arch::naked_asm;
+
+pub const PAGE_SIZE: u64 = 4096;
+/// The size of a transparent huge page.
+pub const HUGE_PAGE_SIZE: u64 = 2 << 20;
+pub const ELF_MACHINE: u16 = object::elf::EM_X86_64;
+pub const SECCOMP_ARCH: seccompiler::TargetArch = seccompiler::TargetArch::x86_64;
+
+// The kernel's internal error numbers for an interrupted system call. Only a ptracer sees them.
+const ERESTARTSYS: i64 = 512;
+const ERESTARTNOHAND: i64 = 514;
+const ERESTART_RESTARTBLOCK: i64 = 516;
+
+/// A value that has its page to itself.
+#[repr(align(4096))]
+pub struct PageAligned<T>(pub T);
+
+/// False for the legacy vsyscall page, which `maps` lists but `pagemap` does not cover.
+pub fn is_user_address(address: u64) -> bool {
+    address >> 63 == 0
+}
+
+/// How call frame information describes a stack frame.
+pub mod dwarf {
+    use gimli::{Register, X86_64};
+
+    pub const STACK_POINTER: Register = X86_64::RSP;
+    pub const FRAME_POINTER: Register = X86_64::RBP;
+    pub const RETURN_ADDRESS: Register = X86_64::RA;
+    pub const ADDRESS_SIZE: u8 = 8;
+    /// The distance from the stack pointer to the canonical frame address on entry to a function,
+    /// when `call` has pushed only the return address.
+    pub const CFA_OFFSET_AT_ENTRY: i64 = 8;
+
+    /// Matches the one expression that linkers write for a PLT:
+    /// `rsp + 8 + (((rip & 15) >= N) << 3)`.
+    pub fn is_plt_expression(expression: &[u8]) -> bool {
+        matches!(expression, [0x77, 8, 0x80, 0, 0x3f, 0x1a, 0x30..=0x3f, 0x2a, 0x33, 0x24, 0x22])
+    }
+}
+
+/// The system calls that open or stat a file by path. Older C libraries make the first two.
+pub const PATH_SYSCALLS: &[libc::c_long] =
+    &[libc::SYS_open, libc::SYS_stat, libc::SYS_openat, libc::SYS_newfstatat, libc::SYS_statx];
+
+/// One of [`PATH_SYSCALLS`] that seccomp has trapped. `open` and `stat` are presented as the
+/// equivalent `openat` and `newfstatat`.
+pub struct TrappedSyscall<'a> {
+    pub number: i64,
+    pub arguments: [i64; 5],
+    /// The register that the caller will read the return value from.
+    pub result: &'a mut i64,
+}
+
+impl<'a> TrappedSyscall<'a> {
+    /// `context` is the third argument of the `SIGSYS` handler.
+    pub fn from_context(context: &'a mut libc::ucontext_t) -> Self {
+        let registers = &mut context.uc_mcontext.gregs;
+        let arguments = [libc::REG_RDI, libc::REG_RSI, libc::REG_RDX, libc::REG_R10, libc::REG_R8];
+        let arguments = arguments.map(|register| registers[register as usize]);
+        let at_cwd = [libc::AT_FDCWD.into(), arguments[0], arguments[1], 0, 0];
+        let result = &mut registers[libc::REG_RAX as usize];
+        match *result {
+            libc::SYS_open => Self { number: libc::SYS_openat, arguments: at_cwd, result },
+            libc::SYS_stat => Self { number: libc::SYS_newfstatat, arguments: at_cwd, result },
+            number => Self { number, arguments, result },
+        }
+    }
+}
+
+/// A stopped tracee's registers.
+#[derive(Clone, Copy)]
+pub struct Registers(pub(crate) libc::user_regs_struct);
+
+impl Registers {
+    /// The number of the system call that the tracee is in or is returning from.
+    pub fn syscall(&self) -> i64 {
+        self.0.orig_rax as i64
+    }
+
+    pub fn argument(&self, index: usize) -> u64 {
+        let registers = &self.0;
+        [registers.rdi, registers.rsi, registers.rdx, registers.r10, registers.r8, registers.r9]
+            [index]
+    }
+
+    pub fn result(&self) -> i64 {
+        self.0.rax as i64
+    }
+
+    pub fn ip(&self) -> u64 {
+        self.0.rip
+    }
+
+    pub fn sp(&self) -> u64 {
+        self.0.rsp
+    }
+
+    /// The registers that a remote system call overwrites, in the order in which the gate restores
+    /// them.
+    pub fn lent(&self) -> [u64; 10] {
+        let registers = &self.0;
+        [
+            registers.rax,
+            registers.rdi,
+            registers.rsi,
+            registers.rdx,
+            registers.r10,
+            registers.r8,
+            registers.r9,
+            registers.rcx,
+            registers.r11,
+            registers.rip,
+        ]
+    }
+
+    /// Moves the tracee to another instruction, outside any system call.
+    pub fn at(mut self, ip: u64) -> Self {
+        (self.0.rip, self.0.orig_rax) = (ip, u64::MAX);
+        self
+    }
+
+    /// The registers as the kernel would leave them on its return to user space: an interrupted
+    /// system call is rewound, so that it runs again.
+    pub fn resumed(self) -> Self {
+        const SYSCALL_LEN: u64 = 2;
+        let call = match self.result().wrapping_neg() {
+            _ if self.syscall() < 0 => return self,
+            ERESTARTSYS..=ERESTARTNOHAND => self.syscall(),
+            ERESTART_RESTARTBLOCK => libc::SYS_restart_syscall,
+            _ => return self.at(self.ip()),
+        };
+        self.returning(call).at(self.ip().wrapping_sub(SYSCALL_LEN))
+    }
+
+    /// Whether this is a system call's entry stop. The kernel presets the result to `ENOSYS` there.
+    pub fn is_entering(&self) -> bool {
+        self.0.rax as i64 == -i64::from(libc::ENOSYS)
+    }
+
+    /// Whether a system call failed with `EINTR` and can be repeated. `close` cannot: it has closed
+    /// the descriptor even when it reports an interruption.
+    pub fn was_interrupted(&self) -> bool {
+        self.syscall() >= 0
+            && self.syscall() != libc::SYS_close
+            && self.0.rax as i64 == -i64::from(libc::EINTR)
+    }
+
+    pub fn returning(mut self, result: i64) -> Self {
+        self.0.rax = result as u64;
+        self
+    }
+
+    /// Makes the call start again, unless a signal handler runs.
+    pub fn restarting(self) -> Self {
+        self.returning(-ERESTARTNOHAND)
+    }
+}
+
+/// An empty function in our own executable, on which feature detection tests uprobes.
+#[derive(Clone, Copy)]
+pub struct Decoy(extern "C" fn());
+
+macro_rules! decoy {
+    ($($instruction:literal),*) => {{
+        // SAFETY: each body leaves the stack and every callee-saved register as it found them.
+        #[unsafe(naked)]
+        extern "C" fn decoy() {
+            naked_asm!($($instruction,)* "ret")
+        }
+        Self(decoy)
+    }};
+}
+
+impl Decoy {
+    /// Functions whose first instruction the kernel emulates. Their bodies differ so that no linker
+    /// folds them into one.
+    pub const EMULATED: [Self; 4] = [
+        decoy!("push rax", "pop rax"),
+        decoy!("push rcx", "pop rcx"),
+        decoy!("push rdx", "pop rdx"),
+        decoy!("push rsi", "pop rsi"),
+    ];
+    /// A function whose first instruction the kernel has to single-step.
+    pub const STEPPED: Self = decoy!("test rdi, rdi");
+
+    pub fn address(self) -> u64 {
+        self.0 as usize as u64
+    }
+
+    pub fn call(self) {
+        (self.0)()
+    }
+}
