@@ -57,7 +57,7 @@ fn cpu_profile_covers_only_the_seconds_asked_for_even_across_rolls() {
     let agent = agent(&format!("-p {} --roll-every 300ms --max-overhead off", target.pid()));
     let sampled =
         || agent.json()["processes"][0]["events"]["cpu"]["total"].as_u64().unwrap_or(0) * 1000;
-    eventually("it has computed for a while", || sampled() > 500_000_000);
+    eventually("the target has computed for a while", || sampled() > 500_000_000);
     let before = sampled();
     fs::write(agent.dir.path("cpu"), agent.bytes("/debug/pprof/profile?seconds=2")).unwrap();
     let (max_total, PprofTop { total, listing }) =
@@ -109,7 +109,7 @@ fn each_recording_opens_alone_with_the_totals_so_far() {
     let (mut target, mut agent) = after_leaks("--dir kept --roll-every 200ms");
     for round in 2..=3 {
         let before = agent.recordings().len();
-        eventually("it rolls", || agent.recordings().len() > before + 1);
+        eventually("the agent starts new recordings", || agent.recordings().len() > before + 1);
         leak(&mut target, &agent, round);
     }
     let listing: Value = serde_json::from_slice(&agent.bytes("/recordings")).unwrap();
@@ -155,7 +155,7 @@ fn old_and_surplus_recordings_go_and_other_files_stay() {
         &format!("-p {} --dir kept --max-dir-size 64k --roll-every 100ms", target.pid()),
         |it| it,
     );
-    eventually("it rolls", || agent.recordings().len() > 5);
+    eventually("the agent starts new recordings", || agent.recordings().len() > 5);
     assert_eq!(planted.map(|path| path.exists()), [false, true, false, true]);
     let second = agent
         .dir
@@ -177,7 +177,7 @@ fn target_is_followed_across_a_restart_and_its_twin_is_not() {
     first.child.wait().unwrap();
     agent.tracer.expect("was killed by SIGKILL");
     agent.tracer.expect(&format!("-killed-{}.trace", first.pid()));
-    eventually("the next is traced", || has_blocks(&agent.json(), second.pid()));
+    eventually("the new process is traced", || has_blocks(&agent.json(), second.pid()));
     let report = agent.json();
     assert_eq!(by_pid(&report, first.pid())["end"]["out_of_memory"], false);
     assert!(by_pid(&report, twin.pid()).is_null());
@@ -293,13 +293,13 @@ fn full_disk_is_told_and_old_recordings_make_room() {
         dir.tracer("report").arg(entry.path()).output().unwrap().status.success()
     };
     let folder = Path::new(&filler).parent().unwrap();
-    eventually("it records again", || fs::read_dir(folder).unwrap().flatten().any(is_whole));
+    eventually("the agent records again", || fs::read_dir(folder).unwrap().flatten().any(is_whole));
 }
 
 #[test]
 fn heap_that_cannot_be_seen_has_no_series() {
     let target = Running::ready("stacks-static-stripped on_cue");
     let agent = agent(&format!("-p {}", target.pid()));
-    eventually("it is listed", || agent.metric("tracer_processes_without_heap") == 1.0);
+    eventually("the process is listed", || agent.metric("tracer_processes_without_heap") == 1.0);
     assert!(!agent.text("/metrics").contains("tracer_heap_live_bytes{"));
 }

@@ -50,7 +50,7 @@ fn job_control_stops_and_continues_a_command() {
 fn every_end_of_an_attach_gives_a_full_report() {
     let target = Running::ready("processes leaks_steadily");
     let growing = |attached: Attached| {
-        eventually("it has grown", || {
+        eventually("the target has grown", || {
             attached.report_so_far()["processes"][0]["live"]["blocks"].as_u64() > Some(0)
         });
         attached

@@ -139,7 +139,7 @@ fn sidecar_agent_names_the_leak_with_two_capabilities() {
             &pod.dir.tracer("report --format json").arg(recording).output().unwrap().stdout,
         )
     };
-    eventually("it grows", || {
+    eventually("the container grows", || {
         report().is_ok_and(|it| it["processes"][0]["live"]["blocks"].as_u64() > Some(100))
     });
     signal(sidecar.pid(), Signal::SIGTERM);

@@ -73,7 +73,7 @@ fn waits_and_work_add_up_to_each_threads_life() {
 #[test]
 fn thread_that_is_blocked_through_the_whole_window_is_counted() {
     let target = Running::ready("event_load stays_blocked");
-    eventually("it is blocked", || {
+    eventually("the target is blocked", || {
         std::fs::read_to_string(format!("/proc/{}/syscall", target.pid()))
             .unwrap()
             .starts_with("0 ")
@@ -87,7 +87,7 @@ fn thread_that_is_blocked_through_the_whole_window_is_counted() {
 fn attach_samples_the_threads_that_are_running() {
     let target = Running::ready("processes busy 1");
     let attached = attach("--sample off --event cpu --user-only", target.pid());
-    eventually("it is sampled", || {
+    eventually("the target is sampled", || {
         attached.report_so_far()["processes"][0]["events"]["cpu"]["total"].as_u64() > Some(100_000)
     });
     let traced = attached.stop(Signal::SIGINT);

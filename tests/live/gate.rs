@@ -174,7 +174,7 @@ fn agent_finds_the_gate_of_a_process_that_starts_later() {
     let (gate, ProgramCopy { path: program, name }) = (install(&dir), dir.unique_copy("processes"));
     let agent = agent(&format!("--name {name}"));
     let target = Running::ready(&format!("env LD_PRELOAD={gate} {program} leaks_steadily"));
-    eventually("its blocks are seen", || has_blocks(&agent.json(), target.pid()));
+    eventually("the target's blocks are seen", || has_blocks(&agent.json(), target.pid()));
     assert_eq!(by_pid(&agent.json(), target.pid())["engine"], "gate");
 }
 

@@ -211,11 +211,11 @@ fn process_stopped_by_job_control_stays_stopped() {
     let target = Running::ready("gate_target small 2");
     let is_stopped = || status(target.pid(), "State:").starts_with('T');
     signal(target.pid(), Signal::SIGSTOP);
-    eventually("it is stopped", is_stopped);
+    eventually("the target is stopped", is_stopped);
     let attached = attach(GATE, target.pid());
-    eventually("it is stopped while traced", is_stopped);
+    eventually("the target is stopped while traced", is_stopped);
     attached.stop(Signal::SIGINT);
-    eventually("it is stopped after", is_stopped);
+    eventually("the target is stopped after", is_stopped);
     signal(target.pid(), Signal::SIGCONT);
     assert_unharmed(target);
 }

@@ -21,7 +21,7 @@ fn name_finds_those_that_run_and_those_that_start_later_each_with_its_own_libc()
         (Running::ready(&format!("{} serves", glibc.path)), Running::ready("service leaks 1"));
     let attached = attach_to(&format!("--name {} --name {}", glibc.name, musl.name));
     let late = Running::ready(&format!("{} leaks 16", musl.path));
-    eventually("the late one grows", || has_grown(&attached.report_so_far(), late.pid()));
+    eventually("the late process grows", || has_grown(&attached.report_so_far(), late.pid()));
     let traced = attached.stop(Signal::SIGINT);
     assert_eq!(pids(&traced.json), [early.pid(), late.pid()].map(u64::from));
     let [early, late] = [early, late].map(|it| by_pid(&traced.json, it.pid()).clone());
@@ -41,7 +41,7 @@ fn cgroup_takes_all_below_it_and_counts_those_that_end_too_soon() {
     }
     let moved = Running::ready("service leaks 1");
     std::fs::write(group.path.join("cgroup.procs"), moved.pid().to_string()).unwrap();
-    eventually("the moved one is found", || has_blocks(&attached.report_so_far(), moved.pid()));
+    eventually("the moved process is found", || has_blocks(&attached.report_so_far(), moved.pid()));
     let traced = attached.stop(Signal::SIGTERM);
     let (mut pids, missed) = (pids(&traced.json), number(&traced.json["search"]["ended_too_soon"]));
     pids.dedup();

@@ -113,7 +113,7 @@ fn top_sorts_filters_drills_in_pauses_saves_and_follows_a_resize() {
         output(&mut window.tmux(&format!("resize-window {size}")));
         window.wait_for(part);
     }
-    eventually("it is drawn as before", || window.screen() == paused);
+    eventually("the screen is drawn as before", || window.screen() == paused);
 
     let screen = window.press("w", "saved tracer-");
     let page = screen.split("saved ").nth(1).unwrap().trim();
@@ -158,7 +158,7 @@ fn top_groups_threads_and_ends_with_its_report_when_the_terminal_goes() {
     target.resume();
     window.press("Tab", "worker* (40 threads)");
     output(&mut window.tmux("kill-server"));
-    eventually("it has reported", || {
+    eventually("top has written its report", || {
         fs::metadata(window.dir.path("it.json")).is_ok_and(|it| it.len() > 0)
     });
 }

@@ -35,7 +35,7 @@ pub fn run(minutes: u32, targets: &[String]) -> Result<()> {
     }
     ensure!(
         failed.is_empty(),
-        "{failed:?} failed; mend the fault, and keep its input in tracer/src/fuzz/kept"
+        "{failed:?} failed; fix the fault, and keep its input in tracer/src/fuzz/kept"
     );
     Ok(())
 }

@@ -77,7 +77,7 @@ pub fn signal(pid: u32, signal: Signal) {
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let start = Instant::now();
     while !holds() {
-        assert!(start.elapsed() < Duration::from_secs(120), "never happened: {what}");
+        assert!(start.elapsed() < Duration::from_secs(120), "timed out waiting until {what}");
         std::thread::sleep(Duration::from_millis(10));
     }
 }

@@ -44,14 +44,14 @@ pub fn run(harness: &Harness, rounds: u32) -> Result<()> {
     println!(
         "\n| exact recording | tracer | heaptrack | ratio | target | |\n|---|---|---|---|---|---|"
     );
-    for (at, (name, places, most)) in
+    for (at, (name, places, max_ratio)) in
         [("KB", 0, 2.0), ("seconds to report", 3, 1.0)].into_iter().enumerate()
     {
         let [ours, theirs] =
             [0, 1].map(|tool| Spread::of(all.iter().map(|it| it[at][tool])).show(places));
         let ratio = Spread::of(all.iter().map(|it| it[at][0] / it[at][1]));
-        ratio.check(&format!("{name} | {ours} | {theirs}"), &format!("under {most}"), |it| {
-            it < most
+        ratio.check(&format!("{name} | {ours} | {theirs}"), &format!("under {max_ratio}"), |it| {
+            it < max_ratio
         });
     }
     Ok(())

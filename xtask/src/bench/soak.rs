@@ -90,7 +90,9 @@ fn print(readings: &[Reading], peak: f64) -> Result<()> {
         std::array::from_fn(|at| part.iter().map(|reading| reading[at]).fold(0.0, f64::max))
     };
     let parts: [Reading; PARTS] = std::array::from_fn(highest);
-    println!("\n| the most in each fifth | 1 | 2 | 3 | 4 | 5 | |\n|---|---|---|---|---|---|---|");
+    println!(
+        "\n| the maximum in each fifth | 1 | 2 | 3 | 4 | 5 | |\n|---|---|---|---|---|---|---|"
+    );
     for (at, name) in ["MB resident", "open files", "metric series"].into_iter().enumerate() {
         let figures = parts.map(|part| format!("{:.0}", part[at])).join(" | ");
         let level = parts[4][at] <= 1.1 * parts[1][at].max(parts[2][at]);
