@@ -16,16 +16,8 @@ pub mod kind {
     pub const COMMIT: u16 = 4;
     /// [`Block`](super::Block): the `realloc` failed, and the released block lives on.
     pub const RESTORE: u16 = 5;
-    /// [`Block`](super::Block): a free that found the ring full, replayed with its own time.
-    pub const LATE_FREE: u16 = 6;
     /// [`Block`](super::Block): the kernel no longer watches for this block's free.
     pub const FORGET: u16 = 7;
-    /// [`Block`](super::Block): frees up to this time may have gone unseen. Process 0 means all.
-    pub const WRITE_OFF: u16 = 8;
-    /// [`Block`](super::Block): the process's heap probes come off here.
-    pub const HEAP_END: u16 = 9;
-    /// [`Block`](super::Block): every late free of the process has come before this.
-    pub const SETTLED: u16 = 10;
     /// [`Task`](super::Task): a thread was created, or seen for the first time.
     pub const THREAD_START: u16 = 11;
     /// [`Task`](super::Task): a thread has a new name.
@@ -50,8 +42,6 @@ pub mod kind {
     pub const RESUME: u16 = 21;
     /// [`Stranger`](super::Stranger): a process that is not traced has a new program.
     pub const STRANGER: u16 = 22;
-    /// [`Block`](super::Block): the process has ended, whether or not that was told.
-    pub const GONE: u16 = 23;
     /// [`PoolBlock`](super::PoolBlock): a pool has handed a block out.
     pub const TAKE: u16 = 24;
     /// [`PoolBlock`](super::PoolBlock): a block is about to be released into a pool.

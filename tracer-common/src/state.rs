@@ -178,10 +178,8 @@ pub mod command {
     pub const INIT: u64 = 1;
     /// `(pid, serial)`: start to trace a process. Returns zero if the map is full.
     pub const ENROLL: u64 = 2;
-    /// `(kind, process, address, time)`: put a [`Block`](crate::event::Block) in the ring, which
-    /// orders it among the events. Returns zero if the ring is full.
-    pub const EMIT: u64 = 3;
-    /// `(process, address)`: stop watching a block and say so in the ring. Returns as `EMIT` does.
+    /// `(process, address)`: stop watching a block, and report that in the ring. Returns zero if the
+    /// ring is full.
     pub const FORGET: u64 = 4;
     /// Returns a new serial.
     pub const SERIAL: u64 = 6;

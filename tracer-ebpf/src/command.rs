@@ -1,4 +1,4 @@
-//! The program that the loader runs itself, to change state or to place an event in the ring.
+//! The program that user space runs by a system call, to change the state in the kernel.
 
 use aya_ebpf::programs::RawTracePointContext;
 use tracer_common::{
@@ -17,16 +17,15 @@ use crate::{
 #[unsafe(link_section = "raw_tp")]
 pub fn run_command(context: *mut core::ffi::c_void) -> u32 {
     let context = RawTracePointContext::new(context);
-    let [name, first, second, third, fourth] = core::array::from_fn(|at| context.arg::<u64>(at));
+    let [name, first, second] = core::array::from_fn(|at| context.arg::<u64>(at));
     match name {
         command::INIT => Task::current().adopt_namespace(),
         command::SERIAL => return next_serial(),
         command::ENROLL => return PROCESSES.insert(first as u32, second as u32, 0).is_ok().into(),
-        command::EMIT => return emit(first as u16, second, third, fourth).into(),
         command::FORGET if !has_room() => return 0,
         command::FORGET => {
             let key = BlockKey { process: first, address: second };
-            if BLOCKS.remove(key).is_ok() && !emit(kind::FORGET, first, second, now()) {
+            if BLOCKS.remove(key).is_ok() && !report_forgotten(key) {
                 count(Counter::LostFrees);
             }
         }
@@ -37,8 +36,8 @@ pub fn run_command(context: *mut core::ffi::c_void) -> u32 {
 }
 
 #[inline(always)]
-fn emit(kind: u16, process: u64, address: u64, time: u64) -> bool {
-    let header = Header { kind, flags: 0, thread: 0, time };
+fn report_forgotten(BlockKey { process, address }: BlockKey) -> bool {
+    let header = Header { kind: kind::FORGET, flags: 0, thread: 0, time: now() };
     EVENTS
         .output::<Block>(Block { header, address, process: process as u32, calls: 0 }, QUIET)
         .is_ok()

@@ -1,4 +1,4 @@
-//! What a source of events tells the stages after it. Nothing here is specific to eBPF.
+//! The events and other inputs that a backend gives to the stages after it.
 
 use std::{ops::Range, sync::Arc};
 
@@ -23,14 +23,15 @@ pub enum Kind {
     Hit(Box<Hit>),
     /// The thread is back on a CPU.
     Resume(ThreadId),
-    /// Frees up to this time may have gone unseen, in this process or in `all`.
+    /// Frees up to this time may have been lost, in this process or in `all` processes.
     WriteOff {
         all: bool,
     },
     /// No later heap event of the process counts.
     HeapEnd,
-    /// Nothing more is to come of frees that were told late or lost.
+    /// Every late or lost free of the process has been reported, so its figures can be closed.
     Settled,
+    /// Here and below, `held` means that the thread stops for its ptracer before it runs on.
     Fork {
         parent: ProcessId,
         pid: u32,
@@ -43,7 +44,7 @@ pub enum Kind {
         name: String,
         held: bool,
     },
-    /// It can be told more than once, and the first counts.
+    /// This can be reported more than once, and the first report counts.
     ProcessEnd {
         fate: Fate,
         out_of_memory: bool,
@@ -80,7 +81,7 @@ pub enum Kind {
 #[derive(Clone, Debug)]
 pub enum RegionEvent {
     Map(Range<u64>, Backing),
-    /// With the time of the call. What was mapped there since is another thread's, and stays.
+    /// With the time at which the call began. What another thread has mapped there since then stays.
     Unmap(Range<u64>, Nanos),
     Move {
         from: Range<u64>,
@@ -106,7 +107,7 @@ impl RegionEvent {
 #[derive(Clone, Copy, Debug)]
 pub struct PoolEvent {
     pub pool: u32,
-    /// The block is handed out. If not, it is released.
+    /// True if the pool hands the block out, and false if it takes the block back.
     pub taken: bool,
     pub by: Caller,
     pub address: u64,
@@ -127,18 +128,28 @@ pub struct Hit {
     pub detail: Detail,
 }
 
+impl Hit {
+    /// A sample with a user stack only, and no detail.
+    pub fn plain(thread: ThreadId, source: u32, value: u64) -> Self {
+        Self { thread, source, value, kernel: Vec::new(), user: true, detail: Detail::Nothing }
+    }
+}
+
 pub enum Detail {
     Nothing,
     /// A tracepoint's names and values.
     Fields(Vec<(String, String)>),
     /// The thread's totals so far of this source and of those after it.
     Group(Vec<u64>),
-    /// The source that they count under, and the addresses that each went from and to.
-    Branches((u32, Vec<[u64; 2]>)),
+    /// The addresses that each taken branch went from and to, and the source that counts them.
+    Branches {
+        source: u32,
+        branches: Vec<[u64; 2]>,
+    },
 }
 
-/// A thread that was blocked before the window. Its stack bytes are secrets, as [`StackCopy`]'s are.
-pub struct Sleeper {
+/// A thread that was blocked before the trace began. Its stack bytes are secret, like a [`StackCopy`].
+pub struct BlockedThread {
     pub thread: ThreadId,
     pub pid: u32,
     pub tid: u32,
@@ -159,7 +170,7 @@ pub struct Sample {
     pub mean: f64,
     /// The pool in whose call it was allocated.
     pub refills: Option<u32>,
-    /// The gate has drawn it.
+    /// The gate sampled it, and not a probe.
     pub gated: bool,
 }
 
@@ -178,9 +189,9 @@ pub enum HeapEvent {
     Release(Caller, u64),
     Commit(ThreadId),
     Restore(ThreadId, u64),
-    /// A free that is told out of order, with its own time and without its thread.
+    /// A free that is reported out of order, with its own time and without its thread.
     LateFree(u64),
-    /// The source no longer watches for this block's free.
+    /// The backend no longer watches for this block's free.
     Forget(u64),
 }
 
@@ -196,6 +207,27 @@ pub struct Counts {
     pub copying: Nanos,
     /// A bit for each allocator that served the thread.
     pub allocators: u64,
+}
+
+pub struct ThreadCounts {
+    pub process: ProcessId,
+    pub thread: ThreadId,
+    pub counts: Counts,
+}
+
+/// A process that is not traced, as it was when it called `exec`.
+pub struct UntracedExec {
+    pub pid: u32,
+    pub cgroup: u64,
+    pub name: Vec<u8>,
+}
+
+/// Which pages of a process are resident, and the times at which reading that began and finished.
+pub struct ResidentPages {
+    pub process: ProcessId,
+    pub began: Nanos,
+    pub finished: Nanos,
+    pub survey: Box<Survey>,
 }
 
 /// The registers and stack bytes of one moment. The bytes are the target's secrets: they go no
@@ -215,25 +247,29 @@ pub struct StackCopy<'a> {
     pub bytes: &'a [u8],
 }
 
-/// Code of the gate's that stands in for an allocator's.
+/// Code in a trampoline that stands for an instruction of an allocator.
 #[derive(Clone, Debug)]
 pub struct CodeAlias {
     pub range: Range<u64>,
-    /// The stack is as it would be at this instruction, with so many bytes more.
+    /// The stack is as it would be at `ip`, with `pushed` bytes more on it.
     pub ip: u64,
     pub pushed: u64,
 }
 
-/// What a source tells beside its events.
+/// What the stages are given beside events.
 pub enum Input {
     /// The code mappings of a process, read while it was running. Events take precedence.
-    Snapshot {
+    Mappings {
         process: ProcessId,
         root: Arc<Root>,
         mappings: Vec<Mapping>,
     },
     Aliases(ProcessId, Vec<CodeAlias>),
-    Sleeper(ProcessId, Nanos, Sleeper),
+    BlockedThread {
+        process: ProcessId,
+        time: Nanos,
+        thread: BlockedThread,
+    },
     /// Each stage is to drop what it no longer needs, and a new recording is to begin.
     Roll,
     Fact(Fact),
@@ -244,16 +280,16 @@ pub enum Fact {
     /// A process that was running already. This comes before any of its events.
     Attached { process: ProcessId, time: Nanos, pid: u32, name: String },
     /// The counters of the threads that are running.
-    Counts(Nanos, Vec<(ProcessId, ThreadId, Counts)>),
+    Counts(Nanos, Vec<ThreadCounts>),
     /// A record about a process that needs no ordering among its events.
-    Note(ProcessId, Record),
+    ProcessRecord(ProcessId, Record),
     /// A record about no process, such as one of losses.
     Record(Record),
-    /// It takes its place among the events by the time at which it was done.
-    Survey { process: ProcessId, began: Nanos, done: Nanos, survey: Box<Survey> },
-    /// Somebody waits for the figures up to now.
-    Mark,
-    /// The window ended at this time, and nothing follows.
+    /// It is ordered among the events by the time at which it was finished.
+    ResidentPages(ResidentPages),
+    /// A query waits for the figures up to now.
+    Query,
+    /// The trace ended at this time, and nothing follows.
     End(Nanos),
 }
 
@@ -263,14 +299,14 @@ impl From<Fact> for Input {
     }
 }
 
-/// Takes a source's events in their order. It must keep up, since the kernel cannot wait.
+/// Takes the events in their order. It must keep up, because the kernel cannot wait.
 pub trait Sink: Send + 'static {
     fn input(&mut self, input: Input);
     /// An allocation comes with its stack, unless the copy was given up.
     fn event(&mut self, event: Event, stack: Option<StackCopy>);
-    /// Ends a run of events. If `until` is given, the source had no more up to that time.
+    /// Ends a batch of events. If `until` is given, no later batch has an event from before then.
     fn flush(&mut self, until: Option<Nanos>);
-    /// Whether the source should hold its events back.
+    /// Whether the backends should hold its events back.
     fn is_full(&self) -> bool;
 }
 

@@ -1,10 +1,36 @@
-//! Captures allocations and stacks from running processes for tracer.
+//! Captures allocations and stacks from running processes.
+//!
+//! A [`Backend`](backend::Backend) produces events, and they travel one way:
+//!
+//! ```text
+//! backend -> merge -> unwind -> ledger -> Job (for the recorder, in the `tracer` crate)
+//! ```
+//!
+//! The control loop decides what is traced. It owns the [`ProcessTable`](process_table::ProcessTable),
+//! and tells the backend to start and stop on each process. [`Capture`] wires all of this together.
 
 pub mod allocator;
 mod arch;
 pub mod backend;
-pub use backend::ebpf as capture;
+mod capture;
+pub mod clock;
+mod control;
+mod discovery;
 pub mod event;
 pub mod inject;
+mod launch;
 pub mod ledger;
+mod memory_poller;
+mod merge;
+pub mod pipeline;
+pub mod process_table;
+mod recently_ended;
+mod settings;
 pub mod unwind;
+
+pub use self::{
+    capture::{Capture, Detaching},
+    discovery::Search,
+    launch::{FORWARDED_SIGNALS, Progress, can_ptrace},
+    settings::{EngineChoice, PerfRequest, Settings},
+};

@@ -5,7 +5,7 @@ use std::{io::Write, net::TcpListener};
 use anyhow::{Result, anyhow};
 use clap::error::ErrorKind;
 use nix::sys::signal::{SigSet, Signal};
-use tracer_capture::capture::{self, Engine, Search};
+use tracer_capture::{Search, backend::ebpf};
 use tracer_format::escape;
 use tracer_linux::sys::signal::{is_ignored, watch_signals};
 
@@ -42,7 +42,7 @@ pub fn agent(arguments: args::Agent) -> Result<u8> {
         .map(|path| TokenFile::read(path, "--token-file"))
         .transpose()?;
     let client = push_client(&arguments)?;
-    capture::check_privilege()?;
+    ebpf::check_privilege()?;
     let listener = TcpListener::bind(listen).map_err(|error| {
         anyhow!("cannot listen on {listen}: {}; give --listen another address", cause(&error))
     })?;
@@ -64,11 +64,11 @@ pub fn agent(arguments: args::Agent) -> Result<u8> {
         [Signal::SIGINT, Signal::SIGTERM, Signal::SIGQUIT].into_iter().chain(hangup).collect();
     (shutdown_signals | Signal::SIGXFSZ).thread_block()?;
     let settings = settings(&arguments)?;
-    let engine = Engine::load(settings.capture.clone())?;
+    let engine = ebpf::load(settings.capture.clone())?;
     let sink = store
         .as_mut()
         .map_or(Ok(Box::new(std::io::sink()) as _), RecordingStore::start_recording)?;
-    let mut session = Session::start(engine, &settings, sink)?;
+    let mut session = Session::start(Box::new(engine), &settings, sink)?;
     if client.is_some() {
         push::start_profiles(&session.remote);
     }

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, io::Write};
 use anyhow::Result;
 use tracer_capture::{
     allocator,
-    capture::{self, Engine, Features, Mechanism},
+    backend::ebpf::{self, Features, Mechanism},
     inject,
 };
 use tracer_format::{escape, recording::Limit, units::counted};
@@ -53,10 +53,10 @@ pub fn doctor(arguments: args::Doctor) -> Result<u8> {
 }
 
 fn check_machine(checklist: &mut Checklist) -> Option<Features> {
-    checklist.require("privilege", capture::check_privilege(), "the capabilities are held")?;
+    checklist.require("privilege", ebpf::check_privilege(), "the capabilities are held")?;
     let engine = args::Capture::defaults()
         .settings(args::Mode::Attach, false)
-        .and_then(|settings| Engine::load(settings.capture));
+        .and_then(|settings| ebpf::load(settings.capture));
     let engine = checklist.require("kernel", engine, "BTF, eBPF, tracepoints and uprobes work")?;
     let features = engine.features;
     engine.discard();
@@ -81,7 +81,7 @@ fn check_machine(checklist: &mut Checklist) -> Option<Features> {
         costs.emulated, costs.returned, costs.stepped
     );
     checklist.note(true, "a trap costs", &costs);
-    let can_ptrace = capture::can_hold();
+    let can_ptrace = tracer_capture::can_ptrace();
     checklist.note(
         can_ptrace,
         "ptrace",

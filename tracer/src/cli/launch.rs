@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::Result;
 use nix::unistd::{AccessFlags, access};
-use tracer_capture::capture::Progress;
+use tracer_capture::Progress;
 
 use super::{cause, say, signal_forwarding::SignalForwarder};
 

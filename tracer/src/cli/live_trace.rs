@@ -15,7 +15,7 @@ use nix::sys::{
 };
 use tokio::{io::unix::AsyncFd, time::Interval};
 use tracer_analysis::budget::Measure;
-use tracer_capture::capture::{Engine, PASSED_ON, Progress};
+use tracer_capture::{FORWARDED_SIGNALS, Progress, backend::ebpf};
 use tracer_format::model::Filter;
 use tracer_linux::sys::{
     process::{Inheritance, User},
@@ -80,7 +80,7 @@ impl LiveTrace {
         if let Some(view) = options.lens.as_ref().filter(|view| !capture.provides(view)) {
             anyhow::bail!(tracer_report::missing_view(view));
         }
-        tracer_capture::capture::check_privilege()?;
+        ebpf::check_privilege()?;
         let mut recording = Destination::recording(capture, name)?;
         let divert_stdout = recording.as_ref().is_some_and(Destination::is_stdout);
         let output = match launching || divert_stdout {
@@ -95,7 +95,7 @@ impl LiveTrace {
 
         let open_files = raise_open_file_limit()?;
         // Block the signals before any thread starts, so that every thread inherits the mask.
-        let wanted = PASSED_ON.into_iter().filter(|&signal| match signal {
+        let wanted = FORWARDED_SIGNALS.into_iter().filter(|&signal| match signal {
             libc::SIGHUP => !is_ignored(signal),
             libc::SIGUSR1 | libc::SIGUSR2 => launching,
             _ => true,
@@ -110,13 +110,13 @@ impl LiveTrace {
             (wanted | Signal::SIGXFSZ | Signal::SIGCHLD).thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
         let signals = watch_signals(&wanted)?;
 
-        let engine = Engine::load(settings.capture.clone())?;
+        let engine = ebpf::load(settings.capture.clone())?;
         let sink: Sink = match &mut recording {
             Some(recording) => Box::new(recording.begin_recording()?),
             None => Box::new(io::sink()),
         };
         Ok(Self {
-            session: Session::start(engine, &settings, sink)?,
+            session: Session::start(Box::new(engine), &settings, sink)?,
             inheritance: Inheritance {
                 user: None,
                 blocked_signals,

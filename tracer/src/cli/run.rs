@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use nix::sys::signal::{SigSet, Signal};
 use tokio::sync::mpsc;
-use tracer_capture::capture::{PASSED_ON, Progress};
+use tracer_capture::{FORWARDED_SIGNALS, Progress};
 use tracer_linux::sys::signal::watch_signals;
 
 use super::{
@@ -69,7 +69,7 @@ async fn wait_for_exit(
     mut child: Child,
     mut updates: mpsc::UnboundedReceiver<Progress>,
 ) -> Result<u8> {
-    let passed_on = PASSED_ON.map(Signal::try_from).into_iter().flatten();
+    let passed_on = FORWARDED_SIGNALS.map(Signal::try_from).into_iter().flatten();
     let signals = watch_signals(&passed_on.collect())?;
     SigSet::from(Signal::SIGTSTP).thread_unblock()?;
     while child.status.is_none() && !child.all_ended {

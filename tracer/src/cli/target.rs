@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, path::Path};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use tracer_capture::capture::Search;
+use tracer_capture::Search;
 use tracer_format::{ids::SHORT_CONTAINER_ID, spelling, units::count};
 use tracer_linux::{
     cgroup::Hierarchies,

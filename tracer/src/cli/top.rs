@@ -13,7 +13,7 @@ use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
 };
-use tracer_capture::capture::Progress;
+use tracer_capture::Progress;
 use tracer_report::{Format, Options};
 
 use super::{

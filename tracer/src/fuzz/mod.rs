@@ -12,7 +12,7 @@ use tracer_analysis::{
 };
 use tracer_capture::{
     allocator::{self, pool},
-    capture,
+    backend::ebpf,
     event::StackCopy,
     unwind::Unwinder,
 };
@@ -85,7 +85,7 @@ pub fn events(input: &[u8]) {
         rest.split_off(..usize::from(len))
     });
     // Events that contradict each other end the trace with an error.
-    if let Ok(model) = session::replay(choice & 1 == 0, |sink| capture::feed(records, sink)) {
+    if let Ok(model) = session::replay(choice & 1 == 0, |sink| ebpf::fuzzing::feed(records, sink)) {
         write_report(&model, [choice & 0xf8, 0]);
     }
 }

@@ -5,7 +5,8 @@
 
 use std::collections::BTreeMap;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
+use tracer_capture::pipeline::IdsInUse;
 use tracer_format::{
     amount::Amount,
     ids::{FrameId, ModuleId, StackId, ThreadId},
@@ -13,54 +14,31 @@ use tracer_format::{
     recording::{Frame, LayerTick, Record, SincePeak, Tick},
 };
 
-/// The stacks that last through a roll are numbered from here, far from any new one.
-const FIRST_HELD: u32 = 1 << 31;
-
-/// What records after a roll can name of the time before it.
-#[derive(Default)]
-pub struct Held {
-    running: FxHashSet<ThreadId>,
-    owners: FxHashSet<ThreadId>,
-    /// The place of each stack among the held ones.
-    stacks: FxHashMap<StackId, u32>,
-}
-
-impl Held {
-    pub fn new(running: impl Iterator<Item = ThreadId>) -> Self {
-        Self { running: running.collect(), ..Self::default() }
-    }
-
-    /// Notes a block's thread and stack, and gives the stack its number for after the roll.
-    pub fn take(&mut self, (thread, stack): &mut (ThreadId, StackId)) {
-        self.owners.insert(*thread);
-        let next = self.stacks.len() as u32;
-        *stack = StackId(FIRST_HELD + *self.stacks.entry(*stack).or_insert(next));
-    }
-}
-
 #[derive(Default)]
 pub struct IdMap {
     interner: Interner,
     modules: Vec<ModuleId>,
     frames: Vec<FrameId>,
     nodes: Vec<StackId>,
-    held: Vec<StackId>,
+    /// The stacks from before the last roll that are still in use.
+    kept: Vec<StackId>,
     /// Maps each merged thread that still owns live blocks to the thread that represents it.
     merged: FxHashMap<ThreadId, ThreadId>,
 }
 
 impl IdMap {
     /// Returns the summary records that follow the `Start` record of the next recording.
-    pub fn roll(&mut self, model: &Model, held: Held) -> Vec<Record> {
-        let mut stacks = vec![StackId::LOST; held.stacks.len()];
-        held.stacks.iter().for_each(|(&stack, &at)| stacks[at as usize] = self.stack(stack));
-        let Summary { records, interner, merged } = Summary::of(model, &held.running, &mut stacks);
-        let merged = held.owners.into_iter().filter_map(|owner| {
+    pub fn roll(&mut self, model: &Model, in_use: IdsInUse) -> Vec<Record> {
+        let mut stacks = vec![StackId::LOST; in_use.stacks.len()];
+        in_use.stacks.iter().for_each(|(&stack, &at)| stacks[at as usize] = self.stack(stack));
+        let Summary { records, interner, merged } =
+            Summary::of(model, &in_use.running, &mut stacks);
+        let merged = in_use.owners.into_iter().filter_map(|owner| {
             let before = self.thread(owner);
             let after = *merged.get(&before).unwrap_or(&before);
             (after != owner).then_some((owner, after))
         });
-        *self = Self { interner, held: stacks, merged: merged.collect(), ..Self::default() };
+        *self = Self { interner, kept: stacks, merged: merged.collect(), ..Self::default() };
         records
     }
 
@@ -129,7 +107,7 @@ impl IdMap {
     fn stack(&self, stack: StackId) -> StackId {
         match stack.0 {
             ..StackId::ROOTS => stack,
-            FIRST_HELD.. => self.held[(stack.0 - FIRST_HELD) as usize],
+            IdsInUse::FIRST_STACK.. => self.kept[(stack.0 - IdsInUse::FIRST_STACK) as usize],
             node => self.nodes[(node - StackId::ROOTS) as usize],
         }
     }

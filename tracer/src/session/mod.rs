@@ -1,14 +1,12 @@
-//! One trace from start to end: wires the stages together.
+//! One trace from start to end: connects a capture to the recorder.
 //!
 //! ```text
-//! capture -> intake (unwind) -> pipeline (ledger, meter) -> recorder (symbolize, recording, model)
+//! capture (backend, merge, unwind, ledger) -> recorder (symbolize, recording, model)
 //! ```
 
-mod departed;
+#[cfg(test)]
+mod fake_backend_tests;
 mod id_map;
-mod intake;
-mod meter;
-mod pipeline;
 mod query_state;
 mod recorder;
 #[cfg(any(test, feature = "fuzzing"))]
@@ -28,25 +26,16 @@ use std::{
 
 use anyhow::{Result, anyhow};
 use tracer_capture::{
-    capture::{self, Capture, Detaching, Engine, Search},
+    Capture, Detaching, Search,
+    backend::{Outbox, Prepared},
     event::{Fact, Input},
-    ledger::{Ledger, Profile, Spaces},
-    unwind::Unwinder,
 };
-use tracer_format::{
-    model::Model,
-    recording::{Pool, Start},
-};
-use tracer_linux::{binary::Library, sys::process::raise_priority};
+use tracer_format::{model::Model, recording::Start};
+use tracer_linux::binary::Library;
 
+use self::recorder::{Inbox, Question, Recorder};
 #[cfg(any(test, feature = "fuzzing"))]
 pub use self::replay::replay;
-use self::{
-    intake::Intake,
-    meter::Meter,
-    pipeline::Pipeline,
-    recorder::{Inbox, Job, Question, Recorder},
-};
 pub use self::{
     query_state::{DeltaId, DeltaKind, DeltaProfile, QueryState},
     recorder::{NextRecording, Sink},
@@ -54,10 +43,7 @@ pub use self::{
 };
 
 pub struct Settings {
-    pub capture: capture::Settings,
-    pub depth: u32,
-    /// The share of one core that the probes may cost a process.
-    pub max_overhead: Option<f64>,
+    pub capture: tracer_capture::Settings,
     /// [`RecorderHandle::roll`] will be called.
     pub rolling: bool,
 }
@@ -77,54 +63,34 @@ pub struct Outcome {
 }
 
 impl Session {
-    pub fn start(engine: Engine, settings: &Settings, recording: Sink) -> Result<Self> {
-        let capture::Settings { sampling, max_tracked, seed, .. } = settings.capture;
+    pub fn start(backend: Box<dyn Prepared>, settings: &Settings, recording: Sink) -> Result<Self> {
         let start = Start {
             tracer_version: env!("CARGO_PKG_VERSION").into(),
             unix_seconds: jiff::Timestamp::now().as_second(),
-            sampling,
-            depth: settings.depth,
+            sampling: settings.capture.sampling,
+            depth: settings.capture.depth,
         };
         let (library, board) = (Arc::new(Library::default()), StatusBoard::default());
-        let ((batches, inbox), (jobs, state)) = (mpsc::channel(), mpsc::channel());
-        let ((questions, asked), (next_recordings, planned)) = (mpsc::channel(), mpsc::channel());
-        let meter = Meter::new(engine.features.costs, settings.max_overhead);
+        let (jobs, job_queue) = mpsc::channel();
+        let (questions, question_queue) = mpsc::channel();
+        let (next_recordings, recording_queue) = mpsc::channel();
+        let inbox =
+            Inbox { jobs: job_queue, questions: question_queue, next_recordings: recording_queue };
         let recorder =
             Recorder::new(start, recording, settings.rolling, library.clone(), board.clone());
-        let state = Inbox { jobs: state, questions: asked, next_recordings: planned };
-        let recorder = Builder::new().name("recorder".into()).spawn(move || recorder.run(state))?;
-        let intake = Intake::new(Unwinder::new(settings.depth as usize), library.clone(), batches);
-        let (sources, whole_cpu) = engine.sources();
-        let pools =
-            settings.capture.pools.iter().map(|it| Pool { name: it.take.name.to_string() }.into());
-        let _ =
-            jobs.send(Job::Records(sources.iter().cloned().map(Into::into).chain(pools).collect()));
-        let capture = engine.start(library, intake)?;
-        let spaces = settings.capture.mappings.then(Spaces::default);
-        let ledger = Ledger::new(sampling, max_tracked as usize, seed);
-        let pipeline = Pipeline::new(
-            ledger,
-            Profile::new(sources, whole_cpu),
-            spaces,
-            meter,
-            jobs,
-            capture.orders(),
-        );
-        Builder::new().name("pipeline".into()).spawn(move || {
-            raise_priority();
-            pipeline.run(inbox)
-        })?;
-        let remote = RecorderHandle { inputs: capture.inputs(), questions, next_recordings };
+        let recorder = Builder::new().name("recorder".into()).spawn(move || recorder.run(inbox))?;
+        let capture = Capture::start(backend, &settings.capture, library, jobs)?;
+        let remote = RecorderHandle { outbox: capture.outbox(), questions, next_recordings };
         Ok(Self { capture, board, remote, recorder })
     }
 
-    /// As [`Capture::search`], with its failures among the alerts.
+    /// As [`Capture::search`], with its failures shown as alerts.
     pub fn search(&mut self, search: Search) -> Result<Vec<u32>> {
         let board = self.board.clone();
         self.capture.search(search, move |alert| board.alert(alert))
     }
 
-    /// True if the recorder has met an error, which [`Self::finish`] gives.
+    /// True if the recorder has ended with an error, which [`Self::finish`] returns.
     pub fn has_failed(&self) -> bool {
         self.recorder.is_finished()
     }
@@ -137,24 +103,24 @@ impl Session {
     }
 }
 
-/// Reaches the recorder from any thread. Once the trace has ended, what is handed over is dropped.
+/// Reaches the recorder from any thread. Once the trace has ended, requests are dropped.
 #[derive(Clone)]
 pub struct RecorderHandle {
-    inputs: Sender<Input>,
+    outbox: Outbox,
     questions: Sender<Question>,
     next_recordings: Sender<NextRecording>,
 }
 
 impl RecorderHandle {
-    /// Has `question` run on the recorder's thread, once the events up to now are in the model.
+    /// Runs `question` on the recorder's thread, once the events up to now are in the model.
     pub fn ask(&self, question: impl FnOnce(&mut QueryState) + Send + 'static) {
         drop(self.questions.send(Box::new(question)));
-        drop(self.inputs.send(Fact::Mark.into()));
+        self.outbox.send(Fact::Query);
     }
 
-    /// Ends the recording and begins another, which stands alone. Memory is given back.
-    pub fn roll(&self, sequel: NextRecording) {
-        drop(self.next_recordings.send(sequel));
-        drop(self.inputs.send(Input::Roll));
+    /// Ends the recording and begins another, which can be read alone. This frees memory.
+    pub fn roll(&self, next: NextRecording) {
+        drop(self.next_recordings.send(next));
+        self.outbox.send(Input::Roll);
     }
 }

@@ -9,21 +9,17 @@ use std::{
 };
 
 use anyhow::Result;
-use rustc_hash::FxHashMap;
+use tracer_capture::pipeline::{IdsInUse, Job, NewStacks};
 use tracer_format::{
     ids::{Nanos, ProcessId},
     model::Model,
-    recording::{End, Fate, Limit, Record, Stacks, Start, Writer},
+    recording::{End, Fate, Limit, Record, Start, Writer},
 };
-use tracer_linux::{
-    binary::{CodeLocation, Library},
-    files,
-    procfs::Root,
-};
+use tracer_linux::{binary::Library, files};
 use tracer_symbols::Symbolizer;
 
 use super::{
-    id_map::{Held, IdMap},
+    id_map::IdMap,
     query_state::QueryState,
     status::{ProcessExit, StatusBoard},
 };
@@ -31,22 +27,6 @@ use super::{
 const FLUSH_INTERVAL: Duration = Duration::from_millis(500);
 /// The approximate memory used by the tables of one open binary.
 const BYTES_PER_BINARY: usize = 256 << 10;
-
-pub enum Job {
-    Names(Names),
-    Records(Vec<Record>),
-    /// The records up to this time are in, so a [`Question`] can have its answer.
-    Answer(Nanos),
-    Roll(Nanos, Held),
-}
-
-/// Frames to name, and the stacks that they make.
-pub struct Names {
-    pub frames: Vec<CodeLocation>,
-    /// Of the processes that `frames` has generated code of.
-    pub roots: FxHashMap<ProcessId, Arc<Root>>,
-    pub stacks: Vec<Stacks>,
-}
 
 pub type Sink = Box<dyn Write + Send>;
 pub type Question = Box<dyn FnOnce(&mut QueryState) + Send>;
@@ -101,7 +81,7 @@ impl Recorder {
         let mut symbolizer = Symbolizer::default();
         for job in inbox.jobs {
             match job {
-                Job::Names(Names { frames, roots, stacks }) => {
+                Job::NewStacks(NewStacks { frames, roots, stacks }) => {
                     self.apply_all(symbolizer.name(frames, &roots))?;
                     self.apply_all(stacks.into_iter().map(Record::from).collect())?;
                     symbolizer
@@ -121,9 +101,9 @@ impl Recorder {
                     self.state.model.advance(now);
                     inbox.questions.try_recv().into_iter().for_each(|ask| ask(&mut self.state));
                 }
-                Job::Roll(now, held) => {
+                Job::Roll(now, in_use) => {
                     symbolizer = Symbolizer::default();
-                    self.roll(now, held, inbox.next_recordings.try_recv()?)?;
+                    self.roll(now, in_use, inbox.next_recordings.try_recv()?)?;
                 }
             }
             if self.state.model.complete
@@ -151,14 +131,14 @@ impl Recorder {
     fn roll(
         &mut self,
         now: Nanos,
-        held: Held,
+        in_use: IdsInUse,
         NextRecording { sink, closed }: NextRecording,
     ) -> Result<()> {
         self.state.model.advance(now);
         let (start, time) = (self.state.model.start.clone(), self.state.model.now);
         self.write(|writer| writer.write(&End { time }.into()).and_then(|()| writer.flush()));
         let ended = std::mem::replace(&mut self.recording, Writer::new(sink)).map(drop);
-        let summary = self.id_map.get_or_insert_default().roll(&self.state.model, held);
+        let summary = self.id_map.get_or_insert_default().roll(&self.state.model, in_use);
         self.state.replace_model(Model::ongoing(start.clone()));
         self.write(|writer| writer.write(&start.into()));
         for record in summary {

@@ -7,6 +7,7 @@ use tracer_analysis::View;
 use tracer_capture::{
     event::{Caller, HeapEvent, Sample},
     ledger::Ledger,
+    pipeline::IdsInUse,
 };
 use tracer_format::{
     ids::{FrameId, ProcessId, SECOND, StackId, ThreadId},
@@ -14,7 +15,7 @@ use tracer_format::{
     recording::{self, *},
 };
 
-use super::id_map::{Held, IdMap};
+use super::id_map::IdMap;
 
 const PROCESS: ProcessId = ProcessId(1);
 const NAMES: [&str; 3] = ["reader", "writer", "<b>\x1b"];
@@ -139,9 +140,9 @@ impl Trace {
             }
         }
         if rolls && matches!(action, Action::Roll) {
-            let mut held = Held::new(self.threads.into_iter());
-            self.ledger.each_owner(&mut |owner| held.take(owner));
-            let summary = self.id_map.roll(&self.model, held);
+            let mut in_use = IdsInUse::new(self.threads.into_iter());
+            self.ledger.each_owner(&mut |owner| in_use.keep(owner));
+            let summary = self.id_map.roll(&self.model, in_use);
             (self.model, self.frame_count) = (Model::new(self.model.start.clone()), 0);
             summary.into_iter().for_each(|record| self.model.apply(record).unwrap());
         }

@@ -1,3 +1,257 @@
-//! Sources of events.
+//! Sources of events, and the interface that the rest of the capture has to them.
+//!
+//! A backend has two halves, because its buffers must be emptied while a slow attach goes on. The
+//! control loop drives the [`Backend`], and the merge thread polls the [`EventSource`].
 
 pub mod ebpf;
+mod outbox;
+
+use std::{os::fd::BorrowedFd, sync::Arc};
+
+use anyhow::{Result, bail};
+use tracer_format::{
+    ids::{Nanos, ProcessId},
+    recording::Source,
+};
+use tracer_linux::{
+    binary::Library,
+    procfs::{Mapping, Root},
+};
+
+pub(crate) use self::outbox::Message;
+pub use self::outbox::Outbox;
+use crate::{
+    event::{Event, Sink, ThreadCounts, TrapCosts, UntracedExec},
+    ledger::Request,
+    process_table::{IdAllocator, Process},
+};
+
+/// A backend that is ready to trace, but is not part of a capture yet.
+pub trait Prepared {
+    /// What it samples beside the heap.
+    fn perf_sources(&self) -> PerfSources {
+        PerfSources::default()
+    }
+
+    fn trap_costs(&self) -> TrapCosts {
+        TrapCosts::default()
+    }
+
+    fn connect(self: Box<Self>, context: Context) -> Result<Connected>;
+}
+
+#[derive(Clone, Default)]
+pub struct PerfSources {
+    pub sources: Vec<Source>,
+    /// The index of the source that samples all CPU time.
+    pub whole_cpu: Option<u32>,
+}
+
+/// What a capture shares with its backend.
+pub struct Context {
+    pub ids: IdAllocator,
+    pub library: Arc<Library>,
+    pub outbox: Outbox,
+}
+
+pub struct Connected {
+    pub backend: Box<dyn Backend>,
+    pub events: Box<dyn EventSource>,
+}
+
+/// Whether a process can have run code before that code is instrumented.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Timing {
+    /// No: the trace of this process begins with the instrumentation.
+    AtAttach,
+    /// No: we are the ptracer of this thread, and it is stopped with no signal to deliver.
+    Stopped(u32),
+    /// The same, and the thread will stop again after each system call.
+    Stepped(u32),
+    /// Yes: the process has been running since the change.
+    Late,
+}
+
+impl Timing {
+    pub fn stopped_thread(self) -> Option<u32> {
+        match self {
+            Self::Stopped(tid) | Self::Stepped(tid) => Some(tid),
+            Self::AtAttach | Self::Late => None,
+        }
+    }
+}
+
+/// The code that a process has mapped at one moment.
+pub struct MappedCode<'a> {
+    pub process: Process,
+    pub root: &'a Arc<Root>,
+    pub mappings: &'a [Mapping],
+    pub timing: Timing,
+}
+
+#[derive(PartialEq, Eq)]
+pub enum Instrumented {
+    Done,
+    /// The process is not ready, so [`Backend::instrument`] is to be called again soon.
+    Retry,
+}
+
+/// A change of a traced process that a backend may have to act on.
+pub enum Change {
+    /// The process has entered the table.
+    Added(Process),
+    Executed {
+        process: ProcessId,
+        pid: u32,
+        timing: Timing,
+    },
+    ThreadStarted {
+        tid: u32,
+        timing: Timing,
+    },
+    /// The live thread of the process is exiting. `next` takes its place, if any thread is left.
+    LiveThreadExiting {
+        process: ProcessId,
+        next: Option<u32>,
+        timing: Timing,
+    },
+}
+
+/// Whether events of processes, threads or mappings were lost.
+#[derive(PartialEq, Eq)]
+pub enum Lifecycle {
+    Complete,
+    /// Each process has to be examined again.
+    Lost,
+}
+
+/// The half of a backend that is told what to trace. The methods with a default are optional.
+pub trait Backend: Send {
+    /// Starts on a running process, and on the processes that it creates from now on.
+    fn start(&mut self, process: ProcessId, pid: u32, time: Nanos) -> Result<()>;
+
+    /// Starts on a child of ours at its next `exec`.
+    fn start_at_exec(&mut self, _pid: u32) -> Result<()> {
+        bail!("this backend cannot trace a command from its start")
+    }
+
+    /// Releases everything that is held for a process which has ended.
+    fn stop(&mut self, process: ProcessId);
+
+    /// Stops tracing the heap of a process that goes on running.
+    fn stop_heap(&mut self, process: ProcessId);
+
+    /// Stops all events at once. The targets' code is not restored yet.
+    fn stop_all(&mut self);
+
+    /// The process that runs under this pid now. A backend knows of a fork, an `exec` or an exit
+    /// before the table does, because the table learns of them from the backend's events.
+    fn current_process(&self, pid: u32) -> Option<ProcessId>;
+
+    /// The pids that events can come from, with those that wait for their `exec`.
+    fn pids(&self) -> Vec<u32>;
+
+    /// Whether [`Self::pids`] has this one.
+    fn follows(&self, pid: u32) -> bool {
+        self.pids().contains(&pid)
+    }
+
+    /// Stops following a pid whose process was gone before the backend could see it exit.
+    fn withdraw(&mut self, _pid: u32) {}
+
+    /// Covers the allocators in `code` that are not covered yet. After an error the caller stops
+    /// tracing the heap.
+    fn instrument(&mut self, _code: &MappedCode) -> Result<Instrumented> {
+        Ok(Instrumented::Done)
+    }
+
+    fn notify(&mut self, _change: Change) {}
+
+    /// Changes how a process is sampled.
+    fn steer(&mut self, _request: Request) {}
+
+    /// Sends the losses so far to the outbox, with every free that could not be reported in order.
+    fn flush(&mut self) -> Lifecycle {
+        Lifecycle::Complete
+    }
+
+    /// Does a bounded amount of queued work, and returns whether more is left.
+    fn work(&mut self) -> bool {
+        false
+    }
+
+    /// Called about twenty times a second, to release what exited threads and processes held.
+    fn tidy(&mut self) {}
+
+    /// The counters of the threads that are running.
+    fn thread_counts(&self) -> Vec<ThreadCounts> {
+        Vec::new()
+    }
+
+    /// The bytes that the backend has mapped into a process, which are not the program's.
+    fn own_mappings(&self, _process: ProcessId) -> u64 {
+        0
+    }
+
+    /// Whether heap events stop when [`Process::live_thread`] exits, until the backend is told.
+    fn depends_on_live_thread(&self) -> bool {
+        false
+    }
+
+    /// Whether the backend itself sent this signal, to stop the thread for its ptracer.
+    fn take_own_signal(&mut self, _tid: u32, _signal: i32) -> bool {
+        false
+    }
+
+    /// Says that the first targets are attached, so that work which would delay them can begin.
+    fn first_targets_attached(&mut self) {}
+
+    /// Why a pool that the user named has not been found in any process so far.
+    fn missing_pool(&self) -> Option<String> {
+        None
+    }
+
+    /// Restores the code of every target, after [`Self::stop_all`].
+    fn restore_targets(&mut self) {}
+
+    /// Returns the slow rest of the detaching, which the report need not wait for.
+    fn take_cleanup(&mut self) -> Box<dyn FnOnce() + Send> {
+        Box::new(|| {})
+    }
+}
+
+/// What an [`EventSource`] shows the moment that it reads it, ahead of the events' order.
+pub enum Notice<'a> {
+    Event(&'a Event),
+    UntracedExec(UntracedExec),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Polled {
+    Nothing,
+    Some,
+    /// It stopped at its limit for one call.
+    More,
+}
+
+/// The half of a backend that is polled. It keeps the events that it has read until they are due.
+pub trait EventSource: Send {
+    /// Descriptors that become readable when there is something urgent to read.
+    fn wakeups(&self) -> Vec<BorrowedFd<'_>> {
+        Vec::new()
+    }
+
+    /// Reads new events. `now` was taken before the call.
+    fn poll(&mut self, now: Nanos, notify: &mut dyn FnMut(Notice)) -> Polled;
+
+    /// Every event from before this time has been delivered.
+    fn horizon(&self) -> Nanos;
+
+    /// Passes events on in their order, up to the first that is later than `until` or is still
+    /// incomplete. Returns whether there were any.
+    fn deliver(&mut self, until: Nanos, sink: &mut dyn Sink) -> bool;
+
+    /// Says that the trace has ended: incomplete events are to be delivered as they are, and after
+    /// the last one the horizon is [`Nanos::MAX`].
+    fn close(&mut self);
+}

@@ -37,8 +37,6 @@ pub enum Request {
     Credit(ProcessId, Renewal),
     /// Stop watching these blocks, and answer with [`HeapEvent::Forget`] for each that was watched.
     Forget(ProcessId, Vec<u64>),
-    /// Tell what is left of the process's late and lost frees, and then that this was all.
-    Settle(ProcessId),
 }
 
 /// The probability that a block is sampled.
@@ -108,7 +106,6 @@ impl Ledger {
     /// Ends a process's heap figures, but for the frees from before now that have yet to be told.
     pub fn freeze(&mut self, process: ProcessId) {
         self.accounts.entry(process).and_modify(|account| account.frozen = true);
-        self.requests.push(Request::Settle(process));
     }
 
     /// Ends a process's heap figures for good.

@@ -66,7 +66,7 @@ impl Profile {
                     *values.entry(value.filter(|_| kept)).or_default() += 1;
                 }
             }
-            Detail::Nothing | Detail::Branches(_) => {}
+            Detail::Nothing | Detail::Branches { .. } => {}
         }
         if self.whole_cpu == Some(source) {
             let sampled = self.sampled.entry(thread).or_default();

@@ -4,7 +4,7 @@ use std::{hash::BuildHasher, path::PathBuf};
 
 use anyhow::ensure;
 use clap::{Parser, value_parser};
-use tracer_capture::{allocator::pool, capture};
+use tracer_capture::{EngineChoice, PerfRequest, allocator::pool};
 use tracer_common::{pool::MAX_POOLS, sampler::Mean};
 use tracer_format::{
     recording::{MAX_DEPTH, Sampling},
@@ -129,16 +129,16 @@ impl Capture {
         );
         let testing = |name| self.testing.iter().any(|given| given == name);
         let limit_overhead = !launching && sampling != Sampling::All;
-        let capture = capture::Settings {
+        let capture = tracer_capture::Settings {
             sampling,
             engine: match self.engine.as_str() {
-                "probe" => capture::EngineChoice::Probe,
-                "gate" => capture::EngineChoice::Gate,
-                _ => capture::EngineChoice::Auto,
+                "probe" => EngineChoice::Probe,
+                "gate" => EngineChoice::Gate,
+                _ => EngineChoice::Auto,
             },
             pools: self.pool.clone(),
             mappings: !self.no_mappings,
-            events: capture::PerfRequest {
+            events: PerfRequest {
                 events: self.event.clone(),
                 frequency: self.frequency,
                 period: self.period,
@@ -146,19 +146,22 @@ impl Capture {
                 kernel_only: self.kernel_only,
                 branches: self.branches,
             },
+            depth: self.depth,
+            max_overhead: self
+                .max_overhead
+                .or(limit_overhead.then_some(0.25))
+                .filter(|limit| limit.is_finite()),
             buffer: self.buffer_size,
             max_tracked: self.max_tracked,
             max_threads: self.max_threads,
             seed: self.seed.unwrap_or_else(|| std::hash::RandomState::new().hash_one(0)),
-            hold: launching,
+            launching,
             searching: mode == Mode::Search,
             perf_links: testing("perf-links"),
             no_return_probes: testing("no-return-probes"),
             empty_probes: testing("empty-probes"),
         };
-        let max_overhead =
-            self.max_overhead.or(limit_overhead.then_some(0.25)).filter(|limit| limit.is_finite());
-        Ok(session::Settings { capture, depth: self.depth, max_overhead, rolling: false })
+        Ok(session::Settings { capture, rolling: false })
     }
 }
 

@@ -10,14 +10,15 @@ use tracer_common::{
 };
 use tracer_format::{
     escape,
-    ids::{Nanos, ProcessId, ThreadId},
+    ids::{Nanos, ThreadId},
     recording::{Backing, Fate},
 };
 use tracer_linux::procfs::{FileKey, Mapping, PAGE};
 
-use super::{perf::Plan, scout::Stranger};
+use super::{perf::Plan, serials::Serials};
 use crate::event::{
     Caller, Counts, Detail, Event, HeapEvent, Hit, Kind, PoolEvent, RegionEvent, Sample, StackCopy,
+    UntracedExec,
 };
 
 pub fn read<T: Pod>(bytes: &[u8]) -> Option<T> {
@@ -25,101 +26,99 @@ pub fn read<T: Pod>(bytes: &[u8]) -> Option<T> {
 }
 
 /// Pairs a stack copy with its event.
-pub type Tag = (ThreadId, u64);
-
-pub fn tag(record: &[u8]) -> Option<Tag> {
-    read(record).map(|head: raw::Stack| (ThreadId(head.thread), head.tag))
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct StackTag {
+    thread_serial: u32,
+    tag: u64,
 }
 
-/// The event, and the tag of its stack copy if it has one. `epoch` is when the window began.
-pub fn event(bytes: &[u8], epoch: u64, plan: &Plan) -> Option<(Event, Option<Tag>)> {
+pub struct Decoded {
+    pub event: Event,
+    /// Present if the event has a copy in the stack ring.
+    pub stack: Option<StackTag>,
+}
+
+pub fn stack_tag(record: &[u8]) -> Option<StackTag> {
+    read(record).map(|head: raw::Stack| StackTag { thread_serial: head.thread, tag: head.tag })
+}
+
+/// `epoch` is the time on the kernel's clock at which the trace began.
+pub fn event(bytes: &[u8], epoch: u64, plan: &Plan, serials: &mut Serials) -> Option<Decoded> {
     let header: raw::Header = read(bytes)?;
-    let (thread, held) = (ThreadId(header.thread), header.flags & flag::HELD != 0);
-    let (process, kind) = match header.kind {
+    let process = serials.process(process_serial(header.kind, bytes)?);
+    let (thread, held) = (serials.thread(header.thread, process), header.flags & flag::HELD != 0);
+    let kind = match header.kind {
         kind::ALLOC => {
             let raw::Alloc { block, size, mean } = read(bytes)?;
-            let refills = u32::from(header.flags >> flag::BACKING_SHIFT).checked_sub(1);
-            let by = Caller { thread, calls: block.calls };
-            (
-                block.process,
-                Kind::Alloc(Sample {
-                    by,
-                    address: block.address,
-                    size,
-                    mean: Mean(mean).bytes(),
-                    refills,
-                    gated: header.flags & flag::GATED != 0,
-                }),
-            )
+            Kind::Alloc(Sample {
+                by: Caller { thread, calls: block.calls },
+                address: block.address,
+                size,
+                mean: Mean(mean).bytes(),
+                refills: u32::from(header.flags >> flag::BACKING_SHIFT).checked_sub(1),
+                gated: header.flags & flag::GATED != 0,
+            })
         }
-        kind::FREE..=kind::SETTLED | kind::GONE => {
-            let block: raw::Block = read(bytes)?;
-            (block.process, of_block(&block)?)
-        }
-        kind::PROFILE => {
-            let profile: raw::Profile = read(bytes)?;
-            (profile.process, Kind::Hit(Box::new(hit(&profile, plan)?)))
-        }
-        kind::RESUME => (0, Kind::Resume(thread)),
+        kind::FREE..=kind::FORGET => Kind::Heap(heap_event(&read(bytes)?, thread)?),
+        kind::PROFILE => Kind::Hit(Box::new(hit(&read(bytes)?, thread, plan)?)),
+        kind::RESUME => Kind::Resume(thread),
         kind::THREAD_END => {
             let end: raw::ThreadEnd = read(bytes)?;
-            (
-                end.process as u32,
-                Kind::ThreadEnd { thread, counts: counts(&end.tally), run_time: end.run_time },
-            )
+            serials.thread_ended(header.thread);
+            Kind::ThreadEnd { thread, counts: counts(&end.tally), run_time: end.run_time }
         }
-        kind::PROCESS_END => {
-            let end: raw::ProcessEnd = read(bytes)?;
-            let fate = match end.status as i32 {
-                status if libc::WIFSIGNALED(status) => Fate::Killed(libc::WTERMSIG(status) as u8),
-                status => Fate::Exited(libc::WEXITSTATUS(status) as u8),
-            };
-            // A process that is dying anyway is marked too, if it meets a shortage on its way out.
-            let out_of_memory = header.flags & flag::OUT_OF_MEMORY != 0
-                && fate == Fate::Killed(libc::SIGKILL as u8);
-            (end.process, Kind::ProcessEnd { fate, out_of_memory })
-        }
+        kind::PROCESS_END => process_end(&read(bytes)?),
         kind::MAP => {
             let map: raw::FileMap = read(bytes)?;
-            (map.range.process, Kind::Map { pid: map.range.pid, mapping: mapping(&map)?, held })
+            Kind::Map { pid: map.range.pid, mapping: mapping(&map)?, held }
         }
-        kind::REGION => {
-            let raw: raw::Region = read(bytes)?;
-            (raw.process, Kind::Region(thread, region(&raw, epoch)))
-        }
+        kind::REGION => Kind::Region(thread, region(&read(bytes)?, epoch)),
         kind::TAKE | kind::GIVE => {
             let raw::PoolBlock { block, size, pool } = read(bytes)?;
             let (by, taken) = (Caller { thread, calls: block.calls }, header.kind == kind::TAKE);
-            (
-                block.process,
-                Kind::Pool(PoolEvent {
-                    pool: pool as u32,
-                    taken,
-                    by,
-                    address: block.address,
-                    size,
-                }),
-            )
+            Kind::Pool(PoolEvent { pool: pool as u32, taken, by, address: block.address, size })
         }
-        _ => {
-            let task: raw::Task = read(bytes)?;
-            (task.process, of_task(&task, held)?)
-        }
+        _ => task_event(&read(bytes)?, thread, held, serials)?,
     };
     let tag = match &kind {
         Kind::Hit(hit) => hit.source.wrapping_add(1),
         _ if header.flags & flag::INSIDE != 0 => raw::INSIDE,
         _ => 0,
     };
-    let event =
-        Event { time: header.time.saturating_sub(epoch), process: ProcessId(process), kind };
-    Some((event, (header.flags & flag::HAS_STACK != 0).then_some((thread, tag.into()))))
+    let tag = StackTag { thread_serial: header.thread, tag: tag.into() };
+    Some(Decoded {
+        event: Event { time: header.time.saturating_sub(epoch), process, kind },
+        stack: (header.flags & flag::HAS_STACK != 0).then_some(tag),
+    })
 }
 
-pub fn stranger(record: &[u8]) -> Option<Stranger> {
+fn process_serial(kind: u16, bytes: &[u8]) -> Option<u32> {
+    match kind {
+        kind::RESUME => Some(0),
+        kind::ALLOC..=kind::FORGET | kind::TAKE | kind::GIVE => {
+            read(bytes).map(|block: raw::Block| block.process)
+        }
+        // Every other record has the process right behind its header.
+        _ => read(bytes.get(size_of::<raw::Header>()..)?),
+    }
+}
+
+fn process_end(end: &raw::ProcessEnd) -> Kind {
+    let fate = match end.status as i32 {
+        status if libc::WIFSIGNALED(status) => Fate::Killed(libc::WTERMSIG(status) as u8),
+        status => Fate::Exited(libc::WEXITSTATUS(status) as u8),
+    };
+    // The kernel also marks a process that is exiting anyway, if memory runs short meanwhile.
+    let out_of_memory =
+        end.header.flags & flag::OUT_OF_MEMORY != 0 && fate == Fate::Killed(libc::SIGKILL as u8);
+    Kind::ProcessEnd { fate, out_of_memory }
+}
+
+pub fn untraced_exec(record: &[u8]) -> Option<UntracedExec> {
     read(record).filter(|header: &raw::Header| header.kind == kind::STRANGER)?;
     let raw::Stranger { pid, cgroup, name, .. } = read(record)?;
-    Some(Stranger { pid: pid as u32, cgroup, name: name.split(|&byte| byte == 0).next()?.to_vec() })
+    let name = name.split(|&byte| byte == 0).next()?.to_vec();
+    Some(UntracedExec { pid: pid as u32, cgroup, name })
 }
 
 pub fn stack(record: &[u8]) -> Option<StackCopy<'_>> {
@@ -138,7 +137,7 @@ pub fn stack(record: &[u8]) -> Option<StackCopy<'_>> {
     })
 }
 
-fn hit(profile: &raw::Profile, plan: &Plan) -> Option<Hit> {
+fn hit(profile: &raw::Profile, thread: ThreadId, plan: &Plan) -> Option<Hit> {
     let &raw::Profile { header, source, value, extra_len, kernel_len, .. } = profile;
     let extra = profile.extra.get(..extra_len as usize)?;
     // A branch record is three words.
@@ -151,45 +150,43 @@ fn hit(profile: &raw::Profile, plan: &Plan) -> Option<Hit> {
             extra.chunks_exact(8).take(members.len()).map(bytemuck::pod_read_unaligned).collect(),
         ),
         _ if extra.is_empty() => Detail::Nothing,
-        _ => Detail::Branches((
-            plan.sources.len() as u32 - 1,
-            triples().map(|it| [it[0], it[1]]).collect(),
-        )),
+        _ => Detail::Branches {
+            source: plan.sources.len() as u32 - 1,
+            branches: triples().map(|[from, to, _]| [from, to]).collect(),
+        },
     };
     let kernel = profile.kernel.get(..kernel_len as usize / 8)?.to_vec();
     let user = header.flags & flag::NEEDS_NO_STACK == 0;
-    Some(Hit { thread: ThreadId(header.thread), source, value, kernel, user, detail })
+    Some(Hit { thread, source, value, kernel, user, detail })
 }
 
-fn of_block(block: &raw::Block) -> Option<Kind> {
-    let (thread, address) = (ThreadId(block.header.thread), block.address);
-    let by = Caller { thread, calls: block.calls };
-    Some(Kind::Heap(match block.header.kind {
+fn heap_event(block: &raw::Block, thread: ThreadId) -> Option<HeapEvent> {
+    let (by, address) = (Caller { thread, calls: block.calls }, block.address);
+    Some(match block.header.kind {
         kind::FREE => HeapEvent::Free(by, address),
         kind::RELEASE => HeapEvent::Release(by, address),
         kind::COMMIT => HeapEvent::Commit(thread),
         kind::RESTORE => HeapEvent::Restore(thread, address),
-        kind::LATE_FREE => HeapEvent::LateFree(address),
         kind::FORGET => HeapEvent::Forget(address),
-        kind::WRITE_OFF => return Some(Kind::WriteOff { all: block.process == 0 }),
-        kind::SETTLED => return Some(Kind::Settled),
-        kind::HEAP_END => return Some(Kind::HeapEnd),
-        kind::GONE => return Some(Kind::ProcessEnd { fate: Fate::Unknown, out_of_memory: false }),
         _ => return None,
-    }))
+    })
 }
 
-fn of_task(task: &raw::Task, held: bool) -> Option<Kind> {
+fn task_event(
+    task: &raw::Task,
+    thread: ThreadId,
+    held: bool,
+    serials: &mut Serials,
+) -> Option<Kind> {
     let &raw::Task { header, parent, pid, tid, .. } = task;
     let name = escape::bytes(task.name.split(|&byte| byte == 0).next()?);
-    let thread = ThreadId(header.thread);
     Some(match header.kind {
         kind::THREAD_START => Kind::ThreadStart { thread, pid, tid, name },
         kind::THREAD_NAME => Kind::ThreadName(thread, name),
         kind::THREAD_EXIT => Kind::ThreadExit { thread, tid, held },
-        kind::FORK => Kind::Fork { parent: ProcessId(parent), pid, name, held },
+        kind::FORK => Kind::Fork { parent: serials.process(parent), pid, name, held },
         kind::EXEC => {
-            Kind::Exec { replaced: (parent != 0).then_some(ProcessId(parent)), pid, name, held }
+            Kind::Exec { replaced: (parent != 0).then(|| serials.process(parent)), pid, name, held }
         }
         _ => return None,
     })
@@ -220,7 +217,7 @@ fn page_up(bytes: u64) -> u64 {
 fn region(raw: &raw::Region, epoch: u64) -> RegionEvent {
     let [first, second, third, flags] = raw.arguments;
     let has = |flag: i32| flags & flag as u64 != 0;
-    // It is zero where calls are not timed, and for one that was made before the window.
+    // The time is zero if calls are not timed, and for a call that began before the trace.
     let began = if raw.began == 0 { Nanos::MAX } else { raw.began.saturating_sub(epoch) };
     let mapped = |len, backing| RegionEvent::Map(pages(raw.result, len), backing);
     match raw.call {

@@ -19,13 +19,11 @@ use tracer_common::{
     sampler::Mean,
     state::{BlockKey, Config, Counter, Thread, command},
 };
-use tracer_format::{
-    ids::{ProcessId, ThreadId},
-    recording::Sampling,
-};
+use tracer_format::recording::Sampling;
 use tracer_linux::{procfs, sys};
 
-use super::{Settings, btf::KernelTypes, perf::Plan, programs::Programs};
+use super::{btf::KernelTypes, perf::Plan, programs::Programs};
+use crate::Settings;
 
 /// Built from `tracer-ebpf` by `cargo xtask build-ebpf`.
 static OBJECT: &[u8] = aya::include_bytes_aligned!("tracer.bpf.o");
@@ -42,7 +40,7 @@ const TRACEPOINTS: [&str; 6] = [
 
 const NO_PRIVILEGE: &str = "tracing needs root or CAP_SYS_ADMIN; run it with sudo";
 
-/// aya's maps want types of its own `Pod`, which arrays of words are.
+/// aya's maps need values that implement its own `Pod`, as arrays of words do.
 type Words<const N: usize> = [u64; N];
 type ThreadWords = Words<{ size_of::<Thread>() / 8 }>;
 pub type PoolSites = maps::Array<MapData, Words<{ size_of::<PoolSite>() / 8 }>>;
@@ -69,14 +67,14 @@ pub struct Kernel {
 
 pub fn check_privilege() -> Result<()> {
     const SYS_ADMIN: u64 = 1 << 21;
-    // These do where there are multi-uprobe links.
+    // These are enough on a kernel with multi-uprobe links.
     const PERFMON_AND_BPF: u64 = 1 << 38 | 1 << 39;
     let held = procfs::status_bits(std::process::id(), "CapEff");
     ensure!(held & SYS_ADMIN != 0 || held & PERFMON_AND_BPF == PERFMON_AND_BPF, NO_PRIVILEGE);
     Ok(())
 }
 
-/// One line for a refusal by the kernel. The verifier's log is left to `-v`.
+/// Explains in one line why the kernel refused `what`. The verifier's log is shown only under `-v`.
 pub fn refusal(what: &str, error: impl Into<anyhow::Error>) -> anyhow::Error {
     let error = error.into();
     log::debug!("{error:?}");
@@ -99,13 +97,15 @@ impl Kernel {
         check_privilege()?;
         let types = KernelTypes::read()?;
         let preempt = types.preempt_functions().filter(|_| !settings.perf_links);
+        let stack_ring = settings.buffer.next_power_of_two();
+        let event_ring = stack_ring / 2;
         let config = Config {
             seed: settings.seed,
             mean: settings.first_mean().0,
-            event_ring: settings.event_ring().into(),
-            stack_ring: settings.stack_ring().into(),
+            event_ring: event_ring.into(),
+            stack_ring: stack_ring.into(),
             every_block: (settings.sampling == Sampling::All).into(),
-            hold: settings.hold.into(),
+            hold: settings.launching.into(),
             preempt_calls: preempt.is_some().into(),
             off_cpu: plan.off_cpu.map_or(0, |recipe| recipe.0),
             strangers: settings.searching.into(),
@@ -127,8 +127,8 @@ impl Kernel {
             .btf(None)
             .override_global("CONFIG", bytemuck::bytes_of(&config), true)
             .override_global(aya_log::LEVEL, &log_level, true)
-            .map_max_entries("EVENTS", settings.event_ring())
-            .map_max_entries("STACKS", settings.stack_ring())
+            .map_max_entries("EVENTS", event_ring)
+            .map_max_entries("STACKS", stack_ring)
             .map_max_entries("PROCESSES", settings.max_threads)
             .map_max_entries("THREADS", settings.max_threads)
             .map_max_entries("MEANS", settings.max_threads)
@@ -205,13 +205,13 @@ impl Kernel {
         Ok(self.processes.insert(pid, 0, 0)?)
     }
 
-    /// Gives a thread its serial before the kernel side has seen it.
-    pub fn preset(&mut self, process: ProcessId, tid: u32) -> Option<ThreadId> {
+    /// Gives a thread its serial number before the eBPF programs have seen it.
+    pub fn preset_thread_serial(&mut self, process_serial: u32, tid: u32) -> Option<u32> {
         let thread = self.command([command::SERIAL]);
         self.presets
-            .insert(tid, u64::from(process.0) << 32 | u64::from(thread), 0)
+            .insert(tid, u64::from(process_serial) << 32 | u64::from(thread), 0)
             .ok()
-            .map(|()| ThreadId(thread))
+            .map(|()| thread)
     }
 
     /// `members` are the events of a thread's group, each with its index in the kernel's table.
@@ -231,8 +231,8 @@ impl Kernel {
         let _ = self.group_slots.remove(&tid);
     }
 
-    pub fn process(&self, pid: u32) -> Option<ProcessId> {
-        self.processes.get(&pid, 0).ok().filter(|&serial| serial != 0).map(ProcessId)
+    pub fn process_serial(&self, pid: u32) -> Option<u32> {
+        self.processes.get(&pid, 0).ok().filter(|&serial| serial != 0)
     }
 
     /// Also true of a process that is traced only from its next `exec` on.
@@ -255,15 +255,15 @@ impl Kernel {
             .map(|(_, words)| bytemuck::pod_read_unaligned(bytemuck::cast_slice(&words)))
     }
 
-    pub fn set_mean(&mut self, process: ProcessId, bytes: f64) {
+    pub fn set_mean(&mut self, process_serial: u32, bytes: f64) {
         // A process without an entry is sampled as it was at first, which is still unbiased.
         let _ = match Mean::from_bytes(bytes) {
-            Mean::EVERY_BLOCK => self.means.remove(&process.0),
-            Mean(raw) => self.means.insert(process.0, raw, 0),
+            Mean::EVERY_BLOCK => self.means.remove(&process_serial),
+            Mean(raw) => self.means.insert(process_serial, raw, 0),
         };
     }
 
-    /// Empties `LATE_FREES`.
+    /// Empties `LATE_FREES`, and returns each block with the time of its free.
     pub fn take_late_frees(&mut self) -> Vec<(BlockKey, u64)> {
         let fd = self.late_frees.fd().as_fd();
         let keys = std::iter::successors(sys::bpf::next_late_free(fd, None), |key| {
@@ -275,8 +275,8 @@ impl Kernel {
             .collect()
     }
 
-    /// Whether `signal` is the one that was sent to stop `task` for us. It is so only once.
-    pub fn take_hold(&mut self, task: u32, signal: i32) -> bool {
+    /// Whether an eBPF program sent `signal` to stop `task` for its ptracer. Each is taken only once.
+    pub fn take_stop_signal(&mut self, task: u32, signal: i32) -> bool {
         self.holds.get(&task, 0).is_ok_and(|sent| sent == signal as u32)
             && self.holds.remove(&task).is_ok()
     }

@@ -1,6 +1,7 @@
 //! Puts planned probes into one process.
 
 use std::{
+    fmt,
     fs::File,
     sync::{Arc, Weak},
 };
@@ -8,7 +9,6 @@ use std::{
 use anyhow::Result;
 use rustc_hash::FxHashMap;
 use tracer_common::{pool::PoolSite, site::Cookie};
-use tracer_format::ids::ProcessId;
 use tracer_linux::{binary::Binary, procfs::path_of, sys::bpf::Point};
 
 use super::{
@@ -18,13 +18,14 @@ use super::{
 };
 use crate::allocator::{self, Plan, Probe, pool};
 
-/// A process as probes know it.
+/// The process that probes are attached to.
 #[derive(Clone, Copy)]
-pub struct Subject {
-    pub id: ProcessId,
+pub struct ProbeTarget {
+    /// Its number in the eBPF programs.
+    pub serial: u32,
     pub pid: u32,
-    /// The live thread that its probes hang on: the main thread, until that exits.
-    pub anchor: u32,
+    /// The thread that perf probes are opened on: the main thread, until that exits.
+    pub thread: u32,
 }
 
 /// A set of probes that go on one file.
@@ -49,8 +50,23 @@ impl Hook {
     }
 }
 
-/// A program, how it is attached, and where.
-type Step = (&'static str, Mechanism, Vec<Point>);
+impl fmt::Display for Hook {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Allocators(binary) | Self::Pools(binary) => {
+                write!(out, "the probes on {}", binary.path.display())
+            }
+            Self::Gate(..) => out.write_str("the probe on the gate"),
+        }
+    }
+}
+
+/// An eBPF program, how it is attached, and where.
+struct Step {
+    program: &'static str,
+    by: Mechanism,
+    sites: Vec<Point>,
+}
 
 pub struct Prober {
     pub features: Features,
@@ -58,19 +74,20 @@ pub struct Prober {
     empty: bool,
     plans: FxHashMap<usize, (Weak<Binary>, Arc<Plan>)>,
     pub pools: pool::Search,
-    /// The kernel's table, and where each site is in it.
-    pool_sites: (PoolSites, FxHashMap<PoolSite, u16>),
+    /// The kernel's table of pool sites, and the index of each site in it.
+    pool_sites: PoolSites,
+    pool_site_indices: FxHashMap<PoolSite, u16>,
 }
 
 impl Prober {
     pub fn new(features: Features, empty: bool, pools: Vec<pool::Spec>, sites: PoolSites) -> Self {
-        let (pools, pool_sites) = (pool::Search::new(pools), (sites, FxHashMap::default()));
-        Self { features, empty, plans: FxHashMap::default(), pools, pool_sites }
+        let (pools, (plans, pool_site_indices)) = (pool::Search::new(pools), Default::default());
+        Self { features, empty, plans, pools, pool_sites: sites, pool_site_indices }
     }
 
     pub fn plan(&mut self, binary: &Arc<Binary>) -> Arc<Plan> {
         if !self.plans.contains_key(&binary.number) {
-            self.plans.retain(|_, known| known.0.strong_count() > 0);
+            self.plans.retain(|_, (binary, _)| binary.strong_count() > 0);
         }
         let (_, plan) = self.plans.entry(binary.number).or_insert_with(|| {
             let mut plan = allocator::plan(binary, self.features.return_probes);
@@ -88,17 +105,17 @@ impl Prober {
         &mut self,
         programs: &mut Programs,
         hook: &Hook,
-        to: Subject,
+        to: ProbeTarget,
         links: &mut Vec<Link>,
     ) -> Result<()> {
-        let task = if self.features.plain() == Mechanism::Perf { to.anchor } else { to.pid };
+        let task = if self.features.plain() == Mechanism::Perf { to.thread } else { to.pid };
         let file = &path_of(hook.file());
-        self.steps(hook, to.id)?.into_iter().try_for_each(|(program, by, sites)| {
+        self.steps(hook, to.serial)?.into_iter().try_for_each(|Step { program, by, sites }| {
             programs.attach(program, by, Places { file, sites: &sites, task }, links)
         })
     }
 
-    fn steps(&mut self, hook: &Hook, ProcessId(id): ProcessId) -> Result<Vec<Step>> {
+    fn steps(&mut self, hook: &Hook, id: u32) -> Result<Vec<Step>> {
         let plain = self.features.plain();
         match hook {
             Hook::Allocators(binary) => Ok(self.on_allocators(binary, id)),
@@ -108,10 +125,15 @@ impl Prober {
                     let cookie = Cookie::of_pool(self.index_of(probe.site)?, probe.stepped, id).0;
                     Ok(Point { offset: probe.offset, cookie, semaphore: probe.semaphore })
                 });
-                Ok(vec![("pool_probe", plain, sites.collect::<Result<_>>()?)])
+                Ok(vec![Step {
+                    program: "pool_probe",
+                    by: plain,
+                    sites: sites.collect::<Result<_>>()?,
+                }])
             }
             &Hook::Gate(_, site) => {
-                Ok(vec![("gate_report", plain, vec![Point::at(site, Cookie::of_process(id).0)])])
+                let sites = vec![Point::at(site, Cookie::of_process(id).0)];
+                Ok(vec![Step { program: "gate_report", by: plain, sites }])
             }
         }
     }
@@ -130,11 +152,18 @@ impl Prober {
             steps.extend([(on_return, plain, &plan.calls), (entry, plain, &plan.calls)]);
         }
         let point = |it: &Probe| Point::at(it.offset, it.site.cookie(id).0);
-        steps.into_iter().map(|(name, by, it)| (name, by, it.iter().map(point).collect())).collect()
+        steps
+            .into_iter()
+            .map(|(program, by, probes)| Step {
+                program,
+                by,
+                sites: probes.iter().map(point).collect(),
+            })
+            .collect()
     }
 
     fn index_of(&mut self, site: PoolSite) -> Result<u16> {
-        let (table, known) = &mut self.pool_sites;
+        let (table, known) = (&mut self.pool_sites, &mut self.pool_site_indices);
         if let Some(&index) = known.get(&site) {
             return Ok(index);
         }
@@ -147,21 +176,22 @@ impl Prober {
     ///
     /// The link's programs still run, but the kernel no longer counts the process as its own: it
     /// sets no new breakpoint there, and takes the old ones out when anyone else detaches from the
-    /// same instruction. An empty perf probe on a live thread claims them.
+    /// same instruction. An empty perf probe on a live thread keeps them in place.
     pub fn pin(
         &mut self,
         programs: &mut Programs,
         hook: &Hook,
-        to: Subject,
+        to: ProbeTarget,
         links: &mut Vec<Link>,
     ) -> Result<()> {
-        if self.features.mechanism == Mechanism::Perf || to.anchor == to.pid {
+        if self.features.mechanism == Mechanism::Perf || to.thread == to.pid {
             return Ok(());
         }
-        let mut sites: Vec<_> = self.steps(hook, to.id)?.into_iter().flat_map(|it| it.2).collect();
+        let mut sites: Vec<_> =
+            self.steps(hook, to.serial)?.into_iter().flat_map(|step| step.sites).collect();
         sites.sort_by_key(|it| it.offset);
         sites.dedup_by_key(|it| it.offset);
-        let places = Places { file: &path_of(hook.file()), sites: &sites, task: to.anchor };
+        let places = Places { file: &path_of(hook.file()), sites: &sites, task: to.thread };
         programs.attach("empty_entry", Mechanism::Perf, places, links)
     }
 }

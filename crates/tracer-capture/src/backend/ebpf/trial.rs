@@ -14,11 +14,10 @@ use tracer_linux::{
 };
 
 use super::{
-    Settings,
     kernel::{Kernel, refusal},
     programs::{Link, Mechanism, Places},
 };
-use crate::event::TrapCosts;
+use crate::{Settings, event::TrapCosts};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Features {

@@ -22,18 +22,18 @@ use tracer_linux::{
 
 pub use self::plan::{PerfRequest, Plan};
 use super::{
-    Settings,
     kernel::{Kernel, refusal},
     programs::Link,
 };
+use crate::Settings;
 
 pub struct Events {
-    /// Each with the copy of the program that was loaded for it.
+    /// The events that children inherit, each with the copy of the program that was loaded for it.
     inherited: Vec<(Attributes, OwnedFd)>,
     group: Option<(Vec<Attributes>, OwnedFd)>,
     /// By the pid that they were opened on. Those of tracepoints are under zero.
     open: BTreeMap<u32, Vec<OwnedFd>>,
-    /// Only threads inherit, so that a process's events can be closed at its end.
+    /// Only threads inherit events, and not processes, so that a process's can be closed at its end.
     per_process: bool,
     /// Each thread's slot in the kernel's table of groups, and its events.
     groups: BTreeMap<u32, (u32, Vec<OwnedFd>)>,
@@ -82,8 +82,8 @@ impl Events {
         })
     }
 
-    /// Samples these threads of a process and all that they start. One that has gone meanwhile is
-    /// no error.
+    /// Samples these threads of a process, and the tasks that they start. A thread that has exited
+    /// meanwhile is not an error.
     pub fn cover(&mut self, pid: u32, tasks: &[u32], kernel: &mut Kernel) -> Result<()> {
         let flags = perf::INHERIT | if self.per_process { perf::INHERIT_THREAD } else { 0 };
         for &task in tasks {
@@ -104,7 +104,7 @@ impl Events {
 
     /// Samples a running process. Returns whether it is sure to have covered every thread.
     ///
-    /// A thread that is born meanwhile may or may not inherit the events, so it begins again then.
+    /// A thread that starts meanwhile may or may not inherit the events, so then this starts over.
     pub fn cover_running(&mut self, pid: u32, kernel: &mut Kernel) -> Result<bool> {
         const TRIES: u32 = 20;
         for _ in 0..TRIES {
@@ -124,7 +124,7 @@ impl Events {
         self.per_process && !self.open.contains_key(&pid)
     }
 
-    /// The events that only processes which have `ended` had.
+    /// Takes the events of the processes that have `ended`, for the caller to close.
     pub fn release(&mut self, ended: impl Fn(u32) -> bool) -> Option<Link> {
         let unused = self.open.extract_if(1.., |&pid, _| self.per_process && ended(pid));
         let unused: Vec<_> = unused.flat_map(|(_, events)| events).collect();
@@ -167,7 +167,7 @@ impl Events {
     }
 
     /// Closes the groups of the threads that have ended.
-    pub fn review(&mut self, kernel: &mut Kernel) {
+    pub fn close_ended_groups(&mut self, kernel: &mut Kernel) {
         for (task, (slot, _)) in
             self.groups.extract_if(.., |&task, _| procfs::usage(task).is_none())
         {
@@ -176,7 +176,7 @@ impl Events {
         }
     }
 
-    /// Everything that is open, as one thing to close.
+    /// Takes every open event, for the caller to close.
     pub fn close(&mut self) -> Link {
         self.group = None;
         Box::new((std::mem::take(&mut self.open), std::mem::take(&mut self.groups)))

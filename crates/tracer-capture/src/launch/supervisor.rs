@@ -1,0 +1,181 @@
+//! The command's ptracer, which keeps it stopped wherever it must be instrumented before it runs on.
+//!
+//! That is at `exec`, in a new child, after code is mapped, and before the thread that has the probes
+//! exits. No breakpoint is set, so the command runs on unharmed if we die.
+
+use std::{ffi::CString, io};
+
+use anyhow::{Context, Result};
+use rustc_hash::{FxHashMap, FxHashSet};
+use tracer_linux::{
+    procfs,
+    sys::{
+        Decoy,
+        process::{Inheritance, Waiting, fork_command, fork_confined, raise_priority},
+        ptrace::{self, Stop},
+    },
+};
+
+use super::{
+    FORWARDED_SIGNALS, Progress, interrupted_calls::InterruptedCalls, stop_finder::StopFinder,
+};
+use crate::{
+    backend::{Change, Timing},
+    control::SharedController,
+    memory_poller::MemoryPoller,
+};
+
+/// A program that has not set up its threads after this many stops is not going to.
+const MAX_STEPS: u32 = 20_000;
+
+pub struct Supervisor {
+    controller: SharedController,
+    command: Waiting,
+    known: FxHashSet<u32>,
+    exiting: FxHashSet<u32>,
+    /// The tasks that stop at each system call, and how often they have.
+    stepping: FxHashMap<u32, u32>,
+    interrupted_calls: InterruptedCalls,
+    memory: MemoryPoller,
+}
+
+impl Supervisor {
+    /// Must be called on the thread that will call [`Self::run`]: a ptracer is a thread.
+    pub fn start(
+        controller: SharedController,
+        memory: MemoryPoller,
+        arguments: &[CString],
+        inheritance: Inheritance,
+    ) -> Result<Self> {
+        let mut command = fork_command(arguments, inheritance).context("cannot start a process")?;
+        ptrace::seize(command.pid).context(
+            "ptrace is not allowed here, so the command cannot be held while probes go in; \
+             add CAP_SYS_PTRACE, or start it yourself and use `tracer attach`",
+        )?;
+        controller.lock().backend.start_at_exec(command.pid)?;
+        command.release()?;
+        raise_priority();
+        let (known, exiting, stepping, interrupted_calls) = Default::default();
+        Ok(Self { controller, command, known, exiting, stepping, interrupted_calls, memory })
+    }
+
+    pub fn run(mut self, report: impl Fn(Progress)) {
+        let mut command = Some(self.command.pid);
+        report(Progress::Started(self.command.pid));
+        let mut stops = StopFinder::new();
+        loop {
+            match stops.next(&self.known) {
+                Ok((task, Stop::Ended(status))) => {
+                    self.known.remove(&task);
+                    self.exiting.remove(&task);
+                    self.interrupted_calls.forget(task);
+                    self.stepping.remove(&task);
+                    if command.take_if(|pid| *pid == task).is_some() {
+                        report(
+                            self.command
+                                .failure()
+                                .map_or(Progress::Ended(status), Progress::NotStarted),
+                        );
+                    }
+                }
+                // A request fails only when the task has just been killed, which the next wait reports.
+                Ok((task, Stop::Group)) => drop(ptrace::listen(task)),
+                Ok((task, stop)) => {
+                    if stop == Stop::Cloned {
+                        ptrace::event(task).into_iter().for_each(|new| stops.expect(new));
+                    }
+                    let signal = self.handle(task, stop);
+                    if FORWARDED_SIGNALS.contains(&signal) && procfs::process_of(task) == command {
+                        report(Progress::Signalled(signal));
+                    }
+                    let stepped = self.stepping.contains_key(&task)
+                        || self.interrupted_calls.is_watching(task);
+                    drop(ptrace::resume(task, signal, stepped));
+                }
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(_) => return report(Progress::AllEnded),
+            }
+        }
+    }
+
+    /// Returns the signal to deliver.
+    fn handle(&mut self, task: u32, stop: Stop) -> i32 {
+        match stop {
+            Stop::Signal(signal) => return self.signal(task, signal),
+            // The backend knows only processes by pid, so a new thread costs one lookup.
+            Stop::Attached if self.known.insert(task) => {
+                let (mut controller, timing) = (self.controller.lock(), Timing::Stopped(task));
+                controller.backend.notify(Change::ThreadStarted { tid: task, timing });
+                controller.examine(task, timing);
+            }
+            Stop::Exec => self.exec(task),
+            Stop::Syscall => self.step(task),
+            Stop::Exiting
+                if ptrace::registers(task).is_ok_and(|it| it.syscall() == libc::SYS_exit) =>
+            {
+                self.exiting.insert(task);
+                let is_exiting = |other| self.exiting.contains(&other);
+                self.controller.lock().thread_exiting(task, &is_exiting, Timing::Stopped(task));
+            }
+            // Other threads also exit at an `exec`, after which the process goes on.
+            Stop::Exiting if ptrace::ends_process(task) => {
+                let process = self.controller.lock().process_exiting(task);
+                process.into_iter().for_each(|process| self.memory.read_last(process));
+            }
+            _ => {}
+        }
+        0
+    }
+
+    fn signal(&mut self, task: u32, signal: i32) -> i32 {
+        self.interrupted_calls.interrupted(task, signal);
+        if !matches!(signal, libc::SIGURG | libc::SIGWINCH) {
+            return signal;
+        }
+        let mut controller = self.controller.lock();
+        if !controller.backend.take_own_signal(task, signal) {
+            return signal;
+        }
+        controller.examine(procfs::process_of(task).unwrap_or(task), Timing::Stopped(task));
+        0
+    }
+
+    /// A program that starts with both of our signals blocked cannot be stopped by them. It is
+    /// stepped from one system call to the next until the loader has mapped its libraries.
+    fn exec(&mut self, task: u32) {
+        const BOTH: u64 = 1 << (libc::SIGURG - 1) | 1 << (libc::SIGWINCH - 1);
+        self.exiting.remove(&task);
+        self.stepping.remove(&task);
+        let blocks_both = procfs::status_bits(task, "SigBlk") & BOTH == BOTH;
+        if blocks_both {
+            self.stepping.insert(task, 0);
+        }
+        let timing = if blocks_both { Timing::Stepped(task) } else { Timing::Stopped(task) };
+        self.controller.lock().executed(task, timing);
+    }
+
+    fn step(&mut self, task: u32) {
+        let Ok(registers) = ptrace::registers(task) else { return };
+        self.interrupted_calls.at_syscall(task, &registers);
+        let Some(steps) = self.stepping.get_mut(&task) else { return };
+        *steps += 1;
+        if registers.syscall() == libc::SYS_set_tid_address || *steps > MAX_STEPS {
+            self.stepping.remove(&task);
+            self.controller.lock().examine(task, Timing::Stopped(task));
+        } else if registers.syscall() == libc::SYS_mmap {
+            self.controller.lock().examine(task, Timing::Stepped(task));
+        }
+    }
+}
+
+/// Whether we may be the ptracer of a child.
+pub fn can_ptrace() -> bool {
+    let Ok(child) = fork_confined(Decoy::STEPPED) else { return false };
+    let seized = ptrace::seize(child.pid).is_ok();
+    // A child that is never released exits.
+    drop(child);
+    while let Ok((task, _)) = ptrace::wait() {
+        drop(ptrace::resume(task, 0, false));
+    }
+    seized
+}

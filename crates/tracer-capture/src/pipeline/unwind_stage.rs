@@ -1,0 +1,208 @@
+//! The first stage, on the merge thread: follows mappings, and turns each stack copy into an id.
+//! Stack bytes go no further than this.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::Relaxed},
+    mpsc::Sender,
+};
+
+use rustc_hash::FxHashMap;
+use tracer_format::ids::{Nanos, ProcessId};
+use tracer_linux::{
+    binary::{CodeLocation, Library, MAX_MAPPED},
+    procfs::{Mapping, Root},
+};
+
+use super::NewStacks;
+use crate::{
+    event::{BlockedThread, Detail, Event, Fact, Hit, Input, Kind, Sink, StackCopy},
+    recently_ended::RecentlyEnded,
+    unwind::{Unwinder, Unwound},
+};
+
+/// The most steps that may wait for the pipeline, at about a hundred bytes each.
+const MAX_BACKLOG: usize = 400_000;
+
+pub enum Step {
+    Event(Event, Unwound),
+    BlockedThread { process: ProcessId, time: Nanos, thread: Box<BlockedThread>, unwound: Unwound },
+    Fact(Fact),
+    Roll,
+}
+
+pub struct Batch {
+    /// New frames and stacks, which go to the recorder ahead of any record that names them.
+    pub new_stacks: Vec<NewStacks>,
+    pub steps: Vec<Step>,
+    /// No later batch has an event from before this time.
+    pub until: Option<Nanos>,
+    /// The number of steps in all waiting batches. The pipeline subtracts these when it has done them.
+    pub backlog: Arc<AtomicUsize>,
+}
+
+pub struct UnwindStage {
+    unwinder: Unwinder,
+    library: Arc<Library>,
+    roots: FxHashMap<ProcessId, Arc<Root>>,
+    ended: RecentlyEnded<ProcessId>,
+    new_stacks: Vec<NewStacks>,
+    steps: Vec<Step>,
+    backlog: Arc<AtomicUsize>,
+    batches: Sender<Batch>,
+}
+
+impl UnwindStage {
+    pub fn new(depth: u32, library: Arc<Library>, batches: Sender<Batch>) -> Self {
+        let unwinder = Unwinder::new(depth as usize);
+        let (roots, ended, new_stacks, steps, backlog) = Default::default();
+        Self { unwinder, library, roots, ended, new_stacks, steps, backlog, batches }
+    }
+
+    /// Returns whether the file was found.
+    fn map(&mut self, process: ProcessId, root: &Root, mapping: &Mapping) -> bool {
+        if self.unwinder.mapped(process) >= MAX_MAPPED {
+            return true;
+        }
+        let Ok(binary) = self.library.open(root, mapping) else { return false };
+        if let Some(binary) = binary {
+            self.unwinder.map(process, mapping.range.clone(), mapping.offset, binary);
+        }
+        true
+    }
+
+    /// A new process uses its parent's root folder until its own is known. If it ends at once, its
+    /// own never is.
+    fn inherit_root(&mut self, from: ProcessId, child: ProcessId) {
+        if let Some(root) = self.roots.get(&from).cloned() {
+            self.roots.entry(child).or_insert(root);
+        }
+    }
+
+    fn forget(&mut self, process: ProcessId) {
+        // Its root is needed to name its last frames.
+        self.publish();
+        self.unwinder.forget(process);
+        self.roots.remove(&process);
+        self.ended.insert(process);
+    }
+
+    fn publish(&mut self) {
+        let (frames, stacks) = self.unwinder.take_fresh();
+        if frames.is_empty() && stacks.is_empty() {
+            return;
+        }
+        let roots = frames.iter().filter_map(|frame| match frame {
+            CodeLocation::Generated(process, _) => {
+                Some((*process, self.roots.get(process)?.clone()))
+            }
+            CodeLocation::InFile(..) | CodeLocation::Kernel(_) => None,
+        });
+        self.new_stacks.push(NewStacks { roots: roots.collect(), frames, stacks });
+    }
+}
+
+impl Sink for UnwindStage {
+    fn input(&mut self, input: Input) {
+        let (process, root, mappings) = match input {
+            Input::Mappings { process, root, mappings } => (process, root, mappings),
+            Input::BlockedThread { process, time, mut thread } => {
+                let (BlockedThread { ip, sp, .. }, bytes) = (&thread, &thread.stack[..]);
+                let copy = StackCopy {
+                    ip: *ip,
+                    interrupted: true,
+                    replaced: (0, 0),
+                    sp: *sp,
+                    fp: 0,
+                    top: 0,
+                    base: *sp,
+                    bytes,
+                };
+                let unwound = self.unwinder.unwind(process, Some(&copy), &[]);
+                thread.stack = Vec::new();
+                let thread = Box::new(thread);
+                return self.steps.push(Step::BlockedThread { process, time, thread, unwound });
+            }
+            Input::Aliases(process, _) if self.ended.contains(process) => return,
+            Input::Aliases(process, aliases) => return self.unwinder.alias(process, aliases),
+            Input::Roll => {
+                self.steps.push(Step::Roll);
+                self.flush(None);
+                return self.unwinder.renew();
+            }
+            Input::Fact(fact) => return self.steps.push(Step::Fact(fact)),
+        };
+        if self.ended.contains(process) {
+            return;
+        }
+        for mapping in &mappings {
+            if !self.unwinder.is_mapped(process, &mapping.range) {
+                self.map(process, &root, mapping);
+            }
+        }
+        self.roots.insert(process, root);
+    }
+
+    fn event(&mut self, event: Event, stack: Option<StackCopy>) {
+        let process = event.process;
+        match &event.kind {
+            Kind::Fork { parent, .. } => {
+                self.unwinder.fork(*parent, process);
+                self.inherit_root(*parent, process);
+            }
+            Kind::Exec { replaced: Some(old), .. } => {
+                self.inherit_root(*old, process);
+                self.forget(*old);
+            }
+            Kind::ProcessEnd { .. } => self.forget(process),
+            Kind::Map { pid, mapping, .. } => {
+                self.unwinder.unmap(process, &mapping.range);
+                // The root that we know may be its parent's.
+                let known = self.roots.get(&process).cloned();
+                if !known.is_some_and(|root| self.map(process, &root, mapping))
+                    && let Ok(root) = Root::of(*pid)
+                {
+                    self.map(process, &root, mapping);
+                }
+                return;
+            }
+            Kind::Region(_, change) => {
+                change.vacated().into_iter().for_each(|it| self.unwinder.unmap(process, it))
+            }
+            _ => {}
+        }
+        let unwound = match &event.kind {
+            Kind::Hit(hit) if stack.is_some() || !hit.user => {
+                self.unwinder.unwind(process, stack.as_ref(), &hit.kernel)
+            }
+            _ => stack
+                .map_or(Unwound::LOST, |stack| self.unwinder.unwind(process, Some(&stack), &[])),
+        };
+        if let Kind::Hit(hit) = &event.kind
+            && let Detail::Branches { source, branches } = &hit.detail
+        {
+            for &branch in branches {
+                let kind = Kind::Hit(Box::new(Hit::plain(hit.thread, *source, 1)));
+                self.steps.push(Step::Event(
+                    Event { kind, ..event },
+                    self.unwinder.branch(process, branch),
+                ));
+            }
+        }
+        self.steps.push(Step::Event(event, unwound));
+    }
+
+    fn flush(&mut self, until: Option<Nanos>) {
+        self.publish();
+        self.backlog.fetch_add(self.steps.len(), Relaxed);
+        let fresh = Vec::with_capacity(self.steps.len());
+        let steps = std::mem::replace(&mut self.steps, fresh);
+        let (new_stacks, backlog) = (std::mem::take(&mut self.new_stacks), self.backlog.clone());
+        // The later stages end early only with an error, which the session reports.
+        let _ = self.batches.send(Batch { new_stacks, steps, until, backlog });
+    }
+
+    fn is_full(&self) -> bool {
+        self.backlog.load(Relaxed) > MAX_BACKLOG
+    }
+}

@@ -1,0 +1,149 @@
+//! The traced processes, and the ids of processes and threads.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
+};
+
+use rustc_hash::FxHashMap;
+use tracer_format::ids::{Nanos, ProcessId, ThreadId};
+
+/// Hands out the table's ids, on any thread. An id is never zero and, unlike a pid, never reused.
+#[derive(Clone, Default)]
+pub struct IdAllocator(Arc<AtomicU32>);
+
+impl IdAllocator {
+    /// A process gets a new id at each `exec`.
+    pub fn process(&self) -> ProcessId {
+        ProcessId(self.next())
+    }
+
+    pub fn thread(&self) -> ThreadId {
+        ThreadId(self.next())
+    }
+
+    fn next(&self) -> u32 {
+        self.0.fetch_add(1, Relaxed).wrapping_add(1)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Process {
+    pub id: ProcessId,
+    pub pid: u32,
+    /// The main thread or, once that has exited, another one. `/proc` shows a process's memory
+    /// only through a live thread, and some probes last only as long as one thread.
+    pub live_thread: u32,
+}
+
+pub(crate) struct Entry {
+    pub process: Process,
+    /// When its mappings were last read.
+    pub examined_at: Nanos,
+    /// The ptracer stops it after each system call, so its mapping events need no action.
+    pub is_stepped: bool,
+    /// It is stopped at the start of its exit, and its memory has been read for the last time.
+    pub is_exiting: bool,
+}
+
+struct Scheduled {
+    due: Nanos,
+    pid: u32,
+}
+
+#[derive(Default)]
+pub struct ProcessTable {
+    ids: IdAllocator,
+    by_pid: BTreeMap<u32, Entry>,
+    /// By [`Process::live_thread`]. An element stays until the process's end has been reported,
+    /// because the event of the thread's exit can arrive after the process has left `by_pid`.
+    by_live_thread: FxHashMap<u32, Process>,
+    /// The processes to examine later, the earliest first.
+    scheduled: VecDeque<Scheduled>,
+    /// Processes that are gone, though no event has said so yet.
+    vanished: Vec<ProcessId>,
+}
+
+impl ProcessTable {
+    pub fn ids(&self) -> &IdAllocator {
+        &self.ids
+    }
+
+    pub(crate) fn add(&mut self, process: Process) {
+        self.by_live_thread.insert(process.live_thread, process);
+        let entry = Entry { process, examined_at: 0, is_stepped: false, is_exiting: false };
+        self.by_pid.insert(process.pid, entry);
+    }
+
+    pub(crate) fn get(&self, pid: u32) -> Option<&Entry> {
+        self.by_pid.get(&pid)
+    }
+
+    pub(crate) fn get_mut(&mut self, pid: u32) -> Option<&mut Entry> {
+        self.by_pid.get_mut(&pid)
+    }
+
+    pub(crate) fn entries(&self) -> impl Iterator<Item = &Entry> {
+        self.by_pid.values()
+    }
+
+    pub(crate) fn contains(&self, id: ProcessId) -> bool {
+        self.entries().any(|entry| entry.process.id == id)
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.by_pid.is_empty()
+    }
+
+    pub(crate) fn remove(&mut self, id: ProcessId) {
+        self.by_pid.retain(|_, entry| entry.process.id != id);
+    }
+
+    /// Drops what is left of a process once its end has been reported.
+    pub(crate) fn forget(&mut self, id: ProcessId) {
+        self.by_live_thread.retain(|_, process| process.id != id);
+    }
+
+    pub(crate) fn live_threads(&self) -> impl Iterator<Item = u32> {
+        self.by_live_thread.keys().copied()
+    }
+
+    /// If `tid` is the live thread of a process, takes that role from it and returns the process.
+    pub(crate) fn take_live_thread(&mut self, tid: u32) -> Option<Process> {
+        self.by_live_thread.remove(&tid)
+    }
+
+    pub(crate) fn set_live_thread(&mut self, process: Process) {
+        if let Some(entry) = self.get_mut(process.pid).filter(|it| it.process.id == process.id) {
+            entry.process = process;
+            self.by_live_thread.insert(process.live_thread, process);
+        }
+    }
+
+    /// Asks for a process to be examined at `due`, unless it is scheduled for an earlier time.
+    pub(crate) fn schedule(&mut self, pid: u32, due: Nanos) {
+        let place = self.scheduled.partition_point(|other| other.due <= due);
+        if self.scheduled.range(..place).all(|other| other.pid != pid) {
+            self.scheduled.insert(place, Scheduled { due, pid });
+        }
+    }
+
+    pub(crate) fn take_due(&mut self, now: Nanos) -> Option<u32> {
+        self.scheduled.pop_front_if(|first| first.due <= now).map(|first| first.pid)
+    }
+
+    pub(crate) fn next_due(&self) -> Option<Nanos> {
+        self.scheduled.front().map(|first| first.due)
+    }
+
+    pub(crate) fn mark_vanished(&mut self, id: ProcessId) {
+        self.vanished.push(id);
+    }
+
+    pub(crate) fn take_vanished(&mut self) -> Vec<ProcessId> {
+        std::mem::take(&mut self.vanished)
+    }
+}

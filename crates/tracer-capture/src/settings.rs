@@ -1,0 +1,77 @@
+//! What the user has asked a capture to do.
+
+use tracer_common::sampler::Mean;
+use tracer_format::recording::Sampling;
+
+use crate::allocator::pool;
+pub use crate::backend::ebpf::PerfRequest;
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub sampling: Sampling,
+    pub engine: EngineChoice,
+    pub events: PerfRequest,
+    pub pools: Vec<pool::Spec>,
+    /// Record the stack of each mapping, and find out which of its pages are resident.
+    pub mappings: bool,
+    /// The most frames kept of a stack.
+    pub depth: u32,
+    /// The share of one core that tracing may cost a process.
+    pub max_overhead: Option<f64>,
+    /// The size of the stack ring in bytes. The other buffers are sized from it.
+    pub buffer: u32,
+    pub max_tracked: u32,
+    pub max_threads: u32,
+    pub seed: u64,
+    /// The targets will be started by [`Capture::launch`](crate::Capture::launch).
+    pub launching: bool,
+    /// The targets will be found by [`Capture::search`](crate::Capture::search).
+    pub searching: bool,
+    /// Attach as on a kernel without multi-uprobe links.
+    pub perf_links: bool,
+    /// Do without return probes, as on a kernel where they are unsafe.
+    pub no_return_probes: bool,
+    /// Attach programs that do nothing, to measure what the traps alone cost.
+    pub empty_probes: bool,
+}
+
+impl Settings {
+    /// Settings for a capture whose backend is not a real one.
+    #[cfg(feature = "fuzzing")]
+    pub fn for_tests(sampling: Sampling) -> Self {
+        Self {
+            sampling,
+            engine: EngineChoice::Auto,
+            events: PerfRequest::default(),
+            pools: Vec::new(),
+            mappings: true,
+            depth: 8,
+            max_overhead: None,
+            buffer: 1 << 20,
+            max_tracked: 1 << 20,
+            max_threads: 64,
+            seed: 0,
+            launching: false,
+            searching: false,
+            perf_links: false,
+            no_return_probes: false,
+            empty_probes: false,
+        }
+    }
+
+    /// The mean bytes between samples that a process starts with.
+    pub(crate) fn first_mean(&self) -> Mean {
+        match self.sampling {
+            Sampling::Every(mean) => Mean::from_bytes(mean),
+            _ => Mean::EVERY_BLOCK,
+        }
+    }
+}
+
+/// The value of `--engine`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum EngineChoice {
+    Auto,
+    Probe,
+    Gate,
+}
