@@ -29,13 +29,13 @@ pub fn run(minutes: u32, targets: &[String]) -> Result<()> {
         // The sanitizers need a nightly compiler. Overflow checks and assertions are on.
         let mut fuzz = cargo("fuzz run --sanitizer none --codegen-units 16 --target-dir");
         fuzz.arg(&folder).arg(target).arg(corpus);
-        fuzz.arg(workspace().join("tracer/src/fuzz/kept").join(target)).arg("--").args(LIMITS);
+        fuzz.arg(workspace().join("tracer/src/fuzz/corpus").join(target)).arg("--").args(LIMITS);
         fuzz.arg(format!("-max_total_time={}", minutes * 60));
         failed.extend(fuzz.run().err().map(|_| target));
     }
     ensure!(
         failed.is_empty(),
-        "{failed:?} failed; fix the fault, and keep its input in tracer/src/fuzz/kept"
+        "{failed:?} failed; fix the fault, and keep its input in tracer/src/fuzz/corpus"
     );
     Ok(())
 }
