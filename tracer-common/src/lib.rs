@@ -1,9 +1,11 @@
-//! What the eBPF programs, the gate and the loader must agree on: event layouts, map contents and the sampler.
+//! Definitions shared by the eBPF programs, the gate and the loader (the user-space code that loads
+//! and reads the eBPF programs): event layouts, map contents and the sampler.
 //!
-//! Threads and processes are named by *serials*: numbers that the kernel side hands out once, so
-//! that a reused id is never mistaken for its earlier owner. Zero is no serial.
+//! Threads and processes are identified by *serials*. A serial is never reused, so a recycled pid
+//! or tid is not mistaken for its earlier owner. Zero is not a valid serial.
 #![cfg_attr(not(test), no_std)]
 
+pub mod arch;
 pub mod event;
 pub mod gate;
 pub mod pool;

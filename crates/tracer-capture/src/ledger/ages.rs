@@ -1,4 +1,4 @@
-//! When each stack's live blocks were allocated.
+//! Summarizes when each stack's live blocks were allocated.
 
 use std::cmp::Reverse;
 
@@ -9,42 +9,77 @@ use tracer_format::{
 };
 
 const MAX_STACKS: usize = 256;
-/// The middle is found to one part in this many of a stack's span, which needs no sorting.
-const PARTS: usize = 64;
+/// The median time comes from a histogram with this many buckets, which avoids sorting the blocks.
+const BUCKETS: usize = 64;
 
-/// `blocks` gives each one's stack, time and bytes.
-pub fn births(blocks: impl Iterator<Item = (StackId, Nanos, u64)> + Clone) -> Vec<Births> {
-    let mut spans: FxHashMap<StackId, (u64, Nanos, Nanos)> = FxHashMap::default();
-    for (stack, born, bytes) in blocks.clone() {
-        let (total, first, last) = spans.entry(stack).or_insert((0, born, born));
-        (*total, *first, *last) = (total.saturating_add(bytes), born.min(*first), born.max(*last));
+#[derive(Clone, Copy)]
+pub struct LiveBlock {
+    pub stack: StackId,
+    pub allocated_at: Nanos,
+    pub bytes: u64,
+}
+
+/// The total bytes of one stack's blocks, and the range of their allocation times.
+#[derive(Clone, Copy)]
+struct Span {
+    bytes: u64,
+    first: Nanos,
+    last: Nanos,
+}
+
+/// Bytes by allocation time.
+struct Histogram {
+    start: Nanos,
+    bucket_width: Nanos,
+    buckets: [u64; BUCKETS],
+}
+
+impl Histogram {
+    fn new(span: Span) -> Self {
+        let bucket_width = (span.last - span.first) / BUCKETS as u64 + 1;
+        Self { start: span.first, bucket_width, buckets: [0; BUCKETS] }
+    }
+
+    fn add(&mut self, time: Nanos, bytes: u64) {
+        let bucket = &mut self.buckets[((time - self.start) / self.bucket_width) as usize];
+        *bucket = bucket.saturating_add(bytes);
+    }
+
+    /// The centre of the bucket in which the running sum reaches half of `total`.
+    fn median(&self, total: u64) -> Nanos {
+        let mut sum = 0u64;
+        let earlier = self.buckets.iter().take_while(|&&bytes| {
+            sum = sum.saturating_add(bytes);
+            sum < total.div_ceil(2)
+        });
+        self.start + earlier.count() as u64 * self.bucket_width + self.bucket_width / 2
+    }
+}
+
+/// The first, last and byte-weighted median allocation time of the stacks that hold the most bytes.
+pub fn births(blocks: impl Iterator<Item = LiveBlock> + Clone) -> Vec<Births> {
+    let mut spans: FxHashMap<StackId, Span> = FxHashMap::default();
+    for LiveBlock { stack, allocated_at: time, bytes } in blocks.clone() {
+        let span = spans.entry(stack).or_insert(Span { bytes: 0, first: time, last: time });
+        span.bytes = span.bytes.saturating_add(bytes);
+        span.first = span.first.min(time);
+        span.last = span.last.max(time);
     }
     let mut spans: Vec<_> = spans.into_iter().collect();
-    spans.sort_unstable_by_key(|&(stack, span)| (Reverse(span.0), stack));
+    spans.sort_unstable_by_key(|&(stack, span)| (Reverse(span.bytes), stack));
     spans.truncate(MAX_STACKS);
-    let width = |first: Nanos, last: Nanos| (last - first) / PARTS as u64 + 1;
-    let mut parts: FxHashMap<_, _> = spans
-        .iter()
-        .map(|&(stack, (_, first, last))| (stack, (first, width(first, last), [0u64; PARTS])))
-        .collect();
-    for (stack, born, bytes) in blocks {
-        if let Some((first, width, parts)) = parts.get_mut(&stack) {
-            let part = &mut parts[((born - *first) / *width) as usize];
-            *part = part.saturating_add(bytes);
+    let mut histograms: FxHashMap<_, _> =
+        spans.iter().map(|&(stack, span)| (stack, Histogram::new(span))).collect();
+    for block in blocks {
+        if let Some(histogram) = histograms.get_mut(&block.stack) {
+            histogram.add(block.allocated_at, block.bytes);
         }
     }
-    let births = spans.into_iter().map(|(stack, (total, first, last))| {
-        let ((_, width, parts), mut older) = (parts[&stack], 0u64);
-        let below = parts.iter().take_while(|&&bytes| {
-            older = older.saturating_add(bytes);
-            older < total.div_ceil(2)
-        });
-        Births {
-            stack,
-            first,
-            middle: (first + below.count() as u64 * width + width / 2).min(last),
-            last,
-        }
+    let births = spans.into_iter().map(|(stack, Span { bytes, first, last })| Births {
+        stack,
+        first,
+        middle: histograms[&stack].median(bytes).min(last),
+        last,
     });
     births.collect()
 }

@@ -1,13 +1,14 @@
-//! Matches frees to blocks and threads, and sums the outcome by tick. Addresses end here.
+//! Matches each free to its block and the allocating thread, and sums the results by tick. This is
+//! the last stage that sees addresses: its records contain none.
 
+mod address_space;
 mod ages;
-mod budget;
+mod deltas;
 mod heap;
-mod journal;
-mod layers;
 mod pools;
+mod probability;
 mod profile;
-mod spaces;
+mod sampling_controller;
 #[cfg(test)]
 mod tests;
 
@@ -20,11 +21,16 @@ use tracer_format::{
     recording::{Losses, Mean, Record, Sampling},
 };
 
-use self::{budget::Budget, heap::Heap, pools::Pools};
 pub use self::{
-    budget::{FIRST_CREDIT, Renewal},
+    address_space::Spaces,
     profile::Profile,
-    spaces::Spaces,
+    sampling_controller::{FIRST_CREDIT, Renewal},
+};
+use self::{
+    heap::{Heap, Thinned},
+    pools::Pools,
+    probability::sampling_probability,
+    sampling_controller::SamplingController,
 };
 use crate::event::{HeapEvent, PoolEvent, Sample};
 
@@ -39,25 +45,21 @@ pub enum Request {
     Forget(ProcessId, Vec<u64>),
 }
 
-/// The probability that a block is sampled.
-fn chance(size: f64, mean: f64) -> f64 {
-    if mean > 0.0 { -(-size.max(1.0) / mean).exp_m1() } else { 1.0 }
+/// The changes that a sampling controller asks for.
+struct Adjustment {
+    mean: Option<f64>,
+    credit: Option<Renewal>,
 }
 
-/// Uniform in [0, 1).
-fn uniform(random: &mut Random) -> f64 {
-    (random.draw() >> 11) as f64 / (1u64 << 53) as f64
-}
-
-struct Account {
+struct ProcessState {
     heap: Heap,
     pools: Pools,
     /// Present under `--sample auto`.
-    budget: Option<Budget>,
+    controller: Option<SamplingController>,
     frozen: bool,
 }
 
-impl Account {
+impl ProcessState {
     fn tick(&mut self, process: ProcessId, time: Nanos, records: &mut Vec<Record>) {
         records.extend(self.heap.tick(process, time).map(Record::from));
         self.pools.tick(process, time, records);
@@ -68,8 +70,9 @@ pub struct Ledger {
     sampling: Sampling,
     /// How many blocks may be live before they are thinned.
     capacity: usize,
-    accounts: FxHashMap<ProcessId, Account>,
-    /// Counts allocations down to the next one that could fill the tracked set.
+    processes: FxHashMap<ProcessId, ProcessState>,
+    /// How many more allocations can be recorded before the number of live samples could reach
+    /// `capacity`.
     room: usize,
     random: Random,
     losses: Losses,
@@ -78,15 +81,16 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    /// `tracked` is the most blocks that the source can watch while it samples.
+    /// `tracked` is the maximum number of sampled blocks whose frees the source of events can watch
+    /// for.
     pub fn new(sampling: Sampling, tracked: usize, seed: u64) -> Self {
-        // The rest is for the samples that arrive while a thinning is carried out.
+        // The last quarter is headroom for the samples that arrive while a thinning takes effect.
         let capacity =
             if sampling == Sampling::All { usize::MAX } else { (tracked / 4 * 3).max(2) };
         Self {
             sampling,
             capacity,
-            accounts: FxHashMap::default(),
+            processes: FxHashMap::default(),
             room: capacity,
             random: Random::new(seed),
             losses: Losses::default(),
@@ -96,50 +100,58 @@ impl Ledger {
     }
 
     pub fn open(&mut self, process: ProcessId, time: Nanos) {
-        let budget = (self.sampling == Sampling::Auto).then(|| Budget::new(time));
-        self.accounts.insert(
+        let controller = (self.sampling == Sampling::Auto).then(|| SamplingController::new(time));
+        self.processes.insert(
             process,
-            Account { heap: Heap::default(), pools: Pools::default(), budget, frozen: false },
+            ProcessState {
+                heap: Heap::default(),
+                pools: Pools::default(),
+                controller,
+                frozen: false,
+            },
         );
     }
 
-    /// Ends a process's heap figures, but for the frees from before now that have yet to be told.
+    /// Stops recording a process's heap events. Only earlier frees that are reported late still
+    /// count.
     pub fn freeze(&mut self, process: ProcessId) {
-        self.accounts.entry(process).and_modify(|account| account.frozen = true);
+        self.processes.entry(process).and_modify(|state| state.frozen = true);
     }
 
-    /// Ends a process's heap figures for good.
+    /// Writes a process's final heap records and drops its state.
     pub fn close(&mut self, process: ProcessId, time: Nanos) {
-        let Some(mut account) = self.accounts.remove(&process) else { return };
-        account.heap.commit_all();
-        account.tick(process, time, &mut self.records);
-        self.records
-            .extend((account.heap.len() > 0).then(|| account.heap.ages(process, time).into()));
-        self.forget(process, account.heap.addresses());
+        let Some(mut state) = self.processes.remove(&process) else { return };
+        state.heap.commit_all();
+        state.tick(process, time, &mut self.records);
+        self.records.extend((state.heap.len() > 0).then(|| state.heap.ages(process, time).into()));
+        self.forget(process, state.heap.addresses());
         if self.sampling == Sampling::Auto {
             self.requests.push(Request::SetMean(process, 0.0));
         }
     }
 
     pub fn close_all(&mut self, time: Nanos) {
-        let mut open: Vec<_> = self.accounts.keys().copied().collect();
+        let mut open: Vec<_> = self.processes.keys().copied().collect();
         open.sort();
         open.into_iter().for_each(|process| self.close(process, time));
     }
 
     pub fn alloc(&mut self, process: ProcessId, time: Nanos, sample: Sample, stack: StackId) {
-        let Some(account) = self.accounts.get_mut(&process).filter(|it| !it.frozen) else { return };
-        let weight = 1.0 / chance(sample.size as f64, sample.mean);
+        let Some(state) = self.processes.get_mut(&process).filter(|state| !state.frozen) else {
+            return;
+        };
+        let weight = 1.0 / sampling_probability(sample.size as f64, sample.mean);
         let dither = self.random.draw() as u32;
         self.losses.unseen_frees +=
-            u64::from(account.heap.alloc(time, sample, stack, weight, dither));
-        sample.refills.into_iter().for_each(|pool| account.pools.refill(time, pool, sample, stack));
-        if let Some(budget) = account.budget.as_mut().filter(|_| sample.refills.is_none()) {
+            u64::from(state.heap.alloc(time, sample, stack, weight, dither));
+        sample.refills.into_iter().for_each(|pool| state.pools.refill(time, pool, sample, stack));
+        if let Some(controller) = state.controller.as_mut().filter(|_| sample.refills.is_none()) {
             let raised =
-                budget.is_surprised_by(sample).then_some(Mean { process, bytes: sample.mean });
+                controller.observe_mean(sample).then_some(Mean { process, bytes: sample.mean });
             self.records.extend(raised.map(Record::from));
-            let news = (budget.spend(time, sample, weight), budget.renew_credit(time, false));
-            self.steer(process, news);
+            let mean = controller.count_sample(time, sample, weight);
+            let adjustment = Adjustment { mean, credit: controller.update_credit(time, false) };
+            self.request_adjustment(process, adjustment);
         }
         self.room -= 1;
         if self.room == 0 {
@@ -148,7 +160,8 @@ impl Ledger {
     }
 
     pub fn apply(&mut self, process: ProcessId, time: Nanos, event: HeapEvent) {
-        let Some(Account { heap, pools, frozen, .. }) = self.accounts.get_mut(&process) else {
+        let Some(ProcessState { heap, pools, frozen, .. }) = self.processes.get_mut(&process)
+        else {
             return;
         };
         match event {
@@ -165,8 +178,9 @@ impl Ledger {
             HeapEvent::Release(by, address) => heap.release(by, address),
             HeapEvent::Commit(thread) => heap.commit(thread),
             HeapEvent::Restore(thread, address) => heap.restore(thread, address),
-            HeapEvent::LateFree(address) => drop(heap.free_unseen(address, time)),
-            // Thinned blocks are gone already, so this one took the address of one in the meantime.
+            HeapEvent::LateFree(address) => drop(heap.free_late(address, time)),
+            // Thinned blocks have already been removed. A block found here reused the address of a
+            // thinned block, and the source has stopped tracking it by mistake.
             HeapEvent::Forget(address) => {
                 self.losses.untracked_blocks += u64::from(heap.withdraw(address))
             }
@@ -174,75 +188,78 @@ impl Ledger {
     }
 
     pub fn in_pool(&mut self, process: ProcessId, time: Nanos, event: PoolEvent, stack: StackId) {
-        if let Some(account) = self.accounts.get_mut(&process).filter(|it| !it.frozen) {
-            account.pools.apply(time, event, stack);
+        if let Some(state) = self.processes.get_mut(&process).filter(|state| !state.frozen) {
+            state.pools.apply(time, event, stack);
         }
     }
 
-    /// A pool may have its blocks in memory that it mapped itself.
+    /// Ends the pool blocks in an unmapped range, since a pool may keep blocks in memory that it
+    /// mapped itself.
     pub fn unmapped(&mut self, process: ProcessId, range: Range<u64>, time: Nanos) {
-        if let Some(account) = self.accounts.get_mut(&process).filter(|it| !it.frozen) {
-            account.pools.give_back(range, time);
+        if let Some(state) = self.processes.get_mut(&process).filter(|state| !state.frozen) {
+            state.pools.release_range(range, time);
         }
     }
 
     pub fn thread_exit(&mut self, process: ProcessId, thread: ThreadId, time: Nanos) {
-        let Some(account) = self.accounts.get_mut(&process) else { return };
-        account.heap.thread_exit(thread);
-        account.pools.thread_exit(thread);
-        // What the pools hold at each exit is what shows whether blocks are stranded.
-        if !account.pools.is_empty() {
-            account.tick(process, time, &mut self.records);
+        let Some(state) = self.processes.get_mut(&process) else { return };
+        state.heap.thread_exit(thread);
+        state.pools.thread_exit(thread);
+        // Stranded blocks are detected from what the pools hold at each thread exit, so close a
+        // tick here.
+        if !state.pools.is_empty() {
+            state.tick(process, time, &mut self.records);
         }
     }
 
     pub fn tell_ages(&mut self, time: Nanos) {
-        let holding = self.accounts.iter().filter(|it| it.1.heap.len() > 0);
-        self.records.extend(holding.map(|(&process, it)| it.heap.ages(process, time).into()));
+        let nonempty = self.processes.iter().filter(|(_, state)| state.heap.len() > 0);
+        self.records
+            .extend(nonempty.map(|(&process, state)| state.heap.ages(process, time).into()));
     }
 
     /// Counts the blocks allocated up to `time` as freed: their frees may have been lost, and a lost
     /// free must not show as a leak.
     pub fn write_off(&mut self, only: Option<ProcessId>, time: Nanos) {
-        for (&process, account) in &mut self.accounts {
+        for (&process, state) in &mut self.processes {
             if only.is_none_or(|only| only == process) {
                 self.losses.written_off +=
-                    account.heap.write_off(time) + account.pools.give_back(0..u64::MAX, time);
+                    state.heap.write_off(time) + state.pools.release_range(0..u64::MAX, time);
             }
         }
     }
 
     /// Closes the tick of every process.
     pub fn tick(&mut self, time: Nanos) {
-        for (&process, account) in &mut self.accounts {
-            account.tick(process, time, &mut self.records);
+        for (&process, state) in &mut self.processes {
+            state.tick(process, time, &mut self.records);
         }
     }
 
-    /// Closes the tick of one.
+    /// Closes the tick of one process.
     pub fn tick_of(&mut self, process: ProcessId, time: Nanos) {
-        if let Some(account) = self.accounts.get_mut(&process) {
-            account.tick(process, time, &mut self.records);
+        if let Some(state) = self.processes.get_mut(&process) {
+            state.tick(process, time, &mut self.records);
         }
     }
 
-    /// Lets each sampling mean follow its program.
+    /// Adjusts each process's sampling mean to its recent allocation rate.
     pub fn review(&mut self, time: Nanos) {
-        let news = self.accounts.iter_mut().filter_map(|(&process, account)| {
-            let budget = account.budget.as_mut()?;
-            let mean = budget.review(time, account.heap.len());
-            Some((process, (mean, budget.renew_credit(time, true))))
+        let adjustment = self.processes.iter_mut().filter_map(|(&process, state)| {
+            let controller = state.controller.as_mut()?;
+            let mean = controller.adjust(time, state.heap.len());
+            Some((process, Adjustment { mean, credit: controller.update_credit(time, true) }))
         });
-        for (process, news) in news.collect::<Vec<_>>() {
-            self.steer(process, news);
+        for (process, adjustment) in adjustment.collect::<Vec<_>>() {
+            self.request_adjustment(process, adjustment);
         }
     }
 
-    /// Lets `visit` change the stack of each live block. The tick must have been closed.
+    /// Lets `visit` change the stack id of each live block. The current tick must have been closed.
     pub fn each_owner(&mut self, visit: &mut dyn FnMut(&mut (ThreadId, StackId))) {
-        for account in self.accounts.values_mut() {
-            account.heap.each_owner(visit);
-            account.pools.each_owner(visit);
+        for state in self.processes.values_mut() {
+            state.heap.each_owner(visit);
+            state.pools.each_owner(visit);
         }
     }
 
@@ -257,12 +274,12 @@ impl Ledger {
         std::mem::take(&mut self.requests)
     }
 
-    fn steer(&mut self, process: ProcessId, (mean, credit): (Option<f64>, Option<Renewal>)) {
+    fn request_adjustment(&mut self, process: ProcessId, Adjustment { mean, credit }: Adjustment) {
         if let Some(bytes) = mean {
             self.records.push(Mean { process, bytes }.into());
             self.requests.push(Request::SetMean(process, bytes));
         }
-        self.requests.extend(credit.map(|renewal| Request::Credit(process, renewal)));
+        self.requests.extend(credit.map(|update| Request::Credit(process, update)));
     }
 
     fn forget(&mut self, process: ProcessId, addresses: Vec<u64>) {
@@ -272,18 +289,23 @@ impl Ledger {
     }
 
     fn live_samples(&self) -> usize {
-        self.accounts.values().map(|account| account.heap.len()).sum()
+        self.processes.values().map(|state| state.heap.len()).sum()
     }
 
-    /// Halves the largest heap's samples for as long as the tracked set is nearly full.
+    /// Halves the samples of the largest heap until the number of live samples is well below
+    /// `capacity`.
     fn make_room(&mut self, time: Nanos) {
         while self.live_samples() >= self.capacity - self.capacity / 8 {
-            let largest = self.accounts.iter_mut().max_by_key(|(_, account)| account.heap.len());
-            let Some((&process, account)) = largest else { break };
-            let (bytes, dropped) = account.heap.thin(time, &mut self.random);
-            account.budget.iter_mut().for_each(|it| it.note_thinning(bytes, account.heap.len()));
+            let largest = self.processes.iter_mut().max_by_key(|(_, state)| state.heap.len());
+            let Some((&process, state)) = largest else { break };
+            let Thinned { mean: bytes, dropped_addresses } =
+                state.heap.thin(time, &mut self.random);
+            state
+                .controller
+                .iter_mut()
+                .for_each(|controller| controller.note_thinning(bytes, state.heap.len()));
             self.records.push(Mean { process, bytes }.into());
-            self.forget(process, dropped);
+            self.forget(process, dropped_addresses);
         }
         self.room = self.capacity - self.live_samples();
     }

@@ -1,4 +1,5 @@
-//! The blocks of one process's custom pools: who has them, and who released those that lie unused.
+//! Tracks the blocks of one process's custom pools: who took each block that is in use, and who
+//! released each block that is cached.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -12,17 +13,20 @@ use tracer_format::{
     recording::{Layer, LayerTick, Record},
 };
 
-use super::{heap::Heap, journal::Owner, layers::Journals};
+use super::{
+    deltas::{LayerDeltas, Owner},
+    heap::Heap,
+};
 use crate::event::{PoolEvent, Sample};
 
 #[derive(Clone, Copy)]
-struct Held {
+struct PoolBlock {
     size: u64,
     owner: Owner,
     since: Nanos,
 }
 
-impl Held {
+impl PoolBlock {
     fn amount(&self) -> Amount {
         Amount::exact(1, self.size)
     }
@@ -31,16 +35,23 @@ impl Held {
 #[derive(Default)]
 struct Pool {
     taken: Heap,
-    /// The addresses of those, in order.
+    /// The addresses of the blocks in `taken`, sorted for range queries.
     addresses: BTreeSet<u64>,
-    cached: BTreeMap<u64, Held>,
+    cached: BTreeMap<u64, PoolBlock>,
+}
+
+/// A heap block that a pool allocated to grow its supply.
+#[derive(Clone, Copy)]
+struct Refill {
+    pool: u32,
+    block: PoolBlock,
 }
 
 #[derive(Default)]
 pub struct Pools {
     pools: BTreeMap<u32, Pool>,
-    refills: FxHashMap<u64, (u32, Held)>,
-    journals: Journals,
+    refills: FxHashMap<u64, Refill>,
+    layers: LayerDeltas,
 }
 
 impl Pools {
@@ -50,30 +61,35 @@ impl Pools {
 
     pub fn refill(&mut self, time: Nanos, pool: u32, sample: Sample, stack: StackId) {
         self.freed(sample.address, None, Nanos::MAX);
-        let block = Held { size: sample.size, owner: (sample.by.thread, stack), since: time };
-        self.journals.of(Layer::Refills(pool)).allocated(time, block.owner, block.amount());
-        self.refills.insert(sample.address, (pool, block));
+        let block = PoolBlock {
+            size: sample.size,
+            owner: Owner { thread: sample.by.thread, stack },
+            since: time,
+        };
+        self.layers.of(Layer::Refills(pool)).allocated(time, block.owner, block.amount());
+        self.refills.insert(sample.address, Refill { pool, block });
     }
 
     pub fn apply(&mut self, time: Nanos, event: PoolEvent, stack: StackId) {
         let PoolEvent { pool: number, by, address, .. } = event;
-        let (pool, journal) =
-            (self.pools.entry(number).or_default(), self.journals.of(Layer::Cached(number)));
+        let (pool, deltas) =
+            (self.pools.entry(number).or_default(), self.layers.of(Layer::Cached(number)));
         let before = pool
             .cached
             .remove(&address)
-            .inspect(|old| journal.freed(old.owner, old.amount(), false));
+            .inspect(|old| deltas.freed(old.owner, old.amount(), false));
         let sizes = [
             pool.taken.size_of(address).filter(|_| !event.taken),
             Some(event.size),
-            before.map(|it| it.size),
-            self.refills.get(&address).map(|it| it.1.size),
+            before.map(|block| block.size),
+            self.refills.get(&address).map(|refill| refill.block.size),
         ];
         let size = sizes.into_iter().flatten().find(|&size| size > 0).unwrap_or(0);
         if event.taken {
-            // A pool of many sizes can hand out what were several blocks as one.
+            // A pool with variable block sizes can merge several cached blocks into the block that
+            // it hands out.
             for (_, old) in pool.cached.extract_if(span(address, size), |_, _| true) {
-                journal.freed(old.owner, old.amount(), false);
+                deltas.freed(old.owner, old.amount(), false);
             }
             pool.addresses.insert(address);
             pool.taken.alloc(
@@ -86,32 +102,37 @@ impl Pools {
         } else {
             pool.addresses.remove(&address);
             pool.taken.free(by, address);
-            let block = Held { size, owner: (by.thread, stack), since: time };
-            journal.allocated(time, block.owner, block.amount());
+            let block = PoolBlock { size, owner: Owner { thread: by.thread, stack }, since: time };
+            deltas.allocated(time, block.owner, block.amount());
             pool.cached.insert(address, block);
         }
     }
 
-    /// The heap's block at `address` was freed at `time`. It has `size` if it was sampled.
+    /// Handles the free of the heap block at `address` at `time`. `size` is known only if the block
+    /// was sampled.
     pub fn freed(&mut self, address: u64, size: Option<u64>, time: Nanos) {
-        let refill = self.refills.get(&address).copied().filter(|it| it.1.since <= time);
-        if let Some((pool, block)) = refill {
+        let refill =
+            self.refills.get(&address).copied().filter(|refill| refill.block.since <= time);
+        if let Some(Refill { pool, block }) = refill {
             self.refills.remove(&address);
-            self.journals.of(Layer::Refills(pool)).freed(block.owner, block.amount(), false);
+            self.layers.of(Layer::Refills(pool)).freed(block.owner, block.amount(), false);
         }
-        self.give_back(span(address, refill.map(|it| it.1.size).or(size).unwrap_or(0)), time);
+        self.release_range(
+            span(address, refill.map(|refill| refill.block.size).or(size).unwrap_or(0)),
+            time,
+        );
     }
 
-    /// Ends the blocks that were in this memory at `time`. Returns how many there were.
-    pub fn give_back(&mut self, range: Range<u64>, time: Nanos) -> u64 {
+    /// Ends the pool blocks that were in `range` at `time`. Returns their number.
+    pub fn release_range(&mut self, range: Range<u64>, time: Nanos) -> u64 {
         let mut count = 0;
         for (&number, Pool { taken, addresses, cached }) in &mut self.pools {
             for (_, old) in cached.extract_if(range.clone(), |_, block| block.since <= time) {
-                self.journals.of(Layer::Cached(number)).freed(old.owner, old.amount(), false);
+                self.layers.of(Layer::Cached(number)).freed(old.owner, old.amount(), false);
                 count += 1;
             }
             count += addresses
-                .extract_if(range.clone(), |&address| taken.free_unseen(address, time))
+                .extract_if(range.clone(), |&address| taken.free_late(address, time))
                 .count() as u64;
         }
         count
@@ -121,11 +142,11 @@ impl Pools {
         self.pools.values_mut().for_each(|pool| pool.taken.thread_exit(thread));
     }
 
-    pub fn each_owner(&mut self, visit: &mut dyn FnMut(&mut Owner)) {
-        self.refills.values_mut().for_each(|refill| visit(&mut refill.1.owner));
+    pub fn each_owner(&mut self, visit: &mut dyn FnMut(&mut (ThreadId, StackId))) {
+        self.refills.values_mut().for_each(|refill| refill.block.owner.update(visit));
         for pool in self.pools.values_mut() {
             pool.taken.each_owner(visit);
-            pool.cached.values_mut().for_each(|block| visit(&mut block.owner));
+            pool.cached.values_mut().for_each(|block| block.owner.update(visit));
         }
     }
 
@@ -134,11 +155,11 @@ impl Pools {
             let tick = pool.taken.tick(process, time);
             records.extend(tick.map(|tick| LayerTick { layer: Layer::Taken(number), tick }.into()));
         }
-        self.journals.close(process, time, records);
+        self.layers.close(process, time, records);
     }
 }
 
-/// A block of no known size still has its address.
+/// The address range of a block. A block of unknown size covers one byte.
 fn span(address: u64, size: u64) -> Range<u64> {
     address..address.saturating_add(size.max(1))
 }

@@ -8,31 +8,57 @@ use tracer_format::{
     recording::{FieldValue, Fields, Measure, Record, Samples, Source, Weight},
 };
 
+use super::deltas::Owner;
 use crate::event::{Detail, Hit};
 
-/// The most values that are kept of one field. Further ones are counted together.
+/// The maximum number of distinct values kept for one field. Further values are counted together.
 const MAX_VALUES: usize = 64;
 
-type Key = (ProcessId, u32, ThreadId, StackId);
+/// The order of the fields is the order in which samples are recorded.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+struct Key {
+    process: ProcessId,
+    source: u32,
+    thread: ThreadId,
+    stack: StackId,
+}
+
+struct Wait {
+    key: Key,
+    /// The wait has been counted up to this time.
+    since: Nanos,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct FieldKey {
+    process: ProcessId,
+    source: u32,
+    name: String,
+}
 
 #[derive(Default)]
 pub struct Profile {
     sources: Vec<Source>,
     sums: FxHashMap<Key, u64>,
-    /// The threads that are off the CPU, and up to when that is counted.
-    waiting: FxHashMap<ThreadId, (Key, Nanos)>,
-    /// Each thread's last reading of the group.
+    /// The threads that are off the CPU.
+    waiting: FxHashMap<ThreadId, Wait>,
+    /// Each thread's latest counts of the perf event group.
     readings: FxHashMap<ThreadId, Vec<u64>>,
-    /// That of each process's thread that ended last, which counts on in the program after an `exec`.
+    /// The final counts of each process's most recently ended thread. After an `exec`, the group
+    /// continues from those counts.
     last_readings: FxHashMap<ProcessId, Vec<u64>>,
+    /// Those final counts, keyed by the process that the `exec` started.
     carried: FxHashMap<ProcessId, Vec<u64>>,
-    /// The source that samples all CPU time, and how much of it each thread's samples stand for.
+    /// The source that samples all CPU time, if there is one.
     whole_cpu: Option<u32>,
+    /// The CPU time that each thread's samples from `whole_cpu` account for.
     sampled: FxHashMap<ThreadId, Nanos>,
-    /// By how much the samples of a process's ended threads overstate their time.
+    /// For each process, the amount by which the samples of its ended threads exceed their CPU
+    /// time.
     surplus: FxHashMap<ProcessId, Nanos>,
-    /// The hits in this tick of each value that has been kept, by source and field.
-    fields: BTreeMap<(ProcessId, u32, String), BTreeMap<Option<String>, u64>>,
+    /// The hits in this tick for each kept value of each tracepoint field. `None` counts all other
+    /// values.
+    fields: BTreeMap<FieldKey, BTreeMap<Option<String>, u64>>,
 }
 
 impl Profile {
@@ -42,10 +68,12 @@ impl Profile {
 
     pub fn hit(&mut self, process: ProcessId, time: Nanos, hit: Hit, stack: StackId) {
         let Hit { thread, source, value, detail, .. } = hit;
-        let key = (process, source, thread, stack);
-        if self.sources.get(source as usize).is_some_and(|it| it.measure == Measure::OffCpu) {
-            // If its last resumption was lost, so is the length of that wait.
-            self.waiting.insert(thread, (key, time));
+        let key = Key { process, source, thread, stack };
+        if self.sources.get(source as usize).is_some_and(|source| source.measure == Measure::OffCpu)
+        {
+            // This replaces any earlier wait, whose length is unknown because its resume event was
+            // lost.
+            self.waiting.insert(thread, Wait { key, since: time });
             return;
         }
         match detail {
@@ -53,14 +81,14 @@ impl Profile {
                 let before = self.readings.insert(thread, readings.clone());
                 let before = before.or_else(|| self.carried.remove(&process)).unwrap_or_default();
                 for (member, reading) in readings.into_iter().enumerate() {
-                    let risen = reading.saturating_sub(before.get(member).copied().unwrap_or(0));
-                    self.add((process, source + member as u32, thread, stack), risen);
+                    let increase = reading.saturating_sub(before.get(member).copied().unwrap_or(0));
+                    self.add(Key { source: source + member as u32, ..key }, increase);
                 }
                 return;
             }
             Detail::Fields(fields) => {
                 for (name, value) in fields {
-                    let values = self.fields.entry((process, source, name)).or_default();
+                    let values = self.fields.entry(FieldKey { process, source, name }).or_default();
                     let value = Some(value);
                     let kept = values.len() < MAX_VALUES || values.contains_key(&value);
                     *values.entry(value.filter(|_| kept)).or_default() += 1;
@@ -83,13 +111,14 @@ impl Profile {
     }
 
     pub fn resume(&mut self, thread: ThreadId, time: Nanos) {
-        if let Some((key, since)) = self.waiting.remove(&thread) {
+        if let Some(Wait { key, since }) = self.waiting.remove(&thread) {
             self.add(key, time.saturating_sub(since));
         }
     }
 
-    /// A thread's last part of a period has no sample, and a short thread has none at all. The kernel
-    /// can pass an unfinished period from one thread to another, so the process keeps the balance.
+    /// Adds the thread's unsampled CPU time. A thread's last partial period has no sample, and a
+    /// short-lived thread has no samples at all. The kernel can pass an unfinished period from one
+    /// thread to another, so any surplus is carried by the process.
     pub fn thread_end(
         &mut self,
         process: ProcessId,
@@ -105,23 +134,24 @@ impl Profile {
             let covered = surplus.saturating_add(self.sampled.remove(&thread).unwrap_or(0));
             *surplus = covered.saturating_sub(run_time);
             self.add(
-                (process, source, thread, StackId::UNSAMPLED),
+                Key { process, source, thread, stack: StackId::UNSAMPLED },
                 run_time.saturating_sub(covered),
             );
         }
     }
 
-    /// `heir` is the program that replaced it, if that goes on with the same group.
-    pub fn process_end(&mut self, process: ProcessId, heir: Option<ProcessId>) {
-        self.carried.extend(heir.zip(self.last_readings.remove(&process)));
+    /// `successor` is the process that replaced this process by `exec`, if the successor keeps the
+    /// same perf event group.
+    pub fn process_end(&mut self, process: ProcessId, successor: Option<ProcessId>) {
+        self.carried.extend(successor.zip(self.last_readings.remove(&process)));
         self.carried.remove(&process);
         self.surplus.remove(&process);
     }
 
-    /// Drops what is left of a process that ended long ago, and of its `threads`.
+    /// Drops the remaining state of a process that ended long ago, and of its `threads`.
     pub fn forget(&mut self, process: ProcessId, threads: &[ThreadId]) {
         self.process_end(process, None);
-        self.fields.retain(|key, _| key.0 != process);
+        self.fields.retain(|key, _| key.process != process);
         for thread in threads {
             self.waiting.remove(thread);
             self.readings.remove(thread);
@@ -129,36 +159,40 @@ impl Profile {
         }
     }
 
-    /// Lets `visit` change the stack of each wait. The tick must have been closed.
+    /// Lets `visit` change the stack id of each wait. The current tick must have been closed.
     pub fn each_owner(&mut self, visit: &mut dyn FnMut(&mut (ThreadId, StackId))) {
-        for ((_, _, thread, stack), _) in self.waiting.values_mut() {
-            let mut owner = (*thread, *stack);
-            visit(&mut owner);
-            *stack = owner.1;
+        for Wait { key, .. } in self.waiting.values_mut() {
+            let mut owner = Owner { thread: key.thread, stack: key.stack };
+            owner.update(visit);
+            key.stack = owner.stack;
         }
     }
 
-    /// Closes the tick. A wait that goes on is counted up to now, so that none is left out at the end.
+    /// Closes the tick. Waits still in progress are counted up to `time`, so that no wait is
+    /// missing when the trace ends.
     pub fn tick(&mut self, time: Nanos) -> Vec<Record> {
-        for (thread, (key, since)) in std::mem::take(&mut self.waiting) {
+        for (thread, Wait { key, since }) in std::mem::take(&mut self.waiting) {
             self.add(key, time.saturating_sub(since));
-            self.waiting.insert(thread, (key, time.max(since)));
+            self.waiting.insert(thread, Wait { key, since: time.max(since) });
         }
         let mut sums: Vec<_> = self.sums.drain().collect();
         sums.sort_unstable();
-        let samples =
-            sums.chunk_by(|one, other| (one.0.0, one.0.1) == (other.0.0, other.0.1)).map(|run| {
-                let (process, source, ..) = run[0].0;
-                let weights = run.iter().map(|&((_, _, thread, stack), value)| Weight {
+        let samples = sums
+            .chunk_by(|(left, _), (right, _)| {
+                (left.process, left.source) == (right.process, right.source)
+            })
+            .map(|run| {
+                let (Key { process, source, .. }, _) = run[0];
+                let weights = run.iter().map(|&(Key { thread, stack, .. }, value)| Weight {
                     thread,
                     stack,
                     value,
                 });
                 Samples { process, time, source, weights: weights.collect() }.into()
             });
-        let fields =
-            self.fields.iter_mut().filter_map(|(&(process, source, ref field), values)| {
-                let hit = values.iter_mut().filter(|value| *value.1 > 0);
+        let fields = self.fields.iter_mut().filter_map(
+            |(&FieldKey { process, source, ref name }, values)| {
+                let hit = values.iter_mut().filter(|(_, hits)| **hits > 0);
                 let values: Vec<_> = hit
                     .map(|(value, hits)| FieldValue {
                         value: value.clone(),
@@ -166,8 +200,9 @@ impl Profile {
                     })
                     .collect();
                 (!values.is_empty())
-                    .then(|| Fields { process, source, field: field.clone(), values }.into())
-            });
+                    .then(|| Fields { process, source, field: name.clone(), values }.into())
+            },
+        );
         samples.chain(fields).collect()
     }
 }

@@ -1,14 +1,38 @@
-//! Sums one tick's changes to a heap, and follows its peak.
+//! Accumulates the changes to a heap or another layer during one tick, and tracks the peak.
+
+use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 use tracer_format::{
     amount::Amount,
     ids::{Nanos, ProcessId, StackId, ThreadId},
-    recording::{Change, Peak, SincePeak, Tick, Transfer},
+    recording::{Change, Layer, LayerTick, Peak, Record, SincePeak, Tick, Transfer},
 };
 
 /// The thread and the stack that allocated a block.
-pub type Owner = (ThreadId, StackId);
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Owner {
+    pub thread: ThreadId,
+    pub stack: StackId,
+}
+
+impl Owner {
+    /// Lets `visit` change the ids.
+    pub fn update(&mut self, visit: &mut dyn FnMut(&mut (ThreadId, StackId))) {
+        let mut ids = (self.thread, self.stack);
+        visit(&mut ids);
+        (self.thread, self.stack) = ids;
+    }
+}
+
+/// Groups the blocks that were freed by a thread other than their owner.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+struct TransferKey {
+    owner: Owner,
+    to: ThreadId,
+    /// The owner had exited before the free.
+    handed_off: bool,
+}
 
 #[derive(Default)]
 struct Entry {
@@ -16,25 +40,26 @@ struct Entry {
     freed: Amount,
     temporary: Amount,
     withdrawn: Amount,
-    /// Which peak `added` and `removed` count from. A new peak thus costs nothing per entry.
+    /// The number of the peak since which `added` and `removed` are counted. They are reset lazily,
+    /// so a new peak does not have to visit every entry.
     peak: u64,
     added: Amount,
     removed: Amount,
 }
 
 #[derive(Default)]
-pub struct Journal {
+pub struct Deltas {
     pub samples: u64,
     entries: FxHashMap<Owner, Entry>,
-    transfers: FxHashMap<(Owner, ThreadId, bool), Amount>,
+    transfers: FxHashMap<TransferKey, Amount>,
     live: u64,
     highest: u64,
     peaks: u64,
-    /// Set if the latest peak lies in this tick.
+    /// The time of the latest peak, if that peak is in the current tick.
     peak_time: Option<Nanos>,
 }
 
-impl Journal {
+impl Deltas {
     fn entry(&mut self, owner: Owner) -> &mut Entry {
         let entry = self.entries.entry(owner).or_default();
         if entry.peak != self.peaks {
@@ -75,35 +100,36 @@ impl Journal {
     }
 
     pub fn transferred(&mut self, owner: Owner, to: ThreadId, handed_off: bool, amount: Amount) {
-        *self.transfers.entry((owner, to, handed_off)).or_default() += amount;
+        *self.transfers.entry(TransferKey { owner, to, handed_off }).or_default() += amount;
     }
 
-    /// Ends the tick, which gives no record if nothing happened. Sorted entries compress better.
+    /// Ends the tick. Returns `None` if nothing changed. Entries are sorted because they then
+    /// compress better.
     pub fn close(&mut self, process: ProcessId, time: Nanos) -> Option<Tick> {
         if self.entries.is_empty() {
             return None;
         }
         let mut entries: Vec<_> = std::mem::take(&mut self.entries).into_iter().collect();
-        entries.sort_unstable_by_key(|entry| entry.0);
+        entries.sort_unstable_by_key(|&(owner, _)| owner);
         let mut transfers: Vec<_> = self.transfers.drain().collect();
-        transfers.sort_unstable_by_key(|transfer| transfer.0);
+        transfers.sort_unstable_by_key(|&(key, _)| key);
 
-        let since =
-            entries.iter().filter(|(_, it)| it.peak == self.peaks && it.added != it.removed);
-        let since = since.map(|&((thread, stack), Entry { added, removed, .. })| SincePeak {
-            thread,
-            stack,
-            added,
-            removed,
+        let since = entries
+            .iter()
+            .filter(|(_, entry)| entry.peak == self.peaks && entry.added != entry.removed);
+        let since = since.map(|&(Owner { thread, stack }, Entry { added, removed, .. })| {
+            SincePeak { thread, stack, added, removed }
         });
         let peak = self.peak_time.take().map(|time| Peak { time, since: since.collect() });
-        let changes = entries.into_iter().map(|((thread, stack), entry)| {
+        let changes = entries.into_iter().map(|(Owner { thread, stack }, entry)| {
             let Entry { allocated, freed, temporary, withdrawn, .. } = entry;
             Change { thread, stack, allocated, freed, temporary, withdrawn }
         });
-        let transfers = transfers.into_iter().map(|(((thread, stack), to, handed_off), amount)| {
-            Transfer { thread, stack, to, handed_off, amount }
-        });
+        let transfers =
+            transfers.into_iter().map(|(TransferKey { owner, to, handed_off }, amount)| {
+                let Owner { thread, stack } = owner;
+                Transfer { thread, stack, to, handed_off, amount }
+            });
         let samples = std::mem::take(&mut self.samples);
         Some(Tick {
             process,
@@ -113,5 +139,24 @@ impl Journal {
             transfers: transfers.collect(),
             peak,
         })
+    }
+}
+
+/// The changes to each layer of one process.
+#[derive(Default)]
+pub struct LayerDeltas {
+    layers: BTreeMap<Layer, Deltas>,
+}
+
+impl LayerDeltas {
+    pub fn of(&mut self, layer: Layer) -> &mut Deltas {
+        self.layers.entry(layer).or_default()
+    }
+
+    pub fn close(&mut self, process: ProcessId, time: Nanos, records: &mut Vec<Record>) {
+        for (&layer, deltas) in &mut self.layers {
+            records
+                .extend(deltas.close(process, time).map(|tick| LayerTick { layer, tick }.into()));
+        }
     }
 }
