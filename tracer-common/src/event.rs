@@ -1,4 +1,4 @@
-//! The fixed layouts of the records in the two rings.
+//! The layouts of the records in the event ring and the stack ring.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -52,17 +52,19 @@ pub mod kind {
 pub mod flag {
     /// A [`Stack`](super::Stack) for this event is in the stack ring.
     pub const HAS_STACK: u16 = 1;
-    /// The thread stops for the tracer before it runs on.
+    /// The thread enters a ptrace stop and waits for the tracer before it continues.
     pub const HELD: u16 = 2;
-    /// No user stack was asked for, so none is lost.
+    /// No user stack was requested, so the missing stack does not count as lost.
     pub const NEEDS_NO_STACK: u16 = 4;
     /// The OOM killer chose the process.
     pub const OUT_OF_MEMORY: u16 = 8;
-    /// The stack begins inside a function, and has the tag [`INSIDE`](super::INSIDE).
+    /// The stack was captured in the middle of a function, and has the tag
+    /// [`INSIDE`](super::INSIDE).
     pub const INSIDE: u16 = 16;
     /// The gate has sampled the block.
     pub const GATED: u16 = 32;
-    /// The bits from here up are one more than the number of the pool that allocated the block.
+    /// The bits from this position up hold the number plus one of the pool that allocated the
+    /// block, or zero.
     pub const BACKING_SHIFT: u16 = 8;
 }
 
@@ -72,11 +74,12 @@ pub mod call {
     pub const MUNMAP: u32 = 2;
     pub const MREMAP: u32 = 3;
     pub const BRK: u32 = 4;
-    /// Only where it gives pages back.
+    /// Reported only for advice that releases pages.
     pub const MADVISE: u32 = 5;
 }
 
-/// The [`Stack::tag`] of a system call or a marker.
+/// The [`Stack::tag`] of a stack captured in the middle of a function: at a system call or at a
+/// pool's marker.
 pub const INSIDE: u32 = u32::MAX;
 
 /// A thread name as the kernel keeps it, padded with NULs.
@@ -107,7 +110,7 @@ pub struct Block {
 pub struct Alloc {
     pub block: Block,
     pub size: u64,
-    /// The raw [`Mean`](crate::sampler::Mean) that this sample's gap was drawn with.
+    /// The raw [`Mean`](crate::sampler::Mean) that was in effect for this sample.
     pub mean: u64,
 }
 
@@ -115,7 +118,7 @@ pub struct Alloc {
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct PoolBlock {
     pub block: Block,
-    /// Zero if it is not known.
+    /// Zero if the size is unknown.
     pub size: u64,
     pub pool: u64,
 }
@@ -126,10 +129,11 @@ pub struct Region {
     pub header: Header,
     pub process: u32,
     pub call: u32,
-    /// The call's first four, but for `brk`, where the first is the break as it was.
+    /// The first four arguments. For `brk`, the first is replaced by the previous program break.
     pub arguments: [u64; 4],
     pub result: u64,
-    /// When the call was made. Another thread can map what it frees before it is reported.
+    /// When the call was entered. Another thread can map the freed range again before this event is
+    /// written.
     pub began: u64,
 }
 
@@ -149,7 +153,7 @@ pub struct Task {
 pub struct Stranger {
     pub header: Header,
     pub pid: u64,
-    /// The inode number of its folder in the cgroup v2 hierarchy.
+    /// The inode number of the process's directory in the cgroup v2 hierarchy.
     pub cgroup: u64,
     pub name: Name,
 }
@@ -159,7 +163,7 @@ pub struct Stranger {
 pub struct ThreadEnd {
     pub header: Header,
     pub process: u64,
-    /// Its CPU time since it was first seen, in nanoseconds.
+    /// The thread's CPU time since it was first seen, in nanoseconds.
     pub run_time: u64,
     pub tally: Tally,
 }
@@ -169,7 +173,7 @@ pub struct ThreadEnd {
 pub struct ProcessEnd {
     pub header: Header,
     pub process: u32,
-    /// As `wait` reports it.
+    /// The exit status, encoded as by `wait`.
     pub status: u32,
 }
 
@@ -201,7 +205,8 @@ pub struct FileMap {
     pub path: [u8; PATH_STARTS + PATH_COMPONENT],
 }
 
-/// The room in a [`Profile`] for a tracepoint's record, a group's readings or branch records.
+/// The number of bytes in a [`Profile`] for a tracepoint's record, a group's counts or branch
+/// records.
 pub const EXTRA: usize = 256;
 
 #[repr(C)]
@@ -211,33 +216,35 @@ pub struct Profile {
     pub process: u32,
     pub source: u32,
     pub value: u64,
-    /// Both in bytes.
+    /// The used lengths of `extra` and `kernel`, both in bytes.
     pub extra_len: u32,
     pub kernel_len: u32,
     pub extra: [u8; EXTRA],
-    /// From the innermost frame outwards.
+    /// The kernel stack, innermost frame first.
     pub kernel: [u64; 48],
 }
 
-/// The most of a stack that is copied. Frames beyond it are cut.
+/// The maximum number of stack bytes that are copied. Frames beyond that are lost.
 pub const MAX_COPY: u64 = 128 << 10;
 
-/// Opens each record of the stack ring. `len` bytes of stack follow, copied from `base` on.
+/// The header of each record in the stack ring. It is followed by `len` bytes of stack, copied from
+/// address `base`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Stack {
     pub thread: u32,
     pub len: u32,
     pub base: u64,
-    /// Where the thread's stack begins, as far as the kernel side knows.
+    /// The top of the thread's stack, as far as the eBPF programs know.
     pub top: u64,
     pub ip: u64,
     pub sp: u64,
     pub fp: u64,
-    /// Zero for an allocation, one more than a source, or [`INSIDE`].
-    /// A sample can interrupt another's copy.
+    /// Zero for an allocation, the source index plus one for a perf sample, or [`INSIDE`]. The tag
+    /// tells copies apart when a sample interrupts the copy for another event.
     pub tag: u64,
-    /// The slot in which a return probe may have replaced a return address, and that address.
+    /// The stack slot whose return address a return probe may have replaced, and the original
+    /// address.
     pub return_slot: u64,
     pub return_address: u64,
 }

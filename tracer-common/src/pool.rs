@@ -1,39 +1,43 @@
-//! What the probes on a custom pool are told, and what they remember.
+//! The configuration and per-thread state of the probes on custom pools.
 
 use bytemuck::{Pod, Zeroable};
 
-/// A power of two.
+/// Must be a power of two.
 pub const MAX_POOLS: usize = 4;
-/// The entries of `POOL_SITES`. A probe's cookie holds its index.
+/// The size of the `POOL_SITES` map. A probe's cookie holds its index in that map.
 pub const MAX_SITES: u32 = 1024;
 
 /// Values of [`PoolSite::role`].
 pub mod role {
-    /// The entry of the function that hands a block out. `pointer` is its out parameter, if any.
+    /// The entry of the pool's allocation function. `pointer` is the function's out parameter, if
+    /// it has one.
     pub const ENTER: u32 = 1;
-    /// An instruction that returns from that function, with the result in `pointer`.
+    /// A return instruction of the allocation function, with the result in `pointer`.
     pub const RETURN: u32 = 2;
-    /// A jump out of it into another file. The next block from `malloc` is its result.
+    /// A tail call from the allocation function into another file. The next block that `malloc`
+    /// returns is the function's result.
     pub const TAIL: u32 = 3;
-    /// The entry of the function that takes a block back.
+    /// The entry of the pool's release function.
     pub const RELEASE: u32 = 4;
-    /// Markers in the middle of any function.
+    /// USDT markers, which can be in the middle of any function.
     pub const MARK_TAKEN: u32 = 5;
     pub const MARK_RELEASED: u32 = 6;
-    /// `ENTER` and `TAIL` on one instruction, where two probes would run in any order.
+    /// Both `ENTER` and `TAIL`, when they are the same instruction. Two separate probes could run
+    /// in either order.
     pub const ENTER_AND_LEAVE: u32 = 7;
 }
 
-/// Where a value is at a probe. All zeros is the constant zero.
+/// Where a probe finds a value. An all-zero operand is the constant zero.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct Operand {
-    /// One more than the index of a register among those that the kernel saves, or zero for none.
+    /// The index plus one of a register in the kernel's `pt_regs`, or zero for no register.
     pub register: u32,
-    /// The register and the constant add up to its address, not to itself.
+    /// Nonzero if the sum of the register and the constant is the value's address, and zero if the
+    /// sum is the value itself.
     pub in_memory: u32,
     pub constant: u64,
-    /// The bits that count.
+    /// Selects the valid bits of the value.
     pub mask: u64,
 }
 
@@ -46,7 +50,7 @@ pub struct PoolSite {
     pub size: Operand,
 }
 
-/// The outermost call that a thread is in of a pool's function for handing blocks out.
+/// A thread's outermost pending call of a pool's allocation function.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct PoolCall {

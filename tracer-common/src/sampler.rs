@@ -1,4 +1,4 @@
-//! Sampling by bytes, in integer arithmetic since eBPF has no other.
+//! Sampling by bytes. It uses integer arithmetic, since eBPF has no floating point.
 //!
 //! Gaps between samples are exponential with mean R, and a block is sampled if the gap ends inside
 //! it. A block of S bytes is therefore sampled with probability `1 - exp(-S / R)`, whatever came
@@ -6,8 +6,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
-/// Gaps are kept to this many binary places, so that a mean near one byte is still accurate.
-const PLACES: u32 = 16;
+/// The number of fractional bits in a gap, which keeps a mean near one byte accurate.
+const FRACTION_BITS: u32 = 16;
 
 /// The mean number of bytes between samples, in fixed point. Zero samples every block.
 #[repr(transparent)]
@@ -20,15 +20,15 @@ impl Mean {
     pub const MAX_BYTES: u64 = 1 << 40;
 
     pub const fn of_bytes(bytes: u64) -> Self {
-        Self(bytes << PLACES)
+        Self(bytes << FRACTION_BITS)
     }
 
     pub fn from_bytes(bytes: f64) -> Self {
-        Self((bytes.min(Self::MAX_BYTES as f64) * (1u64 << PLACES) as f64) as u64)
+        Self((bytes.min(Self::MAX_BYTES as f64) * (1u64 << FRACTION_BITS) as f64) as u64)
     }
 
     pub fn bytes(self) -> f64 {
-        self.0 as f64 / (1u64 << PLACES) as f64
+        self.0 as f64 / (1u64 << FRACTION_BITS) as f64
     }
 }
 
@@ -50,11 +50,12 @@ impl Sampler {
         sampler
     }
 
-    /// Counts a block down. If it is sampled, returns the mean to weigh it by, and draws a new gap
-    /// with the mean that `next` gives. An empty block counts as one byte, so that it has a chance.
+    /// Subtracts a block's size from the gap. If the block is sampled, returns the mean to weight
+    /// it by, and draws a new gap with the mean that `next` returns. An empty block counts as one
+    /// byte, so that it can be sampled too.
     #[inline(always)]
     pub fn sample(&mut self, size: u64, next: impl FnOnce() -> Mean) -> Option<Mean> {
-        let scaled = size.clamp(1, u64::MAX >> PLACES) << PLACES;
+        let scaled = size.clamp(1, u64::MAX >> FRACTION_BITS) << FRACTION_BITS;
         if scaled <= self.gap {
             self.gap -= scaled;
             return None;
@@ -92,27 +93,28 @@ impl Random {
         bits ^ bits >> 31
     }
 
-    /// In fixed point.
+    /// Draws an exponentially distributed gap, in fixed point.
     #[inline(always)]
     fn gap(&mut self, mean: Mean) -> u64 {
         if mean == Mean::EVERY_BLOCK {
             return 0;
         }
         let factor = negative_log(self.draw());
-        // In two halves, so that neither product passes 64 bits.
+        // Multiply in two halves, so that neither product overflows 64 bits.
         (mean.0 >> 24) * factor + (((mean.0 & 0xff_ffff) * factor) >> 24)
     }
 
-    /// A gap for a countdown in whole bytes. Sizes are whole too, so it samples as a [`Sampler`] does.
+    /// Draws a gap rounded down to whole bytes. Sizes are whole bytes too, so this gap samples the
+    /// same blocks as a [`Sampler`] would.
     #[inline(always)]
     pub fn whole_gap(&mut self, mean: Mean) -> u64 {
-        self.gap(mean) >> PLACES
+        self.gap(mean) >> FRACTION_BITS
     }
 }
 
 /// `-ln(u)` to 24 binary places, for `u` in (0, 1) made from the top 40 of `bits`.
 ///
-/// It has no branch on the data, since the verifier would walk both sides of each.
+/// No branch depends on the data, since the verifier would explore both sides of each one.
 #[inline(always)]
 fn negative_log(bits: u64) -> u64 {
     const LN_2: u64 = 2_977_044_472; // 32 places

@@ -1,4 +1,5 @@
-//! What a probe is told about the place where it sits. It travels in the probe's 64-bit cookie.
+//! Describes a probed instruction to the eBPF program. The description is packed into the probe's
+//! 64-bit cookie.
 
 /// What the probed function does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,7 +16,7 @@ pub enum Op {
     ReallocOrFree,
     /// Resizes the block at `pointer` in place and returns its size, as `xallocx` does.
     Resize,
-    /// Not a function's entry but an instruction that leaves one, with the result in `pointer`.
+    /// A return instruction instead of a function entry. The result is in `pointer`.
     Return,
 }
 
@@ -29,12 +30,13 @@ pub struct Site {
     pub op: Op,
     pub pointer: Register,
     pub size: Register,
-    /// Holds a factor of the size, if `counted`.
+    /// The register that holds the element count, if `counted` is set.
     pub count: Register,
     pub counted: bool,
-    /// The function calls no other probed one, so an unsampled call needs no return trap.
+    /// The function calls no other probed function, so an unsampled call needs no return trap.
     pub leaf: bool,
-    /// The function may throw, so an allocator call inside it takes its place.
+    /// The function may throw instead of returning, so a nested allocator call is recorded in its
+    /// place.
     pub yields: bool,
     /// The kernel has to single-step the instruction.
     pub stepped: bool,
@@ -74,17 +76,17 @@ impl Site {
     }
 }
 
-/// A packed [`Site`] and the serial of the one process that it is meant for. The kernel's own
-/// filter also lets through `vfork` children, and probes of a program that has called `exec`.
+/// A packed [`Site`] and the serial of the process that the probe is for. The serial is needed
+/// because the kernel's pid filter also matches `vfork` children, and still matches after `exec`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Cookie(pub u64);
 
 impl Cookie {
-    /// For a probe that needs to be told nothing else.
+    /// The cookie of a probe that needs only the process's serial.
     pub const fn of_process(process: u32) -> Self {
         Self((process as u64) << 32)
     }
-    /// For a probe on a pool, whose site is at `index` in a table.
+    /// The cookie of a probe on a pool, whose site is at `index` in the `POOL_SITES` map.
     pub const fn of_pool(index: u16, stepped: bool, process: u32) -> Self {
         Self(index as u64 | (stepped as u64) << 23 | (process as u64) << 32)
     }
@@ -122,13 +124,14 @@ impl Cookie {
         (self.0 >> 32) as u32
     }
 
-    /// Whether the call gives up the block at its `pointer`.
+    /// Whether the call may free the block at its `pointer` argument.
     #[inline(always)]
     pub const fn replaces(self) -> bool {
         !self.is(Op::Alloc) && !self.is(Op::AllocInto)
     }
 
-    /// The block that a call has made, or zero. `stored` reads the word at `pointer`.
+    /// The address of the block that a call allocated, or zero. `stored` reads the word at
+    /// `pointer`.
     #[inline(always)]
     pub fn block(self, result: u64, pointer: u64, size: u64, stored: impl FnOnce() -> u64) -> u64 {
         if self.is(Op::AllocInto) {

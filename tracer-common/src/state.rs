@@ -16,7 +16,7 @@ pub struct Config {
     pub mean: u64,
     pub event_ring: u64,
     pub stack_ring: u64,
-    /// Every block is reported, so there is no set of sampled ones and every free is too.
+    /// Every allocation and every free is reported, so no set of sampled blocks is kept.
     pub every_block: u32,
     /// The tracer is the ptracer of its targets.
     pub hold: u32,
@@ -24,21 +24,23 @@ pub struct Config {
     pub preempt_calls: u32,
     /// The [`Recipe`](crate::recipe::Recipe) for scheduler switches.
     pub off_cpu: u32,
-    /// The loader looks for more processes to trace, and wants word of every `exec`.
+    /// The loader is searching for more processes to trace, so every `exec` on the machine is
+    /// reported.
     pub strangers: u32,
     /// Every change of the address space is reported, with its stack.
     pub mappings: u32,
-    /// Pools are traced, so every free is reported: any may give a pool's block back.
+    /// Pools are traced. Every free is then reported, since any free may release memory that holds
+    /// a pool's blocks.
     pub pools: u32,
     pub offsets: Offsets,
     pub padding: u32,
 }
 
-/// Stand-ins for helper numbers. The loader turns them into calls of kernel functions.
+/// Placeholder helper numbers. The loader replaces calls of them with calls of kernel functions.
 pub const PREEMPT_DISABLE: usize = 0x7ace_0001;
 pub const PREEMPT_ENABLE: usize = 0x7ace_0002;
 
-/// Where fields lie in the running kernel's structures, from its BTF.
+/// The byte offsets of fields in the running kernel's structs, from its BTF.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Offsets {
@@ -93,7 +95,7 @@ pub struct Tally {
     pub allocators: u64,
 }
 
-/// The outermost allocator call that a thread is in.
+/// A thread's outermost pending allocator call.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Call {
@@ -105,12 +107,12 @@ pub struct Call {
     pub size: u64,
     pub mean: u64,
     pub sampled: u16,
-    /// The flags of its event.
+    /// The flags for the call's event.
     pub flags: u16,
     /// `pointer` was reported as released.
     pub released: u16,
-    /// One more than the number of the pool whose call this is made in.
-    pub backing: u16,
+    /// The number plus one of the pool whose function made this call, or zero.
+    pub enclosing_pool: u16,
 }
 
 /// The value of `THREADS`, whose key is the address of the kernel's task.
@@ -120,19 +122,20 @@ pub struct Thread {
     pub serial: u32,
     pub process: u32,
     pub pid: u32,
-    /// Its start has reached the ring.
+    /// Nonzero once the thread's start event has been written to the ring.
     pub announced: u32,
     pub stack_top: u64,
-    /// Its CPU time when it was first seen, and at its last sample.
+    /// The thread's CPU time when it was first seen, and at its latest sample.
     pub first_run_time: u64,
     pub run_time: u64,
-    /// The largest page allocated in its current fault.
+    /// The size of the largest page allocated during the current page fault.
     pub largest_page: u64,
-    /// When its current system call was made, and the program break at that time.
+    /// When the current system call was entered, and the program break at that time.
     pub syscall_began: u64,
     pub old_break: u64,
-    /// Stands for the allocations that the gate has let through, where only a change matters.
-    pub unseen_calls: u64,
+    /// Incremented when the gate says that the thread has made unreported allocations. This is not
+    /// their count: only a change in the value matters.
+    pub unreported_calls: u64,
     pub sampler: Sampler,
     pub call: Call,
     pub pool_calls: [PoolCall; MAX_POOLS],

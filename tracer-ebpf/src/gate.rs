@@ -1,4 +1,5 @@
-//! The probe on the gate's no-op, which only the calls that it reports pass.
+//! The probe on the gate's no-op instruction. The gate executes that instruction only for the
+//! allocator calls that it reports.
 
 use aya_ebpf::{macros::uprobe, programs::ProbeContext};
 use tracer_common::{
@@ -11,50 +12,53 @@ use tracer_common::{
 
 use crate::{
     arch::Registers,
-    heap,
+    heap::{self, Decision},
     kernel::read_user,
     maps::{config, count},
-    probe::subject,
+    probe::{Probe, current_probe},
 };
 
 #[uprobe]
 pub fn gate_report(context: ProbeContext) -> u32 {
-    let Some((thread, _)) = subject(&context) else { return 0 };
-    let [what, address, size, mean, sp, fp, ..] = Registers::of(&context).arguments();
-    let says = |bits| what & bits != 0;
+    let Some(Probe { thread, .. }) = current_probe(&context) else { return 0 };
+    let [report_bits, address, size, mean, sp, fp, ..] = Registers::of(&context).arguments();
+    let has_bits = |bits| report_bits & bits != 0;
     thread.tally.emulated += 1;
-    thread.unseen_calls += u64::from(says(report::MOVED_ON));
-    // Unless it reports every call, the gate has the set of sampled blocks, and we need none.
+    thread.unreported_calls += u64::from(has_bits(report::MOVED_ON));
+    // The gate filters frees by its own set of sampled blocks, unless it reports every call.
+    // `BLOCKS` is not needed then.
     let filtered = config!(every_block) == 0 && config!(pools) == 0;
     let release = |thread: &Thread, kind| match filtered {
         true => heap::report_free(thread, address, kind),
         false => heap::release(thread, address, kind),
     };
-    if says(report::FREE) {
+    if has_bits(report::FREE) {
         release(thread, kind::FREE);
         return 0;
     }
-    // Inside a call of an allocator that has probes instead.
+    // The call is nested in a call of another allocator, which is traced by uprobes.
     if heap::is_nested(&thread.call, sp) {
         return 0;
     }
-    if says(report::RELEASE) {
+    if has_bits(report::RELEASE) {
         thread.call.pointer = address;
         thread.call.released = release(thread, kind::RELEASE).into();
         return 0;
     }
-    if says(report::FREED | report::KEPT) && thread.call.released != 0 {
+    if has_bits(report::FREED | report::KEPT) && thread.call.released != 0 {
         thread.call.flags = if filtered { flag::GATED } else { 0 };
-        heap::settle(thread, says(report::FREED));
+        heap::report_realloc_outcome(thread, has_bits(report::FREED));
     }
-    if says(report::UNTRACKED) {
+    if has_bits(report::UNTRACKED) {
         count(Counter::UntrackedBlocks);
     }
-    let (sample, backing) = match says(report::UNDECIDED) {
-        true => heap::decide(thread, size, sp),
-        false => (says(report::SAMPLED).then_some(Mean(mean)), 0),
+    let Decision { sample, enclosing_pool } = match has_bits(report::UNDECIDED) {
+        true => heap::decide_sampling(thread, size, sp),
+        false => {
+            Decision { sample: has_bits(report::SAMPLED).then_some(Mean(mean)), enclosing_pool: 0 }
+        }
     };
-    let allocator = (what >> report::ALLOCATOR_SHIFT) as u8;
+    let allocator = (report_bits >> report::ALLOCATOR_SHIFT) as u8;
     thread.call = Call {
         sp,
         return_address: read_user(sp),
@@ -63,9 +67,9 @@ pub fn gate_report(context: ProbeContext) -> u32 {
         size,
         mean: sample.map_or(0, |mean| mean.0),
         sampled: sample.is_some().into(),
-        flags: if says(report::SAMPLED) { flag::GATED } else { 0 },
+        flags: if has_bits(report::SAMPLED) { flag::GATED } else { 0 },
         released: 0,
-        backing,
+        enclosing_pool,
     };
     heap::finish(thread, address, fp);
     0

@@ -17,45 +17,46 @@ use tracer_common::{
 };
 
 use crate::{
-    arch::{RETURN_ADDRESS_SIZE, Registers},
+    arch::{PAGE_SIZE, RETURN_ADDRESS_SIZE, Registers},
     kernel::{now, read_user},
     maps::{BLOCKS, LATE_FREES, config, count},
     pool,
-    probe::{block, count_trap, subject},
-    ring::{QUIET, emit_block, emit_lifecycle, has_room, unpreempted},
-    stack::{self, Start},
+    probe::{Probe, block_event, count_trap, current_probe},
+    ring::{QUIET, emit_block, emit_lifecycle, has_room, without_preemption},
+    stack::{self, StackStart},
     threads,
 };
 
-/// On a function's entry, or the first emulated instruction after it.
+/// Attached to an allocator function's entry, or to the first instruction after the entry that the
+/// kernel can emulate.
 #[uprobe]
 pub fn call_entry(context: ProbeContext) -> u32 {
-    if let Some((thread, cookie)) = subject(&context) {
-        enter(thread, cookie, Registers::of(&context), false);
+    if let Some(Probe { thread, cookie }) = current_probe(&context) {
+        on_entry(thread, cookie, Registers::of(&context), false);
     }
     0
 }
 
-/// As a return probe.
+/// Attached to an allocator function as a return probe.
 #[uretprobe]
 pub fn call_return(context: aya_ebpf::programs::RetProbeContext) -> u32 {
-    returned(&ProbeContext::new(context.as_ptr()));
+    on_return(&ProbeContext::new(context.as_ptr()));
     0
 }
 
-/// On an instruction that returns, where a return probe would be unsafe.
+/// Attached to the return instructions of a function, where a return probe would be unsafe.
 #[uprobe]
 pub fn call_exit(context: ProbeContext) -> u32 {
-    if let Some((thread, cookie)) = subject(&context) {
+    if let Some(Probe { thread, cookie }) = current_probe(&context) {
         count_trap(thread, cookie);
         let registers = Registers::of(&context);
-        leave(thread, registers.sp(), registers.arguments()[cookie.pointer()], registers.fp());
+        on_exit(thread, registers.sp(), registers.arguments()[cookie.pointer()], registers.fp());
     }
     0
 }
 
-/// Entry and return in one (Linux 6.13). Returning 1 from the entry spares the return trap.
-/// Declared by hand, since aya's macro throws the result away.
+/// Handles both entry and return, as a uprobe session (Linux 6.13). Returning 1 at entry skips the
+/// return trap. Declared by hand, since aya's macro discards the return value.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "uprobe")]
 pub fn call_session(context: *mut core::ffi::c_void) -> u32 {
@@ -63,23 +64,23 @@ pub fn call_session(context: *mut core::ffi::c_void) -> u32 {
     let registers = Registers::of(&context);
     // SAFETY: the helper takes the context.
     if registers.ip() != unsafe { helper::bpf_get_func_ip(context.as_ptr()) } {
-        returned(&context);
+        on_return(&context);
         return 0;
     }
-    match subject(&context) {
-        Some((thread, cookie)) => u32::from(!enter(thread, cookie, registers, true)),
+    match current_probe(&context) {
+        Some(Probe { thread, cookie }) => u32::from(!on_entry(thread, cookie, registers, true)),
         None => 1,
     }
 }
 
-/// Counts its runs, for the loader's tests of the kernel.
+/// Counts how often it runs, for the loader's feature detection.
 #[uprobe]
 pub fn hit(_: ProbeContext) -> u32 {
     count(Counter::Hits);
     0
 }
 
-/// The cheapest probe there can be.
+/// Does nothing, so that it costs only the trap.
 #[uprobe]
 pub fn empty_entry(_: ProbeContext) -> u32 {
     0
@@ -91,24 +92,25 @@ pub fn empty_return(_: aya_ebpf::programs::RetProbeContext) -> u32 {
 }
 
 #[inline(always)]
-fn returned(context: &ProbeContext) {
-    if let Some((thread, _)) = subject(context) {
+fn on_return(context: &ProbeContext) {
+    if let Some(Probe { thread, .. }) = current_probe(context) {
         thread.tally.returns += 1;
         let registers = Registers::of(context);
         let entry_sp = registers.sp().wrapping_sub(RETURN_ADDRESS_SIZE);
-        leave(thread, entry_sp, registers.result(), registers.fp());
+        on_exit(thread, entry_sp, registers.result(), registers.fp());
     }
 }
 
-/// Returns whether the call's return has to be seen.
+/// Handles the entry of an allocator call. Returns whether the call's return must be trapped too.
 #[inline(always)]
-fn enter(thread: &mut Thread, cookie: Cookie, registers: Registers, may_skip: bool) -> bool {
+fn on_entry(thread: &mut Thread, cookie: Cookie, registers: Registers, may_skip: bool) -> bool {
     count_trap(thread, cookie);
     let arguments = registers.arguments();
     let pointer = arguments[cookie.pointer()];
     if cookie.is(Op::Free) {
-        // Also inside another call, where a new-handler may be giving up its reserve. An
-        // allocator's own inner free names a block that is already gone, and so does no harm.
+        // A free is reported even inside another allocator call, where a C++ new-handler may be
+        // releasing its reserve. An allocator's own nested free is harmless, since its block is
+        // already gone.
         release(thread, pointer, kind::FREE);
         return false;
     }
@@ -118,9 +120,9 @@ fn enter(thread: &mut Thread, cookie: Cookie, registers: Registers, may_skip: bo
     }
     let mut size = arguments[cookie.size()];
     if cookie.counted() {
-        size = product(size, arguments[cookie.count()]);
+        size = saturating_product(size, arguments[cookie.count()]);
     }
-    let (sample, backing) = decide(thread, size, sp);
+    let Decision { sample, enclosing_pool } = decide_sampling(thread, size, sp);
     if may_skip && cookie.leaf() && sample.is_none() {
         thread.call.sp = 0;
         count_block(thread, cookie, size);
@@ -137,40 +139,51 @@ fn enter(thread: &mut Thread, cookie: Cookie, registers: Registers, may_skip: bo
         sampled: sample.is_some().into(),
         flags: 0,
         released: released.into(),
-        backing,
+        enclosing_pool,
     };
     true
 }
 
-/// Whether a block is sampled, and one more than the number of the pool in whose call it is made.
+pub struct Decision {
+    /// The mean that the block was sampled with, or `None` if the block is not sampled.
+    pub sample: Option<Mean>,
+    /// The value for [`Call::enclosing_pool`].
+    pub enclosing_pool: u16,
+}
+
+/// Decides whether to sample a block. Every block allocated inside a pool's function is sampled.
 #[inline(always)]
-pub fn decide(thread: &mut Thread, size: u64, sp: u64) -> (Option<Mean>, u16) {
+pub fn decide_sampling(thread: &mut Thread, size: u64, sp: u64) -> Decision {
     let process = thread.process;
     match if config!(pools) != 0 { pool::enclosing(thread, sp) } else { 0 } {
-        0 => (thread.sampler.sample(size, || threads::mean_of(process)), 0),
-        backing => (Some(Mean::EVERY_BLOCK), backing),
+        0 => Decision {
+            sample: thread.sampler.sample(size, || threads::mean_of(process)),
+            enclosing_pool: 0,
+        },
+        enclosing_pool => Decision { sample: Some(Mean::EVERY_BLOCK), enclosing_pool },
     }
 }
 
-/// A product too large for any allocator to grant comes out as the largest size.
+/// Multiplies a size by a count. A product too large for any allocator to grant becomes `u64::MAX`.
 #[inline(always)]
-fn product(left: u64, right: u64) -> u64 {
+fn saturating_product(left: u64, right: u64) -> u64 {
     let (small, large) = (left.min(right), left.max(right));
     let too_large = small >> 32 != 0 || ((large >> 32) * small) >> 30 != 0;
     if too_large { u64::MAX } else { small * large }
 }
 
-/// Whether a call at `sp` comes from inside the pending one. A tail call has the same `sp`.
+/// Whether a call at `sp` is nested in the pending call `outer`. A tail call has the same `sp`.
 ///
-/// A call left by `longjmp` stays pending, so its frame must still hold its return address, or the
-/// kernel's trampoline, which begins a page.
+/// A call that was left by `longjmp` stays pending. The outer frame must therefore still hold
+/// either its return address or the address of the kernel's uretprobe trampoline, which is
+/// page-aligned.
 #[inline(always)]
 pub fn is_nested(outer: &Call, sp: u64) -> bool {
     if sp > outer.sp || Cookie(outer.cookie).yields() {
         return false;
     }
     let word = read_user(outer.sp);
-    word == outer.return_address || (word != 0 && word & 0xfff == 0)
+    word == outer.return_address || (word != 0 && word & (PAGE_SIZE - 1) == 0)
 }
 
 #[inline(always)]
@@ -185,14 +198,15 @@ fn key(thread: &Thread, address: u64) -> BlockKey {
     BlockKey { address, process: thread.process.into() }
 }
 
-/// Reports the free of a block if it was sampled. Returns whether the report is in the ring.
+/// Reports the free of a block if the block was sampled. Returns whether the event was written to
+/// the ring.
 #[inline(always)]
 pub fn release(thread: &Thread, address: u64, kind: u16) -> bool {
     if address == 0 {
         return false;
     }
     if config!(every_block) == 0 {
-        // Deleting takes a lock, and looking does not.
+        // Look up first, since a delete takes a lock and a lookup does not.
         if BLOCKS.get_ptr(key(thread, address)).is_some() {
             let _ = BLOCKS.remove(key(thread, address));
         } else if config!(pools) == 0 {
@@ -204,8 +218,8 @@ pub fn release(thread: &Thread, address: u64, kind: u16) -> bool {
 
 #[inline(never)]
 pub fn report_free(thread: &Thread, address: u64, kind: u16) -> bool {
-    let event = block(thread, kind, 0, address);
-    if unpreempted(|| emit_block(&event)) {
+    let event = block_event(thread, kind, 0, address);
+    if without_preemption(|| emit_block(&event)) {
         return true;
     }
     let kept = LATE_FREES.insert(key(thread, address), event.header.time, 0).is_ok();
@@ -215,32 +229,33 @@ pub fn report_free(thread: &Thread, address: u64, kind: u16) -> bool {
 
 /// Whether the block of the pending call has to be in `BLOCKS` for its free to be reported.
 #[inline(always)]
-fn needs_watching(thread: &Thread) -> bool {
+fn needs_tracking(thread: &Thread) -> bool {
     config!(every_block) == 0 && thread.call.flags & flag::GATED == 0
 }
 
 #[inline(always)]
-fn watch(thread: &Thread, address: u64) -> bool {
-    let watched = !needs_watching(thread) || BLOCKS.insert(key(thread, address), 0, 0).is_ok();
-    if !watched {
+fn track_block(thread: &Thread, address: u64) -> bool {
+    let tracked = !needs_tracking(thread) || BLOCKS.insert(key(thread, address), 0, 0).is_ok();
+    if !tracked {
         count(Counter::UntrackedBlocks);
     }
-    watched
+    tracked
 }
 
-/// The loader may have had an earlier block at this address forgotten, and so this one instead, with
-/// word of it ahead of this block's in the ring.
+/// Checks that a block is still in `BLOCKS` after its event was written. A `FORGET` command for an
+/// earlier block at this address may have removed this block instead, with the `FORGET` event ahead
+/// of this block's event in the ring. In that case a second `FORGET` event is written.
 #[inline(never)]
-fn confirm_watched(thread: &Thread, address: u64) {
-    let unwatched = needs_watching(thread) && BLOCKS.get_ptr(key(thread, address)).is_none();
-    if unwatched && !emit_lifecycle(&block(thread, kind::FORGET, 0, address), QUIET) {
+fn confirm_tracked(thread: &Thread, address: u64) {
+    let untracked = needs_tracking(thread) && BLOCKS.get_ptr(key(thread, address)).is_none();
+    if untracked && !emit_lifecycle(&block_event(thread, kind::FORGET, 0, address), QUIET) {
         count(Counter::LostFrees);
     }
 }
 
-/// Ends the pending call, if it is the one that was entered with `entry_sp`.
+/// Handles a return. It is ignored unless the pending call was entered with `entry_sp`.
 #[inline(always)]
-fn leave(thread: &mut Thread, entry_sp: u64, result: u64, fp: u64) {
+fn on_exit(thread: &mut Thread, entry_sp: u64, result: u64, fp: u64) {
     if entry_sp != thread.call.sp {
         return;
     }
@@ -248,12 +263,12 @@ fn leave(thread: &mut Thread, entry_sp: u64, result: u64, fp: u64) {
     let (pointer, size) = (thread.call.pointer, thread.call.size);
     let address = cookie.block(result, pointer, size, || read_user(pointer));
     if thread.call.released != 0 {
-        settle(thread, cookie.has_freed(address, size));
+        report_realloc_outcome(thread, cookie.has_freed(address, size));
     }
     finish(thread, address, fp);
 }
 
-/// Ends the pending call, which has made the block at `address` unless that is zero.
+/// Completes the pending call. `address` is the block that the call allocated, or zero.
 #[inline(always)]
 pub fn finish(thread: &mut Thread, address: u64, fp: u64) {
     if address != 0 {
@@ -262,20 +277,21 @@ pub fn finish(thread: &mut Thread, address: u64, fp: u64) {
             report_alloc(thread, address, fp);
         }
     }
-    if config!(pools) != 0 && thread.call.backing != 0 {
+    if config!(pools) != 0 && thread.call.enclosing_pool != 0 {
         pool::allocated(thread, address);
     }
     thread.call.sp = 0;
 }
 
-/// Says what became of the block that `realloc` released. Without this word it counts as freed.
+/// Reports whether `realloc` freed the block that was passed to it. If this event is lost, the
+/// block counts as freed.
 #[inline(never)]
-pub fn settle(thread: &Thread, freed: bool) {
+pub fn report_realloc_outcome(thread: &Thread, freed: bool) {
     let address = thread.call.pointer;
-    let lives = !freed && watch(thread, address);
-    let event = block(thread, if lives { kind::RESTORE } else { kind::COMMIT }, 0, address);
-    match unpreempted(|| emit_block(&event)) {
-        true if lives => confirm_watched(thread, address),
+    let lives = !freed && track_block(thread, address);
+    let event = block_event(thread, if lives { kind::RESTORE } else { kind::COMMIT }, 0, address);
+    match without_preemption(|| emit_block(&event)) {
+        true if lives => confirm_tracked(thread, address),
         false if lives => count(Counter::LostAllocations),
         _ => {}
     }
@@ -286,24 +302,25 @@ fn report_alloc(thread: &mut Thread, address: u64, fp: u64) {
     if !has_room() {
         return count(Counter::LostAllocations);
     }
-    if !watch(thread, address) {
+    if !track_block(thread, address) {
         return;
     }
-    let (call, begun) = (&thread.call, now());
-    let start = Start { ip: call.return_address, sp: call.sp + RETURN_ADDRESS_SIZE, fp, tag: 0 };
+    let (call, started) = (&thread.call, now());
+    let start =
+        StackStart { ip: call.return_address, sp: call.sp + RETURN_ADDRESS_SIZE, fp, tag: 0 };
     let event = |flags| {
-        let block = block(
+        let block = block_event(
             thread,
             kind::ALLOC,
-            flags | call.flags | call.backing << flag::BACKING_SHIFT,
+            flags | call.flags | call.enclosing_pool << flag::BACKING_SHIFT,
             address,
         );
         Alloc { block, size: call.size, mean: call.mean }
     };
-    let written = unpreempted(|| stack::emit_with(thread, &start, event));
-    thread.tally.copying += now() - begun;
+    let written = without_preemption(|| stack::emit_with(thread, &start, event));
+    thread.tally.copying += now() - started;
     if written {
-        confirm_watched(thread, address);
+        confirm_tracked(thread, address);
     } else {
         let _ = BLOCKS.remove(key(thread, address));
         count(Counter::LostAllocations);

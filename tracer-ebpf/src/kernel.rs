@@ -1,11 +1,11 @@
-//! Reads of the kernel's and the target's memory. A read that fails gives zero.
+//! Reads kernel memory and the traced process's memory. A failed read returns zero.
 
 use aya_ebpf::helpers::generated as helper;
 use tracer_common::event::Name;
 
 use crate::maps::{NAMESPACE, NAMESPACE_LEVEL, config};
 
-/// Integers and arrays of them, which any bytes are a valid value of.
+/// Types for which every bit pattern is a valid value.
 pub trait Plain: Copy + Default {}
 impl Plain for u32 {}
 impl Plain for u64 {}
@@ -32,13 +32,13 @@ pub fn read_user(address: u64) -> u64 {
 
 #[inline(always)]
 pub fn read_name(base: u64, offset: u32) -> Name {
-    // SAFETY: both are 16 plain bytes.
+    // SAFETY: both types are 16 bytes long and valid for every bit pattern.
     unsafe { core::mem::transmute(read::<[u64; 2]>(base, offset)) }
 }
 
 #[inline(always)]
 pub fn now() -> u64 {
-    // SAFETY: the helper takes nothing.
+    // SAFETY: the helper takes no arguments.
     unsafe { helper::bpf_ktime_get_ns() }
 }
 
@@ -46,28 +46,36 @@ pub fn now() -> u64 {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Task(pub u64);
 
-/// `struct upid` is a number and a namespace pointer.
+/// `struct upid` holds a pid number and a pointer to its namespace.
 const UPID_SIZE: u64 = 16;
 const UPID_NAMESPACE: u32 = 8;
+
+/// A task's ids, one for each pid namespace from the root down to the task's own.
+struct PidNumbers {
+    /// The address of the array of `struct upid`.
+    numbers: u64,
+    /// The index of the last element.
+    level: u64,
+}
 
 impl Task {
     #[inline(always)]
     pub fn current() -> Self {
-        // SAFETY: the helper takes nothing.
+        // SAFETY: the helper takes no arguments.
         Self(unsafe { helper::bpf_get_current_task() })
     }
 
     #[inline(always)]
-    fn ids(self) -> (u64, u64) {
+    fn ids(self) -> PidNumbers {
         let pid: u64 = read(self.0, config!(offsets.task_pid));
         let level: u32 = read(pid, config!(offsets.pid_level));
-        (pid + u64::from(config!(offsets.pid_numbers)), level.into())
+        PidNumbers { numbers: pid + u64::from(config!(offsets.pid_numbers)), level: level.into() }
     }
 
-    /// Makes this task's pid namespace the one that ids are given in.
+    /// Selects this task's pid namespace as the namespace in which all pids and tids are reported.
     #[inline(always)]
     pub fn adopt_namespace(self) {
-        let (numbers, level) = self.ids();
+        let PidNumbers { numbers, level } = self.ids();
         NAMESPACE_LEVEL.set(level);
         NAMESPACE.set(read(numbers + level * UPID_SIZE, UPID_NAMESPACE));
     }
@@ -75,7 +83,7 @@ impl Task {
     /// The thread id in the tracer's namespace, or zero for a task outside it.
     #[inline(never)]
     pub fn tid(self) -> u32 {
-        let (numbers, level) = self.ids();
+        let PidNumbers { numbers, level } = self.ids();
         let ours = numbers + NAMESPACE_LEVEL.get() * UPID_SIZE;
         if level < NAMESPACE_LEVEL.get() || read::<u64>(ours, UPID_NAMESPACE) != NAMESPACE.get() {
             return 0;
@@ -98,25 +106,25 @@ impl Task {
         read(self.0, config!(offsets.task_mm))
     }
 
-    /// In nanoseconds, up to the last scheduler tick.
+    /// The task's CPU time in nanoseconds, as of the last scheduler tick.
     #[inline(always)]
     pub fn run_time(self) -> u64 {
         read(self.0, config!(offsets.task_run_time))
     }
 
-    /// Whether it stops for the tracer at `fork`, `exec` and signals.
+    /// Whether the task is ptraced by the tracer, and so stops at `fork`, `exec` and signals.
     #[inline(always)]
     pub fn held(self) -> bool {
         config!(hold) != 0 && read::<u32>(self.0, config!(offsets.task_ptrace)) != 0
     }
 
-    /// How many threads of its process have not begun to die.
+    /// The number of threads in the task's process that have not begun to exit.
     #[inline(always)]
     pub fn live_threads(self) -> u32 {
         read(read(self.0, config!(offsets.task_signal)), config!(offsets.signal_live))
     }
 
-    /// The kernel notes its victim's memory here for the OOM reaper, and never clears it.
+    /// The kernel sets `oom_mm` on an OOM victim for the OOM reaper, and never clears the field.
     #[inline(always)]
     pub fn is_oom_victim(self) -> bool {
         let signal = read(self.0, config!(offsets.task_signal));

@@ -1,4 +1,4 @@
-//! The beginnings, names and ends of threads and processes, from raw tracepoints.
+//! Reports the start, renaming and exit of threads and processes, from raw tracepoints.
 
 use aya_ebpf::{
     helpers::generated as helper, macros::raw_tracepoint, programs::RawTracePointContext,
@@ -10,10 +10,10 @@ use tracer_common::{
 };
 
 use crate::{
+    address_space,
     arch::{SYS_EXIT, Syscall},
     kernel::{Task, read_name},
     maps::{EVENTS, PROCESSES, STOPPED, config, count, lookup, next_serial},
-    regions,
     ring::{QUIET, WAKE, emit_lifecycle, has_room, header},
     threads,
 };
@@ -25,33 +25,34 @@ pub fn sched_process_fork(context: RawTracePointContext) {
     if child.leader() == child {
         if child.memory() == Task::current().memory() {
             // A `vfork` child has no heap of its own until it calls `exec`.
-            enroll(child.tid(), 0);
+            register_process(child.tid(), 0);
             return;
         }
         begin_process(child, kind::FORK, parent.process);
     }
     let given = Syscall::current().child_stack();
-    threads::admit(child, if given != 0 { given } else { parent.stack_top });
+    threads::ensure_tracked(child, if given != 0 { given } else { parent.stack_top });
 }
 
-/// A new program is a new process to us, though it keeps its pid.
+/// After `exec` a process counts as a new process with a new serial, although it keeps its pid.
 #[raw_tracepoint]
 pub fn sched_process_exec(_: RawTracePointContext) {
     let task = Task::current();
-    let Some(replaced) = lookup(&PROCESSES, &task.tid()) else { return introduce(task) };
+    let Some(replaced) = lookup(&PROCESSES, &task.tid()) else { return report_untraced_exec(task) };
     if STOPPED.get() == 0 {
-        threads::retire(task);
+        threads::finish_thread(task);
         begin_process(task, kind::EXEC, replaced);
-        threads::admit(task, 0);
+        threads::ensure_tracked(task, 0);
     }
 }
 
-/// Losing this is no loss of figures: the loader also searches by itself.
+/// Reports an `exec` by an untraced process, which may match the loader's search. A lost event is
+/// not counted as a loss, since the loader also scans for processes periodically.
 #[inline(always)]
-fn introduce(task: Task) {
+fn report_untraced_exec(task: Task) {
     let pid = task.tid();
     if config!(strangers) != 0 && pid != 0 && STOPPED.get() == 0 && has_room() {
-        // SAFETY: the helper takes nothing.
+        // SAFETY: the helper takes no arguments.
         let cgroup = unsafe { helper::bpf_get_current_cgroup_id() };
         let header = header(kind::STRANGER, 0, 0);
         let event = event::Stranger { header, pid: pid.into(), cgroup, name: task.name() };
@@ -60,18 +61,18 @@ fn introduce(task: Task) {
 }
 
 #[inline(always)]
-fn enroll(pid: u32, process: u32) -> bool {
-    let enrolled = PROCESSES.insert(pid, process, 0).is_ok();
-    if !enrolled {
+fn register_process(pid: u32, process: u32) -> bool {
+    let registered = PROCESSES.insert(pid, process, 0).is_ok();
+    if !registered {
         count(Counter::UntrackedTasks);
     }
-    enrolled
+    registered
 }
 
 #[inline(never)]
 fn begin_process(task: Task, kind: u16, parent: u32) {
     let (pid, process) = (task.tid(), next_serial());
-    if !enroll(pid, process) {
+    if !register_process(pid, process) {
         return;
     }
     let header = header(kind, if task.held() { flag::HELD } else { 0 }, 0);
@@ -84,29 +85,31 @@ fn begin_process(task: Task, kind: u16, parent: u32) {
 
 #[raw_tracepoint]
 pub fn task_rename(context: RawTracePointContext) {
-    let Some(thread) = threads::known(Task(context.arg(0))) else { return };
-    // `exec` renames the thread before the old program has ended for us.
+    let Some(thread) = threads::state_of(Task(context.arg(0))) else { return };
+    // `exec` renames the thread before `sched_process_exec` fires, so the new name would be given
+    // to the old program.
     if STOPPED.get() == 0 && !Syscall::current().is_exec() {
         let name = read_name(context.arg(1), 0);
-        emit_lifecycle(&threads::describe(thread, kind::THREAD_NAME, 0, name), QUIET);
+        emit_lifecycle(&threads::task_event(thread, kind::THREAD_NAME, 0, name), QUIET);
     }
 }
 
-/// A thread's exit is ordered by its system call. Older kernels wake a joiner before
-/// `sched_process_exit`, and that tracepoint also fires for threads that die with their process.
+/// A thread's exit is reported when the thread calls `exit`. `sched_process_exit` will not do:
+/// older kernels wake a joining thread before that tracepoint, and it also fires for threads that
+/// die with their process.
 #[raw_tracepoint]
 pub fn sys_enter(context: RawTracePointContext) {
     let number = context.arg::<u64>(1);
     if number != SYS_EXIT {
-        return regions::entering(number);
+        return address_space::on_syscall_entry(number);
     }
     let task = Task::current();
     if let Some(thread) = threads::current()
         && task.live_threads() > 1
     {
-        // Probes may hang on the main thread, and then have to move.
+        // Probes may be attached through the main thread. The loader must then move them at once.
         let wake = if task.leader() == task { WAKE } else { QUIET };
-        let mut event = threads::describe(thread, kind::THREAD_EXIT, task.tid(), [0; 16]);
+        let mut event = threads::task_event(thread, kind::THREAD_EXIT, task.tid(), [0; 16]);
         event.header.flags = if task.held() { flag::HELD } else { 0 };
         emit_lifecycle(&event, wake);
     }
@@ -118,11 +121,12 @@ pub fn sched_process_exit(_: RawTracePointContext) {
         return;
     }
     let task = Task::current();
-    threads::retire(task);
+    threads::finish_thread(task);
     if task.live_threads() != 0 {
         return;
     }
-    // Several dying threads can get here. The one that removes the entry reports the end.
+    // Several exiting threads can get here. Only the thread that removes the map entry reports the
+    // end of the process.
     let pid = task.leader().tid();
     if let Some(process) = lookup(&PROCESSES, &pid)
         && PROCESSES.remove(pid).is_ok()

@@ -4,23 +4,21 @@
 #![feature(core_intrinsics)]
 #![expect(internal_features, reason = "the BPF target has atomic adds only as intrinsics")]
 
+mod address_space;
+mod arch;
+mod code_mappings;
 mod command;
 mod gate;
 mod heap;
 mod kernel;
 mod lifecycle;
-mod mappings;
 mod maps;
 mod pool;
 mod probe;
 mod profile;
-mod regions;
 mod ring;
 mod stack;
 mod threads;
-mod x86_64;
-
-use x86_64 as arch;
 
 /// The kernel offers its memory-reading helpers only to programs with a GPL-compatible licence.
 #[unsafe(link_section = "license")]

@@ -1,4 +1,4 @@
-//! Everything that outlasts one run of a program. The loader sets the sizes given as 1.
+//! The maps and global variables. A map that is declared with size 1 is resized by the loader.
 
 use core::intrinsics::{AtomicOrdering, atomic_xadd};
 
@@ -12,11 +12,11 @@ use tracer_common::{
     state::{BlockKey, Config, Counter, Thread},
 };
 
-/// Block and lifecycle events, in one order.
+/// All events except stack copies. They share a ring so that they have a single order.
 #[map]
 pub static EVENTS: RingBuf = RingBuf::with_byte_size(1, 0);
 
-/// Stack copies. They have their own ring so that they are given up first.
+/// Stack copies. They have their own ring so that, under load, stacks are lost before events are.
 #[map]
 pub static STACKS: RingBuf = RingBuf::with_byte_size(1, 0);
 
@@ -40,16 +40,17 @@ pub static BLOCKS: HashMap<BlockKey, u8> = HashMap::with_max_entries(1, BPF_F_NO
 #[map]
 pub static LATE_FREES: HashMap<BlockKey, u64> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
 
-/// The signal that was sent to stop a thread for the tracer, by thread id.
+/// The signal that was sent to stop a thread for the tracer, keyed by thread id.
 #[map]
 pub static HOLDS: HashMap<u32, u32> = HashMap::with_max_entries(1024, 0);
 
-/// Serials that the loader has given to threads from before the window, by thread id: the process's
-/// above the thread's.
+/// Serials that the loader has assigned to threads that existed before the trace, keyed by thread
+/// id. The high 32 bits hold the process's serial and the low 32 bits the thread's.
 #[map]
 pub static PRESETS: HashMap<u32, u64> = HashMap::with_max_entries(1, 0);
 
-/// The members of each thread's group, from the slot that `GROUP_SLOTS` has for its id.
+/// The events of each thread's perf event group. `GROUP_SLOTS` maps a thread id to the slot at
+/// which its group starts.
 #[map]
 pub static GROUP_EVENTS: PerfEventArray<u8> = PerfEventArray::new(0);
 #[map]
@@ -68,57 +69,58 @@ pub static CONFIG: Config = unsafe { core::mem::zeroed() };
 /// Reads a field of [`CONFIG`].
 macro_rules! config {
     ($($field:ident).+) => {
-        $crate::maps::setting(&$crate::maps::CONFIG.$($field).+)
+        $crate::maps::read_config(&$crate::maps::CONFIG.$($field).+)
     };
 }
 pub(crate) use config;
 
-/// The loader overwrites [`CONFIG`], so the compiler must not fold its zeros in.
+/// A volatile read, because the loader overwrites [`CONFIG`] and the compiler must not treat its
+/// zeros as constants.
 #[inline(always)]
-pub fn setting<T: Copy>(field: &T) -> T {
-    // SAFETY: it is a reference.
+pub fn read_config<T: Copy>(field: &T) -> T {
+    // SAFETY: the pointer comes from a reference.
     unsafe { core::ptr::read_volatile(field) }
 }
 
-/// A word of global state.
+/// A mutable 64-bit global variable.
 #[repr(transparent)]
-pub struct Word(core::cell::UnsafeCell<u64>);
+pub struct Global(core::cell::UnsafeCell<u64>);
 
 // SAFETY: every access is one aligned load, store or atomic add.
-unsafe impl Sync for Word {}
+unsafe impl Sync for Global {}
 
-impl Word {
+impl Global {
     const fn new() -> Self {
         Self(core::cell::UnsafeCell::new(0))
     }
 
     #[inline(always)]
     pub fn get(&self) -> u64 {
-        // SAFETY: the cell is a static.
+        // SAFETY: the pointer is to a static, so it is valid and aligned.
         unsafe { self.0.get().read_volatile() }
     }
 
     #[inline(always)]
     pub fn set(&self, value: u64) {
-        // SAFETY: the cell is a static.
+        // SAFETY: the pointer is to a static, so it is valid and aligned.
         unsafe { self.0.get().write_volatile(value) }
     }
 }
 
-/// Set when the window has ended.
+/// Nonzero once tracing has stopped.
 #[unsafe(no_mangle)]
-pub static STOPPED: Word = Word::new();
-/// The tracer's pid namespace, and how deeply it is nested.
+pub static STOPPED: Global = Global::new();
+/// The address of the tracer's pid namespace, and that namespace's nesting level.
 #[unsafe(no_mangle)]
-pub static NAMESPACE: Word = Word::new();
+pub static NAMESPACE: Global = Global::new();
 #[unsafe(no_mangle)]
-pub static NAMESPACE_LEVEL: Word = Word::new();
+pub static NAMESPACE_LEVEL: Global = Global::new();
 #[unsafe(no_mangle)]
-static LAST_SERIAL: Word = Word::new();
+static LAST_SERIAL: Global = Global::new();
 
 #[inline(always)]
 pub fn next_serial() -> u32 {
-    // SAFETY: the cell is a static.
+    // SAFETY: the pointer is to a static, so it is valid and aligned.
     unsafe {
         atomic_xadd::<u64, u64, { AtomicOrdering::SeqCst }>(LAST_SERIAL.0.get(), 1) as u32 + 1
     }

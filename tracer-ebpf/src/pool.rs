@@ -1,5 +1,5 @@
-//! The probes on custom pools. Every call is reported, since a reuse that went unseen would leave
-//! its block stranded.
+//! The probes on custom pools. Calls are never sampled, because a block whose reuse was missed
+//! would look stranded.
 
 use aya_ebpf::{macros::uprobe, programs::ProbeContext};
 use tracer_common::{
@@ -12,9 +12,9 @@ use crate::{
     arch::{RETURN_ADDRESS_SIZE, Registers},
     kernel::{now, read_user},
     maps::{POOL_SITES, count},
-    probe::{block, count_trap, subject},
-    ring::unpreempted,
-    stack::{self, Start},
+    probe::{Probe, block_event, count_trap, current_probe},
+    ring::without_preemption,
+    stack::{self, StackStart},
 };
 
 struct Report {
@@ -22,12 +22,12 @@ struct Report {
     pool: usize,
     address: u64,
     size: u64,
-    start: Start,
+    start: StackStart,
 }
 
 #[uprobe]
 pub fn pool_probe(context: ProbeContext) -> u32 {
-    let Some((thread, cookie)) = subject(&context) else { return 0 };
+    let Some(Probe { thread, cookie }) = current_probe(&context) else { return 0 };
     let Some(site) = POOL_SITES.get(cookie.pool_site()) else { return 0 };
     count_trap(thread, cookie);
     let (registers, pool) = (Registers::of(&context), site.pool as usize % MAX_POOLS);
@@ -55,10 +55,10 @@ pub fn pool_probe(context: ProbeContext) -> u32 {
             return 0;
         }
         role::RELEASE => {
-            (kind::GIVE, Start { ip: read_user(sp), sp: sp + RETURN_ADDRESS_SIZE, fp, tag: 0 })
+            (kind::GIVE, StackStart { ip: read_user(sp), sp: sp + RETURN_ADDRESS_SIZE, fp, tag: 0 })
         }
-        role::MARK_TAKEN => (kind::TAKE, Start { ip: registers.ip(), sp, fp, tag: INSIDE }),
-        role::MARK_RELEASED => (kind::GIVE, Start { ip: registers.ip(), sp, fp, tag: INSIDE }),
+        role::MARK_TAKEN => (kind::TAKE, StackStart { ip: registers.ip(), sp, fp, tag: INSIDE }),
+        role::MARK_RELEASED => (kind::GIVE, StackStart { ip: registers.ip(), sp, fp, tag: INSIDE }),
         _ => return 0,
     };
     report(thread, &Report { kind, pool, address: pointer, size, start });
@@ -72,24 +72,26 @@ fn value(operand: &Operand, registers: Registers) -> u64 {
     operand.mask & if operand.in_memory != 0 { read_user(sum) } else { sum }
 }
 
-/// A call that an exception has left stays pending, so its frame must still hold its return address.
+/// Whether `sp` is inside the pending `call`. A call that was left by an exception stays pending,
+/// so this checks that the call's frame still holds its return address.
 #[inline(always)]
 fn encloses(call: &PoolCall, sp: u64) -> bool {
     sp <= call.sp && read_user(call.sp) == call.return_address
 }
 
-/// One more than the number of a pool whose call the thread is in at `sp`, or zero. A tail call has
-/// the same `sp`.
+/// The number plus one of a pool whose function the thread is inside at `sp`, or zero if there is
+/// none. A tail call has the same `sp`.
 #[inline(never)]
 pub fn enclosing(thread: &Thread, sp: u64) -> u16 {
     thread.pool_calls.iter().position(|call| encloses(call, sp)).map_or(0, |pool| pool as u16 + 1)
 }
 
-/// The allocator call inside a pool's has returned `address`. If the pool's function jumped to it,
-/// that function's own return is never seen.
+/// Handles the return of an allocator call that was made inside a pool's function. If the pool's
+/// function tail-called the allocator, its own return is never seen, so the pool call is completed
+/// here.
 #[inline(always)]
 pub fn allocated(thread: &mut Thread, address: u64) {
-    let pool = usize::from(thread.call.backing).wrapping_sub(1) % MAX_POOLS;
+    let pool = usize::from(thread.call.enclosing_pool).wrapping_sub(1) % MAX_POOLS;
     let call = &thread.pool_calls[pool];
     if call.sp == thread.call.sp || call.left_by_jump != 0 {
         finish(thread, pool, address);
@@ -101,7 +103,7 @@ fn finish(thread: &mut Thread, pool: usize, result: u64) {
     let PoolCall { sp, fp, return_address: ip, size, out, .. } = thread.pool_calls[pool];
     thread.pool_calls[pool].sp = 0;
     let address = if out != 0 { read_user(out) } else { result };
-    let start = Start { ip, sp: sp + RETURN_ADDRESS_SIZE, fp, tag: 0 };
+    let start = StackStart { ip, sp: sp + RETURN_ADDRESS_SIZE, fp, tag: 0 };
     report(thread, &Report { kind: kind::TAKE, pool, address, size, start });
 }
 
@@ -110,14 +112,15 @@ fn report(thread: &mut Thread, report: &Report) {
     if report.address == 0 {
         return;
     }
-    let (begun, inside) = (now(), if report.start.tag == INSIDE { flag::INSIDE } else { 0 });
+    let (started, inside) = (now(), if report.start.tag == INSIDE { flag::INSIDE } else { 0 });
     let event = |flags| {
-        let block = block(thread, report.kind, flags | inside, report.address);
+        let block = block_event(thread, report.kind, flags | inside, report.address);
         PoolBlock { block, size: report.size, pool: report.pool as u64 }
     };
-    // Either kind ends a state of its block, so without it the blocks so far are written off.
-    if !unpreempted(|| stack::emit_with(thread, &report.start, event)) {
+    // Both `TAKE` and `GIVE` end a block's previous state. A lost event therefore counts as a lost
+    // free, which makes the loader write off the blocks recorded so far.
+    if !without_preemption(|| stack::emit_with(thread, &report.start, event)) {
         count(Counter::LostFrees);
     }
-    thread.tally.copying += now() - begun;
+    thread.tally.copying += now() - started;
 }

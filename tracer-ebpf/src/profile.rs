@@ -1,7 +1,7 @@
 //! Samples from perf events, tracepoints and scheduler switches.
 //!
-//! A child's inherited perf event has no cookie, so the loader loads a copy of the program for each
-//! event and writes that event's [`Recipe`] into it.
+//! An inherited perf event has no cookie. The loader therefore loads one copy of the program for
+//! each event, and patches that event's [`Recipe`] into the code.
 
 use core::ffi::c_void;
 
@@ -11,52 +11,52 @@ use aya_ebpf::{
 };
 use tracer_common::{
     event::{Block, EXTRA, Profile, flag, kind},
-    recipe::{GROUP_SIZE, RECIPE, Recipe},
+    recipe::{GROUP_SIZE, Recipe, SAMPLE_CONFIG_PLACEHOLDER},
     state::{Counter, Thread},
 };
 
 use crate::{
-    arch::Syscall,
+    arch::{PAGE_SIZE, Syscall},
     kernel::Task,
     maps::{EVENTS, GROUP_EVENTS, GROUP_SLOTS, PRESETS, STOPPED, config, count, lookup},
-    ring::{emit_block, filled, has_room, header, wake_if_filling},
-    stack::{self, Start},
+    ring::{emit_block, has_room, header, used_bytes, wake_if_filling},
+    stack::{self, StackStart},
     threads,
 };
 
-const PAGE: u64 = 4096;
 const GFP_MOVABLE: u64 = 8;
 
 #[inline(always)]
-fn recipe() -> Recipe {
-    Recipe(core::hint::black_box(RECIPE))
+fn sample_config() -> Recipe {
+    Recipe(core::hint::black_box(SAMPLE_CONFIG_PLACEHOLDER))
 }
 
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "perf_event")]
 pub fn perf_sample(context: *mut bpf_perf_event_data) -> u32 {
-    let recipe = recipe();
+    let sample_config = sample_config();
     let Some(thread) = threads::current() else { return 0 };
-    if recipe.has(Recipe::FAULT_BEGINS) {
+    if sample_config.has(Recipe::FAULT_BEGINS) {
         thread.largest_page = 0;
         return 0;
     }
-    // SAFETY: it is the program's context.
+    // SAFETY: the pointer is the program's context.
     let mut value = unsafe { (*context).sample_period };
-    if recipe.has(Recipe::FAULT_ENDS) {
+    if sample_config.has(Recipe::FAULT_ENDS) {
         value = core::mem::take(&mut thread.largest_page);
-        // It only mapped the zero page, or one that was in memory already.
+        // The fault allocated nothing: it mapped the zero page or a page that was already in
+        // memory.
         if value == 0 {
             return 0;
         }
-    } else if recipe.has(Recipe::RUN_TIME) {
+    } else if sample_config.has(Recipe::RUN_TIME) {
         let total = Task::current().run_time();
         value = total.wrapping_sub(core::mem::replace(&mut thread.run_time, total));
     }
-    sample(context.cast(), thread, recipe, value, |extra| {
-        if recipe.has(Recipe::GROUP) {
+    sample(context.cast(), thread, sample_config, value, |extra| {
+        if sample_config.has(Recipe::GROUP) {
             read_group(extra)
-        } else if recipe.has(Recipe::BRANCHES) {
+        } else if sample_config.has(Recipe::BRANCHES) {
             // SAFETY: the helper takes the context, and writes at most the size that it is given.
             unsafe {
                 helper::bpf_read_branch_records(context, extra.as_mut_ptr().cast(), EXTRA as u32, 0)
@@ -68,12 +68,12 @@ pub fn perf_sample(context: *mut bpf_perf_event_data) -> u32 {
     0
 }
 
-/// Returns 1, since 0 would hide the hit from everyone else who has the tracepoint open.
+/// Returns 1, because 0 would hide the event from every other perf user of this tracepoint.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "tracepoint")]
 pub fn tracepoint_sample(context: *mut c_void) -> u32 {
     if let Some(thread) = threads::current() {
-        sample(context, thread, recipe(), 1, |extra| {
+        sample(context, thread, sample_config(), 1, |extra| {
             // SAFETY: the helper checks the source, and the target has this size.
             let failed = unsafe {
                 helper::bpf_probe_read_kernel(extra.as_mut_ptr().cast(), EXTRA as u32, context)
@@ -90,7 +90,7 @@ pub fn sched_switch(context: RawTracePointContext) {
         sample(context.as_ptr(), thread, Recipe(config!(off_cpu)), 0, |_| 0);
     }
     let next = Task(context.arg(2));
-    let serial = match threads::known(next) {
+    let serial = match threads::state_of(next) {
         Some(thread) => thread.serial,
         None if config!(hold) != 0 => return,
         None => lookup(&PRESETS, &next.tid()).map_or(0, |preset| preset as u32),
@@ -104,19 +104,21 @@ pub fn sched_switch(context: RawTracePointContext) {
     }
 }
 
-/// Notes the page that a fault is served with. User memory is movable, and page tables are not.
+/// Records the size of the page allocated for a fault. Only movable pages count, since user memory
+/// is movable and page tables are not.
 #[raw_tracepoint]
 pub fn mm_page_alloc(context: RawTracePointContext) {
     let (order, flags) = (context.arg::<u32>(1), context.arg::<u64>(2));
     if flags & GFP_MOVABLE != 0
         && context.arg::<u64>(0) != 0
-        && let Some(thread) = threads::known(Task::current())
+        && let Some(thread) = threads::state_of(Task::current())
     {
-        thread.largest_page = thread.largest_page.max(PAGE << (order & 31));
+        thread.largest_page = thread.largest_page.max(PAGE_SIZE << (order & 31));
     }
 }
 
-/// Each member's count since the thread began. Returns the bytes written.
+/// Writes the count of each event in the thread's group since the thread began. Returns the number
+/// of bytes written.
 #[inline(always)]
 fn read_group(extra: &mut [u8; EXTRA]) -> i64 {
     let Some(slot) = lookup(&GROUP_SLOTS, &Task::current().tid()) else { return 0 };
@@ -132,12 +134,12 @@ fn read_group(extra: &mut [u8; EXTRA]) -> i64 {
     GROUP_SIZE as i64 * 8
 }
 
-/// `fill` writes what else the event has to tell, and returns its length.
+/// Emits one sample. `fill` writes the event's extra data and returns the length of that data.
 #[inline(always)]
 fn sample(
     context: *mut c_void,
     thread: &Thread,
-    recipe: Recipe,
+    sample_config: Recipe,
     value: u64,
     fill: impl FnOnce(&mut [u8; EXTRA]) -> i64,
 ) {
@@ -146,30 +148,30 @@ fn sample(
     };
     // SAFETY: the record is plain integers, and ring memory is never uninitialised.
     let event = unsafe { entry.assume_init_mut() };
-    (event.process, event.source, event.value) = (thread.process, recipe.source(), value);
+    (event.process, event.source, event.value) = (thread.process, sample_config.source(), value);
     event.extra_len = fill(&mut event.extra).max(0) as u32;
     event.kernel_len = 0;
-    if recipe.has(Recipe::KERNEL_FRAMES) {
+    if sample_config.has(Recipe::KERNEL_FRAMES) {
         let size = size_of_val(&event.kernel) as u32;
         // SAFETY: the helper takes the context, and writes at most the size that it is given.
         event.kernel_len =
             unsafe { helper::bpf_get_stack(context, event.kernel.as_mut_ptr().cast(), size, 0) }
                 .max(0) as u32;
     }
-    let flags = if !recipe.has(Recipe::USER_FRAMES) {
+    let flags = if !sample_config.has(Recipe::USER_FRAMES) {
         flag::NEEDS_NO_STACK
-    } else if copy_stack(thread, recipe.source()) {
+    } else if copy_stack(thread, sample_config.source()) {
         flag::HAS_STACK
     } else {
         0
     };
     event.header = header(kind::PROFILE, flags, thread.serial);
-    entry.submit(wake_if_filling(filled(&EVENTS), config!(event_ring)));
+    entry.submit(wake_if_filling(used_bytes(&EVENTS), config!(event_ring)));
 }
 
 #[inline(never)]
 fn copy_stack(thread: &Thread, source: u32) -> bool {
     let user = Syscall::current();
-    let start = Start { ip: user.ip(), sp: user.sp(), fp: user.fp(), tag: source + 1 };
+    let start = StackStart { ip: user.ip(), sp: user.sp(), fp: user.fp(), tag: source + 1 };
     stack::copy(thread, &start).map(|stack| stack.submit_if(true)).is_some()
 }

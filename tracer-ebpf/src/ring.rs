@@ -1,7 +1,7 @@
 //! Writing to the event ring.
 //!
-//! A wake-up costs the target an interrupt, so the loader polls and is woken only for what it must
-//! act on at once, or when a ring fills.
+//! A wake-up costs the traced process an interrupt. The loader therefore polls, and is woken only
+//! for urgent events or when a ring is filling up.
 
 use aya_ebpf::{
     bindings::{BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP},
@@ -26,25 +26,25 @@ pub fn header(kind: u16, flags: u16, thread: u32) -> Header {
 }
 
 #[inline(always)]
-pub fn filled(ring: &RingBuf) -> u64 {
+pub fn used_bytes(ring: &RingBuf) -> u64 {
     ring.query(BPF_RB_AVAIL_DATA.into())
 }
 
 #[inline(always)]
-pub fn wake_if_filling(filled: u64, size: u64) -> u64 {
-    if filled > size / 4 { WAKE } else { QUIET }
+pub fn wake_if_filling(used_bytes: u64, size: u64) -> u64 {
+    if used_bytes > size / 4 { WAKE } else { QUIET }
 }
 
-/// Whether there is room for an event of the frequent kinds. They leave the last eighth of the ring
-/// to the others.
+/// Whether there is room for a high-volume event, such as an allocation or a sample. The last
+/// eighth of the ring is reserved for the rarer lifecycle events.
 #[inline(always)]
 pub fn has_room() -> bool {
-    filled(&EVENTS) < config!(event_ring) / 8 * 7
+    used_bytes(&EVENTS) < config!(event_ring) / 8 * 7
 }
 
 #[inline(always)]
 pub fn emit_block<T>(event: &T) -> bool {
-    let wake = wake_if_filling(filled(&EVENTS), config!(event_ring));
+    let wake = wake_if_filling(used_bytes(&EVENTS), config!(event_ring));
     has_room() && EVENTS.output::<T>(event, wake).is_ok()
 }
 
@@ -59,16 +59,17 @@ pub fn emit_lifecycle<T>(event: &T, wake: u64) -> bool {
 
 /// Runs `work` with preemption off, where the kernel allows that (Linux 6.10).
 ///
-/// The reader cannot pass a record that is reserved but not yet submitted. A thread preempted
-/// between the two would hold up the ring until its next turn, which on a crowded machine is long
-/// enough for the ring to fill.
+/// The reader cannot get past a record that is reserved but not yet submitted. A thread that is
+/// preempted between those two steps blocks the ring until it runs again, which on a busy machine
+/// is long enough for the ring to fill.
 #[inline(always)]
-pub fn unpreempted<T>(work: impl FnOnce() -> T) -> T {
+pub fn without_preemption<T>(work: impl FnOnce() -> T) -> T {
     #[inline(always)]
-    fn call(stand_in: usize) {
+    fn call(placeholder: usize) {
         if config!(preempt_calls) != 0 {
-            // SAFETY: this is how eBPF calls by number. The loader puts in a function of this type.
-            unsafe { core::mem::transmute::<usize, extern "C" fn()>(stand_in)() }
+            // SAFETY: eBPF calls a helper by casting its number to a function. The loader replaces
+            // the placeholder with a kernel function of this type.
+            unsafe { core::mem::transmute::<usize, extern "C" fn()>(placeholder)() }
         }
     }
     call(PREEMPT_DISABLE);

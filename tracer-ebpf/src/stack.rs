@@ -8,31 +8,33 @@ use tracer_common::{
 
 use crate::{
     maps::{STACKS, config},
-    ring::{emit_block, filled, wake_if_filling},
+    ring::{emit_block, used_bytes, wake_if_filling},
 };
 
-/// What is copied from a stack of unknown extent, such as a coroutine's or a signal stack.
-const BLIND_COPY: u64 = 16 << 10;
-/// A stack pointer further than this from the thread's top is on another stack.
+/// How many bytes are copied from a stack of unknown size, such as a coroutine's stack or a signal
+/// stack.
+const FALLBACK_COPY: u64 = 16 << 10;
+/// A stack pointer further than this from the top of the thread's stack is taken to be on another
+/// stack.
 const MAX_STACK: u64 = 8 << 20;
-/// A copy that fails is retried in aligned pieces of this size, none of which spans two pages.
-const PIECE: u64 = 1024;
+/// A failed copy is retried in aligned chunks of this size, so that no chunk spans two pages.
+const CHUNK: u64 = 1024;
 
-/// Where the frames of a stack begin.
-pub struct Start {
+/// The registers from which unwinding starts, and the [`Stack::tag`] of the copy.
+pub struct StackStart {
     pub ip: u64,
     pub sp: u64,
     pub fp: u64,
     pub tag: u32,
 }
 
-/// A filled record that the reader cannot see yet.
+/// A stack record that has been written but not yet submitted to the reader.
 pub struct Reserved(*mut Stack);
 
 impl Reserved {
     #[inline(always)]
     pub fn submit_if(self, wanted: bool) {
-        let wake = wake_if_filling(filled(&STACKS), config!(stack_ring));
+        let wake = wake_if_filling(used_bytes(&STACKS), config!(stack_ring));
         // SAFETY: the pointer is a reservation, and this is its last use.
         unsafe {
             if wanted {
@@ -44,12 +46,13 @@ impl Reserved {
     }
 }
 
-/// Puts an event in its ring with a copy of the stack, if there is room for that. `event` is given
-/// the flag that says so. Returns whether the event was written.
+/// Emits an event, together with a copy of the stack if the stack ring has room. `event` builds the
+/// event from the flags that say whether it has a stack. Returns whether the event was written.
 #[inline(always)]
-pub fn emit_with<T>(thread: &Thread, start: &Start, event: impl Fn(u16) -> T) -> bool {
+pub fn emit_with<T>(thread: &Thread, start: &StackStart, event: impl Fn(u16) -> T) -> bool {
     match copy(thread, start) {
-        // The stack is submitted only with its event, so each thread's pair up in order.
+        // A stack is submitted only if its event was written, so that the reader can pair each
+        // thread's stacks and events in order.
         Some(stack) => {
             let written = emit_block(&event(flag::HAS_STACK));
             stack.submit_if(written);
@@ -60,26 +63,26 @@ pub fn emit_with<T>(thread: &Thread, start: &Start, event: impl Fn(u16) -> T) ->
 }
 
 #[inline(always)]
-pub fn copy(thread: &Thread, start: &Start) -> Option<Reserved> {
+pub fn copy(thread: &Thread, start: &StackStart) -> Option<Reserved> {
     let top = thread.stack_top;
     let used = top.wrapping_sub(start.sp);
-    let (base, len) = if used <= 2 * PIECE {
+    let (base, len) = if used <= 2 * CHUNK {
         (start.sp, used)
     } else {
-        let base = start.sp & !(PIECE - 1);
-        (base, if used > MAX_STACK { BLIND_COPY } else { (top - base).min(MAX_COPY) })
+        let base = start.sp & !(CHUNK - 1);
+        (base, if used > MAX_STACK { FALLBACK_COPY } else { (top - base).min(MAX_COPY) })
     };
-    // The verifier wants each reservation's size as a constant.
+    // The verifier requires the size of a reservation to be a constant.
     macro_rules! smallest {
         ($($size:literal)*) => {
             $(if len <= $size { reserve::<$size>(base, len) } else)* { reserve::<MAX_COPY>(base, len) }
         };
     }
     let record = smallest!(256 512 1024 2048 4096 8192 16384 32768 65536)?;
-    let Start { ip, sp, fp, tag } = *start;
+    let StackStart { ip, sp, fp, tag } = *start;
     let (return_slot, return_address) = (thread.call.sp, thread.call.return_address);
     let (thread, len, tag) = (thread.serial, len as u32, tag.into());
-    // SAFETY: the reservation begins with room for this.
+    // SAFETY: the reservation begins with room for a `Stack`.
     unsafe {
         record.write(Stack { thread, len, base, top, ip, sp, fp, tag, return_slot, return_address })
     };
@@ -101,12 +104,13 @@ fn reserve<const SIZE: u64>(base: u64, len: u64) -> Option<*mut Stack> {
             helper::bpf_probe_read_user(target, len as u32, (base + offset) as *const _) == 0
         }
     };
-    // The bound is shown to the verifier again, on the very register that is passed.
+    // The verifier must see the bound checked on the same register that is passed to the helper.
     let len = core::hint::black_box(len).min(SIZE);
-    if !read(0, len) && SIZE > 2 * PIECE {
-        // One page that was never touched fails the whole copy. Its pieces read as zeros.
-        for piece in 0..SIZE / PIECE {
-            read(core::hint::black_box(piece * PIECE) & (SIZE - PIECE), PIECE);
+    if !read(0, len) && SIZE > 2 * CHUNK {
+        // A single page that was never touched makes the whole copy fail. When copied in chunks,
+        // such a page reads as zeros.
+        for chunk in 0..SIZE / CHUNK {
+            read(core::hint::black_box(chunk * CHUNK) & (SIZE - CHUNK), CHUNK);
         }
     }
     Some(record.cast())

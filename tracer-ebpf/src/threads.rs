@@ -1,4 +1,4 @@
-//! The state of each traced thread, made when the thread is first seen.
+//! The state of each traced thread, which is created when the thread is first seen.
 
 use aya_ebpf::bindings::BPF_NOEXIST;
 use aya_log_ebpf::debug;
@@ -19,27 +19,28 @@ use crate::{
 
 const PF_EXITING: u32 = 4;
 
-/// The running thread, if it is traced and the loader has been told of it.
+/// The state of the current thread, if the thread is traced and its start has been reported.
 #[inline(always)]
 pub fn current() -> Option<&'static mut Thread> {
     if STOPPED.get() != 0 {
         return None;
     }
     let task = Task::current();
-    if let Some(thread) = known(task)
+    if let Some(thread) = state_of(task)
         && thread.announced != 0
     {
         return Some(thread);
     }
-    if !admit(task, 0) {
+    if !ensure_tracked(task, 0) {
         return None;
     }
-    known(task)
+    state_of(task)
 }
 
 #[inline(always)]
-pub fn known(task: Task) -> Option<&'static mut Thread> {
-    // SAFETY: an element is written by its own thread alone, or by its creator before it runs.
+pub fn state_of(task: Task) -> Option<&'static mut Thread> {
+    // SAFETY: an element is written only by its own thread, or by the parent before the thread
+    // first runs.
     THREADS.get_ptr_mut(task.0).map(|thread| unsafe { &mut *thread })
 }
 
@@ -51,17 +52,19 @@ pub fn mean_of(process: u32) -> Mean {
     Mean(lookup(&MEANS, &process).unwrap_or(config!(mean)))
 }
 
-/// Makes sure that a task of a traced process has state and is announced. A `stack_top` of zero is
-/// worked out from the running thread.
+/// Creates the state of a task in a traced process and reports the task's start, unless both are
+/// already done. Returns whether the start has been reported. If `stack_top` is zero, the top is
+/// derived from the current thread.
 #[inline(always)]
-pub fn admit(task: Task, stack_top: u64) -> bool {
-    if known(task).is_none() {
+pub fn ensure_tracked(task: Task, stack_top: u64) -> bool {
+    if state_of(task).is_none() {
         create(task, stack_top);
     }
-    announce(task)
+    report_start(task)
 }
 
-/// Where new state is copied from: it is too large to build on the eBPF stack beside its callers.
+/// The template for a new thread's state. A `Thread` is too large to build on the eBPF stack, next
+/// to the frames of the callers.
 #[unsafe(no_mangle)]
 // SAFETY: `Thread` is plain integers.
 static BLANK_THREAD: Thread = unsafe { core::mem::zeroed() };
@@ -70,15 +73,15 @@ static BLANK_THREAD: Thread = unsafe { core::mem::zeroed() };
 fn create(task: Task, stack_top: u64) {
     let pid = task.leader().tid();
     let Some(process @ 1..) = lookup(&PROCESSES, &pid) else { return };
-    // It can still be sampled after its state has been dropped.
+    // An exiting task can still be sampled after its state was removed, and must not get new state.
     if read::<u32>(task.0, config!(offsets.task_flags)) & PF_EXITING != 0 {
         return;
     }
     #[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would be on the stack")]
-    let made = THREADS.insert(task.0, &BLANK_THREAD, BPF_NOEXIST.into()).is_ok();
-    let Some(thread) = known(task) else { return count(Counter::UntrackedTasks) };
-    // A sample may have interrupted us and made it.
-    if !made {
+    let inserted = THREADS.insert(task.0, &BLANK_THREAD, BPF_NOEXIST.into()).is_ok();
+    let Some(thread) = state_of(task) else { return count(Counter::UntrackedTasks) };
+    // A perf sample may have interrupted this program and created the state first.
+    if !inserted {
         return;
     }
     let tid = task.tid();
@@ -92,12 +95,13 @@ fn create(task: Task, stack_top: u64) {
     thread.stack_top = if stack_top != 0 { stack_top } else { find_stack_top() };
     let seed = config!(seed) ^ u64::from(serial) << 32;
     thread.sampler = Sampler::new(seed, mean_of(process));
-    // Last, since it marks the state as whole.
+    // The serial is written last, because a nonzero serial marks the state as complete.
     core::hint::black_box(&mut *thread).serial = serial;
 }
 
-/// A main thread's stack ends where the kernel put the arguments. glibc and musl end any other
-/// thread's below its control block, which the thread pointer points to.
+/// The main thread's stack ends where the kernel put the program's arguments. With glibc and musl,
+/// any other thread's stack ends just below the thread control block, to which the thread pointer
+/// points.
 #[inline(always)]
 fn find_stack_top() -> u64 {
     let task = Task::current();
@@ -109,10 +113,10 @@ fn find_stack_top() -> u64 {
 }
 
 #[inline(never)]
-fn announce(task: Task) -> bool {
-    let Some(thread) = known(task) else { return false };
+fn report_start(task: Task) -> bool {
+    let Some(thread) = state_of(task) else { return false };
     if thread.announced == 0 && thread.serial != 0 {
-        let event = describe(thread, kind::THREAD_START, task.tid(), task.name());
+        let event = task_event(thread, kind::THREAD_START, task.tid(), task.name());
         thread.announced = EVENTS.output::<event::Task>(&event, QUIET).is_ok().into();
         if thread.announced == 0 {
             count(Counter::UntrackedTasks);
@@ -122,15 +126,15 @@ fn announce(task: Task) -> bool {
 }
 
 #[inline(always)]
-pub fn describe(thread: &Thread, kind: u16, tid: u32, name: event::Name) -> event::Task {
+pub fn task_event(thread: &Thread, kind: u16, tid: u32, name: event::Name) -> event::Task {
     let header = header(kind, 0, thread.serial);
     event::Task { header, process: thread.process, parent: 0, pid: thread.pid, tid, name }
 }
 
-/// Sends a thread's last counters and drops its state.
+/// Reports a thread's final counters and removes its state.
 #[inline(always)]
-pub fn retire(task: Task) {
-    let Some(thread) = known(task) else { return };
+pub fn finish_thread(task: Task) {
+    let Some(thread) = state_of(task) else { return };
     let header = header(kind::THREAD_END, 0, thread.serial);
     let run_time = task.run_time().wrapping_sub(thread.first_run_time);
     emit_lifecycle(

@@ -16,7 +16,7 @@ use aya::{
     },
 };
 use tracer_common::{
-    recipe::{RECIPE, Recipe},
+    recipe::{Recipe, SAMPLE_CONFIG_PLACEHOLDER},
     state::{PREEMPT_DISABLE, PREEMPT_ENABLE},
 };
 use tracer_linux::sys::{
@@ -27,18 +27,20 @@ use tracer_linux::sys::{
 /// How uprobes are attached, from the oldest way to the best.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mechanism {
-    /// A perf event for each probe. It is slow to close, and hangs on one thread.
+    /// One perf event for each probe. These events are slow to close, and each is tied to a single
+    /// thread.
     Perf,
     /// One link for all of a file's probes (Linux 6.6).
     Multi,
-    /// The same, and the entry program decides whether the return is trapped (Linux 6.13).
+    /// One link for all of a file's probes, whose entry program decides whether the return is
+    /// trapped (Linux 6.13).
     Session,
 }
 
-/// Probes that are in place until this is dropped, which waits for an RCU grace period.
+/// Keeps probes attached until it is dropped. Dropping it waits for an RCU grace period.
 pub type Link = Box<dyn Send>;
 
-/// Where probes go.
+/// The file, offsets and task to attach probes to.
 #[derive(Clone, Copy)]
 pub struct Places<'a> {
     pub file: &'a Path,
@@ -63,20 +65,20 @@ impl Programs {
         self.ebpf.program_mut(name).with_context(|| format!("the eBPF object lacks {name}"))
     }
 
-    /// A program whose name ends in `_return` goes on as a return probe.
+    /// Attaches the program `name`, as a return probe if the name ends in `_return`.
     pub fn attach(
         &mut self,
         name: &'static str,
-        by: Mechanism,
-        places: Places,
+        mechanism: Mechanism,
+        target: Places,
         links: &mut Vec<Link>,
     ) -> Result<()> {
-        let Places { file, sites, task } = places;
+        let Places { file, sites, task } = target;
         if sites.is_empty() {
             return Ok(());
         }
-        let link = match by {
-            Mechanism::Perf => return self.attach_by_perf(name, places, links),
+        let link = match mechanism {
+            Mechanism::Perf => return self.attach_by_perf(name, target, links),
             Mechanism::Multi => LinkType::Multi,
             Mechanism::Session => LinkType::Session,
         };
@@ -96,30 +98,31 @@ impl Programs {
         Ok(())
     }
 
-    fn attach_by_perf(&mut self, name: &str, places: Places, links: &mut Vec<Link>) -> Result<()> {
+    fn attach_by_perf(&mut self, name: &str, target: Places, links: &mut Vec<Link>) -> Result<()> {
         let probe: &mut UProbe = self.program(name)?.try_into()?;
         if probe.fd().is_err() {
             probe.load()?;
         }
         let scope = UProbeScope::OneProcess(
-            NonZeroU32::new(places.task).context("no thread to attach through")?,
+            NonZeroU32::new(target.task).context("no thread to attach through")?,
         );
-        for &Point { offset, cookie, semaphore } in places.sites {
-            // aya's own probes cannot have a semaphore.
+        for &Point { offset, cookie, semaphore } in target.sites {
+            // aya cannot attach a probe that has a USDT semaphore.
             if semaphore != 0 {
-                let event = perf::open_uprobe(places.file, offset, semaphore, places.task)?;
+                let event = perf::open_uprobe(target.file, offset, semaphore, target.task)?;
                 links.push(Box::new(bpf::link_event(probe.fd()?.as_fd(), event.as_fd(), cookie)?));
                 continue;
             }
             let point = UProbeAttachPoint { location: offset.into(), cookie: Some(cookie) };
-            let link = probe.attach(point, places.file, scope)?;
+            let link = probe.attach(point, target.file, scope)?;
             links.push(Box::new(probe.take_link(link)?));
         }
         Ok(())
     }
 
-    /// Loads a copy of a program with its stand-ins filled in.
-    pub fn load(&self, name: &str, kind: ProgramType, recipe: Recipe) -> Result<OwnedFd> {
+    /// Loads a copy of a program, after replacing its placeholders for kernel functions and for the
+    /// sample configuration.
+    pub fn load(&self, name: &str, kind: ProgramType, config: Recipe) -> Result<OwnedFd> {
         const CALL: u8 = 0x85;
         const KERNEL_FUNCTION: u8 = 2;
         let program = self
@@ -128,18 +131,20 @@ impl Programs {
             .get(name)
             .with_context(|| format!("the eBPF object lacks {name}"))?;
         let mut code = self.linked.functions[&program.function_key()].instructions.clone();
-        for (stand_in, id) in [PREEMPT_DISABLE, PREEMPT_ENABLE]
+        for (placeholder, id) in [PREEMPT_DISABLE, PREEMPT_ENABLE]
             .into_iter()
             .zip(self.preempt_functions.into_iter().flatten())
         {
-            for call in code.iter_mut().filter(|it| it.code == CALL && it.imm == stand_in as i32) {
+            for call in code.iter_mut().filter(|instruction| {
+                instruction.code == CALL && instruction.imm == placeholder as i32
+            }) {
                 call.set_src_reg(KERNEL_FUNCTION);
                 call.imm = id as i32;
             }
         }
         code.iter_mut()
-            .filter(|it| it.imm == RECIPE as i32)
-            .for_each(|it| it.imm = recipe.0 as i32);
+            .filter(|instruction| instruction.imm == SAMPLE_CONFIG_PLACEHOLDER as i32)
+            .for_each(|instruction| instruction.imm = config.0 as i32);
         Ok(bpf::load(name, &code, &program.license, kind)?)
     }
 }

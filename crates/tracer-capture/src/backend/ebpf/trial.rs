@@ -1,4 +1,5 @@
-//! Finds out what the kernel can do, and what it costs, by probing functions of our own.
+//! Detects which uprobe features the kernel has, and measures what a trap costs, by probing
+//! functions in the tracer itself.
 
 use std::{path::Path, time::Instant};
 
@@ -22,8 +23,9 @@ use crate::{Settings, event::TrapCosts};
 #[derive(Clone, Copy, Debug)]
 pub struct Features {
     pub mechanism: Mechanism,
-    /// Return probes do not kill a process under a seccomp filter, as they do in Linux 6.11 to
-    /// 6.12.13 and 6.13.2. A target can install a filter at any time, so this holds for all.
+    /// Whether return probes are safe. In Linux 6.11 to 6.12.13 and 6.13.2, they kill a process
+    /// that has a seccomp filter. Any process can install a filter at any time, so the answer
+    /// applies to all targets.
     pub return_probes: bool,
     pub costs: TrapCosts,
 }
@@ -35,72 +37,80 @@ impl Features {
     }
 }
 
-struct Trial<'a> {
+struct Detector<'a> {
     kernel: &'a mut Kernel,
     links: &'a mut Vec<Link>,
 }
 
-/// The probes that were used are left in `links`.
+/// Detects the kernel's features. The test probes are left attached in `links`, for the caller to
+/// drop.
 pub fn run(kernel: &mut Kernel, settings: &Settings, links: &mut Vec<Link>) -> Result<Features> {
-    let mut trial = Trial { kernel, links };
+    let mut detector = Detector { kernel, links };
     let [first, second, entered, returned] = Decoy::EMULATED;
-    let mechanism = if settings.perf_links || trial.works(Mechanism::Multi, first).is_err() {
-        trial.works(Mechanism::Perf, second).map_err(|error| refusal("a uprobe", error))?;
+    let mechanism = if settings.perf_links || detector.check_fires(Mechanism::Multi, first).is_err()
+    {
+        detector
+            .check_fires(Mechanism::Perf, second)
+            .map_err(|error| refusal("a uprobe", error))?;
         Mechanism::Perf
-    } else if trial.works(Mechanism::Session, second).is_ok() {
+    } else if detector.check_fires(Mechanism::Session, second).is_ok() {
         Mechanism::Session
     } else {
         Mechanism::Multi
     };
     let mut features = Features { mechanism, return_probes: false, costs: TrapCosts::default() };
-    let (by, us) = (features.plain(), std::process::id());
-    features.return_probes = !settings.no_return_probes && trial.survives_seccomp(by, returned)?;
+    let (mechanism, own_pid) = (features.plain(), std::process::id());
+    features.return_probes =
+        !settings.no_return_probes && detector.survives_seccomp(mechanism, returned)?;
 
-    trial.attach("hit", by, &[entered, Decoy::STEPPED], us)?;
+    detector.attach("hit", mechanism, &[entered, Decoy::STEPPED], own_pid)?;
     features.costs =
         TrapCosts { emulated: cost(entered), stepped: cost(Decoy::STEPPED), returned: 0 };
     if features.return_probes {
-        trial.attach("empty_return", by, &[returned], us)?;
+        detector.attach("empty_return", mechanism, &[returned], own_pid)?;
         features.costs.returned = cost(returned).saturating_sub(features.costs.emulated);
     }
     log::debug!("{features:?}");
     Ok(features)
 }
 
-impl Trial<'_> {
+impl Detector<'_> {
     fn attach(
         &mut self,
         program: &'static str,
-        by: Mechanism,
+        mechanism: Mechanism,
         decoys: &[Decoy],
         task: u32,
     ) -> Result<()> {
-        let ours = procfs::mappings(std::process::id())?;
+        let own_mappings = procfs::mappings(std::process::id())?;
         let site = |decoy: &Decoy| {
-            let mapping = ours.iter().find(|mapping| mapping.range.contains(&decoy.address()))?;
+            let mapping =
+                own_mappings.iter().find(|mapping| mapping.range.contains(&decoy.address()))?;
             Some(Point::at(decoy.address() - mapping.range.start + mapping.offset, 0))
         };
-        let sites: Vec<_> =
-            decoys.iter().map(site).collect::<Option<_>>().context("/proc is not ours")?;
+        let sites: Vec<_> = decoys.iter().map(site).collect::<Option<_>>().context(
+            "cannot find the tracer's own code in /proc; mount the /proc of its pid namespace",
+        )?;
         let places = Places { file: Path::new("/proc/self/exe"), sites: &sites, task };
-        self.kernel.programs.attach(program, by, places, self.links)
+        self.kernel.programs.attach(program, mechanism, places, self.links)
     }
 
-    /// The call is made on a second thread, which the first multi-uprobe links overlooked.
-    fn works(&mut self, by: Mechanism, decoy: Decoy) -> Result<()> {
-        self.attach("hit", by, &[decoy], std::process::id())
-            .inspect_err(|error| log::debug!("{by:?}: {error:#}"))?;
+    /// Checks that a probe fires. The function is called on a second thread, because the first
+    /// kernels with multi-uprobe links missed calls on other threads.
+    fn check_fires(&mut self, mechanism: Mechanism, decoy: Decoy) -> Result<()> {
+        self.attach("hit", mechanism, &[decoy], std::process::id())
+            .inspect_err(|error| log::debug!("{mechanism:?}: {error:#}"))?;
         let before = self.kernel.counter(Counter::Hits);
         drop(std::thread::Builder::new().spawn(move || decoy.call())?.join());
-        ensure!(self.kernel.counter(Counter::Hits) > before, "it does not fire");
+        ensure!(self.kernel.counter(Counter::Hits) > before, "the test probe did not fire");
         Ok(())
     }
 
-    fn survives_seccomp(&mut self, by: Mechanism, decoy: Decoy) -> Result<bool> {
+    fn survives_seccomp(&mut self, mechanism: Mechanism, decoy: Decoy) -> Result<bool> {
         let mut child = fork_confined(decoy).context("cannot start a child process")?;
         let pid = Pid::from_raw(child.pid as i32);
         let released = self
-            .attach("empty_return", by, &[decoy], child.pid)
+            .attach("empty_return", mechanism, &[decoy], child.pid)
             .and_then(|()| Ok(child.release()?));
         drop(child);
         let status = waitpid(pid, None);
@@ -108,7 +118,8 @@ impl Trial<'_> {
     }
 }
 
-/// The median of a few rounds, since any one may be interrupted.
+/// The cost of one call in nanoseconds. It is the median of several rounds, since any round may be
+/// interrupted.
 fn cost(decoy: Decoy) -> u64 {
     const CALLS: u64 = 50;
     let mut rounds = [(); 5].map(|()| {

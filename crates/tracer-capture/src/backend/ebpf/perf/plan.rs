@@ -1,4 +1,5 @@
-//! Turns `--event` names into what has to be opened, and refuses what this machine lacks.
+//! Turns `--event` names into the perf events to open, and rejects events that this machine does
+//! not support.
 
 use std::io::Read;
 
@@ -24,13 +25,16 @@ pub struct PerfRequest {
 
 #[derive(Clone, Default)]
 pub struct Plan {
-    /// Events name their source by its index here.
+    /// A sample refers to its source by an index into this list.
     pub sources: Vec<Source>,
-    /// Opened on each thread, and inherited by all that it starts.
+    /// The events that are opened on each thread and inherited by the threads and processes that it
+    /// creates.
     pub inherited: Vec<(Attributes, Recipe)>,
-    /// The members of the group, the leader first. eBPF cannot read an inherited event.
+    /// The events of the group, leader first. The group is opened separately on every thread,
+    /// because eBPF cannot read an inherited event.
     pub group: Option<(Vec<Attributes>, Recipe)>,
-    /// A new thread gets the group once it is seen, since nothing holds it until it has.
+    /// New threads are not stopped at creation, so a thread gets the group only after it has begun
+    /// to run.
     pub group_late: bool,
     pub tracepoints: Vec<(Format, Recipe)>,
     pub off_cpu: Option<Recipe>,
@@ -39,7 +43,7 @@ pub struct Plan {
     pub whole_cpu: Option<u32>,
 }
 
-/// Kernel frames are of no use where the kernel hides its symbols' addresses.
+/// Kernel frames cannot be symbolized if `/proc/kallsyms` hides its addresses.
 fn kernel_symbols_are_readable() -> bool {
     let mut start = Vec::new();
     let _ = std::fs::File::open("/proc/kallsyms")
@@ -48,27 +52,28 @@ fn kernel_symbols_are_readable() -> bool {
 }
 
 impl Plan {
-    pub fn new(wish: &PerfRequest) -> Result<Self> {
+    pub fn new(request: &PerfRequest) -> Result<Self> {
         ensure!(
-            wish.events.len() <= MAX_EVENTS,
+            request.events.len() <= MAX_EVENTS,
             "there are too many events; give at most {MAX_EVENTS}"
         );
-        let readable = wish.events.is_empty() || kernel_symbols_are_readable();
+        let kernel_symbols = request.events.is_empty() || kernel_symbols_are_readable();
         ensure!(
-            readable || !wish.kernel_only,
+            kernel_symbols || !request.kernel_only,
             "the kernel hides its symbols; set kernel.kptr_restrict to 1, or drop --kernel-only"
         );
-        let mut planner = Planner { wish, readable, plan: Self::default() };
-        for name in &wish.events {
+        let mut planner = Planner { request, kernel_symbols, plan: Self::default() };
+        for name in &request.events {
             planner.add(name.trim()).with_context(|| format!("cannot sample {name}"))?;
         }
-        let branched = planner.plan.inherited.iter().any(|event| event.1.has(Recipe::BRANCHES));
+        let records_branches =
+            planner.plan.inherited.iter().any(|(_, config)| config.has(Recipe::BRANCHES));
         ensure!(
-            branched || !wish.branches,
+            records_branches || !request.branches,
             "--branches needs a hardware event, and none is sampled; {}",
             names::available()
         );
-        if branched {
+        if records_branches {
             planner.source("taken-branches", Measure::Branches)?;
         }
         Ok(planner.plan)
@@ -76,8 +81,8 @@ impl Plan {
 }
 
 struct Planner<'a> {
-    wish: &'a PerfRequest,
-    readable: bool,
+    request: &'a PerfRequest,
+    kernel_symbols: bool,
     plan: Plan,
 }
 
@@ -88,15 +93,17 @@ impl Planner<'_> {
             sources.iter().all(|source| source.name != name),
             "{name} is named twice; give it once"
         );
-        let wanted =
-            !self.wish.user_only && !matches!(measure, Measure::Faults | Measure::Branches);
+        let wants_kernel_frames =
+            !self.request.user_only && !matches!(measure, Measure::Faults | Measure::Branches);
         sources.push(Source {
             name: name.to_owned(),
             measure,
-            kernel_frames_denied: wanted && !self.readable,
+            kernel_frames_denied: wants_kernel_frames && !self.kernel_symbols,
         });
-        let user = if self.wish.kernel_only && wanted { 0 } else { Recipe::USER_FRAMES };
-        let kernel = if wanted && self.readable { Recipe::KERNEL_FRAMES } else { 0 };
+        let user =
+            if self.request.kernel_only && wants_kernel_frames { 0 } else { Recipe::USER_FRAMES };
+        let kernel =
+            if wants_kernel_frames && self.kernel_symbols { Recipe::KERNEL_FRAMES } else { 0 };
         Ok(Recipe((sources.len() as u32 - 1) | user | kernel))
     }
 
@@ -106,19 +113,19 @@ impl Planner<'_> {
         }
         match (name, name.split_once(':')) {
             ("cpu", _) => {
-                let recipe = self.source(name, Measure::Cpu)?;
-                // Run time cannot be split into the user's and the kernel's.
-                self.plan.whole_cpu = (self.exclusions() == 0).then_some(recipe.source());
+                let config = self.source(name, Measure::Cpu)?;
+                // A thread's run time cannot be split into user time and kernel time.
+                self.plan.whole_cpu = (self.exclusions() == 0).then_some(config.source());
                 match self.sampling("cycles") {
                     Ok(cycles) if self.exclusions() == 0 => {
-                        self.inherit(cycles, recipe.0 | Recipe::RUN_TIME)?
+                        self.inherit(cycles, config.0 | Recipe::RUN_TIME)?
                     }
-                    _ => self.inherit(self.sampling("task-clock")?, recipe.0)?,
+                    _ => self.inherit(self.sampling("task-clock")?, config.0)?,
                 }
             }
             ("off-cpu", _) => self.plan.off_cpu = Some(self.source(name, Measure::OffCpu)?),
             ("faults", _) => {
-                let recipe = self.source(name, Measure::Faults)?;
+                let config = self.source(name, Measure::Faults)?;
                 self.plan.faults = true;
                 let steps = [
                     ("page-faults", Recipe::FAULT_BEGINS),
@@ -126,7 +133,7 @@ impl Planner<'_> {
                     ("major-faults", Recipe::FAULT_ENDS),
                 ];
                 for (event, step) in steps {
-                    self.inherit(Attributes { rate: 1, ..look_up(event)? }, recipe.0 | step)?;
+                    self.inherit(Attributes { rate: 1, ..look_up(event)? }, config.0 | step)?;
                 }
             }
             (_, Some((subsystem, event))) => {
@@ -135,8 +142,8 @@ impl Planner<'_> {
                 self.plan.tracepoints.push(tracepoint);
             }
             _ => {
-                let recipe = self.source(name, Measure::Count)?;
-                self.inherit(self.sampling(name)?, recipe.0)?;
+                let config = self.source(name, Measure::Count)?;
+                self.inherit(self.sampling(name)?, config.0)?;
             }
         }
         Ok(())
@@ -149,54 +156,62 @@ impl Planner<'_> {
             "give one group, of at most {GROUP_SIZE} events"
         );
         ensure!(
-            !members.iter().any(|it| matches!(*it, "cpu" | "off-cpu" | "faults")),
+            !members.iter().any(|name| matches!(*name, "cpu" | "off-cpu" | "faults")),
             "cpu, off-cpu and faults cannot be in a group; use task-clock, context-switches or page-faults"
         );
         let mut events = vec![self.sampling(members[0])?];
-        let recipe = self.source(members[0], Measure::Count)?;
+        let config = self.source(members[0], Measure::Count)?;
         for name in &members[1..] {
             let event = look_up(name)?;
-            events.push(tried(Attributes { flags: self.exclusions_of(&event), ..event })?);
+            events
+                .push(check_supported(Attributes { flags: self.exclusions_of(&event), ..event })?);
             self.source(name, Measure::Count)?;
         }
-        self.plan.group = Some((events, Recipe(recipe.0 | Recipe::GROUP)));
+        self.plan.group = Some((events, Recipe(config.0 | Recipe::GROUP)));
         Ok(())
     }
 
     fn exclusions(&self) -> u64 {
-        (u64::from(self.wish.user_only) * perf::EXCLUDE_KERNEL)
-            | (u64::from(self.wish.kernel_only) * perf::EXCLUDE_USER)
+        (u64::from(self.request.user_only) * perf::EXCLUDE_KERNEL)
+            | (u64::from(self.request.kernel_only) * perf::EXCLUDE_USER)
     }
 
     fn exclusions_of(&self, event: &Attributes) -> u64 {
         if names::is_scheduling(event) { 0 } else { self.exclusions() }
     }
 
-    /// Software events are rare enough to take each one. Clocks and hardware events go by frequency.
+    /// The attributes for sampling an event. By default every software event is sampled, since
+    /// those are rare, while clocks and hardware events are sampled by frequency.
     fn sampling(&self, name: &str) -> Result<Attributes> {
         let event = look_up(name)?;
-        let (rate, by) = match (self.wish.period, self.wish.frequency) {
+        let (rate, frequency_flag) = match (self.request.period, self.request.frequency) {
             (Some(period), _) => (period, 0),
             (None, None) if event.kind == names::SOFTWARE && !names::is_clock(&event) => (1, 0),
             (None, frequency) => (frequency.unwrap_or(DEFAULT_FREQUENCY), perf::FREQUENCY),
         };
-        // The kernel would quietly use this period, and each sample would stand for too little.
+        // The kernel silently raises a shorter period to 10,000 ns, which would give each sample
+        // too little weight.
         ensure!(
-            by != 0 || !names::is_clock(&event) || rate >= 10_000,
+            frequency_flag != 0 || !names::is_clock(&event) || rate >= 10_000,
             "a clock's period is in nanoseconds; give at least 10000"
         );
-        tried(Attributes { rate, flags: by | self.exclusions_of(&event), ..event })
+        check_supported(Attributes {
+            rate,
+            flags: frequency_flag | self.exclusions_of(&event),
+            ..event
+        })
     }
 
-    fn inherit(&mut self, mut event: Attributes, mut recipe: u32) -> Result<()> {
+    fn inherit(&mut self, mut event: Attributes, mut config: u32) -> Result<()> {
         const BRANCH_STACK: u64 = 1 << 11;
         const ANY_USER_BRANCH: u64 = 1 | 1 << 3;
-        if self.wish.branches && event.kind != names::SOFTWARE {
+        if self.request.branches && event.kind != names::SOFTWARE {
             (event.sample_type, event.branch_sample_type) = (BRANCH_STACK, ANY_USER_BRANCH);
-            tried(event).map_err(|_| anyhow!("this CPU records no branches; drop --branches"))?;
-            recipe |= Recipe::BRANCHES;
+            check_supported(event)
+                .map_err(|_| anyhow!("this CPU records no branches; drop --branches"))?;
+            config |= Recipe::BRANCHES;
         }
-        self.plan.inherited.push((event, Recipe(recipe)));
+        self.plan.inherited.push((event, Recipe(config)));
         Ok(())
     }
 }
@@ -207,8 +222,8 @@ fn look_up(name: &str) -> Result<Attributes> {
     })
 }
 
-/// Opens the event on ourselves, without starting it.
-fn tried(event: Attributes) -> Result<Attributes> {
+/// Checks that the event is supported by opening it, disabled, on the tracer itself.
+fn check_supported(event: Attributes) -> Result<Attributes> {
     match perf::open(Attributes { flags: event.flags | perf::DISABLED, ..event }, 0, None) {
         Ok(_) => Ok(event),
         Err(error)

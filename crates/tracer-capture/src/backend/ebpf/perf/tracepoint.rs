@@ -1,4 +1,4 @@
-//! A tracepoint's number and fields, from tracefs.
+//! Reads a tracepoint's id and field layout from tracefs, and decodes its records.
 
 use std::{fs, path::Path};
 
@@ -7,13 +7,14 @@ use tracer_format::escape;
 use tracer_linux::{procfs::path_of, sys};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-enum Shape {
+enum FieldType {
     Number {
         signed: bool,
     },
     Text,
-    /// A length and an offset, in 16 bits each, of text further on in the record.
-    TextElsewhere,
+    /// A `__data_loc` string: the field holds the 16-bit length and 16-bit offset of text later in
+    /// the record.
+    DynamicText,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -21,7 +22,7 @@ struct Field {
     name: String,
     offset: usize,
     size: usize,
-    shape: Shape,
+    field_type: FieldType,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -34,16 +35,16 @@ impl Format {
     pub fn read(subsystem: &str, name: &str) -> Result<Self> {
         let mount = sys::perf::tracefs();
         let root = mount.as_ref().map_or("/sys/kernel/tracing".into(), path_of).join("events");
-        let plain = |part: &str| {
+        let is_valid_name = |part: &str| {
             part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))
         };
         let text = fs::read_to_string(root.join(subsystem).join(name).join("format"));
-        if let Some(text) = text.ok().filter(|_| plain(subsystem) && plain(name)) {
-            return Self::parse(&text).context("its format cannot be read");
+        if let Some(text) = text.ok().filter(|_| is_valid_name(subsystem) && is_valid_name(name)) {
+            return Self::parse(&text).context("the tracepoint's format file cannot be parsed");
         }
         match (
-            list(&root.join(subsystem), name).filter(|_| plain(subsystem)),
-            list(&root, subsystem),
+            list_similar(&root.join(subsystem), name).filter(|_| is_valid_name(subsystem)),
+            list_similar(&root, subsystem),
         ) {
             (Some(names), _) => bail!("there is no such tracepoint; {subsystem} has {names}"),
             (None, Some(names)) => bail!("there is no such subsystem; this machine has {names}"),
@@ -65,38 +66,41 @@ impl Format {
     }
 }
 
-/// The folders in `folder`, those that begin most like `wanted` first.
-fn list(folder: &Path, wanted: &str) -> Option<String> {
-    const MOST: usize = 20;
+/// Lists the subdirectories of `directory` for an error message. Those that share the longest
+/// prefix with `wanted` come first.
+fn list_similar(directory: &Path, wanted: &str) -> Option<String> {
+    const MAX_LISTED: usize = 20;
     let entries =
-        fs::read_dir(folder).ok()?.filter_map(Result::ok).filter(|entry| entry.path().is_dir());
+        fs::read_dir(directory).ok()?.filter_map(Result::ok).filter(|entry| entry.path().is_dir());
     let mut names: Vec<_> = entries.map(|entry| escape::text(entry.file_name())).collect();
-    let shared = |name: &str| {
-        name.bytes().zip(wanted.bytes()).take_while(|(ours, theirs)| ours == theirs).count()
+    let common_prefix = |name: &str| {
+        name.bytes().zip(wanted.bytes()).take_while(|(left, right)| left == right).count()
     };
-    names.sort_by_cached_key(|name| (std::cmp::Reverse(shared(name)), name.clone()));
-    let more = if names.len() > MOST {
-        format!(" and {} more", names.len() - MOST)
+    names.sort_by_cached_key(|name| (std::cmp::Reverse(common_prefix(name)), name.clone()));
+    let more = if names.len() > MAX_LISTED {
+        format!(" and {} more", names.len() - MAX_LISTED)
     } else {
         String::new()
     };
-    names.truncate(MOST);
+    names.truncate(MAX_LISTED);
     Some(names.join(", ") + &more)
 }
 
 impl Field {
-    /// `field:unsigned int fd; offset:16; size:8; signed:0;`. Pointers are left out, since a
-    /// recording holds no addresses.
+    /// Parses a line such as `field:unsigned int fd; offset:16; size:8; signed:0;`. Pointer fields
+    /// are skipped, because a recording must not contain addresses.
     fn parse(line: &str) -> Option<Self> {
         let part = |key| line.split(';').find_map(|part| part.trim().strip_prefix(key));
         let (kind, name) = part("field:")?.rsplit_once(' ')?;
-        let shape = match (kind, name.contains('[')) {
+        let field_type = match (kind, name.contains('[')) {
             _ if kind.contains('*') || name.starts_with("common_") || name == "__syscall_nr" => {
                 return None;
             }
-            ("__data_loc char[]", _) => Shape::TextElsewhere,
-            ("char", true) => Shape::Text,
-            (_, false) if !kind.contains('[') => Shape::Number { signed: part("signed:")? == "1" },
+            ("__data_loc char[]", _) => FieldType::DynamicText,
+            ("char", true) => FieldType::Text,
+            (_, false) if !kind.contains('[') => {
+                FieldType::Number { signed: part("signed:")? == "1" }
+            }
             _ => return None,
         };
         let name = name.split('[').next()?.to_owned();
@@ -104,7 +108,7 @@ impl Field {
             name,
             offset: part("offset:")?.parse().ok()?,
             size: part("size:")?.parse().ok()?,
-            shape,
+            field_type,
         })
     }
 
@@ -113,12 +117,12 @@ impl Field {
         let text = |bytes: &[u8]| bytes.split(|&byte| byte == 0).next().map(escape::bytes);
         let number =
             || bytes.iter().rev().fold(0u64, |number, &byte| number << 8 | u64::from(byte));
-        match self.shape {
-            Shape::Text => text(bytes),
-            Shape::TextElsewhere => text(record.get(number() as usize & 0xffff..)?),
+        match self.field_type {
+            FieldType::Text => text(bytes),
+            FieldType::DynamicText => text(record.get(number() as usize & 0xffff..)?),
             _ if !(1..=8).contains(&self.size) => None,
-            Shape::Number { signed: false } => Some(number().to_string()),
-            Shape::Number { signed: true } => {
+            FieldType::Number { signed: false } => Some(number().to_string()),
+            FieldType::Number { signed: true } => {
                 let unused = 64 - 8 * self.size;
                 Some((((number() << unused) as i64) >> unused).to_string())
             }

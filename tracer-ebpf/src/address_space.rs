@@ -1,4 +1,4 @@
-//! The system calls that change a process's address space, each with its stack.
+//! Reports the system calls that change a process's address space, each with its stack.
 
 use tracer_common::{
     event::{INSIDE, Region, call, flag, kind},
@@ -10,7 +10,7 @@ use crate::{
     kernel::{Task, now, read},
     maps::{config, count},
     ring::{emit_block, header},
-    stack::{self, Start},
+    stack::{self, StackStart},
     threads,
 };
 
@@ -18,7 +18,7 @@ use crate::{
 const RELEASING_ADVICE: u64 = 1 << 4 | 1 << 8 | 1 << 9 | 1 << 24;
 
 #[inline(always)]
-pub fn entering(number: u64) {
+pub fn on_syscall_entry(number: u64) {
     if config!(mappings) != 0
         && matches!(number, SYS_MUNMAP | SYS_MREMAP | SYS_BRK)
         && let Some(thread) = threads::current()
@@ -28,7 +28,8 @@ pub fn entering(number: u64) {
     }
 }
 
-/// Which of [`call`] this is, if any that is reported. Code that goes always is.
+/// The [`call`] constant for this system call, or `None` if the call is not reported. `munmap` and
+/// executable mappings are always reported, since they change which code is mapped.
 #[inline(always)]
 pub fn kind_of(syscall: Syscall, number: u64, maps_code: bool) -> Option<u32> {
     Some(match number {
@@ -47,7 +48,7 @@ pub fn kind_of(syscall: Syscall, number: u64, maps_code: bool) -> Option<u32> {
 
 #[inline(never)]
 pub fn report(thread: &mut Thread, syscall: Syscall, call: u32, result: u64) {
-    let (begun, mut arguments) = (now(), core::array::from_fn(|at| syscall.argument(at)));
+    let (started, mut arguments) = (now(), core::array::from_fn(|index| syscall.argument(index)));
     if call == call::BRK {
         arguments[0] = thread.old_break;
     }
@@ -63,12 +64,13 @@ pub fn report(thread: &mut Thread, syscall: Syscall, call: u32, result: u64) {
         }
     };
     let written = if config!(mappings) != 0 {
-        let start = Start { ip: syscall.ip(), sp: syscall.sp(), fp: syscall.fp(), tag: INSIDE };
+        let start =
+            StackStart { ip: syscall.ip(), sp: syscall.sp(), fp: syscall.fp(), tag: INSIDE };
         stack::emit_with(thread, &start, event)
     } else {
         emit_block(&event(0))
     };
-    thread.tally.copying += now() - begun;
+    thread.tally.copying += now() - started;
     if !written {
         count(Counter::LostLifecycle);
     }

@@ -1,4 +1,5 @@
-//! Code that comes and goes, so that a frame is named from the file that was mapped at its time.
+//! Reports mappings of executable files, so that each frame is symbolized from the file that was
+//! mapped when its stack was captured.
 
 use aya_ebpf::{
     helpers::generated as helper, macros::raw_tracepoint, programs::RawTracePointContext,
@@ -10,15 +11,16 @@ use tracer_common::{
 };
 
 use crate::{
-    arch::{SYS_MMAP, Syscall},
+    address_space,
+    arch::{PAGE_SIZE, SYS_MMAP, Syscall},
     kernel::{Task, read},
     maps::{EVENTS, HOLDS, config, count},
-    regions,
     ring::{WAKE, header},
     threads,
 };
 
-const FIRST_ADDRESS: i64 = 4096;
+/// The first page is never mapped, so a smaller result is not an address.
+const MIN_ADDRESS: i64 = PAGE_SIZE as i64;
 const PROT_EXEC: u64 = 4;
 const MAP_ANONYMOUS: u64 = 0x20;
 const SIGURG: u32 = 23;
@@ -28,21 +30,21 @@ const MAX_PATH_STEPS: usize = 40;
 #[raw_tracepoint]
 pub fn sys_exit(context: RawTracePointContext) {
     let (call, result) = (Syscall(context.arg(0)), context.arg::<i64>(1));
-    // Every call of the machine comes by. Those of interest return zero or an address, and this
-    // spares most others the read of their number.
-    if result != 0 && result < FIRST_ADDRESS {
+    // This runs for every system call on the machine. The calls of interest return zero or an
+    // address, so checking the result first saves most other calls from reading the call number.
+    if result != 0 && result < MIN_ADDRESS {
         return;
     }
     let number = call.number();
     let maps_code = number == SYS_MMAP && call.argument(2) & PROT_EXEC != 0;
-    let Some(kind) = regions::kind_of(call, number, maps_code) else {
+    let Some(kind) = address_space::kind_of(call, number, maps_code) else {
         return;
     };
     if number == SYS_MMAP && call.argument(3) & MAPPING_FLAGS == MAPPING_FLAGS {
         return;
     }
     let Some(thread) = threads::current() else { return };
-    regions::report(thread, call, kind, result as u64);
+    address_space::report(thread, call, kind, result as u64);
     if maps_code && call.argument(3) & MAP_ANONYMOUS == 0 {
         report_file(thread, call, result as u64);
     }
@@ -51,7 +53,7 @@ pub fn sys_exit(context: RawTracePointContext) {
 #[inline(always)]
 fn report_file(thread: &Thread, call: Syscall, start: u64) {
     let task = Task::current();
-    let flags = if task.held() && hold(task) { flag::HELD } else { 0 };
+    let flags = if task.held() && stop_for_tracer(task) { flag::HELD } else { 0 };
     let table: u64 = read(read(task.0, config!(offsets.task_files)), config!(offsets.files_table));
     let files: u64 = read(table, config!(offsets.table_files));
     let file: u64 = read(files, (call.argument(4) as u32).wrapping_mul(8));
@@ -72,20 +74,21 @@ fn report_file(thread: &Thread, call: Syscall, start: u64) {
     entry.submit(WAKE);
 }
 
-/// Stops the thread for its ptracer, which probes any allocator in the new file before it runs.
+/// Stops the thread with a signal, so that the tracer, its ptracer, can probe any allocator in the
+/// new file before the file's code runs.
 ///
-/// The signals used are ignored by default. Should the tracer die, one does no harm, which cannot
-/// be said of a breakpoint or of SIGSTOP.
+/// Both signals are ignored by default. Unlike a breakpoint or SIGSTOP, they do no harm if the
+/// tracer dies.
 #[inline(always)]
-fn hold(task: Task) -> bool {
+fn stop_for_tracer(task: Task) -> bool {
     let blocked: u64 = read(task.0, config!(offsets.task_blocked));
-    let open = |signal: u32| blocked >> (signal - 1) & 1 == 0;
-    let signal = if open(SIGURG) { SIGURG } else { SIGWINCH };
+    let unblocked = |signal: u32| blocked >> (signal - 1) & 1 == 0;
+    let signal = if unblocked(SIGURG) { SIGURG } else { SIGWINCH };
     let tid = task.tid();
-    if !open(signal) || HOLDS.insert(tid, signal, 0).is_err() {
+    if !unblocked(signal) || HOLDS.insert(tid, signal, 0).is_err() {
         return false;
     }
-    // SAFETY: the helper takes a number.
+    // SAFETY: the helper takes no pointers.
     let sent = unsafe { helper::bpf_send_signal_thread(signal) } == 0;
     if !sent {
         let _ = HOLDS.remove(tid);
@@ -93,13 +96,13 @@ fn hold(task: Task) -> bool {
     sent
 }
 
-/// Walks up from the file, across mounts. The path finds a file that was unmapped again before the
-/// loader could reach it through the process.
+/// Writes the file's path by walking its dentries up to the root, across mounts. The loader needs
+/// the path if the file is unmapped before the loader can open it through `/proc`.
 #[inline(always)]
 fn write_path(file: u64, event: &mut FileMap) {
-    let inner = u64::from(config!(offsets.mount_inner));
+    let vfsmount_offset = u64::from(config!(offsets.mount_inner));
     let mut dentry: u64 = read(file, config!(offsets.file_dentry));
-    let mut mount = read::<u64>(file, config!(offsets.file_mount)).wrapping_sub(inner);
+    let mut mount = read::<u64>(file, config!(offsets.file_mount)).wrapping_sub(vfsmount_offset);
     event.path_len = 0;
     for _ in 0..MAX_PATH_STEPS {
         if dentry == read(mount, config!(offsets.mount_root)) {
@@ -111,24 +114,24 @@ fn write_path(file: u64, event: &mut FileMap) {
             mount = parent;
             continue;
         }
-        // Going through the record hides the length from the verifier, which would otherwise walk
-        // the loop once for each range that it could have.
-        // SAFETY: it is a reference.
-        let at = unsafe { core::ptr::read_volatile(&event.path_len) } as usize;
-        if at >= PATH_STARTS {
+        // Reading the length back from the record hides its value from the verifier, which would
+        // otherwise verify the loop once for each range that the length could have.
+        // SAFETY: the pointer comes from a reference.
+        let position = unsafe { core::ptr::read_volatile(&event.path_len) } as usize;
+        if position >= PATH_STARTS {
             return;
         }
         let name: u64 = read(dentry, config!(offsets.dentry_name));
         // SAFETY: a whole component fits after any start below `PATH_STARTS`.
         let written = unsafe {
-            let target = event.path.as_mut_ptr().add(at).cast();
+            let target = event.path.as_mut_ptr().add(position).cast();
             helper::bpf_probe_read_kernel_str(target, PATH_COMPONENT as u32, name as *const _)
         };
         let parent: u64 = read(dentry, config!(offsets.dentry_parent));
         if written <= 0 {
             return;
         }
-        event.path_len = at as u32 + written as u32;
+        event.path_len = position as u32 + written as u32;
         if parent == dentry {
             return;
         }

@@ -1,8 +1,10 @@
-//! Registers and system call numbers of x86-64.
+//! Everything that is specific to x86-64: registers, system call numbers and the calling
+//! convention.
 
 use core::mem::offset_of;
 
 use aya_ebpf::{bindings::pt_regs, helpers::generated as helper, programs::ProbeContext};
+pub use tracer_common::arch::PAGE_SIZE;
 use tracer_common::site::REGISTERS;
 
 use crate::kernel::{read, read_user};
@@ -18,7 +20,7 @@ const SYS_EXECVE: u64 = 59;
 const SYS_EXECVEAT: u64 = 322;
 const SYS_CLONE3: u64 = 435;
 
-/// What a `call` pushes.
+/// The number of bytes that a `call` instruction pushes.
 pub const RETURN_ADDRESS_SIZE: u64 = 8;
 
 /// The target's registers at a probe.
@@ -32,14 +34,15 @@ impl<'a> Registers<'a> {
         Self(unsafe { &*context.regs })
     }
 
-    /// In the order that the loader's site selection numbers them.
+    /// The argument and scratch registers, indexed by [`Register`](tracer_common::site::Register).
+    /// The loader uses the same order.
     #[inline(always)]
     pub fn arguments(self) -> [u64; REGISTERS] {
         let all = self.0;
         [all.rdi, all.rsi, all.rdx, all.rcx, all.r8, all.r9, all.rax, all.r10]
     }
 
-    /// By its place in `struct pt_regs`.
+    /// The register at word `index` of `struct pt_regs`.
     #[inline(always)]
     pub fn saved(self, index: u32) -> u64 {
         read(core::ptr::from_ref(self.0) as u64, (index & 31) * 8)
@@ -66,14 +69,14 @@ impl<'a> Registers<'a> {
     }
 }
 
-/// The registers that a thread entered the kernel with.
+/// The address of the `pt_regs` that were saved when a thread entered the kernel.
 #[derive(Clone, Copy)]
 pub struct Syscall(pub u64);
 
 impl Syscall {
     #[inline(always)]
     pub fn current() -> Self {
-        // SAFETY: the second helper takes what the first returns.
+        // SAFETY: `bpf_task_pt_regs` is given the task pointer that the kernel just returned.
         Self(unsafe { helper::bpf_task_pt_regs(helper::bpf_get_current_task_btf()) } as u64)
     }
 
