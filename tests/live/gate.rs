@@ -108,7 +108,9 @@ fn gates_frames_are_not_shown_and_hide_no_caller() {
         );
         let stacks = traced.folded("--view cpu");
         assert_eq!(engine(&traced), "gate");
-        assert!(stacks.keys().any(|stack| stack.contains("churn;malloc")), "{stacks:#?}");
+        let is_in_malloc =
+            |stack: &String| stack.contains(";main;churn;") && stack.contains("malloc");
+        assert!(stacks.keys().any(is_in_malloc), "{stacks:#?}");
         assert!(!stacks.keys().any(|stack| stack.contains("tracer-gate")), "{stacks:#?}");
         stacks
     };

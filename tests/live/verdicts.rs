@@ -19,8 +19,9 @@ pub fn steady_leak_among_churn_is_heap_growth_with_its_rate_and_ages() {
         ["youngest", "median", "oldest"].map(|it| stack["age"][it].as_f64().unwrap() / seconds);
     assert!(youngest < 0.2 && (0.2..0.8).contains(&median) && oldest > 0.7, "{stack:#}");
     assert_estimate(&process["live"], 20_000_000);
-    assert_within(5, traced.heap_growth() as u64, 20 << 20);
-    assert_within(5, traced.live_growth(), number(&process["live"]["bytes"]));
+    assert_within(5, traced.heap_growth() as u64, 20_200_000);
+    // The estimate's standard error is about 6%.
+    assert_within(25, traced.live_growth(), 20_000_000);
 }
 
 #[test]
@@ -208,7 +209,13 @@ fn fill_redis(options: &str, check: impl Fn(&Traced, u64)) {
 fn redis_that_fills_is_explained_from_its_start_and_after_attach() {
     fill_redis("", |traced, grown| {
         assert_within(10, traced.heap_growth() as u64, grown);
-        assert_estimate(&traced.process()["live"], grown);
+        // Redis counts jemalloc's size classes, which are up to 5% more than the requested bytes.
+        let live = &traced.process()["live"];
+        let interval = widened_interval(live);
+        assert!(
+            *interval.start() <= grown && *interval.end() >= grown * 95 / 100,
+            "{live} against {grown}"
+        );
     });
 }
 

@@ -1,6 +1,6 @@
 //! Reads the reports of a finished trace, and asserts on them.
 
-use std::{collections::BTreeMap, process::Output};
+use std::{collections::BTreeMap, ops::RangeInclusive, process::Output};
 
 use serde_json::Value;
 
@@ -187,13 +187,18 @@ pub fn assert_counted(value: &Value, (blocks, bytes): (u64, u64)) {
     }
 }
 
-/// Checks that the true value lies in the estimate's interval, widened to three times its width.
-/// The 95% interval itself would miss in one run of twenty.
+/// Checks that the true number of bytes lies in the estimate's [`widened_interval`].
 #[track_caller]
 pub fn assert_estimate(value: &Value, bytes: u64) {
+    assert!(widened_interval(value).contains(&bytes), "{value} for {bytes}");
+}
+
+/// An estimate's 95% interval at three times its width. The interval itself would miss in one run
+/// of twenty.
+pub fn widened_interval(value: &Value) -> RangeInclusive<u64> {
     let [low, high] = ["bytes_low", "bytes_high"].map(|key| number(&value[key]));
     let slack = high - low;
-    assert!((low.saturating_sub(slack)..=high + slack).contains(&bytes), "{value} for {bytes}");
+    low.saturating_sub(slack)..=high + slack
 }
 
 /// The process with this pid in a JSON report. After an `exec` there are several, and this is the
