@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::state::Tally;
+use crate::state::ThreadCounters;
 
 /// Values of [`Header::kind`], each with the layout that it announces.
 pub mod kind {
@@ -40,8 +40,8 @@ pub mod kind {
     pub const PROFILE: u16 = 20;
     /// [`Block`](super::Block): a thread is back on a CPU.
     pub const RESUME: u16 = 21;
-    /// [`Stranger`](super::Stranger): a process that is not traced has a new program.
-    pub const STRANGER: u16 = 22;
+    /// [`UntracedExec`](super::UntracedExec): a process that is not traced has a new program.
+    pub const UNTRACED_EXEC: u16 = 22;
     /// [`PoolBlock`](super::PoolBlock): a pool has handed a block out.
     pub const TAKE: u16 = 24;
     /// [`PoolBlock`](super::PoolBlock): a block is about to be released into a pool.
@@ -59,13 +59,13 @@ pub mod flag {
     /// The OOM killer chose the process.
     pub const OUT_OF_MEMORY: u16 = 8;
     /// The stack was captured in the middle of a function, and has the tag
-    /// [`INSIDE`](super::INSIDE).
-    pub const INSIDE: u16 = 16;
+    /// [`MID_FUNCTION`](super::MID_FUNCTION).
+    pub const MID_FUNCTION: u16 = 16;
     /// The gate has sampled the block.
     pub const GATED: u16 = 32;
     /// The bits from this position up hold the number plus one of the pool that allocated the
     /// block, or zero.
-    pub const BACKING_SHIFT: u16 = 8;
+    pub const POOL_SHIFT: u16 = 8;
 }
 
 /// Values of [`Region::call`].
@@ -80,7 +80,7 @@ pub mod call {
 
 /// The [`Stack::tag`] of a stack captured in the middle of a function: at a system call or at a
 /// pool's marker.
-pub const INSIDE: u32 = u32::MAX;
+pub const MID_FUNCTION: u32 = u32::MAX;
 
 /// A thread name as the kernel keeps it, padded with NULs.
 pub type Name = [u8; 16];
@@ -150,7 +150,7 @@ pub struct Task {
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
-pub struct Stranger {
+pub struct UntracedExec {
     pub header: Header,
     pub pid: u64,
     /// The inode number of the process's directory in the cgroup v2 hierarchy.
@@ -165,7 +165,7 @@ pub struct ThreadEnd {
     pub process: u64,
     /// The thread's CPU time since it was first seen, in nanoseconds.
     pub run_time: u64,
-    pub tally: Tally,
+    pub counters: ThreadCounters,
 }
 
 #[repr(C)]
@@ -240,8 +240,8 @@ pub struct Stack {
     pub ip: u64,
     pub sp: u64,
     pub fp: u64,
-    /// Zero for an allocation, the source index plus one for a perf sample, or [`INSIDE`]. The tag
-    /// tells copies apart when a sample interrupts the copy for another event.
+    /// Zero for an allocation, the source index plus one for a perf sample, or [`MID_FUNCTION`].
+    /// The tag tells copies apart when a sample interrupts the copy for another event.
     pub tag: u64,
     /// The stack slot whose return address a return probe may have replaced, and the original
     /// address.

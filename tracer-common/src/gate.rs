@@ -30,11 +30,11 @@ pub struct Directory {
     pub memory: i64,
     /// The entry point of the slow path. A trampoline pushes the address of its [`FunctionInfo`]
     /// and jumps here.
-    pub door: i64,
+    pub slow_path: i64,
     /// The no-op that the gate executes for each report.
     pub site: i64,
     /// The table of trampolines.
-    pub cells: i64,
+    pub trampolines: i64,
     /// The start and end of the stub, which is the code that maps a gate into a process. A copy of
     /// the stub must be followed directly by its [`StubArguments`].
     pub stub: [i64; 2],
@@ -43,9 +43,9 @@ pub struct Directory {
 /// The byte at [`Directory::site`] while no uprobe is on it.
 pub const UNPROBED: u8 = 0x90;
 /// The size of a trampoline.
-pub const CELL_BYTES: usize = 512;
+pub const TRAMPOLINE_BYTES: usize = 512;
 /// The number of trampolines in one copy of the library.
-pub const CELLS: usize = 128;
+pub const TRAMPOLINES: usize = 128;
 
 /// The allocator functions that the library interposes when it is loaded with `LD_PRELOAD`.
 pub const INTERPOSERS: [&core::ffi::CStr; 9] = [
@@ -211,7 +211,7 @@ pub mod report {
     /// The block that this call reported with `RELEASE` is still live.
     pub const KEPT: u64 = 32;
     /// The thread has allocated since its last sampled block.
-    pub const MOVED_ON: u64 = 64;
+    pub const ALLOCATED_SINCE_SAMPLE: u64 = 64;
     /// The set of sampled addresses had no room for a block.
     pub const UNTRACKED: u64 = 128;
     /// The bits from this position up hold the allocator's number.

@@ -9,7 +9,7 @@ pub mod arch;
 pub mod event;
 pub mod gate;
 pub mod pool;
-pub mod recipe;
+pub mod sample_config;
 pub mod sampler;
 pub mod site;
 pub mod state;

@@ -37,10 +37,11 @@ pub struct Site {
     pub leaf: bool,
     /// The function may throw instead of returning, so a nested allocator call is recorded in its
     /// place.
-    pub yields: bool,
+    pub defers_to_nested_call: bool,
     /// The kernel has to single-step the instruction.
     pub stepped: bool,
-    /// The allocator's bit number in [`Tally::allocators`](crate::state::Tally::allocators).
+    /// The allocator's bit number in
+    /// [`ThreadCounters::allocators`](crate::state::ThreadCounters::allocators).
     pub allocator: u8,
 }
 
@@ -53,7 +54,7 @@ impl Site {
             count: 0,
             counted: false,
             leaf: false,
-            yields: false,
+            defers_to_nested_call: false,
             stepped: false,
             allocator: 0,
         }
@@ -69,7 +70,7 @@ impl Site {
                 | (self.allocator as u64 & 15) << 16
                 | (self.counted as u64) << 20
                 | (self.leaf as u64) << 21
-                | (self.yields as u64) << 22
+                | (self.defers_to_nested_call as u64) << 22
                 | (self.stepped as u64) << 23
                 | (process as u64) << 32,
         )
@@ -114,7 +115,7 @@ impl Cookie {
     pub const fn leaf(self) -> bool {
         self.0 >> 21 & 1 != 0
     }
-    pub const fn yields(self) -> bool {
+    pub const fn defers_to_nested_call(self) -> bool {
         self.0 >> 22 & 1 != 0
     }
     pub const fn stepped(self) -> bool {
@@ -161,14 +162,19 @@ mod tests {
             size: 1,
             count: 5,
             counted: true,
-            yields: true,
+            defers_to_nested_call: true,
             allocator: 9,
             ..Site::new(Op::Resize)
         };
         let cookie = site.cookie(u32::MAX);
         assert!(cookie.is(Op::Resize) && !cookie.is(Op::Realloc));
         assert_eq!((cookie.pointer(), cookie.size(), cookie.count()), (7, 1, 5));
-        assert!(cookie.counted() && cookie.yields() && !cookie.leaf() && !cookie.stepped());
+        assert!(
+            cookie.counted()
+                && cookie.defers_to_nested_call()
+                && !cookie.leaf()
+                && !cookie.stepped()
+        );
         assert_eq!((cookie.allocator(), cookie.process()), (9, u32::MAX));
     }
 }

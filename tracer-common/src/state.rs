@@ -1,4 +1,5 @@
-//! The contents of the maps, the settings fixed at load time, and the commands that the loader runs.
+//! The contents of the maps, the settings fixed at load time, and the commands that the loader
+//! runs.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -22,11 +23,11 @@ pub struct Config {
     pub hold: u32,
     /// The loader fills in the [`PREEMPT_DISABLE`] and [`PREEMPT_ENABLE`] calls.
     pub preempt_calls: u32,
-    /// The [`Recipe`](crate::recipe::Recipe) for scheduler switches.
+    /// The [`SampleConfig`](crate::sample_config::SampleConfig) for scheduler switches.
     pub off_cpu: u32,
     /// The loader is searching for more processes to trace, so every `exec` on the machine is
     /// reported.
-    pub strangers: u32,
+    pub report_execs: u32,
     /// Every change of the address space is reported, with its stack.
     pub mappings: u32,
     /// Pools are traced. Every free is then reported, since any free may release memory that holds
@@ -81,7 +82,7 @@ pub struct Offsets {
 /// A thread's exact counters.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
-pub struct Tally {
+pub struct ThreadCounters {
     /// Allocations and their requested bytes, sampled or not.
     pub calls: u64,
     pub bytes: u64,
@@ -139,7 +140,7 @@ pub struct Thread {
     pub sampler: Sampler,
     pub call: Call,
     pub pool_calls: [PoolCall; MAX_POOLS],
-    pub tally: Tally,
+    pub counters: ThreadCounters,
 }
 
 /// The key of `BLOCKS` and `LATE_FREES`.
@@ -181,8 +182,8 @@ pub mod command {
     pub const INIT: u64 = 1;
     /// `(pid, serial)`: start to trace a process. Returns zero if the map is full.
     pub const ENROLL: u64 = 2;
-    /// `(process, address)`: stop watching a block, and report that in the ring. Returns zero if the
-    /// ring is full.
+    /// `(process, address)`: stop watching a block, and report that in the ring. Returns zero if
+    /// the ring is full.
     pub const FORGET: u64 = 4;
     /// Returns a new serial.
     pub const SERIAL: u64 = 6;

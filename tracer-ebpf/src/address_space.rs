@@ -1,7 +1,7 @@
 //! Reports the system calls that change a process's address space, each with its stack.
 
 use tracer_common::{
-    event::{INSIDE, Region, call, flag, kind},
+    event::{MID_FUNCTION, Region, call, flag, kind},
     state::{Counter, Thread},
 };
 
@@ -53,7 +53,7 @@ pub fn report(thread: &mut Thread, syscall: Syscall, call: u32, result: u64) {
         arguments[0] = thread.old_break;
     }
     let event = |flags| {
-        let header = header(kind::REGION, flags | flag::INSIDE, thread.serial);
+        let header = header(kind::REGION, flags | flag::MID_FUNCTION, thread.serial);
         Region {
             header,
             process: thread.process,
@@ -65,12 +65,12 @@ pub fn report(thread: &mut Thread, syscall: Syscall, call: u32, result: u64) {
     };
     let written = if config!(mappings) != 0 {
         let start =
-            StackStart { ip: syscall.ip(), sp: syscall.sp(), fp: syscall.fp(), tag: INSIDE };
+            StackStart { ip: syscall.ip(), sp: syscall.sp(), fp: syscall.fp(), tag: MID_FUNCTION };
         stack::emit_with(thread, &start, event)
     } else {
         emit_block(&event(0))
     };
-    thread.tally.copying += now() - started;
+    thread.counters.copying += now() - started;
     if !written {
         count(Counter::LostLifecycle);
     }

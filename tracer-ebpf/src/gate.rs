@@ -23,8 +23,8 @@ pub fn gate_report(context: ProbeContext) -> u32 {
     let Some(Probe { thread, .. }) = current_probe(&context) else { return 0 };
     let [report_bits, address, size, mean, sp, fp, ..] = Registers::of(&context).arguments();
     let has_bits = |bits| report_bits & bits != 0;
-    thread.tally.emulated += 1;
-    thread.unreported_calls += u64::from(has_bits(report::MOVED_ON));
+    thread.counters.emulated += 1;
+    thread.unreported_calls += u64::from(has_bits(report::ALLOCATED_SINCE_SAMPLE));
     // The gate filters frees by its own set of sampled blocks, unless it reports every call.
     // `BLOCKS` is not needed then.
     let filtered = config!(every_block) == 0 && config!(pools) == 0;

@@ -94,7 +94,7 @@ pub fn empty_return(_: aya_ebpf::programs::RetProbeContext) -> u32 {
 #[inline(always)]
 fn on_return(context: &ProbeContext) {
     if let Some(Probe { thread, .. }) = current_probe(context) {
-        thread.tally.returns += 1;
+        thread.counters.returns += 1;
         let registers = Registers::of(context);
         let entry_sp = registers.sp().wrapping_sub(RETURN_ADDRESS_SIZE);
         on_exit(thread, entry_sp, registers.result(), registers.fp());
@@ -179,7 +179,7 @@ fn saturating_product(left: u64, right: u64) -> u64 {
 /// page-aligned.
 #[inline(always)]
 pub fn is_nested(outer: &Call, sp: u64) -> bool {
-    if sp > outer.sp || Cookie(outer.cookie).yields() {
+    if sp > outer.sp || Cookie(outer.cookie).defers_to_nested_call() {
         return false;
     }
     let word = read_user(outer.sp);
@@ -188,9 +188,9 @@ pub fn is_nested(outer: &Call, sp: u64) -> bool {
 
 #[inline(always)]
 fn count_block(thread: &mut Thread, cookie: Cookie, size: u64) {
-    thread.tally.calls += 1;
-    thread.tally.bytes += size;
-    thread.tally.allocators |= 1 << cookie.allocator();
+    thread.counters.calls += 1;
+    thread.counters.bytes += size;
+    thread.counters.allocators |= 1 << cookie.allocator();
 }
 
 #[inline(always)]
@@ -312,13 +312,13 @@ fn report_alloc(thread: &mut Thread, address: u64, fp: u64) {
         let block = block_event(
             thread,
             kind::ALLOC,
-            flags | call.flags | call.enclosing_pool << flag::BACKING_SHIFT,
+            flags | call.flags | call.enclosing_pool << flag::POOL_SHIFT,
             address,
         );
         Alloc { block, size: call.size, mean: call.mean }
     };
     let written = without_preemption(|| stack::emit_with(thread, &start, event));
-    thread.tally.copying += now() - started;
+    thread.counters.copying += now() - started;
     if written {
         confirm_tracked(thread, address);
     } else {

@@ -51,12 +51,12 @@ pub fn sched_process_exec(_: RawTracePointContext) {
 #[inline(always)]
 fn report_untraced_exec(task: Task) {
     let pid = task.tid();
-    if config!(strangers) != 0 && pid != 0 && STOPPED.get() == 0 && has_room() {
+    if config!(report_execs) != 0 && pid != 0 && STOPPED.get() == 0 && has_room() {
         // SAFETY: the helper takes no arguments.
         let cgroup = unsafe { helper::bpf_get_current_cgroup_id() };
-        let header = header(kind::STRANGER, 0, 0);
-        let event = event::Stranger { header, pid: pid.into(), cgroup, name: task.name() };
-        let _ = EVENTS.output::<event::Stranger>(&event, WAKE);
+        let header = header(kind::UNTRACED_EXEC, 0, 0);
+        let event = event::UntracedExec { header, pid: pid.into(), cgroup, name: task.name() };
+        let _ = EVENTS.output::<event::UntracedExec>(&event, WAKE);
     }
 }
 

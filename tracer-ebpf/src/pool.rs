@@ -3,7 +3,7 @@
 
 use aya_ebpf::{macros::uprobe, programs::ProbeContext};
 use tracer_common::{
-    event::{INSIDE, PoolBlock, flag, kind},
+    event::{MID_FUNCTION, PoolBlock, flag, kind},
     pool::{MAX_POOLS, Operand, PoolCall, role},
     state::{Counter, Thread},
 };
@@ -57,8 +57,12 @@ pub fn pool_probe(context: ProbeContext) -> u32 {
         role::RELEASE => {
             (kind::GIVE, StackStart { ip: read_user(sp), sp: sp + RETURN_ADDRESS_SIZE, fp, tag: 0 })
         }
-        role::MARK_TAKEN => (kind::TAKE, StackStart { ip: registers.ip(), sp, fp, tag: INSIDE }),
-        role::MARK_RELEASED => (kind::GIVE, StackStart { ip: registers.ip(), sp, fp, tag: INSIDE }),
+        role::MARK_TAKEN => {
+            (kind::TAKE, StackStart { ip: registers.ip(), sp, fp, tag: MID_FUNCTION })
+        }
+        role::MARK_RELEASED => {
+            (kind::GIVE, StackStart { ip: registers.ip(), sp, fp, tag: MID_FUNCTION })
+        }
         _ => return 0,
     };
     report(thread, &Report { kind, pool, address: pointer, size, start });
@@ -112,7 +116,8 @@ fn report(thread: &mut Thread, report: &Report) {
     if report.address == 0 {
         return;
     }
-    let (started, inside) = (now(), if report.start.tag == INSIDE { flag::INSIDE } else { 0 });
+    let (started, inside) =
+        (now(), if report.start.tag == MID_FUNCTION { flag::MID_FUNCTION } else { 0 });
     let event = |flags| {
         let block = block_event(thread, report.kind, flags | inside, report.address);
         PoolBlock { block, size: report.size, pool: report.pool as u64 }
@@ -122,5 +127,5 @@ fn report(thread: &mut Thread, report: &Report) {
     if !without_preemption(|| stack::emit_with(thread, &report.start, event)) {
         count(Counter::LostFrees);
     }
-    thread.tally.copying += now() - started;
+    thread.counters.copying += now() - started;
 }

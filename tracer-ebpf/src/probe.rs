@@ -23,13 +23,13 @@ pub fn current_probe(context: &ProbeContext) -> Option<Probe> {
 #[inline(always)]
 pub fn count_trap(thread: &mut Thread, cookie: Cookie) {
     let stepped = u64::from(cookie.stepped());
-    thread.tally.stepped += stepped;
-    thread.tally.emulated += 1 - stepped;
+    thread.counters.stepped += stepped;
+    thread.counters.emulated += 1 - stepped;
 }
 
 #[inline(always)]
 pub fn block_event(thread: &Thread, kind: u16, flags: u16, address: u64) -> Block {
     let header = header(kind, flags, thread.serial);
-    let calls = thread.tally.calls.wrapping_add(thread.unreported_calls) as u32;
+    let calls = thread.counters.calls.wrapping_add(thread.unreported_calls) as u32;
     Block { header, address, process: thread.process, calls }
 }

@@ -1,7 +1,7 @@
 //! Samples from perf events, tracepoints and scheduler switches.
 //!
 //! An inherited perf event has no cookie. The loader therefore loads one copy of the program for
-//! each event, and patches that event's [`Recipe`] into the code.
+//! each event, and patches that event's [`SampleConfig`] into the code.
 
 use core::ffi::c_void;
 
@@ -11,7 +11,7 @@ use aya_ebpf::{
 };
 use tracer_common::{
     event::{Block, EXTRA, Profile, flag, kind},
-    recipe::{GROUP_SIZE, Recipe, SAMPLE_CONFIG_PLACEHOLDER},
+    sample_config::{GROUP_SIZE, SAMPLE_CONFIG_PLACEHOLDER, SampleConfig},
     state::{Counter, Thread},
 };
 
@@ -27,8 +27,8 @@ use crate::{
 const GFP_MOVABLE: u64 = 8;
 
 #[inline(always)]
-fn sample_config() -> Recipe {
-    Recipe(core::hint::black_box(SAMPLE_CONFIG_PLACEHOLDER))
+fn sample_config() -> SampleConfig {
+    SampleConfig(core::hint::black_box(SAMPLE_CONFIG_PLACEHOLDER))
 }
 
 #[unsafe(no_mangle)]
@@ -36,27 +36,27 @@ fn sample_config() -> Recipe {
 pub fn perf_sample(context: *mut bpf_perf_event_data) -> u32 {
     let sample_config = sample_config();
     let Some(thread) = threads::current() else { return 0 };
-    if sample_config.has(Recipe::FAULT_BEGINS) {
+    if sample_config.has(SampleConfig::FAULT_BEGINS) {
         thread.largest_page = 0;
         return 0;
     }
     // SAFETY: the pointer is the program's context.
     let mut value = unsafe { (*context).sample_period };
-    if sample_config.has(Recipe::FAULT_ENDS) {
+    if sample_config.has(SampleConfig::FAULT_ENDS) {
         value = core::mem::take(&mut thread.largest_page);
         // The fault allocated nothing: it mapped the zero page or a page that was already in
         // memory.
         if value == 0 {
             return 0;
         }
-    } else if sample_config.has(Recipe::RUN_TIME) {
+    } else if sample_config.has(SampleConfig::RUN_TIME) {
         let total = Task::current().run_time();
         value = total.wrapping_sub(core::mem::replace(&mut thread.run_time, total));
     }
     sample(context.cast(), thread, sample_config, value, |extra| {
-        if sample_config.has(Recipe::GROUP) {
+        if sample_config.has(SampleConfig::GROUP) {
             read_group(extra)
-        } else if sample_config.has(Recipe::BRANCHES) {
+        } else if sample_config.has(SampleConfig::BRANCHES) {
             // SAFETY: the helper takes the context, and writes at most the size that it is given.
             unsafe {
                 helper::bpf_read_branch_records(context, extra.as_mut_ptr().cast(), EXTRA as u32, 0)
@@ -87,7 +87,7 @@ pub fn tracepoint_sample(context: *mut c_void) -> u32 {
 #[raw_tracepoint]
 pub fn sched_switch(context: RawTracePointContext) {
     if let Some(thread) = threads::current() {
-        sample(context.as_ptr(), thread, Recipe(config!(off_cpu)), 0, |_| 0);
+        sample(context.as_ptr(), thread, SampleConfig(config!(off_cpu)), 0, |_| 0);
     }
     let next = Task(context.arg(2));
     let serial = match threads::state_of(next) {
@@ -139,7 +139,7 @@ fn read_group(extra: &mut [u8; EXTRA]) -> i64 {
 fn sample(
     context: *mut c_void,
     thread: &Thread,
-    sample_config: Recipe,
+    sample_config: SampleConfig,
     value: u64,
     fill: impl FnOnce(&mut [u8; EXTRA]) -> i64,
 ) {
@@ -151,14 +151,14 @@ fn sample(
     (event.process, event.source, event.value) = (thread.process, sample_config.source(), value);
     event.extra_len = fill(&mut event.extra).max(0) as u32;
     event.kernel_len = 0;
-    if sample_config.has(Recipe::KERNEL_FRAMES) {
+    if sample_config.has(SampleConfig::KERNEL_FRAMES) {
         let size = size_of_val(&event.kernel) as u32;
         // SAFETY: the helper takes the context, and writes at most the size that it is given.
         event.kernel_len =
             unsafe { helper::bpf_get_stack(context, event.kernel.as_mut_ptr().cast(), size, 0) }
                 .max(0) as u32;
     }
-    let flags = if !sample_config.has(Recipe::USER_FRAMES) {
+    let flags = if !sample_config.has(SampleConfig::USER_FRAMES) {
         flag::NEEDS_NO_STACK
     } else if copy_stack(thread, sample_config.source()) {
         flag::HAS_STACK

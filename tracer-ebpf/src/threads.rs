@@ -138,9 +138,14 @@ pub fn finish_thread(task: Task) {
     let header = header(kind::THREAD_END, 0, thread.serial);
     let run_time = task.run_time().wrapping_sub(thread.first_run_time);
     emit_lifecycle(
-        &event::ThreadEnd { header, process: thread.process.into(), run_time, tally: thread.tally },
+        &event::ThreadEnd {
+            header,
+            process: thread.process.into(),
+            run_time,
+            counters: thread.counters,
+        },
         QUIET,
     );
-    debug!(&(), "thread {} ended after {} allocations", thread.serial, thread.tally.calls);
+    debug!(&(), "thread {} ended after {} allocations", thread.serial, thread.counters.calls);
     let _ = THREADS.remove(task.0);
 }

@@ -84,8 +84,11 @@ fn track(address: u64, flags: &mut u64) -> bool {
 fn release(thread: Thread, call: &Call, address: u64, flags: u64) -> bool {
     let sampled = address != 0 && (every_call() || filter::remove(&MEMORY, address));
     if sampled {
-        let moved =
-            if !every_call() && thread.has_allocated_since_sample() { report::MOVED_ON } else { 0 };
+        let moved = if !every_call() && thread.has_allocated_since_sample() {
+            report::ALLOCATED_SINCE_SAMPLE
+        } else {
+            0
+        };
         arch::report(flags | moved, address, 0, 0, call.sp(), call.fp);
     }
     sampled

@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 use tracer_format::{
     ids::{Nanos, SECOND},
     model::{Model, Process},
-    recording::{Backing, Group, Layer, Origin, Pages, Reading},
+    recording::{Backing, CgroupMemory, Layer, Origin, Pages, Reading},
 };
 
 use crate::{
@@ -36,6 +36,15 @@ pub struct Accounting {
     /// The last census of the process's pages, and the time until which it is current.
     pub pages: Pages,
     pub time: Nanos,
+}
+
+/// One cause of a change in resident memory.
+#[derive(Clone, Copy)]
+pub struct AccountingPart {
+    /// The names of the part in JSON and in text.
+    pub key: &'static str,
+    pub label: &'static str,
+    pub bytes: i64,
 }
 
 /// Caps the value, so that a sum of a few cannot overflow even for a corrupt recording.
@@ -93,12 +102,12 @@ impl Accounting {
             heap += std::mem::take(&mut unowned);
         }
 
-        if process.probed.is_empty() || process.heap_cut.is_some() {
+        if process.probed.is_empty() || process.heap_ended.is_some() {
             all.untraced_heap = heap;
         } else {
             let live = signed(process.heap.live_at(time)) - signed(process.heap.live_at(since));
-            // Live bytes that exceed the allocator's known mappings must be in a mapping from before
-            // the window, or in a mapping whose owner is unknown.
+            // Live bytes that exceed the allocator's known mappings must be in a mapping from
+            // before the window, or in a mapping whose owner is unknown.
             let older = [&mut unknown, &mut statics].into_iter().filter(|_| !from_exec);
             for older in older.chain([&mut unowned]) {
                 let taken = (live - heap).clamp(0, (*older).max(0));
@@ -109,12 +118,11 @@ impl Accounting {
             all.allocator = heap - all.live_heap;
         }
         all.anonymous += statics + unowned;
-        all.unexplained = all.total - all.parts().iter().map(|(_, _, bytes)| bytes).sum::<i64>();
+        all.unexplained = all.total - all.parts().iter().map(|part| part.bytes).sum::<i64>();
         Some(all)
     }
 
-    /// Each part with its JSON key and its label.
-    pub fn parts(&self) -> [(&'static str, &'static str, i64); 8] {
+    pub fn parts(&self) -> [AccountingPart; 8] {
         [
             ("live_heap", "live heap", self.live_heap),
             ("allocator", "kept by the allocator", self.allocator),
@@ -125,6 +133,7 @@ impl Accounting {
             ("shared", "shared memory", self.shared),
             ("unexplained", "unexplained", self.unexplained),
         ]
+        .map(|(key, label, bytes)| AccountingPart { key, label, bytes })
     }
 }
 
@@ -141,7 +150,7 @@ pub fn peak_resident(process: &Process) -> Option<u64> {
 }
 
 /// The readings of the cgroup that the process was last in.
-pub fn cgroup_readings(process: &Process) -> Vec<(&Reading, Group)> {
+pub fn cgroup_readings(process: &Process) -> Vec<(&Reading, CgroupMemory)> {
     let mut all: Vec<_> = process.readings.iter().filter_map(|it| Some((it, it.group?))).collect();
     let current = all.last().map(|(_, group)| group.id);
     let moved = all.iter().rposition(|(_, group)| Some(group.id) != current);

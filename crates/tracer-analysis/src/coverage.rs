@@ -7,7 +7,7 @@ use tracer_format::{
 
 /// Whether every block of the process in the window was seen and counted.
 pub fn is_exact(model: &Model, process: &Process) -> bool {
-    !model.is_cut()
+    !model.is_truncated()
         && model.since == 0
         && model.start.sampling != Sampling::Off
         && model.losses.events() == 0
@@ -28,7 +28,7 @@ pub enum BlindSpot {
 
 impl BlindSpot {
     pub fn of(model: &Model, process: &Process) -> Option<Self> {
-        let process = process.whole();
+        let process = process.unfiltered();
         let hidden = process
             .caveats
             .iter()
@@ -36,7 +36,7 @@ impl BlindSpot {
         let used_pool = process
             .pools
             .iter()
-            .any(|&pool| !process.layer_totals(Layer::Taken(pool)).cells.is_empty());
+            .any(|&pool| !process.layer_totals(Layer::Taken(pool)).sites.is_empty());
         let saw_nothing = !used_pool && !model.has_allocated(process);
         if model.start.sampling == Sampling::Off {
             Some(Self::SamplingOff)
@@ -62,7 +62,7 @@ impl DataGap {
     pub fn of(model: &Model, process: &Process) -> Option<Self> {
         if model.last_loss.is_some_and(|loss| loss >= process.started) {
             Some(Self::EventsLost)
-        } else if process.heap_cut.is_some() {
+        } else if process.heap_ended.is_some() {
             Some(Self::ProbesRemoved)
         } else {
             let partly = process.caveats.iter().any(|it| matches!(it.limit, Limit::NotProbed(_)));

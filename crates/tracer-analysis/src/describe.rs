@@ -35,9 +35,9 @@ pub fn describe_ending(model: &Model, process: &Process) -> String {
         },
         Some(Fate::Replaced) => "called exec".into(),
         Some(Fate::Unknown) => "ended, it is not known how".into(),
-        None if model.goes_on => "was still running at --until".into(),
+        None if model.ends_at_until => "was still running at --until".into(),
         None if model.complete => "was left running".into(),
-        None if model.is_cut() => "was running when the recording was cut".into(),
+        None if model.is_truncated() => "was running when the recording was cut".into(),
         None => "is running".into(),
     }
 }

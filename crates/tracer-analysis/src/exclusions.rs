@@ -20,14 +20,14 @@ const MAX_RUNTIME_BYTES: u64 = 256 << 10;
 const STANDARD_STREAMS: u64 = 3;
 
 /// The excluded stacks of one process.
-pub struct Exempt {
+pub struct Exclusions {
     /// The blocks that the runtime keeps on purpose for the life of the process.
     runtime_owned: FxHashMap<StackId, Amount>,
     /// The index of the first suppression that covers each stack.
     suppressed: FxHashMap<StackId, usize>,
 }
 
-impl Exempt {
+impl Exclusions {
     pub fn find(model: &Model, process: &Process, suppressions: &[Suppression]) -> Self {
         let mut runtime_owned: FxHashMap<StackId, Amount> = FxHashMap::default();
         for row in live_in(process, Layer::Heap) {
@@ -54,7 +54,7 @@ impl Exempt {
     }
 
     /// The total that the runtime keeps for itself.
-    pub fn set_aside(&self) -> Amount {
+    pub fn runtime_total(&self) -> Amount {
         self.runtime_owned.values().copied().sum()
     }
 
@@ -80,11 +80,11 @@ impl Exempt {
         pool: Option<u32>,
     ) -> impl Iterator<Item = Row> + 'a {
         view.rows(model, process, pool)
-            .filter(move |row| !view.blames() || self.suppression(row).is_none())
+            .filter(move |row| !view.shows_leaks() || self.suppression(row).is_none())
     }
 
     /// As [`Self::unsuppressed`], and without the runtime's own blocks too.
-    pub fn rest<'a>(
+    pub fn included<'a>(
         &'a self,
         view: View,
         model: &'a Model,
@@ -92,6 +92,6 @@ impl Exempt {
         pool: Option<u32>,
     ) -> impl Iterator<Item = Row> + 'a {
         self.unsuppressed(view, model, process, pool)
-            .filter(move |row| !view.blames() || !self.belongs_to_runtime(row))
+            .filter(move |row| !view.shows_leaks() || !self.belongs_to_runtime(row))
     }
 }

@@ -76,12 +76,12 @@ impl<'a> GrowthRates<'a> {
 /// The ages of the live blocks of these rows: the youngest, the median by bytes, and the oldest.
 pub fn ages(process: &Process, rows: &[Row]) -> Option<[Nanos; 3]> {
     let (ages, largest) = (process.ages.as_ref()?, rows.iter().max_by_key(|row| row.amount.bytes)?);
-    let births =
+    let times =
         ages.stacks.iter().find(|it| it.stack == largest.stack && largest.layer == Layer::Heap)?;
     let stacks = stacks(rows);
     let others = ages.stacks.iter().filter(|it| stacks.contains(&it.stack));
-    let (first, last) = others.fold((births.first, births.last), |(first, last), it| {
+    let (first, last) = others.fold((times.first, times.last), |(first, last), it| {
         (first.min(it.first), last.max(it.last))
     });
-    Some([last, births.middle, first].map(|born| ages.time.saturating_sub(born)))
+    Some([last, times.middle, first].map(|born| ages.time.saturating_sub(born)))
 }

@@ -7,9 +7,9 @@
 mod accounting;
 pub mod budget;
 mod call_tree;
-pub mod change;
 mod coverage;
 mod describe;
+pub mod diff;
 mod event_view;
 mod exclusions;
 mod growth_rate;
@@ -23,20 +23,17 @@ mod verdict;
 mod view;
 
 pub use self::{
-    accounting::{Accounting, cgroup_readings as group_readings, peak_resident, time_left},
+    accounting::{Accounting, AccountingPart, cgroup_readings, peak_resident, time_left},
     call_tree::{Direction, Node},
     coverage::is_exact,
-    describe::{
-        describe_caveat as caveat, describe_ending as ending, describe_limit as limit,
-        describe_process as subject, exit_summary,
-    },
+    describe::{describe_caveat, describe_ending, describe_limit, describe_process, exit_summary},
     event_view::EventView,
-    exclusions::Exempt,
+    exclusions::Exclusions,
     growth_rate::{GrowthRates, ages},
     process_ranking::{Assessed, rank_processes},
-    runtime::{in_runtime, innermost_program_frame as head},
-    stack_ranking::{RankedStack, rank_stacks as rank},
-    suppression_totals::{SUPPRESSED_VIEWS, suppressed},
+    runtime::{in_runtime, innermost_program_frame},
+    stack_ranking::{RankedStack, rank_stacks},
+    suppression_totals::{SUPPRESSED_VIEWS, suppression_totals},
     verdict::{Assessment, Finding, Kind},
     view::{Row, Unit, View, layer_of},
 };

@@ -16,7 +16,8 @@ const RECENT: Nanos = 600 * SECOND;
 /// A process with its assessment.
 pub type Assessed<'a> = (&'a Process, Assessment<'a>);
 
-/// The OOM killer's last victim comes first, followed by the processes whose verdicts explain the most.
+/// The OOM killer's last victim comes first, followed by the processes whose verdicts explain the
+/// most.
 pub fn rank_processes<'a>(
     model: &'a Model,
     view: View,
@@ -24,12 +25,12 @@ pub fn rank_processes<'a>(
 ) -> Vec<Assessed<'a>> {
     let mut ranked: Vec<_> = Assessment::all(model, suppressions).collect();
     let is_recent = |process: &Process| {
-        model.rolled.is_none() || model.now.saturating_sub(model.end_of(process)) < RECENT
+        model.summary_end.is_none() || model.now.saturating_sub(model.end_of(process)) < RECENT
     };
     let victim =
         model.processes().filter(|it| it.out_of_memory).max_by_key(|it| it.ended).map(|it| it.id);
     ranked.sort_by_cached_key(|(process, assessment)| {
-        let volume = (view.total(model, process, None).bytes, process.heap.cells.len());
+        let volume = (view.total(model, process, None).bytes, process.heap.sites.len());
         let is_final_image = process.fate != Some(Fate::Replaced);
         Reverse((
             is_recent(process),

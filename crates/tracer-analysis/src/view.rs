@@ -96,11 +96,11 @@ pub fn layer_of(pool: Option<u32>) -> Layer {
 
 /// What is live in a layer.
 pub fn live_in(process: &Process, layer: Layer) -> impl Iterator<Item = Row> {
-    let cells = process.layer_totals(layer).cells.iter();
-    let rows = cells.map(move |(&(thread, stack), cell)| Row {
+    let sites = process.layer_totals(layer).sites.iter();
+    let rows = sites.map(move |(&(thread, stack), site)| Row {
         thread,
         stack,
-        amount: cell.live(),
+        amount: site.live(),
         layer,
     });
     rows.filter(|row| !row.amount.is_empty())
@@ -139,7 +139,7 @@ impl View {
     }
 
     /// The view's heading in a report.
-    pub fn meaning(self) -> &'static str {
+    pub fn heading(self) -> &'static str {
         match self {
             Self::Live => "Live at the end",
             Self::Allocated => "Allocated",
@@ -156,7 +156,7 @@ impl View {
     }
 
     /// Which kind of stack the view shows, as in "by allocating stack".
-    pub fn stack_word(self) -> &'static str {
+    pub fn stack_kind(self) -> &'static str {
         match self {
             Self::Stranded | Self::Released => "releasing",
             Self::Mapped => "mapping",
@@ -165,7 +165,7 @@ impl View {
     }
 
     /// Whether the view shows possible leaks, so that suppressions apply to it.
-    pub fn blames(self) -> bool {
+    pub fn shows_leaks(self) -> bool {
         matches!(self, Self::Live | Self::Outlived | Self::Stranded | Self::Mapped)
     }
 
@@ -186,7 +186,8 @@ impl View {
         }
     }
 
-    /// The rows that are not empty. With `pool`, a view of the heap is of that pool's blocks instead.
+    /// The rows that are not empty. With `pool`, a view of the heap is of that pool's blocks
+    /// instead.
     pub fn rows<'a>(
         self,
         model: &'a Model,
@@ -195,7 +196,7 @@ impl View {
     ) -> impl Iterator<Item = Row> + 'a {
         self.layers(process, pool).into_iter().flat_map(move |layer| {
             let layer_totals = process.layer_totals(layer);
-            layer_totals.cells.iter().filter_map(move |(&(thread, stack), cell)| {
+            layer_totals.sites.iter().filter_map(move |(&(thread, stack), site)| {
                 let amount = match self {
                     Self::Outlived | Self::Stranded if !model.is_outlived(process, thread) => {
                         return None;
@@ -204,13 +205,13 @@ impl View {
                     | Self::Outlived
                     | Self::Stranded
                     | Self::Mapped
-                    | Self::Released => cell.live(),
-                    Self::Allocated => cell.allocated,
-                    Self::Freed => cell.freed,
-                    Self::Peak => layer_totals.at_peak(cell),
-                    Self::Temporary => cell.temporary,
-                    Self::HandedOff => cell.handed_off,
-                    Self::CrossThread => cell.cross_thread,
+                    | Self::Released => site.live(),
+                    Self::Allocated => site.allocated,
+                    Self::Freed => site.freed,
+                    Self::Peak => layer_totals.at_peak(site),
+                    Self::Temporary => site.temporary,
+                    Self::HandedOff => site.handed_off,
+                    Self::CrossThread => site.cross_thread,
                 };
                 (!amount.is_empty()).then_some(Row { thread, stack, amount, layer })
             })

@@ -14,7 +14,7 @@ use anyhow::{Context as _, Result};
 use tracer_format::ids::Nanos;
 use tracer_linux::{
     binary::Library,
-    sys::process::{Inheritance, raise_priority},
+    sys::process::{InheritedState, raise_priority},
 };
 
 use crate::{
@@ -157,7 +157,7 @@ impl Capture {
     pub fn launch(
         &self,
         arguments: Vec<CString>,
-        inheritance: Inheritance,
+        inheritance: InheritedState,
         report: impl Fn(Progress) + Send + 'static,
     ) -> Result<()> {
         let (controller, (started, outcome)) = (self.controller().clone(), mpsc::channel());

@@ -8,7 +8,7 @@ use tracer_format::{
 };
 use tracer_linux::{
     procfs::{Mapping, Root},
-    residency::Survey,
+    residency::PageScan,
 };
 
 pub struct Event {
@@ -20,7 +20,7 @@ pub struct Event {
 pub enum Kind {
     Alloc(Sample),
     Heap(HeapEvent),
-    Hit(Box<Hit>),
+    PerfSample(Box<PerfSample>),
     /// The thread is back on a CPU.
     Resume(ThreadId),
     /// Frees up to this time may have been lost, in this process or in `all` processes.
@@ -81,7 +81,8 @@ pub enum Kind {
 #[derive(Clone, Debug)]
 pub enum RegionEvent {
     Map(Range<u64>, Backing),
-    /// With the time at which the call began. What another thread has mapped there since then stays.
+    /// With the time at which the call began. What another thread has mapped there since then
+    /// stays.
     Unmap(Range<u64>, Nanos),
     Move {
         from: Range<u64>,
@@ -116,7 +117,7 @@ pub struct PoolEvent {
 }
 
 /// A sample of a perf event, or a thread leaving the CPU.
-pub struct Hit {
+pub struct PerfSample {
     pub thread: ThreadId,
     /// The index of its [`Source`](tracer_format::recording::Source).
     pub source: u32,
@@ -128,7 +129,7 @@ pub struct Hit {
     pub detail: Detail,
 }
 
-impl Hit {
+impl PerfSample {
     /// A sample with a user stack only, and no detail.
     pub fn plain(thread: ThreadId, source: u32, value: u64) -> Self {
         Self { thread, source, value, kernel: Vec::new(), user: true, detail: Detail::Nothing }
@@ -148,7 +149,8 @@ pub enum Detail {
     },
 }
 
-/// A thread that was blocked before the trace began. Its stack bytes are secret, like a [`StackCopy`].
+/// A thread that was blocked before the trace began. Its stack bytes are secret, like a
+/// [`StackCopy`].
 pub struct BlockedThread {
     pub thread: ThreadId,
     pub pid: u32,
@@ -227,7 +229,7 @@ pub struct ResidentPages {
     pub process: ProcessId,
     pub began: Nanos,
     pub finished: Nanos,
-    pub survey: Box<Survey>,
+    pub scan: Box<PageScan>,
 }
 
 /// The registers and stack bytes of one moment. The bytes are the target's secrets: they go no
@@ -236,8 +238,7 @@ pub struct StackCopy<'a> {
     pub ip: u64,
     /// `ip` is where the thread was stopped, and not a return address.
     pub interrupted: bool,
-    /// The slot in which a return probe may have replaced a return address, and that address.
-    pub replaced: (u64, u64),
+    pub replaced: ReplacedReturn,
     pub sp: u64,
     pub fp: u64,
     /// Where the thread's stack begins.
@@ -245,6 +246,15 @@ pub struct StackCopy<'a> {
     /// The address of `bytes[0]`.
     pub base: u64,
     pub bytes: &'a [u8],
+}
+
+/// A return address that a return probe may have overwritten on the stack.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ReplacedReturn {
+    /// Where on the stack the return address is stored, or 0 if none was overwritten.
+    pub slot: u64,
+    /// The original return address.
+    pub address: u64,
 }
 
 /// Code in a trampoline that stands for an instruction of an allocator.

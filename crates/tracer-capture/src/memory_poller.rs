@@ -11,7 +11,7 @@ use std::{
 use rustc_hash::{FxHashMap, FxHashSet};
 use tracer_format::{
     ids::{Nanos, ProcessId, SECOND},
-    recording::{Group, Reading, tick_length},
+    recording::{CgroupMemory, Reading, tick_length},
 };
 use tracer_linux::{
     cgroup::{self, Hierarchies, Membership},
@@ -36,7 +36,8 @@ const MAX_SAVED: i64 = SECOND as i64 / 50;
 const MAX_FINAL_DELAY: Nanos = SECOND / 2;
 const ATTEMPTS: u32 = 3;
 
-/// The smallest change for which the pages of a process with so many anonymous bytes are read again.
+/// The smallest change for which the pages of a process with so many anonymous bytes are read
+/// again.
 fn noticeable(anonymous: u64) -> u64 {
     (64 << 10).max(anonymous / 200)
 }
@@ -49,7 +50,7 @@ pub struct MemoryPoller {
     reads_pages: bool,
     mounted: Hierarchies,
     /// The cgroups that have been read in this round.
-    groups: FxHashMap<Membership, Option<Group>>,
+    groups: FxHashMap<Membership, Option<CgroupMemory>>,
     /// Each process's totals when its pages were last read.
     last_read: FxHashMap<ProcessId, Resident>,
 }
@@ -154,14 +155,14 @@ impl MemoryPoller {
             let (began, before) = (self.clock.now(), procfs::resident(process.live_thread));
             // If the pages cannot be read, that is not tried again until the totals have changed.
             self.last_read.extend(before.map(|before| (process.id, before)));
-            let survey = self.reads_pages.then(|| residency::survey(process.live_thread));
-            let Some(Ok(survey)) = survey else { return };
+            let scan = self.reads_pages.then(|| residency::scan_pages(process.live_thread));
+            let Some(Ok(scan)) = scan else { return };
             // Pages that were freed during the reading are in its parts but not in its total.
-            let now = survey.status.anonymous;
+            let now = scan.status.anonymous;
             let freed = before.map_or(0, |before| before.anonymous.saturating_sub(now));
             if freed <= noticeable(now) || attempts_left == 0 {
-                let (finished, survey) = (self.clock.now(), Box::new(survey));
-                let pages = ResidentPages { process: process.id, began, finished, survey };
+                let (finished, scan) = (self.clock.now(), Box::new(scan));
+                let pages = ResidentPages { process: process.id, began, finished, scan };
                 return self.send(process, Fact::ResidentPages(pages));
             }
         }

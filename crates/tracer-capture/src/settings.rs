@@ -4,7 +4,17 @@ use tracer_common::sampler::Mean;
 use tracer_format::recording::Sampling;
 
 use crate::allocator::pool;
-pub use crate::backend::ebpf::PerfRequest;
+
+/// The perf events to sample, and how to sample them.
+#[derive(Clone, Debug, Default)]
+pub struct PerfRequest {
+    pub events: Vec<String>,
+    pub frequency: Option<u64>,
+    pub period: Option<u64>,
+    pub user_only: bool,
+    pub kernel_only: bool,
+    pub branches: bool,
+}
 
 #[derive(Clone, Debug)]
 pub struct Settings {

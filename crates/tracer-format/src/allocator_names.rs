@@ -96,7 +96,7 @@ fn operator(name: &str) -> Option<Signature> {
 
 /// The non-throwing function of the same allocator that can serve a call of the throwing function
 /// `name`, and whether that function takes an alignment as its first argument.
-pub fn twin(name: &str, signature: Signature) -> (&'static str, bool) {
+pub fn non_throwing_variant(name: &str, signature: Signature) -> (&'static str, bool) {
     match (signature.op, signature.count) {
         (Op::Realloc, None) => ("mi_realloc", false),
         (Op::Realloc, Some(_)) => ("mi_reallocn", false),

@@ -30,7 +30,7 @@ impl Container {
     /// Whether `wanted` is the container's name or a prefix of its id. A prefix shorter than
     /// [`SHORT_CONTAINER_ID`] is refused, because it could also match a container that starts
     /// later.
-    pub fn answers_to(&self, wanted: &str) -> bool {
+    pub fn matches(&self, wanted: &str) -> bool {
         self.is_named(wanted) || (wanted.len() >= SHORT_CONTAINER_ID && self.id.starts_with(wanted))
     }
 

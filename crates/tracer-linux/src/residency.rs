@@ -17,7 +17,7 @@ use std::{
 
 use crate::{
     arch::{self, HUGE_PAGE_SIZE, PAGE_SIZE, PageAligned},
-    procfs::{self, Line},
+    procfs::{self, MapsEntry},
 };
 
 const PRESENT: u64 = 1 << 63;
@@ -34,7 +34,7 @@ const ENTRIES_PER_READ: u64 = 8192;
 
 /// The purpose of a mapping, inferred from its name, its neighbours and its size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Look {
+pub enum AreaKind {
     /// The `brk` heap or a glibc arena.
     Heap,
     Stack,
@@ -46,7 +46,7 @@ pub enum Look {
 
 pub struct Area {
     pub range: Range<u64>,
-    pub look: Look,
+    pub kind: AreaKind,
     /// A bitmap of the resident anonymous pages. Trailing zero words are left out.
     pub pages: Vec<u64>,
 }
@@ -69,7 +69,7 @@ impl Area {
 }
 
 #[derive(Default)]
-pub struct Survey {
+pub struct PageScan {
     /// Every mapping, in the order of their addresses.
     pub areas: Vec<Area>,
     pub status: procfs::Resident,
@@ -78,14 +78,14 @@ pub struct Survey {
     pub arenas: u64,
 }
 
-pub fn survey(task: u32) -> io::Result<Survey> {
+pub fn scan_pages(task: u32) -> io::Result<PageScan> {
     let (pagemap, lines) = (File::open(format!("/proc/{task}/pagemap"))?, procfs::lines(task)?);
-    let (mut survey, mut budget) = (Survey::default(), MAX_TOTAL_SCANNED);
+    let (mut page_scan, mut budget) = (PageScan::default(), MAX_TOTAL_SCANNED);
     let mut arena = 0..0;
     for (at, line) in lines.iter().enumerate() {
         if is_arena(&lines[at..]) {
             arena = line.range.start..line.range.start.saturating_add(ARENA_SIZE);
-            survey.arenas += 1;
+            page_scan.arenas += 1;
         }
 
         let before = at
@@ -94,8 +94,8 @@ pub fn survey(task: u32) -> io::Result<Survey> {
             .filter(|before| before.range.end == line.range.start);
         let mut area = Area {
             range: line.range.clone(),
-            look: if arena.contains(&line.range.start) {
-                Look::Heap
+            kind: if arena.contains(&line.range.start) {
+                AreaKind::Heap
             } else {
                 classify(before, line)
             },
@@ -111,18 +111,18 @@ pub fn survey(task: u32) -> io::Result<Survey> {
             line.allows(b'r') && line.allows(b'p') && arch::is_user_address(line.range.start);
         if is_private && len <= max_len.min(budget) {
             budget -= len;
-            survey.huge += scan(&pagemap, &mut area)?;
+            page_scan.huge += scan(&pagemap, &mut area)?;
         }
-        survey.areas.push(area);
+        page_scan.areas.push(area);
     }
-    survey.status =
+    page_scan.status =
         procfs::resident(task).filter(|_| !lines.is_empty()).ok_or(io::ErrorKind::NotFound)?;
-    Ok(survey)
+    Ok(page_scan)
 }
 
 /// Whether the lines begin with a glibc arena: a writable part, which `MADV_HUGEPAGE` may have
 /// split into several mappings, followed by an inaccessible reserve.
-fn is_arena(lines: &[Line]) -> bool {
+fn is_arena(lines: &[MapsEntry]) -> bool {
     let Some(first) = lines
         .first()
         .filter(|line| line.range.start.is_multiple_of(ARENA_SIZE) && line.allows(b'w'))
@@ -142,22 +142,22 @@ fn is_arena(lines: &[Line]) -> bool {
     false
 }
 
-fn classify(before: Option<&Line>, line: &Line) -> Look {
+fn classify(before: Option<&MapsEntry>, line: &MapsEntry) -> AreaKind {
     match line.path.to_str() {
-        _ if line.file.inode != 0 => Look::File,
-        Some("[heap]") => Look::Heap,
-        Some("[stack]") => Look::Stack,
+        _ if line.file.inode != 0 => AreaKind::File,
+        Some("[heap]") => AreaKind::Heap,
+        Some("[stack]") => AreaKind::Stack,
         _ if before.is_some_and(|before| before.file.inode != 0 && before.allows(b'w')) => {
-            Look::Statics
+            AreaKind::Statics
         }
-        _ if before.is_some_and(|before| before.is_gate()) => Look::Statics,
+        _ if before.is_some_and(|before| before.is_gate()) => AreaKind::Statics,
         _ if before.is_some_and(|before| {
             !before.allows(b'r') && before.range.end - before.range.start <= 2 * PAGE_SIZE
         }) =>
         {
-            Look::Stack
+            AreaKind::Stack
         }
-        _ => Look::Unknown,
+        _ => AreaKind::Unknown,
     }
 }
 
@@ -217,9 +217,9 @@ mod tests {
         let start = (block.as_ptr() as u64).next_multiple_of(HUGE_PAGE_SIZE);
         let skipped = (start - block.as_ptr() as u64) as usize;
         block.resize(skipped + (6 << 20), 1);
-        let survey = survey(std::process::id()).unwrap();
+        let page_scan = scan_pages(std::process::id()).unwrap();
         let resident = |from: u64, to: u64| -> u64 {
-            survey.areas.iter().map(|area| area.resident_in(&(start + from..start + to))).sum()
+            page_scan.areas.iter().map(|area| area.resident_in(&(start + from..start + to))).sum()
         };
         assert_eq!(
             [resident(0, 30 << 20), resident(3 * PAGE_SIZE, 70 * PAGE_SIZE)],

@@ -36,7 +36,7 @@ impl Format {
 #[derive(Clone, Debug)]
 pub struct Options {
     /// The name of the perf event view that was requested. It takes the place of `view`.
-    pub lens: Option<String>,
+    pub event_view_name: Option<String>,
     /// No view was requested, so the report may cover everything that was sampled.
     pub overview: bool,
     pub tree: Direction,
@@ -61,7 +61,7 @@ impl Options {
         let heap = View::ALL.into_iter().find(|it| view == Some(it.name()));
         Self {
             format,
-            lens: view.filter(|_| heap.is_none()).map(String::from),
+            event_view_name: view.filter(|_| heap.is_none()).map(String::from),
             overview: view.is_none(),
             tree: Direction::TopDown,
             view: heap.unwrap_or(View::Live),
@@ -78,7 +78,7 @@ impl Options {
 
     /// The perf event view to show. If the heap was not traced, the default is the first event.
     pub(crate) fn event_view<'a>(&self, model: &'a Model) -> Option<EventView<'a>> {
-        match &self.lens {
+        match &self.event_view_name {
             Some(name) => EventView::find(model, name),
             None => EventView::all(model)
                 .into_iter()
@@ -89,12 +89,15 @@ impl Options {
 
     /// An error message if the model lacks the requested view or pool, or if a filter matches
     /// nothing.
-    pub fn refusal(&self, model: &Model) -> Option<String> {
-        let view =
-            self.lens.as_deref().filter(|_| self.event_view(model).is_none()).map(missing_view);
+    pub fn mismatch(&self, model: &Model) -> Option<String> {
+        let view = self
+            .event_view_name
+            .as_deref()
+            .filter(|_| self.event_view(model).is_none())
+            .map(missing_view);
         let layer = self.layer.as_ref().filter(|_| self.pool(model).is_none());
         view.or(layer.map(|name| missing_layer(name, &model.pools)))
-            .or_else(|| self.filter.complaint(model))
+            .or_else(|| self.filter.unmatched_pattern(model))
     }
 
     pub(crate) fn pool(&self, model: &Model) -> Option<u32> {
@@ -113,7 +116,7 @@ impl Options {
     ) -> Vec<BudgetResult<'a>> {
         self.budgets
             .iter()
-            .flat_map(|budget| budget.rule(model, assessed, self.pool(model)))
+            .flat_map(|budget| budget.check(model, assessed, self.pool(model)))
             .collect()
     }
 }

@@ -30,7 +30,7 @@ pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Resul
         "blocks" => format!("{} blocks", count(total)),
         _ => count(total),
     };
-    let meaning = if weights.shows_blocks() { options.view.meaning() } else { weights.view() };
+    let meaning = if weights.shows_blocks() { options.view.heading() } else { weights.view() };
     let title = format!("{meaning}: {}{total}", about(sampled));
     let mut notes = match &model.processes().collect::<Vec<_>>()[..] {
         [process] => vec![process.label()],
@@ -39,7 +39,7 @@ pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Resul
     notes.extend(options.filter.describe().map(|it| format!("only {it}")));
     notes.extend((!options.suppressions.is_empty()).then(|| "without what is suppressed".into()));
     notes.extend(sampled.then(|| "estimated from samples".into()));
-    notes.extend(model.is_cut().then(|| "the recording is cut short".into()));
+    notes.extend(model.is_truncated().then(|| "the recording is cut short".into()));
     draw(&lines, title, notes.join(" · "), unit, out)
 }
 

@@ -50,7 +50,7 @@ fn record() -> impl Strategy<Value = Record> {
                 Census { process, time, pages }.into()
             }
             8 | 9 => {
-                let group = Some(Group {
+                let group = Some(CgroupMemory {
                     id: 0,
                     usage: a,
                     limit: Some(b),

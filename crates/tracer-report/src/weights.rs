@@ -1,7 +1,7 @@
 //! Selects the weighted stacks for the formats that show a single view, either of blocks or of a
 //! perf event.
 
-use tracer_analysis::{EventView, Exempt};
+use tracer_analysis::{EventView, Exclusions};
 use tracer_format::{
     ids::ThreadId,
     model::{Model, Place, Process},
@@ -60,8 +60,8 @@ impl<'a> Weights<'a> {
                 })
                 .collect();
         }
-        let exempt = Exempt::find(model, process.whole(), &options.suppressions);
-        let rows = exempt.unsuppressed(options.view, model, process, pool);
+        let exclusions = Exclusions::find(model, process.unfiltered(), &options.suppressions);
+        let rows = exclusions.unsuppressed(options.view, model, process, pool);
         rows.map(|row| WeightedStack {
             thread: row.thread,
             places: row.places(model),

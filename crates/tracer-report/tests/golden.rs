@@ -1,7 +1,7 @@
 //! Recordings in format 1, one for each verdict, must keep giving the reports stored beside them.
 //!
-//! After a deliberate change, run this test with `TRACER_UPDATE_GOLDEN=1` and review the diff. Never
-//! replace a recording: each was written by a released tracer.
+//! After a deliberate change, run this test with `TRACER_UPDATE_GOLDEN=1` and review the diff.
+//! Never replace a recording: each was written by a released tracer.
 
 use std::{
     env, fs,
@@ -10,7 +10,7 @@ use std::{
 };
 
 use flate2::read::GzDecoder;
-use tracer_format::model::{Cut, Model};
+use tracer_format::model::{Model, TimeRange};
 use tracer_report::{Format, Options, write};
 
 const FORMATS: [(Format, &str); 4] = [
@@ -37,7 +37,7 @@ fn comparable(format: Format, report: &[u8]) -> String {
 
 fn check(name: &str) {
     let recording = fs::File::open(path(name, "trace")).unwrap();
-    let (model, _) = Model::read(recording, Cut::default(), usize::MAX, &mut |_| {}).unwrap();
+    let (model, _) = Model::read(recording, TimeRange::default(), usize::MAX, &mut |_| {}).unwrap();
     assert!(model.complete, "{name} did not open whole");
     for (format, extension) in FORMATS {
         let (mut report, golden) = (Vec::new(), path(name, extension));

@@ -1,17 +1,17 @@
 //! Resolves stack frames to function names, inlined functions, source files and lines.
 //!
-//! [`Symbolizer`] does this during a trace, and [`Later`] does it for a finished recording, from
-//! debug folders and debuginfod. Both leave the parsing of a target's DWARF to a sandboxed child
-//! process, whose entry point is [`reader::serve`]. Names of JIT-compiled code come from perf maps,
-//! and names of kernel functions from kallsyms.
+//! [`Symbolizer`] does this during a trace, and [`OfflineSymbolizer`] does it for a finished
+//! recording, from debug folders and debuginfod. Both leave the parsing of a target's DWARF to a
+//! sandboxed child process, whose entry point is [`child::serve`]. Names of JIT-compiled code come
+//! from perf maps, and names of kernel functions from kallsyms.
 
+pub mod child;
 mod debuginfod;
 pub mod http;
 mod offline;
 mod perf_map;
 mod process;
 mod protocol;
-pub mod reader;
 mod resolver;
 
 use std::{collections::BTreeMap, sync::Arc};
@@ -28,7 +28,7 @@ use tracer_linux::{
     procfs::Root,
 };
 
-pub use self::offline::Later;
+pub use self::offline::OfflineSymbolizer;
 use self::{
     perf_map::PerfMaps,
     resolver::{RegisteredBinary, Resolver},

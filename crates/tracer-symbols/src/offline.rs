@@ -22,7 +22,7 @@ use crate::{
 /// The limit on entries examined below each folder.
 const MAX_FILES: usize = 200_000;
 
-pub struct Later<'a> {
+pub struct OfflineSymbolizer<'a> {
     folders: &'a [PathBuf],
     /// The best file in `folders` for each build id. Built on first use.
     index: OnceCell<FxHashMap<Vec<u8>, PathBuf>>,
@@ -40,7 +40,7 @@ fn open(path: &Path) -> Option<Elf> {
     Elf::new(open_regular(path).ok()?)
 }
 
-impl<'a> Later<'a> {
+impl<'a> OfflineSymbolizer<'a> {
     /// Searches `folders`, then the servers in `DEBUGINFOD_URLS`. `on_progress` receives a line of
     /// text as downloads proceed.
     pub fn new(folders: &'a [PathBuf], on_progress: &'a dyn Fn(String)) -> Self {
@@ -88,7 +88,7 @@ impl<'a> Later<'a> {
                 let build_id = elf.supplement_id();
                 let found =
                     build_id.and_then(|build_id| self.find(&Module { build_id, ..module.clone() }));
-                self.resolver.register(Arc::new(Binary::apart(
+                self.resolver.register(Arc::new(Binary::standalone(
                     module.path.clone().into(),
                     elf,
                     found,

@@ -20,8 +20,8 @@ use tracer_linux::{
 };
 
 use crate::{
+    child,
     protocol::{self, Lookup, Request},
-    reader,
 };
 
 /// The memory limit is this base plus a multiple of the disk space of the files passed so far.
@@ -56,7 +56,7 @@ impl Connection {
         let (socket, theirs) = UnixStream::pair()?;
         socket.set_read_timeout(Some(POLL_INTERVAL))?;
         let mut command = Command::new("/proc/self/exe");
-        command.arg0(reader::NAME).env_remove("RUST_BACKTRACE").process_group(0).current_dir("/");
+        command.arg0(child::NAME).env_remove("RUST_BACKTRACE").process_group(0).current_dir("/");
         command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
         Ok(Self {
             child: command.spawn()?,

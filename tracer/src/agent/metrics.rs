@@ -158,7 +158,7 @@ const GROUP_GAUGES: [GroupGauge; 10] = [
     GroupGauge {
         name: "processes_relieved",
         help: "Processes whose heap probes have been detached.",
-        value: |_, process| Some(process.heap_cut.is_some().into()),
+        value: |_, process| Some(process.heap_ended.is_some().into()),
     },
     GroupGauge {
         name: "processes_without_heap",
@@ -226,7 +226,7 @@ pub fn write(
     for Group { labels: [name, container], processes } in &groups {
         for assessment in processes
             .iter()
-            .filter(|process| process.heap_cut.is_none())
+            .filter(|process| process.heap_ended.is_none())
             .map(|process| Assessment::of(model, process, &[]))
         {
             let verdict = assessment.verdict();
@@ -245,7 +245,7 @@ pub fn write(
 
     let help = "Events, stacks and samples that were lost.";
     let lost = registered(&registry, IntCounterVec::new(options("lost_total", help), &["kind"]))?;
-    let events = model.losses.of_events().map(|(kind, _, count)| (kind, count));
+    let events = model.losses.of_events().map(|loss| (loss.key, loss.count));
     for (kind, count) in
         events.into_iter().chain([("stacks", model.losses.stacks), ("samples", model.lost_samples)])
     {

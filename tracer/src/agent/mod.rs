@@ -73,14 +73,14 @@ impl Agent {
         listener: TcpListener,
         shutdown: impl Future<Output = ()>,
     ) -> Result<()> {
-        let (counters, remote) = (Arc::new(Counters::new()?), self.session.remote.clone());
+        let (counters, recorder) = (Arc::new(Counters::new()?), self.session.recorder.clone());
         let folder = self.store.as_ref().map(RecordingStore::folder);
-        let shared = Shared::new(remote.clone(), counters.clone(), folder);
+        let shared = Shared::new(recorder.clone(), counters.clone(), folder);
         let server =
             server::start(listener, routes::router(shared), self.token.clone(), counters.clone())?;
         let client = self.push_client.take();
         let pusher =
-            client.map(|client| client.start(remote, counters.clone(), self.log)).transpose()?;
+            client.map(|client| client.start(recorder, counters.clone(), self.log)).transpose()?;
         let mut main_loop = MainLoop {
             agent: self,
             counters,
@@ -140,7 +140,7 @@ impl MainLoop {
         });
         let (sender, written) = oneshot::channel();
         let closed = Box::new(|result| drop(sender.send(result)));
-        self.agent.session.remote.roll(NextRecording { sink, closed });
+        self.agent.session.recorder.roll(NextRecording { sink, closed });
         let written = written.await.unwrap_or(Ok(()));
         match &written {
             Err(error) => self.report_failure(&incomplete_message(error)),

@@ -212,11 +212,11 @@ async fn report(
             }
         }
     }
-    let write = move |state: &mut QueryState, out: &mut Vec<u8>| match options.refusal(&state.model)
-    {
-        Some(refusal) => Err(io::Error::other(refusal)),
-        None => tracer_report::write(&state.model, &options, out),
-    };
+    let write =
+        move |state: &mut QueryState, out: &mut Vec<u8>| match options.mismatch(&state.model) {
+            Some(mismatch) => Err(io::Error::other(mismatch)),
+            None => tracer_report::write(&state.model, &options, out),
+        };
     shared.respond(&shared.reports, content_type, write).await
 }
 

@@ -70,7 +70,7 @@ pub fn agent(arguments: args::Agent) -> Result<u8> {
         .map_or(Ok(Box::new(std::io::sink()) as _), RecordingStore::start_recording)?;
     let mut session = Session::start(Box::new(engine), &settings, sink)?;
     if client.is_some() {
-        push::start_profiles(&session.remote);
+        push::start_profiles(&session.recorder);
     }
     let wanted = search.to_string();
     let pids = session.search(search)?;

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use anyhow::{Result, bail, ensure};
 use tracer_analysis::budget::Outcome;
-use tracer_format::model::Cut;
+use tracer_format::model::TimeRange;
 use tracer_report::{Format, diff::Diff};
 
 use super::{args, destination::Destination, read_recording, report::exit_status, say};
@@ -19,15 +19,15 @@ pub fn diff(arguments: args::Diff) -> Result<u8> {
         bail!("a diff cannot be written in this format; choose one of {}", names.join(", "));
     }
     ensure!(
-        options.lens.is_none(),
+        options.event_view_name.is_none(),
         "a diff compares memory; give --view a memory view such as live, peak or allocated"
     );
     let output = Destination::report(&arguments.output, io::stdout(), options.format)?;
-    let read = |path| read_recording::read(path, Cut::default(), &arguments.symbols, &output);
+    let read = |path| read_recording::read(path, TimeRange::default(), &arguments.symbols, &output);
     let models = [read(&arguments.before)?, read(&arguments.after)?];
     // A filter may match in only one recording, so fail only if both are refused.
-    if let [Some(_), Some(refusal)] = models.each_ref().map(|model| options.refusal(model)) {
-        bail!(refusal);
+    if let [Some(_), Some(mismatch)] = models.each_ref().map(|model| options.mismatch(model)) {
+        bail!(mismatch);
     }
     if let Some(layer) = &options.layer {
         ensure!(
@@ -36,7 +36,7 @@ pub fn diff(arguments: args::Diff) -> Result<u8> {
         );
     }
     let [before, after] = models.each_ref().map(|model| options.filter.apply(model));
-    let unmatched = options.filter.complaint(&models[1]);
+    let unmatched = options.filter.unmatched_pattern(&models[1]);
     let filter_outcome = if unmatched.is_some() && !options.budgets.is_empty() {
         Outcome::Undecided
     } else {
@@ -57,10 +57,5 @@ pub fn diff(arguments: args::Diff) -> Result<u8> {
     // Budgets other than --max-growth apply to the second recording.
     let (outcome, text) = options.outcome(&models[1]);
     let _ = io::stderr().write_all(text.as_bytes());
-    Ok(exit_status(
-        diff.ruling
-            .map_or(Outcome::Met, |(_, outcome, _)| outcome)
-            .max(outcome)
-            .max(filter_outcome),
-    ))
+    Ok(exit_status(diff.outcome().max(outcome).max(filter_outcome)))
 }

@@ -97,7 +97,7 @@ fn check_machine(checklist: &mut Checklist) -> Option<Features> {
 fn check_process(checklist: &mut Checklist, pid: u32, return_probes: bool) -> Option<()> {
     let binaries = find_process(pid).and_then(|pid| {
         let task = procfs::live_thread(pid, |_| false).unwrap_or(pid);
-        let (root, mappings) = procfs::look_at(task)?;
+        let (root, mappings) = procfs::root_and_mappings(task)?;
         let library = Library::default();
         let mut binaries: Vec<_> =
             mappings.iter().filter_map(|mapping| library.open(&root, mapping).ok()?).collect();
@@ -110,7 +110,7 @@ fn check_process(checklist: &mut Checklist, pid: u32, return_probes: bool) -> Op
     for binary in &binaries {
         let plan = allocator::plan(binary, return_probes);
         plan.limits.iter().for_each(|limit: &Limit| {
-            checklist.note(false, "heap", &tracer_analysis::limit(limit, 0))
+            checklist.note(false, "heap", &tracer_analysis::describe_limit(limit, 0))
         });
         if !plan.allocators.is_empty() {
             found = true;
@@ -134,7 +134,7 @@ fn check_process(checklist: &mut Checklist, pid: u32, return_probes: bool) -> Op
         checklist.require::<()>("allocator", Err(missing), "");
     }
     let has_gate = binaries.iter().any(|binary| binary.is_gate());
-    match inject::check_obstacles(pid, task) {
+    match inject::check_preconditions(pid, task) {
         _ if has_gate => checklist.note(true, "gate", "the process already has one loaded"),
         Ok(()) => checklist.note(true, "gate", "the process has none loaded; `attach --engine gate` can stop it and inject the gate"),
         Err(error) => checklist.note(false, "gate", &format!("cannot be injected, since {error:#}; start the process with the library from `tracer gate install`")),

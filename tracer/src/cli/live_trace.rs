@@ -18,7 +18,7 @@ use tracer_analysis::budget::Measure;
 use tracer_capture::{FORWARDED_SIGNALS, Progress, backend::ebpf};
 use tracer_format::model::Filter;
 use tracer_linux::sys::{
-    process::{Inheritance, User},
+    process::{InheritedState, User},
     signal::{is_ignored, watch_signals},
 };
 use tracer_report::{Format, Options};
@@ -33,7 +33,7 @@ const POOL_WARNING_DELAY: Duration = Duration::from_secs(2);
 pub struct LiveTrace {
     pub session: Session,
     /// The original signal mask, limits and streams, which are restored for a launched command.
-    pub inheritance: Inheritance,
+    pub inheritance: InheritedState,
     pub status: StatusLine,
     signals: AsyncFd<SignalFd>,
     ticker: Interval,
@@ -77,7 +77,8 @@ impl LiveTrace {
         if let Some(layer) = options.layer.as_ref().filter(|layer| !pools.contains(layer)) {
             anyhow::bail!(tracer_report::missing_layer(layer, &pools));
         }
-        if let Some(view) = options.lens.as_ref().filter(|view| !capture.provides(view)) {
+        if let Some(view) = options.event_view_name.as_ref().filter(|view| !capture.provides(view))
+        {
             anyhow::bail!(tracer_report::missing_view(view));
         }
         ebpf::check_privilege()?;
@@ -117,7 +118,7 @@ impl LiveTrace {
         };
         Ok(Self {
             session: Session::start(Box::new(engine), &settings, sink)?,
-            inheritance: Inheritance {
+            inheritance: InheritedState {
                 user: None,
                 blocked_signals,
                 open_files,
@@ -142,7 +143,11 @@ impl LiveTrace {
         user: Option<User>,
         tell: impl Fn(Progress) + Send + 'static,
     ) -> Result<()> {
-        self.session.capture.launch(words, Inheritance { user, ..self.inheritance.clone() }, tell)
+        self.session.capture.launch(
+            words,
+            InheritedState { user, ..self.inheritance.clone() },
+            tell,
+        )
     }
 
     /// Waits for a signal or for the next tick, at which it updates the status line.
@@ -210,7 +215,7 @@ impl LiveTrace {
             && output.is_same_file(io::stderr());
         board.take().alerts.into_iter().filter(|_| !report_owns_stderr).for_each(say);
         // If a filter matches nothing, report without it, so that a typo does not lose the trace.
-        let filter_error = options.filter.complaint(&outcome.model);
+        let filter_error = options.filter.unmatched_pattern(&outcome.model);
         if filter_error.is_some() {
             options.filter = Filter::default();
         }

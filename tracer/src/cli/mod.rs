@@ -24,14 +24,14 @@ use std::{io::Write, process::ExitCode};
 
 use tracer_format::escape;
 use tracer_linux::files::cause;
-use tracer_symbols::reader;
+use tracer_symbols::child;
 
 use self::args::{Cli, Command};
 
 /// Runs the command that the process's arguments name, and returns its exit status.
 pub fn main() -> ExitCode {
-    if std::env::args_os().next().is_some_and(|name| name == reader::NAME) {
-        return ExitCode::from(u8::from(reader::serve().is_err()));
+    if std::env::args_os().next().is_some_and(|name| name == child::NAME) {
+        return ExitCode::from(u8::from(child::serve().is_err()));
     }
     let cli = Cli::parse_with_config().unwrap_or_else(|error| error.exit());
     if cli.verbose {

@@ -16,11 +16,11 @@ use nix::sys::{
 };
 use tracer_format::{
     escape,
-    model::{Cut, Model},
+    model::{Model, TimeRange},
     recording::Ending,
 };
 use tracer_linux::cgroup::{self, Hierarchies};
-use tracer_symbols::Later;
+use tracer_symbols::OfflineSymbolizer;
 
 use super::{args, cause, destination::Destination, say};
 
@@ -28,7 +28,12 @@ use super::{args, cause, destination::Destination, say};
 const PROGRESS_DELAY: Duration = Duration::from_millis(400);
 
 /// `output` is where the report will go.
-pub fn read(path: &Path, cut: Cut, symbols: &args::Symbols, output: &Destination) -> Result<Model> {
+pub fn read(
+    path: &Path,
+    range: TimeRange,
+    symbols: &args::Symbols,
+    output: &Destination,
+) -> Result<Model> {
     let unreadable = |error: anyhow::Error| match error.downcast_ref::<io::Error>() {
         // Decompression errors are also `io::Error`s, but have no OS error code.
         Some(error) if error.raw_os_error().is_some() => {
@@ -69,10 +74,12 @@ pub fn read(path: &Path, cut: Cut, symbols: &args::Symbols, output: &Destination
         }
         bar.set_message(escape::text(activity));
     };
-    let (mut symbolizer, mut due) =
-        (Later::new(&symbols.debug_dir, &show_progress), Instant::now() + PROGRESS_DELAY);
+    let (mut symbolizer, mut due) = (
+        OfflineSymbolizer::new(&symbols.debug_dir, &show_progress),
+        Instant::now() + PROGRESS_DELAY,
+    );
     let read =
-        Model::read(BufReader::new(bar.wrap_read(source)), cut, memory_limit(), &mut |record| {
+        Model::read(BufReader::new(bar.wrap_read(source)), range, memory_limit(), &mut |record| {
             symbolizer.amend(record);
             if Instant::now() > due {
                 due = Instant::now() + PROGRESS_DELAY;

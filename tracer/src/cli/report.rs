@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use tracer_analysis::budget::Outcome;
 use tracer_format::{
     ids::Nanos,
-    model::{Cut, Model},
+    model::{Model, TimeRange},
     units::duration,
 };
 use tracer_report::{Format, Options};
@@ -22,8 +22,8 @@ pub fn report(arguments: args::Report) -> Result<u8> {
         until.is_none() || since < until,
         "--since is not before --until; both count from the start of the recording"
     );
-    let cut = Cut::new(since.unwrap_or(0), until);
-    let model = read_recording::read(&arguments.recording, cut, &arguments.symbols, &output)?;
+    let range = TimeRange::new(since.unwrap_or(0), until);
+    let model = read_recording::read(&arguments.recording, range, &arguments.symbols, &output)?;
     check_cut(&model, [since, until])?;
     write(&model, &options, output)
 }
@@ -34,7 +34,7 @@ fn check_cut(model: &Model, times: [Option<Nanos>; 2]) -> Result<()> {
         "the recording ends at {}; give --since an earlier time",
         duration(model.now)
     );
-    let summary_end = model.rolled.as_ref().map_or(0, |roll| roll.time);
+    let summary_end = model.summary_end.as_ref().map_or(0, |roll| roll.time);
     ensure!(
         times.into_iter().flatten().all(|time| time == 0 || time >= summary_end),
         "the recording has only a summary of the time up to {}; give a later time, or an earlier file",
@@ -45,8 +45,8 @@ fn check_cut(model: &Model, times: [Option<Nanos>; 2]) -> Result<()> {
 
 /// Returns the exit status that the budgets give.
 pub fn write(model: &Model, options: &Options, output: Destination) -> Result<u8> {
-    if let Some(refusal) = options.refusal(model) {
-        anyhow::bail!(refusal);
+    if let Some(mismatch) = options.mismatch(model) {
+        anyhow::bail!(mismatch);
     }
     // If the report goes to standard error, other messages there would break a program's parsing.
     let may_use_stderr = output.path.is_some() || !output.is_same_file(io::stderr());

@@ -168,7 +168,7 @@ impl MainLoop {
     fn request_snapshot(&self, mut snapshotter: Snapshotter) {
         let (sender, Options { mut filter, suppressions, .. }) =
             (self.sender.clone(), self.trace.options.clone());
-        self.trace.session.remote.ask(move |state| {
+        self.trace.session.recorder.ask(move |state| {
             // The snapshotter groups the threads, because the filter's groups are not stable from
             // one snapshot to the next.
             let grouped = std::mem::take(&mut filter.group_threads);
@@ -182,7 +182,7 @@ impl MainLoop {
     fn save(&self) {
         let (sender, name) = (self.sender.clone(), self.name.clone());
         let options = Options { format: Format::Html, ..self.trace.options.clone() };
-        self.trace.session.remote.ask(move |state| {
+        self.trace.session.recorder.ask(move |state| {
             let saved =
                 Destination::with_generated_name(&name, "html", "start top in a writable folder")
                     .and_then(|file| {

@@ -18,7 +18,7 @@ use tracer_capture::{
 };
 use tracer_format::{
     ids::{ProcessId, SECOND},
-    model::{Cut, Filter, Model},
+    model::{Filter, Model, TimeRange},
     recording::{self, MAGIC},
 };
 use tracer_linux::{
@@ -36,11 +36,12 @@ const MEMORY_LIMIT: usize = 64 << 20;
 /// the records of one chunk. Bare records are accepted because a fuzzer cannot guess a checksum.
 pub fn recording(input: &[u8]) {
     let Some((&choice, bytes)) = input.split_first_chunk() else { return };
-    let file = if bytes.starts_with(&MAGIC) { bytes.to_vec() } else { recording::of_chunk(bytes) };
+    let file =
+        if bytes.starts_with(&MAGIC) { bytes.to_vec() } else { recording::from_chunk(bytes) };
     let cut = match choice[1] >> 6 {
-        1 => Cut::new(SECOND / 20, None),
-        2 => Cut::new(0, Some(SECOND / 20)),
-        _ => Cut::default(),
+        1 => TimeRange::new(SECOND / 20, None),
+        2 => TimeRange::new(0, Some(SECOND / 20)),
+        _ => TimeRange::default(),
     };
     if let Ok((model, _)) = Model::read(&file[..], cut, MEMORY_LIMIT, &mut |_| {}) {
         write_report(&model, choice);
@@ -62,7 +63,7 @@ fn write_report(model: &Model, [first, second]: [u8; 2]) {
         filter: Filter { threads, functions, group_threads: bit(4), ..Filter::default() },
         ..Options::new(format, view)
     };
-    if options.refusal(model).is_some() {
+    if options.mismatch(model).is_some() {
         return;
     }
     // A flame graph may refuse figures that are too large.
@@ -71,7 +72,7 @@ fn write_report(model: &Model, [first, second]: [u8; 2]) {
     } else {
         tracer_report::write(model, &options, &mut io::sink())
     };
-    if model.is_cut() {
+    if model.is_truncated() {
         let (outcome, _) = options.outcome(model);
         assert!(outcome != Outcome::Met, "a partial recording must not meet a budget");
     }
@@ -96,7 +97,7 @@ pub fn sites(input: &[u8]) {
     let Some(elf) = in_memory(input).ok().and_then(Elf::new) else {
         return allocator::check_entry_site(input);
     };
-    let binary = std::sync::Arc::new(Binary::apart("fuzzed".into(), elf, None));
+    let binary = std::sync::Arc::new(Binary::standalone("fuzzed".into(), elf, None));
     for return_probes in [true, false] {
         let plan = allocator::plan(&binary, return_probes);
         assert!(plan.probes().all(|probe| binary.elf.address_of(probe.offset).is_some()));
@@ -108,7 +109,7 @@ pub fn sites(input: &[u8]) {
     let (mut unwinder, process, base) = (Unwinder::new(16), ProcessId(1), 1 << 20);
     unwinder.map(process, 0..input.len() as u64, 0, binary);
     for ip in (0..input.len() as u64).step_by(61) {
-        let (interrupted, replaced) = (ip % 2 == 0, (0, 0));
+        let (interrupted, replaced) = (ip % 2 == 0, Default::default());
         let stack = StackCopy {
             ip,
             interrupted,

@@ -18,7 +18,7 @@ use tracer_capture::{
 };
 use tracer_format::{
     ids::{Nanos, ProcessId, ThreadId},
-    recording::{Fate, Losses, Probed, Sampling},
+    recording::{Allocator, Fate, Losses, Probed, Sampling},
 };
 use tracer_report::{Format, Options};
 
@@ -148,7 +148,7 @@ impl Script<'_> {
 
     /// A worker of the parent leaves 3 MiB behind, and has 1 MiB freed by the main thread.
     fn parent(&mut self, parent: ProcessId, pid: u32) {
-        self.outbox.note(parent, Probed { process: parent, allocator: 0 });
+        self.outbox.note(parent, Probed { process: parent, allocator: Allocator::Glibc });
         let main = self.thread(parent, pid, pid, "main");
         let worker = self.thread(parent, pid, CHILD_PID + 1, "worker");
         self.allocate(parent, worker, 0x1000, 3 * MIB);
@@ -165,7 +165,7 @@ impl Script<'_> {
             child,
             Kind::Exec { replaced: Some(forked), pid, name: "child".into(), held: false },
         );
-        self.outbox.note(child, Probed { process: child, allocator: 0 });
+        self.outbox.note(child, Probed { process: child, allocator: Allocator::Glibc });
         self.thread(child, pid, pid, "child");
         let worker = self.thread(child, pid, pid + 2, "worker");
         self.allocate(child, worker, 0x1000, 5 * MIB);

@@ -33,7 +33,7 @@ use tracer_capture::{
 use tracer_format::{model::Model, recording::Start};
 use tracer_linux::binary::Library;
 
-use self::recorder::{Inbox, Question, Recorder};
+use self::recorder::{Inbox, Query, Recorder};
 #[cfg(any(test, feature = "fuzzing"))]
 pub use self::replay::replay;
 pub use self::{
@@ -51,8 +51,8 @@ pub struct Settings {
 pub struct Session {
     pub capture: Capture,
     pub board: StatusBoard,
-    pub remote: RecorderHandle,
-    recorder: JoinHandle<Result<(Model, io::Result<()>)>>,
+    pub recorder: RecorderHandle,
+    recorder_thread: JoinHandle<Result<(Model, io::Result<()>)>>,
 }
 
 pub struct Outcome {
@@ -72,16 +72,17 @@ impl Session {
         };
         let (library, board) = (Arc::new(Library::default()), StatusBoard::default());
         let (jobs, job_queue) = mpsc::channel();
-        let (questions, question_queue) = mpsc::channel();
+        let (queries, query_queue) = mpsc::channel();
         let (next_recordings, recording_queue) = mpsc::channel();
         let inbox =
-            Inbox { jobs: job_queue, questions: question_queue, next_recordings: recording_queue };
+            Inbox { jobs: job_queue, queries: query_queue, next_recordings: recording_queue };
         let recorder =
             Recorder::new(start, recording, settings.rolling, library.clone(), board.clone());
-        let recorder = Builder::new().name("recorder".into()).spawn(move || recorder.run(inbox))?;
+        let recorder_thread =
+            Builder::new().name("recorder".into()).spawn(move || recorder.run(inbox))?;
         let capture = Capture::start(backend, &settings.capture, library, jobs)?;
-        let remote = RecorderHandle { outbox: capture.outbox(), questions, next_recordings };
-        Ok(Self { capture, board, remote, recorder })
+        let recorder = RecorderHandle { outbox: capture.outbox(), queries, next_recordings };
+        Ok(Self { capture, board, recorder, recorder_thread })
     }
 
     /// As [`Capture::search`], with its failures shown as alerts.
@@ -92,13 +93,13 @@ impl Session {
 
     /// True if the recorder has ended with an error, which [`Self::finish`] returns.
     pub fn has_failed(&self) -> bool {
-        self.recorder.is_finished()
+        self.recorder_thread.is_finished()
     }
 
     pub fn finish(self) -> Result<Outcome> {
         let _detaching = self.capture.stop();
         let (model, recorded) =
-            self.recorder.join().map_err(|_| anyhow!("the recorder thread failed"))??;
+            self.recorder_thread.join().map_err(|_| anyhow!("the recorder thread failed"))??;
         Ok(Outcome { model, recorded, _detaching })
     }
 }
@@ -107,14 +108,14 @@ impl Session {
 #[derive(Clone)]
 pub struct RecorderHandle {
     outbox: Outbox,
-    questions: Sender<Question>,
+    queries: Sender<Query>,
     next_recordings: Sender<NextRecording>,
 }
 
 impl RecorderHandle {
-    /// Runs `question` on the recorder's thread, once the events up to now are in the model.
-    pub fn ask(&self, question: impl FnOnce(&mut QueryState) + Send + 'static) {
-        drop(self.questions.send(Box::new(question)));
+    /// Runs `query` on the recorder's thread, once the events up to now are in the model.
+    pub fn ask(&self, query: impl FnOnce(&mut QueryState) + Send + 'static) {
+        drop(self.queries.send(Box::new(query)));
         self.outbox.send(Fact::Query);
     }
 

@@ -29,7 +29,7 @@ const FLUSH_INTERVAL: Duration = Duration::from_millis(500);
 const BYTES_PER_BINARY: usize = 256 << 10;
 
 pub type Sink = Box<dyn Write + Send>;
-pub type Question = Box<dyn FnOnce(&mut QueryState) + Send>;
+pub type Query = Box<dyn FnOnce(&mut QueryState) + Send>;
 
 /// The destination of the recording that a roll starts.
 pub struct NextRecording {
@@ -40,7 +40,7 @@ pub struct NextRecording {
 
 pub struct Inbox {
     pub jobs: Receiver<Job>,
-    pub questions: Receiver<Question>,
+    pub queries: Receiver<Query>,
     pub next_recordings: Receiver<NextRecording>,
 }
 
@@ -99,7 +99,7 @@ impl Recorder {
                 }
                 Job::Answer(now) => {
                     self.state.model.advance(now);
-                    inbox.questions.try_recv().into_iter().for_each(|ask| ask(&mut self.state));
+                    inbox.queries.try_recv().into_iter().for_each(|ask| ask(&mut self.state));
                 }
                 Job::Roll(now, in_use) => {
                     symbolizer = Symbolizer::default();
@@ -160,7 +160,7 @@ impl Recorder {
         records.into_iter().for_each(|record| id_map.translate(record, &mut translated));
         for record in translated {
             // A process's final record can arrive after a roll has dropped the process.
-            if !self.state.model.has_forgotten(&record) {
+            if !self.state.model.refers_to_omitted(&record) {
                 self.apply(record)?;
             }
         }
@@ -175,7 +175,11 @@ impl Recorder {
             && let (Limit::TooCostly(_) | Limit::NotProbed(_), Some(process)) =
                 (&caveat.limit, self.state.model.process(caveat.process))
         {
-            self.board.alert(format!("{}: {}", process.label(), tracer_analysis::caveat(caveat)));
+            self.board.alert(format!(
+                "{}: {}",
+                process.label(),
+                tracer_analysis::describe_caveat(caveat)
+            ));
         }
         self.state.model.apply(record)?;
         if let Some(id) = ended.filter(|_| self.id_map.is_some()) {

@@ -31,6 +31,6 @@ pub fn replay(is_exact: bool, feed: impl FnOnce(&mut dyn Sink)) -> Result<Model>
     let recorder =
         Recorder::new(start, Box::new(io::sink()), false, library, StatusBoard::default());
     let inbox =
-        Inbox { jobs: job_queue, questions: mpsc::channel().1, next_recordings: mpsc::channel().1 };
+        Inbox { jobs: job_queue, queries: mpsc::channel().1, next_recordings: mpsc::channel().1 };
     recorder.run(inbox).map(|(model, _)| model)
 }

@@ -141,7 +141,7 @@ impl Trace {
         }
         if rolls && matches!(action, Action::Roll) {
             let mut in_use = IdsInUse::new(self.threads.into_iter());
-            self.ledger.each_owner(&mut |owner| in_use.keep(owner));
+            self.ledger.for_each_owner(&mut |owner| in_use.keep(owner));
             let summary = self.id_map.roll(&self.model, in_use);
             (self.model, self.frame_count) = (Model::new(self.model.start.clone()), 0);
             summary.into_iter().for_each(|record| self.model.apply(record).unwrap());
@@ -195,6 +195,6 @@ fn ten_thousand_exited_threads_are_merged_into_a_few() {
     let model = Trace::play(&(0..10_000).flat_map(round).collect::<Vec<_>>(), true);
     let process = model.process(PROCESS).unwrap();
     assert_eq!(View::Outlived.total(&model, process, None).bytes, 100_000);
-    assert_eq!([process.threads.len(), process.heap.cells.len()], [20, 17]);
+    assert_eq!([process.threads.len(), process.heap.sites.len()], [20, 17]);
     assert!(process.heap.history.len() < 200, "{}", process.heap.history.len());
 }

@@ -7,7 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tracer_analysis::{Assessment, suppress::Suppression};
 use tracer_format::{
     ids::{Nanos, ProcessId, SECOND, StackId, ThreadId},
-    model::{Model, Owner, Place, Process, stem},
+    model::{Model, Owner, Place, Process, thread_group_name},
 };
 
 /// How many seconds of history are kept.
@@ -105,7 +105,7 @@ impl Snapshotter {
             snapshot.processes.insert(process.id, summarize(model, process, verdict));
             let mut groups: FxHashMap<&str, Vec<ThreadId>> = FxHashMap::default();
             for thread in model.threads(process).filter(|_| grouped) {
-                groups.entry(stem(&thread.name)).or_default().push(thread.id);
+                groups.entry(thread_group_name(&thread.name)).or_default().push(thread.id);
             }
             let mut changes: FxHashMap<Owner, Vec<_>> = FxHashMap::default();
             for step in process.heap.history.iter().rev() {
@@ -118,7 +118,7 @@ impl Snapshotter {
                     .or_default()
                     .push(Change { seconds_ago, bytes: step.bytes });
             }
-            for (&owner, totals) in &process.heap.cells {
+            for (&owner, totals) in &process.heap.sites {
                 allocated.insert(owner, totals.allocated.bytes);
                 let new =
                     totals.allocated.bytes.saturating_sub(before.get(&owner).copied().unwrap_or(0));
@@ -128,12 +128,15 @@ impl Snapshotter {
                     continue;
                 }
                 let (thread, stack) = owner;
-                let thread =
-                    groups.get(stem(&model.thread(thread).name)).map_or(thread, |group| group[0]);
+                let thread = groups
+                    .get(thread_group_name(&model.thread(thread).name))
+                    .map_or(thread, |group| group[0]);
                 snapshot.threads.entry(thread).or_insert_with(|| {
                     let thread = model.thread(thread);
-                    match groups.get(stem(&thread.name)).map(Vec::len) {
-                        Some(count @ 2..) => format!("{}* ({count} threads)", stem(&thread.name)),
+                    match groups.get(thread_group_name(&thread.name)).map(Vec::len) {
+                        Some(count @ 2..) => {
+                            format!("{}* ({count} threads)", thread_group_name(&thread.name))
+                        }
                         _ => thread.label() + if thread.exited() { ", exited" } else { "" },
                     }
                 });
@@ -160,7 +163,9 @@ impl Snapshotter {
         let frames = places.iter().rev().map(|place| self.frame(place)).collect();
         let stack = Arc::new(Stack {
             frames,
-            head: places.len().saturating_sub(tracer_analysis::head(&places) + 1),
+            head: places
+                .len()
+                .saturating_sub(tracer_analysis::innermost_program_frame(&places) + 1),
         });
         let number = *self.by_frames.entry(stack).or_insert_with_key(|stack| {
             self.stacks.push(stack.clone());
@@ -185,10 +190,14 @@ fn summarize(model: &Model, process: &Process, assessment: Option<Assessment>) -
         .map(|verdict| format!("{}: {}", verdict.kind.name(), verdict.summary))
         .into_iter()
         .collect();
-    sentences
-        .extend(process.ended.map(|_| format!("It {}.", tracer_analysis::ending(model, process))));
     sentences.extend(
-        process.caveats.iter().map(|caveat| format!("Note: {}.", tracer_analysis::caveat(caveat))),
+        process.ended.map(|_| format!("It {}.", tracer_analysis::describe_ending(model, process))),
+    );
+    sentences.extend(
+        process
+            .caveats
+            .iter()
+            .map(|caveat| format!("Note: {}.", tracer_analysis::describe_caveat(caveat))),
     );
     let container = process.container_label().map(|name| format!(" in {name}")).unwrap_or_default();
     let (sampled, ended) = (process.is_sampled(), process.ended.is_some());

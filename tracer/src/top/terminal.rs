@@ -20,7 +20,7 @@ use ratatui::{
         execute,
     },
 };
-use tracer_linux::sys::terminal::Heir;
+use tracer_linux::sys::terminal::TerminalRestorer;
 
 use super::{Top, screen};
 
@@ -38,7 +38,7 @@ pub struct Terminal {
     screen: Option<DefaultTerminal>,
     stdin: io::Stdin,
     events: Option<Receiver<Event>>,
-    restorer: Heir,
+    restorer: TerminalRestorer,
     coloured: bool,
 }
 
@@ -57,7 +57,7 @@ impl Terminal {
             screen: None,
             stdin: io::stdin(),
             events: None,
-            restorer: Heir::fork(RESTORE_SEQUENCE)?,
+            restorer: TerminalRestorer::fork(RESTORE_SEQUENCE)?,
             coloured,
         })
     }

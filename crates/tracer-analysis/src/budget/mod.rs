@@ -58,8 +58,14 @@ pub struct BudgetResult<'a> {
     pub bytes: Option<u64>,
     /// The reason for the outcome, as a clause.
     pub reason: String,
-    /// The stacks that are responsible for exceeding the budget, with their bytes.
-    pub stacks: Vec<(Vec<&'a Place>, u64)>,
+    /// The stacks that are responsible for exceeding the budget.
+    pub stacks: Vec<ResponsibleStack<'a>>,
+}
+
+pub struct ResponsibleStack<'a> {
+    /// From root to leaf.
+    pub places: Vec<&'a Place>,
+    pub bytes: u64,
 }
 
 impl Budget {
@@ -73,13 +79,13 @@ impl Budget {
 
     /// Checks the budget against each process. With a `pool`, a limit on blocks applies to that
     /// pool instead of the heap.
-    pub fn rule<'a>(
+    pub fn check<'a>(
         self,
         model: &'a Model,
         assessed: &[Assessed<'a>],
         pool: Option<u32>,
     ) -> Vec<BudgetResult<'a>> {
-        let any_allocates = model.processes().any(|it| !it.whole().heap.cells.is_empty());
+        let any_allocates = model.processes().any(|it| !it.unfiltered().heap.sites.is_empty());
         let results = assessed.iter().filter_map(|(process, assessment)| match self.measure {
             Measure::Blocks(view) => {
                 self.check_blocks(view, pool, model, process, assessment, any_allocates)
@@ -106,7 +112,7 @@ impl Budget {
             "no process was traced".into()
         } else if let missed @ 1.. = model.missed() {
             format!("{} ended too soon to be traced", counted(missed, "program"))
-        } else if model.is_cut() && results.iter().all(|it| it.outcome == Outcome::Met) {
+        } else if model.is_truncated() && results.iter().all(|it| it.outcome == Outcome::Met) {
             "the recording is cut short".into()
         } else {
             return results;
@@ -145,7 +151,7 @@ impl Budget {
         }
         let ranked = rank_stacks(
             model,
-            assessment.exempt.rest(view, model, process, pool),
+            assessment.exclusions.included(view, model, process, pool),
             Unit::Bytes,
             false,
         );
@@ -166,22 +172,23 @@ impl Budget {
             .caveats
             .iter()
             .any(|it| matches!(it.limit, Limit::ProbedLate | Limit::ProbesMoved));
-        let (outcome, reason) = if model.cuts_short(process) {
+        let (outcome, reason) = if model.is_truncated_during(process) {
             (Outcome::Undecided, "the recording is cut short".into())
         } else if let Some(blind_spot) = BlindSpot::of(model, process).filter(|_| !is_idle) {
             (Outcome::Undecided, describe_blind_spot(&blind_spot).trim_end_matches('.').into())
-        } else if low > self.limit && process.heap_cut.is_none() {
+        } else if low > self.limit && process.heap_ended.is_none() {
             (Outcome::Exceeded, figure)
         } else if let Some(gap) = DataGap::of(model, process) {
             (Outcome::Undecided, format!("{figure}, but {}", describe_data_gap(gap)))
         } else if late || (model.since > 0 && process.started == model.since) {
             (Outcome::Undecided, format!("{figure}, but that is only the least that it can be"))
-        } else if high <= self.limit && high.saturating_add(process.unplaced) > self.limit {
-            let unplaced = size(process.unplaced);
+        } else if high <= self.limit && high.saturating_add(process.unattributed_bytes) > self.limit
+        {
+            let unattributed = size(process.unattributed_bytes);
             (
                 Outcome::Undecided,
                 format!(
-                    "{figure}, but {unplaced} more have no whole stack to find the function in"
+                    "{figure}, but {unattributed} more have no whole stack to find the function in"
                 ),
             )
         } else if high > self.limit {
@@ -198,8 +205,12 @@ impl Budget {
         };
         let largest =
             ranked.into_iter().take(if outcome == Outcome::Exceeded { MAX_STACKS } else { 0 });
-        let stacks =
-            largest.map(|RankedStack { places, amount, .. }| (places, amount.bytes)).collect();
+        let stacks = largest
+            .map(|RankedStack { places, amount, .. }| ResponsibleStack {
+                places,
+                bytes: amount.bytes,
+            })
+            .collect();
         Some(BudgetResult {
             stacks,
             ..self.result(Some(process), outcome, Some(amount.bytes), reason)

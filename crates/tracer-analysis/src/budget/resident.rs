@@ -3,12 +3,12 @@
 use std::{cmp::Reverse, collections::BTreeSet};
 
 use tracer_format::{
-    model::{Model, Place, Process},
+    model::{Model, Process},
     recording::{Backing, Fate, Layer, Origin},
     units::size,
 };
 
-use super::{Budget, BudgetResult, MAX_STACKS, Outcome};
+use super::{Budget, BudgetResult, MAX_STACKS, Outcome, ResponsibleStack};
 use crate::{
     Assessment,
     accounting::{peak_is_in_window, peak_resident},
@@ -37,7 +37,7 @@ impl Budget {
         let figure = format!("{} more resident at its peak", size(grown));
         let (outcome, reason) = if grown > self.limit {
             (Outcome::Exceeded, figure)
-        } else if model.cuts_short(process) {
+        } else if model.is_truncated_during(process) {
             (Outcome::Undecided, "the recording is cut short".into())
         } else if max_after_last_reading(model, process) > most {
             (Outcome::Undecided, format!("{figure}, but it ended between two readings"))
@@ -97,10 +97,10 @@ fn max_between_readings(process: &Process, peak: u64) -> u64 {
 fn at_peak<'a>(model: &'a Model, process: &'a Process) -> impl Iterator<Item = Row> + 'a {
     let layer = Layer::Mapped(Backing::Anonymous);
     let layer_totals = process.layer_totals(layer);
-    let mapped = layer_totals.cells.iter().map(move |(&(thread, stack), cell)| Row {
+    let mapped = layer_totals.sites.iter().map(move |(&(thread, stack), site)| Row {
         thread,
         stack,
-        amount: layer_totals.at_peak(cell),
+        amount: layer_totals.at_peak(site),
         layer,
     });
     let own = mapped.filter(|row| {
@@ -115,12 +115,15 @@ fn responsible<'a>(
     model: &'a Model,
     process: &'a Process,
     assessment: &Assessment<'a>,
-) -> Vec<(Vec<&'a Place>, u64)> {
+) -> Vec<ResponsibleStack<'a>> {
     let found = assessment.findings.iter().filter(|it| it.kind.is_alarm() && !it.stack.is_empty());
-    let mut stacks: Vec<_> = found.map(|it| (it.stack.clone(), it.bytes)).collect();
+    let mut stacks: Vec<_> =
+        found.map(|it| ResponsibleStack { places: it.stack.clone(), bytes: it.bytes }).collect();
     let peak = rank_stacks(model, at_peak(model, process), Unit::Bytes, false);
-    stacks.extend(peak.into_iter().map(|it| (it.places, it.amount.bytes)));
-    stacks.sort_by_key(|&(_, bytes)| Reverse(bytes));
+    stacks.extend(
+        peak.into_iter().map(|it| ResponsibleStack { places: it.places, bytes: it.amount.bytes }),
+    );
+    stacks.sort_by_key(|stack| Reverse(stack.bytes));
     let mut seen = BTreeSet::new();
-    stacks.into_iter().filter(|(places, _)| seen.insert(places.clone())).take(MAX_STACKS).collect()
+    stacks.into_iter().filter(|stack| seen.insert(stack.places.clone())).take(MAX_STACKS).collect()
 }

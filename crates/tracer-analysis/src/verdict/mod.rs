@@ -21,7 +21,7 @@ use self::{
     evidence::{Attribution, Evidence, LongestTraced},
     wording::{Context, Sentences},
 };
-use crate::{accounting::Accounting, exclusions::Exempt, suppress::Suppression};
+use crate::{accounting::Accounting, exclusions::Exclusions, suppress::Suppression};
 
 /// One conclusion about a process, ready to be reported.
 pub struct Finding<'a> {
@@ -44,7 +44,7 @@ impl<'a> Finding<'a> {
         let context = Context {
             sampled: process.is_sampled(),
             heap_window: model.heap_window(process),
-            recording_continues: model.goes_on,
+            recording_continues: model.ends_at_until,
         };
         let Sentences { summary, next } = wording::sentences(conclusion, &attribution, &context);
         let per_second = match conclusion.diagnosis {
@@ -62,7 +62,7 @@ impl<'a> Finding<'a> {
 pub struct Assessment<'a> {
     /// Ordered by the bytes that they explain, and never empty.
     pub findings: Vec<Finding<'a>>,
-    pub exempt: Exempt,
+    pub exclusions: Exclusions,
     pub accounting: Option<Accounting>,
 }
 
@@ -88,13 +88,13 @@ impl<'a> Assessment<'a> {
         suppressions: &[Suppression],
         longest_traced: &LongestTraced,
     ) -> Self {
-        let process = process.whole();
-        let exempt = Exempt::find(model, process, suppressions);
+        let process = process.unfiltered();
+        let exclusions = Exclusions::find(model, process, suppressions);
         let accounting = Accounting::of(model, process);
-        let evidence = Evidence::gather(model, process, &exempt, accounting, longest_traced);
+        let evidence = Evidence::gather(model, process, &exclusions, accounting, longest_traced);
         let conclusions = rules::conclude(&evidence);
         let findings = conclusions.iter().map(|it| Finding::new(model, process, it)).collect();
-        Self { findings, exempt, accounting }
+        Self { findings, exclusions, accounting }
     }
 
     /// The finding that explains the most.

@@ -169,7 +169,7 @@ fn growth_of_a_shared_cgroup_is_attributed_to_its_longest_traced_process() {
         vec![Process { id: younger, time: SECOND, pid: 3, name, origin: Origin::Executed }.into()];
     for (process, second) in [PROCESS, younger].into_iter().flat_map(|it| [(it, 2), (it, 4)]) {
         let (time, shared) = (second * SECOND, second << 24);
-        let group = Some(Group {
+        let group = Some(CgroupMemory {
             id: 1,
             usage: shared,
             limit: None,

@@ -117,7 +117,7 @@ impl AllocatorFunction {
 
     /// For a function that may throw, finds the equivalent in `all` that returns null instead.
     pub(crate) fn nothrow_variant<'a>(&self, all: &'a [Self]) -> Option<NothrowVariant<'a>> {
-        let (name, swapped) = allocator_names::twin(&self.name, self.signature);
+        let (name, swapped) = allocator_names::non_throwing_variant(&self.name, self.signature);
         let fits = |it: &&Self| it.names.iter().any(|it| it == name) && !it.signature.throws;
         Some(NothrowVariant { found: all.iter().find(fits)?, swapped })
     }
@@ -257,7 +257,7 @@ fn add_probes(
         plan.calls.push(probe(entry.address, site)?);
     } else {
         let exits = arch::exit_sites(binary, function.address, || deadline.has_passed())?;
-        site.yields = signature.throws || exits.escapes;
+        site.defers_to_nested_call = signature.throws || exits.escapes;
         plan.entries.push(probe(entry.address, site)?);
         for (address, arch::ExitSite { register, stepped }) in exits.returns {
             plan.exits.push(probe(

@@ -89,7 +89,7 @@ impl Controller {
         entry.is_stepped = matches!(timing, Timing::Stepped(_));
         entry.examined_at = self.outbox.clock.now();
         let process = entry.process;
-        let (root, mappings) = procfs::look_at(process.live_thread)?;
+        let (root, mappings) = procfs::root_and_mappings(process.live_thread)?;
         ensure!(self.is_current(process) && !mappings.is_empty(), "it has exited");
         self.outbox.send(Input::Mappings {
             process: id,

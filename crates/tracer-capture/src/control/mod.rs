@@ -79,7 +79,7 @@ impl Controller {
         // The mappings must be known before the first sample. They are read again once the backend
         // has started, so that none is missed in between.
         let tid = procfs::live_thread(pid, |_| false).context("it has exited")?;
-        let (root, mappings) = procfs::look_at(tid)?;
+        let (root, mappings) = procfs::root_and_mappings(tid)?;
         let (process, time) = (self.table.ids().process(), self.outbox.clock.now());
         self.outbox.send(Fact::Attached { process, time, pid, name: procfs::name(pid) });
         self.outbox.send(Input::Mappings { process, root, mappings });

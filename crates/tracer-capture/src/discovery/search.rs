@@ -106,7 +106,7 @@ impl Search {
             }
             Wanted::Containers(wanted) => {
                 let Some(container) = self.containers.of(pid) else { return false };
-                let is_wanted = wanted.iter().any(|it| container.answers_to(it));
+                let is_wanted = wanted.iter().any(|it| container.matches(it));
                 if is_wanted {
                     self.learn_group(pid, &container.id);
                 }

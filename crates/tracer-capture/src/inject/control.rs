@@ -13,7 +13,7 @@ use tracer_linux::procfs::Memory;
 
 /// The configuration that a tracer writes into a gate. The fields are those of [`Control`].
 #[derive(Clone, Copy)]
-pub struct Setting {
+pub struct GateConfig {
     /// A random number that identifies this tracer.
     pub owner: u64,
     pub seed: u64,
@@ -23,7 +23,7 @@ pub struct Setting {
 }
 
 /// Access to the variables of the gate in one process.
-pub struct Controls {
+pub struct GateControl {
     pub memory: Arc<Memory>,
     /// The address of the gate's [`gate::Memory`].
     pub address: u64,
@@ -33,12 +33,12 @@ pub struct Controls {
 
 /// The address, in the target process, of a field of [`gate::Memory`].
 macro_rules! field {
-    ($controls:ident.$($name:ident).+) => {
-        $controls.address + offset_of!(gate::Memory, $($name).+) as u64
+    ($control:ident.$($name:ident).+) => {
+        $control.address + offset_of!(gate::Memory, $($name).+) as u64
     };
 }
 
-impl Controls {
+impl GateControl {
     /// Whether a tracer other than `owner` has a uprobe on the gate.
     pub fn is_taken(&self, owner: u64) -> io::Result<bool> {
         Ok(self.memory.get::<u8>(self.site)? != UNPROBED && !self.is_owned_by(owner)?)
@@ -73,15 +73,15 @@ impl Controls {
 
     /// Configures the gate. Call this before attaching the uprobe, and reset the countdowns
     /// afterwards.
-    pub fn prepare(&self, setting: Setting) -> io::Result<()> {
+    pub fn prepare(&self, config: GateConfig) -> io::Result<()> {
         // A forked child inherits a gate that we already own, and may be adding to its filter right
         // now.
-        if !self.is_owned_by(setting.owner)? {
-            self.renew_gaps()?;
+        if !self.is_owned_by(config.owner)? {
+            self.reset_countdowns()?;
             self.clear_filter()?;
         }
         const { assert!(offset_of!(Control, credit) == offset_of!(Control, owner) + 40) };
-        let Setting { owner, seed, mean, every_call, credit } = setting;
+        let GateConfig { owner, seed, mean, every_call, credit } = config;
         self.memory.set(field!(self.draws), 0u64)?;
         self.memory.set(
             field!(self.control.owner),
@@ -100,7 +100,7 @@ impl Controls {
     }
 
     /// Clears every slot, so that each thread starts a new countdown.
-    pub fn renew_gaps(&self) -> io::Result<()> {
+    pub fn reset_countdowns(&self) -> io::Result<()> {
         let taken = self.used_entries(field!(self.slots), SLOTS, size_of::<Slot>())?;
         taken.into_iter().try_for_each(|slot| self.memory.set(slot.address, 0u64))
     }

@@ -7,16 +7,17 @@
 use std::{path::Path, sync::OnceLock};
 
 use anyhow::{Context, Result, ensure};
-use tracer_common::gate::{self, CELL_BYTES, CELLS};
+use tracer_common::gate::{self, TRAMPOLINE_BYTES, TRAMPOLINES};
 use tracer_linux::{
+    arch::PAGE_SIZE,
     binary::{
         Elf,
         gate::{LIBRARY, Layout, Role},
     },
-    procfs::{self, Line, Mapping, Memory, PAGE},
+    procfs::{self, Mapping, MapsEntry, Memory},
 };
 
-use super::{remote_syscall::NewMapping, view::View};
+use super::{remote_syscall::NewMapping, view::ProcessView};
 use crate::arch::{self, MAX_USER_ADDRESS, PLACEMENT_STRIDE, Trampoline, TrampolineSpec};
 
 /// The kernel usually refuses mappings at lower addresses.
@@ -61,7 +62,7 @@ struct ExistingGate {
 /// The copies of the library in one process, both existing and planned.
 pub struct GateMappings {
     /// The process's `/proc/PID/maps`.
-    lines: Vec<Line>,
+    lines: Vec<MapsEntry>,
     tables: Vec<TrampolineTable>,
     /// The address of the gate's library, to which the offsets in `layout` are relative.
     pub base: u64,
@@ -76,18 +77,23 @@ pub struct GateMappings {
 
 impl GateMappings {
     /// Reads the process's mappings. If it has no gate, plans one close to the address `near`.
-    pub fn of(view: &View, memory: &Memory, near: u64) -> Result<Self> {
+    pub fn of(view: &ProcessView, memory: &Memory, near: u64) -> Result<Self> {
         let (embedded, lines) = (embedded_layout()?, procfs::lines(view.task)?);
         ensure!(!lines.is_empty(), "the process has exited");
         let read = |address| {
-            Some(TrampolineTable { address, bytes: memory.read(address, CELLS * CELL_BYTES).ok()? })
+            Some(TrampolineTable {
+                address,
+                bytes: memory.read(address, TRAMPOLINES * TRAMPOLINE_BYTES).ok()?,
+            })
         };
         let mut found = find_gate(view, &lines, memory, embedded);
-        let table =
-            found.as_ref().and_then(|gate| read(gate.mapping.range.start + gate.layout.cells));
+        let table = found
+            .as_ref()
+            .and_then(|gate| read(gate.mapping.range.start + gate.layout.trampolines));
         found = found.filter(|_| table.is_some());
-        let extra = lines.iter().filter(|it| Role::of(&it.path) == Some(Role::Annex));
-        let extra = extra.take(MAX_COPIES).filter_map(|it| read(it.range.start + embedded.cells));
+        let extra = lines.iter().filter(|it| Role::of(&it.path) == Some(Role::ExtraTrampolines));
+        let extra =
+            extra.take(MAX_COPIES).filter_map(|it| read(it.range.start + embedded.trampolines));
         let tables = table.into_iter().chain(extra).collect();
         let (mapping, layout) =
             found.map_or((None, embedded.clone()), |gate| (Some(gate.mapping), gate.layout));
@@ -124,7 +130,7 @@ impl GateMappings {
         };
         let table = &mut self.tables[index];
         let offset = (trampoline.address - table.address) as usize;
-        table.bytes[offset..][..CELL_BYTES].copy_from_slice(&trampoline.bytes);
+        table.bytes[offset..][..TRAMPOLINE_BYTES].copy_from_slice(&trampoline.bytes);
         self.unwritten.push(trampoline.clone());
         Ok(trampoline)
     }
@@ -133,13 +139,14 @@ impl GateMappings {
     /// trampoline in its table.
     fn add_extra_table(&mut self, spec: &TrampolineSpec) -> Result<Trampoline> {
         ensure!(self.tables.len() < MAX_COPIES, "the gate has no room for more trampolines");
-        let table_offset = embedded_layout()?.cells;
-        let usable =
-            self.free_ranges(Role::Annex, spec.function)?.into_iter().find_map(|new_mapping| {
+        let table_offset = embedded_layout()?.trampolines;
+        let usable = self.free_ranges(Role::ExtraTrampolines, spec.function)?.into_iter().find_map(
+            |new_mapping| {
                 let mut addresses =
-                    (new_mapping.code.start + table_offset..).step_by(CELL_BYTES).take(2);
+                    (new_mapping.code.start + table_offset..).step_by(TRAMPOLINE_BYTES).take(2);
                 Some((addresses.find_map(|it| Trampoline::assemble(spec, it))?, new_mapping))
-            });
+            },
+        );
         let (trampoline, new_mapping) =
             usable.context("there is no room for a trampoline within reach of the function")?;
         self.add(new_mapping).map(|()| trampoline)
@@ -147,18 +154,17 @@ impl GateMappings {
 
     fn slots(&self) -> impl Iterator<Item = TableSlot<'_>> {
         self.tables.iter().enumerate().flat_map(|(index, table)| {
-            let addresses = (table.address..).step_by(CELL_BYTES);
-            addresses.zip(table.bytes.chunks(CELL_BYTES)).map(move |(address, bytes)| TableSlot {
-                table: index,
-                address,
-                bytes,
-            })
+            let addresses = (table.address..).step_by(TRAMPOLINE_BYTES);
+            addresses
+                .zip(table.bytes.chunks(TRAMPOLINE_BYTES))
+                .map(move |(address, bytes)| TableSlot { table: index, address, bytes })
         })
     }
 
     fn add(&mut self, new_mapping: NewMapping) -> Result<()> {
-        let address = new_mapping.code.start + embedded_layout()?.cells;
-        self.tables.push(TrampolineTable { address, bytes: vec![0; CELLS * CELL_BYTES] });
+        let address = new_mapping.code.start + embedded_layout()?.trampolines;
+        self.tables
+            .push(TrampolineTable { address, bytes: vec![0; TRAMPOLINES * TRAMPOLINE_BYTES] });
         self.missing.push(new_mapping);
         Ok(())
     }
@@ -167,10 +173,10 @@ impl GateMappings {
     /// gap, so that a heap below it can still grow, and far from the stack.
     fn free_ranges(&self, role: Role, near: u64) -> Result<Vec<NewMapping>> {
         let layout = embedded_layout()?;
-        let code = layout.code_end.next_multiple_of(PAGE);
+        let code = layout.code_end.next_multiple_of(PAGE_SIZE);
         let len = match role {
             Role::Gate => layout.memory + size_of::<gate::Memory>() as u64,
-            Role::Annex => code + PAGE,
+            Role::ExtraTrampolines => code + PAGE_SIZE,
         };
         let lines = self.lines.iter().map(|it| (it.range.clone(), it.path == Path::new("[stack]")));
         let planned = self.missing.iter().map(|it| (it.code.start..it.data.end, false));
@@ -195,14 +201,15 @@ impl GateMappings {
 /// Finds a usable gate. A gate that a tracer mapped is preferred to a preloaded one, because
 /// existing jumps may lead to it.
 fn find_gate(
-    view: &View,
-    lines: &[Line],
+    view: &ProcessView,
+    lines: &[MapsEntry],
     memory: &Memory,
     embedded: &Layout,
 ) -> Option<ExistingGate> {
     // A tracer that died may have left the library's file unfilled.
     let is_intact = |base: u64| {
-        let table = embedded.cells..embedded.cells + (CELLS * CELL_BYTES) as u64;
+        let table =
+            embedded.trampolines..embedded.trampolines + (TRAMPOLINES * TRAMPOLINE_BYTES) as u64;
         let is_same = |((at, now), &was): ((u64, u8), _)| {
             now == was || at == embedded.site || table.contains(&at)
         };

@@ -29,9 +29,9 @@ use tracer_linux::{
 };
 
 pub use self::{
-    control::{Controls, Setting},
-    preconditions::check_obstacles,
-    view::{Placed, View},
+    control::{GateConfig, GateControl},
+    preconditions::check_preconditions,
+    view::{MappedAllocators, ProcessView},
 };
 use self::{
     patch_plan::{Jump, PatchPlan},
@@ -48,19 +48,20 @@ const NEEDS_CAPABILITIES: &str = "writing to the process's memory needs CAP_SYS_
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Access {
     /// Only a gate that the process already has may be written to.
-    Gentle,
+    GateOnly,
     /// We are the ptracer of this stopped thread, and no other thread has run the allocators' code.
     Held(u32),
     /// The process's threads may be stopped, and its code may be patched until [`Gate::close`].
-    Halting,
+    StopThreads,
 }
 
 /// The gate that is installed in one process.
 pub struct Gate {
     pid: u32,
-    pub controls: Controls,
-    /// The gate's library, and the file offset of the no-op on which the uprobe goes.
-    pub site: (Arc<File>, u64),
+    pub control: GateControl,
+    pub library: Arc<File>,
+    /// The offset in `library` of the no-op on which the uprobe goes.
+    pub report_offset: u64,
     jumps: Vec<Jump>,
     /// The addresses of the functions whose calls arrive through the gate's interposers.
     interposed: Vec<u64>,
@@ -70,7 +71,7 @@ pub struct Gate {
 
 /// The side effects of an installation. They are filled in even if the installation fails.
 #[derive(Default)]
-pub struct Outcome {
+pub struct InstallEffects {
     pub aliases: Vec<CodeAlias>,
     /// The longest time for which the process was stopped.
     pub stopped: Duration,
@@ -79,66 +80,67 @@ pub struct Outcome {
 }
 
 /// Installs gates, and holds the state that the gates of all processes share.
-pub struct Gates {
-    pub setting: Setting,
+pub struct GateInstaller {
+    pub config: GateConfig,
     /// The memfds of the gates that we mapped, by inode. They are kept open because reopening one
     /// through `/proc` takes more privilege.
     files: FxHashMap<u64, Arc<File>>,
 }
 
-impl Gates {
-    pub fn new(setting: Setting) -> Self {
-        Self { setting, files: FxHashMap::default() }
+impl GateInstaller {
+    pub fn new(config: GateConfig) -> Self {
+        Self { config, files: FxHashMap::default() }
     }
 
     /// Redirects the calls of `allocators` to the process's gate, and maps a gate if there is none.
     /// A failure leaves no new call redirected.
-    pub fn cover(
+    pub fn install(
         &mut self,
-        view: &View,
-        allocators: &[Placed],
+        view: &ProcessView,
+        allocators: &[MappedAllocators],
         access: Access,
-        outcome: &mut Outcome,
+        effects: &mut InstallEffects,
     ) -> Result<Gate> {
         let memory = Arc::new(Memory::open(view.task).context(NEEDS_CAPABILITIES)?);
-        let (mut patches, site) = retry(|timeout| {
-            let patches = PatchPlan::plan(view, &memory, allocators, self.setting.every_call)?;
+        let (mut patches, library) = retry(|timeout| {
+            let patches = PatchPlan::plan(view, &memory, allocators, self.config.every_call)?;
             let known = patches.mappings.mapping.as_ref().map(|it| self.file_of(view, it));
             let mut file = known.transpose()?;
             ensure!(
-                file.is_none() || !patches.controls.is_taken(self.setting.owner)?,
+                file.is_none() || !patches.control.is_taken(self.config.owner)?,
                 "another tracer is using the process's gate"
             );
             let mut mapped = |new_mapping: &NewMapping, new: File| {
-                outcome.mapped += new_mapping.data.end - new_mapping.data.start;
+                effects.mapped += new_mapping.data.end - new_mapping.data.start;
                 if new_mapping.role == Role::Gate {
                     let inode = new.metadata().map_or(0, |it| it.ino());
                     file = Some(self.files.entry(inode).insert_entry(Arc::new(new)).get().clone());
                 }
             };
-            apply_plan(view, &patches, access, timeout, &mut mapped, &mut outcome.stopped)?;
-            let site = (file.context("the gate was not mapped")?, patches.mappings.layout.site);
-            Ok((patches, site))
+            apply_plan(view, &patches, access, timeout, &mut mapped, &mut effects.stopped)?;
+            Ok((patches, file.context("the gate was not mapped")?))
         })?;
         self.files.retain(|_, file| Arc::strong_count(file) > 1);
         let mut interposed = Vec::new();
         if let Some(routes) = patches.routes {
-            patches.controls.route(routes)?;
-            interposed.extend(patches.controls.next().into_iter().flatten());
+            patches.control.route(routes)?;
+            interposed.extend(patches.control.next().into_iter().flatten());
         }
-        outcome.aliases.append(&mut patches.aliases);
-        let PatchPlan { controls, jumps, .. } = patches;
+        effects.aliases.append(&mut patches.aliases);
+        let report_offset = patches.mappings.layout.site;
+        let PatchPlan { control, jumps, .. } = patches;
         Ok(Gate {
             pid: view.pid,
-            controls,
-            site,
+            control,
+            library,
+            report_offset,
             jumps,
             interposed,
-            restores_code: access == Access::Halting,
+            restores_code: access == Access::StopThreads,
         })
     }
 
-    fn file_of(&self, view: &View, mapping: &Mapping) -> Result<Arc<File>> {
+    fn file_of(&self, view: &ProcessView, mapping: &Mapping) -> Result<Arc<File>> {
         let made =
             self.files.get(&mapping.file.inode).filter(|_| Role::of(&mapping.path).is_some());
         let open = || view.root.open_mapped(mapping).map(Arc::new);
@@ -151,18 +153,18 @@ impl Gates {
 /// Applies the plan by the least intrusive means that `access` allows. `longest_stop` is raised to
 /// the time for which the process was stopped.
 fn apply_plan(
-    view: &View,
+    view: &ProcessView,
     patches: &PatchPlan,
     access: Access,
     timeout: Duration,
     mapped: &mut (dyn FnMut(&NewMapping, File) + Send),
     longest_stop: &mut Duration,
 ) -> Result<()> {
-    let memory = &*patches.controls.memory;
+    let memory = &*patches.control.memory;
     let needs_mapping = !patches.mappings.missing.is_empty();
     match access {
         _ if patches.changes_only_gate() => patches.write_trampolines(),
-        Access::Gentle => match &patches.first_patched_file {
+        Access::GateOnly => match &patches.first_patched_file {
             Some(file) if patches.mappings.mapping.is_some() => {
                 bail!(
                     "some calls of the allocator in {file} bypass the process's gate, and only \
@@ -182,7 +184,7 @@ fn apply_plan(
             }
             patches.apply(&mut remote, &[], mapped)
         }
-        Access::Halting => {
+        Access::StopThreads => {
             preconditions::check_can_stop(view.pid)?;
             if needs_mapping {
                 preconditions::check_can_map(view.task, false)?;
@@ -206,16 +208,16 @@ fn apply_plan(
     }
 }
 
-impl View<'_> {
+impl ProcessView<'_> {
     /// Whether the process has a preloaded gate that has not yet looked up the allocator's
     /// functions.
-    pub fn is_binding(&self) -> bool {
+    pub fn is_gate_starting(&self) -> bool {
         let is_preloaded = |(mapping, binary): &(Mapping, Arc<Binary>)| {
             binary.is_gate() && Role::of(&mapping.path).is_none()
         };
         let unbound = |memory| {
             let patches = PatchPlan::plan(self, &Arc::new(memory), &[], false);
-            patches.is_ok_and(|it| it.controls.next().is_none())
+            patches.is_ok_and(|it| it.control.next().is_none())
         };
         self.code.iter().any(is_preloaded) && Memory::open(self.task).is_ok_and(unbound)
     }
@@ -224,17 +226,17 @@ impl View<'_> {
 impl Gate {
     /// Whether the calls of these allocators still reach this gate. A library that was unloaded and
     /// loaded again has lost its patches.
-    pub fn covers(&self, placed: &Placed) -> bool {
+    pub fn covers(&self, placed: &MappedAllocators) -> bool {
         placed.addresses().next().is_some_and(|first| {
             let jump = self.jumps.iter().filter(|it| it.at >= first).min_by_key(|it| it.at);
             let is_near = |it: &Jump| it.at - first < MAX_PROLOGUE_BYTES;
             self.interposed.contains(&first)
-                || jump.is_some_and(|it| is_near(it) && it.is_applied(&self.controls.memory))
+                || jump.is_some_and(|it| is_near(it) && it.is_applied(&self.control.memory))
         })
     }
 
     /// Merges in a later installation in the same process.
-    pub fn absorb(&mut self, later: Self) {
+    pub fn merge(&mut self, later: Self) {
         self.jumps.retain(|known| later.jumps.iter().all(|it| it.at != known.at));
         self.jumps.extend(later.jumps);
         self.interposed.extend(later.interposed);
@@ -243,10 +245,10 @@ impl Gate {
     /// Stops redirecting calls, and returns how long the process was stopped for that. If the jumps
     /// stay in place, the gate samples nothing once its uprobe is gone.
     pub fn close(self) -> Result<Duration> {
-        let (memory, mut longest_stop) = (&self.controls.memory, Duration::ZERO);
+        let (memory, mut longest_stop) = (&self.control.memory, Duration::ZERO);
         if !self.interposed.is_empty() {
             // This fails only if the process has exited.
-            let _ = self.controls.unroute();
+            let _ = self.control.unroute();
         }
         let written = || self.jumps.iter().filter(|it| self.restores_code && it.is_applied(memory));
         retry(|timeout| {

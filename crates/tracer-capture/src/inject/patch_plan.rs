@@ -10,12 +10,12 @@ use tracer_format::recording::Allocator;
 use tracer_linux::{procfs::Memory, sys::ptrace};
 
 use super::{
-    control::Controls,
+    control::GateControl,
     gate_mappings::{GateMappings, embedded_layout},
     remote_syscall::{CodeCave, NewMapping, RemoteThread},
     retry::Transient,
     stop_threads::StoppedThread,
-    view::{Placed, View},
+    view::{MappedAllocators, ProcessView},
 };
 use crate::{
     allocator::{AllocatorFunction, NothrowVariant},
@@ -51,7 +51,7 @@ struct PendingJump {
 /// Everything that has to be mapped and written in one process.
 pub struct PatchPlan {
     pub mappings: GateMappings,
-    pub controls: Controls,
+    pub control: GateControl,
     /// All jumps, including those that the process already has.
     pub jumps: Vec<Jump>,
     pub aliases: Vec<CodeAlias>,
@@ -68,22 +68,22 @@ pub struct PatchPlan {
 
 impl PatchPlan {
     pub fn plan(
-        view: &View,
+        view: &ProcessView,
         memory: &Arc<Memory>,
-        allocators: &[Placed],
+        allocators: &[MappedAllocators],
         every_call: bool,
     ) -> Result<Self> {
-        let near = allocators.iter().flat_map(Placed::addresses).next().unwrap_or(0);
+        let near = allocators.iter().flat_map(MappedAllocators::addresses).next().unwrap_or(0);
         let mappings = GateMappings::of(view, memory, near)?;
         let (address, site) =
             (mappings.base + mappings.layout.memory, mappings.base + mappings.layout.site);
-        let controls = Controls { memory: memory.clone(), address, site };
-        let next = controls.next().filter(|_| mappings.mapping.is_some());
+        let control = GateControl { memory: memory.clone(), address, site };
+        let next = control.next().filter(|_| mappings.mapping.is_some());
         let (jumps, aliases, routes, first_patched_file, pending, relocated, code_cave) =
             Default::default();
         let mut patches = Self {
             mappings,
-            controls,
+            control,
             jumps,
             aliases,
             routes,
@@ -109,12 +109,12 @@ impl PatchPlan {
     /// forward to, or is `None` if the file's code has to be patched.
     fn add(
         &mut self,
-        view: &View,
-        placed: &Placed,
+        view: &ProcessView,
+        placed: &MappedAllocators,
         interposed: Option<[u64; INTERPOSERS.len()]>,
         every_call: bool,
     ) -> Result<()> {
-        let Placed { binary, plan, .. } = placed;
+        let MappedAllocators { binary, plan, .. } = placed;
         ensure!(
             !binary.elf.is_static || plan.allocators.iter().any(|&it| it != Allocator::Custom),
             "{} has no C library that tracer recognizes, so its threads cannot be told apart",
@@ -147,8 +147,8 @@ impl PatchPlan {
                         address: originals[&found.function.address],
                         swapped,
                     }),
-                    slow_path: self.mappings.base + self.mappings.layout.door,
-                    memory: self.controls.address,
+                    slow_path: self.mappings.base + self.mappings.layout.slow_path,
+                    memory: self.control.address,
                 })?;
                 patch_site
                     .map_or(Ok(()), |it| self.redirect(view, placed, found, &it, &trampoline))?;
@@ -176,8 +176,8 @@ impl PatchPlan {
     /// Plans the jump from one function to its trampoline.
     fn redirect(
         &mut self,
-        view: &View,
-        placed: &Placed,
+        view: &ProcessView,
+        placed: &MappedAllocators,
         found: &AllocatorFunction,
         patch_site: &PatchSite,
         trampoline: &Trampoline,
@@ -192,7 +192,7 @@ impl PatchPlan {
         ensure!(!self.jumps.iter().any(overlaps), "the function overlaps another");
 
         let place = (at - function) as usize..(last - function) as usize;
-        let now = self.controls.memory.read(function, patch_site.bytes.len())?;
+        let now = self.control.memory.read(function, patch_site.bytes.len())?;
         let jump = Jump {
             at,
             bytes: trampoline.jump,
@@ -224,7 +224,7 @@ impl PatchPlan {
     }
 
     pub fn write_trampolines(&self) -> Result<()> {
-        let write = |it: &Trampoline| self.controls.memory.write(it.address, &it.bytes);
+        let write = |it: &Trampoline| self.control.memory.write(it.address, &it.bytes);
         self.mappings.unwritten.iter().try_for_each(write).context("the gate cannot be written to")
     }
 
@@ -236,7 +236,7 @@ impl PatchPlan {
         stopped: &[StoppedThread],
         mapped: &mut dyn FnMut(&NewMapping, File),
     ) -> Result<()> {
-        let memory = &self.controls.memory;
+        let memory = &self.control.memory;
         for PendingJump { function, prologue, .. } in &self.pending {
             if memory.read(*function, prologue.len()).ok().as_ref() != Some(prologue) {
                 bail!(Transient("the allocator's code keeps changing"));
@@ -275,7 +275,7 @@ impl PatchPlan {
 /// The function to call in place of a throwing `operator new`. Only in these allocators' own
 /// libraries is `new` known to do nothing more than its non-throwing variant.
 fn nothrow_variant_of<'a>(
-    placed: &'a Placed,
+    placed: &'a MappedAllocators,
     found: &AllocatorFunction,
 ) -> Result<NothrowVariant<'a>> {
     let name = placed.binary.path.file_name().and_then(OsStr::to_str).unwrap_or_default();

@@ -7,7 +7,7 @@ use tracer_linux::procfs;
 
 /// Checks all preconditions for installing a gate in a running process. `task` is any of its live
 /// threads.
-pub fn check_obstacles(pid: u32, task: u32) -> Result<()> {
+pub fn check_preconditions(pid: u32, task: u32) -> Result<()> {
     check_can_stop(pid).and_then(|()| check_can_map(task, false))
 }
 

@@ -21,15 +21,13 @@ use nix::{
 };
 use tracer_common::gate::StubArguments;
 use tracer_linux::{
+    arch::{PAGE_SIZE, Registers},
     binary::gate::{LIBRARY, Layout, Role},
-    procfs::{self, Memory, PAGE},
-    sys::{
-        Registers,
-        ptrace::{self, Stop},
-    },
+    procfs::{self, Memory},
+    sys::ptrace::{self, Stop},
 };
 
-use super::{retry::Transient, stop_threads::POLL_INTERVAL, view::View};
+use super::{retry::Transient, stop_threads::POLL_INTERVAL, view::ProcessView};
 
 /// How long to wait for one remote system call.
 const SYSCALL_TIMEOUT: Duration = Duration::from_secs(5);
@@ -45,15 +43,15 @@ impl CodeCave {
     /// Looks between the end of a file's code and the end of that page. Bytes that differ from the
     /// file are skipped: they hold the stub of a tracer that died, and a thread may still be
     /// running it.
-    pub fn find(view: &View, memory: &Memory, layout: &Layout) -> Result<Self> {
+    pub fn find(view: &ProcessView, memory: &Memory, layout: &Layout) -> Result<Self> {
         let len = layout.stub.end - layout.stub.start + size_of::<StubArguments>() as u64;
         let mut code: Vec<_> = view.code.iter().filter(|(_, binary)| !binary.is_gate()).collect();
         // Prefer real files to the vDSO.
         code.sort_by_key(|(mapping, _)| mapping.file.inode == 0);
         let code_cave = code.into_iter().find_map(|(mapping, binary)| {
             let end = binary.elf.end_of_segment(mapping.offset)?;
-            let offsets = (1..=(PAGE - end % PAGE) % PAGE / len)
-                .map(|nth| end.next_multiple_of(PAGE) - nth * len);
+            let offsets = (1..=(PAGE_SIZE - end % PAGE_SIZE) % PAGE_SIZE / len)
+                .map(|nth| end.next_multiple_of(PAGE_SIZE) - nth * len);
             offsets.into_iter().find_map(|offset| {
                 let address =
                     mapping.range.start.checked_add(offset.checked_sub(mapping.offset)?)?;
@@ -113,7 +111,7 @@ impl<'a> RemoteThread<'a> {
             code: [new_mapping.code.start, new_mapping.code.end - new_mapping.code.start],
             data: [new_mapping.data.start, new_mapping.data.end - new_mapping.data.start],
             blocked_signals: ptrace::blocked_signals(task)?,
-            registers: saved.resumed().lent(),
+            registers: saved.resumed().clobbered_by_syscall(),
             name: [0; _],
         };
         arguments
@@ -168,7 +166,7 @@ impl<'a> RemoteThread<'a> {
     /// Writes the library into the memfd that the thread has just created, and reopens it for
     /// reading.
     fn fill_memfd(&self, fd: i64) -> Result<File> {
-        let filled = procfs::open_new_memory(self.task, fd).and_then(|file| {
+        let filled = procfs::open_new_memfd(self.task, fd).and_then(|file| {
             file.write_all_at(LIBRARY, 0)?;
             procfs::open_regular(&procfs::path_of(&file))
         });

@@ -15,10 +15,10 @@ use nix::{
     unistd::Pid,
 };
 use tracer_linux::{
+    arch::Registers,
     procfs,
     sys::{
-        Registers,
-        process::take_precedence,
+        process::use_realtime_priority,
         ptrace::{self, Stop},
     },
 };
@@ -60,7 +60,7 @@ pub fn while_stopped<T: Send>(
     let run = move || {
         let (_alive, mut stopper) =
             (alive, Stopper { pid, awaited: BTreeMap::new(), stopped: Vec::new() });
-        take_precedence();
+        use_realtime_priority();
         let began = Instant::now();
         let result = stopper.stop_all(began + timeout).and_then(|()| work(&stopper.stopped));
         stopper.release();

@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// A recent snapshot of a process and its executable mappings.
-pub struct View<'a> {
+pub struct ProcessView<'a> {
     pub pid: u32,
     /// The id of any live thread of the process.
     pub task: u32,
@@ -22,7 +22,7 @@ pub struct View<'a> {
     pub code: &'a [(Mapping, Arc<Binary>)],
 }
 
-impl View<'_> {
+impl ProcessView<'_> {
     pub fn has_gate(&self) -> bool {
         self.code.iter().any(|(_, binary)| binary.is_gate())
     }
@@ -35,14 +35,14 @@ impl View<'_> {
 }
 
 /// The allocator functions of one file, at the addresses where a process has mapped them.
-pub struct Placed {
+pub struct MappedAllocators {
     pub binary: Arc<Binary>,
     pub plan: Arc<Plan>,
     /// Added to an address in the file, this gives the address in the process.
     bias: u64,
 }
 
-impl Placed {
+impl MappedAllocators {
     /// Returns `None` if the mapping contains no allocator.
     pub fn new(mapping: &Mapping, binary: &Arc<Binary>, plan: Arc<Plan>) -> Option<Self> {
         let first = plan.functions.first()?.function.address;
@@ -68,7 +68,7 @@ impl Placed {
 
     /// Whether any of the functions already jumps to a gate. A uprobe on such a function would
     /// corrupt the jump.
-    pub fn is_redirected(&self, view: &View, memory: &Memory) -> bool {
+    pub fn is_redirected(&self, view: &ProcessView, memory: &Memory) -> bool {
         let leads_to_gate = |found| {
             let at = self.patch_site(found).ok()?.at;
             arch::jump_target(at, &memory.read(at, JUMP_BYTES).ok()?)

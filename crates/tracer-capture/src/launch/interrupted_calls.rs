@@ -2,15 +2,13 @@
 //!
 //! The kernel queues even an ignored signal for a tracee, and that ends `epoll_wait` and its like
 //! with EINTR. We restart such a call. That restarts its timeout too, so a stream of signals could
-//! delay it for ever. Once the delay is as long as the timeout, we make the call return as timed out.
+//! delay it for ever. Once the delay is as long as the timeout, we make the call return as timed
+//! out.
 
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
-use tracer_linux::{
-    procfs,
-    sys::{Registers, ptrace},
-};
+use tracer_linux::{arch::Registers, procfs, sys::ptrace};
 
 /// When each task's current call was first started again.
 #[derive(Default)]

@@ -1,17 +1,18 @@
-//! The command's ptracer, which keeps it stopped wherever it must be instrumented before it runs on.
+//! The command's ptracer, which keeps it stopped wherever it must be instrumented before it runs
+//! on.
 //!
-//! That is at `exec`, in a new child, after code is mapped, and before the thread that has the probes
-//! exits. No breakpoint is set, so the command runs on unharmed if we die.
+//! That is at `exec`, in a new child, after code is mapped, and before the thread that has the
+//! probes exits. No breakpoint is set, so the command runs on unharmed if we die.
 
 use std::{ffi::CString, io};
 
 use anyhow::{Context, Result};
 use rustc_hash::{FxHashMap, FxHashSet};
 use tracer_linux::{
+    arch::ProbeTestCode,
     procfs,
     sys::{
-        Decoy,
-        process::{Inheritance, Waiting, fork_command, fork_confined, raise_priority},
+        process::{InheritedState, PausedChild, fork_command, fork_confined, raise_priority},
         ptrace::{self, Stop},
     },
 };
@@ -30,7 +31,7 @@ const MAX_STEPS: u32 = 20_000;
 
 pub struct Supervisor {
     controller: SharedController,
-    command: Waiting,
+    command: PausedChild,
     known: FxHashSet<u32>,
     exiting: FxHashSet<u32>,
     /// The tasks that stop at each system call, and how often they have.
@@ -45,7 +46,7 @@ impl Supervisor {
         controller: SharedController,
         memory: MemoryPoller,
         arguments: &[CString],
-        inheritance: Inheritance,
+        inheritance: InheritedState,
     ) -> Result<Self> {
         let mut command = fork_command(arguments, inheritance).context("cannot start a process")?;
         ptrace::seize(command.pid).context(
@@ -78,7 +79,8 @@ impl Supervisor {
                         );
                     }
                 }
-                // A request fails only when the task has just been killed, which the next wait reports.
+                // A request fails only when the task has just been killed, which the next wait
+                // reports.
                 Ok((task, Stop::Group)) => drop(ptrace::listen(task)),
                 Ok((task, stop)) => {
                     if stop == Stop::Cloned {
@@ -170,7 +172,7 @@ impl Supervisor {
 
 /// Whether we may be the ptracer of a child.
 pub fn can_ptrace() -> bool {
-    let Ok(child) = fork_confined(Decoy::STEPPED) else { return false };
+    let Ok(child) = fork_confined(ProbeTestCode::STEPPED) else { return false };
     let seized = ptrace::seize(child.pid).is_ok();
     // A child that is never released exits.
     drop(child);

@@ -10,7 +10,7 @@ use tracer_format::{
     ids::{Nanos, ProcessId, StackId, ThreadId},
     recording::{Backing, Census, Layer, Pages, Record},
 };
-use tracer_linux::residency::{Look, Survey};
+use tracer_linux::residency::{AreaKind, PageScan};
 
 use super::deltas::{LayerDeltas, Owner};
 use crate::event::RegionEvent;
@@ -96,18 +96,18 @@ impl AddressSpace {
         }
     }
 
-    fn survey(&mut self, began: Nanos, time: Nanos, survey: &Survey) -> Pages {
-        let (status, mut resident) = (survey.status, Resident::default());
+    fn apply_scan(&mut self, began: Nanos, time: Nanos, scan: &PageScan) -> Pages {
+        let (status, mut resident) = (scan.status, Resident::default());
         let mut pages = Pages {
             file: status.file,
             shared: status.shared,
-            huge: survey.huge,
-            arenas: survey.arenas,
+            huge: scan.huge,
+            arenas: scan.arenas,
             ..Pages::default()
         };
         pages.resident = status.anonymous + status.file + status.shared;
         let mut last_end = 0;
-        for area in &survey.areas {
+        for area in &scan.areas {
             // Drop any region in the gap before this area. Its `munmap` event was lost, and it must
             // not show as a leak.
             self.unmap(time, &(last_end..area.range.start), began);
@@ -121,12 +121,12 @@ impl AddressSpace {
                 unclaimed -= bytes;
             }
 
-            *match area.look {
-                Look::Heap => &mut pages.heap,
-                Look::Stack => &mut pages.stacks,
-                Look::File => &mut pages.file,
-                Look::Statics => &mut pages.statics,
-                Look::Unknown => &mut pages.unknown,
+            *match area.kind {
+                AreaKind::Heap => &mut pages.heap,
+                AreaKind::Stack => &mut pages.stacks,
+                AreaKind::File => &mut pages.file,
+                AreaKind::Statics => &mut pages.statics,
+                AreaKind::Unknown => &mut pages.unknown,
             } += unclaimed;
         }
         resident.retain(|_, bytes| *bytes > 0);
@@ -149,12 +149,12 @@ fn excess(of: &Resident, over: &Resident) -> impl Iterator<Item = (ResidentKey, 
 }
 
 #[derive(Default)]
-pub struct Spaces {
+pub struct AddressSpaces {
     spaces: FxHashMap<ProcessId, AddressSpace>,
     records: Vec<Record>,
 }
 
-impl Spaces {
+impl AddressSpaces {
     pub fn open(&mut self, process: ProcessId) {
         self.spaces.insert(process, AddressSpace::default());
     }
@@ -194,20 +194,20 @@ impl Spaces {
 
     /// Applies a residency scan that ran from `began` to `time`. All events up to `time` must have
     /// been applied.
-    pub fn survey(&mut self, process: ProcessId, began: Nanos, time: Nanos, survey: &Survey) {
+    pub fn apply_scan(&mut self, process: ProcessId, began: Nanos, time: Nanos, scan: &PageScan) {
         // Ignore a delayed scan that was overtaken by the final scan of an exiting process.
         if let Some(space) =
             self.spaces.get_mut(&process).filter(|space| space.last_scan_began <= began)
         {
             space.last_scan_began = began;
-            let pages = space.survey(began, time, survey);
+            let pages = space.apply_scan(began, time, scan);
             space.layers.close(process, time, &mut self.records);
             self.records.push(Census { process, time, pages }.into());
         }
     }
 
     /// Lets `visit` change the stack id of each region. The current tick must have been closed.
-    pub fn each_owner(&mut self, visit: &mut dyn FnMut(&mut (ThreadId, StackId))) {
+    pub fn for_each_owner(&mut self, visit: &mut dyn FnMut(&mut (ThreadId, StackId))) {
         for space in self.spaces.values_mut() {
             // `RangeMap` gives no mutable access to its values, so the map is rebuilt.
             for (extent, mut region) in std::mem::take(&mut space.regions) {
@@ -254,11 +254,11 @@ mod tests {
     }
 
     #[test]
-    fn survey_that_was_overtaken_by_a_later_one_is_dropped() {
-        let (mut spaces, process) = (Spaces::default(), ProcessId(1));
+    fn scan_that_was_overtaken_by_a_later_one_is_dropped() {
+        let (mut spaces, process) = (AddressSpaces::default(), ProcessId(1));
         spaces.open(process);
-        spaces.survey(process, 20, 30, &Survey::default());
-        spaces.survey(process, 10, 40, &Survey::default());
+        spaces.apply_scan(process, 20, 30, &PageScan::default());
+        spaces.apply_scan(process, 10, 40, &PageScan::default());
         assert!(matches!(&spaces.tick(50)[..], [Record::Census(Census { time: 30, .. })]));
     }
 }

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use rustc_hash::FxHashMap;
 use tracer_format::{
     ids::{Nanos, StackId},
-    recording::Births,
+    recording::AllocationTimes,
 };
 
 const MAX_STACKS: usize = 256;
@@ -57,7 +57,7 @@ impl Histogram {
 }
 
 /// The first, last and byte-weighted median allocation time of the stacks that hold the most bytes.
-pub fn births(blocks: impl Iterator<Item = LiveBlock> + Clone) -> Vec<Births> {
+pub fn allocation_times(blocks: impl Iterator<Item = LiveBlock> + Clone) -> Vec<AllocationTimes> {
     let mut spans: FxHashMap<StackId, Span> = FxHashMap::default();
     for LiveBlock { stack, allocated_at: time, bytes } in blocks.clone() {
         let span = spans.entry(stack).or_insert(Span { bytes: 0, first: time, last: time });
@@ -75,11 +75,11 @@ pub fn births(blocks: impl Iterator<Item = LiveBlock> + Clone) -> Vec<Births> {
             histogram.add(block.allocated_at, block.bytes);
         }
     }
-    let births = spans.into_iter().map(|(stack, Span { bytes, first, last })| Births {
+    let times = spans.into_iter().map(|(stack, Span { bytes, first, last })| AllocationTimes {
         stack,
         first,
         middle: histograms[&stack].median(bytes).min(last),
         last,
     });
-    births.collect()
+    times.collect()
 }

@@ -172,7 +172,7 @@ impl Heap {
             allocated_at: block.allocated_at,
             bytes: block.amount().bytes,
         });
-        Ages { process, time, stacks: ages::births(blocks) }
+        Ages { process, time, stacks: ages::allocation_times(blocks) }
     }
 
     /// Frees every block allocated up to `time`, and returns how many there were.
@@ -215,7 +215,7 @@ impl Heap {
     }
 
     /// Lets `visit` change the stack id of each block. The current tick must have been closed.
-    pub fn each_owner(&mut self, visit: &mut dyn FnMut(&mut (ThreadId, StackId))) {
+    pub fn for_each_owner(&mut self, visit: &mut dyn FnMut(&mut (ThreadId, StackId))) {
         let released = self.released.values_mut().map(|released| &mut released.block);
         let mut owners = FxHashSet::default();
         for block in self.blocks.values_mut().chain(released) {

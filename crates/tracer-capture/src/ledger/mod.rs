@@ -22,9 +22,9 @@ use tracer_format::{
 };
 
 pub use self::{
-    address_space::Spaces,
+    address_space::AddressSpaces,
     profile::Profile,
-    sampling_controller::{FIRST_CREDIT, Renewal},
+    sampling_controller::{CreditUpdate, INITIAL_CREDIT},
 };
 use self::{
     heap::{Heap, Thinned},
@@ -40,7 +40,7 @@ pub enum Request {
     /// Draw the process's gaps with this mean from now on.
     SetMean(ProcessId, f64),
     /// Change how many samples its gate may take before it raises the mean by itself.
-    Credit(ProcessId, Renewal),
+    Credit(ProcessId, CreditUpdate),
     /// Stop watching these blocks, and answer with [`HeapEvent::Forget`] for each that was watched.
     Forget(ProcessId, Vec<u64>),
 }
@@ -48,7 +48,7 @@ pub enum Request {
 /// The changes that a sampling controller asks for.
 struct Adjustment {
     mean: Option<f64>,
-    credit: Option<Renewal>,
+    credit: Option<CreditUpdate>,
 }
 
 struct ProcessState {
@@ -187,7 +187,13 @@ impl Ledger {
         }
     }
 
-    pub fn in_pool(&mut self, process: ProcessId, time: Nanos, event: PoolEvent, stack: StackId) {
+    pub fn apply_pool_event(
+        &mut self,
+        process: ProcessId,
+        time: Nanos,
+        event: PoolEvent,
+        stack: StackId,
+    ) {
         if let Some(state) = self.processes.get_mut(&process).filter(|state| !state.frozen) {
             state.pools.apply(time, event, stack);
         }
@@ -212,14 +218,14 @@ impl Ledger {
         }
     }
 
-    pub fn tell_ages(&mut self, time: Nanos) {
+    pub fn record_ages(&mut self, time: Nanos) {
         let nonempty = self.processes.iter().filter(|(_, state)| state.heap.len() > 0);
         self.records
             .extend(nonempty.map(|(&process, state)| state.heap.ages(process, time).into()));
     }
 
-    /// Counts the blocks allocated up to `time` as freed: their frees may have been lost, and a lost
-    /// free must not show as a leak.
+    /// Counts the blocks allocated up to `time` as freed: their frees may have been lost, and a
+    /// lost free must not show as a leak.
     pub fn write_off(&mut self, only: Option<ProcessId>, time: Nanos) {
         for (&process, state) in &mut self.processes {
             if only.is_none_or(|only| only == process) {
@@ -237,14 +243,14 @@ impl Ledger {
     }
 
     /// Closes the tick of one process.
-    pub fn tick_of(&mut self, process: ProcessId, time: Nanos) {
+    pub fn tick_process(&mut self, process: ProcessId, time: Nanos) {
         if let Some(state) = self.processes.get_mut(&process) {
             state.tick(process, time, &mut self.records);
         }
     }
 
     /// Adjusts each process's sampling mean to its recent allocation rate.
-    pub fn review(&mut self, time: Nanos) {
+    pub fn adjust_sampling(&mut self, time: Nanos) {
         let adjustment = self.processes.iter_mut().filter_map(|(&process, state)| {
             let controller = state.controller.as_mut()?;
             let mean = controller.adjust(time, state.heap.len());
@@ -256,10 +262,10 @@ impl Ledger {
     }
 
     /// Lets `visit` change the stack id of each live block. The current tick must have been closed.
-    pub fn each_owner(&mut self, visit: &mut dyn FnMut(&mut (ThreadId, StackId))) {
+    pub fn for_each_owner(&mut self, visit: &mut dyn FnMut(&mut (ThreadId, StackId))) {
         for state in self.processes.values_mut() {
-            state.heap.each_owner(visit);
-            state.pools.each_owner(visit);
+            state.heap.for_each_owner(visit);
+            state.pools.for_each_owner(visit);
         }
     }
 

@@ -142,10 +142,10 @@ impl Pools {
         self.pools.values_mut().for_each(|pool| pool.taken.thread_exit(thread));
     }
 
-    pub fn each_owner(&mut self, visit: &mut dyn FnMut(&mut (ThreadId, StackId))) {
+    pub fn for_each_owner(&mut self, visit: &mut dyn FnMut(&mut (ThreadId, StackId))) {
         self.refills.values_mut().for_each(|refill| refill.block.owner.update(visit));
         for pool in self.pools.values_mut() {
-            pool.taken.each_owner(visit);
+            pool.taken.for_each_owner(visit);
             pool.cached.values_mut().for_each(|block| block.owner.update(visit));
         }
     }

@@ -9,7 +9,7 @@ use tracer_format::{
 };
 
 use super::deltas::Owner;
-use crate::event::{Detail, Hit};
+use crate::event::{Detail, PerfSample};
 
 /// The maximum number of distinct values kept for one field. Further values are counted together.
 const MAX_VALUES: usize = 64;
@@ -66,8 +66,8 @@ impl Profile {
         Self { sources, whole_cpu, ..Self::default() }
     }
 
-    pub fn hit(&mut self, process: ProcessId, time: Nanos, hit: Hit, stack: StackId) {
-        let Hit { thread, source, value, detail, .. } = hit;
+    pub fn hit(&mut self, process: ProcessId, time: Nanos, hit: PerfSample, stack: StackId) {
+        let PerfSample { thread, source, value, detail, .. } = hit;
         let key = Key { process, source, thread, stack };
         if self.sources.get(source as usize).is_some_and(|source| source.measure == Measure::OffCpu)
         {
@@ -160,7 +160,7 @@ impl Profile {
     }
 
     /// Lets `visit` change the stack id of each wait. The current tick must have been closed.
-    pub fn each_owner(&mut self, visit: &mut dyn FnMut(&mut (ThreadId, StackId))) {
+    pub fn for_each_owner(&mut self, visit: &mut dyn FnMut(&mut (ThreadId, StackId))) {
         for Wait { key, .. } in self.waiting.values_mut() {
             let mut owner = Owner { thread: key.thread, stack: key.stack };
             owner.update(visit);

@@ -19,7 +19,7 @@ const GATED_COST: f64 = BURST / GATED_BURST;
 /// The mean is raised only on the evidence of samples that cost at least this many tokens.
 const MIN_EVIDENCE: f64 = 500.0;
 /// How many samples a gate may take before the tracer first updates its credit.
-pub const FIRST_CREDIT: i64 = GATED_BURST as i64;
+pub const INITIAL_CREDIT: i64 = GATED_BURST as i64;
 /// A gate's credit is updated after this many samples.
 const CREDIT_UPDATE_SAMPLES: u32 = 50;
 /// For this long after a sample, the credit is also updated at each periodic adjustment. That is
@@ -31,12 +31,12 @@ const MIN_MEAN: f64 = 2.0;
 /// A change to the number of samples that a gate may take. It is relative because, by the time it
 /// is applied, the gate may have taken any number of samples that the tracer has not counted yet.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Renewal {
+pub struct CreditUpdate {
     earned: i64,
     limit: i64,
 }
 
-impl Renewal {
+impl CreditUpdate {
     pub fn applied_to(self, credit: i64) -> i64 {
         credit.saturating_add(self.earned).min(self.limit)
     }
@@ -83,7 +83,7 @@ impl SamplingController {
             thinned: Thinning::default(),
             gated: false,
             credit_updated: time,
-            credit_limit: FIRST_CREDIT,
+            credit_limit: INITIAL_CREDIT,
             uncredited_samples: 0,
             largest_mean: 0.0,
             tokens: BURST,
@@ -126,7 +126,7 @@ impl SamplingController {
 
     /// The update to the gate's credit, if one is due. During a `periodic` adjustment, any recent
     /// sample makes an update due.
-    pub fn update_credit(&mut self, time: Nanos, periodic: bool) -> Option<Renewal> {
+    pub fn update_credit(&mut self, time: Nanos, periodic: bool) -> Option<CreditUpdate> {
         let recent = self.gated && time.saturating_sub(self.refilled) < REPAYMENT_PERIOD;
         (self.uncredited_samples >= CREDIT_UPDATE_SAMPLES || periodic && recent).then(|| {
             let limit = (self.tokens / GATED_COST) as i64 + 3 * i64::from(CREDIT_UPDATE_SAMPLES);
@@ -135,7 +135,7 @@ impl SamplingController {
             let left = granted - i64::from(std::mem::take(&mut self.uncredited_samples));
             // Lost samples are never counted, so their credit is repaid over time instead.
             let repaid = (seconds(previous, time) * GATED_PER_SECOND) as i64;
-            Renewal { earned: limit - left + repaid, limit }
+            CreditUpdate { earned: limit - left + repaid, limit }
         })
     }
 

@@ -243,7 +243,7 @@ proptest! {
         let truth = play(&history, &mut harness, 2000.0);
         harness.tick();
         let blocks_and_bytes = |amount: Amount| (amount.blocks, amount.bytes);
-        for totals in harness.process().heap.cells.values() {
+        for totals in harness.process().heap.sites.values() {
             prop_assert_eq!(blocks_and_bytes(totals.allocated), blocks_and_bytes(totals.freed + totals.live()));
         }
         let by = Caller { thread: ThreadId(0), calls: u32::MAX };
@@ -251,7 +251,7 @@ proptest! {
             harness.ledger.apply(PROCESS, harness.time, HeapEvent::Free(by, address));
         }
         harness.close();
-        for totals in harness.process().heap.cells.values() {
+        for totals in harness.process().heap.sites.values() {
             prop_assert_eq!(blocks_and_bytes(totals.allocated), blocks_and_bytes(totals.freed));
         }
     }
@@ -344,7 +344,7 @@ fn burst(controller: &mut SamplingController, gated: bool) -> f64 {
 #[test]
 fn gate_that_is_ahead_gets_no_credit_for_samples_yet_to_be_counted() {
     let (mut controller, taken) = (SamplingController::new(0), 1400);
-    let mut credit = FIRST_CREDIT - taken as i64;
+    let mut credit = INITIAL_CREDIT - taken as i64;
     for time in (0..taken).map(|nth| nth * 1000) {
         controller.count_sample(time, exact_sample(true), 1.0);
         credit = controller

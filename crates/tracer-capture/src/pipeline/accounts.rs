@@ -10,14 +10,14 @@ use crate::{
     Settings,
     backend::PerfSources,
     event::RegionEvent,
-    ledger::{Ledger, Profile, Spaces},
+    ledger::{AddressSpaces, Ledger, Profile},
 };
 
 pub struct Accounts {
     pub ledger: Ledger,
     pub profile: Profile,
     /// Absent if mappings are not followed.
-    pub spaces: Option<Spaces>,
+    pub spaces: Option<AddressSpaces>,
     losses: Losses,
 }
 
@@ -26,7 +26,7 @@ impl Accounts {
         Self {
             ledger: Ledger::new(settings.sampling, settings.max_tracked as usize, settings.seed),
             profile: Profile::new(sources, whole_cpu),
-            spaces: settings.mappings.then(Spaces::default),
+            spaces: settings.mappings.then(AddressSpaces::default),
             losses: Losses::default(),
         }
     }
@@ -79,8 +79,8 @@ impl Accounts {
 
     /// Renumbers the stacks for a new recording. The tick must have been closed.
     pub fn roll(&mut self, in_use: &mut IdsInUse) {
-        self.ledger.each_owner(&mut |owner| in_use.keep(owner));
-        self.profile.each_owner(&mut |owner| in_use.keep(owner));
-        self.spaces.iter_mut().for_each(|it| it.each_owner(&mut |owner| in_use.keep(owner)));
+        self.ledger.for_each_owner(&mut |owner| in_use.keep(owner));
+        self.profile.for_each_owner(&mut |owner| in_use.keep(owner));
+        self.spaces.iter_mut().for_each(|it| it.for_each_owner(&mut |owner| in_use.keep(owner)));
     }
 }

@@ -1,4 +1,5 @@
-//! Turns events into records: takes them through the ledger in their order, and cuts time into ticks.
+//! Turns events into records: takes them through the ledger in their order, and cuts time into
+//! ticks.
 
 mod accounts;
 mod job;
@@ -34,7 +35,8 @@ use crate::{
     backend::PerfSources,
     control::Order,
     event::{
-        BlockedThread, Counts, Event, Fact, Hit, Kind, ResidentPages, ThreadCounts, TrapCosts,
+        BlockedThread, Counts, Event, Fact, Kind, PerfSample, ResidentPages, ThreadCounts,
+        TrapCosts,
     },
     unwind::Unwound,
 };
@@ -126,7 +128,7 @@ impl Pipeline {
                 let now = self.time.now;
                 if now >= self.time.next_ages {
                     self.time.next_ages = now + AGES_INTERVAL;
-                    self.accounts.ledger.tell_ages(now);
+                    self.accounts.ledger.record_ages(now);
                 }
                 self.tick(now);
                 self.output.send(Job::Answer(now));
@@ -137,15 +139,15 @@ impl Pipeline {
 
     fn event(&mut self, Event { time, process, kind }: Event, Unwound { stack, root }: Unwound) {
         self.advance(time);
-        if matches!(kind, Kind::Alloc(_) | Kind::Hit(_) | Kind::Pool(_)) {
+        if matches!(kind, Kind::Alloc(_) | Kind::PerfSample(_) | Kind::Pool(_)) {
             self.accounts.count_stack_quality(root);
         }
         let Accounts { ledger, profile, .. } = &mut self.accounts;
         match kind {
             Kind::Alloc(sample) => ledger.alloc(process, time, sample, stack),
             Kind::Heap(event) => ledger.apply(process, time, event),
-            Kind::Pool(event) => ledger.in_pool(process, time, event, stack),
-            Kind::Hit(hit) => profile.hit(process, time, *hit, stack),
+            Kind::Pool(event) => ledger.apply_pool_event(process, time, event, stack),
+            Kind::PerfSample(hit) => profile.hit(process, time, *hit, stack),
             Kind::Resume(thread) => profile.resume(thread, time),
             Kind::Region(thread, event) => {
                 self.accounts.region(process, time, event, thread, stack)
@@ -254,7 +256,7 @@ impl Pipeline {
     ) {
         let BlockedThread { thread, pid, tid, name, source, .. } = blocked;
         if !self.tasks.threads.contains_key(&thread) {
-            let wait = Kind::Hit(Box::new(Hit::plain(thread, source, 0)));
+            let wait = Kind::PerfSample(Box::new(PerfSample::plain(thread, source, 0)));
             for kind in [Kind::ThreadStart { thread, pid, tid, name }, wait] {
                 self.event(Event { time, process, kind }, unwound);
             }
@@ -288,16 +290,19 @@ impl Pipeline {
 impl Pipeline {
     fn advance(&mut self, time: Nanos) {
         while let Some(reading) = self.time.readings.pop_front_if(|it| it.finished <= time) {
-            let ResidentPages { process, began, finished, survey } = reading;
+            let ResidentPages { process, began, finished, scan } = reading;
             let now = self.time.now.max(finished);
             self.time.now = now;
             // The heap's figures are taken at the same moment, so that the two can be compared.
-            self.accounts.ledger.tick_of(process, now);
-            self.accounts.spaces.iter_mut().for_each(|it| it.survey(process, began, now, &survey));
+            self.accounts.ledger.tick_process(process, now);
+            self.accounts
+                .spaces
+                .iter_mut()
+                .for_each(|it| it.apply_scan(process, began, now, &scan));
         }
         if time >= self.time.next_tick {
             let end = self.time.next_tick.max(self.time.now);
-            self.accounts.ledger.review(end);
+            self.accounts.ledger.adjust_sampling(end);
             self.tick(end);
             self.time.next_tick = time + tick_length(time);
         }
@@ -312,7 +317,7 @@ impl Pipeline {
     fn roll(&mut self) {
         let now = self.time.now;
         self.time.next_ages = 0;
-        self.accounts.ledger.tell_ages(now);
+        self.accounts.ledger.record_ages(now);
         self.tick(now);
         let mut in_use = IdsInUse::new(self.tasks.threads.keys().copied());
         self.accounts.roll(&mut in_use);

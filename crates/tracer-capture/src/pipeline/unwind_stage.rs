@@ -16,9 +16,12 @@ use tracer_linux::{
 
 use super::NewStacks;
 use crate::{
-    event::{BlockedThread, Detail, Event, Fact, Hit, Input, Kind, Sink, StackCopy},
+    event::{
+        BlockedThread, Detail, Event, Fact, Input, Kind, PerfSample, ReplacedReturn, Sink,
+        StackCopy,
+    },
     recently_ended::RecentlyEnded,
-    unwind::{Unwinder, Unwound},
+    unwind::{NewlyInterned, Unwinder, Unwound},
 };
 
 /// The most steps that may wait for the pipeline, at about a hundred bytes each.
@@ -37,7 +40,8 @@ pub struct Batch {
     pub steps: Vec<Step>,
     /// No later batch has an event from before this time.
     pub until: Option<Nanos>,
-    /// The number of steps in all waiting batches. The pipeline subtracts these when it has done them.
+    /// The number of steps in all waiting batches. The pipeline subtracts these when it has done
+    /// them.
     pub backlog: Arc<AtomicUsize>,
 }
 
@@ -61,7 +65,7 @@ impl UnwindStage {
 
     /// Returns whether the file was found.
     fn map(&mut self, process: ProcessId, root: &Root, mapping: &Mapping) -> bool {
-        if self.unwinder.mapped(process) >= MAX_MAPPED {
+        if self.unwinder.mapping_count(process) >= MAX_MAPPED {
             return true;
         }
         let Ok(binary) = self.library.open(root, mapping) else { return false };
@@ -88,7 +92,7 @@ impl UnwindStage {
     }
 
     fn publish(&mut self) {
-        let (frames, stacks) = self.unwinder.take_fresh();
+        let NewlyInterned { frames, stacks } = self.unwinder.take_new();
         if frames.is_empty() && stacks.is_empty() {
             return;
         }
@@ -111,7 +115,7 @@ impl Sink for UnwindStage {
                 let copy = StackCopy {
                     ip: *ip,
                     interrupted: true,
-                    replaced: (0, 0),
+                    replaced: ReplacedReturn::default(),
                     sp: *sp,
                     fp: 0,
                     top: 0,
@@ -124,11 +128,11 @@ impl Sink for UnwindStage {
                 return self.steps.push(Step::BlockedThread { process, time, thread, unwound });
             }
             Input::Aliases(process, _) if self.ended.contains(process) => return,
-            Input::Aliases(process, aliases) => return self.unwinder.alias(process, aliases),
+            Input::Aliases(process, aliases) => return self.unwinder.add_aliases(process, aliases),
             Input::Roll => {
                 self.steps.push(Step::Roll);
                 self.flush(None);
-                return self.unwinder.renew();
+                return self.unwinder.reset();
             }
             Input::Fact(fact) => return self.steps.push(Step::Fact(fact)),
         };
@@ -172,17 +176,17 @@ impl Sink for UnwindStage {
             _ => {}
         }
         let unwound = match &event.kind {
-            Kind::Hit(hit) if stack.is_some() || !hit.user => {
+            Kind::PerfSample(hit) if stack.is_some() || !hit.user => {
                 self.unwinder.unwind(process, stack.as_ref(), &hit.kernel)
             }
             _ => stack
                 .map_or(Unwound::LOST, |stack| self.unwinder.unwind(process, Some(&stack), &[])),
         };
-        if let Kind::Hit(hit) = &event.kind
+        if let Kind::PerfSample(hit) = &event.kind
             && let Detail::Branches { source, branches } = &hit.detail
         {
             for &branch in branches {
-                let kind = Kind::Hit(Box::new(Hit::plain(hit.thread, *source, 1)));
+                let kind = Kind::PerfSample(Box::new(PerfSample::plain(hit.thread, *source, 1)));
                 self.steps.push(Step::Event(
                     Event { kind, ..event },
                     self.unwinder.branch(process, branch),

@@ -199,7 +199,7 @@ impl Unwinder {
     }
 
     /// The number of code mappings that the process has.
-    pub fn mapped(&self, process: ProcessId) -> usize {
+    pub fn mapping_count(&self, process: ProcessId) -> usize {
         self.processes.get(&process).map_or(0, |process| process.code_map.len())
     }
 
@@ -215,7 +215,7 @@ impl Unwinder {
         }
     }
 
-    pub fn alias(&mut self, process: ProcessId, aliases: Vec<CodeAlias>) {
+    pub fn add_aliases(&mut self, process: ProcessId, aliases: Vec<CodeAlias>) {
         let aliases = aliases.into_iter().map(|it| (it.range.start, it));
         self.processes.entry(process).or_default().aliases.extend(aliases);
     }
@@ -235,7 +235,7 @@ impl Unwinder {
 
     /// Forgets all frames and stacks, so that their ids start from the beginning again. Also drops
     /// the files that are no longer mapped.
-    pub fn renew(&mut self) {
+    pub fn reset(&mut self) {
         let old = std::mem::take(&mut self.code).modules;
         self.tree = StackTree::default();
         for process in self.processes.values_mut() {
@@ -312,7 +312,7 @@ impl Unwinder {
             if point.rule == Some(Rule::Root) {
                 break root;
             }
-            let guess = matches!(point.rule, None | Some(Rule::Exotic));
+            let guess = matches!(point.rule, None | Some(Rule::Unsupported));
             let caller = self.code.caller(point, &frame, stack).filter(|caller| {
                 // A guess may lead to an address outside all files only if it starts in generated
                 // code.
@@ -337,7 +337,16 @@ impl Unwinder {
     }
 
     /// Returns the frames and the stacks that were first seen since the previous call.
-    pub fn take_fresh(&mut self) -> (Vec<CodeLocation>, Vec<Stacks>) {
-        (std::mem::take(&mut self.code.new_frames), self.tree.take_new())
+    pub fn take_new(&mut self) -> NewlyInterned {
+        NewlyInterned {
+            frames: std::mem::take(&mut self.code.new_frames),
+            stacks: self.tree.take_new(),
+        }
     }
+}
+
+/// The result of [`Unwinder::take_new`].
+pub struct NewlyInterned {
+    pub frames: Vec<CodeLocation>,
+    pub stacks: Vec<Stacks>,
 }

@@ -45,7 +45,7 @@ impl Model {
             }
             Record::ThreadExit(exit) => self.thread_mut(exit.id)?.exit = Some(exit.time),
             Record::HeapEnd(end) => {
-                self.process_at(end.process, end.time)?.heap_cut = Some(end.time)
+                self.process_at(end.process, end.time)?.heap_ended = Some(end.time)
             }
             Record::Calls(calls) => {
                 let thread = self.thread_mut(calls.thread)?;
@@ -145,10 +145,10 @@ impl Model {
                     .layer_totals_mut(summary.layer)
                     .add_summary(summary);
             }
-            Record::SummaryEnd(rolled) => {
-                self.advance(rolled.time);
-                self.last_loss = rolled.last_loss;
-                self.rolled = Some(rolled);
+            Record::SummaryEnd(summary_end) => {
+                self.advance(summary_end.time);
+                self.last_loss = summary_end.last_loss;
+                self.summary_end = Some(summary_end);
             }
         }
         Ok(())

@@ -35,7 +35,7 @@ fn allows(patterns: &[String], id: u32, name: &str) -> bool {
 }
 
 /// A thread's name without the trailing number that distinguishes the threads of a pool.
-pub fn stem(name: &str) -> &str {
+pub fn thread_group_name(name: &str) -> &str {
     name.trim_end_matches(|letter: char| letter.is_ascii_digit())
 }
 
@@ -57,9 +57,9 @@ impl Filter {
                     .or_insert_with(|| model.stacks.places(stack).iter().any(|it| named(&it.name)))
         };
         for process in part.processes.values_mut() {
-            let whole = Arc::new(process.clone());
+            let unfiltered = Arc::new(process.clone());
             let groups = if self.group_threads {
-                self.group(model, &whole, &mut part.threads)
+                self.group(model, &unfiltered, &mut part.threads)
             } else {
                 Default::default()
             };
@@ -72,22 +72,24 @@ impl Filter {
             process.threads.dedup();
             process.profile.clear();
             for (&(source, thread, stack), &value) in
-                whole.profile.iter().filter(|&(&(_, thread, stack), _)| kept((thread, stack)))
+                unfiltered.profile.iter().filter(|&(&(_, thread, stack), _)| kept((thread, stack)))
             {
                 let sum = process.profile.entry((source, group(thread), stack)).or_default();
                 *sum = sum.saturating_add(value);
             }
-            for (layer, layer_totals) in whole.all_layers() {
+            for (layer, layer_totals) in unfiltered.all_layers() {
                 *process.layer_totals_mut(layer) = layer_totals.filtered(&mut kept, &group);
             }
             process.by_function = !self.functions.is_empty();
-            let unplaced = whole.heap.cells.iter().filter(|&(&(thread, stack), _)| {
-                self.keeps(model.thread(thread))
-                    && !kept((thread, stack))
-                    && !model.stacks.is_whole(stack)
-            });
-            process.unplaced = unplaced.map(|(_, site)| site.live()).sum::<Amount>().bytes;
-            process.whole = Some(whole);
+            let unattributed_bytes =
+                unfiltered.heap.sites.iter().filter(|&(&(thread, stack), _)| {
+                    self.keeps(model.thread(thread))
+                        && !kept((thread, stack))
+                        && !model.stacks.is_whole(stack)
+                });
+            process.unattributed_bytes =
+                unattributed_bytes.map(|(_, site)| site.live()).sum::<Amount>().bytes;
+            process.unfiltered = Some(unfiltered);
         }
         Cow::Owned(part)
     }
@@ -107,12 +109,18 @@ impl Filter {
         let mut groups: BTreeMap<_, Vec<&Thread>> = BTreeMap::new();
         for it in model.threads(process).filter(|it| self.keeps(it)) {
             groups
-                .entry((stem(&it.name), it.exited(), model.is_outlived(process, it.id)))
+                .entry((
+                    thread_group_name(&it.name),
+                    it.exited(),
+                    model.is_outlived(process, it.id),
+                ))
                 .or_default()
                 .push(it);
         }
         let mut group_of = FxHashMap::default();
-        for ((stem, ..), members) in groups.into_iter().filter(|(_, members)| members.len() > 1) {
+        for ((group_name, ..), members) in
+            groups.into_iter().filter(|(_, members)| members.len() > 1)
+        {
             let last = threads.last_key_value().map_or(0, |(id, _)| id.0);
             let Some(id) = last.checked_add(1).map(ThreadId) else { break };
             let (all, first) = (|| members.iter(), members[0]);
@@ -121,7 +129,7 @@ impl Filter {
                 id,
                 Thread {
                     id,
-                    name: if alike { first.name.clone() } else { format!("{stem}*") },
+                    name: if alike { first.name.clone() } else { format!("{group_name}*") },
                     exit: all().filter_map(|it| it.exit).max(),
                     counted: all().map(|it| it.counted).sum(),
                     count: model.count_threads(all().map(|it| it.id)),
@@ -135,7 +143,7 @@ impl Filter {
 
     /// An error message if a pattern matches nothing. An empty report would look like a clean
     /// result.
-    pub fn complaint(&self, model: &Model) -> Option<String> {
+    pub fn unmatched_pattern(&self, model: &Model) -> Option<String> {
         let processes: Vec<_> = model.processes().map(|it| (it.pid, &it.name[..])).collect();
         let chosen = model.processes().filter(|it| allows(&self.processes, it.pid, &it.name));
         let threads: Vec<_> =
@@ -148,7 +156,7 @@ impl Filter {
             }) {
                 let mut known: Vec<_> = known.iter().map(|&(_, name)| name).collect();
                 known.sort();
-                known.dedup_by_key(|it| stem(it));
+                known.dedup_by_key(|it| thread_group_name(it));
                 known.truncate(MAX_SUGGESTIONS);
                 return Some(format!(
                     "no {kind} matches {pattern}; give --{kind} an id, or a name such as {}",

@@ -44,7 +44,7 @@ pub type Owner = (ThreadId, StackId);
 
 #[derive(Clone, Default)]
 pub struct LayerTotals {
-    pub cells: BTreeMap<(ThreadId, StackId), SiteTotals>,
+    pub sites: BTreeMap<(ThreadId, StackId), SiteTotals>,
     /// By allocating and freeing thread.
     pub cross_thread: BTreeMap<(ThreadId, ThreadId), Amount>,
     pub cross_thread_frees: Vec<CrossThreadFree>,
@@ -58,7 +58,7 @@ pub struct LayerTotals {
 impl LayerTotals {
     /// Whether no bytes were ever allocated in this layer.
     pub fn is_untouched(&self) -> bool {
-        self.cells.values().all(|site| site.allocated.bytes == 0)
+        self.sites.values().all(|site| site.allocated.bytes == 0)
     }
 
     /// What a site had live when the whole layer was largest.
@@ -81,10 +81,10 @@ impl LayerTotals {
     }
 
     pub(super) fn footprint(&self) -> usize {
-        let cells = self.cells.len() * size_of::<SiteTotals>()
+        let sites = self.sites.len() * size_of::<SiteTotals>()
             + self.cross_thread.len() * size_of::<Amount>();
         size_of::<Self>()
-            + cells
+            + sites
             + size_of_val(&self.history[..])
             + size_of_val(&self.cross_thread_frees[..])
     }
@@ -115,9 +115,9 @@ impl LayerTotals {
         let mut regroup =
             |(thread, stack): Owner| kept((thread, stack)).then(|| (group(thread), stack));
         for (owner, site) in
-            self.cells.iter().filter_map(|(&owner, site)| Some((regroup(owner)?, site)))
+            self.sites.iter().filter_map(|(&owner, site)| Some((regroup(owner)?, site)))
         {
-            let sum = part.cells.entry(owner).or_default();
+            let sum = part.sites.entry(owner).or_default();
             sum.allocated += site.allocated;
             sum.freed += site.freed;
             sum.temporary += site.temporary;
@@ -140,7 +140,7 @@ impl LayerTotals {
     pub(super) fn add_summary(&mut self, summary: recording::LayerSummary) {
         self.samples = self.samples.saturating_add(summary.samples);
         for it in summary.sites {
-            let site = self.cells.entry((it.thread, it.stack)).or_default();
+            let site = self.sites.entry((it.thread, it.stack)).or_default();
             site.allocated += it.allocated;
             site.freed += it.freed;
             site.temporary += it.temporary;
@@ -164,7 +164,7 @@ impl LayerTotals {
         self.samples = self.samples.saturating_add(tick.samples);
         for change in tick.changes {
             let owner = (change.thread, change.stack);
-            let site = self.cells.entry(owner).or_default();
+            let site = self.sites.entry(owner).or_default();
             let before = site.live();
             if site.peak != self.peaks {
                 (site.peak, site.at_peak) = (self.peaks, before);
@@ -184,7 +184,7 @@ impl LayerTotals {
                 to: transfer.to,
                 amount: transfer.amount,
             });
-            let site = self.cells.entry(owner).or_default();
+            let site = self.sites.entry(owner).or_default();
             site.cross_thread += transfer.amount;
             if transfer.handed_off {
                 site.handed_off += transfer.amount;
@@ -193,7 +193,7 @@ impl LayerTotals {
         let Some(peak) = tick.peak else { return };
         self.peaks += 1;
         for since in peak.since {
-            if let Some(site) = self.cells.get_mut(&(since.thread, since.stack)) {
+            if let Some(site) = self.sites.get_mut(&(since.thread, since.stack)) {
                 (site.peak, site.at_peak) = (self.peaks, site.live() + since.removed - since.added);
             }
         }

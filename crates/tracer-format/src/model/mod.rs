@@ -17,14 +17,14 @@ mod time_range;
 use std::collections::BTreeMap;
 
 pub use self::{
-    filter::{Filter, stem},
+    filter::{Filter, thread_group_name},
     interner::Interner,
     layer_totals::{LayerTotals, Owner},
     process::Process,
     stacks::{Place, Stacks},
     summary::Summary,
     thread::Thread,
-    time_range::Cut,
+    time_range::TimeRange,
 };
 use crate::{
     amount::Amount,
@@ -40,7 +40,7 @@ pub struct Model {
     /// The start of the time range that was read (`--since`), or zero.
     pub since: Nanos,
     /// The time range that was read (`--until`) ends before the recording does.
-    pub goes_on: bool,
+    pub ends_at_until: bool,
     /// The trace was ended properly.
     pub complete: bool,
     /// The model belongs to a trace that is still running.
@@ -49,7 +49,7 @@ pub struct Model {
     pub scope: Option<String>,
     missed: u64,
     /// The end of the summary that a rolling recording begins with.
-    pub rolled: Option<recording::SummaryEnd>,
+    pub summary_end: Option<recording::SummaryEnd>,
     pub losses: Losses,
     /// When an event was last lost that could hide a leak.
     pub last_loss: Option<Nanos>,
@@ -70,12 +70,12 @@ impl Model {
             now: 0,
             since: 0,
             pools: Vec::new(),
-            goes_on: false,
+            ends_at_until: false,
             complete: false,
             ongoing: false,
             scope: None,
             missed: 0,
-            rolled: None,
+            summary_end: None,
             last_loss: None,
             losses: Losses::default(),
             lost_samples: 0,
@@ -90,7 +90,7 @@ impl Model {
     }
 
     /// Whether the recording is truncated.
-    pub fn is_cut(&self) -> bool {
+    pub fn is_truncated(&self) -> bool {
         !self.complete && !self.ongoing
     }
 
@@ -102,10 +102,10 @@ impl Model {
     /// Whether reports show a process. They omit forks that only called `exec`, matching processes
     /// that ended before they could be traced, and processes that ended before `--since`.
     pub fn is_listed(&self, process: &Process) -> bool {
-        let process = process.whole();
+        let process = process.unfiltered();
         let launcher =
             matches!(process.origin, Origin::Forked(_)) && process.fate == Some(Fate::Replaced);
-        let idle = process.heap.cells.is_empty() && process.profile.is_empty();
+        let idle = process.heap.sites.is_empty() && process.profile.is_empty();
         let earlier = self.since > 0 && process.ended.is_some_and(|end| end <= self.since);
         !(self.is_unseen(process) || (launcher && idle) || earlier)
     }
@@ -113,7 +113,7 @@ impl Model {
     fn is_unseen(&self, process: &Process) -> bool {
         self.scope.is_some()
             && process.memory.is_empty()
-            && process.whole().heap.cells.is_empty()
+            && process.unfiltered().heap.sites.is_empty()
             && !process.out_of_memory
     }
 
@@ -132,7 +132,7 @@ impl Model {
     }
 
     /// Whether the record refers to a thread or process that a summary has dropped.
-    pub fn has_forgotten(&self, record: &Record) -> bool {
+    pub fn refers_to_omitted(&self, record: &Record) -> bool {
         let process = match record {
             Record::ThreadName(recording::ThreadName { id, .. })
             | Record::ThreadExit(recording::ThreadExit { id, .. })
@@ -158,8 +158,8 @@ impl Model {
     }
 
     /// Whether the recording is truncated before the end of the process.
-    pub fn cuts_short(&self, process: &Process) -> bool {
-        self.is_cut() && process.fate.is_none()
+    pub fn is_truncated_during(&self, process: &Process) -> bool {
+        self.is_truncated() && process.fate.is_none()
     }
 
     pub fn process(&self, id: ProcessId) -> Option<&Process> {
@@ -180,7 +180,7 @@ impl Model {
     /// reported blocks, so the larger figure is used.
     pub fn counted(&self, process: &Process) -> Amount {
         let counted: Amount = self.threads(process).map(|thread| thread.counted).sum();
-        let reported = || process.heap.cells.values().map(|site| site.allocated).sum();
+        let reported = || process.heap.sites.values().map(|site| site.allocated).sum();
         if !process.counts_calls() {
             return reported();
         }
@@ -189,7 +189,7 @@ impl Model {
     }
 
     pub fn has_allocated(&self, process: &Process) -> bool {
-        !process.heap.cells.is_empty() || self.threads(process).any(|it| !it.counted.is_empty())
+        !process.heap.sites.is_empty() || self.threads(process).any(|it| !it.counted.is_empty())
     }
 
     /// How many threads these entries represent, merged threads included.
@@ -200,7 +200,9 @@ impl Model {
     /// Whether a thread exited while the heap was still traced, so that frees of its blocks could
     /// be seen.
     pub fn is_outlived(&self, process: &Process, thread: ThreadId) -> bool {
-        self.thread(thread).exit.is_some_and(|exit| process.heap_cut.is_none_or(|cut| exit <= cut))
+        self.thread(thread)
+            .exit
+            .is_some_and(|exit| process.heap_ended.is_none_or(|cut| exit <= cut))
     }
 
     /// When a process ended, or the latest time if it is still running.
@@ -220,6 +222,6 @@ impl Model {
 
     /// For how long the heap of a process was traced.
     pub fn heap_window(&self, process: &Process) -> Nanos {
-        process.heap_cut.unwrap_or(self.end_of(process)).saturating_sub(process.started)
+        process.heap_ended.unwrap_or(self.end_of(process)).saturating_sub(process.started)
     }
 }

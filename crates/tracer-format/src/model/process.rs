@@ -39,7 +39,7 @@ pub struct Process {
     pub readings: Vec<Reading>,
     pub ages: Option<Ages>,
     /// When the heap probes were removed, if the process kept running.
-    pub heap_cut: Option<Nanos>,
+    pub heap_ended: Option<Nanos>,
     /// The sampled values of perf events, by source, thread and stack.
     pub profile: BTreeMap<(u32, ThreadId, StackId), u64>,
     /// The hits of each value, by source and field.
@@ -57,11 +57,11 @@ pub struct Process {
     /// The allocators that served a block, as a mask of [`Allocator::bit`].
     pub(super) used_allocators: u64,
     /// The process as it was before filtering.
-    pub(super) whole: Option<Arc<Self>>,
+    pub(super) unfiltered: Option<Arc<Self>>,
     /// A filter kept only some of each thread's stacks.
     pub(super) by_function: bool,
     /// The live bytes that a function filter dropped because their stack is lost or truncated.
-    pub unplaced: u64,
+    pub unattributed_bytes: u64,
 }
 
 impl Process {
@@ -83,7 +83,7 @@ impl Process {
             censuses: Vec::new(),
             readings: Vec::new(),
             ages: None,
-            heap_cut: None,
+            heap_ended: None,
             profile: BTreeMap::new(),
             fields: BTreeMap::new(),
             memory: Vec::new(),
@@ -94,15 +94,15 @@ impl Process {
             caveats: Vec::new(),
             overhead: 0,
             used_allocators: 0,
-            whole: None,
+            unfiltered: None,
             by_function: false,
-            unplaced: 0,
+            unattributed_bytes: 0,
         }
     }
 
     /// The process as it was before filtering.
-    pub fn whole(&self) -> &Self {
-        self.whole.as_deref().unwrap_or(self)
+    pub fn unfiltered(&self) -> &Self {
+        self.unfiltered.as_deref().unwrap_or(self)
     }
 
     pub fn label(&self) -> String {
@@ -121,7 +121,7 @@ impl Process {
     pub fn is_current(&self) -> bool {
         let hidden =
             self.probed.is_empty() || self.caveats.iter().any(|it| it.limit == Limit::GoHeap);
-        self.ended.is_none() && self.heap_cut.is_none() && !hidden
+        self.ended.is_none() && self.heap_ended.is_none() && !hidden
     }
 
     pub fn is_sampled(&self) -> bool {

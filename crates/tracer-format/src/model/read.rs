@@ -4,7 +4,7 @@ use std::io::Read;
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Cut, Model};
+use super::{Model, TimeRange};
 use crate::{
     recording::{Ending, MALFORMED, MAX_DEPTH, Reader, Record, Sampling, Start},
     units::size,
@@ -16,7 +16,7 @@ impl Model {
     /// `memory_limit` bytes.
     pub fn read(
         source: impl Read,
-        mut cut: Cut,
+        mut range: TimeRange,
         memory_limit: usize,
         amend: &mut dyn FnMut(&mut Record),
     ) -> Result<(Self, Ending)> {
@@ -35,7 +35,7 @@ impl Model {
             let Some(model) = &mut model else {
                 return begin(record).map(|it| model = Some(it)).context(MALFORMED);
             };
-            cut.apply(record, model).context(MALFORMED)?;
+            range.apply(record, model).context(MALFORMED)?;
             records += 1;
             // Each check visits all processes, so checks are spaced by the number of processes.
             if records > next_check {
@@ -45,7 +45,7 @@ impl Model {
             Ok(())
         })?;
         let mut model = model.unwrap_or_else(|| Self::new(Start::unknown()));
-        cut.finish(&mut model);
+        range.finish(&mut model);
         check_memory(model.footprint().saturating_add(model.expanded_stack_bytes()))?;
         Ok((model, ending))
     }
@@ -56,7 +56,7 @@ impl Model {
         let stacks = self.processes.values().flat_map(|process| {
             let sites = process
                 .all_layers()
-                .flat_map(|(_, layer_totals)| layer_totals.cells.keys().map(|&(_, stack)| stack));
+                .flat_map(|(_, layer_totals)| layer_totals.sites.keys().map(|&(_, stack)| stack));
             sites.chain(process.profile.keys().map(|&(_, _, stack)| stack))
         });
         stacks.map(|stack| lengths[stack.0 as usize] as usize * size_of::<usize>()).sum()
@@ -98,7 +98,8 @@ mod tests {
         writer.flush().unwrap();
         let read = |memory_limit| {
             let mut records = 0;
-            let read = Model::read(&bytes[..], Cut::default(), memory_limit, &mut |_| records += 1);
+            let read =
+                Model::read(&bytes[..], TimeRange::default(), memory_limit, &mut |_| records += 1);
             (read.err().map(|it| it.to_string()), records)
         };
         assert_eq!(read(10 << 20), (None, 10_002));
@@ -111,7 +112,8 @@ mod tests {
         let (mut bytes, symbols) = (Vec::new(), vec![Symbol::named(String::new()); 1 << 20]);
         let mut writer = Writer::new(&mut bytes).unwrap();
         writer.write(&Frame { module: None, offset: 0, symbols }.into()).unwrap();
-        let read = Model::read(&bytes[..], Cut::default(), 10 << 20, &mut |_| panic!("decoded"));
+        let read =
+            Model::read(&bytes[..], TimeRange::default(), 10 << 20, &mut |_| panic!("decoded"));
         assert!(read.err().unwrap().to_string().contains("10.0 MiB of memory"));
     }
 }

@@ -15,7 +15,7 @@ use crate::{
 };
 
 #[derive(Default)]
-pub struct Cut {
+pub struct TimeRange {
     since: Nanos,
     until: Option<Nanos>,
     /// The latest time in any record so far.
@@ -47,7 +47,7 @@ fn time_of(record: &Record) -> Option<Nanos> {
     })
 }
 
-impl Cut {
+impl TimeRange {
     pub fn new(since: Nanos, until: Option<Nanos>) -> Self {
         Self { since, until, ..Self::default() }
     }
@@ -77,11 +77,11 @@ impl Cut {
             | Record::Engine(_)
             | Record::PoolProbed(_)
             | Record::Container(_)
-                if !model.has_forgotten(&record) =>
+                if !model.refers_to_omitted(&record) =>
             {
                 model.apply(record)
             }
-            _ if late || model.has_forgotten(&record) => Ok(()),
+            _ if late || model.refers_to_omitted(&record) => Ok(()),
             _ if self.since == 0 => model.apply(record),
             Record::Calls(calls) if early => {
                 self.counted_before.insert(calls.thread, Amount::exact(calls.calls, calls.bytes));
@@ -113,7 +113,7 @@ impl Cut {
             &mut tick.changes
         {
             let before = layer_totals
-                .cells
+                .sites
                 .get(&(*thread, *stack))
                 .map(|site| site.live())
                 .unwrap_or_default();
@@ -139,7 +139,7 @@ impl Cut {
 
     pub(super) fn finish(self, model: &mut Model) {
         if let Some(until) = self.until.filter(|&until| until < self.now) {
-            (model.now, model.complete, model.goes_on) = (until, true, true);
+            (model.now, model.complete, model.ends_at_until) = (until, true, true);
         }
         let since = self.since;
         model.since = since;

@@ -95,7 +95,7 @@ impl<W: Write> Writer<W> {
 
 /// Builds a recording whose only chunk holds these bytes.
 #[cfg(any(test, feature = "fuzzing"))]
-pub fn of_chunk(chunk: &[u8]) -> Vec<u8> {
+pub fn from_chunk(chunk: &[u8]) -> Vec<u8> {
     let mut writer =
         Writer { sink: HEADER.to_vec(), chunk: chunk.into(), totals: Totals::default() };
     writer.flush().expect("memory can be written");

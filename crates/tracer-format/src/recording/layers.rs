@@ -91,13 +91,13 @@ stored! {
         pub written: u64,
         /// The counters were read as the process began to exit.
         pub last: bool,
-        pub group: Option<Group>,
+        pub group: Option<CgroupMemory>,
     }
 
     /// The cgroup with the tightest limit on a process's memory, or the process's own cgroup if
     /// none has a limit.
     #[derive(Copy)]
-    pub struct Group {
+    pub struct CgroupMemory {
         /// Changes when the process moves to another cgroup.
         pub id: u64,
         pub usage: u64,
@@ -116,12 +116,12 @@ stored! {
     pub struct Ages {
         pub process: ProcessId,
         pub time: Nanos,
-        pub stacks: Vec<Births>,
+        pub stacks: Vec<AllocationTimes>,
     }
 
     /// When the live blocks of one stack were allocated.
     #[derive(Copy)]
-    pub struct Births {
+    pub struct AllocationTimes {
         pub stack: StackId,
         pub first: Nanos,
         /// The median: half of the bytes were allocated earlier.

@@ -31,9 +31,18 @@ stored! {
     }
 }
 
+/// One of the counters in [`Losses`].
+pub struct LossCounter {
+    /// Its name in JSON and in metrics.
+    pub key: &'static str,
+    /// The words that follow the count in a sentence.
+    pub description: &'static str,
+    pub count: u64,
+}
+
 impl Losses {
-    /// The counters that affect amounts, each as its JSON key, its description and its value.
-    pub fn of_events(&self) -> [(&'static str, &'static str, u64); 8] {
+    /// The counters that affect amounts.
+    pub fn of_events(&self) -> [LossCounter; 8] {
         [
             ("allocations", "allocations lost to a full buffer", self.allocations),
             ("late_frees", "frees by an unknown thread", self.late_frees),
@@ -44,10 +53,11 @@ impl Losses {
             ("unseen_frees", "blocks freed unseen", self.unseen_frees),
             ("written_off", "blocks of unknown fate counted as freed", self.written_off),
         ]
+        .map(|(key, description, count)| LossCounter { key, description, count })
     }
 
     pub fn events(&self) -> u64 {
-        self.of_events().iter().fold(0, |sum, &(_, _, count)| sum.saturating_add(count))
+        self.of_events().iter().fold(0, |sum, counter| sum.saturating_add(counter.count))
     }
 
     pub fn combine(self, other: Self, with: fn(u64, u64) -> u64) -> Self {

@@ -23,7 +23,7 @@ mod ticks;
 
 pub(crate) use chunks::MALFORMED;
 #[cfg(any(test, feature = "fuzzing"))]
-pub use chunks::of_chunk;
+pub use chunks::from_chunk;
 pub use chunks::{Ending, HEADER, MAGIC, Reader, Writer};
 pub use events::*;
 pub use layers::*;

@@ -100,7 +100,7 @@ impl Registers {
 
     /// The registers that a remote system call overwrites, in the order in which the gate restores
     /// them.
-    pub fn lent(&self) -> [u64; 10] {
+    pub fn clobbered_by_syscall(&self) -> [u64; 10] {
         let registers = &self.0;
         [
             registers.rax,
@@ -161,30 +161,30 @@ impl Registers {
 
 /// An empty function in our own executable, on which feature detection tests uprobes.
 #[derive(Clone, Copy)]
-pub struct Decoy(extern "C" fn());
+pub struct ProbeTestCode(extern "C" fn());
 
-macro_rules! decoy {
+macro_rules! test_code {
     ($($instruction:literal),*) => {{
         // SAFETY: each body leaves the stack and every callee-saved register as it found them.
         #[unsafe(naked)]
-        extern "C" fn decoy() {
+        extern "C" fn test_code() {
             naked_asm!($($instruction,)* "ret")
         }
-        Self(decoy)
+        Self(test_code)
     }};
 }
 
-impl Decoy {
+impl ProbeTestCode {
     /// Functions whose first instruction the kernel emulates. Their bodies differ so that no linker
     /// folds them into one.
     pub const EMULATED: [Self; 4] = [
-        decoy!("push rax", "pop rax"),
-        decoy!("push rcx", "pop rcx"),
-        decoy!("push rdx", "pop rdx"),
-        decoy!("push rsi", "pop rsi"),
+        test_code!("push rax", "pop rax"),
+        test_code!("push rcx", "pop rcx"),
+        test_code!("push rdx", "pop rdx"),
+        test_code!("push rsi", "pop rsi"),
     ];
     /// A function whose first instruction the kernel has to single-step.
-    pub const STEPPED: Self = decoy!("test rdi, rdi");
+    pub const STEPPED: Self = test_code!("test rdi, rdi");
 
     pub fn address(self) -> u64 {
         self.0 as usize as u64

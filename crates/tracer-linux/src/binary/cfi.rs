@@ -41,7 +41,7 @@ pub enum Rule {
     /// From the context that the kernel saved for a signal handler.
     Signal,
     /// By an expression or through another register, which the unwinder does not follow.
-    Exotic,
+    Unsupported,
 }
 
 /// The address and contents of a loaded section.
@@ -51,7 +51,8 @@ pub type Table = (u64, Arc<[u8]>);
 pub struct Cfi {
     pub eh_frame: Option<Table>,
     pub eh_frame_hdr: Option<Table>,
-    /// Present only if `.eh_frame` is absent or covers less, as in code built without unwind tables.
+    /// Present only if `.eh_frame` is absent or covers less, as in code built without unwind
+    /// tables.
     pub debug_frame: Option<Arc<[u8]>>,
     /// The FDEs in address order. Built only if there is no usable `.eh_frame_hdr`.
     index: Vec<IndexEntry>,
@@ -232,7 +233,7 @@ fn rule<'a, S: UnwindSection<Slice<'a>>>(
     let rule = match (row.register(RETURN_ADDRESS), row.cfa()) {
         _ if fde.is_signal_trampoline() => Rule::Signal,
         (None | Some(RegisterRule::Undefined), _) => Rule::Root,
-        _ if !is_simple(RETURN_ADDRESS) || !is_simple(FRAME_POINTER) => Rule::Exotic,
+        _ if !is_simple(RETURN_ADDRESS) || !is_simple(FRAME_POINTER) => Rule::Unsupported,
         (
             _,
             &CfaRule::RegisterAndOffset { register: STACK_POINTER, offset: CFA_OFFSET_AT_ENTRY },
@@ -249,7 +250,7 @@ fn rule<'a, S: UnwindSection<Slice<'a>>>(
         {
             Rule::Plain { bare: false }
         }
-        _ => Rule::Exotic,
+        _ => Rule::Unsupported,
     };
     Some((fde.initial_address()..fde.end_address(), rule))
 }

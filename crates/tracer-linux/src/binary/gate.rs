@@ -16,7 +16,7 @@ pub enum Role {
     Gate,
     /// An extra copy, used only for its trampolines, which must be within jump range of the
     /// allocator.
-    Annex,
+    ExtraTrampolines,
 }
 
 impl Role {
@@ -33,7 +33,7 @@ impl Role {
     /// The role of the mapping with this path, if this build of tracer created it.
     pub fn of(path: &Path) -> Option<Self> {
         let name = path.to_str()?.strip_prefix("/memfd:")?;
-        [Self::Gate, Self::Annex].into_iter().find(|role| role.name() == name)
+        [Self::Gate, Self::ExtraTrampolines].into_iter().find(|role| role.name() == name)
     }
 }
 
@@ -41,9 +41,9 @@ impl Role {
 #[derive(Clone, Debug)]
 pub struct Layout {
     pub memory: u64,
-    pub door: u64,
+    pub slow_path: u64,
     pub site: u64,
-    pub cells: u64,
+    pub trampolines: u64,
     pub stub: Range<u64>,
     pub code_end: u64,
 }
@@ -53,14 +53,14 @@ impl Layout {
     pub fn of(elf: &Elf) -> Option<Self> {
         let (start, bytes) = elf.section(SECTION)?;
         let directory = bytemuck::try_pod_read_unaligned::<Directory>(&bytes).ok();
-        let Directory { memory, door, site, cells, stub, .. } =
+        let Directory { memory, slow_path, site, trampolines, stub, .. } =
             directory.filter(|directory| directory.version == VERSION)?;
         let at = |distance| start.checked_add_signed(distance).filter(|&address| address < 1 << 30);
         Some(Self {
             memory: at(memory)?,
-            door: at(door)?,
+            slow_path: at(slow_path)?,
             site: at(site)?,
-            cells: at(cells)?,
+            trampolines: at(trampolines)?,
             stub: at(stub[0])?..at(stub[1])?,
             code_end: elf.end_of_segment(0)?,
         })
@@ -71,7 +71,7 @@ impl Layout {
 mod tests {
     use iced_x86::{Decoder, InstructionInfoFactory};
     use object::{Object, ObjectSection, ObjectSymbol};
-    use tracer_common::gate::{CELL_BYTES, CELLS, UNPROBED};
+    use tracer_common::gate::{TRAMPOLINE_BYTES, TRAMPOLINES, UNPROBED};
 
     use super::*;
     use crate::procfs::in_memory;
@@ -82,7 +82,7 @@ mod tests {
         let layout = Layout::of(&elf).unwrap();
         assert_eq!(elf.offset_of(layout.site), Some(layout.site));
         assert_eq!(LIBRARY[layout.site as usize], UNPROBED);
-        assert!(layout.cells + (CELLS * CELL_BYTES) as u64 <= layout.code_end);
+        assert!(layout.trampolines + (TRAMPOLINES * TRAMPOLINE_BYTES) as u64 <= layout.code_end);
 
         let file = object::File::parse(LIBRARY).unwrap();
         let imports = file.dynamic_symbols().filter(|symbol| symbol.is_undefined());

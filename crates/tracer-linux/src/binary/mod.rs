@@ -59,7 +59,7 @@ pub struct Binary {
 
 impl Binary {
     /// Creates a binary that belongs to no [`Library`].
-    pub fn apart(path: PathBuf, elf: Elf, supplement: Option<Elf>) -> Self {
+    pub fn standalone(path: PathBuf, elf: Elf, supplement: Option<Elf>) -> Self {
         let supplement =
             supplement.or_else(|| Some(debug_file::supplement(&elf, &path, None)?.elf));
         let (cfi, _open_file_tokens) = Default::default();
@@ -159,7 +159,8 @@ impl Library {
         self.cache().binaries.retain(|_, binary| Arc::strong_count(binary) > 1);
     }
 
-    /// How many files are open, with those of binaries that have been replaced but are still in use.
+    /// How many files are open, with those of binaries that have been replaced but are still in
+    /// use.
     pub fn open_files(&self) -> usize {
         Arc::strong_count(&self.cache().open_file_token) - 1
     }

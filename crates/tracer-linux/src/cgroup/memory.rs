@@ -6,7 +6,7 @@ use std::{
 };
 
 use nix::sys::statfs::{CGROUP_SUPER_MAGIC, CGROUP2_SUPER_MAGIC, statfs};
-use tracer_format::recording::Group;
+use tracer_format::recording::CgroupMemory;
 
 use super::{Hierarchies, Membership, Subtree};
 use crate::procfs::{keyed_number, open_regular};
@@ -58,7 +58,7 @@ pub fn read(
     task: u32,
     group: &Membership,
     is_ours: &dyn Fn(u32) -> bool,
-) -> Option<Group> {
+) -> Option<CgroupMemory> {
     let visible = mounted.folder(group);
     let own = visible.clone().or_else(|| through_target(task))?;
     let above = own.ancestors().take_while(|folder| folder.join("cgroup.procs").exists());
@@ -87,5 +87,5 @@ pub fn read(
         members.pids.into_iter().all(is_ours)
     };
     let (id, file) = (super::id(folder)?, cache.saturating_sub(shared));
-    Some(Group { id, usage, limit: limit(folder), anonymous, file, shared, kernel, alone })
+    Some(CgroupMemory { id, usage, limit: limit(folder), anonymous, file, shared, kernel, alone })
 }

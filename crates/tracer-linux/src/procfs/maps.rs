@@ -32,7 +32,7 @@ pub struct FileKey {
 }
 
 /// One line of `/proc/TASK/maps`.
-pub struct Line {
+pub struct MapsEntry {
     pub range: Range<u64>,
     permissions: [u8; 4],
     offset: u64,
@@ -40,7 +40,7 @@ pub struct Line {
     pub path: PathBuf,
 }
 
-impl Line {
+impl MapsEntry {
     /// `permission` is `r`, `w`, `x`, or `p` for private.
     pub fn allows(&self, permission: u8) -> bool {
         self.permissions.contains(&permission)
@@ -60,24 +60,24 @@ impl Line {
 }
 
 /// `task` is any live thread of the process: a main thread that has exited shows no memory.
-pub fn lines(task: u32) -> io::Result<Vec<Line>> {
+pub fn lines(task: u32) -> io::Result<Vec<MapsEntry>> {
     let text = fs::read(format!("/proc/{task}/maps"))?;
     Ok(text.split(|&byte| byte == b'\n').filter_map(parse_line).collect())
 }
 
 /// The executable mappings of files, and the vDSO.
 pub fn mappings(task: u32) -> io::Result<Vec<Mapping>> {
-    Ok(lines(task)?.iter().filter_map(Line::code).collect())
+    Ok(lines(task)?.iter().filter_map(MapsEntry::code).collect())
 }
 
-fn parse_line(line: &[u8]) -> Option<Line> {
+fn parse_line(line: &[u8]) -> Option<MapsEntry> {
     let mut fields = line.splitn(6, |&byte| byte == b' ');
     let mut field = || str::from_utf8(fields.next()?).ok();
     let (range, permissions, offset, device, inode) =
         (field()?, field()?, field()?, field()?, field()?);
     let hex = |text| u64::from_str_radix(text, 16).ok();
     let ((start, end), (major, minor)) = (range.split_once('-')?, device.split_once(':')?);
-    Some(Line {
+    Some(MapsEntry {
         range: hex(start)?..hex(end)?,
         permissions: permissions.as_bytes().try_into().ok()?,
         offset: hex(offset)?,

@@ -25,12 +25,14 @@ use tracer_format::escape;
 pub(crate) use self::mounts::parse_mount;
 pub(crate) use self::{maps::GATE_PREFIX, mounts::mounts, root::RootId};
 pub use self::{
-    maps::{FileKey, Line, Mapping, lines, mappings},
+    maps::{FileKey, Mapping, MapsEntry, lines, mappings},
     memory::Memory,
-    root::{Root, in_memory, look_at, open_new_memory, open_regular, open_without_links, path_of},
+    root::{
+        Root, in_memory, open_new_memfd, open_regular, open_without_links, path_of,
+        root_and_mappings,
+    },
     sockets::socket_owner,
 };
-pub use crate::arch::PAGE_SIZE as PAGE;
 use crate::arch::PAGE_SIZE;
 
 const MAX_COMMAND_LINE: u64 = 4096;

@@ -24,7 +24,7 @@ use nix::{
 use super::{Mapping, mappings, status};
 
 /// Opens a process's root folder and lists the code that the process has mapped.
-pub fn look_at(task: u32) -> anyhow::Result<(Arc<Root>, Vec<Mapping>)> {
+pub fn root_and_mappings(task: u32) -> anyhow::Result<(Arc<Root>, Vec<Mapping>)> {
     let read = Root::of(task).and_then(|root| Ok((Arc::new(root), mappings(task)?)));
     read.context("its files cannot be read; run as root, or add CAP_SYS_PTRACE")
 }
@@ -179,7 +179,7 @@ fn reopen_regular(located: OwnedFd) -> io::Result<File> {
 
 /// Opens for writing a memfd that a process has just created. The file is checked, because another
 /// thread of the process may have put any file under that descriptor since.
-pub fn open_new_memory(task: u32, descriptor: i64) -> io::Result<File> {
+pub fn open_new_memfd(task: u32, descriptor: i64) -> io::Result<File> {
     let path = format!("/proc/{task}/fd/{descriptor}");
     let located = File::from(open(path.as_str(), PATH_ONLY, Mode::empty())?);
     let (theirs, ours) = (located.metadata()?, in_memory(&[])?.metadata()?);
@@ -199,7 +199,7 @@ mod tests {
             [in_memory(&[]), in_memory(b"taken"), tempfile::tempfile(), File::open("/dev/null")];
         let opened = files.map(|file| {
             let file = file.unwrap();
-            open_new_memory(std::process::id(), file.as_raw_fd().into()).is_ok()
+            open_new_memfd(std::process::id(), file.as_raw_fd().into()).is_ok()
         });
         assert_eq!(opened, [true, false, false, false]);
     }

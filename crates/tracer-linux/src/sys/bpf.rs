@@ -87,7 +87,7 @@ pub fn load(
 
 /// A place in a file to probe.
 #[derive(Clone, Copy)]
-pub struct Point {
+pub struct ProbePoint {
     pub offset: u64,
     pub cookie: u64,
     /// The file offset of a USDT semaphore, which the kernel increments while the probe is
@@ -95,7 +95,7 @@ pub struct Point {
     pub semaphore: u64,
 }
 
-impl Point {
+impl ProbePoint {
     pub fn at(offset: u64, cookie: u64) -> Self {
         Self { offset, cookie, semaphore: 0 }
     }
@@ -119,7 +119,7 @@ pub fn link_uprobes(
     program: BorrowedFd,
     link: LinkType,
     file: &Path,
-    points: &[Point],
+    points: &[ProbePoint],
     pid: u32,
     on_return: bool,
 ) -> io::Result<OwnedFd> {

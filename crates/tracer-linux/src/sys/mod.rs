@@ -15,8 +15,6 @@ use std::{
     os::fd::{FromRawFd, OwnedFd},
 };
 
-pub use crate::arch::{Decoy, Registers};
-
 /// Turns -1 into the error in `errno`.
 fn check(result: impl Into<i64>) -> io::Result<i64> {
     match result.into() {

@@ -59,7 +59,8 @@ pub fn open(attributes: Attributes, task: u32, leader: Option<BorrowedFd>) -> io
     perf_event_open(attributes.into(), task, leader)
 }
 
-/// Opens a uprobe on one thread's process. `semaphore` is as in [`Point`](super::bpf::Point).
+/// Opens a uprobe on one thread's process. `semaphore` is as in
+/// [`ProbePoint`](super::bpf::ProbePoint).
 pub fn open_uprobe(file: &Path, offset: u64, semaphore: u64, task: u32) -> io::Result<OwnedFd> {
     let kind = std::fs::read_to_string("/sys/bus/event_source/devices/uprobe/type")?;
     let kind = kind.trim().parse().map_err(io::Error::other)?;

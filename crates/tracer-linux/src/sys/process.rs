@@ -17,7 +17,7 @@ use nix::{
 use seccompiler::SeccompAction::{Allow, KillProcess};
 
 use super::{check, seccomp::Filter};
-use crate::arch::Decoy;
+use crate::arch::ProbeTestCode;
 
 /// Gives the calling thread the highest nice priority, so that it keeps up with any number of
 /// target threads. New threads inherit the priority. Without the privilege nothing changes, and any
@@ -29,7 +29,7 @@ pub fn raise_priority() {
 
 /// Gives real-time priority to a thread that others wait for, so that the threads it wakes cannot
 /// preempt it.
-pub fn take_precedence() {
+pub fn use_realtime_priority() {
     raise_priority();
     // SAFETY: the call reads its argument.
     unsafe {
@@ -43,13 +43,13 @@ pub fn thread_time() -> Duration {
 }
 
 /// A forked child that is blocked until it is released. If we die first, it exits without running.
-pub struct Waiting {
+pub struct PausedChild {
     pub pid: u32,
     release: File,
     failure: File,
 }
 
-impl Waiting {
+impl PausedChild {
     /// # Safety
     /// `work` runs in a fork of a threaded process, so it may make only async-signal-safe calls.
     /// It returns only if it has failed, with the cause in `errno`.
@@ -114,7 +114,7 @@ impl User {
 
 /// The state that a command would have inherited if it had been started without tracer and sudo.
 #[derive(Clone)]
-pub struct Inheritance {
+pub struct InheritedState {
     /// `None` keeps our own user.
     pub user: Option<User>,
     pub blocked_signals: SigSet,
@@ -126,7 +126,7 @@ pub struct Inheritance {
     pub streams: [Option<RawFd>; 3],
 }
 
-pub fn fork_command(arguments: &[CString], inheritance: Inheritance) -> io::Result<Waiting> {
+pub fn fork_command(arguments: &[CString], inheritance: InheritedState) -> io::Result<PausedChild> {
     let program = arguments.first().ok_or(io::ErrorKind::InvalidInput)?;
     let list = |texts: &[CString]| -> Vec<_> {
         texts.iter().map(|text| text.as_ptr()).chain([std::ptr::null()]).collect()
@@ -137,7 +137,7 @@ pub fn fork_command(arguments: &[CString], inheritance: Inheritance) -> io::Resu
     let limit = libc::rlimit { rlim_cur, rlim_max };
     // SAFETY: these calls take no lock, and what they point to was built before the fork.
     unsafe {
-        Waiting::fork(|| {
+        PausedChild::fork(|| {
             for (stream, file) in (0..).zip(inheritance.streams) {
                 libc::dup2(file.unwrap_or(stream), stream);
             }
@@ -162,16 +162,16 @@ pub fn fork_command(arguments: &[CString], inheritance: Inheritance) -> io::Resu
     }
 }
 
-/// Forks a child that calls `decoy` under a seccomp filter that allows only `exit_group`, and then
-/// exits with status 0.
-pub fn fork_confined(decoy: Decoy) -> io::Result<Waiting> {
+/// Forks a child that calls `test_code` under a seccomp filter that allows only `exit_group`, and
+/// then exits with status 0.
+pub fn fork_confined(test_code: ProbeTestCode) -> io::Result<PausedChild> {
     let filter = Filter::new(&[libc::SYS_exit_group], Allow, KillProcess)?;
     // SAFETY: these are plain system calls, and the filter was built before the fork.
     unsafe {
-        Waiting::fork(|| {
+        PausedChild::fork(|| {
             // Where there is no seccomp, no target can be under a filter either.
             let _ = filter.install();
-            decoy.call();
+            test_code.call();
             libc::_exit(0)
         })
     }

@@ -36,13 +36,14 @@ pub fn current() -> Option<Terminal> {
 
 /// A child process that restores the terminal on standard output to its present state, if we die
 /// while the child is armed.
-pub struct Heir(File);
+pub struct TerminalRestorer(File);
 
-impl Heir {
+impl TerminalRestorer {
     pub fn fork(reset_sequence: &'static [u8]) -> io::Result<Self> {
         const FD: i32 = libc::STDOUT_FILENO;
         let (reader, pipe) = pipe2(OFlag::O_CLOEXEC)?;
-        // SAFETY: all zeros is a valid `termios`. The child makes plain system calls and never returns.
+        // SAFETY: all zeros is a valid `termios`. The child makes plain system calls and never
+        // returns.
         unsafe {
             let mut modes: libc::termios = std::mem::zeroed();
             check(libc::tcgetattr(FD, &mut modes))?;

@@ -6,9 +6,9 @@ use std::{
 };
 
 use serde_json::{Value, json};
-use tracer_analysis::{Unit, change::Change};
+use tracer_analysis::{Unit, diff::Change};
 
-use super::Diff;
+use super::{Diff, GrowthResult};
 use crate::json::amount;
 
 pub fn write(diff: &Diff, out: &mut dyn Write) -> io::Result<()> {
@@ -16,7 +16,7 @@ pub fn write(diff: &Diff, out: &mut dyn Write) -> io::Result<()> {
     let number = |it: i128| it.clamp(i64::MIN.into(), i64::MAX.into()) as i64;
     let entry = |change: Change, name: Option<(&str, Value)>| {
         let ([before, after], (low, high)) =
-            (change.0.map(|it| amount(it.amount, it.mean)), change.bounds());
+            (change.sides.map(|it| amount(it.amount, it.mean)), change.bounds());
         let mut value = json!({
             "before": before,
             "after": after,
@@ -34,13 +34,12 @@ pub fn write(diff: &Diff, out: &mut dyn Write) -> io::Result<()> {
     let functions = comparison
         .functions(unit)
         .into_iter()
-        .map(|(stack, change)| entry(change, Some(("function", json!(stack.last())))));
+        .map(|it| entry(it.change, Some(("function", json!(it.stack.last())))));
     let mut stacks: Vec<_> =
-        comparison.stacks.iter().filter(|(_, (_, change))| change.is_real(unit)).collect();
-    stacks.sort_by_key(|(_, (_, change))| Reverse(change.by(unit)));
-    let stacks = stacks
-        .into_iter()
-        .map(|(names, (_, change))| entry(*change, Some(("stack", json!(names)))));
+        comparison.stacks.iter().filter(|(_, stack)| stack.change.is_real(unit)).collect();
+    stacks.sort_by_key(|(_, stack)| Reverse(stack.change.by(unit)));
+    let stacks =
+        stacks.into_iter().map(|(names, stack)| entry(stack.change, Some(("stack", json!(names)))));
     let report = json!({
         "schema": 1,
         "view": comparison.view.name(),
@@ -49,7 +48,9 @@ pub fn write(diff: &Diff, out: &mut dyn Write) -> io::Result<()> {
         "functions": functions.collect::<Value>(),
         "stacks": stacks.collect::<Value>(),
         "doubts": diff.doubts(),
-        "budget": diff.ruling.as_ref().map(|(limit, outcome, reason)| json!({ "limit": limit, "outcome": outcome.name(), "reason": reason })),
+        "budget": diff.growth.as_ref().map(|GrowthResult { limit, outcome, reason }| {
+            json!({ "limit": limit, "outcome": outcome.name(), "reason": reason })
+        }),
     });
     serde_json::to_writer_pretty(&mut *out, &report)?;
     writeln!(out)

@@ -5,16 +5,22 @@ mod text;
 
 use std::io::{self, Write};
 
-use tracer_analysis::{Unit, budget::Outcome, change::Comparison};
+use tracer_analysis::{Unit, budget::Outcome, diff::Comparison};
 use tracer_format::{model::Model, units::signed_size};
 
 use super::{Format, Options, folded, svg};
 
+/// The result of checking `--max-growth`.
+struct GrowthResult {
+    limit: u64,
+    outcome: Outcome,
+    reason: String,
+}
+
 pub struct Diff<'a> {
     comparison: Comparison<'a>,
     options: &'a Options,
-    /// The limit of `--max-growth`, its outcome, and the reason for the outcome.
-    pub ruling: Option<(u64, Outcome, String)>,
+    growth: Option<GrowthResult>,
 }
 
 impl<'a> Diff<'a> {
@@ -30,11 +36,11 @@ impl<'a> Diff<'a> {
         let pools = models.map(|it| options.pool(it));
         let mut comparison = Comparison::of(models, options.view, pools, &options.suppressions);
         comparison.doubts.extend(unmatched.map(|it| format!("in the second recording: {it}")));
-        let ruling = max_growth.map(|limit| {
-            let (outcome, reason) = comparison.rule(limit);
-            (limit, outcome, reason)
+        let growth = max_growth.map(|limit| {
+            let (outcome, reason) = comparison.check(limit);
+            GrowthResult { limit, outcome, reason }
         });
-        Self { comparison, options, ruling }
+        Self { comparison, options, growth }
     }
 
     pub fn write(&self, out: &mut dyn Write) -> io::Result<()> {
@@ -53,8 +59,9 @@ impl<'a> Diff<'a> {
     /// written as no change.
     fn lines(&self) -> Vec<String> {
         let unit = self.options.unit;
-        let lines = self.comparison.stacks.iter().map(|(names, (_, change))| {
-            let [before, after] = change.0.map(|it| unit.of(it.amount));
+        let lines = self.comparison.stacks.iter().map(|(names, stack)| {
+            let change = stack.change;
+            let [before, after] = change.sides.map(|it| unit.of(it.amount));
             format!(
                 "{} {} {after}",
                 folded::stack(names),
@@ -87,17 +94,22 @@ impl<'a> Diff<'a> {
             (false, true) => "no change beyond the sampling error".into(),
             (false, false) => "no change".into(),
         };
-        format!("{}: {change}", self.options.view.meaning())
+        format!("{}: {change}", self.options.view.heading())
     }
 
     /// The line that reports `--max-growth`, if that option was given.
     pub fn verdict(&self) -> Option<String> {
-        let (limit, outcome, reason) = self.ruling.as_ref()?;
+        let GrowthResult { limit, outcome, reason } = self.growth.as_ref()?;
         Some(format!(
             "--max-growth {} is {}: {reason}.",
             tracer_format::units::size(*limit),
             outcome.name()
         ))
+    }
+
+    /// The outcome of `--max-growth`, which is met if the option was not given.
+    pub fn outcome(&self) -> Outcome {
+        self.growth.as_ref().map_or(Outcome::Met, |growth| growth.outcome)
     }
 
     pub fn doubts(&self) -> &[String] {

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use tracer_analysis::{
     Unit,
-    change::{Change, Figure},
+    diff::{Change, Figure, FunctionChange},
 };
 use tracer_format::{
     amount::about,
@@ -27,23 +27,26 @@ pub fn write(diff: &Diff, out: &mut dyn Write) -> io::Result<()> {
     };
     let row = |name: String, change: Change| {
         let by = if change.is_real(unit) { diff.format_value(change.by(unit)) } else { "-".into() };
-        vec![shorten(&name, NAME_WIDTH), figure(change.0[0]), figure(change.0[1]), by]
+        vec![shorten(&name, NAME_WIDTH), figure(change.sides[0]), figure(change.sides[1]), by]
     };
     let mut rows = vec![
         ["", "before", "after", "change"].map(String::from).into(),
         row("In all".into(), diff.comparison.total),
     ];
-    let (changed, steady): (Vec<_>, Vec<_>) =
-        diff.comparison.functions(unit).into_iter().partition(|(_, change)| change.is_real(unit));
+    let (changed, steady): (Vec<_>, Vec<_>) = diff
+        .comparison
+        .functions(unit)
+        .into_iter()
+        .partition(|function| function.change.is_real(unit));
     let (grown, mut shrunk): (Vec<_>, Vec<_>) =
-        changed.into_iter().partition(|(_, change)| change.by(unit) > 0);
+        changed.into_iter().partition(|function| function.change.by(unit) > 0);
     shrunk.reverse();
     for (title, functions) in [("Grew", grown), ("Shrank", shrunk)]
         .into_iter()
         .filter(|(_, functions)| !functions.is_empty())
     {
         rows.extend([vec![], vec![title.into()]]);
-        for (stack, change) in functions.iter().take(top) {
+        for FunctionChange { stack, change, .. } in functions.iter().take(top) {
             let mut names = stack.iter().rev().copied();
             rows.push(row(format!("  {}", names.next().unwrap_or_default()), *change));
             let callers: Vec<_> =

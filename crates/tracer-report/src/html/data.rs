@@ -8,7 +8,7 @@ use serde::Serialize;
 use tracer_analysis::{Assessment, EventView, Row, View, layer_of};
 use tracer_format::{
     ids::{Nanos, SECOND, StackId, ThreadId},
-    model::{Model, Place, Process, stem},
+    model::{Model, Place, Process, thread_group_name},
     recording::Layer,
 };
 
@@ -156,7 +156,7 @@ impl<'a> Page<'a> {
             started: model.start.unix_seconds,
             since: seconds(model.since),
             until: seconds(model.now.checked_next_multiple_of(SECOND / 1000).unwrap_or(model.now)),
-            summarized: model.rolled.as_ref().map_or(0.0, |it| seconds(it.time)),
+            summarized: model.summary_end.as_ref().map_or(0.0, |it| seconds(it.time)),
             notes: text::filter_note(options).into_iter().chain(suppressed).collect(),
             unit: options.unit.name(),
             names: tree.names,
@@ -197,7 +197,7 @@ impl<'a> ProcessDataBuilder<'a, '_> {
         let crossings = self.crossings(&mut ids);
         let lanes = ids.into_iter().map(|id| model.thread(id)).map(|it| Lane {
             label: it.label(),
-            group: stem(&it.name).into(),
+            group: thread_group_name(&it.name).into(),
             from: seconds(it.started),
             to: seconds(it.exit.unwrap_or(model.end_of(process))),
             exited: it.exited(),
@@ -219,7 +219,11 @@ impl<'a> ProcessDataBuilder<'a, '_> {
 
     fn finding(&self, finding: &tracer_analysis::Finding) -> Finding {
         let tracer_analysis::Finding { kind, summary, next, stack, .. } = finding;
-        let frames = stack.iter().take(tracer_analysis::head(stack) + 1).rev().enumerate();
+        let frames = stack
+            .iter()
+            .take(tracer_analysis::innermost_program_frame(stack) + 1)
+            .rev()
+            .enumerate();
         let frames = frames
             .filter(|(at, it)| *at == 0 || !tracer_analysis::in_runtime(it) && it.name != "_start");
         let frames = frames.take(MAX_FINDING_FRAMES).map(|(_, place)| {
@@ -245,7 +249,7 @@ impl<'a> ProcessDataBuilder<'a, '_> {
         let Self { model, process, .. } = *self;
         let (pool, mut rows, mut numbers) =
             (self.options.pool(model), Vec::new(), FxHashMap::default());
-        for row in assessment.exempt.unsuppressed(view, model, process, pool) {
+        for row in assessment.exclusions.unsuppressed(view, model, process, pool) {
             numbers.insert((row.layer, (row.thread, row.stack)), rows.len() as i64 / 4);
             rows.extend([
                 self.threads[&row.thread],
@@ -254,14 +258,14 @@ impl<'a> ProcessDataBuilder<'a, '_> {
                 row.amount.blocks,
             ]);
         }
-        let changes = view.blames().then(|| {
+        let changes = view.shows_leaks().then(|| {
             let mut steps = Vec::new();
             for layer in view.layers(process, pool) {
                 for step in &process.layer_totals(layer).history {
                     let (thread, stack) = step.owner;
                     let row = Row { thread, stack, amount: Default::default(), layer };
                     let of_exited = matches!(view, View::Outlived | View::Stranded);
-                    if assessment.exempt.suppression(&row).is_some()
+                    if assessment.exclusions.suppression(&row).is_some()
                         || of_exited && !model.is_outlived(process, thread)
                     {
                         continue;
@@ -281,7 +285,7 @@ impl<'a> ProcessDataBuilder<'a, '_> {
                 .collect()
         });
         let (name, meaning, estimated) =
-            (view.name().into(), view.meaning().into(), view.mean(process, pool) > 0.0);
+            (view.name().into(), view.heading().into(), view.mean(process, pool) > 0.0);
         Table { name, meaning, unit: "bytes", has_blocks: true, estimated, rows, changes }
     }
 

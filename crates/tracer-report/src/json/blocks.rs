@@ -93,15 +93,15 @@ impl Blocks<'_> {
 
     pub fn suppressed(self, assessment: &Assessment) -> Value {
         let rows = View::Live.rows(self.model, self.process, self.pool);
-        let rows = rows.filter(|row| assessment.exempt.suppression(row).is_some());
+        let rows = rows.filter(|row| assessment.exclusions.suppression(row).is_some());
         amount(rows.map(|row| row.amount).sum(), View::Live.mean(self.process, self.pool))
     }
 
     pub fn stacks(self, assessment: &Assessment, options: &Options) -> Value {
         let (Self { model, process, pool }, view) = (self, options.view);
-        let ranked = tracer_analysis::rank(
+        let ranked = tracer_analysis::rank_stacks(
             model,
-            assessment.exempt.rest(view, model, process, pool),
+            assessment.exclusions.included(view, model, process, pool),
             options.unit,
             options.per_thread,
         );
@@ -118,7 +118,7 @@ impl Blocks<'_> {
             let mut stack = amount(ranked_stack.amount, mean);
             stack["threads"] = ranked_stack.threads.iter().map(|thread| thread.0).collect();
             stack["frames"] = frames.collect();
-            if view.blames() && !options.per_thread {
+            if view.shows_leaks() && !options.per_thread {
                 stack["bytes_per_second"] = rates.per_second(&ranked_stack.rows).into();
                 stack["bytes_per_second_error"] =
                     rates.error_per_second(ranked_stack.amount, mean).into();

@@ -12,7 +12,7 @@ pub fn budgets(budget_results: &[BudgetResult]) -> Value {
         let stacks = it
             .stacks
             .iter()
-            .map(|(places, bytes)| json!({ "bytes": bytes, "stack": names(places) }));
+            .map(|stack| json!({ "bytes": stack.bytes, "stack": names(&stack.places) }));
         json!({
             "option": it.budget.option(),
             "limit": it.budget.limit,
@@ -27,7 +27,7 @@ pub fn budgets(budget_results: &[BudgetResult]) -> Value {
 }
 
 pub fn suppressions(model: &Model, options: &Options, assessed: &[Assessed]) -> Value {
-    let totals = tracer_analysis::suppressed(model, options.suppressions.len(), assessed);
+    let totals = tracer_analysis::suppression_totals(model, options.suppressions.len(), assessed);
     let all = options.suppressions.iter().zip(totals).map(|(it, totals)| {
         let mut value = json!({ "file": it.file, "line": it.line, "pattern": it.pattern });
         for (view, total) in SUPPRESSED_VIEWS.into_iter().zip(totals) {

@@ -13,7 +13,7 @@ pub fn resident(process: &Process, assessment: &Assessment) -> Value {
         return Value::Null;
     };
     let growth = assessment.accounting.map(|it| {
-        let parts = it.parts().map(|(key, _, bytes)| (key, bytes));
+        let parts = it.parts().map(|part| (part.key, part.bytes));
         [("total", it.total)]
             .into_iter()
             .chain(parts)
@@ -33,7 +33,7 @@ pub fn resident(process: &Process, assessment: &Assessment) -> Value {
 }
 
 pub fn cgroup(process: &Process) -> Value {
-    let readings = tracer_analysis::group_readings(process);
+    let readings = tracer_analysis::cgroup_readings(process);
     let Some(((_, first), (_, last))) = readings.first().zip(readings.last()) else {
         return Value::Null;
     };

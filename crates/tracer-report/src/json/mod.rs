@@ -22,7 +22,7 @@ use super::Options;
 pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Result<()> {
     let losses = &model.losses;
     let lost: Map<_, _> =
-        losses.of_events().into_iter().map(|(key, _, count)| (key.into(), count.into())).collect();
+        losses.of_events().into_iter().map(|loss| (loss.key.into(), loss.count.into())).collect();
     let mut processes = model.processes().peekable();
     let (assessed, event_views) = (options.assess(model), EventView::all(model));
     let mut listed: Vec<_> = assessed.iter().zip(1u64..).collect();
@@ -39,9 +39,9 @@ pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Resul
         "window": {
             "seconds": seconds(model.now.saturating_sub(model.since)),
             "since": seconds(model.since),
-            "complete": !model.is_cut(),
+            "complete": !model.is_truncated(),
             "started": model.start.unix_seconds,
-            "summarized_until": model.rolled.as_ref().map(|it| seconds(it.time)),
+            "summarized_until": model.summary_end.as_ref().map(|it| seconds(it.time)),
             "sample": match model.start.sampling {
                 Sampling::Auto => json!("auto"),
                 Sampling::All => json!("all"),
@@ -62,7 +62,7 @@ pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Resul
         "search": model.scope.as_ref().map(|wanted| json!({
             "wanted": wanted,
             "ended_too_soon": model.missed(),
-            "left_out": model.rolled.as_ref().map_or(0, |it| it.omitted_processes),
+            "left_out": model.summary_end.as_ref().map_or(0, |it| it.omitted_processes),
         })),
         "view": options.view.name(),
         "layer": options.layer,
@@ -119,11 +119,11 @@ fn process(model: &Model, process: &Process, assessment: &Assessment, options: &
         "stopped_seconds": seconds(process.longest_stop),
         "allocators": process.allocators().map(|it| it.name()).collect::<Value>(),
         "exact": tracer_analysis::is_exact(model, process),
-        "caveats": process.caveats.iter().map(tracer_analysis::caveat).collect::<Value>(),
+        "caveats": process.caveats.iter().map(tracer_analysis::describe_caveat).collect::<Value>(),
         "samples": process.heap.samples,
         "sample_mean": process.mean,
         "seconds": seconds(model.life(process)),
-        "heap_ended_at": process.heap_cut.map(seconds),
+        "heap_ended_at": process.heap_ended.map(seconds),
         "overhead_seconds": seconds(process.overhead),
         "end": match process.fate {
             Some(Fate::Exited(status)) => json!({ "kind": "exit", "status": status }),
@@ -132,7 +132,7 @@ fn process(model: &Model, process: &Process, assessment: &Assessment, options: &
             }
             Some(Fate::Replaced) => json!({ "kind": "exec" }),
             Some(Fate::Unknown) => json!({ "kind": "unknown" }),
-            None if model.is_cut() => json!({ "kind": "cut" }),
+            None if model.is_truncated() => json!({ "kind": "cut" }),
             None => json!({ "kind": if model.complete { "detach" } else { "running" } }),
         },
         "rss": memory::resident(process, assessment),
@@ -140,7 +140,7 @@ fn process(model: &Model, process: &Process, assessment: &Assessment, options: &
         "verdict": { "kind": verdict.kind.name(), "summary": verdict.summary, "next": non_empty(&verdict.next) },
         "findings": findings.collect::<Value>(),
         "counted": amount(model.counted(process), if process.counts_calls() { 0.0 } else { process.mean }),
-        "set_aside": amount(assessment.exempt.set_aside(), process.mean),
+        "set_aside": amount(assessment.exclusions.runtime_total(), process.mean),
         "suppressed": blocks(None).suppressed(assessment),
         "stacks": blocks(options.pool(model)).stacks(assessment, options),
         "pools": pools.collect::<Value>(),

@@ -113,7 +113,7 @@ impl Profile {
     /// adds everything that they have allocated.
     pub fn add_heaps(&mut self, model: &Model, allocated: bool) {
         for process in model.processes().filter(|process| process.is_current()) {
-            for (&(thread, stack), site) in &process.heap.cells {
+            for (&(thread, stack), site) in &process.heap.sites {
                 let (all, live) =
                     (if allocated { site.allocated } else { Amount::default() }, site.live());
                 if !(all.is_empty() && live.is_empty()) {

@@ -25,7 +25,7 @@ pub fn write(
     budget_results: &[BudgetResult],
     out: &mut dyn Write,
 ) -> io::Result<()> {
-    let totals = tracer_analysis::suppressed(model, options.suppressions.len(), assessed);
+    let totals = tracer_analysis::suppression_totals(model, options.suppressions.len(), assessed);
     let about = about(model.processes().any(|it| it.is_sampled()));
     for (it, totals) in options.suppressions.iter().zip(totals) {
         let matched =
@@ -68,9 +68,9 @@ pub fn write(
                 out,
                 &format!("Budget {budget}: {}{whose}: {}.", result.outcome.name(), result.reason),
             )?;
-            for (number, (places, bytes)) in (1..).zip(&result.stacks) {
-                describe_stack(number, places, None, out)?;
-                writeln!(out, "    {}", size(*bytes))?;
+            for (number, stack) in (1..).zip(&result.stacks) {
+                describe_stack(number, &stack.places, None, out)?;
+                writeln!(out, "    {}", size(stack.bytes))?;
             }
         }
         if let more @ 1.. = failed.len().saturating_sub(MAX_PROCESSES) {

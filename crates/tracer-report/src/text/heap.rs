@@ -32,7 +32,7 @@ pub struct HeapSection<'a> {
 impl HeapSection<'_> {
     pub fn write(&self, out: &mut dyn Write) -> io::Result<()> {
         // Omit the tables if no block was seen, because zeros would look like a clean result.
-        let seen = !self.layer_totals().cells.is_empty();
+        let seen = !self.layer_totals().sites.is_empty();
         if seen {
             self.totals(out)?;
         }
@@ -45,7 +45,7 @@ impl HeapSection<'_> {
             self.thread_pairs(out)?;
         }
         super::memory::write(self.model, self.process, self.assessment, out)?;
-        let kept = self.assessment.exempt.set_aside();
+        let kept = self.assessment.exclusions.runtime_total();
         if !kept.is_empty() && self.pool().is_none() && self.options.filter.describe().is_none() {
             writeln!(
                 out,
@@ -121,16 +121,16 @@ impl HeapSection<'_> {
 
     fn stacks(&self, view: View, out: &mut dyn Write) -> io::Result<()> {
         let &Options { unit, per_thread, top, .. } = self.options;
-        let rows = self.assessment.exempt.rest(view, self.model, self.process, self.pool());
-        let ranked = tracer_analysis::rank(self.model, rows, unit, per_thread);
+        let rows = self.assessment.exclusions.included(view, self.model, self.process, self.pool());
+        let ranked = tracer_analysis::rank_stacks(self.model, rows, unit, per_thread);
         if ranked.is_empty() {
             let nothing = match view == View::Stranded && self.process.pools.is_empty() {
                 true => "not known, since no pool was traced; add --pool ALLOC:FREE",
                 false => "nothing of the program's",
             };
-            return writeln!(out, "{}: {nothing}.\n", view.meaning());
+            return writeln!(out, "{}: {nothing}.\n", view.heading());
         }
-        writeln!(out, "{}, by {} stack", view.meaning(), view.stack_word())?;
+        writeln!(out, "{}, by {} stack", view.heading(), view.stack_kind())?;
         // When the verdict chose the view, hide small stacks such as the loader's mappings.
         let min_bytes = if view != self.options.view { ranked[0].amount.bytes / 50 } else { 0 };
         let (shown, rest) = ranked.split_at(
@@ -141,7 +141,7 @@ impl HeapSection<'_> {
             let quoted = number <= MAX_QUOTED;
             let head = ranked_stack
                 .places
-                .get(tracer_analysis::head(&ranked_stack.places))
+                .get(tracer_analysis::innermost_program_frame(&ranked_stack.places))
                 .filter(|_| quoted);
             describe_stack(
                 number,
@@ -176,7 +176,7 @@ impl HeapSection<'_> {
         out: &mut dyn Write,
     ) -> io::Result<()> {
         let slope = rates.per_second(&ranked_stack.rows);
-        let Some(slope) = slope.filter(|_| view.blames() && !self.options.per_thread) else {
+        let Some(slope) = slope.filter(|_| view.shows_leaks() && !self.options.per_thread) else {
             return Ok(());
         };
         let seconds = self.model.heap_window(self.process) as f64 / SECOND as f64;
@@ -298,7 +298,7 @@ pub fn describe_stack(
         .first()
         .filter(|it| it.module.is_empty() && places.len() > 1 && it.name.starts_with('['));
     let marker = marker.map(|it| format!(" {}", it.name)).unwrap_or_default();
-    let mut places = places.iter().take(tracer_analysis::head(places) + 1).rev();
+    let mut places = places.iter().take(tracer_analysis::innermost_program_frame(places) + 1).rev();
     if let Some(head) = places.next() {
         writeln!(
             out,

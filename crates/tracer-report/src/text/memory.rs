@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use tracer_analysis::{Accounting, Assessment, Kind, View};
 use tracer_format::{
     model::{Model, Process},
-    recording::{Group, Layer, Origin},
+    recording::{CgroupMemory, Layer, Origin},
     units::{duration, size},
 };
 
@@ -43,7 +43,7 @@ pub fn write(
     let outside = assessment.findings.iter().any(|it| it.kind == Kind::OutsideProcess);
     let left = tracer_analysis::time_left(process)
         .filter(|_| process.fate.is_none() && assessment.verdict().kind != Kind::NoGrowth);
-    match tracer_analysis::group_readings(process).last() {
+    match tracer_analysis::cgroup_readings(process).last() {
         Some(&(_, group)) if outside || left.is_some() || process.out_of_memory => {
             let left =
                 left.map(|it| format!(" At this rate it reaches the limit in {}.", duration(it)));
@@ -57,19 +57,19 @@ pub fn write(
 /// are omitted.
 fn breakdown(accounting: Accounting) -> String {
     let mut parts = accounting.parts();
-    parts.sort_by_key(|part| std::cmp::Reverse(part.2.abs()));
-    let min_bytes = (parts[0].2.abs() / 50).max(64 << 10);
+    parts.sort_by_key(|part| std::cmp::Reverse(part.bytes.abs()));
+    let min_bytes = (parts[0].bytes.abs() / 50).max(64 << 10);
     let parts = parts
         .iter()
-        .filter(|part| part.2.abs() >= min_bytes)
-        .map(|part| format!("{} {}", part.1, change(part.2)));
+        .filter(|part| part.bytes.abs() >= min_bytes)
+        .map(|part| format!("{} {}", part.label, change(part.bytes)));
     match parts.collect::<Vec<_>>().join(", ") {
         nothing if nothing.is_empty() => nothing,
         parts => format!(". The change is {parts}"),
     }
 }
 
-fn cgroup(group: Group) -> String {
+fn cgroup(group: CgroupMemory) -> String {
     let limit = group.limit.map(|it| format!(" of its {}", size(it))).unwrap_or_default();
     let [usage, anonymous, shared, kernel, file] =
         [group.usage, group.anonymous, group.shared, group.kernel, group.file].map(size);

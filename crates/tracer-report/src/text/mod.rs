@@ -137,8 +137,10 @@ pub fn filter_note(options: &Options) -> Option<String> {
 
 pub fn heading(model: &Model, process: &Process) -> String {
     let time = duration(model.life(process));
-    let (subject, ending) =
-        (tracer_analysis::subject(process), tracer_analysis::ending(model, process));
+    let (subject, ending) = (
+        tracer_analysis::describe_process(process),
+        tracer_analysis::describe_ending(model, process),
+    );
     format!("{subject} was traced for {time} and {ending}")
 }
 
@@ -150,7 +152,8 @@ fn scope(model: &Model, out: &mut dyn Write) -> io::Result<()> {
     if let missed @ 1.. = model.missed() {
         text += &format!(", and {} that ended too soon for it", count(missed));
     }
-    if let Some(omitted_processes @ 1..) = model.rolled.as_ref().map(|it| it.omitted_processes) {
+    if let Some(omitted_processes @ 1..) = model.summary_end.as_ref().map(|it| it.omitted_processes)
+    {
         text += &format!("; {} that ended earlier are left out", count(omitted_processes));
     }
     paragraph(out, &(text + "."))?;

@@ -46,7 +46,8 @@ impl EventSection<'_> {
         for (line, label) in lines.iter_mut().zip(&labels) {
             if brief {
                 // The program's own frame says more at a glance than the kernel's or libc's.
-                line.places = vec![line.places[tracer_analysis::head(&line.places)]];
+                line.places =
+                    vec![line.places[tracer_analysis::innermost_program_frame(&line.places)]];
             }
             root.add(label.as_deref(), line, direction);
         }

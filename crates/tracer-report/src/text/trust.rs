@@ -19,13 +19,13 @@ pub fn write(model: &Model, process: &Process, out: &mut dyn Write) -> io::Resul
 /// The clauses of the line. `several` says whether the report covers other processes too.
 pub fn clauses(model: &Model, process: &Process, several: bool) -> Vec<String> {
     let mut clauses = vec![coverage(model, process)];
-    if process.origin != Origin::Executed && !process.heap.cells.is_empty() {
+    if process.origin != Origin::Executed && !process.heap.sites.is_empty() {
         clauses.push("blocks from before the trace are not counted".into());
     }
     if model.since > 0 {
         clauses.push("after --since a free counts for the newest blocks of its stack, so live is the least that it can be".into());
     }
-    clauses.extend(process.caveats.iter().map(tracer_analysis::caveat));
+    clauses.extend(process.caveats.iter().map(tracer_analysis::describe_caveat));
     clauses.push(losses(model).unwrap_or("nothing lost".into()));
     let flaws = [
         (model.losses.truncated_stacks, "stack", "truncated"),
@@ -82,7 +82,7 @@ fn coverage(model: &Model, process: &Process) -> String {
 }
 
 fn losses(model: &Model) -> Option<String> {
-    let events = model.losses.of_events().map(|(_, words, number)| (words, number));
+    let events = model.losses.of_events().map(|loss| (loss.description, loss.count));
     let all = events
         .into_iter()
         .chain([("stacks lost", model.losses.stacks), ("samples lost", model.lost_samples)])
@@ -94,7 +94,7 @@ fn losses(model: &Model) -> Option<String> {
 /// Warnings about losses and caveats, for the formats that cannot include them.
 pub fn warnings(model: &Model) -> Vec<String> {
     let mut warnings: Vec<_> = losses(model).into_iter().collect();
-    let none_seen = model.processes().all(|it| it.heap.cells.is_empty());
+    let none_seen = model.processes().all(|it| it.heap.sites.is_empty());
     for (process, assessment) in Assessment::all(model, &[]) {
         let verdict = assessment.verdict();
         let blind = verdict.kind == Kind::Unknown
@@ -103,12 +103,9 @@ pub fn warnings(model: &Model) -> Vec<String> {
         if blind {
             warnings.push(format!("{}: {}", process.label(), verdict.summary));
         } else {
-            warnings.extend(
-                process
-                    .caveats
-                    .iter()
-                    .map(|it| format!("{}: {}", process.label(), tracer_analysis::caveat(it))),
-            );
+            warnings.extend(process.caveats.iter().map(|it| {
+                format!("{}: {}", process.label(), tracer_analysis::describe_caveat(it))
+            }));
         }
     }
     warnings

@@ -9,7 +9,7 @@ use core::{
 };
 
 use tracer_common::gate::{
-    CELL_BYTES, CELLS, Control, MAPPING_FLAGS, StubArguments, VERSION, interposer_state,
+    Control, MAPPING_FLAGS, StubArguments, TRAMPOLINE_BYTES, TRAMPOLINES, VERSION, interposer_state,
 };
 
 use super::report;
@@ -50,7 +50,7 @@ extern "C" fn slow_path() {
 // The stub must change neither the flags nor the stack of the thread that runs it, so it compares
 // with `not`, `lea` and `jrcxz`.
 global_asm!(
-    ".pushsection .text.cells, \"ax\"; .balign 4096; 3: .zero {size} * {count}; .popsection",
+    ".pushsection .text.trampolines, \"ax\"; .balign 4096; 3: .zero {size} * {count}; .popsection",
     ".pushsection .rodata.stub, \"a\"",
     // mmap the data, and madvise against huge pages.
     "4: mov eax, 9; mov rdi, [rip + 5f + {data}]; mov rsi, [rip + 5f + {data} + 8]",
@@ -75,8 +75,8 @@ global_asm!(
     ".pushsection .tracer_gate, \"aR\"",
     "2: .quad {version}, {memory} - 2b, {slow_path} - 2b, {report} - 2b, 3b - 2b, 4b - 2b, 5b - 2b",
     ".popsection",
-    size = const CELL_BYTES,
-    count = const CELLS,
+    size = const TRAMPOLINE_BYTES,
+    count = const TRAMPOLINES,
     flags = const MAPPING_FLAGS,
     code = const offset_of!(StubArguments, code),
     data = const offset_of!(StubArguments, data),

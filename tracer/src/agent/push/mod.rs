@@ -56,7 +56,7 @@ impl Queue {
         self.not_empty.notify_one();
     }
 
-    fn front(&self) -> Arc<Upload> {
+    fn oldest(&self) -> Arc<Upload> {
         let uploads = self.not_empty.wait_while(self.lock(), |uploads| uploads.is_empty());
         uploads.unwrap_or_else(PoisonError::into_inner)[0].clone()
     }
@@ -83,7 +83,7 @@ impl Queue {
     fn send_forever(&self, client: &Client, log: fn(&str)) -> ! {
         let (mut backoff, mut tries, mut failing) = (MIN_BACKOFF, 0, false);
         loop {
-            let outcome = client.send(&self.front());
+            let outcome = client.send(&self.oldest());
             tries += 1;
             match &outcome {
                 Ok(()) => self.counters.pushed.inc(),

@@ -32,7 +32,7 @@ impl<'a> BlockEvidence<'a> {
         let totals = process.layer_totals(layer);
         let (mut live, mut peak) = (Amount::default(), Amount::default());
         let mut cross_thread_frees = FxHashMap::default();
-        for (&(_, stack), site) in &totals.cells {
+        for (&(_, stack), site) in &totals.sites {
             live += site.live();
             peak += totals.at_peak(site);
             if site.cross_thread.bytes > 0 {
@@ -66,14 +66,18 @@ pub struct HeapEvidence<'a> {
 
 impl<'a> HeapEvidence<'a> {
     pub(super) fn gather(source: &Source<'a, '_>) -> Self {
-        let Source { model, process, exempt, .. } = source;
+        let Source { model, process, exclusions, .. } = source;
         let bytes_in = |view| {
-            exempt.rest(view, model, process, None).map(|row| row.amount).sum::<Amount>().bytes
+            exclusions
+                .included(view, model, process, None)
+                .map(|row| row.amount)
+                .sum::<Amount>()
+                .bytes
         };
         Self {
             blocks: BlockEvidence::gather(source, Layer::Heap),
             any_suppressed: live_in(process, Layer::Heap)
-                .any(|row| exempt.suppression(&row).is_some()),
+                .any(|row| exclusions.suppression(&row).is_some()),
             outlived: bytes_in(View::Outlived),
             stranded: bytes_in(View::Stranded),
             highest: process.heap.highest().map(|(time, bytes)| Level { time, bytes }),
@@ -117,10 +121,11 @@ pub struct ThreadExit {
 
 impl<'a> PoolEvidence<'a> {
     pub(super) fn gather(source: &Source<'a, '_>, pool: u32) -> Self {
-        let Source { model, process, exempt, .. } = *source;
+        let Source { model, process, exclusions, .. } = *source;
         let [taken, cached, refills] = [Layer::Taken, Layer::Cached, Layer::Refills]
             .map(|layer| process.layer_totals(layer(pool)));
-        let stranded: Vec<_> = exempt.rest(View::Stranded, model, process, Some(pool)).collect();
+        let stranded: Vec<_> =
+            exclusions.included(View::Stranded, model, process, Some(pool)).collect();
         let halfway = source.halfway();
         Self {
             name: &model.pools[pool as usize],
@@ -142,7 +147,7 @@ impl<'a> PoolEvidence<'a> {
 fn thread_exits(source: &Source, pool: u32, stranded: &[Row]) -> Option<Vec<ThreadExit>> {
     let cache = source.process.layer_totals(Layer::Cached(pool));
     let mut threads: Vec<_> =
-        cache.cells.keys().map(|&(thread, _)| source.model.thread(thread)).collect();
+        cache.sites.keys().map(|&(thread, _)| source.model.thread(thread)).collect();
     if threads.iter().any(|thread| thread.count > 1) {
         return None;
     }

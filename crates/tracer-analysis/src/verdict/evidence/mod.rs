@@ -25,7 +25,7 @@ pub use self::{
 use crate::{
     accounting::Accounting,
     coverage::{BlindSpot, DataGap},
-    exclusions::Exempt,
+    exclusions::Exclusions,
     view::{Row, live_in},
 };
 
@@ -42,11 +42,11 @@ impl<'a> Evidence<'a> {
     pub fn gather(
         model: &'a Model,
         process: &'a Process,
-        exempt: &Exempt,
+        exclusions: &Exclusions,
         accounting: Option<Accounting>,
         longest_traced: &LongestTraced,
     ) -> Self {
-        let source = Source { model, process, exempt, accounting };
+        let source = Source { model, process, exclusions, accounting };
         Self {
             process: ProcessEvidence::gather(&source),
             heap: HeapEvidence::gather(&source),
@@ -120,9 +120,9 @@ impl ProcessEvidence {
             heap_window,
             halfway: source.halfway(),
             traced_from_exec: process.origin == Origin::Executed,
-            exited: matches!(process.fate, Some(Fate::Exited(_))) && process.heap_cut.is_none(),
+            exited: matches!(process.fate, Some(Fate::Exited(_))) && process.heap_ended.is_none(),
             replaced_by_exec: process.fate == Some(Fate::Replaced),
-            cut_at: model.cuts_short(process).then_some(model.now),
+            cut_at: model.is_truncated_during(process).then_some(model.now),
             blind_spot: BlindSpot::of(model, process),
             data_gap: DataGap::of(model, process),
             has_caveats: !process.caveats.is_empty(),
@@ -139,14 +139,14 @@ impl ProcessEvidence {
 struct Source<'a, 'b> {
     model: &'a Model,
     process: &'a Process,
-    exempt: &'b Exempt,
+    exclusions: &'b Exclusions,
     accounting: Option<Accounting>,
 }
 
 impl<'a> Source<'a, '_> {
     /// What is live in a layer, without the excluded blocks.
     fn live(&self, layer: Layer) -> Vec<Row> {
-        live_in(self.process, layer).filter(|row| !self.exempt.covers(row)).collect()
+        live_in(self.process, layer).filter(|row| !self.exclusions.covers(row)).collect()
     }
 
     fn history(&self, layer: Layer) -> History<'a> {

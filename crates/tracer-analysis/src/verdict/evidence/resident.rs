@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use tracer_format::{
     ids::{Nanos, ProcessId},
     model::{Model, Process},
-    recording::{Allocator, Group, Reading},
+    recording::{Allocator, CgroupMemory, Reading},
 };
 
 use super::{Estimate, Level, Source};
@@ -47,7 +47,7 @@ impl ResidentEvidence {
             heap_levels: process.heap.levels().map(|(time, bytes)| Level { time, bytes }).collect(),
             peak_heap: Estimate::of(total(&peak_rows), process.mean),
             peak_rows,
-            heap_trace_ended_early: process.heap_cut.is_some(),
+            heap_trace_ended_early: process.heap_ended.is_some(),
             anonymous: anonymous.collect(),
         }
     }
@@ -82,7 +82,8 @@ impl CgroupEvidence {
         let (&(first, first_group), &(last, group)) = (readings.first()?, readings.last()?);
         let halfway = first.time.saturating_add(last.time.saturating_sub(first.time) / 2);
         let &(middle, middle_group) = readings.iter().rfind(|(it, _)| it.time <= halfway)?;
-        let outside = |reading: &Reading, group: Group| group.shared.saturating_sub(reading.shared);
+        let outside =
+            |reading: &Reading, group: CgroupMemory| group.shared.saturating_sub(reading.shared);
         let end = outside(last, group);
         Some(Self {
             growth: end.checked_sub(outside(first, first_group)).filter(|&growth| growth > 0)?,
@@ -103,7 +104,7 @@ pub struct LongestTraced {
 }
 
 impl LongestTraced {
-    fn get(&self, model: &Model, group: Group) -> Option<ProcessId> {
+    fn get(&self, model: &Model, group: CgroupMemory) -> Option<ProcessId> {
         let by_cgroup = self.by_cgroup.get_or_init(|| {
             let mut processes: Vec<_> = model.processes().collect();
             processes.sort_by_key(|process| (model.life(process), process.id));

@@ -83,7 +83,7 @@ impl Search {
 
     /// An error message for the first pool that was not found. Returns `None` until a file has been
     /// searched.
-    pub fn complaint(&self) -> Option<String> {
+    pub fn error_message(&self) -> Option<String> {
         self.pools.iter().filter(|_| !self.searched.is_empty()).find_map(
             |(spec, state)| match state {
                 State::Found => None,

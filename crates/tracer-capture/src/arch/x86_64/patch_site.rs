@@ -12,8 +12,8 @@ use iced_x86::{
 };
 use tracer_format::{allocator_names::Signature, recording::Allocator};
 use tracer_linux::{
+    arch::PAGE_SIZE,
     binary::{Binary, Function},
-    procfs::PAGE,
 };
 
 use super::probe_site::function_code;
@@ -93,7 +93,7 @@ impl PatchSite {
             );
             // A write within one page cannot be left half done if the tracer dies.
             ensure!(
-                at / PAGE == (no_entry.end - 1) / PAGE,
+                at / PAGE_SIZE == (no_entry.end - 1) / PAGE_SIZE,
                 "the function begins at the end of a page"
             );
             let end = displaced.last().map_or(at, Instruction::next_ip).max(no_entry.end);

@@ -13,7 +13,8 @@ use std::mem::offset_of;
 use iced_x86::{Encoder, Instruction};
 use tracer_common::{
     gate::{
-        CELL_BYTES, FunctionInfo, GRANULE_SHIFT, Memory, REGION_SHIFT, SLOT_FACTOR, SLOT_MASK, Slot,
+        FunctionInfo, GRANULE_SHIFT, Memory, REGION_SHIFT, SLOT_FACTOR, SLOT_MASK, Slot,
+        TRAMPOLINE_BYTES,
     },
     site::Site,
 };
@@ -34,7 +35,7 @@ const SLOW_PATH: usize = 168;
 const FAST_PATH: usize = 192;
 /// Copying of instructions stops past this offset, to leave room for one more instruction and a
 /// jump.
-const COPY_LIMIT: usize = CELL_BYTES - 20;
+const COPY_LIMIT: usize = TRAMPOLINE_BYTES - 20;
 
 /// The distance between candidate addresses for a table of trampolines. It changes each of the
 /// upper bytes of a jump's displacement, so a trampoline that [`Trampoline::assemble`] refuses at
@@ -152,7 +153,7 @@ impl Trampoline {
             _ if spec.nothrow.is_some() => trampoline.emit_nothrow_call(spec),
             _ => trampoline.emit_continuation(spec, false)?,
         }
-        trampoline.pad_to(CELL_BYTES).map(|()| trampoline)
+        trampoline.pad_to(TRAMPOLINE_BYTES).map(|()| trampoline)
     }
 
     /// The address that behaves like the unpatched function.

@@ -6,7 +6,7 @@ use framehop::{
     ExplicitModuleSectionInfo, FrameAddress, Module, Unwinder,
     x86_64::{CacheX86_64, UnwindRegsX86_64, UnwinderX86_64},
 };
-use tracer_linux::{binary::Binary, procfs::PAGE};
+use tracer_linux::{arch::PAGE_SIZE, binary::Binary};
 
 use crate::event::StackCopy;
 
@@ -40,8 +40,12 @@ fn read_word(stack: &StackCopy, address: u64) -> Option<u64> {
     let word = u64::from_le_bytes(*bytes.first_chunk()?);
     // A return probe replaces the address with that of the kernel's trampoline, which is
     // page-aligned.
-    let (slot, real) = stack.replaced;
-    Some(if address == slot && word.is_multiple_of(PAGE) { real } else { word })
+    let replaced = stack.replaced;
+    Some(if address == replaced.slot && word.is_multiple_of(PAGE_SIZE) {
+        replaced.address
+    } else {
+        word
+    })
 }
 
 /// Unwinds by a binary's call frame information. It works with the file's own addresses, so all

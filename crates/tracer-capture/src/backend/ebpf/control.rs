@@ -15,7 +15,7 @@ use super::{
     instrument::Instrumenter,
     kernel::Kernel,
     losses::LossCounters,
-    perf::{Events, Plan},
+    perf::{PerfEvents, PerfPlan},
     programs::Link,
     serials::SharedSerials,
 };
@@ -25,14 +25,15 @@ use crate::{
     ledger::Request,
 };
 
-/// How many blocks one call of [`Backend::work`] stops watching. The controller is locked meanwhile.
+/// How many blocks one call of [`Backend::work`] stops watching. The controller is locked
+/// meanwhile.
 const UNWATCHED_PER_CALL: usize = 4096;
 
 pub struct EbpfBackend {
     pub kernel: Kernel,
     pub heap: Instrumenter,
-    pub perf_events: Events,
-    pub plan: Plan,
+    pub perf_events: PerfEvents,
+    pub plan: PerfPlan,
     pub serials: SharedSerials,
     pub losses: LossCounters,
     /// The blocks whose frees the kernel is to stop watching for. They wait while the ring is full.
@@ -64,7 +65,7 @@ impl Backend for EbpfBackend {
         self.open_perf_events(process, pid)?;
         let enrolled = self.kernel.command([command::ENROLL, pid.into(), serial.into()]);
         ensure!(enrolled != 0, "too many processes; raise --max-threads");
-        let Some(source) = self.plan.off_cpu.map(|recipe| recipe.source()) else { return Ok(()) };
+        let Some(source) = self.plan.off_cpu.map(|config| config.source()) else { return Ok(()) };
         for (tid, id) in threads {
             if let Some(thread) = blocked_threads::read(id, pid, tid, source) {
                 self.outbox.send(Input::BlockedThread { process, time, thread });
@@ -185,7 +186,7 @@ impl Backend for EbpfBackend {
             let mut serials = self.serials.lock();
             let process = serials.process(state.process);
             let thread = serials.thread(state.serial, process);
-            ThreadCounts { process, thread, counts: decode::counts(&state.tally) }
+            ThreadCounts { process, thread, counts: decode::counts(&state.counters) }
         });
         counts.collect()
     }
@@ -207,7 +208,7 @@ impl Backend for EbpfBackend {
     }
 
     fn missing_pool(&self) -> Option<String> {
-        self.heap.prober.pools.complaint()
+        self.heap.prober.pools.error_message()
     }
 
     fn restore_targets(&mut self) {

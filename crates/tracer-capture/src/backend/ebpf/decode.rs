@@ -6,19 +6,22 @@ use bytemuck::Pod;
 use tracer_common::{
     event::{self as raw, call, flag, kind},
     sampler::Mean,
-    state::Tally,
+    state::ThreadCounters,
 };
 use tracer_format::{
     escape,
     ids::{Nanos, ThreadId},
     recording::{Backing, Fate},
 };
-use tracer_linux::procfs::{FileKey, Mapping, PAGE};
+use tracer_linux::{
+    arch::PAGE_SIZE,
+    procfs::{FileKey, Mapping},
+};
 
-use super::{perf::Plan, serials::Serials};
+use super::{perf::PerfPlan, serials::Serials};
 use crate::event::{
-    Caller, Counts, Detail, Event, HeapEvent, Hit, Kind, PoolEvent, RegionEvent, Sample, StackCopy,
-    UntracedExec,
+    Caller, Counts, Detail, Event, HeapEvent, Kind, PerfSample, PoolEvent, RegionEvent,
+    ReplacedReturn, Sample, StackCopy, UntracedExec,
 };
 
 pub fn read<T: Pod>(bytes: &[u8]) -> Option<T> {
@@ -43,7 +46,7 @@ pub fn stack_tag(record: &[u8]) -> Option<StackTag> {
 }
 
 /// `epoch` is the time on the kernel's clock at which the trace began.
-pub fn event(bytes: &[u8], epoch: u64, plan: &Plan, serials: &mut Serials) -> Option<Decoded> {
+pub fn event(bytes: &[u8], epoch: u64, plan: &PerfPlan, serials: &mut Serials) -> Option<Decoded> {
     let header: raw::Header = read(bytes)?;
     let process = serials.process(process_serial(header.kind, bytes)?);
     let (thread, held) = (serials.thread(header.thread, process), header.flags & flag::HELD != 0);
@@ -55,17 +58,17 @@ pub fn event(bytes: &[u8], epoch: u64, plan: &Plan, serials: &mut Serials) -> Op
                 address: block.address,
                 size,
                 mean: Mean(mean).bytes(),
-                refills: u32::from(header.flags >> flag::BACKING_SHIFT).checked_sub(1),
+                refills: u32::from(header.flags >> flag::POOL_SHIFT).checked_sub(1),
                 gated: header.flags & flag::GATED != 0,
             })
         }
         kind::FREE..=kind::FORGET => Kind::Heap(heap_event(&read(bytes)?, thread)?),
-        kind::PROFILE => Kind::Hit(Box::new(hit(&read(bytes)?, thread, plan)?)),
+        kind::PROFILE => Kind::PerfSample(Box::new(hit(&read(bytes)?, thread, plan)?)),
         kind::RESUME => Kind::Resume(thread),
         kind::THREAD_END => {
             let end: raw::ThreadEnd = read(bytes)?;
             serials.thread_ended(header.thread);
-            Kind::ThreadEnd { thread, counts: counts(&end.tally), run_time: end.run_time }
+            Kind::ThreadEnd { thread, counts: counts(&end.counters), run_time: end.run_time }
         }
         kind::PROCESS_END => process_end(&read(bytes)?),
         kind::MAP => {
@@ -81,8 +84,8 @@ pub fn event(bytes: &[u8], epoch: u64, plan: &Plan, serials: &mut Serials) -> Op
         _ => task_event(&read(bytes)?, thread, held, serials)?,
     };
     let tag = match &kind {
-        Kind::Hit(hit) => hit.source.wrapping_add(1),
-        _ if header.flags & flag::INSIDE != 0 => raw::INSIDE,
+        Kind::PerfSample(hit) => hit.source.wrapping_add(1),
+        _ if header.flags & flag::MID_FUNCTION != 0 => raw::MID_FUNCTION,
         _ => 0,
     };
     let tag = StackTag { thread_serial: header.thread, tag: tag.into() };
@@ -115,8 +118,8 @@ fn process_end(end: &raw::ProcessEnd) -> Kind {
 }
 
 pub fn untraced_exec(record: &[u8]) -> Option<UntracedExec> {
-    read(record).filter(|header: &raw::Header| header.kind == kind::STRANGER)?;
-    let raw::Stranger { pid, cgroup, name, .. } = read(record)?;
+    read(record).filter(|header: &raw::Header| header.kind == kind::UNTRACED_EXEC)?;
+    let raw::UntracedExec { pid, cgroup, name, .. } = read(record)?;
     let name = name.split(|&byte| byte == 0).next()?.to_vec();
     Some(UntracedExec { pid: pid as u32, cgroup, name })
 }
@@ -128,7 +131,7 @@ pub fn stack(record: &[u8]) -> Option<StackCopy<'_>> {
     Some(StackCopy {
         ip,
         interrupted: tag != 0,
-        replaced: (return_slot, return_address),
+        replaced: ReplacedReturn { slot: return_slot, address: return_address },
         sp,
         fp,
         top,
@@ -137,7 +140,7 @@ pub fn stack(record: &[u8]) -> Option<StackCopy<'_>> {
     })
 }
 
-fn hit(profile: &raw::Profile, thread: ThreadId, plan: &Plan) -> Option<Hit> {
+fn hit(profile: &raw::Profile, thread: ThreadId, plan: &PerfPlan) -> Option<PerfSample> {
     let &raw::Profile { header, source, value, extra_len, kernel_len, .. } = profile;
     let extra = profile.extra.get(..extra_len as usize)?;
     // A branch record is three words.
@@ -157,7 +160,7 @@ fn hit(profile: &raw::Profile, thread: ThreadId, plan: &Plan) -> Option<Hit> {
     };
     let kernel = profile.kernel.get(..kernel_len as usize / 8)?.to_vec();
     let user = header.flags & flag::NEEDS_NO_STACK == 0;
-    Some(Hit { thread, source, value, kernel, user, detail })
+    Some(PerfSample { thread, source, value, kernel, user, detail })
 }
 
 fn heap_event(block: &raw::Block, thread: ThreadId) -> Option<HeapEvent> {
@@ -192,8 +195,9 @@ fn task_event(
     })
 }
 
-pub fn counts(tally: &Tally) -> Counts {
-    let &Tally { calls, bytes, emulated, stepped, returns, copying, allocators } = tally;
+pub fn counts(counters: &ThreadCounters) -> Counts {
+    let &ThreadCounters { calls, bytes, emulated, stepped, returns, copying, allocators } =
+        counters;
     Counts {
         calls,
         bytes,
@@ -211,7 +215,7 @@ fn pages(start: u64, len: u64) -> Range<u64> {
 }
 
 fn page_up(bytes: u64) -> u64 {
-    bytes.checked_next_multiple_of(PAGE).unwrap_or(u64::MAX)
+    bytes.checked_next_multiple_of(PAGE_SIZE).unwrap_or(u64::MAX)
 }
 
 fn region(raw: &raw::Region, epoch: u64) -> RegionEvent {

@@ -19,8 +19,11 @@ use crate::{
     EngineChoice, Settings,
     backend::{Outbox, Timing},
     event::Input,
-    inject::{Access, Controls, Gate, Gates, Outcome, Placed, Setting, View},
-    ledger::{FIRST_CREDIT, Renewal},
+    inject::{
+        Access, Gate, GateConfig, GateControl, GateInstaller, InstallEffects, MappedAllocators,
+        ProcessView,
+    },
+    ledger::{CreditUpdate, INITIAL_CREDIT},
 };
 
 /// A program that has not started its preloaded gate after this many retries is stuck.
@@ -32,7 +35,7 @@ pub struct Engines {
     every_call: Option<&'static str>,
     /// We start the targets and are their ptracer.
     is_launching: bool,
-    gates: Gates,
+    installer: GateInstaller,
 }
 
 /// How the gate may be put into a process, and the reason that the report gives for using it.
@@ -47,22 +50,22 @@ impl Engines {
             Sampling::All => Some("--sample all"),
             _ => (!settings.pools.is_empty()).then_some("--pool"),
         };
-        let gates = Gates::new(Setting {
+        let installer = GateInstaller::new(GateConfig {
             owner: std::hash::RandomState::new().hash_one(0),
             seed: settings.seed,
             mean: settings.first_mean(),
             every_call: every_call.is_some(),
-            credit: if settings.sampling == Sampling::Auto { FIRST_CREDIT } else { i64::MAX },
+            credit: if settings.sampling == Sampling::Auto { INITIAL_CREDIT } else { i64::MAX },
         });
-        Self { choice: settings.engine, every_call, is_launching: settings.launching, gates }
+        Self { choice: settings.engine, every_call, is_launching: settings.launching, installer }
     }
 
     /// Whether to put instrumenting off, because the process's preloaded gate is about to start.
-    pub fn waits_for_gate(&self, target: &mut Target, view: &View, timing: Timing) -> bool {
+    pub fn waits_for_gate(&self, target: &mut Target, view: &ProcessView, timing: Timing) -> bool {
         let may_wait = self.choice != EngineChoice::Probe
             && !self.is_launching
             && target.retries < MAX_RETRIES;
-        let waits = may_wait && target.hooks.is_empty() && view.is_binding();
+        let waits = may_wait && target.hooks.is_empty() && view.is_gate_starting();
         target.retries += u32::from(waits && timing == Timing::Late);
         waits
     }
@@ -71,7 +74,7 @@ impl Engines {
     fn permit_gate(
         &self,
         target: &Target,
-        view: &View,
+        view: &ProcessView,
         is_redirected: bool,
         timing: Timing,
     ) -> Result<Permission> {
@@ -85,10 +88,10 @@ impl Engines {
             bail!("{option} needs every call to trap");
         }
         let stopped = timing.stopped_thread();
-        let access = stopped.map_or(Access::Gentle, Access::Held);
+        let access = stopped.map_or(Access::GateOnly, Access::Held);
         Ok(match self.choice {
             EngineChoice::Gate => Permission {
-                access: if self.is_launching { access } else { Access::Halting },
+                access: if self.is_launching { access } else { Access::StopThreads },
                 reason: "--engine gate was given",
             },
             _ if stopped.is_some() => Permission { access, reason: "it costs the least" },
@@ -104,14 +107,13 @@ impl Instrumenter {
         &mut self,
         programs: &mut Programs,
         target: &mut Target,
-        view: &View,
+        view: &ProcessView,
         timing: Timing,
     ) -> Result<bool> {
         let process = target.id;
-        let allocators = view
-            .code
-            .iter()
-            .filter_map(|(mapping, binary)| Placed::new(mapping, binary, self.prober.plan(binary)));
+        let allocators = view.code.iter().filter_map(|(mapping, binary)| {
+            MappedAllocators::new(mapping, binary, self.prober.plan(binary))
+        });
         let (gated, new): (Vec<_>, Vec<_>) = allocators
             .filter(|allocator| !target.has_probes_on(allocator))
             .partition(|allocator| target.gate.as_ref().is_some_and(|gate| gate.covers(allocator)));
@@ -140,8 +142,9 @@ impl Instrumenter {
             }
             Err(error) => {
                 // A uprobe goes into every mapping of its file.
-                let is_new_file =
-                    |old: &Placed| new.iter().any(|new| new.binary.number == old.binary.number);
+                let is_new_file = |old: &MappedAllocators| {
+                    new.iter().any(|new| new.binary.number == old.binary.number)
+                };
                 ensure!(
                     !is_redirected && !gated.iter().any(is_new_file),
                     "its allocator's code leads to a gate, where probes cannot go ({error:#}); use --engine gate"
@@ -164,7 +167,7 @@ impl Instrumenter {
         &mut self,
         programs: &mut Programs,
         target: &mut Target,
-        allocators: &[Placed],
+        allocators: &[MappedAllocators],
     ) -> Result<()> {
         for allocator in allocators {
             if !target.has_probes_on(allocator) {
@@ -178,19 +181,19 @@ impl Instrumenter {
     fn redirect(
         &mut self,
         target: &mut Target,
-        view: &View,
-        allocators: &[Placed],
+        view: &ProcessView,
+        allocators: &[MappedAllocators],
         access: Access,
     ) -> Result<Gate> {
-        let (process, mut outcome) = (target.id, Outcome::default());
-        let gate = self.engines.gates.cover(view, allocators, access, &mut outcome);
-        record_pause(&self.outbox, process, outcome.stopped);
-        target.gate_bytes += outcome.mapped;
+        let (process, mut effects) = (target.id, InstallEffects::default());
+        let gate = self.engines.installer.install(view, allocators, access, &mut effects);
+        record_pause(&self.outbox, process, effects.stopped);
+        target.gate_bytes += effects.mapped;
         let gate = gate?;
-        if let Ok((root, mappings)) = procfs::look_at(view.task) {
+        if let Ok((root, mappings)) = procfs::root_and_mappings(view.task) {
             self.outbox.send(Input::Mappings { process, root, mappings });
         }
-        self.outbox.send(Input::Aliases(process, outcome.aliases));
+        self.outbox.send(Input::Aliases(process, effects.aliases));
         Ok(gate)
     }
 
@@ -202,29 +205,37 @@ impl Instrumenter {
         gate: Gate,
     ) -> Result<()> {
         if let Some(running) = &mut target.gate {
-            running.absorb(gate);
+            running.merge(gate);
             return Ok(());
         }
-        let mut setting = self.engines.gates.setting;
-        setting.seed = setting.seed.wrapping_add(u64::from(target.id.0) << 40);
-        let hook = Hook::Gate(gate.site.0.clone(), gate.site.1);
-        target.gate.insert(gate).controls.prepare(setting).context("it has exited")?;
+        let mut config = self.engines.installer.config;
+        config.seed = config.seed.wrapping_add(u64::from(target.id.0) << 40);
+        let hook = Hook::Gate(gate.library.clone(), gate.report_offset);
+        target.gate.insert(gate).control.prepare(config).context("it has exited")?;
         self.add_hook(programs, target, hook)?;
-        target.gate.iter().try_for_each(|gate| gate.controls.renew_gaps()).context("it has exited")
+        target
+            .gate
+            .iter()
+            .try_for_each(|gate| gate.control.reset_countdowns())
+            .context("it has exited")
     }
 
     pub fn set_gate_mean(&self, process: ProcessId, bytes: f64) {
-        self.control_gate(process, |controls| controls.set_mean(Mean::from_bytes(bytes)));
+        self.control_gate(process, |control| control.set_mean(Mean::from_bytes(bytes)));
     }
 
-    pub fn renew_gate_credit(&self, process: ProcessId, renewal: Renewal) {
+    pub fn renew_gate_credit(&self, process: ProcessId, renewal: CreditUpdate) {
         self.control_gate(process, |it| it.change_credit(|credit| renewal.applied_to(credit)));
     }
 
-    fn control_gate(&self, process: ProcessId, change: impl FnOnce(&Controls) -> io::Result<()>) {
+    fn control_gate(
+        &self,
+        process: ProcessId,
+        change: impl FnOnce(&GateControl) -> io::Result<()>,
+    ) {
         let gate = self.targets.get(&process).and_then(|target| target.gate.as_ref());
         // The change fails only if the program has ended.
-        drop(gate.map(|gate| change(&gate.controls)));
+        drop(gate.map(|gate| change(&gate.control)));
     }
 
     pub fn gate_bytes(&self, process: ProcessId) -> u64 {
@@ -237,7 +248,7 @@ impl Instrumenter {
 }
 
 impl Target {
-    fn has_probes_on(&self, allocator: &Placed) -> bool {
+    fn has_probes_on(&self, allocator: &MappedAllocators) -> bool {
         let number = allocator.binary.number;
         self.hooks.iter().any(|hook| matches!(hook, Hook::Allocators(it) if it.number == number))
     }

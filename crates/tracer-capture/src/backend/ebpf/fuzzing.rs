@@ -5,7 +5,7 @@ use tracer_format::recording::{Measure, Source};
 
 use super::{
     decode::{self, Decoded},
-    perf::Plan,
+    perf::PerfPlan,
     serials::Serials,
 };
 use crate::{
@@ -16,17 +16,18 @@ use crate::{
 /// Decodes each record, padded with zeros. An event's stack copy is the record that follows it.
 pub fn feed<'a>(mut records: impl Iterator<Item = &'a [u8]>, sink: &mut dyn Sink) {
     let whole = |bytes: &[u8]| [bytes, &[0; size_of::<raw::FileMap>()]].concat();
-    let plan = Plan { sources: perf_sources().sources, ..Plan::default() };
+    let plan = PerfPlan { sources: perf_sources().sources, ..PerfPlan::default() };
     let mut serials = Serials::default();
     while let Some(record) = records.next() {
         decode::untraced_exec(record);
         let decoded = decode::event(&whole(record), 0, &plan, &mut serials);
         let Some(Decoded { mut event, stack }) = decoded else { continue };
-        // Keep times within what a real clock gives, and keep the stages from reading real processes.
+        // Keep times within what a real clock gives, and keep the stages from reading real
+        // processes.
         event.time %= 1 << 60;
         match &mut event.kind {
             Kind::Map { pid, .. } => *pid = 0,
-            Kind::Hit(hit) => hit.kernel.clear(),
+            Kind::PerfSample(hit) => hit.kernel.clear(),
             _ => {}
         }
         let copy = stack.and_then(|_| records.next()).map(whole);

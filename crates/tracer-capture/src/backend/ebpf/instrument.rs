@@ -22,7 +22,7 @@ use crate::{
     Settings,
     backend::{Instrumented, MappedCode, Outbox, Timing},
     event::Kind,
-    inject::{Gate, View},
+    inject::{Gate, ProcessView},
     process_table::Process,
 };
 
@@ -88,7 +88,7 @@ impl Instrumenter {
         }
     }
 
-    /// Lends a target to `work` together with the rest of `self`.
+    /// Calls `work` with a target and the rest of `self`, both mutable.
     fn with_target<T>(
         &mut self,
         process: ProcessId,
@@ -116,7 +116,8 @@ impl Instrumenter {
         &MappedCode { process, root, mappings, timing }: &MappedCode,
     ) -> Result<Instrumented> {
         let opened = target.binaries.open(&self.library, root, mappings);
-        let view = View { pid: process.pid, task: process.live_thread, root, code: &opened.code };
+        let view =
+            ProcessView { pid: process.pid, task: process.live_thread, root, code: &opened.code };
         if self.traces_heap {
             opened.caveats(process.live_thread).for_each(|it| self.outbox.caveat(process.id, it));
             if self.engines.waits_for_gate(target, &view, timing) {

@@ -15,14 +15,14 @@ use aya::{
 use aya_log::EbpfLogger;
 use tracer_common::{
     pool::PoolSite,
-    recipe::GROUP_SIZE,
+    sample_config::GROUP_SIZE,
     sampler::Mean,
     state::{BlockKey, Config, Counter, Thread, command},
 };
 use tracer_format::recording::Sampling;
 use tracer_linux::{procfs, sys};
 
-use super::{btf::KernelTypes, perf::Plan, programs::Programs};
+use super::{btf::KernelTypes, perf::PerfPlan, programs::Programs};
 use crate::Settings;
 
 /// Built from `tracer-ebpf` by `cargo xtask build-ebpf`.
@@ -93,7 +93,7 @@ pub fn refusal(what: &str, error: impl Into<anyhow::Error>) -> anyhow::Error {
 }
 
 impl Kernel {
-    pub fn load(settings: &Settings, plan: &Plan) -> Result<(Self, Rings, PoolSites)> {
+    pub fn load(settings: &Settings, plan: &PerfPlan) -> Result<(Self, Rings, PoolSites)> {
         check_privilege()?;
         let types = KernelTypes::read()?;
         let preempt = types.preempt_functions().filter(|_| !settings.perf_links);
@@ -107,8 +107,8 @@ impl Kernel {
             every_block: (settings.sampling == Sampling::All).into(),
             hold: settings.launching.into(),
             preempt_calls: preempt.is_some().into(),
-            off_cpu: plan.off_cpu.map_or(0, |recipe| recipe.0),
-            strangers: settings.searching.into(),
+            off_cpu: plan.off_cpu.map_or(0, |config| config.0),
+            report_execs: settings.searching.into(),
             mappings: settings.mappings.into(),
             pools: (!settings.pools.is_empty()).into(),
             padding: 0,
@@ -178,7 +178,7 @@ impl Kernel {
     }
 
     /// Starts to follow the threads, forks and mappings of enrolled processes.
-    pub fn attach_tracepoints(&mut self, plan: &Plan) -> Result<()> {
+    pub fn attach_tracepoints(&mut self, plan: &PerfPlan) -> Result<()> {
         let sampling =
             [plan.off_cpu.map(|_| "sched_switch"), plan.faults.then_some("mm_page_alloc")];
         for name in TRACEPOINTS.into_iter().chain(sampling.into_iter().flatten()) {
@@ -275,7 +275,8 @@ impl Kernel {
             .collect()
     }
 
-    /// Whether an eBPF program sent `signal` to stop `task` for its ptracer. Each is taken only once.
+    /// Whether an eBPF program sent `signal` to stop `task` for its ptracer. Each is taken only
+    /// once.
     pub fn take_stop_signal(&mut self, task: u32, signal: i32) -> bool {
         self.holds.get(&task, 0).is_ok_and(|sent| sent == signal as u32)
             && self.holds.remove(&task).is_ok()

@@ -6,6 +6,7 @@ mod btf;
 mod control;
 mod decode;
 mod engines;
+mod feature_detection;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzzing;
 mod instrument;
@@ -18,7 +19,6 @@ mod prober;
 mod programs;
 mod reader;
 mod serials;
-mod trial;
 
 use anyhow::Result;
 
@@ -26,12 +26,12 @@ use self::{
     control::EbpfBackend,
     kernel::{Kernel, PoolSites, Rings},
     links::BackgroundClose,
-    perf::{Events, Plan},
+    perf::{PerfEvents, PerfPlan},
     programs::Link,
     reader::RingReader,
     serials::SharedSerials,
 };
-pub use self::{kernel::check_privilege, perf::PerfRequest, programs::Mechanism, trial::Features};
+pub use self::{feature_detection::Features, kernel::check_privilege, programs::Mechanism};
 use super::{Connected, Context, PerfSources, Prepared};
 use crate::{Settings, event::TrapCosts};
 
@@ -42,20 +42,20 @@ pub struct Loaded {
     kernel: Kernel,
     rings: Rings,
     pool_sites: PoolSites,
-    plan: Plan,
-    perf_events: Events,
+    plan: PerfPlan,
+    perf_events: PerfEvents,
     /// The probes that the feature detection put on our own process.
     detection_links: Vec<Link>,
 }
 
 pub fn load(settings: Settings) -> Result<Loaded> {
-    let mut plan = Plan::new(&settings.events)?;
+    let mut plan = PerfPlan::new(&settings.events)?;
     plan.group_late = plan.group.is_some() && !settings.launching;
     let (mut kernel, rings, pool_sites) = Kernel::load(&settings, &plan)?;
     let mut detection_links = Vec::new();
-    let features = trial::run(&mut kernel, &settings, &mut detection_links)?;
+    let features = feature_detection::detect(&mut kernel, &settings, &mut detection_links)?;
     kernel.attach_tracepoints(&plan)?;
-    let perf_events = Events::load(&plan, &kernel, &settings)?;
+    let perf_events = PerfEvents::load(&plan, &kernel, &settings)?;
     Ok(Loaded { features, settings, kernel, rings, pool_sites, plan, perf_events, detection_links })
 }
 

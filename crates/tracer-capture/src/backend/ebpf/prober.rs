@@ -9,12 +9,12 @@ use std::{
 use anyhow::Result;
 use rustc_hash::FxHashMap;
 use tracer_common::{pool::PoolSite, site::Cookie};
-use tracer_linux::{binary::Binary, procfs::path_of, sys::bpf::Point};
+use tracer_linux::{binary::Binary, procfs::path_of, sys::bpf::ProbePoint};
 
 use super::{
+    feature_detection::Features,
     kernel::PoolSites,
-    programs::{Link, Mechanism, Places, Programs},
-    trial::Features,
+    programs::{AttachTarget, Link, Mechanism, Programs},
 };
 use crate::allocator::{self, Plan, Probe, pool};
 
@@ -65,7 +65,7 @@ impl fmt::Display for Hook {
 struct Step {
     program: &'static str,
     by: Mechanism,
-    sites: Vec<Point>,
+    sites: Vec<ProbePoint>,
 }
 
 pub struct Prober {
@@ -108,22 +108,26 @@ impl Prober {
         to: ProbeTarget,
         links: &mut Vec<Link>,
     ) -> Result<()> {
-        let task = if self.features.plain() == Mechanism::Perf { to.thread } else { to.pid };
+        let task = if self.features.non_session_mechanism() == Mechanism::Perf {
+            to.thread
+        } else {
+            to.pid
+        };
         let file = &path_of(hook.file());
         self.steps(hook, to.serial)?.into_iter().try_for_each(|Step { program, by, sites }| {
-            programs.attach(program, by, Places { file, sites: &sites, task }, links)
+            programs.attach(program, by, AttachTarget { file, sites: &sites, task }, links)
         })
     }
 
     fn steps(&mut self, hook: &Hook, id: u32) -> Result<Vec<Step>> {
-        let plain = self.features.plain();
+        let plain = self.features.non_session_mechanism();
         match hook {
             Hook::Allocators(binary) => Ok(self.on_allocators(binary, id)),
             Hook::Pools(binary) => {
                 let plan = self.plan(binary);
                 let sites = plan.pools.iter().flat_map(|pool| &pool.probes).map(|probe| {
                     let cookie = Cookie::of_pool(self.index_of(probe.site)?, probe.stepped, id).0;
-                    Ok(Point { offset: probe.offset, cookie, semaphore: probe.semaphore })
+                    Ok(ProbePoint { offset: probe.offset, cookie, semaphore: probe.semaphore })
                 });
                 Ok(vec![Step {
                     program: "pool_probe",
@@ -132,14 +136,14 @@ impl Prober {
                 }])
             }
             &Hook::Gate(_, site) => {
-                let sites = vec![Point::at(site, Cookie::of_process(id).0)];
+                let sites = vec![ProbePoint::at(site, Cookie::of_process(id).0)];
                 Ok(vec![Step { program: "gate_report", by: plain, sites }])
             }
         }
     }
 
     fn on_allocators(&mut self, binary: &Arc<Binary>, id: u32) -> Vec<Step> {
-        let (plan, plain) = (self.plan(binary), self.features.plain());
+        let (plan, plain) = (self.plan(binary), self.features.non_session_mechanism());
         let [entry, on_return, exit] = match self.empty {
             true => ["empty_entry", "empty_return", "empty_entry"],
             false => ["call_entry", "call_return", "call_exit"],
@@ -151,7 +155,7 @@ impl Prober {
             // Returns first, so that no call is seen to begin without being seen to end.
             steps.extend([(on_return, plain, &plan.calls), (entry, plain, &plan.calls)]);
         }
-        let point = |it: &Probe| Point::at(it.offset, it.site.cookie(id).0);
+        let point = |it: &Probe| ProbePoint::at(it.offset, it.site.cookie(id).0);
         steps
             .into_iter()
             .map(|(program, by, probes)| Step {
@@ -191,7 +195,7 @@ impl Prober {
             self.steps(hook, to.serial)?.into_iter().flat_map(|step| step.sites).collect();
         sites.sort_by_key(|it| it.offset);
         sites.dedup_by_key(|it| it.offset);
-        let places = Places { file: &path_of(hook.file()), sites: &sites, task: to.thread };
-        programs.attach("empty_entry", Mechanism::Perf, places, links)
+        let target = AttachTarget { file: &path_of(hook.file()), sites: &sites, task: to.thread };
+        programs.attach("empty_entry", Mechanism::Perf, target, links)
     }
 }

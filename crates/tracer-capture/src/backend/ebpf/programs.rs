@@ -16,11 +16,11 @@ use aya::{
     },
 };
 use tracer_common::{
-    recipe::{Recipe, SAMPLE_CONFIG_PLACEHOLDER},
+    sample_config::{SAMPLE_CONFIG_PLACEHOLDER, SampleConfig},
     state::{PREEMPT_DISABLE, PREEMPT_ENABLE},
 };
 use tracer_linux::sys::{
-    bpf::{self, LinkType, Point, ProgramType},
+    bpf::{self, LinkType, ProbePoint, ProgramType},
     perf,
 };
 
@@ -42,9 +42,9 @@ pub type Link = Box<dyn Send>;
 
 /// The file, offsets and task to attach probes to.
 #[derive(Clone, Copy)]
-pub struct Places<'a> {
+pub struct AttachTarget<'a> {
     pub file: &'a Path,
-    pub sites: &'a [Point],
+    pub sites: &'a [ProbePoint],
     /// A live thread under [`Mechanism::Perf`], and the process otherwise.
     pub task: u32,
 }
@@ -70,10 +70,10 @@ impl Programs {
         &mut self,
         name: &'static str,
         mechanism: Mechanism,
-        target: Places,
+        target: AttachTarget,
         links: &mut Vec<Link>,
     ) -> Result<()> {
-        let Places { file, sites, task } = target;
+        let AttachTarget { file, sites, task } = target;
         if sites.is_empty() {
             return Ok(());
         }
@@ -84,7 +84,7 @@ impl Programs {
         };
         if !self.loaded.contains_key(&(name, link)) {
             self.loaded
-                .insert((name, link), self.load(name, ProgramType::Uprobe(link), Recipe(0))?);
+                .insert((name, link), self.load(name, ProgramType::Uprobe(link), SampleConfig(0))?);
         }
         let program = self.loaded[&(name, link)].as_fd();
         links.push(Box::new(bpf::link_uprobes(
@@ -98,7 +98,12 @@ impl Programs {
         Ok(())
     }
 
-    fn attach_by_perf(&mut self, name: &str, target: Places, links: &mut Vec<Link>) -> Result<()> {
+    fn attach_by_perf(
+        &mut self,
+        name: &str,
+        target: AttachTarget,
+        links: &mut Vec<Link>,
+    ) -> Result<()> {
         let probe: &mut UProbe = self.program(name)?.try_into()?;
         if probe.fd().is_err() {
             probe.load()?;
@@ -106,7 +111,7 @@ impl Programs {
         let scope = UProbeScope::OneProcess(
             NonZeroU32::new(target.task).context("no thread to attach through")?,
         );
-        for &Point { offset, cookie, semaphore } in target.sites {
+        for &ProbePoint { offset, cookie, semaphore } in target.sites {
             // aya cannot attach a probe that has a USDT semaphore.
             if semaphore != 0 {
                 let event = perf::open_uprobe(target.file, offset, semaphore, target.task)?;
@@ -122,7 +127,7 @@ impl Programs {
 
     /// Loads a copy of a program, after replacing its placeholders for kernel functions and for the
     /// sample configuration.
-    pub fn load(&self, name: &str, kind: ProgramType, config: Recipe) -> Result<OwnedFd> {
+    pub fn load(&self, name: &str, kind: ProgramType, config: SampleConfig) -> Result<OwnedFd> {
         const CALL: u8 = 0x85;
         const KERNEL_FUNCTION: u8 = 2;
         let program = self

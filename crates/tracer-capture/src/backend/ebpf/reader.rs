@@ -16,7 +16,7 @@ use tracer_format::ids::Nanos;
 use super::{
     decode::{self, Decoded, StackTag},
     kernel::Rings,
-    perf::Plan,
+    perf::PerfPlan,
     serials::SharedSerials,
 };
 use crate::{
@@ -32,7 +32,7 @@ const MAX_WAITING: usize = 64 * EVENTS_PER_POLL;
 pub struct RingReader {
     rings: Rings,
     clock: Clock,
-    plan: Plan,
+    plan: PerfPlan,
     serials: SharedSerials,
     /// Events that have been read but not delivered.
     waiting: VecDeque<Decoded>,
@@ -43,7 +43,7 @@ pub struct RingReader {
 }
 
 impl RingReader {
-    pub fn new(rings: Rings, clock: Clock, plan: Plan, serials: SharedSerials) -> Self {
+    pub fn new(rings: Rings, clock: Clock, plan: PerfPlan, serials: SharedSerials) -> Self {
         let (waiting, early_stacks) = Default::default();
         Self { rings, clock, plan, serials, waiting, early_stacks, read_until: 0 }
     }

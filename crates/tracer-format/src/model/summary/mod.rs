@@ -72,7 +72,7 @@ impl Summary {
         let listed = kept.iter().filter(|it| model.is_listed(it)).count();
         let omitted_processes = (model.processes().count() - listed) as u64;
         let omitted_processes = omitted_processes
-            .saturating_add(model.rolled.as_ref().map_or(0, |it| it.omitted_processes));
+            .saturating_add(model.summary_end.as_ref().map_or(0, |it| it.omitted_processes));
         writer.records.extend([
             model.losses.into(),
             recording::SampleLosses { samples: model.lost_samples }.into(),
@@ -106,8 +106,8 @@ fn kept_processes(model: &Model) -> Vec<&Process> {
     model.processes.values().filter(|it| it.ended.is_none()).chain(ended).collect()
 }
 
-/// The value that a figure must exceed to be among the [`MAX_INACTIVE_SITES`] largest, if there are more
-/// figures than that.
+/// The value that a figure must exceed to be among the [`MAX_INACTIVE_SITES`] largest, if there are
+/// more figures than that.
 fn threshold(mut figures: Vec<u64>) -> Option<u64> {
     (figures.len() > MAX_INACTIVE_SITES)
         .then(|| *figures.select_nth_unstable_by_key(MAX_INACTIVE_SITES, |&it| Reverse(it)).1)
@@ -141,7 +141,7 @@ impl Writer<'_> {
         records
             .extend(history::downsample(span, &process.readings, |it| it.time).map(Record::from));
         records
-            .extend(process.heap_cut.map(|time| recording::HeapEnd { process: id, time }.into()));
+            .extend(process.heap_ended.map(|time| recording::HeapEnd { process: id, time }.into()));
         records
             .extend(process.out_of_memory.then(|| recording::OutOfMemory { process: id }.into()));
         let end = process.ended.zip(process.fate);
@@ -180,7 +180,7 @@ impl Writer<'_> {
     /// The size of each site once threads are merged.
     fn site_sizes(&self, layer_totals: &LayerTotals) -> BTreeMap<Owner, SiteSize> {
         let mut sizes = BTreeMap::new();
-        for (&(thread, stack), site) in &layer_totals.cells {
+        for (&(thread, stack), site) in &layer_totals.sites {
             let empty = SiteSize { allocated_bytes: 0, all_freed: true };
             let size = sizes.entry((self.thread(thread), stack)).or_insert(empty);
             size.allocated_bytes = size.allocated_bytes.saturating_add(site.allocated.bytes);
@@ -199,7 +199,7 @@ impl Writer<'_> {
         let layer_totals = process.layer_totals(layer);
         let owner = |(thread, stack): Owner| renamed[&(self.thread(thread), stack)];
         let mut sites = BTreeMap::new();
-        for (&old, site) in &layer_totals.cells {
+        for (&old, site) in &layer_totals.sites {
             let figures = [
                 site.allocated,
                 site.freed,

@@ -27,7 +27,7 @@ pub fn write(
     let (mut exited, unmerged): (Vec<_>, Vec<_>) =
         model.threads(process).partition(|it| it.exited() && !running.contains(&it.id));
     let mut live: FxHashMap<ThreadId, Amount> = FxHashMap::default();
-    for (&(thread, _), site) in &process.heap.cells {
+    for (&(thread, _), site) in &process.heap.sites {
         *live.entry(thread).or_default() += site.live();
     }
     exited.sort_by_key(|it| {

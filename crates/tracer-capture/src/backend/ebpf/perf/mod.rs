@@ -11,7 +11,7 @@ use std::{
 };
 
 use anyhow::Result;
-use tracer_common::recipe::GROUP_SIZE;
+use tracer_common::sample_config::GROUP_SIZE;
 use tracer_linux::{
     procfs,
     sys::{
@@ -20,20 +20,21 @@ use tracer_linux::{
     },
 };
 
-pub use self::plan::{PerfRequest, Plan};
+pub use self::plan::PerfPlan;
 use super::{
     kernel::{Kernel, refusal},
     programs::Link,
 };
 use crate::Settings;
 
-pub struct Events {
+pub struct PerfEvents {
     /// The events that children inherit, each with the copy of the program that was loaded for it.
     inherited: Vec<(Attributes, OwnedFd)>,
     group: Option<(Vec<Attributes>, OwnedFd)>,
     /// By the pid that they were opened on. Those of tracepoints are under zero.
     open: BTreeMap<u32, Vec<OwnedFd>>,
-    /// Only threads inherit events, and not processes, so that a process's can be closed at its end.
+    /// Only threads inherit events, and not processes, so that a process's can be closed at its
+    /// end.
     per_process: bool,
     /// Each thread's slot in the kernel's table of groups, and its events.
     groups: BTreeMap<u32, (u32, Vec<OwnedFd>)>,
@@ -44,20 +45,20 @@ fn disabled(event: Attributes, flags: u64) -> Attributes {
     Attributes { flags: event.flags | flags | perf::DISABLED, ..event }
 }
 
-impl Events {
+impl PerfEvents {
     /// A tracepoint's program runs for every task and picks out the traced ones, so it starts here.
-    pub fn load(plan: &Plan, kernel: &Kernel, settings: &Settings) -> Result<Self> {
+    pub fn load(plan: &PerfPlan, kernel: &Kernel, settings: &Settings) -> Result<Self> {
         let slots = if plan.group.is_some() { settings.max_threads } else { 0 };
-        let load = |name, kind, recipe| {
+        let load = |name, kind, config| {
             kernel
                 .programs
-                .load(name, kind, recipe)
+                .load(name, kind, config)
                 .map_err(|error| refusal("a sampling program", error))
         };
-        let sampler = |recipe| load("perf_sample", ProgramType::PerfEvent, recipe);
+        let sampler = |config| load("perf_sample", ProgramType::PerfEvent, config);
         let mut open = Vec::new();
-        for (format, recipe) in &plan.tracepoints {
-            let program = load("tracepoint_sample", ProgramType::Tracepoint, *recipe)?;
+        for (format, config) in &plan.tracepoints {
+            let program = load("tracepoint_sample", ProgramType::Tracepoint, *config)?;
             let event =
                 Attributes { kind: names::TRACEPOINT, config: format.id, ..Attributes::default() };
             let started = perf::open(disabled(event, 0), 0, None)
@@ -68,12 +69,12 @@ impl Events {
             inherited: plan
                 .inherited
                 .iter()
-                .map(|&(event, recipe)| Ok((event, sampler(recipe)?)))
+                .map(|&(event, config)| Ok((event, sampler(config)?)))
                 .collect::<Result<_>>()?,
             group: plan
                 .group
                 .clone()
-                .map(|(events, recipe)| sampler(recipe).map(|it| (events, it)))
+                .map(|(events, config)| sampler(config).map(|it| (events, it)))
                 .transpose()?,
             open: [(0, open)].into(),
             per_process: settings.searching,

@@ -4,40 +4,31 @@
 use std::io::Read;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use tracer_common::recipe::{GROUP_SIZE, Recipe};
+use tracer_common::sample_config::{GROUP_SIZE, SampleConfig};
 use tracer_format::recording::{Measure, Source};
 use tracer_linux::sys::perf::{self, Attributes};
 
 use super::{names, tracepoint::Format};
+use crate::settings::PerfRequest;
 
 const DEFAULT_FREQUENCY: u64 = 99;
 const MAX_EVENTS: usize = 32;
 
-#[derive(Clone, Debug, Default)]
-pub struct PerfRequest {
-    pub events: Vec<String>,
-    pub frequency: Option<u64>,
-    pub period: Option<u64>,
-    pub user_only: bool,
-    pub kernel_only: bool,
-    pub branches: bool,
-}
-
 #[derive(Clone, Default)]
-pub struct Plan {
+pub struct PerfPlan {
     /// A sample refers to its source by an index into this list.
     pub sources: Vec<Source>,
     /// The events that are opened on each thread and inherited by the threads and processes that it
     /// creates.
-    pub inherited: Vec<(Attributes, Recipe)>,
+    pub inherited: Vec<(Attributes, SampleConfig)>,
     /// The events of the group, leader first. The group is opened separately on every thread,
     /// because eBPF cannot read an inherited event.
-    pub group: Option<(Vec<Attributes>, Recipe)>,
+    pub group: Option<(Vec<Attributes>, SampleConfig)>,
     /// New threads are not stopped at creation, so a thread gets the group only after it has begun
     /// to run.
     pub group_late: bool,
-    pub tracepoints: Vec<(Format, Recipe)>,
-    pub off_cpu: Option<Recipe>,
+    pub tracepoints: Vec<(Format, SampleConfig)>,
+    pub off_cpu: Option<SampleConfig>,
     pub faults: bool,
     /// The source that samples all of a thread's CPU time.
     pub whole_cpu: Option<u32>,
@@ -51,7 +42,7 @@ fn kernel_symbols_are_readable() -> bool {
     start.split(|&byte| byte == b'\n').any(|line| line.starts_with(b"ffff"))
 }
 
-impl Plan {
+impl PerfPlan {
     pub fn new(request: &PerfRequest) -> Result<Self> {
         ensure!(
             request.events.len() <= MAX_EVENTS,
@@ -67,7 +58,7 @@ impl Plan {
             planner.add(name.trim()).with_context(|| format!("cannot sample {name}"))?;
         }
         let records_branches =
-            planner.plan.inherited.iter().any(|(_, config)| config.has(Recipe::BRANCHES));
+            planner.plan.inherited.iter().any(|(_, config)| config.has(SampleConfig::BRANCHES));
         ensure!(
             records_branches || !request.branches,
             "--branches needs a hardware event, and none is sampled; {}",
@@ -83,11 +74,11 @@ impl Plan {
 struct Planner<'a> {
     request: &'a PerfRequest,
     kernel_symbols: bool,
-    plan: Plan,
+    plan: PerfPlan,
 }
 
 impl Planner<'_> {
-    fn source(&mut self, name: &str, measure: Measure) -> Result<Recipe> {
+    fn source(&mut self, name: &str, measure: Measure) -> Result<SampleConfig> {
         let sources = &mut self.plan.sources;
         ensure!(
             sources.iter().all(|source| source.name != name),
@@ -100,11 +91,17 @@ impl Planner<'_> {
             measure,
             kernel_frames_denied: wants_kernel_frames && !self.kernel_symbols,
         });
-        let user =
-            if self.request.kernel_only && wants_kernel_frames { 0 } else { Recipe::USER_FRAMES };
-        let kernel =
-            if wants_kernel_frames && self.kernel_symbols { Recipe::KERNEL_FRAMES } else { 0 };
-        Ok(Recipe((sources.len() as u32 - 1) | user | kernel))
+        let user = if self.request.kernel_only && wants_kernel_frames {
+            0
+        } else {
+            SampleConfig::USER_FRAMES
+        };
+        let kernel = if wants_kernel_frames && self.kernel_symbols {
+            SampleConfig::KERNEL_FRAMES
+        } else {
+            0
+        };
+        Ok(SampleConfig((sources.len() as u32 - 1) | user | kernel))
     }
 
     fn add(&mut self, name: &str) -> Result<()> {
@@ -118,7 +115,7 @@ impl Planner<'_> {
                 self.plan.whole_cpu = (self.exclusions() == 0).then_some(config.source());
                 match self.sampling("cycles") {
                     Ok(cycles) if self.exclusions() == 0 => {
-                        self.inherit(cycles, config.0 | Recipe::RUN_TIME)?
+                        self.inherit(cycles, config.0 | SampleConfig::RUN_TIME)?
                     }
                     _ => self.inherit(self.sampling("task-clock")?, config.0)?,
                 }
@@ -128,9 +125,9 @@ impl Planner<'_> {
                 let config = self.source(name, Measure::Faults)?;
                 self.plan.faults = true;
                 let steps = [
-                    ("page-faults", Recipe::FAULT_BEGINS),
-                    ("minor-faults", Recipe::FAULT_ENDS),
-                    ("major-faults", Recipe::FAULT_ENDS),
+                    ("page-faults", SampleConfig::FAULT_BEGINS),
+                    ("minor-faults", SampleConfig::FAULT_ENDS),
+                    ("major-faults", SampleConfig::FAULT_ENDS),
                 ];
                 for (event, step) in steps {
                     self.inherit(Attributes { rate: 1, ..look_up(event)? }, config.0 | step)?;
@@ -167,7 +164,7 @@ impl Planner<'_> {
                 .push(check_supported(Attributes { flags: self.exclusions_of(&event), ..event })?);
             self.source(name, Measure::Count)?;
         }
-        self.plan.group = Some((events, Recipe(config.0 | Recipe::GROUP)));
+        self.plan.group = Some((events, SampleConfig(config.0 | SampleConfig::GROUP)));
         Ok(())
     }
 
@@ -209,9 +206,9 @@ impl Planner<'_> {
             (event.sample_type, event.branch_sample_type) = (BRANCH_STACK, ANY_USER_BRANCH);
             check_supported(event)
                 .map_err(|_| anyhow!("this CPU records no branches; drop --branches"))?;
-            config |= Recipe::BRANCHES;
+            config |= SampleConfig::BRANCHES;
         }
-        self.plan.inherited.push((event, Recipe(config)));
+        self.plan.inherited.push((event, SampleConfig(config)));
         Ok(())
     }
 }

@@ -11,7 +11,7 @@ use tracer_format::{
 };
 
 use crate::{
-    Exempt, Unit, View,
+    Exclusions, Unit, View,
     budget::{Budget, Measure, Outcome},
     rank_processes,
     runtime::innermost_program_frame,
@@ -31,11 +31,14 @@ pub struct Figure {
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct Change(pub [Figure; 2]);
+pub struct Change {
+    /// Before and after.
+    pub sides: [Figure; 2],
+}
 
 impl Change {
     pub fn by(self, unit: Unit) -> i128 {
-        let [before, after] = self.0.map(|it| i128::from(unit.of(it.amount)));
+        let [before, after] = self.sides.map(|it| i128::from(unit.of(it.amount)));
         after - before
     }
 
@@ -43,7 +46,7 @@ impl Change {
     /// This is wider than 95% on purpose: at 95%, one stack in twenty would change by chance.
     pub fn bounds(self) -> (i128, i128) {
         let [(before_low, before_high), (after_low, after_high)] =
-            self.0.map(|it| it.amount.interval(it.mean));
+            self.sides.map(|it| it.amount.interval(it.mean));
         (
             i128::from(after_low) - i128::from(before_high),
             i128::from(after_high) - i128::from(before_low),
@@ -51,7 +54,7 @@ impl Change {
     }
 
     pub fn is_estimated(self) -> bool {
-        self.0.iter().any(|it| it.mean > 0.0)
+        self.sides.iter().any(|it| it.mean > 0.0)
     }
 
     /// Whether the change exceeds the sampling error.
@@ -64,18 +67,34 @@ impl Change {
 /// The function names of a stack, from root to leaf.
 pub type Names<'a> = Vec<&'a str>;
 
+#[derive(Clone, Copy)]
+pub struct StackChange {
+    pub change: Change,
+    /// The index of the stack's innermost function that is the program's own.
+    program_frame: usize,
+}
+
+/// The change of all stacks that have the same innermost function of the program.
+pub struct FunctionChange<'a> {
+    pub change: Change,
+    /// The stack that changed most, from the root down to the function.
+    pub stack: &'a [&'a str],
+    /// By how much that stack changed, in either direction.
+    stack_change: u128,
+}
+
 pub struct Comparison<'a> {
     /// Why the figures may not be comparable, each as a clause.
     pub doubts: Vec<String>,
     /// The bytes of the second recording that a filter by function could not place.
-    unplaced: u64,
+    unattributed_bytes: u64,
     pub view: View,
     pub total: Change,
-    /// Each with the index of its innermost function that is the program's own.
-    pub stacks: BTreeMap<Names<'a>, (usize, Change)>,
+    pub stacks: BTreeMap<Names<'a>, StackChange>,
 }
 
-/// A frame without a name is identified by its module, since its offset differs from build to build.
+/// A frame without a name is identified by its module, since its offset differs from build to
+/// build.
 fn function(place: &Place) -> &str {
     let unnamed =
         place.name.strip_prefix(&place.module).is_some_and(|rest| rest.starts_with("+0x"));
@@ -85,20 +104,20 @@ fn function(place: &Place) -> &str {
 
 /// The processes to compare. What a program holds when it calls `exec` is released, not leaked.
 fn compared(model: &Model, view: View) -> impl Iterator<Item = &Process> {
-    model.processes().filter(move |it| !view.blames() || it.fate != Some(Fate::Replaced))
+    model.processes().filter(move |it| !view.shows_leaks() || it.fate != Some(Fate::Replaced))
 }
 
 /// Why a recording's figures are incomplete: whatever leaves even an unlimited budget undecided.
 fn doubt(model: &Model, view: View, pool: Option<u32>) -> Option<String> {
     let follows_mappings = |it: &Process| {
-        it.whole().all_layers().any(|(layer, _)| matches!(layer, Layer::Mapped(_)))
+        it.unfiltered().all_layers().any(|(layer, _)| matches!(layer, Layer::Mapped(_)))
             || !it.censuses.is_empty()
     };
     if matches!(view, View::Mapped | View::Released) && !model.processes().any(follows_mappings) {
         return Some("mappings were not followed".into());
     }
     let budget = Budget { measure: Measure::Blocks(view), limit: u64::MAX };
-    let results = budget.rule(model, &rank_processes(model, view, &[]), pool);
+    let results = budget.check(model, &rank_processes(model, view, &[]), pool);
     results.into_iter().find(|it| it.outcome == Outcome::Undecided).map(|it| it.reason)
 }
 
@@ -110,53 +129,57 @@ impl<'a> Comparison<'a> {
         pools: [Option<u32>; 2],
         suppressions: &[Suppression],
     ) -> Self {
-        let nothing = Change([0, 1].map(|side| {
-            let means = compared(models[side], view).map(|it| view.mean(it, pools[side]));
-            Figure { amount: Amount::default(), mean: means.fold(0.0, f64::max) }
-        }));
+        let nothing = Change {
+            sides: [0, 1].map(|side| {
+                let means = compared(models[side], view).map(|it| view.mean(it, pools[side]));
+                Figure { amount: Amount::default(), mean: means.fold(0.0, f64::max) }
+            }),
+        };
         let (mut total, mut stacks) = (nothing, BTreeMap::new());
         for (side, model) in models.into_iter().enumerate() {
             for process in compared(model, view) {
-                let exempt = Exempt::find(model, process.whole(), suppressions);
-                for row in exempt.unsuppressed(view, model, process, pools[side]) {
+                let exclusions = Exclusions::find(model, process.unfiltered(), suppressions);
+                for row in exclusions.unsuppressed(view, model, process, pools[side]) {
                     let places = row.places(model);
                     let stack = stacks.entry(places.iter().map(|it| function(it)).collect());
-                    stack.or_insert((innermost_program_frame(&places), nothing)).1.0[side]
-                        .amount += row.amount;
-                    total.0[side].amount += row.amount;
+                    let program_frame = innermost_program_frame(&places);
+                    let stack = stack.or_insert(StackChange { change: nothing, program_frame });
+                    stack.change.sides[side].amount += row.amount;
+                    total.sides[side].amount += row.amount;
                 }
             }
         }
         let doubts = ["first", "second"].into_iter().enumerate().filter_map(|(side, which)| {
             Some(format!("in the {which} recording: {}", doubt(models[side], view, pools[side])?))
         });
-        let unplaced =
-            compared(models[1], view).fold(0u64, |sum, it| sum.saturating_add(it.unplaced));
-        Self { doubts: doubts.collect(), unplaced, view, total, stacks }
+        let unattributed_bytes = compared(models[1], view)
+            .fold(0u64, |sum, it| sum.saturating_add(it.unattributed_bytes));
+        Self { doubts: doubts.collect(), unattributed_bytes, view, total, stacks }
     }
 
-    /// The changes summed by the program's innermost function, the largest growth first. Each comes
-    /// with the function's most changed stack, from the root down to the function.
-    pub fn functions(&self, unit: Unit) -> Vec<(&[&'a str], Change)> {
-        let mut all: BTreeMap<&str, (&[&str], u128, Change)> = BTreeMap::new();
-        for (names, &(head, change)) in &self.stacks {
-            let (stack, moved) = (&names[..=head], change.by(unit).unsigned_abs());
-            all.entry(names[head])
-                .and_modify(|(best, most, sum)| {
-                    (0..2).for_each(|side| sum.0[side].amount += change.0[side].amount);
-                    if moved > *most {
-                        (*best, *most) = (stack, moved);
+    /// The changes summed by the program's innermost function, the largest growth first.
+    pub fn functions(&self, unit: Unit) -> Vec<FunctionChange<'_>> {
+        let mut all: BTreeMap<&str, FunctionChange> = BTreeMap::new();
+        for (names, &StackChange { change, program_frame }) in &self.stacks {
+            let (stack, stack_change) = (&names[..=program_frame], change.by(unit).unsigned_abs());
+            all.entry(names[program_frame])
+                .and_modify(|function| {
+                    for (sum, side) in function.change.sides.iter_mut().zip(change.sides) {
+                        sum.amount += side.amount;
+                    }
+                    if stack_change > function.stack_change {
+                        (function.stack, function.stack_change) = (stack, stack_change);
                     }
                 })
-                .or_insert((stack, moved, change));
+                .or_insert(FunctionChange { change, stack, stack_change });
         }
-        let mut all: Vec<_> = all.into_values().map(|it| (it.0, it.2)).collect();
-        all.sort_by_key(|it| Reverse(it.1.by(unit)));
+        let mut all: Vec<_> = all.into_values().collect();
+        all.sort_by_key(|function| Reverse(function.change.by(unit)));
         all
     }
 
     /// Whether the total has grown by no more than `limit`, with the reason as a clause.
-    pub fn rule(&self, limit: u64) -> (Outcome, String) {
+    pub fn check(&self, limit: u64) -> (Outcome, String) {
         let ((least, most), limit) = (self.total.bounds(), i128::from(limit));
         let about = if self.total.is_estimated() { "about " } else { "" };
         let figure = format!(
@@ -164,7 +187,7 @@ impl<'a> Comparison<'a> {
             self.view.name(),
             signed_size(self.total.by(Unit::Bytes))
         );
-        let most = most + i128::from(self.unplaced);
+        let most = most + i128::from(self.unattributed_bytes);
         match self.doubts.first() {
             Some(doubt) => (Outcome::Undecided, format!("{figure}, but {doubt}")),
             None if least > limit => (Outcome::Exceeded, figure),

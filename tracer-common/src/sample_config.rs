@@ -1,15 +1,15 @@
 //! Tells a sampling program what to record for one perf event.
 
-/// A placeholder in the eBPF code, which the loader replaces with an event's [`Recipe`].
+/// A placeholder in the eBPF code, which the loader replaces with an event's [`SampleConfig`].
 pub const SAMPLE_CONFIG_PLACEHOLDER: u32 = 0x7ace_0003;
 /// The maximum number of events in a perf event group.
 pub const GROUP_SIZE: usize = 4;
 
 /// The index of the event's source in the low byte, and flags above it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Recipe(pub u32);
+pub struct SampleConfig(pub u32);
 
-impl Recipe {
+impl SampleConfig {
     pub const USER_FRAMES: u32 = 1 << 8;
     pub const KERNEL_FRAMES: u32 = 1 << 9;
     /// Weight a sample by the thread's CPU time since its previous sample, instead of by the
