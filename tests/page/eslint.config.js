@@ -5,7 +5,7 @@ export default [
   // The page's files share one scope, so the type checker is the one to find an unknown name.
   { rules: { "no-undef": "off", eqeqeq: "error", "prefer-const": "error" } },
   {
-    files: ["tracer/**"],
+    files: ["crates/tracer-report/**"],
     languageOptions: { sourceType: "script" },
     rules: {
       "no-unused-vars": ["error", { vars: "local" }],
