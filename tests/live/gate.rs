@@ -65,7 +65,7 @@ fn estimates_are_right_for_each_way_into_each_allocator() {
         }
     }
     for (preload, _) in PRELOADS {
-        let (views, traced) = trace(&format!("{preload} operators repeated_calls 12000"));
+        let (views, traced) = trace(&format!("{preload} operators often 12000"));
         for (form, units) in [("plain", 1), ("sized_array", 4), ("nothrow", 5), ("align", 7)] {
             assert_near(&traced, &views, &format!("shop::{form}()"), 12_000 * 2 * 64 * units);
         }
@@ -155,7 +155,7 @@ fn preloaded_gate_that_would_miss_calls_is_passed_over() {
         format!("env LD_PRELOAD={}:libjemalloc.so.2 gate_target indirect_calls 2", install(&dir));
     let mut target = Running::ready(&line);
     for (options, wanted, reason) in
-        [("", "probe", "not every call"), ("--engine gate", "gate", "given")]
+        [("", "probe", "bypass the process's gate"), ("--engine gate", "gate", "given")]
     {
         let attached = attach(options, target.pid());
         target.resume();

@@ -82,7 +82,7 @@ fn target_that_is_oom_killed_leaves_a_recording_that_says_so() {
     let mut target = group.ready("service leaks_on_cue 512");
     let mut agent = agent(&format!("--cgroup {} --dir kept", group.path.display()));
     target.resume();
-    agent.tracer.expect("was killed by the OOM strace_kill");
+    agent.tracer.expect("was killed by the OOM killer");
     agent.tracer.expect(&format!("-oom-{}.trace", target.pid()));
     let report = agent.open(&agent.recordings()[0]);
     let process = by_pid(&report, target.pid());

@@ -18,10 +18,11 @@ const BLOCKS: u64 = 50_000;
 
 #[test]
 pub fn sample_counts_meet_their_expectation_at_every_rate_and_pattern() {
-    for rate in [0.00001, 0.001, 0.1, 0.9] {
+    for mean in [100_000, 1000, 10, 1] {
+        let rate = 1.0 / f64::from(mean);
         for (seed, (name, size)) in PATTERNS.into_iter().enumerate() {
             let traced = run(
-                &format!("--sample {:.6} --seed {seed}", 1.0 / rate),
+                &format!("--sample {mean} --seed {seed}"),
                 &format!("sizes {name} {BLOCKS}"),
             );
             let chances = || (0..BLOCKS).map(|at| -(-(size(at) as f64) * rate).exp_m1());
