@@ -7,13 +7,15 @@
 //! storage, relocations, or variables with a nonzero initial value.
 #![cfg_attr(not(test), no_std)]
 
-#[cfg(feature = "image")]
+#[cfg(any(feature = "image", feature = "shm-image"))]
 mod arch;
 #[cfg(feature = "image")]
 mod calls;
 pub mod filter;
 #[cfg(feature = "image")]
 mod preload;
+#[cfg(feature = "shm-image")]
+mod shm;
 pub mod threads;
 
 #[cfg(feature = "image")]
@@ -21,7 +23,7 @@ pub mod threads;
 static MEMORY: tracer_common::gate::Memory = unsafe { core::mem::zeroed() };
 
 /// Refers to an undefined symbol, so the test of the library's imports fails if any code can panic.
-#[cfg(all(feature = "image", not(test)))]
+#[cfg(all(any(feature = "image", feature = "shm-image"), not(test)))]
 #[panic_handler]
 fn panic(_: &core::panic::PanicInfo) -> ! {
     unsafe extern "C" {

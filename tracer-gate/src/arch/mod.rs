@@ -2,4 +2,4 @@
 
 mod x86_64;
 
-pub use self::x86_64::{Call, forbid_huge_pages, is_probed, report, thread_pointer};
+pub use self::x86_64::*;

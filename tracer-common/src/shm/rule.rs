@@ -1,0 +1,109 @@
+//! The unwind rules that the tracer publishes, by which the gate walks its own stack.
+//!
+//! A rule is keyed by file and offset, so one that was learnt from any process serves all of them.
+//! The table is a cache: without a rule, the gate copies the stack for the tracer to unwind.
+
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+const OFFSET_BITS: u32 = 29;
+const KEY_BITS: u32 = 42;
+const RULE_BITS: u32 = 64 - KEY_BITS;
+const FRAME_BITS: u32 = 13;
+const SAVED_BITS: u32 = 7;
+const BUCKET_BITS: u32 = 15;
+
+/// A [`Module::key_offset`](super::Module::key_offset) whose keys no rule has.
+pub const NO_KEYS: u64 = 1 << 62;
+
+/// The key of an offset in the file with this number, if both are small enough to have one.
+pub fn key(file: usize, offset: u64) -> Option<u64> {
+    let fits = offset >> OFFSET_BITS == 0 && (1..1 << (KEY_BITS - OFFSET_BITS)).contains(&file);
+    fits.then(|| (file as u64) << OFFSET_BITS | offset)
+}
+
+/// How to find the caller of the code at an address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rule(u64);
+
+impl Rule {
+    /// There is no caller: this is a thread's first frame.
+    pub const ROOT: Self = Self(2);
+    /// There is no usable unwind entry, so the code is assumed to keep a frame pointer.
+    pub const GUESS: Self = Self(3);
+
+    /// The caller's stack pointer is `frame_bytes` above the stack pointer, or above the frame pointer
+    /// if `from_frame_pointer`. The caller's frame pointer is saved `saved_at` bytes below that, or
+    /// is unchanged if `saved_at` is zero. Returns `None` if the numbers do not fit.
+    pub const fn plain(from_frame_pointer: bool, frame_bytes: u64, saved_at: u64) -> Option<Self> {
+        let (frame, saved) = (frame_bytes / 8, saved_at / 8);
+        if !(frame_bytes | saved_at).is_multiple_of(8)
+            || frame >> FRAME_BITS | saved >> SAVED_BITS != 0
+        {
+            return None;
+        }
+        Some(Self(from_frame_pointer as u64 | frame << 2 | saved << (2 + FRAME_BITS)))
+    }
+
+    #[inline(always)]
+    pub fn is_from_frame_pointer(self) -> bool {
+        self.0 & 1 != 0
+    }
+
+    #[inline(always)]
+    pub fn frame_bytes(self) -> u64 {
+        (self.0 >> 2) % (1 << FRAME_BITS) * 8
+    }
+
+    #[inline(always)]
+    pub fn saved_at(self) -> u64 {
+        (self.0 >> (2 + FRAME_BITS)) * 8
+    }
+}
+
+/// Each entry holds a key and its rule in one word, so it is never seen half written.
+#[repr(C)]
+pub struct Table {
+    pub buckets: [[AtomicU64; 4]; 1 << BUCKET_BITS],
+}
+
+impl Table {
+    #[inline(always)]
+    fn bucket(&self, key: u64) -> &[AtomicU64; 4] {
+        &self.buckets[(key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - BUCKET_BITS)) as usize]
+    }
+
+    #[inline(always)]
+    pub fn get(&self, key: u64) -> Option<Rule> {
+        let mut entries = self.bucket(key).iter().map(|entry| entry.load(Relaxed));
+        entries.find(|entry| entry >> RULE_BITS == key).map(|entry| Rule(entry % (1 << RULE_BITS)))
+    }
+
+    /// Only the tracer calls this. A full bucket loses its oldest entry.
+    pub fn insert(&self, key: u64, rule: Rule) {
+        if self.get(key).is_none() {
+            let entries = self.bucket(key).iter();
+            entries.fold(key << RULE_BITS | rule.0, |newer, entry| entry.swap(newer, Relaxed));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rule_keeps_its_numbers_or_is_refused() {
+        let rule = Rule::plain(true, 65_528, 1016).unwrap();
+        assert_eq!(
+            (rule.is_from_frame_pointer(), rule.frame_bytes(), rule.saved_at()),
+            (true, 65_528, 1016)
+        );
+        assert!(rule.0 >> RULE_BITS == 0);
+        assert_eq!(
+            [(65_536, 0), (12, 0), (16, 1024)]
+                .map(|(frame, saved)| Rule::plain(false, frame, saved)),
+            [None; 3]
+        );
+        assert_eq!([key(0, 1), key(8192, 1), key(1, 1 << 29)], [None; 3]);
+    }
+}
