@@ -21,10 +21,8 @@ pub fn sample_counts_meet_their_expectation_at_every_rate_and_pattern() {
     for mean in [100_000, 1000, 10, 1] {
         let rate = 1.0 / f64::from(mean);
         for (seed, (name, size)) in PATTERNS.into_iter().enumerate() {
-            let traced = run(
-                &format!("--sample {mean} --seed {seed}"),
-                &format!("sizes {name} {BLOCKS}"),
-            );
+            let traced =
+                run(&format!("--sample {mean} --seed {seed}"), &format!("sizes {name} {BLOCKS}"));
             let chances = || (0..BLOCKS).map(|at| -(-(size(at) as f64) * rate).exp_m1());
             let (expected, variance): (f64, f64) =
                 (chances().sum(), chances().map(|it| it * (1.0 - it)).sum());

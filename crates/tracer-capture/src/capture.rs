@@ -24,7 +24,7 @@ use crate::{
     control::{Order, SharedController, run_control_loop},
     discovery::Discovery,
     event::UntracedExec,
-    launch::Supervisor,
+    launch::Launch,
     memory_poller::MemoryPoller,
     merge::{Listeners, Merge},
     pipeline::{Job, Pipeline, UnwindStage},
@@ -95,7 +95,7 @@ impl Capture {
         let controller = SharedController::new(backend, table, outbox.clone(), settings.searching);
         let unwind = UnwindStage::new(settings.depth, library, batches);
         let listeners = Listeners { control: orders.clone(), discovery };
-        let merge = Merge::new(vec![events], messages, listeners, unwind)?;
+        let merge = Merge::new(vec![events], messages, listeners, unwind);
         let poller = MemoryPoller::new(controller.clone(), outbox.clone(), settings.mappings);
 
         spawn("pipeline", move || {
@@ -161,16 +161,9 @@ impl Capture {
         report: impl Fn(Progress) + Send + 'static,
     ) -> Result<()> {
         let (controller, (started, outcome)) = (self.controller().clone(), mpsc::channel());
-        let poller = MemoryPoller::new(controller.clone(), self.outbox(), self.follows_mappings);
-        spawn("supervisor", move || {
-            match Supervisor::start(controller, poller, &arguments, inheritance) {
-                Ok(supervisor) => {
-                    drop(started.send(Ok(())));
-                    supervisor.run(report);
-                }
-                Err(error) => drop(started.send(Err(error))),
-            }
-        })?;
+        let memory = MemoryPoller::new(controller.clone(), self.outbox(), self.follows_mappings);
+        let launch = Launch { controller, memory, report, outcome: started };
+        spawn("supervisor", move || launch.run(&arguments, inheritance))?;
         outcome.recv()?
     }
 

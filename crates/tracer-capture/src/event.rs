@@ -77,6 +77,15 @@ pub enum Kind {
     Pool(PoolEvent),
 }
 
+/// The fate of a process that `wait` reports with this status.
+pub fn fate_of(status: i32) -> Fate {
+    if libc::WIFSIGNALED(status) {
+        Fate::Killed(libc::WTERMSIG(status) as u8)
+    } else {
+        Fate::Exited(libc::WEXITSTATUS(status) as u8)
+    }
+}
+
 /// What a system call did to the address space.
 #[derive(Clone, Debug)]
 pub enum RegionEvent {
@@ -307,17 +316,6 @@ impl From<Fact> for Input {
     fn from(fact: Fact) -> Self {
         Self::Fact(fact)
     }
-}
-
-/// Takes the events in their order. It must keep up, because the kernel cannot wait.
-pub trait Sink: Send + 'static {
-    fn input(&mut self, input: Input);
-    /// An allocation comes with its stack, unless the copy was given up.
-    fn event(&mut self, event: Event, stack: Option<StackCopy>);
-    /// Ends a batch of events. If `until` is given, no later batch has an event from before then.
-    fn flush(&mut self, until: Option<Nanos>);
-    /// Whether the backends should hold its events back.
-    fn is_full(&self) -> bool;
 }
 
 /// What one trap costs a target on this machine, in nanoseconds.

@@ -24,13 +24,17 @@ mod memory_poller;
 mod merge;
 pub mod pipeline;
 pub mod process_table;
+mod progress;
 mod recently_ended;
 mod settings;
+mod sink;
 pub mod unwind;
 
 pub use self::{
     capture::{Capture, Detaching},
     discovery::Search,
-    launch::{FORWARDED_SIGNALS, Progress, can_ptrace},
+    launch::can_ptrace,
+    progress::{FORWARDED_SIGNALS, Progress},
     settings::{EngineChoice, PerfRequest, Settings},
+    sink::Sink,
 };

@@ -15,7 +15,7 @@ use tracer_format::{
 };
 use tracer_linux::{
     cgroup::{self, Hierarchies, Membership},
-    procfs::{self, Resident},
+    procfs::{self, AddedMemory, Resident},
     residency,
     sys::process::thread_time,
 };
@@ -137,7 +137,7 @@ impl MemoryPoller {
         last: bool,
     ) -> Option<Resident> {
         let Process { id, pid, live_thread: tid } = process;
-        let resident = procfs::resident(tid)?;
+        let resident = procfs::resident(tid)?.without(self.added_memory(process));
         let group = cgroup::memory::membership(tid).and_then(|membership| {
             let is_ours = |pid| traced.contains(&pid) || procfs::is_ours(pid);
             let read = |group: &_| cgroup::memory::read(&self.mounted, tid, group, &is_ours);
@@ -152,11 +152,14 @@ impl MemoryPoller {
 
     fn read_pages(&mut self, process: Process) {
         for attempts_left in (0..ATTEMPTS).rev() {
-            let (began, before) = (self.clock.now(), procfs::resident(process.live_thread));
+            let (began, added) = (self.clock.now(), self.added_memory(process));
+            let before = procfs::resident(process.live_thread).map(|it| it.without(added));
             // If the pages cannot be read, that is not tried again until the totals have changed.
             self.last_read.extend(before.map(|before| (process.id, before)));
             let scan = self.reads_pages.then(|| residency::scan_pages(process.live_thread));
-            let Some(Ok(scan)) = scan else { return };
+            let Some(Ok(mut scan)) = scan else { return };
+            (scan.status, scan.added_anonymous) =
+                (scan.status.without(self.added_memory(process)), added.anonymous);
             // Pages that were freed during the reading are in its parts but not in its total.
             let now = scan.status.anonymous;
             let freed = before.map_or(0, |before| before.anonymous.saturating_sub(now));
@@ -166,6 +169,10 @@ impl MemoryPoller {
                 return self.send(process, Fact::ResidentPages(pages));
             }
         }
+    }
+
+    fn added_memory(&self, process: Process) -> AddedMemory {
+        self.controller.lock().backend.added_memory(process.id)
     }
 
     /// Drops the reading if the process has called `exec`, since it then describes another program.

@@ -6,23 +6,23 @@ use std::{
         Arc, OnceLock,
         mpsc::{Receiver, Sender, SyncSender},
     },
+    time::Duration,
 };
 
-use anyhow::Result;
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use tracer_format::ids::Nanos;
 use tracer_linux::sys::process::raise_priority;
 
 use crate::{
+    Sink,
     backend::{EventSource, Message, Notice, Polled},
     clock::Clock,
     control::Order,
-    event::{Event, Fact, Sink, UntracedExec},
+    event::{Event, Fact, UntracedExec},
 };
 
-/// Milliseconds between passes while events arrive, and while none do.
-const BUSY_WAIT: u8 = 1;
-const IDLE_WAIT: u8 = 20;
+/// The time between passes while events arrive, and while none do.
+const BUSY_WAIT: Duration = Duration::from_millis(1);
+const IDLE_WAIT: Duration = Duration::from_millis(20);
 
 /// Who is told at once of events that may need action.
 pub struct Listeners {
@@ -51,7 +51,6 @@ pub struct Merge<S> {
     /// The outbox's events, which wait for the sources to catch up with them.
     queued: VecDeque<Queued>,
     listeners: Listeners,
-    wakeups: Epoll,
     sink: S,
 }
 
@@ -61,13 +60,8 @@ impl<S: Sink> Merge<S> {
         outbox: Receiver<Message>,
         listeners: Listeners,
         sink: S,
-    ) -> Result<Self> {
-        // Edge-triggered, or a ring with anything in it would end every wait at once.
-        let wakeups = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
-        for fd in sources.iter().flat_map(|source| source.wakeups()) {
-            wakeups.add(fd, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0))?;
-        }
-        Ok(Self { sources, outbox, queued: VecDeque::new(), listeners, wakeups, sink })
+    ) -> Self {
+        Self { sources, outbox, queued: VecDeque::new(), listeners, sink }
     }
 
     /// Runs until `end` is set and the sources are empty.
@@ -91,7 +85,8 @@ impl<S: Sink> Merge<S> {
             if polled != Some(Polled::More) {
                 let is_idle = polled == Some(Polled::Nothing) && horizon >= now;
                 let wait = if is_idle && self.queued.is_empty() { IDLE_WAIT } else { BUSY_WAIT };
-                let _ = self.wakeups.wait(&mut [EpollEvent::empty(); 4], wait);
+                // Only the first source can end the wait early.
+                self.sources.iter_mut().take(1).for_each(|source| source.wait(wait));
             }
         }
     }
@@ -144,7 +139,10 @@ mod tests {
     use tracer_format::ids::ProcessId;
 
     use super::*;
-    use crate::event::{Input, Kind, StackCopy};
+    use crate::{
+        event::{Input, Kind, StackCopy},
+        unwind::{Unwinder, Unwound},
+    };
 
     struct Times {
         events: VecDeque<Nanos>,
@@ -180,6 +178,12 @@ mod tests {
         fn event(&mut self, event: Event, _: Option<StackCopy>) {
             self.push(event.time);
         }
+        fn unwound_event(&mut self, event: Event, _: Unwound) {
+            self.push(event.time);
+        }
+        fn unwinder(&mut self) -> &mut Unwinder {
+            unreachable!("these events have no stacks")
+        }
         fn flush(&mut self, _: Option<Nanos>) {}
         fn is_full(&self) -> bool {
             false
@@ -194,7 +198,7 @@ mod tests {
         let sources = vec![source(&[1, 4, 9], 10), source(&[2, 3, 6], 7)];
         let listeners =
             Listeners { control: mpsc::channel().0, discovery: mpsc::sync_channel(0).0 };
-        let mut merge = Merge::new(sources, mpsc::channel().1, listeners, Vec::new()).unwrap();
+        let mut merge = Merge::new(sources, mpsc::channel().1, listeners, Vec::new());
         merge.queued.extend([5, 8].map(|sent| Queued { sent, event: event(sent) }));
         merge.deliver();
         assert_eq!(merge.sink, [1, 2, 3, 4, 5, 6]);

@@ -31,6 +31,8 @@ pub struct Settings {
     /// The size of the stack ring in bytes. The other buffers are sized from it.
     pub buffer: u32,
     pub max_tracked: u32,
+    /// [`Sampling::All`] turns into sampling once more than `max_tracked` blocks are live.
+    pub thins_exact_trace: bool,
     pub max_threads: u32,
     pub seed: u64,
     /// The targets will be started by [`Capture::launch`](crate::Capture::launch).
@@ -59,6 +61,7 @@ impl Settings {
             max_overhead: None,
             buffer: 1 << 20,
             max_tracked: 1 << 20,
+            thins_exact_trace: false,
             max_threads: 64,
             seed: 0,
             launching: false,

@@ -76,6 +76,8 @@ pub struct PageScan {
     /// The bytes in transparent huge pages.
     pub huge: u64,
     pub arenas: u64,
+    /// The resident anonymous bytes in `areas` that are the tracer's, and are left out of `status`.
+    pub added_anonymous: u64,
 }
 
 pub fn scan_pages(task: u32) -> io::Result<PageScan> {

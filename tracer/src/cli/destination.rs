@@ -31,8 +31,33 @@ pub struct Destination {
     unused: bool,
 }
 
+#[derive(Debug)]
+struct Unwritable {
+    message: String,
+    is_out_of_space: bool,
+}
+
+impl std::fmt::Display for Unwritable {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        out.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Unwritable {}
+
 fn unwritable(path: &Path, error: &io::Error, fix: &str) -> anyhow::Error {
-    anyhow!("cannot write {}: {}; {fix}", path.display(), cause(error))
+    anyhow!(Unwritable {
+        message: format!("cannot write {}: {}; {fix}", path.display(), cause(error)),
+        is_out_of_space: matches!(
+            error.kind(),
+            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded
+        ),
+    })
+}
+
+/// Whether a file could not be made or begun because its disk is full.
+pub fn is_out_of_space(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<Unwritable>().is_some_and(|it| it.is_out_of_space)
 }
 
 impl Destination {

@@ -8,11 +8,19 @@ use std::{
     time::Instant,
 };
 
-use anyhow::Result;
-use nix::unistd::{AccessFlags, access};
-use tracer_capture::Progress;
+use anyhow::{Result, anyhow};
+use nix::unistd::{getegid, geteuid};
+use tracer_capture::{
+    Progress,
+    backend::{ebpf, shm},
+};
+use tracer_linux::{files::find_program, sys::process::User};
 
-use super::{cause, say, signal_forwarding::SignalForwarder};
+use super::{
+    args::{self, Mode},
+    cause, say,
+    signal_forwarding::SignalForwarder,
+};
 
 // The same exit statuses as those of `env`.
 const NOT_EXECUTABLE: u8 = 126;
@@ -47,6 +55,25 @@ impl Child {
     }
 }
 
+/// Chooses the backend for a command. eBPF is used where an option needs it, and where we have the
+/// privilege and the gate could not get into the program.
+pub fn mode(capture: &args::Capture, program: &Path, user: Option<&User>) -> Result<Mode> {
+    if let Some(option) = capture.option_needing_ebpf() {
+        ebpf::check_privilege().map_err(|_| {
+            anyhow!("{option} needs root or CAP_SYS_ADMIN; run it with sudo, or leave that out")
+        })?;
+        return Ok(Mode::LaunchWithEbpf);
+    }
+    let (uid, gid) =
+        user.map_or((geteuid().as_raw(), getegid().as_raw()), |user| (user.uid, user.gid));
+    let may_probe = !capture.wants_only_gate() && ebpf::check_privilege().is_ok();
+    Ok(if may_probe && shm::is_better_probed(program, uid, gid) {
+        Mode::LaunchWithEbpf
+    } else {
+        Mode::Launch
+    })
+}
+
 /// The file name of a command's program.
 pub fn program_name(program: &OsStr) -> String {
     Path::new(program).file_name().unwrap_or(program).to_string_lossy().into()
@@ -61,32 +88,6 @@ fn exit_status(raw: i32) -> u8 {
     (if libc::WIFSIGNALED(raw) { 128 + libc::WTERMSIG(raw) } else { libc::WEXITSTATUS(raw) }) as u8
 }
 
-/// Looks for the program as `execvp` will.
-pub fn check_program(program: &OsStr) -> io::Result<()> {
-    let check = |path: &Path| match path.metadata()?.is_dir() {
-        true => Err(io::Error::from_raw_os_error(libc::EISDIR)),
-        false => Ok(access(path, AccessFlags::X_OK)?),
-    };
-    if program.is_empty() || program.as_bytes().contains(&b'/') {
-        return check(Path::new(program));
-    }
-    let folders = std::env::var_os("PATH").unwrap_or("/bin:/usr/bin".into());
-    let mut failure = io::Error::from_raw_os_error(libc::ENOENT);
-    for folder in std::env::split_paths(&folders) {
-        match check(&folder.join(program)) {
-            Ok(()) => return Ok(()),
-            Err(error)
-                if error.kind() == io::ErrorKind::PermissionDenied
-                    && folder.join(program).exists() =>
-            {
-                failure = error
-            }
-            Err(_) => {}
-        }
-    }
-    Err(failure)
-}
-
 /// Prints why the program could not be started, and returns the exit status for that.
 pub fn not_started(program: &OsStr, error: &io::Error) -> u8 {
     let (status, fix) = match error.kind() {
@@ -98,7 +99,7 @@ pub fn not_started(program: &OsStr, error: &io::Error) -> u8 {
         io::ErrorKind::NotFound => {
             (NOT_FOUND, "check the name, or give its path (sudo may change PATH)")
         }
-        io::ErrorKind::PermissionDenied if check_program(program).is_ok() => {
+        io::ErrorKind::PermissionDenied if find_program(program).is_ok() => {
             (NOT_EXECUTABLE, "give a program that its user may execute, or --user root")
         }
         _ => (NOT_EXECUTABLE, "give a program that may be executed"),

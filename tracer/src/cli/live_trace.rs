@@ -15,7 +15,10 @@ use nix::sys::{
 };
 use tokio::{io::unix::AsyncFd, time::Interval};
 use tracer_analysis::budget::Measure;
-use tracer_capture::{FORWARDED_SIGNALS, Progress, backend::ebpf};
+use tracer_capture::{
+    FORWARDED_SIGNALS, Progress,
+    backend::{Prepared, ebpf, shm},
+};
 use tracer_format::model::Filter;
 use tracer_linux::sys::{
     process::{InheritedState, User},
@@ -23,7 +26,12 @@ use tracer_linux::sys::{
 };
 use tracer_report::{Format, Options};
 
-use super::{args, cause, destination::Destination, report, say, status_line::StatusLine};
+use super::{
+    args, cause,
+    destination::{Destination, is_out_of_space},
+    report, say,
+    status_line::StatusLine,
+};
 use crate::session::{Outcome, Session, Sink};
 
 /// How long to wait before warning that a pool was not found. By then a program has loaded its
@@ -44,6 +52,8 @@ pub struct LiveTrace {
     pool_warning_at: Option<Instant>,
     /// The recording cannot be written any more, so the trace should end.
     pub recording_failed: bool,
+    /// The trace goes on to its report even then, and the exit status does not show it.
+    pub outlasts_recording: bool,
 }
 
 pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
@@ -66,7 +76,7 @@ impl LiveTrace {
         output: &args::Output,
         mode: args::Mode,
     ) -> Result<Self> {
-        let launching = mode == args::Mode::Launch;
+        let launching = mode.is_launch();
         let options = output.options()?;
         let settings = capture.settings(
             mode,
@@ -81,8 +91,19 @@ impl LiveTrace {
         {
             anyhow::bail!(tracer_report::missing_view(view));
         }
-        ebpf::check_privilege()?;
-        let mut recording = Destination::recording(capture, name)?;
+        if mode != args::Mode::Launch {
+            ebpf::check_privilege()?;
+        }
+        // A full disk must not keep a command from running.
+        let unless_full = |error| match launching && is_out_of_space(&error) {
+            true => {
+                say(format!("warning: nothing is recorded: {error:#}"));
+                Ok(())
+            }
+            false => Err(error),
+        };
+        let mut recording =
+            Destination::recording(capture, name).or_else(|it| unless_full(it).map(|()| None))?;
         let divert_stdout = recording.as_ref().is_some_and(Destination::is_stdout);
         let output = match launching || divert_stdout {
             true => Destination::report(output, io::stderr(), options.format)?,
@@ -111,13 +132,20 @@ impl LiveTrace {
             (wanted | Signal::SIGXFSZ | Signal::SIGCHLD).thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
         let signals = watch_signals(&wanted)?;
 
-        let engine = ebpf::load(settings.capture.clone())?;
-        let sink: Sink = match &mut recording {
-            Some(recording) => Box::new(recording.begin_recording()?),
-            None => Box::new(io::sink()),
+        let backend: Box<dyn Prepared> = match mode {
+            args::Mode::Launch => Box::new(shm::prepare(settings.capture.clone())?),
+            _ => Box::new(ebpf::load(settings.capture.clone())?),
+        };
+        let sink: Sink = match recording.as_mut().map(Destination::begin_recording) {
+            Some(Ok(file)) => Box::new(file),
+            failed => {
+                recording = None;
+                failed.transpose().map_or_else(unless_full, |_| Ok(()))?;
+                Box::new(io::sink())
+            }
         };
         Ok(Self {
-            session: Session::start(Box::new(engine), &settings, sink)?,
+            session: Session::start(backend, &settings, sink)?,
             inheritance: InheritedState {
                 user: None,
                 blocked_signals,
@@ -133,6 +161,7 @@ impl LiveTrace {
             options,
             pool_warning_at: Some(Instant::now() + POOL_WARNING_DELAY),
             recording_failed: false,
+            outlasts_recording: false,
         })
     }
 
@@ -189,7 +218,9 @@ impl LiveTrace {
 
     /// Ends the trace and writes the report. Returns the exit status that the budgets give.
     pub fn finish(self) -> Result<u8> {
-        let Self { session, status, mut recording, output, mut options, .. } = self;
+        let Self {
+            session, status, mut recording, output, mut options, outlasts_recording, ..
+        } = self;
         drop(status);
         let missing_pool = session.capture.missing_pool();
         let board = session.board.clone();
@@ -225,13 +256,13 @@ impl LiveTrace {
             say(format!("recorded in {}; `tracer report` shows other views of it", path.display()));
         }
         let status = reported?;
-        outcome.recorded.as_ref().map_err(|error| {
-            anyhow!(
+        if let Some(error) = outcome.recorded.as_ref().err().filter(|_| !outlasts_recording) {
+            anyhow::bail!(
                 "the trace ended early, since the recording could not be written: {}; give \
                  --record a place with room",
                 cause(error)
-            )
-        })?;
+            );
+        }
         missing_pool.or(filter_error).map_or(Ok(status), |missing| Err(anyhow!(missing)))
     }
 }

@@ -6,11 +6,11 @@ use anyhow::Result;
 use nix::sys::signal::{SigSet, Signal};
 use tokio::sync::mpsc;
 use tracer_capture::{FORWARDED_SIGNALS, Progress};
-use tracer_linux::sys::signal::watch_signals;
+use tracer_linux::{files::find_program, sys::signal::watch_signals};
 
 use super::{
     args,
-    launch::{self, Child, check_program, not_started},
+    launch::{self, Child, not_started},
     live_trace::{LiveTrace, block_on},
     say, user,
 };
@@ -23,19 +23,20 @@ const DESCENDANT_GRACE: Duration = Duration::from_millis(500);
 
 pub fn run(arguments: args::Run) -> Result<u8> {
     let program = &arguments.command[0];
-    if let Err(error) = check_program(program) {
-        return Ok(not_started(program, &error));
-    }
+    let path = match find_program(program) {
+        Ok(path) => path,
+        Err(error) => return Ok(not_started(program, &error)),
+    };
     let (name, command) = (launch::program_name(program), launch::argv(&arguments.command)?);
     let user = user::choose(arguments.identity.user.as_deref(), arguments.capture.quiet)?;
+    let mode = launch::mode(&arguments.capture, &path, user.as_ref())?;
     block_on(async {
-        let mut trace =
-            LiveTrace::start(&name, &arguments.capture, &arguments.output, args::Mode::Launch)?;
+        let mut trace = LiveTrace::start(&name, &arguments.capture, &arguments.output, mode)?;
+        trace.outlasts_recording = true;
         let (sender, mut updates) = mpsc::unbounded_channel();
         trace.launch(command, user, move |progress| drop(sender.send(progress)))?;
         let (mut child, mut interrupted) = (Child::default(), false);
-        while !(child.all_ended || trace.recording_failed || interrupted && child.status.is_some())
-        {
+        while !(child.all_ended || interrupted && child.status.is_some()) {
             tokio::select! {
                 biased;
                 progress = updates.recv() => child.update(progress.unwrap_or(Progress::AllEnded)),

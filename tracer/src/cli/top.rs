@@ -14,11 +14,11 @@ use nix::{
     unistd::Pid,
 };
 use tracer_capture::Progress;
+use tracer_linux::files::find_program;
 use tracer_report::{Format, Options};
 
 use super::{
-    args::{self, Mode},
-    attach,
+    args, attach,
     destination::Destination,
     launch::{self, Child},
     live_trace::{LiveTrace, block_on},
@@ -40,11 +40,10 @@ enum Update {
 
 pub fn top(arguments: args::Top) -> Result<u8> {
     let args::Top { target, command, log, identity, capture, output } = arguments;
-    if let Some(program) = command.first()
-        && let Err(error) = launch::check_program(program)
-    {
-        return Ok(launch::not_started(program, &error));
-    }
+    let path = match command.first().map(|program| find_program(program)).transpose() {
+        Ok(path) => path.unwrap_or_default(),
+        Err(error) => return Ok(launch::not_started(&command[0], &error)),
+    };
     let selection = command.is_empty().then(|| target.selection(false)).transpose()?;
     let name = command
         .first()
@@ -53,13 +52,12 @@ pub fn top(arguments: args::Top) -> Result<u8> {
     let user =
         if selection.is_none() { user::choose(identity.user.as_deref(), true)? } else { None };
     let terminal = Terminal::new()?;
+    let mode = match &selection {
+        Some(selection) => selection.mode(),
+        None => launch::mode(&capture, &path, user.as_ref())?,
+    };
     block_on(async {
-        let mut trace = LiveTrace::start(
-            &name,
-            &capture,
-            &output,
-            selection.as_ref().map_or(Mode::Launch, |selection| selection.mode()),
-        )?;
+        let mut trace = LiveTrace::start(&name, &capture, &output, mode)?;
         let (sender, updates) = mpsc::channel();
         if let Some(selection) = selection {
             attach::start_tracing(&mut trace, &target, selection)?;

@@ -10,10 +10,11 @@ use std::{
 use anyhow::Result;
 use serde_json::{Value, json};
 use tracer_capture::{
+    Sink,
     backend::{
         Backend, Connected, Context, EventSource, Lifecycle, Notice, Outbox, Polled, Prepared,
     },
-    event::{Caller, Event, Fact, HeapEvent, Kind, Sample, Sink},
+    event::{Caller, Event, Fact, HeapEvent, Kind, Sample},
     process_table::IdAllocator,
 };
 use tracer_format::{

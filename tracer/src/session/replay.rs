@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::Result;
-use tracer_capture::{Settings, allocator::pool, backend::ebpf::fuzzing, event::Sink, pipeline};
+use tracer_capture::{Settings, Sink, allocator::pool, backend::ebpf::fuzzing, pipeline};
 use tracer_format::{
     model::Model,
     recording::{Sampling, Start},

@@ -13,7 +13,7 @@ use tracer_format::{
     recording::{Allocator, Limit},
 };
 use tracer_linux::{
-    binary::{Binary, Function},
+    binary::{Binary, Elf, Function},
     sys::process::thread_time,
 };
 
@@ -149,7 +149,7 @@ pub fn plan(binary: &Binary, return_probes: bool) -> Plan {
     plan.exits.sort_by_key(|exit| exit.offset);
     plan.exits.dedup_by_key(|exit| exit.offset);
     let elf = &binary.elf;
-    if elf.has_section(".go.buildinfo") || elf.has_section(".note.go.buildid") {
+    if is_go(elf) {
         plan.limits.push(Limit::GoHeap);
     } else if found.is_empty()
         && elf.is_static
@@ -160,6 +160,10 @@ pub fn plan(binary: &Binary, return_probes: bool) -> Plan {
     }
     plan.functions = found;
     plan
+}
+
+pub fn is_go(elf: &Elf) -> bool {
+    elf.has_section(".go.buildinfo") || elf.has_section(".note.go.buildid")
 }
 
 /// Finds the allocator functions in a binary. A function with several names is listed once.

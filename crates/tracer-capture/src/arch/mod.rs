@@ -8,7 +8,9 @@ mod x86_64;
 #[cfg(any(test, feature = "fuzzing"))]
 pub use self::x86_64::probe_site::check_entry_site;
 pub use self::x86_64::{
-    ARGUMENT_REGISTERS, MAX_USER_ADDRESS, operand,
+    ARGUMENT_REGISTERS, MAX_USER_ADDRESS,
+    hook::{HookCode, HookSpec},
+    operand,
     patch_site::{JUMP_BYTES, MAX_PROLOGUE_BYTES, PatchSite},
     probe_site::{ExitSite, entry_site, exit_sites, function_code},
     trampoline::{

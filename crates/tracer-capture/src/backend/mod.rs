@@ -5,8 +5,10 @@
 
 pub mod ebpf;
 mod outbox;
+mod region;
+pub mod shm;
 
-use std::{os::fd::BorrowedFd, sync::Arc};
+use std::{ffi::CString, sync::Arc, time::Duration};
 
 use anyhow::{Result, bail};
 use tracer_format::{
@@ -15,13 +17,15 @@ use tracer_format::{
 };
 use tracer_linux::{
     binary::Library,
-    procfs::{Mapping, Root},
+    procfs::{AddedMemory, Mapping, Root},
+    sys::process::InheritedState,
 };
 
 pub(crate) use self::outbox::Message;
 pub use self::outbox::Outbox;
 use crate::{
-    event::{Event, Sink, ThreadCounts, TrapCosts, UntracedExec},
+    Progress, Sink,
+    event::{Event, ThreadCounts, TrapCosts, UntracedExec},
     ledger::Request,
     process_table::{IdAllocator, Process},
 };
@@ -130,6 +134,11 @@ pub trait Backend: Send {
     /// Starts on a running process, and on the processes that it creates from now on.
     fn start(&mut self, process: ProcessId, pid: u32, time: Nanos) -> Result<()>;
 
+    /// For a backend that starts a command itself. Any other gets [`Self::start_at_exec`], from a ptracer.
+    fn take_launcher(&mut self) -> Option<Box<dyn Launcher>> {
+        None
+    }
+
     /// Starts on a child of ours at its next `exec`.
     fn start_at_exec(&mut self, _pid: u32) -> Result<()> {
         bail!("this backend cannot trace a command from its start")
@@ -188,9 +197,9 @@ pub trait Backend: Send {
         Vec::new()
     }
 
-    /// The bytes that the backend has mapped into a process, which are not the program's.
-    fn own_mappings(&self, _process: ProcessId) -> u64 {
-        0
+    /// The memory that the backend has added to a process, which is not the program's.
+    fn added_memory(&self, _process: ProcessId) -> AddedMemory {
+        AddedMemory::default()
     }
 
     /// Whether heap events stop when [`Process::live_thread`] exits, until the backend is told.
@@ -220,6 +229,25 @@ pub trait Backend: Send {
     }
 }
 
+pub trait Launcher: Send {
+    /// Starts a command, and returns once it and all of its descendants have ended.
+    fn run(
+        self: Box<Self>,
+        arguments: &[CString],
+        inheritance: InheritedState,
+        host: &mut dyn LaunchHost,
+    ) -> Result<()>;
+}
+
+/// What a [`Launcher`] tells the capture.
+pub trait LaunchHost {
+    fn report(&mut self, progress: Progress);
+    /// The process is to be entered in the table. It needs no instrumenting.
+    fn started(&mut self, process: ProcessId, pid: u32);
+    /// This thread is about to end its process, and waits for the memory to be read.
+    fn exiting(&mut self, tid: u32);
+}
+
 /// What an [`EventSource`] shows the moment that it reads it, ahead of the events' order.
 pub enum Notice<'a> {
     Event(&'a Event),
@@ -236,9 +264,9 @@ pub enum Polled {
 
 /// The half of a backend that is polled. It keeps the events that it has read until they are due.
 pub trait EventSource: Send {
-    /// Descriptors that become readable when there is something urgent to read.
-    fn wakeups(&self) -> Vec<BorrowedFd<'_>> {
-        Vec::new()
+    /// Sleeps for `timeout`, or until there is something urgent to read.
+    fn wait(&mut self, timeout: Duration) {
+        std::thread::sleep(timeout);
     }
 
     /// Reads new events. `now` was taken before the call.

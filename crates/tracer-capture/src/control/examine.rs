@@ -80,11 +80,7 @@ impl Controller {
     }
 
     pub(super) fn try_examine(&mut self, pid: u32, id: ProcessId, timing: Timing) -> Result<()> {
-        let known = self.table.get(pid).map(|entry| entry.process.id);
-        if known != Some(id) {
-            known.into_iter().for_each(|replaced| self.remove(replaced));
-            self.add(pid, id)?;
-        }
+        self.enter(pid, id)?;
         let entry = self.table.get_mut(pid).context("it has exited")?;
         entry.is_stepped = matches!(timing, Timing::Stepped(_));
         entry.examined_at = self.outbox.clock.now();
@@ -104,7 +100,19 @@ impl Controller {
         Ok(())
     }
 
-    fn add(&mut self, pid: u32, id: ProcessId) -> Result<()> {
+    /// Enters a process that its backend instruments unasked, unless it has ended already.
+    pub fn register(&mut self, pid: u32, id: ProcessId) {
+        if self.current_process(pid) == Some(id) {
+            drop(self.enter(pid, id));
+        }
+    }
+
+    /// Makes `id` the table's process for its pid.
+    fn enter(&mut self, pid: u32, id: ProcessId) -> Result<()> {
+        match self.table.get(pid).map(|entry| entry.process.id) {
+            Some(known) if known == id => return Ok(()),
+            replaced => replaced.into_iter().for_each(|replaced| self.remove(replaced)),
+        }
         let live_thread = procfs::live_thread(pid, |_| false).context("it has exited")?;
         let process = Process { id, pid, live_thread };
         self.table.add(process);

@@ -221,10 +221,22 @@ impl Controller {
     }
 
     fn record_memory(&self, process: Process) {
-        let usage = procfs::usage(process.live_thread).filter(|_| self.is_current(process));
-        let Some(procfs::Usage { resident, anonymous, data }) = usage else { return };
-        let (process, time) = (process.id, self.outbox.clock.now());
-        let data = data.saturating_sub(self.backend.own_mappings(process));
+        let (added, usage) =
+            (self.backend.added_memory(process.id), procfs::usage(process.live_thread));
+        let Some(procfs::Usage { mut resident, mut anonymous, data }) = usage else { return };
+        // `statm` does not tell shared memory from the pages of files.
+        if added.shared > 0 {
+            let Some(own) = procfs::resident(process.live_thread).map(|it| it.without(added))
+            else {
+                return;
+            };
+            (resident, anonymous) = (own.total(), own.anonymous);
+        }
+        if !self.is_current(process) {
+            return;
+        }
+        let (process, time, data) =
+            (process.id, self.outbox.clock.now(), data.saturating_sub(added.data));
         self.outbox.note(process, Memory { process, time, resident, anonymous, data });
     }
 }

@@ -4,7 +4,7 @@
 //! Each copy has a table of trampolines. One copy is the gate itself. Extra copies are mapped only
 //! for their tables, when the gate's own table is full or out of a jump's reach from an allocator.
 
-use std::{path::Path, sync::OnceLock};
+use std::{ops::Range, path::Path, sync::OnceLock};
 
 use anyhow::{Context, Result, ensure};
 use tracer_common::gate::{self, TRAMPOLINE_BYTES, TRAMPOLINES};
@@ -169,33 +169,52 @@ impl GateMappings {
         Ok(())
     }
 
-    /// The free address ranges for a new copy, nearest to `near` first. Each lies at the top of a
-    /// gap, so that a heap below it can still grow, and far from the stack.
+    /// The free address ranges for a new copy, nearest to `near` first.
     fn free_ranges(&self, role: Role, near: u64) -> Result<Vec<NewMapping>> {
         let layout = embedded_layout()?;
         let code = layout.code_end.next_multiple_of(PAGE_SIZE);
         let len = match role {
             Role::Gate => layout.memory + size_of::<gate::Memory>() as u64,
-            Role::ExtraTrampolines => code + PAGE_SIZE,
+            _ => code + PAGE_SIZE,
         };
-        let lines = self.lines.iter().map(|it| (it.range.clone(), it.path == Path::new("[stack]")));
-        let planned = self.missing.iter().map(|it| (it.code.start..it.data.end, false));
-        let mut taken: Vec<_> =
-            lines.chain(planned).filter(|(range, _)| range.start < MAX_USER_ADDRESS).collect();
-        taken.sort_by_key(|(range, _)| range.start);
-        let (mut floor, mut starts) = (MIN_ADDRESS, Vec::new());
-        for (range, is_stack) in taken {
-            let room = if is_stack { ROOM_TO_GROW } else { 0 };
-            let below = (0..4)
-                .filter_map(|nth| range.start.checked_sub(room + len + nth * PLACEMENT_STRIDE));
-            starts.extend(below.filter(|&start| start >= floor + room));
-            floor = floor.max(range.end);
-        }
-        starts.sort_by_key(|start| start.abs_diff(near));
+        let planned = self.missing.iter().map(|it| it.code.start..it.data.end);
+        let starts = free_addresses(&self.lines, planned, near, len);
         let new_mapping =
             |start| NewMapping { role, code: start..start + code, data: start + code..start + len };
         Ok(starts.into_iter().map(new_mapping).collect())
     }
+}
+
+/// Addresses at which `len` bytes are free, nearest to `near` first. Each lies at the top of a gap, so
+/// that a heap below it can still grow, and far from the stack.
+pub fn free_address_near(
+    lines: &[MapsEntry],
+    near: u64,
+    len: u64,
+) -> impl Iterator<Item = u64> + use<> {
+    free_addresses(lines, std::iter::empty(), near, len).into_iter()
+}
+
+fn free_addresses(
+    lines: &[MapsEntry],
+    planned: impl Iterator<Item = Range<u64>>,
+    near: u64,
+    len: u64,
+) -> Vec<u64> {
+    let lines = lines.iter().map(|it| (it.range.clone(), it.path == Path::new("[stack]")));
+    let taken = lines.chain(planned.map(|range| (range, false)));
+    let mut taken: Vec<_> = taken.filter(|(range, _)| range.start < MAX_USER_ADDRESS).collect();
+    taken.sort_by_key(|(range, _)| range.start);
+    let (mut floor, mut starts) = (MIN_ADDRESS, Vec::new());
+    for (range, is_stack) in taken {
+        let room = if is_stack { ROOM_TO_GROW } else { 0 };
+        let below =
+            (0..4).filter_map(|nth| range.start.checked_sub(room + len + nth * PLACEMENT_STRIDE));
+        starts.extend(below.filter(|&start| start >= floor + room));
+        floor = floor.max(range.end);
+    }
+    starts.sort_by_key(|start| start.abs_diff(near));
+    starts
 }
 
 /// Finds a usable gate. A gate that a tracer mapped is preferred to a preloaded one, because

@@ -10,6 +10,7 @@
 //! - The plan writes the trampolines, and finally the jumps to them.
 //! - `control` configures the gate while the process runs.
 
+mod at_exec;
 mod control;
 mod gate_mappings;
 mod patch_plan;
@@ -29,7 +30,9 @@ use tracer_linux::{
 };
 
 pub use self::{
+    at_exec::inject_at_exec,
     control::{GateConfig, GateControl},
+    gate_mappings::free_address_near,
     preconditions::check_preconditions,
     view::{MappedAllocators, ProcessView},
 };

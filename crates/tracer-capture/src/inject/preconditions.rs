@@ -20,11 +20,11 @@ pub fn check_can_stop(pid: u32) -> Result<()> {
     Ok(())
 }
 
-/// Fails if the system calls that map the gate could kill the process or use up its memory limit.
+/// Fails if the system calls that map the gate could kill the process.
 ///
 /// A task that `is_descendant` of ours may run under the seccomp filters that it inherited from us,
 /// because we make the same system calls ourselves.
-pub fn check_can_map(task: u32, is_descendant: bool) -> Result<()> {
+pub fn check_seccomp(task: u32, is_descendant: bool) -> Result<()> {
     let filters = |task| procfs::status(task, "Seccomp_filters");
     let inherited =
         is_descendant && filters(task).is_some() && filters(task) == filters(std::process::id());
@@ -35,6 +35,12 @@ pub fn check_can_map(task: u32, is_descendant: bool) -> Result<()> {
         },
         "the process runs under seccomp, which could kill it for mapping the gate"
     );
+    Ok(())
+}
+
+/// Fails if mapping the sampling gate could kill the process or use up its memory limit.
+pub fn check_can_map(task: u32, is_descendant: bool) -> Result<()> {
+    check_seccomp(task, is_descendant)?;
     let limits = fs::read_to_string(format!("/proc/{task}/limits"))?;
     for name in ["Max address space", "Max data size"] {
         let limit =

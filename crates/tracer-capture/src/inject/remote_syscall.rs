@@ -128,7 +128,7 @@ impl<'a> RemoteThread<'a> {
             .context("the kernel does not allow writing to the process's code")?;
         ptrace::set_registers(task, saved.at(code_cave.address))?;
         ptrace::block_signals(task, u64::MAX)?;
-        let mapped = self.follow_stub()?;
+        let mapped = self.follow_stub(new_mapping.role)?;
         // Return the thread to the kind of stop that we found it in. On resuming from that stop,
         // the kernel decides whether to restart an interrupted system call or let a signal end it.
         ptrace::interrupt_again(task)?;
@@ -141,7 +141,7 @@ impl<'a> RemoteThread<'a> {
     /// Steps through the stub to the end of its last system call. The inner error means that the
     /// mapping failed. The outer error means that ptrace failed, and the thread is still in the
     /// stub.
-    fn follow_stub(&mut self) -> Result<Result<File>> {
+    fn follow_stub(&mut self, role: Role) -> Result<Result<File>> {
         let mut file = Err(Transient("the process's mappings keep changing").into());
         let mut failure = None;
         loop {
@@ -152,7 +152,7 @@ impl<'a> RemoteThread<'a> {
                 (libc::SYS_mmap | libc::SYS_memfd_create, error @ -4095..0) => {
                     failure.get_or_insert(Errno::from_raw(-error as i32));
                 }
-                (libc::SYS_memfd_create, fd) => file = self.fill_memfd(fd),
+                (libc::SYS_memfd_create, fd) => file = self.fill_memfd(fd, role),
                 _ => {}
             }
         }
@@ -165,9 +165,9 @@ impl<'a> RemoteThread<'a> {
 
     /// Writes the library into the memfd that the thread has just created, and reopens it for
     /// reading.
-    fn fill_memfd(&self, fd: i64) -> Result<File> {
+    fn fill_memfd(&self, fd: i64, role: Role) -> Result<File> {
         let filled = procfs::open_new_memfd(self.task, fd).and_then(|file| {
-            file.write_all_at(LIBRARY, 0)?;
+            file.write_all_at(role.library(), 0)?;
             procfs::open_regular(&procfs::path_of(&file))
         });
         filled.context("the gate's file cannot be written")

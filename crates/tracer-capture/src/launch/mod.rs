@@ -4,23 +4,56 @@ mod interrupted_calls;
 mod stop_finder;
 mod supervisor;
 
-use std::io;
+use std::{ffi::CString, sync::mpsc::Sender};
 
-pub use self::supervisor::{Supervisor, can_ptrace};
+use anyhow::Result;
+use tracer_format::ids::ProcessId;
+use tracer_linux::sys::process::InheritedState;
 
-/// The signals that `run` passes on to its command.
-pub const FORWARDED_SIGNALS: [i32; 6] =
-    [libc::SIGINT, libc::SIGTERM, libc::SIGQUIT, libc::SIGHUP, libc::SIGUSR1, libc::SIGUSR2];
+use self::supervisor::Supervisor;
+pub use self::supervisor::can_ptrace;
+use crate::{
+    Progress, backend::LaunchHost, control::SharedController, memory_poller::MemoryPoller,
+};
 
-/// What becomes of the command.
-pub enum Progress {
-    Started(u32),
-    /// It received one of [`FORWARDED_SIGNALS`].
-    Signalled(i32),
-    /// `exec` failed.
-    NotStarted(io::Error),
-    /// With the status that `wait` gave.
-    Ended(i32),
-    /// The processes that it started have ended too.
-    AllEnded,
+pub struct Launch<Report> {
+    pub controller: SharedController,
+    pub memory: MemoryPoller,
+    pub report: Report,
+    /// Hears whether the command could be started. Only its first message counts.
+    pub outcome: Sender<Result<()>>,
+}
+
+impl<Report: Fn(Progress)> Launch<Report> {
+    /// Returns once the command and all of its descendants have ended.
+    pub fn run(mut self, arguments: &[CString], inheritance: InheritedState) {
+        let (launcher, outcome) =
+            (self.controller.lock().backend.take_launcher(), self.outcome.clone());
+        let result = match launcher {
+            Some(launcher) => launcher.run(arguments, inheritance, &mut self),
+            None => Supervisor::start(self.controller, self.memory, arguments, inheritance).map(
+                |supervisor| {
+                    drop(outcome.send(Ok(())));
+                    supervisor.run(self.report);
+                },
+            ),
+        };
+        drop(outcome.send(result));
+    }
+}
+
+impl<Report: Fn(Progress)> LaunchHost for Launch<Report> {
+    fn report(&mut self, progress: Progress) {
+        (self.report)(progress);
+        drop(self.outcome.send(Ok(())));
+    }
+
+    fn started(&mut self, process: ProcessId, pid: u32) {
+        self.controller.lock().register(pid, process);
+    }
+
+    fn exiting(&mut self, tid: u32) {
+        let process = self.controller.lock().process_exiting(tid);
+        process.into_iter().for_each(|process| self.memory.read_last(process));
+    }
 }

@@ -12,15 +12,16 @@ use tracer_linux::{
     arch::ProbeTestCode,
     procfs,
     sys::{
-        process::{InheritedState, PausedChild, fork_command, fork_confined, raise_priority},
+        process::{
+            Additions, InheritedState, PausedChild, fork_command, fork_confined, raise_priority,
+        },
         ptrace::{self, Stop},
     },
 };
 
-use super::{
-    FORWARDED_SIGNALS, Progress, interrupted_calls::InterruptedCalls, stop_finder::StopFinder,
-};
+use super::{interrupted_calls::InterruptedCalls, stop_finder::StopFinder};
 use crate::{
+    FORWARDED_SIGNALS, Progress,
     backend::{Change, Timing},
     control::SharedController,
     memory_poller::MemoryPoller,
@@ -48,7 +49,8 @@ impl Supervisor {
         arguments: &[CString],
         inheritance: InheritedState,
     ) -> Result<Self> {
-        let mut command = fork_command(arguments, inheritance).context("cannot start a process")?;
+        let mut command = fork_command(arguments, inheritance, Additions::default())
+            .context("cannot start a process")?;
         ptrace::seize(command.pid).context(
             "ptrace is not allowed here, so the command cannot be held while probes go in; \
              add CAP_SYS_PTRACE, or start it yourself and use `tracer attach`",

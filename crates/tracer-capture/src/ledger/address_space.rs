@@ -129,6 +129,7 @@ impl AddressSpace {
                 AreaKind::Unknown => &mut pages.unknown,
             } += unclaimed;
         }
+        pages.unknown = pages.unknown.saturating_sub(scan.added_anonymous);
         resident.retain(|_, bytes| *bytes > 0);
         let before = std::mem::replace(&mut self.resident, resident);
         for (ResidentKey { backing, owner }, amount) in excess(&before, &self.resident) {

@@ -29,7 +29,7 @@ pub use self::{
 use self::{
     heap::{Heap, Thinned},
     pools::Pools,
-    probability::sampling_probability,
+    probability::{sampling_probability, uniform},
     sampling_controller::SamplingController,
 };
 use crate::event::{HeapEvent, PoolEvent, Sample};
@@ -56,6 +56,8 @@ struct ProcessState {
     pools: Pools,
     /// Present under `--sample auto`.
     controller: Option<SamplingController>,
+    /// If an exact trace has had to be thinned, the mean with which its new blocks are sampled.
+    thinned_mean: f64,
     frozen: bool,
 }
 
@@ -99,6 +101,13 @@ impl Ledger {
         }
     }
 
+    /// Has an exact trace thinned once more than this many blocks are live.
+    pub fn exact_up_to(self, blocks: usize) -> Self {
+        // Thinning begins at seven eighths of the capacity.
+        let capacity = blocks.saturating_add(blocks / 7 + 2);
+        Self { capacity, room: capacity, ..self }
+    }
+
     pub fn open(&mut self, process: ProcessId, time: Nanos) {
         let controller = (self.sampling == Sampling::Auto).then(|| SamplingController::new(time));
         self.processes.insert(
@@ -107,6 +116,7 @@ impl Ledger {
                 heap: Heap::default(),
                 pools: Pools::default(),
                 controller,
+                thinned_mean: 0.0,
                 frozen: false,
             },
         );
@@ -136,10 +146,16 @@ impl Ledger {
         open.into_iter().for_each(|process| self.close(process, time));
     }
 
-    pub fn alloc(&mut self, process: ProcessId, time: Nanos, sample: Sample, stack: StackId) {
+    pub fn alloc(&mut self, process: ProcessId, time: Nanos, mut sample: Sample, stack: StackId) {
         let Some(state) = self.processes.get_mut(&process).filter(|state| !state.frozen) else {
             return;
         };
+        if state.thinned_mean > 0.0 && sample.refills.is_none() {
+            sample.mean = state.thinned_mean;
+            if uniform(&mut self.random) >= sampling_probability(sample.size as f64, sample.mean) {
+                return;
+            }
+        }
         let weight = 1.0 / sampling_probability(sample.size as f64, sample.mean);
         let dither = self.random.draw() as u32;
         self.losses.unseen_frees +=
@@ -310,6 +326,9 @@ impl Ledger {
                 .controller
                 .iter_mut()
                 .for_each(|controller| controller.note_thinning(bytes, state.heap.len()));
+            if self.sampling == Sampling::All {
+                state.thinned_mean = state.thinned_mean.max(bytes);
+            }
             self.records.push(Mean { process, bytes }.into());
             self.forget(process, dropped_addresses);
         }

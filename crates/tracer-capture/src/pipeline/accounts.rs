@@ -23,8 +23,10 @@ pub struct Accounts {
 
 impl Accounts {
     pub fn new(settings: &Settings, PerfSources { sources, whole_cpu }: PerfSources) -> Self {
+        let tracked = settings.max_tracked as usize;
+        let ledger = Ledger::new(settings.sampling, tracked, settings.seed);
         Self {
-            ledger: Ledger::new(settings.sampling, settings.max_tracked as usize, settings.seed),
+            ledger: if settings.thins_exact_trace { ledger.exact_up_to(tracked) } else { ledger },
             profile: Profile::new(sources, whole_cpu),
             spaces: settings.mappings.then(AddressSpaces::default),
             losses: Losses::default(),

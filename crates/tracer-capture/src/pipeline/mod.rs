@@ -343,7 +343,7 @@ pub fn run_unthreaded(
     perf: PerfSources,
     library: std::sync::Arc<tracer_linux::binary::Library>,
     jobs: Sender<Job>,
-    feed: impl FnOnce(&mut dyn crate::event::Sink),
+    feed: impl FnOnce(&mut dyn crate::Sink),
 ) {
     use std::sync::mpsc::channel;
 

@@ -16,9 +16,9 @@ use tracer_linux::{
 
 use super::NewStacks;
 use crate::{
+    Sink,
     event::{
-        BlockedThread, Detail, Event, Fact, Input, Kind, PerfSample, ReplacedReturn, Sink,
-        StackCopy,
+        BlockedThread, Detail, Event, Fact, Input, Kind, PerfSample, ReplacedReturn, StackCopy,
     },
     recently_ended::RecentlyEnded,
     unwind::{NewlyInterned, Unwinder, Unwound},
@@ -26,6 +26,9 @@ use crate::{
 
 /// The most steps that may wait for the pipeline, at about a hundred bytes each.
 const MAX_BACKLOG: usize = 400_000;
+
+/// A batch of this many steps is sent without waiting for the end of the poll.
+const MAX_BATCH: usize = 1024;
 
 pub enum Step {
     Event(Event, Unwound),
@@ -194,6 +197,18 @@ impl Sink for UnwindStage {
             }
         }
         self.steps.push(Step::Event(event, unwound));
+    }
+
+    #[inline]
+    fn unwound_event(&mut self, event: Event, stack: Unwound) {
+        self.steps.push(Step::Event(event, stack));
+        if self.steps.len() >= MAX_BATCH {
+            self.flush(None);
+        }
+    }
+
+    fn unwinder(&mut self) -> &mut Unwinder {
+        &mut self.unwinder
     }
 
     fn flush(&mut self, until: Option<Nanos>) {

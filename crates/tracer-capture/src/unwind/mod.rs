@@ -3,6 +3,7 @@
 
 mod code_map;
 mod stack_tree;
+mod walked;
 
 use std::{
     collections::{BTreeMap, hash_map::Entry},
@@ -17,6 +18,7 @@ use tracer_format::{
 };
 use tracer_linux::binary::{Binary, CodeLocation, Rule};
 
+pub use self::walked::StackPath;
 use self::{
     code_map::{CodeMap, FileOffset},
     stack_tree::StackTree,
@@ -176,8 +178,13 @@ pub struct Unwinder {
     code: CodeIndex,
     tree: StackTree,
     frames: Vec<FrameId>,
-    /// The stack pointers of the last stack's frames.
-    visited: Vec<u64>,
+    /// The frames of the last copied stack.
+    visited: Vec<Visited>,
+}
+
+struct Visited {
+    address: u64,
+    sp: u64,
 }
 
 impl Unwinder {
@@ -264,6 +271,15 @@ impl Unwinder {
         self.intern(if points.iter().all(Option::is_some) { StackId::WHOLE } else { StackId::LOST })
     }
 
+    #[inline]
+    fn point_at(&mut self, id: ProcessId, address: u64) -> Option<CodePoint> {
+        let Process { code_map, points, .. } = self.processes.entry(id).or_default();
+        if let Some(&known) = points.get(&address) {
+            return Some(known);
+        }
+        self.code.point(id, code_map, address).inspect(|&point| _ = points.insert(address, point))
+    }
+
     fn intern(&mut self, root: StackId) -> Unwound {
         self.tree.intern(root, &self.frames).map_or(Unwound::LOST, |stack| Unwound { stack, root })
     }
@@ -278,10 +294,9 @@ impl Unwinder {
         // Prefetch. The stack copy is in another CPU's cache, and each step depends on the previous
         // one, so the cache misses would come one at a time. The frames are usually where the last
         // stack's were, so touch all of those addresses at once.
-        let last = self
-            .visited
-            .drain(..)
-            .filter_map(|sp| stack.bytes.get(sp.wrapping_sub(stack.base).wrapping_sub(1) as usize));
+        let last = self.visited.drain(..).filter_map(|Visited { sp, .. }| {
+            stack.bytes.get(sp.wrapping_sub(stack.base).wrapping_sub(1) as usize)
+        });
         std::hint::black_box(last.fold(0, |all, byte| all | byte));
         loop {
             let address = frame.address();
@@ -297,11 +312,10 @@ impl Unwinder {
             if self.frames.len() >= self.depth || self.visited.len() > 4 * self.depth + 16 {
                 break StackId::TRUNCATED;
             }
-            self.frames.extend(point.frame);
-            self.visited.push(frame.sp);
+            self.visited.push(Visited { address, sp: frame.sp });
             // A trampoline has no unwind entry. Continue from the instruction that it stands in
             // for.
-            if point.frame.is_none()
+            if (point.frame.is_none() || point.in_file.is_none())
                 && let Some((_, alias)) = aliases.range(..=address).next_back()
                 && alias.range.contains(&address)
             {
@@ -309,6 +323,7 @@ impl Unwinder {
                 frame = Frame { ip: alias.ip, sp, interrupted: true, ..frame };
                 continue;
             }
+            self.frames.extend(point.frame);
             if point.rule == Some(Rule::Root) {
                 break root;
             }

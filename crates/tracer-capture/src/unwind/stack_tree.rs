@@ -47,7 +47,8 @@ impl StackTree {
         Some(node)
     }
 
-    fn child(&mut self, parent: StackId, frame: FrameId) -> Option<StackId> {
+    #[inline]
+    pub fn child(&mut self, parent: StackId, frame: FrameId) -> Option<StackId> {
         if self.nodes.len() >= MAX_NODES {
             return self.nodes.get(&(parent, frame)).copied();
         }

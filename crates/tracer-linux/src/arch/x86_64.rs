@@ -70,6 +70,22 @@ impl<'a> TrappedSyscall<'a> {
     }
 }
 
+/// The kernel's name for the clock source that [`cpu_counter`] reads.
+pub const CPU_COUNTER_NAME: &str = "tsc";
+
+/// The time stamp counter, read after all earlier loads and before all later ones.
+#[expect(unsafe_code)]
+pub fn cpu_counter() -> u64 {
+    use std::arch::x86_64::{_mm_lfence, _rdtsc};
+    // SAFETY: every x86-64 processor has these instructions, and they change nothing.
+    unsafe {
+        _mm_lfence();
+        let counter = _rdtsc();
+        _mm_lfence();
+        counter
+    }
+}
+
 /// A stopped tracee's registers.
 #[derive(Clone, Copy)]
 pub struct Registers(pub(crate) libc::user_regs_struct);
@@ -120,6 +136,12 @@ impl Registers {
     pub fn at(mut self, ip: u64) -> Self {
         (self.0.rip, self.0.orig_rax) = (ip, u64::MAX);
         self
+    }
+
+    /// Like [`Self::at`], with two arguments for the function there.
+    pub fn calling(mut self, function: u64, arguments: [u64; 2]) -> Self {
+        [self.0.rdi, self.0.rsi] = arguments;
+        self.at(function)
     }
 
     /// The registers as the kernel would leave them on its return to user space: an interrupted

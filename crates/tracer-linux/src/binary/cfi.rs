@@ -13,6 +13,8 @@ use gimli::{
     RegisterRule, UnwindContext, UnwindSection,
 };
 
+use tracer_common::shm;
+
 use super::Elf;
 use crate::arch::dwarf::{
     ADDRESS_SIZE, CFA_OFFSET_AT_ENTRY, FRAME_POINTER, RETURN_ADDRESS, STACK_POINTER,
@@ -35,7 +37,7 @@ static TABLE_BYTES: AtomicUsize = AtomicUsize::new(0);
 pub enum Rule {
     /// From the stack or frame pointer. `bare` means that the return address is on top of the
     /// stack.
-    Plain { bare: bool },
+    Plain { bare: bool, for_gate: Option<shm::rule::Rule> },
     /// There is no caller: this is a thread's first frame.
     Root,
     /// From the context that the kernel saved for a signal handler.
@@ -230,6 +232,18 @@ fn rule<'a, S: UnwindSection<Slice<'a>>>(
         }
         _ => false,
     };
+    let saved_at = match row.register(FRAME_POINTER) {
+        Some(RegisterRule::Offset(offset)) => offset.wrapping_neg() as u64,
+        _ => 0,
+    };
+    let for_gate = match (row.cfa(), row.register(RETURN_ADDRESS)) {
+        (&CfaRule::RegisterAndOffset { register, offset }, Some(RegisterRule::Offset(at)))
+            if at == -CFA_OFFSET_AT_ENTRY =>
+        {
+            shm::rule::Rule::plain(register == FRAME_POINTER, offset as u64, saved_at)
+        }
+        _ => None,
+    };
     let rule = match (row.register(RETURN_ADDRESS), row.cfa()) {
         _ if fde.is_signal_trampoline() => Rule::Signal,
         (None | Some(RegisterRule::Undefined), _) => Rule::Root,
@@ -237,18 +251,18 @@ fn rule<'a, S: UnwindSection<Slice<'a>>>(
         (
             _,
             &CfaRule::RegisterAndOffset { register: STACK_POINTER, offset: CFA_OFFSET_AT_ENTRY },
-        ) => Rule::Plain { bare: true },
+        ) => Rule::Plain { bare: true, for_gate },
         (
             _,
             CfaRule::RegisterAndOffset {
                 register: STACK_POINTER | FRAME_POINTER,
                 offset: offset @ CFA_OFFSET_AT_ENTRY..,
             },
-        ) if is_sane(offset) => Rule::Plain { bare: false },
+        ) if is_sane(offset) => Rule::Plain { bare: false, for_gate },
         (_, CfaRule::Expression(expression))
             if expression.get(section).is_ok_and(|code| is_plt_expression(&code.0)) =>
         {
-            Rule::Plain { bare: false }
+            Rule::Plain { bare: false, for_gate }
         }
         _ => Rule::Unsupported,
     };

@@ -1,13 +1,17 @@
-//! The embedded gate library and its layout.
+//! The two embedded libraries of the gate, and their layouts.
 
 use std::{ops::Range, path::Path, sync::LazyLock};
 
-use tracer_common::gate::{Directory, SECTION, VERSION};
+use tracer_common::{
+    gate::{Directory, SECTION, VERSION},
+    shm,
+};
 
 use super::Elf;
 use crate::procfs::GATE_PREFIX;
 
-pub const LIBRARY: &[u8] = include_bytes!("libtracer_gate.so");
+pub static LIBRARY: &[u8] = include_bytes!("libtracer_gate.so");
+static SHM_LIBRARY: &[u8] = include_bytes!("libtracer_gate_shm.so");
 pub const FILE_NAME: &str = "libtracer_gate.so";
 
 /// Why a copy of the library is mapped into a process.
@@ -17,23 +21,33 @@ pub enum Role {
     /// An extra copy, used only for its trampolines, which must be within jump range of the
     /// allocator.
     ExtraTrampolines,
+    /// The gate that records into shared memory.
+    SharedMemory,
 }
 
 impl Role {
+    pub fn library(self) -> &'static [u8] {
+        if self == Self::SharedMemory { SHM_LIBRARY } else { LIBRARY }
+    }
+
     /// The name of the memfd. Its checksum distinguishes this build's gate from another build's.
     pub fn name(self) -> String {
-        static CHECKSUM: LazyLock<u32> = LazyLock::new(|| crc32fast::hash(LIBRARY));
-        format!(
-            "{GATE_PREFIX}{}-{:08x}",
-            if self == Self::Gate { "gate" } else { "annex" },
-            *CHECKSUM
-        )
+        static CHECKSUMS: LazyLock<[u32; 2]> =
+            LazyLock::new(|| [LIBRARY, SHM_LIBRARY].map(crc32fast::hash));
+        let [sampling, shm] = *CHECKSUMS;
+        match self {
+            Self::Gate => format!("{GATE_PREFIX}gate-{sampling:08x}"),
+            Self::ExtraTrampolines => format!("{GATE_PREFIX}annex-{sampling:08x}"),
+            Self::SharedMemory => format!("{GATE_PREFIX}shm-{shm:08x}"),
+        }
     }
 
     /// The role of the mapping with this path, if this build of tracer created it.
     pub fn of(path: &Path) -> Option<Self> {
         let name = path.to_str()?.strip_prefix("/memfd:")?;
-        [Self::Gate, Self::ExtraTrampolines].into_iter().find(|role| role.name() == name)
+        [Self::Gate, Self::ExtraTrampolines, Self::SharedMemory]
+            .into_iter()
+            .find(|role| role.name() == name)
     }
 }
 
@@ -67,6 +81,31 @@ impl Layout {
     }
 }
 
+/// Virtual addresses in the library of [`Role::SharedMemory`].
+#[derive(Clone, Copy, Debug)]
+pub struct ShmLayout {
+    pub hook_entry: u64,
+    pub static_entry: u64,
+    pub trampolines: u64,
+    pub code_end: u64,
+    pub end: u64,
+}
+
+impl ShmLayout {
+    pub fn of(elf: &Elf) -> Option<Self> {
+        let (start, bytes) = elf.section(SECTION)?;
+        let directory: shm::Directory = bytemuck::try_pod_read_unaligned(&bytes).ok()?;
+        let at = |distance| start.checked_add_signed(distance);
+        Some(Self {
+            hook_entry: at(directory.hook_entry)?,
+            static_entry: at(directory.static_entry)?,
+            trampolines: at(directory.trampolines)?,
+            code_end: elf.end_of_segment(0)?,
+            end: at(directory.end)?,
+        })
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use iced_x86::{Decoder, InstructionInfoFactory};
@@ -92,6 +131,23 @@ mod tests {
 
         let [text, slots] = [".text", ".got"].map(|name| file.section_by_name(name).unwrap());
         assert_eq!(slots.size(), 16, "only the two imports may need the loader");
+        assert_uses_no_vector_register(&text);
+    }
+
+    #[test]
+    fn shared_memory_library_exports_nothing_and_needs_a_loader_only_to_be_preloaded() {
+        let layout = ShmLayout::of(&Elf::new(in_memory(SHM_LIBRARY).unwrap()).unwrap()).unwrap();
+        assert!(layout.trampolines < layout.code_end && layout.code_end < layout.end);
+        let file = object::File::parse(SHM_LIBRARY).unwrap();
+        let symbols: Vec<_> =
+            file.dynamic_symbols().map(|it| (it.name().unwrap(), it.is_undefined())).collect();
+        assert_eq!(symbols, [("environ", true)]);
+        assert_eq!(file.dynamic_relocations().unwrap().count(), 2, "`environ` and the constructor");
+        assert!(file.section_by_name(".data").is_none(), "its variables must start as zero");
+        assert_uses_no_vector_register(&file.section_by_name(".text").unwrap());
+    }
+
+    fn assert_uses_no_vector_register(text: &object::Section) {
         let mut analyser = InstructionInfoFactory::new();
         for instruction in Decoder::with_ip(64, text.data().unwrap(), text.address(), 0) {
             let used = analyser.info(&instruction).used_registers();

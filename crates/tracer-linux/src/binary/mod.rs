@@ -25,8 +25,6 @@ pub use self::{
 };
 use crate::procfs::{FileKey, Mapping, Root, RootId, in_memory};
 
-/// The cache key shared by every copy of the gate that we have mapped into a process.
-const OWN_GATE: FileKey = FileKey { major: u32::MAX, minor: 0, inode: 0 };
 /// The limit on open files.
 const MAX_BINARIES: usize = 16_384;
 /// The limit on executable file mappings in one process.
@@ -103,8 +101,11 @@ impl Library {
     /// Returns `None` unless the file is an ELF file of our architecture. A JIT compiler's memfd,
     /// for example, is not.
     pub fn open(&self, root: &Root, mapping: &Mapping) -> io::Result<Option<Arc<Binary>>> {
-        let is_ours = gate::Role::of(&mapping.path).is_some();
-        let key = if is_ours { OWN_GATE } else { mapping.file };
+        // Every copy of one of our own libraries shares an entry.
+        let ours = gate::Role::of(&mapping.path).map(gate::Role::library);
+        let own_key =
+            |library: &[u8]| FileKey { major: u32::MAX, minor: 0, inode: library.as_ptr() as u64 };
+        let key = ours.map_or(mapping.file, own_key);
         let lookup = |cache: &Cache| {
             [root.id, None].into_iter().find_map(|id| cache.binaries.get(&(key, id)).cloned())
         };
@@ -114,7 +115,7 @@ impl Library {
         }
         // The lock is not held here, so that a slow disk blocks only the thread that needs this
         // file.
-        let file = if is_ours { in_memory(gate::LIBRARY) } else { root.open_mapped(mapping) };
+        let file = ours.map_or_else(|| root.open_mapped(mapping), in_memory);
         let Some(elf) = Elf::new(file?) else { return Ok(None) };
         self.make_room()?;
         let path = root.within(&mapping.path);

@@ -51,6 +51,32 @@ fn limit(folder: &Path) -> Option<u64> {
     read_number(folder, &["memory.max", "memory.limit_in_bytes"]).filter(|&limit| limit < NO_LIMIT)
 }
 
+/// How often the OOM killer has struck in a task's group since this was made.
+pub struct OomCounter {
+    folder: PathBuf,
+    before: u64,
+}
+
+impl OomCounter {
+    pub fn of(mounted: &Hierarchies, task: u32) -> Option<Self> {
+        let own = mounted.folder(&membership(task)?)?;
+        // A group without the memory controller is counted in the nearest ancestor that has it.
+        let folder = own.ancestors().find(|folder| is_group(folder))?.to_owned();
+        Some(Self { before: oom_kills(&folder)?, folder })
+    }
+
+    pub fn has_risen(&self) -> bool {
+        oom_kills(&self.folder).is_some_and(|now| now > self.before)
+    }
+}
+
+fn oom_kills(folder: &Path) -> Option<u64> {
+    let text = ["memory.events", "memory.oom_control"]
+        .into_iter()
+        .find_map(|name| read_file(folder, name))?;
+    keyed_number(&text, "oom_kill")
+}
+
 /// Reads the group with the lowest limit among the task's group and its ancestors. The target
 /// counts as alone in that group if `is_ours` accepts every member.
 pub fn read(

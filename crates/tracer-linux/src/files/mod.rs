@@ -1,12 +1,14 @@
 //! Reads the user's input files and creates output files.
 
 mod output;
+mod program;
 mod text;
 
 use std::{fs::Metadata, io, os::unix::fs::MetadataExt};
 
 pub use self::{
     output::{Access, create, make_folder, open_or_create},
+    program::find_program,
     text::{decode, read_text},
 };
 

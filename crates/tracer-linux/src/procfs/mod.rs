@@ -59,6 +59,21 @@ pub fn process_of(task: u32) -> Option<u32> {
     status(task, "Tgid")?.parse().ok()
 }
 
+pub fn parent(pid: u32) -> Option<u32> {
+    Some(stat(pid)?.ppid as u32)
+}
+
+/// The thread of `pid` that has the id `inner` in the process's own pid namespace.
+pub fn thread_by_inner_id(pid: u32, inner: u32) -> Option<u32> {
+    let has_id = |tid: &u32| {
+        let ids = status(*tid, "NSpid").unwrap_or_default();
+        ids.split_whitespace().last().is_some_and(|id| id.parse() == Ok(inner))
+    };
+    let is_ours =
+        inner == pid || fs::exists(format!("/proc/{pid}/task/{inner}")).is_ok_and(|it| it);
+    if is_ours { Some(inner) } else { threads(pid).find(has_id) }
+}
+
 /// Whether `pid` is this process or one of its children.
 pub fn is_ours(pid: u32) -> bool {
     let own_pid = std::process::id();
@@ -116,6 +131,29 @@ pub struct Resident {
     pub peak: u64,
 }
 
+/// The memory that tracing has added to a process, in bytes.
+#[derive(Clone, Copy, Default)]
+pub struct AddedMemory {
+    /// The most that can be resident of the files that the process shares with the tracer.
+    pub shared: u64,
+    pub anonymous: u64,
+    /// Private writable address space, touched or not.
+    pub data: u64,
+}
+
+impl Resident {
+    /// The figures that the program would have on its own.
+    pub fn without(self, added: AddedMemory) -> Self {
+        let anonymous = self.anonymous.saturating_sub(added.anonymous);
+        let rest = Self { anonymous, shared: self.shared.saturating_sub(added.shared), ..self };
+        Self { peak: self.peak.saturating_sub(self.total() - rest.total()), ..rest }
+    }
+
+    pub fn total(self) -> u64 {
+        self.anonymous + self.file + self.shared
+    }
+}
+
 pub fn resident(task: u32) -> Option<Resident> {
     let text = fs::read(format!("/proc/{task}/status")).ok()?;
     let text = String::from_utf8_lossy(&text);
@@ -165,6 +203,11 @@ pub fn command_line(task: u32) -> Vec<u8> {
 /// When a process started, in clock ticks since boot.
 pub fn start_time(pid: u32) -> Option<u64> {
     Some(stat(pid)?.starttime)
+}
+
+/// How a process that is not reaped yet has ended, as `wait` would report it.
+pub fn exit_status(pid: u32) -> Option<i32> {
+    stat(pid).filter(|stat| stat.state == 'Z')?.exit_code
 }
 
 pub struct Activity {

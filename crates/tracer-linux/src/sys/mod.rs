@@ -3,11 +3,14 @@
 
 pub mod bpf;
 pub mod perf;
+pub mod pidfd;
 pub mod process;
 pub mod ptrace;
 pub mod sandbox;
 mod seccomp;
+pub mod shared_memory;
 pub mod signal;
+pub mod signal_witness;
 pub mod terminal;
 
 use std::{

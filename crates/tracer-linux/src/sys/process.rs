@@ -4,7 +4,10 @@ use std::{
     ffi::CString,
     fs::File,
     io::{self, Read, Write},
-    os::fd::{AsRawFd, RawFd},
+    os::{
+        fd::{AsRawFd, RawFd},
+        unix::ffi::OsStrExt,
+    },
     time::Duration,
 };
 
@@ -126,13 +129,53 @@ pub struct InheritedState {
     pub streams: [Option<RawFd>; 3],
 }
 
-pub fn fork_command(arguments: &[CString], inheritance: InheritedState) -> io::Result<PausedChild> {
+impl InheritedState {
+    /// The command's environment, each entry as `KEY=VALUE`.
+    pub fn environment(&self) -> Vec<CString> {
+        let own = || {
+            let entries = std::env::vars_os()
+                .map(|(key, value)| [key.as_bytes(), value.as_bytes()].join(&b'='));
+            entries.filter_map(|entry| CString::new(entry).ok()).collect()
+        };
+        self.user.as_ref().map_or_else(own, |user| user.environment.clone())
+    }
+}
+
+/// What a command gets on top of what it would have inherited.
+#[derive(Default)]
+pub struct Additions {
+    /// Descriptors that stay open across its `exec`.
+    pub descriptors: Vec<RawFd>,
+    /// Replaces the environment. It may hold [`PID_PLACEHOLDER`].
+    pub environment: Option<Vec<CString>>,
+}
+
+/// The last occurrence of this in an added environment's entry becomes the command's pid.
+pub const PID_PLACEHOLDER: &[u8; 10] = b"\x01\x01\x01\x01\x01\x01\x01\x01\x01\x01";
+
+/// Writes the pid over the placeholder, followed by slashes, which a path ignores. It does not allocate.
+fn fill_in_pid(entry: &mut [u8]) {
+    if let Some(at) = entry.windows(PID_PLACEHOLDER.len()).rposition(|it| it == PID_PLACEHOLDER) {
+        let mut place = &mut entry[at..at + PID_PLACEHOLDER.len()];
+        place.fill(b'/');
+        let _ = write!(place, "{}", std::process::id());
+    }
+}
+
+pub fn fork_command(
+    arguments: &[CString],
+    inheritance: InheritedState,
+    additions: Additions,
+) -> io::Result<PausedChild> {
     let program = arguments.first().ok_or(io::ErrorKind::InvalidInput)?;
-    let list = |texts: &[CString]| -> Vec<_> {
-        texts.iter().map(|text| text.as_ptr()).chain([std::ptr::null()]).collect()
-    };
-    let (argv, user) = (list(arguments), inheritance.user.as_ref());
-    let user = user.map(|user| (user, list(&user.environment)));
+    let argv: Vec<_> =
+        arguments.iter().map(|text| text.as_ptr()).chain([std::ptr::null()]).collect();
+    let environment = additions.environment.unwrap_or_else(|| inheritance.environment());
+    let mut entries: Vec<_> = environment.into_iter().map(CString::into_bytes_with_nul).collect();
+    let mut envp = vec![std::ptr::null::<libc::c_char>(); entries.len() + 1];
+    // While SIGCHLD is ignored, the kernel would discard the command's exit status.
+    // SAFETY: the default action needs no handler.
+    let child_action = unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
     let (rlim_cur, rlim_max) = inheritance.open_files;
     let limit = libc::rlimit { rlim_cur, rlim_max };
     // SAFETY: these calls take no lock, and what they point to was built before the fork.
@@ -151,13 +194,15 @@ pub fn fork_command(arguments: &[CString], inheritance: InheritedState) -> io::R
                 inheritance.blocked_signals.as_ref(),
                 std::ptr::null_mut(),
             );
-            match &user {
-                None => libc::execvp(program.as_ptr(), argv.as_ptr()),
-                Some((user, environment)) if user.assume() => {
-                    libc::execvpe(program.as_ptr(), argv.as_ptr(), environment.as_ptr())
-                }
-                Some(_) => -1,
-            };
+            libc::signal(libc::SIGCHLD, child_action);
+            additions.descriptors.iter().for_each(|&fd| _ = libc::fcntl(fd, libc::F_SETFD, 0));
+            for (pointer, entry) in envp.iter_mut().zip(&mut entries) {
+                fill_in_pid(entry);
+                *pointer = entry.as_ptr().cast();
+            }
+            if inheritance.user.as_ref().is_none_or(User::assume) {
+                libc::execvpe(program.as_ptr(), argv.as_ptr(), envp.as_ptr());
+            }
         })
     }
 }
@@ -175,4 +220,11 @@ pub fn fork_confined(test_code: ProbeTestCode) -> io::Result<PausedChild> {
             libc::_exit(0)
         })
     }
+}
+
+/// Whether running this program gives a process capabilities, as `setcap` arranges.
+pub fn grants_capabilities(program: &File) -> bool {
+    let name = c"security.capability".as_ptr();
+    // SAFETY: with a length of zero the call writes nothing.
+    unsafe { libc::fgetxattr(program.as_raw_fd(), name, std::ptr::null_mut(), 0) > 0 }
 }

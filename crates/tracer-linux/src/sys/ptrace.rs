@@ -39,6 +39,15 @@ pub fn seize(pid: u32) -> io::Result<()> {
     request(libc::PTRACE_SEIZE, pid, options as usize)
 }
 
+/// Attaches to one thread, which stops after its next successful `exec`.
+pub fn seize_until_exec(task: u32) -> io::Result<()> {
+    request(
+        libc::PTRACE_SEIZE,
+        task,
+        (libc::PTRACE_O_TRACEEXEC | libc::PTRACE_O_TRACESYSGOOD) as usize,
+    )
+}
+
 /// Attaches to one thread and asks it to stop.
 ///
 /// Without `PTRACE_O_TRACESYSGOOD`, the thread would get `SIGTRAP` if we died while it was stopped

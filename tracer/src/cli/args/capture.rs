@@ -13,12 +13,25 @@ use tracer_format::{
 
 use crate::session;
 
+/// The defaults of `--max-tracked`. The first takes about 800 MB of the tracer's memory.
+const MAX_EXACT_BLOCKS: u32 = 10_000_000;
+const MAX_SAMPLED_BLOCKS: u32 = 500_000;
+
 /// How a trace finds its processes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Mode {
+    /// It starts a command, whose gate records into shared memory.
     Launch,
+    /// It starts a command as its ptracer, for the eBPF backend.
+    LaunchWithEbpf,
     Attach,
     Search,
+}
+
+impl Mode {
+    pub fn is_launch(self) -> bool {
+        matches!(self, Self::Launch | Self::LaunchWithEbpf)
+    }
 }
 
 #[derive(Parser)]
@@ -31,7 +44,7 @@ pub struct Capture {
     #[arg(long, conflicts_with = "record")]
     pub no_record: bool,
     /// auto, all, off, or the mean bytes between samples, such as 512k
-    /// [default: auto, but all for run with a heap budget]
+    /// [default: for run, all up to --max-tracked blocks; otherwise auto]
     #[arg(long, value_name = "HOW", value_parser = parse_sampling)]
     sample: Option<Sampling>,
     /// Also trace a custom allocator, such as pool_get:pool_put, 'Pool::get,size=arg1:Pool::put,ptr=arg1',
@@ -59,7 +72,7 @@ pub struct Capture {
     /// Record taken branches with each sample of a hardware event
     #[arg(long, requires = "event")]
     branches: bool,
-    /// probe traps on every allocator call; gate runs inside the target, and traps only on sampled ones;
+    /// probe traps into the kernel on every allocator call, and needs root; gate runs inside the target;
     /// auto uses the gate for run, and for a process that has already loaded it
     #[arg(long, default_value = "auto", value_parser = ["auto", "probe", "gate"])]
     engine: String,
@@ -73,9 +86,10 @@ pub struct Capture {
     /// The size of the ring buffer for stack copies; the ring buffer for events is half as large
     #[arg(long, value_name = "SIZE", default_value = "32M", value_parser = parse_buffer)]
     buffer_size: u32,
-    /// The maximum number of sampled blocks to track at once; beyond it, a random subset is kept
-    #[arg(long, value_name = "N", default_value_t = 500_000, value_parser = value_parser!(u32).range(16..=1 << 26))]
-    max_tracked: u32,
+    /// The maximum number of blocks to track at once; beyond it, a random subset is kept
+    /// [default: 10000000 for an exact run, and otherwise 500000]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(16..=1 << 26))]
+    max_tracked: Option<u32>,
     /// The maximum number of threads to trace at once
     #[arg(long, value_name = "N", default_value_t = 16_384, value_parser = value_parser!(u32).range(1..=1 << 22))]
     max_threads: u32,
@@ -111,14 +125,29 @@ impl Capture {
         }
     }
 
-    /// With `has_heap_budget`, a launched command is traced exactly by default.
+    /// The option that a command can be traced with only through eBPF, if one was given.
+    pub fn option_needing_ebpf(&self) -> Option<&'static str> {
+        let options = [
+            ("--engine probe", self.engine == "probe"),
+            ("--event", !self.event.is_empty()),
+            ("a pool of USDT markers", self.pool.iter().any(pool::Spec::has_marker)),
+            ("--max-overhead", self.max_overhead.is_some_and(f64::is_finite)),
+            ("--testing", !self.testing.is_empty()),
+        ];
+        options.into_iter().find_map(|(name, is_given)| is_given.then_some(name))
+    }
+
+    pub fn wants_only_gate(&self) -> bool {
+        self.engine == "gate"
+    }
+
+    /// With `has_heap_budget`, a launched command is traced exactly by default, whatever that takes.
     pub fn settings(&self, mode: Mode, has_heap_budget: bool) -> anyhow::Result<session::Settings> {
-        let launching = mode == Mode::Launch;
-        let sampling = self.sample.unwrap_or(if launching && has_heap_budget {
-            Sampling::All
-        } else {
-            Sampling::Auto
-        });
+        let launching = mode.is_launch();
+        let is_exact_by_default = mode == Mode::Launch || launching && has_heap_budget;
+        let sampling =
+            self.sample.unwrap_or(if is_exact_by_default { Sampling::All } else { Sampling::Auto });
+        let thins_exact_trace = mode == Mode::Launch && self.sample.is_none() && !has_heap_budget;
         ensure!(
             self.pool.len() <= MAX_POOLS,
             "at most {MAX_POOLS} pools can be traced at once; give fewer --pool options"
@@ -152,7 +181,12 @@ impl Capture {
                 .or(limit_overhead.then_some(0.25))
                 .filter(|limit| limit.is_finite()),
             buffer: self.buffer_size,
-            max_tracked: self.max_tracked,
+            max_tracked: self.max_tracked.unwrap_or(if thins_exact_trace {
+                MAX_EXACT_BLOCKS
+            } else {
+                MAX_SAMPLED_BLOCKS
+            }),
+            thins_exact_trace,
             max_threads: self.max_threads,
             seed: self.seed.unwrap_or_else(|| std::hash::RandomState::new().hash_one(0)),
             launching,

@@ -11,7 +11,7 @@ mod usdt;
 use std::sync::Arc;
 
 use tracer_format::spelling;
-use tracer_linux::binary::{Binary, demangle};
+use tracer_linux::binary::{Binary, Function, demangle};
 
 use self::{
     planner::Planner,
@@ -19,7 +19,7 @@ use self::{
 };
 pub use self::{
     planner::Probe,
-    spec::{Spec, parse},
+    spec::{Size, Spec, parse},
 };
 
 /// How many searched files are kept, in order to suggest names when a pool is not found.
@@ -31,6 +31,30 @@ pub struct PoolProbes {
     /// The pool's position among the `--pool` options.
     pub number: u32,
     pub probes: Vec<Probe>,
+    /// The functions that the probes are in. There are none for USDT markers.
+    pub functions: Vec<PoolFunction>,
+}
+
+pub struct PoolFunction {
+    pub function: Function,
+    /// It hands blocks out. Otherwise it takes them back.
+    pub takes: bool,
+}
+
+impl Spec {
+    /// A marker is too short for the gate's jump, so it needs a probe.
+    pub fn has_marker(&self) -> bool {
+        [&self.take, &self.give].iter().any(|side| matches!(side.name, Name::Marker(..)))
+    }
+}
+
+fn functions_of(binary: &Binary, side: &Side, takes: bool) -> Vec<PoolFunction> {
+    let Name::Function(name) = &side.name else { return Vec::new() };
+    names::find(binary, name)
+        .into_values()
+        .flatten()
+        .map(|function| PoolFunction { function, takes })
+        .collect()
 }
 
 #[derive(Clone)]
@@ -64,7 +88,10 @@ impl Search {
                 [Ok(gives), Ok(takes)] if gives.is_empty() || takes.is_empty() => {}
                 [Ok(mut probes), Ok(takes)] => {
                     probes.extend(takes);
-                    found.push(PoolProbes { number, probes });
+                    let functions = sides
+                        .into_iter()
+                        .flat_map(|(side, takes)| functions_of(binary, side, takes));
+                    found.push(PoolProbes { number, probes, functions: functions.collect() });
                     *state = State::Found;
                 }
                 [Err(reason), _] | [_, Err(reason)] if !matches!(state, State::Found) => {

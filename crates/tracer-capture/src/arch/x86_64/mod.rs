@@ -1,5 +1,6 @@
 //! x86-64 with the System V calling convention.
 
+pub mod hook;
 pub mod operand;
 pub mod patch_site;
 pub mod probe_site;

@@ -46,7 +46,34 @@ pub struct PatchSite {
     pub bytes: Vec<u8>,
 }
 
+/// What the gate needs of a function's first instructions.
+#[derive(Clone, Copy)]
+struct Needs {
+    /// The arguments that must still be in their registers at the jump.
+    arguments: [bool; super::ARGUMENT_REGISTERS],
+    /// An exception may unwind through the function.
+    throws: bool,
+}
+
+impl Needs {
+    fn of(Signature { pointer, size, count, throws, .. }: Signature) -> Self {
+        Self {
+            arguments: std::array::from_fn(|index| [pointer, size, count].contains(&Some(index))),
+            throws,
+        }
+    }
+}
+
 impl PatchSite {
+    /// Plans for the addresses in the file, and keeps every argument intact.
+    pub fn for_hook(binary: &Binary, function: Function, throws: bool) -> Result<Self> {
+        let prologue = binary.elf.loaded(function.address, MAX_PROLOGUE_BYTES);
+        let code =
+            prologue.zip(function_code(binary, function)).filter(|_| function.address < 1 << 62);
+        let (prologue, body) = code.context("the function's code cannot be read")?;
+        Self::from_code(&prologue, &body, function.address, Needs { arguments: [true; _], throws })
+    }
+
     /// `address` is the function's address in the target process.
     pub fn plan(
         binary: &Binary,
@@ -63,7 +90,7 @@ impl PatchSite {
         // not be copied.
         let may_copy =
             matches!(allocator, Allocator::Glibc | Allocator::Jemalloc | Allocator::Mimalloc);
-        let mut patch_site = Self::from_code(&prologue, &body, address, signature)?;
+        let mut patch_site = Self::from_code(&prologue, &body, address, Needs::of(signature))?;
         if let Some(last) = patch_site.displaced.last().filter(|it| may_copy && falls_through(it)) {
             let rest = prologue
                 .get(patch_site.bytes.len()..body.len().min(prologue.len()))
@@ -78,13 +105,13 @@ impl PatchSite {
     }
 
     /// `prologue` holds the bytes from the function's address on, and may extend past its `body`.
-    fn from_code(prologue: &[u8], body: &[u8], address: u64, signature: Signature) -> Result<Self> {
+    fn from_code(prologue: &[u8], body: &[u8], address: u64, needs: Needs) -> Result<Self> {
         let decode = |bytes| Decoder::with_ip(64, bytes, address, DecoderOptions::NONE).into_iter();
         let first: Vec<_> = decode(prologue).collect();
         let after = |leading: Option<LeadingInstruction>| {
             let rest = first.get(usize::from(leading.is_some())..).unwrap_or_default();
             let at = leading.map_or(address, |it| it.instruction.next_ip());
-            let displaced = displace(rest, at, address + body.len() as u64, signature.throws)?;
+            let displaced = displace(rest, at, address + body.len() as u64, needs.throws)?;
             // No branch of the function may land between its first byte and the end of the jump.
             let no_entry = address + 1..at + JUMP_BYTES as u64;
             ensure!(
@@ -103,7 +130,7 @@ impl PatchSite {
                 .to_vec();
             Ok(Self { leading, at, displaced, following: Vec::new(), bytes })
         };
-        let leading = first.first().and_then(|it| as_leading(it, signature));
+        let leading = first.first().and_then(|it| as_leading(it, needs));
         leading.and_then(|it| after(Some(it)).ok()).map_or_else(|| after(None), Ok)
     }
 
@@ -150,7 +177,7 @@ fn displace(code: &[Instruction], at: u64, end: u64, throws: bool) -> Result<Vec
 
 /// Returns `Some` if the instruction can stay ahead of the jump: the trampoline can either undo it,
 /// or run it again after the inline check.
-fn as_leading(&instruction: &Instruction, signature: Signature) -> Option<LeadingInstruction> {
+fn as_leading(&instruction: &Instruction, needs: Needs) -> Option<LeadingInstruction> {
     let pushed = match instruction.code() {
         Code::Push_r64 => 8,
         Code::Sub_rm64_imm8 | Code::Sub_rm64_imm32
@@ -158,7 +185,7 @@ fn as_leading(&instruction: &Instruction, signature: Signature) -> Option<Leadin
         {
             u32::try_from(instruction.immediate(1)).ok()?
         }
-        _ if is_repeatable(&instruction, signature) => 0,
+        _ if is_repeatable(&instruction, needs) => 0,
         _ => return None,
     };
     Some(LeadingInstruction { instruction, pushed })
@@ -166,7 +193,7 @@ fn as_leading(&instruction: &Instruction, signature: Signature) -> Option<Leadin
 
 /// Whether the instruction keeps the allocator's arguments intact, and has the same effect when it
 /// is run again after the inline check has clobbered the scratch registers and the flags.
-fn is_repeatable(instruction: &Instruction, signature: Signature) -> bool {
+fn is_repeatable(instruction: &Instruction, needs: Needs) -> bool {
     use Register::{R8, R9, R10, R11, RAX, RCX, RDI, RDX, RSI};
     const ARGUMENTS: [Register; 6] = [RDI, RSI, RDX, RCX, R8, R9];
     const SCRATCH: [Register; 3] = [RAX, R10, R11];
@@ -180,10 +207,9 @@ fn is_repeatable(instruction: &Instruction, signature: Signature) -> bool {
         });
         all.map(|it| it.register().full_register())
     };
-    let needed = [signature.pointer, signature.size, signature.count];
     let is_spare = |register| match ARGUMENTS.iter().position(|&it| it == register) {
         None => SCRATCH.contains(&register),
-        index => !needed.contains(&index),
+        Some(index) => !needs.arguments[index],
     };
     instruction.flow_control() == FlowControl::Next
         && instruction.rflags_read() == 0
@@ -206,7 +232,7 @@ mod tests {
     /// by `after`.
     fn plan(body: &[u8], after: &[u8]) -> Option<(u64, usize)> {
         let patch_site =
-            PatchSite::from_code(&[body, after].concat(), body, 0x1000, MALLOC).ok()?;
+            PatchSite::from_code(&[body, after].concat(), body, 0x1000, Needs::of(MALLOC)).ok()?;
         Some((patch_site.at - 0x1000, patch_site.displaced.len()))
     }
 
@@ -253,7 +279,7 @@ mod tests {
 
         #[test]
         fn any_bytes_give_a_refusal_or_room_for_the_jump(code in vec(any::<u8>(), 0..24)) {
-            if let Ok(patch_site) = PatchSite::from_code(&code, &code, 0x1000, MALLOC) {
+            if let Ok(patch_site) = PatchSite::from_code(&code, &code, 0x1000, Needs::of(MALLOC)) {
                 prop_assert!(code.starts_with(&patch_site.bytes));
                 prop_assert!(patch_site.at + 5 <= 0x1000 + patch_site.bytes.len() as u64);
             }

@@ -194,7 +194,7 @@ pub fn exit_sites(
             // function has nothing on the stack, it may be a tail call instead.
             FlowControl::IndirectBranch => match binary.cfi().at(address) {
                 Some((function, rule)) => {
-                    exits.escapes |= rule == Rule::Plain { bare: true };
+                    exits.escapes |= matches!(rule, Rule::Plain { bare: true, .. });
                     if decoded.insert(function.start) {
                         let len = function.end.checked_sub(function.start)?;
                         let code =

@@ -8,7 +8,7 @@ use tracer_format::{
     ids::{Nanos, ProcessId},
     recording::{Limit, SampleLosses},
 };
-use tracer_linux::procfs;
+use tracer_linux::procfs::{self, AddedMemory};
 
 use super::{
     blocked_threads, decode,
@@ -191,8 +191,8 @@ impl Backend for EbpfBackend {
         counts.collect()
     }
 
-    fn own_mappings(&self, process: ProcessId) -> u64 {
-        self.heap.gate_bytes(process)
+    fn added_memory(&self, process: ProcessId) -> AddedMemory {
+        AddedMemory { data: self.heap.gate_bytes(process), ..AddedMemory::default() }
     }
 
     fn depends_on_live_thread(&self) -> bool {

@@ -1,27 +1,25 @@
 //! Turns the records of the rings into events.
 
-use std::{ffi::OsStr, ops::Range, os::unix::ffi::OsStrExt, path::PathBuf};
+use std::{ffi::OsStr, os::unix::ffi::OsStrExt, path::PathBuf};
 
 use bytemuck::Pod;
 use tracer_common::{
-    event::{self as raw, call, flag, kind},
+    event::{self as raw, flag, kind},
     sampler::Mean,
     state::ThreadCounters,
 };
 use tracer_format::{
     escape,
     ids::{Nanos, ThreadId},
-    recording::{Backing, Fate},
+    recording::Fate,
 };
-use tracer_linux::{
-    arch::PAGE_SIZE,
-    procfs::{FileKey, Mapping},
-};
+use tracer_linux::procfs::{FileKey, Mapping};
 
 use super::{perf::PerfPlan, serials::Serials};
+use crate::backend::region;
 use crate::event::{
     Caller, Counts, Detail, Event, HeapEvent, Kind, PerfSample, PoolEvent, RegionEvent,
-    ReplacedReturn, Sample, StackCopy, UntracedExec,
+    ReplacedReturn, Sample, StackCopy, UntracedExec, fate_of,
 };
 
 pub fn read<T: Pod>(bytes: &[u8]) -> Option<T> {
@@ -107,10 +105,7 @@ fn process_serial(kind: u16, bytes: &[u8]) -> Option<u32> {
 }
 
 fn process_end(end: &raw::ProcessEnd) -> Kind {
-    let fate = match end.status as i32 {
-        status if libc::WIFSIGNALED(status) => Fate::Killed(libc::WTERMSIG(status) as u8),
-        status => Fate::Exited(libc::WEXITSTATUS(status) as u8),
-    };
+    let fate = fate_of(end.status as i32);
     // The kernel also marks a process that is exiting anyway, if memory runs short meanwhile.
     let out_of_memory =
         end.header.flags & flag::OUT_OF_MEMORY != 0 && fate == Fate::Killed(libc::SIGKILL as u8);
@@ -209,37 +204,10 @@ pub fn counts(counters: &ThreadCounters) -> Counts {
     }
 }
 
-/// The whole pages that a system call means by a start and a length.
-fn pages(start: u64, len: u64) -> Range<u64> {
-    start..start.saturating_add(page_up(len))
-}
-
-fn page_up(bytes: u64) -> u64 {
-    bytes.checked_next_multiple_of(PAGE_SIZE).unwrap_or(u64::MAX)
-}
-
 fn region(raw: &raw::Region, epoch: u64) -> RegionEvent {
-    let [first, second, third, flags] = raw.arguments;
-    let has = |flag: i32| flags & flag as u64 != 0;
     // The time is zero if calls are not timed, and for a call that began before the trace.
     let began = if raw.began == 0 { Nanos::MAX } else { raw.began.saturating_sub(epoch) };
-    let mapped = |len, backing| RegionEvent::Map(pages(raw.result, len), backing);
-    match raw.call {
-        call::MMAP if has(libc::MAP_SHARED) => mapped(second, Backing::Shared),
-        call::MMAP if has(libc::MAP_ANONYMOUS) => mapped(second, Backing::Anonymous),
-        call::MMAP => mapped(second, Backing::File),
-        call::MUNMAP => RegionEvent::Unmap(pages(first, second), began),
-        call::MREMAP if has(libc::MREMAP_DONTUNMAP) => mapped(third, Backing::Anonymous),
-        call::MREMAP => {
-            RegionEvent::Move { from: pages(first, second), to: pages(raw.result, third), began }
-        }
-        call::BRK if first == 0 => RegionEvent::Discard(0..0),
-        call::BRK if raw.result >= first => {
-            RegionEvent::Map(page_up(first)..page_up(raw.result), Backing::Anonymous)
-        }
-        call::BRK => RegionEvent::Unmap(page_up(raw.result)..page_up(first), began),
-        _ => RegionEvent::Discard(pages(first, second)),
-    }
+    region::event(raw.call, raw.arguments, raw.result, began)
 }
 
 fn mapping(map: &raw::FileMap) -> Option<Mapping> {
@@ -247,5 +215,10 @@ fn mapping(map: &raw::FileMap) -> Option<Mapping> {
     let mut path = PathBuf::from("/");
     path.extend(components.filter(|name| !name.is_empty()).map(OsStr::from_bytes));
     let file = FileKey { major: map.device >> 20, minor: map.device & 0xf_ffff, inode: map.inode };
-    Some(Mapping { range: pages(map.range.start, map.range.len), offset: map.offset, file, path })
+    Some(Mapping {
+        range: region::pages(map.range.start, map.range.len),
+        offset: map.offset,
+        file,
+        path,
+    })
 }

@@ -9,8 +9,9 @@ use super::{
     serials::Serials,
 };
 use crate::{
+    Sink,
     backend::PerfSources,
-    event::{Fact, Kind, Sink},
+    event::{Fact, Kind},
 };
 
 /// Decodes each record, padded with zeros. An event's stack copy is the record that follows it.

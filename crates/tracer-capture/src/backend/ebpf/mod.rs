@@ -80,7 +80,7 @@ impl Prepared for Loaded {
     fn connect(self: Box<Self>, Context { ids, library, outbox }: Context) -> Result<Connected> {
         let Self { features, settings, kernel, rings, pool_sites, plan, .. } = *self;
         let serials = SharedSerials::new(ids);
-        let reader = RingReader::new(rings, outbox.clock, plan.clone(), serials.clone());
+        let reader = RingReader::new(rings, outbox.clock, plan.clone(), serials.clone())?;
         let prober = prober::Prober::new(
             features,
             settings.empty_probes,

@@ -4,13 +4,13 @@
 //! The sink reads a stack copy where it lies in the ring. Copying it out would cost more than
 //! unwinding it, which reads only a few words.
 
-use std::{
-    collections::VecDeque,
-    os::fd::{AsFd, BorrowedFd},
-};
+use std::{collections::VecDeque, os::fd::AsFd, time::Duration};
 
 use bytes::Bytes;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::{
+    poll::{PollFd, PollFlags, PollTimeout, poll},
+    sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout},
+};
 use tracer_format::ids::Nanos;
 
 use super::{
@@ -20,9 +20,10 @@ use super::{
     serials::SharedSerials,
 };
 use crate::{
+    Sink,
     backend::{EventSource, Notice, Polled},
     clock::Clock,
-    event::{Event, Sink},
+    event::Event,
 };
 
 const EVENTS_PER_POLL: usize = 4096;
@@ -31,6 +32,7 @@ const MAX_WAITING: usize = 64 * EVENTS_PER_POLL;
 
 pub struct RingReader {
     rings: Rings,
+    wakeups: Epoll,
     clock: Clock,
     plan: PerfPlan,
     serials: SharedSerials,
@@ -43,9 +45,19 @@ pub struct RingReader {
 }
 
 impl RingReader {
-    pub fn new(rings: Rings, clock: Clock, plan: PerfPlan, serials: SharedSerials) -> Self {
+    pub fn new(
+        rings: Rings,
+        clock: Clock,
+        plan: PerfPlan,
+        serials: SharedSerials,
+    ) -> nix::Result<Self> {
+        // Edge-triggered, or a ring with anything in it would end every wait at once.
+        let wakeups = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+        for ring in [&rings.events, &rings.stacks] {
+            wakeups.add(ring, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0))?;
+        }
         let (waiting, early_stacks) = Default::default();
-        Self { rings, clock, plan, serials, waiting, early_stacks, read_until: 0 }
+        Ok(Self { rings, wakeups, clock, plan, serials, waiting, early_stacks, read_until: 0 })
     }
 
     /// Returns how many records it has read.
@@ -101,8 +113,11 @@ impl RingReader {
 }
 
 impl EventSource for RingReader {
-    fn wakeups(&self) -> Vec<BorrowedFd<'_>> {
-        vec![self.rings.events.as_fd(), self.rings.stacks.as_fd()]
+    fn wait(&mut self, timeout: Duration) {
+        let _ = self.wakeups.wait(
+            &mut [EpollEvent::empty(); 2],
+            EpollTimeout::try_from(timeout).unwrap_or(EpollTimeout::MAX),
+        );
     }
 
     fn poll(&mut self, now: Nanos, notify: &mut dyn FnMut(Notice)) -> Polled {

@@ -1,0 +1,331 @@
+//! Turns the records of one process into events.
+
+use std::{collections::VecDeque, sync::atomic::Ordering::Relaxed};
+
+use rustc_hash::FxHashMap;
+use tracer_common::{
+    pool::MAX_POOLS,
+    sampler::Mean,
+    shm::{
+        record::{SPARE_FRAMES, StackHead, end, flag, kind},
+        rule,
+    },
+};
+use tracer_format::{
+    escape,
+    ids::{Nanos, ProcessId, ThreadId},
+};
+
+use super::ring::{Corrupt, Record};
+use crate::{
+    Sink,
+    backend::{
+        region,
+        shm::{
+            shared::{Wait, WaitReason},
+            stamp::{Interval, Moment},
+        },
+    },
+    event::{
+        Caller, Counts, Event, HeapEvent, Kind, PoolEvent, RegionEvent, ReplacedReturn, Sample,
+        StackCopy,
+    },
+    process_table::IdAllocator,
+    unwind::{StackPath, Unwound},
+};
+
+/// How many of the latest mappings can have overtaken a call that unmaps.
+const MAX_RECENT_MAPPINGS: usize = 256;
+
+/// What decoding needs of the trace and of the current poll.
+pub struct Pass<'a> {
+    pub sink: &'a mut dyn Sink,
+    pub rules: &'a rule::Table,
+    pub ids: &'a IdAllocator,
+    pub interval: Interval,
+    pub is_sampled: bool,
+    pub depth: usize,
+    pub pool_count: usize,
+    /// Collects the requests of threads that wait, and the events that the control loop must see.
+    pub waits: &'a mut Vec<Wait>,
+    pub notices: &'a mut Vec<Event>,
+}
+
+pub struct Thread {
+    pub id: ThreadId,
+    /// In the process's own pid namespace. It is zero for a main thread that has recorded nothing.
+    inner_tid: u32,
+    tid: u32,
+    pub counts: Counts,
+    has_exited: bool,
+}
+
+/// What a ring's next record is relative to.
+#[derive(Default)]
+pub struct RingState {
+    pub thread: Option<Thread>,
+    path: StackPath,
+    pub is_closed: bool,
+}
+
+pub struct Decoder {
+    pub id: ProcessId,
+    pub pid: u32,
+    /// The threads that have no ring at the moment, by their `inner_tid`.
+    pub ringless: FxHashMap<u32, Thread>,
+    ids_by_inner_tid: FxHashMap<u32, ThreadId>,
+    recent_mappings: VecDeque<Moment>,
+    /// What the process has passed to `_exit`.
+    pub exit_status: Option<u8>,
+}
+
+fn name_of(words: [u64; 2]) -> String {
+    escape::bytes(bytemuck::bytes_of(&words).split(|&byte| byte == 0).next().unwrap_or_default())
+}
+
+impl Decoder {
+    /// Announces the main thread.
+    pub fn new(id: ProcessId, pid: u32, name: String, time: Nanos, pass: &mut Pass) -> Self {
+        let (ringless, ids_by_inner_tid, recent_mappings) = Default::default();
+        let mut decoder =
+            Self { id, pid, ringless, ids_by_inner_tid, recent_mappings, exit_status: None };
+        let main = decoder.start_thread(0, pid, name, time, pass);
+        decoder.ringless.insert(0, main);
+        decoder
+    }
+
+    #[inline]
+    fn send(&self, time: Nanos, kind: Kind, stack: Unwound, pass: &mut Pass) {
+        pass.sink.unwound_event(Event { time, process: self.id, kind }, stack);
+    }
+
+    #[inline]
+    pub fn decode(
+        &mut self,
+        mut record: Record,
+        ring: &mut RingState,
+        pass: &mut Pass,
+    ) -> Result<(), Corrupt> {
+        let (head, time) = (record.head, pass.interval.time_of(record.stamp));
+        let Some(thread) = ring.thread.as_mut().filter(|_| head.kind() != kind::THREAD_START)
+        else {
+            return self.take_ring(record, ring, time, pass);
+        };
+        let by = Caller { thread: thread.id, calls: head.calls() };
+        let heap_event = match head.kind() {
+            kind::ALLOC => {
+                let [address, size] = record.take()?;
+                let [mean] = if pass.is_sampled { record.take()? } else { [0] };
+                let refills = u32::from(head.flags() >> flag::POOL_SHIFT).checked_sub(1);
+                if size > i64::MAX as u64
+                    || refills.is_some_and(|pool| pool as usize >= pass.pool_count)
+                {
+                    return Err(Corrupt);
+                }
+                thread.counts.calls += 1;
+                thread.counts.bytes = thread.counts.bytes.saturating_add(size);
+                let stack = self.stack(record, None, &mut ring.path, pass)?;
+                if head.flags() & flag::COMMITS != 0 {
+                    self.send(time, Kind::Heap(HeapEvent::Commit(by.thread)), Unwound::LOST, pass);
+                }
+                let mean =
+                    if mean == 0 { 0.0 } else { Mean(mean).bytes().min(Mean::MAX_BYTES as f64) };
+                let sample = Sample { by, address, size, mean, refills, gated: false };
+                self.send(time, Kind::Alloc(sample), stack, pass);
+                return Ok(());
+            }
+            kind::FREE => HeapEvent::Free(by, record.take::<1>()?[0]),
+            kind::RELEASE => HeapEvent::Release(by, record.take::<1>()?[0]),
+            kind::RESTORE => HeapEvent::Restore(by.thread, record.take::<1>()?[0]),
+            kind::COMMIT => HeapEvent::Commit(by.thread),
+            _ => return self.decode_rare(record, ring, time, pass),
+        };
+        self.send(time, Kind::Heap(heap_event), Unwound::LOST, pass);
+        Ok(())
+    }
+
+    /// For the record by which a thread begins to use a ring.
+    fn take_ring(
+        &mut self,
+        mut record: Record,
+        ring: &mut RingState,
+        time: Nanos,
+        pass: &mut Pass,
+    ) -> Result<(), Corrupt> {
+        let tid = record.take::<1>()?[0] as u32;
+        if let Some(mut earlier) = ring.thread.take() {
+            self.exit_thread(&mut earlier, time, pass);
+            self.end_thread(earlier, time, pass);
+        }
+        let thread = match record.head.kind() {
+            _ if ring.is_closed => return Err(Corrupt),
+            kind::THREAD_MOVED => self.ringless.remove(&tid).ok_or(Corrupt)?,
+            kind::THREAD_START if record.head.flags() != 0 && self.ringless.contains_key(&0) => {
+                Thread { inner_tid: tid, ..self.ringless.remove(&0).ok_or(Corrupt)? }
+            }
+            kind::THREAD_START => self.start_thread(tid, tid, name_of(record.take()?), time, pass),
+            _ => return Err(Corrupt),
+        };
+        self.ids_by_inner_tid.insert(tid, thread.id);
+        *ring = RingState { thread: Some(thread), ..RingState::default() };
+        Ok(())
+    }
+
+    fn start_thread(
+        &self,
+        inner_tid: u32,
+        tid: u32,
+        name: String,
+        time: Nanos,
+        pass: &mut Pass,
+    ) -> Thread {
+        let id = pass.ids.thread();
+        self.send(
+            time,
+            Kind::ThreadStart { thread: id, pid: self.pid, tid, name },
+            Unwound::LOST,
+            pass,
+        );
+        Thread { id, inner_tid, tid, counts: Counts::default(), has_exited: false }
+    }
+
+    fn exit_thread(&self, thread: &mut Thread, time: Nanos, pass: &mut Pass) {
+        if !std::mem::replace(&mut thread.has_exited, true) {
+            let exit = || Kind::ThreadExit { thread: thread.id, tid: thread.tid, held: false };
+            pass.notices.push(Event { time, process: self.id, kind: exit() });
+            self.send(time, exit(), Unwound::LOST, pass);
+        }
+    }
+
+    pub fn end_thread(&mut self, thread: Thread, time: Nanos, pass: &mut Pass) {
+        if self.ids_by_inner_tid.get(&thread.inner_tid) == Some(&thread.id) {
+            self.ids_by_inner_tid.remove(&thread.inner_tid);
+        }
+        let end =
+            Kind::ThreadEnd { thread: thread.id, counts: thread.reported_counts(), run_time: 0 };
+        self.send(time, end, Unwound::LOST, pass);
+    }
+
+    #[cold]
+    fn decode_rare(
+        &mut self,
+        mut record: Record,
+        ring: &mut RingState,
+        time: Nanos,
+        pass: &mut Pass,
+    ) -> Result<(), Corrupt> {
+        let (head, thread) = (record.head, ring.thread.as_mut().ok_or(Corrupt)?);
+        let wait = |reason| Wait { process: self.id, pid: self.pid, tid: thread.inner_tid, reason };
+        match head.kind() {
+            kind::ALLOCATOR_USED => thread.counts.allocators |= 1 << (head.flags() % 64),
+            kind::POOL_TAKE | kind::POOL_GIVE
+                if usize::from(head.flags()) < pass.pool_count.min(MAX_POOLS) =>
+            {
+                let ([address, size], by) =
+                    (record.take()?, Caller { thread: thread.id, calls: head.calls() });
+                let event = PoolEvent {
+                    pool: head.flags().into(),
+                    taken: head.kind() == kind::POOL_TAKE,
+                    by,
+                    address,
+                    size,
+                };
+                let stack = self.stack(record, None, &mut ring.path, pass)?;
+                self.send(time, Kind::Pool(event), stack, pass);
+            }
+            kind::REGION => {
+                let (arguments, [result, began, function]) = (record.take()?, record.take()?);
+                let event =
+                    region::event(head.flags().into(), arguments, result, self.time_before(began));
+                let is_mapping = matches!(event, RegionEvent::Map(..) | RegionEvent::Move { .. });
+                let time = if is_mapping {
+                    self.date_mapping(Moment { stamp: record.stamp, time })
+                } else {
+                    time
+                };
+                let stack = self.stack(record, Some(function), &mut ring.path, pass)?;
+                self.send(time, Kind::Region(thread.id, event), stack, pass);
+            }
+            kind::THREAD_NAME => {
+                let [tid, first, second] = record.take()?;
+                if let Some(&id) = self.ids_by_inner_tid.get(&(tid as u32)) {
+                    self.send(
+                        time,
+                        Kind::ThreadName(id, name_of([first, second])),
+                        Unwound::LOST,
+                        pass,
+                    );
+                }
+            }
+            kind::THREAD_EXIT => self.exit_thread(thread, time, pass),
+            kind::CLOSE => {
+                self.ringless.extend(ring.thread.take().map(|thread| (thread.inner_tid, thread)));
+                ring.is_closed = true;
+            }
+            kind::CODE_CHANGED => pass.waits.push(wait(WaitReason::CodeChanged)),
+            kind::EXITING => {
+                pass.waits.extend((head.flags() != 0).then(|| wait(WaitReason::Exiting)));
+                self.exit_status.get_or_insert(record.take::<1>()?[0] as u8);
+            }
+            _ => return Err(Corrupt),
+        }
+        Ok(())
+    }
+
+    /// Gives each mapping a later time than the one before, so that times tell them apart.
+    fn date_mapping(&mut self, Moment { stamp, time }: Moment) -> Nanos {
+        let time = self.recent_mappings.back().map_or(time, |last| time.max(last.time + 1));
+        self.recent_mappings.push_back(Moment { stamp, time });
+        self.recent_mappings
+            .drain(..self.recent_mappings.len().saturating_sub(MAX_RECENT_MAPPINGS));
+        time
+    }
+
+    /// A time that separates the mappings from before this stamp from those after it.
+    fn time_before(&self, stamp: u64) -> Nanos {
+        let later = self.recent_mappings.iter().rev().take_while(|mapping| mapping.stamp > stamp);
+        later.last().map_or(Nanos::MAX, |first| first.time.saturating_sub(1))
+    }
+
+    /// Reads the stack that ends a record. `function` is a frame to add inside it.
+    #[inline]
+    fn stack(
+        &self,
+        mut record: Record,
+        function: Option<u64>,
+        path: &mut StackPath,
+        pass: &mut Pass,
+    ) -> Result<Unwound, Corrupt> {
+        let head = StackHead(record.take::<1>()?[0]);
+        let (new, unwinder) = (record.take_many(head.new_frames())?, pass.sink.unwinder());
+        match head.end() {
+            end::KEPT => path.keep(head.kept()).ok_or(Corrupt)?,
+            other => path.restart(other == end::TRUNCATED),
+        }
+        let count = path.frame_count() + new.len();
+        if count > pass.depth + SPARE_FRAMES {
+            return Err(Corrupt);
+        }
+        let addresses = new.iter().rev().map(|address| address.load(Relaxed)).chain(function);
+        addresses.for_each(|address| unwinder.push_frame(self.id, path, address));
+        if head.end() != end::COPIED {
+            let stack = unwinder.stack_of(path);
+            path.keep(count);
+            return Ok(stack);
+        }
+        let [ip, sp, fp, top] = record.take()?;
+        let words: Vec<u64> = record.body.iter().map(|word| word.load(Relaxed)).collect();
+        let (bytes, replaced) = (bytemuck::cast_slice(&words), ReplacedReturn::default());
+        let copy = StackCopy { ip, interrupted: false, replaced, sp, fp, top, base: sp, bytes };
+        let stack = unwinder.stack_with_copy(self.id, path, &copy, pass.rules);
+        path.restart(false);
+        Ok(stack)
+    }
+}
+
+impl Thread {
+    /// A thread that has called an allocator counts as having allocated, even if no block was sampled.
+    pub fn reported_counts(&self) -> Counts {
+        Counts { calls: self.counts.calls.max((self.counts.allocators != 0).into()), ..self.counts }
+    }
+}
