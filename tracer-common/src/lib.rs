@@ -11,6 +11,7 @@ pub mod gate;
 pub mod pool;
 pub mod sample_config;
 pub mod sampler;
+pub mod seccomp;
 #[cfg(not(target_arch = "bpf"))]
 pub mod shm;
 pub mod site;

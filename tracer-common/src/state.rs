@@ -6,6 +6,7 @@ use bytemuck::{Pod, Zeroable};
 use crate::{
     pool::{MAX_POOLS, PoolCall},
     sampler::Sampler,
+    seccomp::SeccompOffsets,
 };
 
 /// Read-only settings. The verifier treats them as constants and drops the branches not taken.
@@ -77,6 +78,7 @@ pub struct Offsets {
     pub mount_parent: u32,
     pub mount_point: u32,
     pub mount_root: u32,
+    pub seccomp: SeccompOffsets,
 }
 
 /// A thread's exact counters.
@@ -189,4 +191,7 @@ pub mod command {
     pub const SERIAL: u64 = 6;
     /// End the window: every program falls silent at once.
     pub const STOP: u64 = 5;
+    /// `(address)`: copy the seccomp filter at a kernel address to `FILTER_COPY`. Returns its number
+    /// of instructions, or zero if it cannot be read.
+    pub const COPY_FILTER: u64 = 7;
 }

@@ -10,6 +10,7 @@ use crate::{
     kernel::{Task, now},
     maps::{BLOCKS, EVENTS, PROCESSES, STOPPED, count, next_serial},
     ring::{QUIET, has_room},
+    seccomp,
 };
 
 /// Declared by hand, since aya's macro throws the result away.
@@ -29,6 +30,7 @@ pub fn run_command(context: *mut core::ffi::c_void) -> u32 {
                 count(Counter::LostFrees);
             }
         }
+        command::COPY_FILTER => return seccomp::copy_filter(first).unwrap_or(0),
         command::STOP => STOPPED.set(1),
         _ => return 0,
     }

@@ -7,6 +7,7 @@ use crate::maps::{NAMESPACE, NAMESPACE_LEVEL, config};
 
 /// Types for which every bit pattern is a valid value.
 pub trait Plain: Copy + Default {}
+impl Plain for u16 {}
 impl Plain for u32 {}
 impl Plain for u64 {}
 impl Plain for [u64; 2] {}
@@ -20,6 +21,18 @@ pub fn read<T: Plain>(base: u64, offset: u32) -> T {
         helper::bpf_probe_read_kernel((&raw mut value).cast(), size_of::<T>() as u32, source)
     };
     value
+}
+
+/// Like [`read`], for a caller that must tell a failure from a zero.
+#[inline(always)]
+pub fn try_read<T: Plain>(base: u64, offset: u32) -> Option<T> {
+    let mut value = T::default();
+    let source = base.wrapping_add(offset.into()) as *const _;
+    // SAFETY: the helper checks the source and writes only `value`.
+    let failed = unsafe {
+        helper::bpf_probe_read_kernel((&raw mut value).cast(), size_of::<T>() as u32, source)
+    };
+    (failed == 0).then_some(value)
 }
 
 #[inline(always)]

@@ -17,6 +17,7 @@ mod pool;
 mod probe;
 mod profile;
 mod ring;
+mod seccomp;
 mod stack;
 mod threads;
 

@@ -9,6 +9,7 @@ use aya_ebpf::{
 };
 use tracer_common::{
     pool::{MAX_SITES, PoolSite},
+    seccomp::FilterCopy,
     state::{BlockKey, Config, Counter, Thread},
 };
 
@@ -58,6 +59,9 @@ pub static GROUP_SLOTS: HashMap<u32, u32> = HashMap::with_max_entries(1, 0);
 
 #[map]
 pub static POOL_SITES: Array<PoolSite> = Array::with_max_entries(MAX_SITES, 0);
+
+#[map]
+pub static FILTER_COPY: Array<FilterCopy> = Array::with_max_entries(1, 0);
 
 #[map]
 static COUNTERS: Array<u64> = Array::with_max_entries(Counter::COUNT, 0);

@@ -41,9 +41,15 @@ fn unit_tests() -> Result<()> {
         cargo("test --locked --package").arg(name).run()?;
     }
     let excluded = ["tracer-tests", "tracer-fuzz", "tracer-ebpf"].into_iter();
-    cargo("test --locked --workspace")
-        .args(excluded.chain(layers::PORTABLE_CRATES).map(|name| format!("--exclude={name}")))
-        .run()
+    let excluded: Vec<_> =
+        excluded.chain(layers::PORTABLE_CRATES).map(|name| format!("--exclude={name}")).collect();
+    cargo("test --locked --workspace").args(&excluded).run()?;
+    // A unit test that needs root is ignored, and its name begins with `as_root`.
+    let mut as_root = cargo("test --locked --workspace --lib");
+    if !nix::unistd::geteuid().is_root() {
+        as_root.arg("--config=target.'cfg(unix)'.runner='sudo'");
+    }
+    as_root.args(&excluded).args(["--", "--ignored", "::as_root_"]).run()
 }
 
 pub fn lint_rust() -> Result<()> {

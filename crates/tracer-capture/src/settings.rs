@@ -49,7 +49,7 @@ pub struct Settings {
 
 impl Settings {
     /// Settings for a capture whose backend is not a real one.
-    #[cfg(feature = "fuzzing")]
+    #[cfg(any(test, feature = "fuzzing"))]
     pub fn for_tests(sampling: Sampling) -> Self {
         Self {
             sampling,

@@ -11,6 +11,7 @@ pub mod shm;
 use std::{ffi::CString, sync::Arc, time::Duration};
 
 use anyhow::{Result, bail};
+use tracer_common::seccomp::Instruction;
 use tracer_format::{
     ids::{Nanos, ProcessId},
     recording::Source,
@@ -129,6 +130,9 @@ pub enum Lifecycle {
     Lost,
 }
 
+/// A seccomp filter, as the program of classic BPF that was installed.
+pub type SeccompFilter = Vec<Instruction>;
+
 /// The half of a backend that is told what to trace. The methods with a default are optional.
 pub trait Backend: Send {
     /// Starts on a running process, and on the processes that it creates from now on.
@@ -172,6 +176,12 @@ pub trait Backend: Send {
     /// tracing the heap.
     fn instrument(&mut self, _code: &MappedCode) -> Result<Instrumented> {
         Ok(Instrumented::Done)
+    }
+
+    /// Each distinct filter that any thread of a process has, read without stopping the process,
+    /// which need not be traced. Strict mode is an error, and so is a filter that cannot be read.
+    fn seccomp_filters(&mut self, _pid: u32) -> Result<Vec<SeccompFilter>> {
+        bail!("its seccomp filters can be read only with eBPF, which needs root")
     }
 
     fn notify(&mut self, _change: Change) {}

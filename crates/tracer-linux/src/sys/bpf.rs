@@ -2,6 +2,7 @@
 
 use std::{
     ffi::CString,
+    fs::File,
     io,
     os::{
         fd::{AsRawFd, BorrowedFd, OwnedFd},
@@ -20,6 +21,8 @@ pub enum ProgramType {
     Uprobe(LinkType),
     Tracepoint,
     PerfEvent,
+    /// With the BTF id of the kernel function that names what is iterated over.
+    Iterator(u32),
 }
 
 /// The attach types of links that carry many uprobes.
@@ -56,6 +59,9 @@ pub fn load(
         ProgramType::Uprobe(link) => (bpf_prog_type::BPF_PROG_TYPE_KPROBE, link as u32),
         ProgramType::Tracepoint => (bpf_prog_type::BPF_PROG_TYPE_TRACEPOINT, 0),
         ProgramType::PerfEvent => (bpf_prog_type::BPF_PROG_TYPE_PERF_EVENT, 0),
+        ProgramType::Iterator(_) => {
+            (bpf_prog_type::BPF_PROG_TYPE_TRACING, bpf_attach_type::BPF_TRACE_ITER as u32)
+        }
     };
     let try_load = |log: Option<&mut [u8]>| {
         let mut attributes = zeroed_attributes();
@@ -63,6 +69,9 @@ pub fn load(
         let load = unsafe { &mut attributes.__bindgen_anon_3 };
         load.prog_type = program_type as u32;
         load.expected_attach_type = attach_type;
+        if let ProgramType::Iterator(id) = kind {
+            load.attach_btf_id = id;
+        }
         load.insn_cnt = code.len() as u32;
         load.insns = code.as_ptr() as u64;
         load.license = license.as_ptr() as u64;
@@ -146,6 +155,29 @@ pub fn link_uprobes(
     uprobes.pid = pid;
     // SAFETY: the path and the arrays outlive the call, and the descriptor is new.
     unsafe { new_descriptor(bpf(bpf_cmd::BPF_LINK_CREATE, &mut attributes)) }
+}
+
+/// Opens a task iterator on one thread. Reading the file runs `program`, and gives what that writes.
+pub fn iterate_thread(program: BorrowedFd, tid: u32) -> io::Result<File> {
+    // A tid of zero would iterate over every thread on the machine.
+    if tid == 0 {
+        return Err(io::ErrorKind::InvalidInput.into());
+    }
+    // This is `union bpf_iter_link_info`, whose member for tasks begins with the tid.
+    let info = [tid, 0, 0, 0];
+    let mut attributes = zeroed_attributes();
+    // SAFETY: all zeros is valid for this member of the union.
+    let create = unsafe { &mut attributes.link_create };
+    create.__bindgen_anon_1.prog_fd = program.as_raw_fd() as u32;
+    create.attach_type = bpf_attach_type::BPF_TRACE_ITER as u32;
+    create.__bindgen_anon_3.__bindgen_anon_1.iter_info = info.as_ptr() as u64;
+    create.__bindgen_anon_3.__bindgen_anon_1.iter_info_len = size_of_val(&info) as u32;
+    // SAFETY: `info` outlives the call, and the descriptor is new.
+    let link = unsafe { new_descriptor(bpf(bpf_cmd::BPF_LINK_CREATE, &mut attributes)) }?;
+    let mut attributes = zeroed_attributes();
+    attributes.iter_create.link_fd = link.as_raw_fd() as u32;
+    // SAFETY: the attributes hold no pointer, and the descriptor is new.
+    unsafe { new_descriptor(bpf(bpf_cmd::BPF_ITER_CREATE, &mut attributes)) }.map(File::from)
 }
 
 /// Runs a command on one element of a map. For `BPF_MAP_GET_NEXT_KEY`, `value` receives the key.

@@ -9,7 +9,8 @@
 use std::{collections::HashMap, ops::Range};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use tracer_common::{arch::THREAD_POINTER_FIELD, state::Offsets};
+use bytemuck::Zeroable;
+use tracer_common::{arch::THREAD_POINTER_FIELD, seccomp::SeccompOffsets, state::Offsets};
 
 const PATH: &str = "/sys/kernel/btf/vmlinux";
 const MAGIC: u16 = 0xeb9f;
@@ -107,6 +108,10 @@ impl KernelTypes {
         Some([id("bpf_preempt_disable")?, id("bpf_preempt_enable")?])
     }
 
+    pub fn task_iterator(&self) -> Option<u32> {
+        self.find(kind::FUNC, "bpf_iter_task").next()
+    }
+
     pub fn offsets(&self) -> Result<Offsets> {
         // A look-up by name scans all types, so each struct is looked up only once.
         let mut structs: HashMap<&str, Vec<u32>> = HashMap::new();
@@ -119,7 +124,20 @@ impl KernelTypes {
                 .find_map(|&id| self.offset_in(id, &path[1..]))
                 .with_context(|| format!("this kernel has no {field}; use a newer tracer"))
         };
+        let mut seccomp = || {
+            anyhow::Ok(SeccompOffsets {
+                task_mode: offset("task_struct.seccomp.mode")?,
+                task_filter: offset("task_struct.seccomp.filter")?,
+                filter_previous: offset("seccomp_filter.prev")?,
+                filter_program: offset("seccomp_filter.prog")?,
+                program_original: offset("bpf_prog.orig_prog")?,
+                original_len: offset("sock_fprog_kern.len")?,
+                original_instructions: offset("sock_fprog_kern.filter")?,
+                padding: 0,
+            })
+        };
         Ok(Offsets {
+            seccomp: seccomp().unwrap_or(SeccompOffsets::zeroed()),
             task_blocked: offset("task_struct.blocked")?,
             task_comm: offset("task_struct.comm")?,
             task_files: offset("task_struct.files")?,

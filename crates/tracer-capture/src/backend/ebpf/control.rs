@@ -20,7 +20,9 @@ use super::{
     serials::SharedSerials,
 };
 use crate::{
-    backend::{Backend, Change, Instrumented, Lifecycle, MappedCode, Outbox, Timing},
+    backend::{
+        Backend, Change, Instrumented, Lifecycle, MappedCode, Outbox, SeccompFilter, Timing,
+    },
     event::{Fact, Input, ThreadCounts},
     ledger::Request,
 };
@@ -111,6 +113,10 @@ impl Backend for EbpfBackend {
 
     fn instrument(&mut self, code: &MappedCode) -> Result<Instrumented> {
         self.heap.instrument(&mut self.kernel.programs, code)
+    }
+
+    fn seccomp_filters(&mut self, pid: u32) -> Result<Vec<SeccompFilter>> {
+        self.kernel.seccomp_filters(pid)
     }
 
     fn notify(&mut self, change: Change) {

@@ -22,7 +22,7 @@ use tracer_common::{
 use tracer_format::recording::Sampling;
 use tracer_linux::{procfs, sys};
 
-use super::{btf::KernelTypes, perf::PerfPlan, programs::Programs};
+use super::{btf::KernelTypes, perf::PerfPlan, programs::Programs, seccomp::SeccompReader};
 use crate::Settings;
 
 /// Built from `tracer-ebpf` by `cargo xtask build-ebpf`.
@@ -41,7 +41,7 @@ const TRACEPOINTS: [&str; 6] = [
 const NO_PRIVILEGE: &str = "tracing needs root or CAP_SYS_ADMIN; run it with sudo";
 
 /// aya's maps need values that implement its own `Pod`, as arrays of words do.
-type Words<const N: usize> = [u64; N];
+pub type Words<const N: usize> = [u64; N];
 type ThreadWords = Words<{ size_of::<Thread>() / 8 }>;
 pub type PoolSites = maps::Array<MapData, Words<{ size_of::<PoolSite>() / 8 }>>;
 
@@ -54,6 +54,7 @@ pub struct Rings {
 
 pub struct Kernel {
     pub programs: Programs,
+    pub seccomp: SeccompReader,
     processes: maps::HashMap<MapData, u32, u32>,
     threads: maps::HashMap<MapData, u64, ThreadWords>,
     means: maps::HashMap<MapData, u32, u64>,
@@ -114,6 +115,7 @@ impl Kernel {
             padding: 0,
             offsets: types.offsets()?,
         };
+        let iterator = types.task_iterator().filter(|_| config.offsets.seccomp.task_mode != 0);
         drop(types);
         let verbose = log::log_enabled!(log::Level::Debug);
         let log_level = if verbose { aya_log::Level::Debug as u8 } else { 0 };
@@ -154,6 +156,7 @@ impl Kernel {
         };
         let pool_sites = take("POOL_SITES")?.try_into()?;
         let mut kernel = Self {
+            seccomp: SeccompReader::new(take("FILTER_COPY")?, iterator)?,
             presets: take("PRESETS")?.try_into()?,
             group_slots: take("GROUP_SLOTS")?.try_into()?,
             group_events,

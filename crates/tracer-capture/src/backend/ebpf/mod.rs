@@ -18,6 +18,7 @@ mod perf;
 mod prober;
 mod programs;
 mod reader;
+mod seccomp;
 mod serials;
 
 use anyhow::Result;
