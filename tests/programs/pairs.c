@@ -5,7 +5,7 @@
 #include <sys/syscall.h>
 #include <time.h>
 
-enum { MOST_THREADS = 8, BATCH = 20000 };
+enum { MAX_THREADS = 64, BATCH = 20000 };
 
 static double now(void) {
     struct timespec time;
@@ -40,7 +40,7 @@ static void system_calls(long calls) {
 
 static long threads, share;
 static pthread_barrier_t turn;
-static void *batches[MOST_THREADS][BATCH];
+static void *batches[MAX_THREADS][BATCH];
 
 static void *alone(void *unused) {
     loop(share);
@@ -60,7 +60,7 @@ static void *crossing(void *batch) {
 }
 
 static void share_out(void *(*work)(void *), long count, long pairs) {
-    pthread_t started[MOST_THREADS];
+    pthread_t started[MAX_THREADS];
     threads = count;
     share = pairs / count;
     CHECK(pthread_barrier_init(&turn, NULL, (unsigned)count) == 0);
@@ -73,8 +73,9 @@ static void share_out(void *(*work)(void *), long count, long pairs) {
 
 SHARED(two, alone, 2)
 SHARED(eight, alone, 8)
+SHARED(sixty_four, alone, 64)
 SHARED(two_crossing, crossing, 2)
 SHARED(eight_crossing, crossing, 8)
 
-MAIN(SCENARIO(timed), SCENARIO(loop), SCENARIO(two), SCENARIO(eight), SCENARIO(two_crossing),
-     SCENARIO(eight_crossing), SCENARIO(system_calls))
+MAIN(SCENARIO(timed), SCENARIO(loop), SCENARIO(two), SCENARIO(eight), SCENARIO(sixty_four),
+     SCENARIO(two_crossing), SCENARIO(eight_crossing), SCENARIO(system_calls))

@@ -4,6 +4,7 @@
 pub mod baseline;
 mod cpu;
 mod cycles;
+mod exact;
 mod harness;
 mod kills;
 mod lifecycle;
@@ -51,6 +52,7 @@ impl Spread {
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Part {
+    Exact,
     Gate,
     Loops,
     Cycles,
@@ -67,6 +69,9 @@ pub enum Part {
 pub fn run(rounds: u32, parts: &[Part]) -> Result<()> {
     packages::install(packages::PEERS)?;
     let (harness, wanted) = (Harness::new()?, |part| parts.is_empty() || parts.contains(&part));
+    if wanted(Part::Exact) {
+        exact::run(&harness, rounds)?;
+    }
     if wanted(Part::Gate) {
         slowdown::tabulate(&harness, rounds, &slowdown::REAL_PROGRAMS)?;
     }

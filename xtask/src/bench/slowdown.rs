@@ -10,10 +10,6 @@ use std::{fs, io::Write, ops::Range, path::PathBuf, process::Stdio, thread, time
 use anyhow::{Context, Result, ensure};
 use nix::{
     sched::{CpuSet, sched_setaffinity},
-    sys::{
-        resource::{UsageWho, getrusage},
-        time::TimeValLike,
-    },
     unistd::Pid,
 };
 use serde_json::Value;
@@ -23,6 +19,7 @@ use super::{
     harness::{Harness, Process},
     profilers::memleak,
     real::{Program, load_redis},
+    usage::children_cpu_seconds,
 };
 use crate::{programs, shell::Run};
 
@@ -225,13 +222,9 @@ impl Runner {
 
     /// Waits for the shell, and returns the CPU seconds of the shell and all its descendants.
     fn reap(mut self) -> Result<f64> {
-        let used = || {
-            let usage = getrusage(UsageWho::RUSAGE_CHILDREN)?;
-            anyhow::Ok((usage.user_time() + usage.system_time()).num_microseconds() as f64 / 1e6)
-        };
-        let before = used()?;
+        let before = children_cpu_seconds()?;
         ensure!(self.shell.child.wait()?.success(), "a program of the benchmark failed");
-        Ok(used()? - before)
+        Ok(children_cpu_seconds()? - before)
     }
 }
 

@@ -7,6 +7,10 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
+use nix::sys::{
+    resource::{UsageWho, getrusage},
+    time::TimeValLike,
+};
 
 #[derive(Clone, Copy, Default)]
 pub struct Usage {
@@ -33,6 +37,12 @@ pub fn symbolizer_megabytes(tracer: u32) -> f64 {
     };
     let pids = children.split_whitespace().filter_map(|pid| pid.parse().ok());
     pids.filter(is_symbolizer).map(|pid| megabytes(pid, "RssAnon:")).sum()
+}
+
+/// The CPU time of all children that have been waited for, with their descendants.
+pub fn children_cpu_seconds() -> Result<f64> {
+    let usage = getrusage(UsageWho::RUSAGE_CHILDREN)?;
+    Ok((usage.user_time() + usage.system_time()).num_microseconds() as f64 / 1e6)
 }
 
 pub fn watch(command: &mut Command) -> Result<Usage> {
