@@ -18,7 +18,7 @@ pub const TESTS: &str = "gcc g++ libc6-dev binutils xz-utils musl-tools golang-g
 pub const LINTERS: &str = "clang-tidy shellcheck golang-go pyflakes3 tidy";
 pub const DIST: &str = "gcc libc6-dev binutils git";
 pub const GUESTS: &str = "qemu-system-x86 busybox-static cpio";
-pub const PEERS: &str = "gcc g++ libc6-dev heaptrack bpfcc-tools linux-perf sqlite3 python3 redis-server redis-tools libjemalloc2 util-linux";
+pub const PEERS: &str = "gcc g++ clang-14 libc6-dev heaptrack bpfcc-tools linux-perf sqlite3 python3 redis-server redis-tools libjemalloc2 util-linux";
 
 pub fn is_installed(package: &str) -> bool {
     let mut query = Command::new("dpkg-query");

@@ -60,33 +60,30 @@ struct Timing {
 /// One round of a case, indexed by [`Side`].
 type Round = [Timing; 3];
 
-fn cases(harness: &Harness) -> Result<Vec<Case>> {
+fn cases(harness: &Harness) -> Vec<Case> {
     let case = |name, line: &[&str], input, target| Case {
         name,
         line: line.iter().map(|&word| word.into()).collect(),
         input,
         target,
     };
-    // heaptrack would see only the driver, so the compiler proper is run on a preprocessed file.
-    let source = harness.scratch.path().join("workload.ii");
-    let mut preprocess = harness.command("g++");
-    preprocess.arg("-E").arg(programs::sources().join("workload.cpp"));
-    preprocess.arg("-o").arg(&source).run()?;
-    let compiler = harness.command("g++").arg("-print-prog-name=cc1plus").read()?;
+    let source = programs::sources().join("workload.cpp");
     let (pairs, source) = (harness.pairs.to_string_lossy(), source.to_string_lossy());
-    let compile = [compiler.trim(), "-quiet", "-fpreprocessed", "-O1", &source, "-o", "out.s"];
+    // clang compiles in one process, which heaptrack needs. On gcc's cc1plus, heaptrack 1.4 uses up
+    // all of the machine's memory.
+    let compile = ["clang++-14", "-std=c++17", "-c", &source, "-o", "workload.o"];
     let spawn = "i=0; while [ $i -lt 600 ]; do /bin/true; i=$((i + 1)); done";
     let (fifth, quarter) = (Target::ShareOfAdded(0.2), Target::ShareOfAdded(0.25));
-    Ok(vec![
+    vec![
         case("loop, 1 thread", &[&pairs, "loop", "5000000"], None, fifth),
         case("loop, 2 threads", &[&pairs, "two", "4000000"], None, fifth),
         case("loop, 64 threads", &[&pairs, "sixty_four", "4000000"], None, fifth),
         case("sqlite3", &["sqlite3", ":memory:"], Some("workload.sql"), quarter),
         case("python3 through malloc", &["/usr/bin/python3"], Some("workload.py"), quarter),
-        case("C++ compiler", &compile, None, quarter),
+        case("clang++", &compile, None, quarter),
         case("/bin/true", &["/bin/true"], None, Target::NoLongerThanHeaptrack),
         case("600 short processes", &["sh", "-c", spawn], None, Target::TimesAlone(3.0)),
-    ])
+    ]
 }
 
 /// The report on the only recording in `folder`. A trace that was not exact did less work than
@@ -179,7 +176,7 @@ fn bytes_a_block(harness: &Harness, program: &Path) -> Result<Vec<f64>> {
 }
 
 pub fn run(harness: &Harness, rounds: u32) -> Result<()> {
-    let (cases, scale) = (cases(harness)?, programs::build_plain("scale")?);
+    let (cases, scale) = (cases(harness), programs::build_plain("scale")?);
     let (mut timings, mut sizes) = (vec![Vec::new(); cases.len()], Vec::new());
     for round in 1..=rounds {
         eprintln!("round {round} of {rounds}");
