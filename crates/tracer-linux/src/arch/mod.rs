@@ -9,8 +9,11 @@ use x86_64 as native;
 #[cfg(not(target_arch = "x86_64"))]
 compile_error!("tracer supports only x86-64");
 
-pub use native::{CPU_COUNTER_NAME, PAGE_SIZE, ProbeTestCode, Registers, cpu_counter};
+pub use native::{
+    CPU_COUNTER_NAME, ELF_MACHINE, PAGE_SIZE, ProbeTestCode, Registers, VECTOR_REGISTER_SETS,
+    cpu_counter,
+};
 pub(crate) use native::{
-    ELF_MACHINE, HUGE_PAGE_SIZE, PATH_SYSCALLS, PageAligned, SECCOMP_ARCH, TrappedSyscall, dwarf,
-    is_user_address,
+    HUGE_PAGE_SIZE, OLD_WAIT_SYSCALLS, PATH_SYSCALLS, PageAligned, SAVED_REGISTER_WORDS,
+    SAVED_STACK_POINTER, SECCOMP_ARCH, TrappedSyscall, VECTOR_STATE_WORDS, dwarf, is_user_address,
 };

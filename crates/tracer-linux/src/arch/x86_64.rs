@@ -13,6 +13,22 @@ const ERESTARTSYS: i64 = 512;
 const ERESTARTNOHAND: i64 = 514;
 const ERESTART_RESTARTBLOCK: i64 = 516;
 
+/// The note types of the vector registers, in ptrace and in a core: the fullest first.
+pub const VECTOR_REGISTER_SETS: [u32; 2] = [object::elf::NT_X86_XSTATE, object::elf::NT_PRFPREG];
+/// The XSAVE area up to the end of the AVX-512 registers.
+pub const VECTOR_STATE_WORDS: usize = 2688 / 8;
+/// The size of the kernel's `pt_regs`, and the place of the stack pointer in it.
+pub const SAVED_REGISTER_WORDS: usize = 21;
+pub const SAVED_STACK_POINTER: usize = 19;
+
+/// The calls that newer architectures lack, each with the call that replaces it.
+pub const OLD_WAIT_SYSCALLS: [(i64, i64); 4] = [
+    (libc::SYS_poll, libc::SYS_ppoll),
+    (libc::SYS_select, libc::SYS_pselect6),
+    (libc::SYS_pause, libc::SYS_rt_sigsuspend),
+    (libc::SYS_epoll_wait, libc::SYS_epoll_pwait),
+];
+
 /// A value that has its page to itself.
 #[repr(align(4096))]
 pub struct PageAligned<T>(pub T);
@@ -112,6 +128,14 @@ impl Registers {
 
     pub fn sp(&self) -> u64 {
         self.0.rsp
+    }
+
+    /// The registers that can hold an address of data.
+    pub fn general(&self) -> Vec<u64> {
+        let it = &self.0;
+        let named = [it.rax, it.rbx, it.rcx, it.rdx, it.rsi, it.rdi, it.rbp, it.rsp];
+        let numbered = [it.r8, it.r9, it.r10, it.r11, it.r12, it.r13, it.r14, it.r15];
+        [&named[..], &numbered, &[it.fs_base, it.gs_base]].concat()
     }
 
     /// The registers that a remote system call overwrites, in the order in which the gate restores

@@ -47,6 +47,15 @@ pub struct Function {
     pub size: u64,
 }
 
+/// A data object that a file defines.
+#[derive(Clone, Copy)]
+pub struct Variable {
+    /// For a thread-local variable, the offset in the file's block of such variables.
+    pub address: u64,
+    pub size: u64,
+    pub is_thread_local: bool,
+}
+
 /// The symbol that a GOT slot refers to.
 pub struct Slot {
     pub names: Vec<Vec<u8>>,
@@ -61,6 +70,10 @@ pub struct Elf {
     pub is_static: bool,
     stamp: Option<Stamp>,
     pub segments: Vec<Segment>,
+    /// The address at which the last segment ends in memory, with its `.bss`.
+    pub end: u64,
+    /// The size of the block of thread-local variables, with the padding that aligns it.
+    pub thread_local_bytes: u64,
     sections: Vec<Section>,
     /// The address and size of `.eh_frame_hdr`, which is known even without section headers.
     pub(super) eh_frame_hdr: Option<(u64, u64)>,
@@ -128,7 +141,22 @@ impl Elf {
             .next()
             .map(|header| (header.p_vaddr(LE), header.p_filesz(LE)));
         let (stamp, build_id) = (stamp(&file), build_id.unwrap_or_default());
-        Some(Self { file, build_id, is_static, stamp, segments, sections, eh_frame_hdr })
+        let ends = of_type(elf::PT_LOAD).map(|it| it.p_vaddr(LE).saturating_add(it.p_memsz(LE)));
+        let end = ends.max().unwrap_or(0);
+        let thread_local_bytes = of_type(elf::PT_TLS)
+            .find_map(|block| block.p_memsz(LE).checked_next_multiple_of(block.p_align(LE).max(1)))
+            .unwrap_or(0);
+        Some(Self {
+            file,
+            build_id,
+            is_static,
+            stamp,
+            segments,
+            end,
+            thread_local_bytes,
+            sections,
+            eh_frame_hdr,
+        })
     }
 
     /// False once the file has been overwritten in place with something else.
@@ -263,6 +291,25 @@ impl Elf {
                 visit(name, function(symbol));
             }
         });
+    }
+
+    /// Calls `visit` with each data object of both tables.
+    pub fn variables(&self, mut visit: impl FnMut(&[u8], Variable)) {
+        self.each_symbol(|_, name, symbol| {
+            let is_thread_local = symbol.st_type() == elf::STT_TLS;
+            if (is_thread_local || symbol.st_type() == elf::STT_OBJECT) && !symbol.is_undefined(LE)
+            {
+                let (address, size) = (symbol.st_value(LE), symbol.st_size(LE));
+                visit(name, Variable { address, size, is_thread_local });
+            }
+        });
+    }
+
+    /// Whether the file defines or imports this symbol.
+    pub fn mentions(&self, wanted: &str) -> bool {
+        let mut is_found = false;
+        self.each_symbol(|_, name, _| is_found |= name == wanted.as_bytes());
+        is_found
     }
 
     /// What the loader puts in the GOT slot at `address`.

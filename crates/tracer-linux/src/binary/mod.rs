@@ -21,7 +21,7 @@ use tracer_format::ids::ProcessId;
 pub use self::{
     cfi::{Cfi, Rule},
     demangle::demangle,
-    elf::{Elf, Function, Slot},
+    elf::{Elf, Function, Slot, Variable},
 };
 use crate::procfs::{FileKey, Mapping, Root, RootId, in_memory};
 

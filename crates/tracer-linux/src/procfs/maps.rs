@@ -35,7 +35,7 @@ pub struct FileKey {
 pub struct MapsEntry {
     pub range: Range<u64>,
     permissions: [u8; 4],
-    offset: u64,
+    pub offset: u64,
     pub file: FileKey,
     pub path: PathBuf,
 }

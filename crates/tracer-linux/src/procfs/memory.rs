@@ -24,6 +24,11 @@ impl Memory {
         self.0.read_exact_at(&mut bytes, address).map(|()| bytes)
     }
 
+    /// Returns how many bytes could be read.
+    pub fn read_into(&self, address: u64, buffer: &mut [u8]) -> usize {
+        self.0.read_at(buffer, address).unwrap_or(0)
+    }
+
     pub fn get<T: Pod>(&self, address: u64) -> io::Result<T> {
         Ok(bytemuck::pod_read_unaligned(&self.read(address, size_of::<T>())?))
     }

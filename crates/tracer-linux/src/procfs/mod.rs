@@ -1,10 +1,13 @@
 //! Reads the state of processes from `/proc`.
 
+mod kernel_pointers;
 mod maps;
 mod memory;
 mod mounts;
+mod pagemap;
 mod root;
 mod sockets;
+mod waits;
 
 use std::{
     ffi::OsString,
@@ -23,16 +26,19 @@ use tracer_format::escape;
 
 #[cfg(test)]
 pub(crate) use self::mounts::parse_mount;
-pub(crate) use self::{maps::GATE_PREFIX, mounts::mounts, root::RootId};
 pub use self::{
+    kernel_pointers::KernelPointers,
     maps::{FileKey, Mapping, MapsEntry, lines, mappings},
     memory::Memory,
+    pagemap::{Page, Pagemap},
     root::{
         Root, in_memory, open_new_memfd, open_regular, open_without_links, path_of,
         root_and_mappings,
     },
     sockets::socket_owner,
+    waits::{Interruption, Switches, Wait, WriteCalls, switches, wait_of, write_calls},
 };
+pub(crate) use self::{maps::GATE_PREFIX, mounts::mounts, root::RootId};
 use crate::arch::PAGE_SIZE;
 
 const MAX_COMMAND_LINE: u64 = 4096;

@@ -33,7 +33,7 @@ pub enum LinkType {
     Session = 57,
 }
 
-fn zeroed_attributes() -> bpf_attr {
+pub(super) fn zeroed_attributes() -> bpf_attr {
     // SAFETY: every member of the union holds only integers, so all zeros is valid.
     unsafe { std::mem::zeroed() }
 }
@@ -42,7 +42,7 @@ fn zeroed_attributes() -> bpf_attr {
 ///
 /// # Safety
 /// Every pointer in the command's member of `attributes` must be valid for what the command does.
-unsafe fn bpf(command: bpf_cmd, attributes: &mut bpf_attr) -> i64 {
+pub(super) unsafe fn bpf(command: bpf_cmd, attributes: &mut bpf_attr) -> i64 {
     let attributes = std::ptr::from_mut(attributes);
     // SAFETY: the size is that of the union, and the caller vouches for its pointers.
     unsafe { libc::syscall(libc::SYS_bpf, command as i32, attributes, size_of::<bpf_attr>()) }

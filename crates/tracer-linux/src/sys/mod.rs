@@ -4,9 +4,11 @@
 pub mod bpf;
 pub mod perf;
 pub mod pidfd;
+pub(crate) mod pipe;
 pub mod process;
 pub mod ptrace;
 pub mod sandbox;
+pub mod saved_registers;
 mod seccomp;
 pub mod shared_memory;
 pub mod signal;

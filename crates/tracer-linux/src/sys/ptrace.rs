@@ -3,7 +3,7 @@
 use std::io;
 
 use super::check;
-use crate::arch::Registers;
+use crate::arch::{Registers, VECTOR_REGISTER_SETS, VECTOR_STATE_WORDS};
 
 /// Why a tracee has stopped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -111,6 +111,21 @@ pub fn listen(task: u32) -> io::Result<()> {
 
 pub fn registers(task: u32) -> io::Result<Registers> {
     Ok(Registers(nix::sys::ptrace::getregs(nix::unistd::Pid::from_raw(task as i32))?))
+}
+
+/// The words of a tracee's vector registers, in which compilers also keep pointers.
+pub fn vector_registers(task: u32) -> Vec<u64> {
+    let read = |&set: &u32| {
+        let mut words = vec![0u64; VECTOR_STATE_WORDS];
+        let mut place =
+            libc::iovec { iov_base: words.as_mut_ptr().cast(), iov_len: size_of_val(&words[..]) };
+        // SAFETY: the call writes no more than `iov_len` bytes, and then shortens that field.
+        check(unsafe { libc::ptrace(libc::PTRACE_GETREGSET, task, set as usize, &raw mut place) })
+            .ok()?;
+        words.truncate(place.iov_len / 8);
+        Some(words)
+    };
+    VECTOR_REGISTER_SETS.iter().find_map(read).unwrap_or_default()
 }
 
 /// The id of the task that a tracee has just created, or its exit status.

@@ -1,0 +1,223 @@
+//! The roots: registers, the kernel's words, and all data that is neither the allocator's nor the
+//! unused part of a stack.
+
+use std::ops::Range;
+
+use rustc_hash::FxHashMap;
+use tracer_format::escape;
+
+use crate::{
+    Cancelled, HolderKind,
+    blocks::Blocks,
+    graph::{Edge, Edges, Field, Root, Tier, VariableId},
+    image::{Image, RegionKind, Thread, Window},
+    meter::Meter,
+    modules::{Modules, Symbol},
+    ranges::Ranges,
+    scan::{Hit, Scanner},
+    walk::ThreadBlock,
+};
+
+/// The distance from the header of one of glibc's chunks to its block.
+const CHUNK_HEADER: u64 = 16;
+const MAX_THREAD_LOCAL_BYTES: u64 = 64 << 20;
+
+/// The roots that point to a block. Roots of the same name are one.
+#[derive(Default)]
+pub struct Roots {
+    pub all: Vec<Root>,
+    by_name: FxHashMap<(String, Option<VariableId>), usize>,
+}
+
+impl From<Vec<Root>> for Roots {
+    fn from(all: Vec<Root>) -> Self {
+        let keys = all.iter().map(|root| (root.name.clone(), root.variable));
+        Self { by_name: keys.zip(0..).collect(), all }
+    }
+}
+
+impl Roots {
+    fn named(
+        &mut self,
+        name: String,
+        kind: HolderKind,
+        tier: Tier,
+        variable: Option<VariableId>,
+    ) -> usize {
+        *self.by_name.entry((name, variable)).or_insert_with_key(|(name, _)| {
+            self.all.push(Root {
+                name: name.clone(),
+                kind,
+                tier,
+                variable,
+                edges: Edges::default(),
+            });
+            self.all.len() - 1
+        })
+    }
+
+    fn of_thread(&mut self, thread: &Thread) -> usize {
+        self.named(
+            format!("stack of thread {}", thread.name),
+            HolderKind::Thread,
+            Tier::Stacks,
+            None,
+        )
+    }
+
+    fn add(&mut self, root: usize, hit: Hit, start: u64) {
+        self.all[root].edges.push(Edge { target: hit.target, field: Field::of(hit, start) });
+    }
+
+    pub fn add_registers(&mut self, thread: &Thread, scanner: &Scanner, blocks: &Blocks) {
+        let root = self.of_thread(thread);
+        for words in [&thread.registers, &thread.frames] {
+            scanner.scan_words(words, |hit| self.add(root, hit, 0));
+        }
+        for word in thread.registers.iter().filter(|_| thread.may_be_allocating) {
+            if let Some(target) = blocks.starting_at(word.wrapping_add(CHUNK_HEADER)) {
+                self.all[root].edges.push(Edge { target, field: Field::WEAK });
+            }
+        }
+    }
+
+    pub fn add_kernel_words(&mut self, words: &[u64], scanner: &Scanner) {
+        let root = self.named("the kernel".into(), HolderKind::Kernel, Tier::OtherRoots, None);
+        scanner.scan_words(words, |hit| self.add(root, hit, 0));
+    }
+}
+
+/// The stack that the C library or the kernel made for a thread.
+struct Stack<'a> {
+    range: Range<u64>,
+    /// `None` if the thread runs on another stack, or it is unknown where it is.
+    thread: Option<&'a Thread>,
+}
+
+/// Knows what each address outside the heap belongs to.
+pub struct Places<'a> {
+    image: &'a Image<'a>,
+    modules: &'a Modules,
+    thread_blocks: &'a [ThreadBlock],
+    /// Sorted by address.
+    stacks: Vec<Stack<'a>>,
+    /// About how far below a thread's block its variables reach.
+    thread_local_bytes: u64,
+}
+
+/// A root, and the addresses around a pointer for which it stands.
+struct Place {
+    root: usize,
+    range: Range<u64>,
+}
+
+impl<'a> Places<'a> {
+    pub fn new(
+        image: &'a Image<'a>,
+        modules: &'a Modules,
+        thread_blocks: &'a [ThreadBlock],
+    ) -> Self {
+        let main =
+            image.layout.regions.iter().filter(|region| region.kind == RegionKind::MainStack);
+        let others =
+            thread_blocks.iter().filter_map(|block| Some(block.stack_start?..block.range.start));
+        let mut threads: Vec<_> =
+            image.threads.iter().filter(|it| it.stack_start.is_some()).collect();
+        threads.sort_by_key(|thread| thread.stack_start);
+        let stacks = main.map(|region| region.range.clone()).chain(others).map(|range| {
+            let first = threads.partition_point(|thread| thread.stack_start < Some(range.start));
+            let thread = threads.get(first).copied().filter(|it| it.stack_start < Some(range.end));
+            Stack { range, thread }
+        });
+        let mut stacks: Vec<_> = stacks.collect();
+        stacks.sort_by_key(|stack| stack.range.end);
+        let sizes = modules
+            .all
+            .iter()
+            .map(|it| it.binary.elf.thread_local_bytes.min(MAX_THREAD_LOCAL_BYTES));
+        Self { image, modules, thread_blocks, stacks, thread_local_bytes: sizes.sum() }
+    }
+
+    /// The parts of stacks that hold only the words of calls that have returned.
+    pub fn unused_stacks(&self) -> Ranges {
+        let below =
+            self.stacks.iter().filter_map(|it| Some(it.range.start..it.thread?.stack_start?));
+        let ended = self.thread_blocks.iter().filter(|block| block.has_ended);
+        below.chain(ended.filter_map(|block| Some(block.stack_start?..block.range.start))).collect()
+    }
+
+    pub fn scan(
+        &self,
+        memory: &Ranges,
+        scanner: &Scanner,
+        roots: &mut Roots,
+        meter: &mut Meter,
+    ) -> Result<(), Cancelled> {
+        let (mut window, mut last) = (Window::streaming(self.image.memory), None::<Place>);
+        for range in memory.iter() {
+            scanner.scan(&mut window, range, meter, |hit| {
+                let known = last.take().filter(|place| place.range.contains(&hit.place));
+                let place = last.insert(known.unwrap_or_else(|| self.place_of(hit.place, roots)));
+                roots.add(place.root, hit, place.range.start);
+            })?;
+        }
+        Ok(())
+    }
+
+    fn place_of(&self, address: u64, roots: &mut Roots) -> Place {
+        let word = address..address + 8;
+        if let Some(index) = self.modules.index_at(address) {
+            let module = &self.modules.all[index];
+            let symbol = module.variable_at(address);
+            let is_system = module.is_system_library() || symbol.is_some_and(Symbol::is_stream);
+            let tier = if is_system { Tier::OtherRoots } else { Tier::Variables };
+            let name = symbol.map_or_else(|| format!("variables of {}", module.name), Symbol::name);
+            let id = symbol.map(|it| VariableId { module: index, address: it.variable.address });
+            let range = symbol.map_or(word, |Symbol { variable, .. }| {
+                let start = variable.address.wrapping_add(module.bias);
+                start..start.saturating_add(variable.size)
+            });
+            return Place { root: roots.named(name, HolderKind::Variable, tier, id), range };
+        }
+        if let Some(root) = self.thread_local_at(address, roots) {
+            return Place { root, range: word };
+        }
+        let stack =
+            self.stacks.get(self.stacks.partition_point(|stack| stack.range.end <= address));
+        if let Some(stack) = stack.filter(|stack| stack.range.contains(&address)) {
+            let root = match stack.thread {
+                Some(thread) => roots.of_thread(thread),
+                None => {
+                    roots.named("stack of a thread".into(), HolderKind::Thread, Tier::Stacks, None)
+                }
+            };
+            return Place { root, range: word };
+        }
+        let region = self.image.layout.region_at(address);
+        let name = match region.map(|region| &region.kind) {
+            Some(RegionKind::File(file)) => format!("mapping of {}", escape::text(&file.path)),
+            _ => "anonymous mappings".into(),
+        };
+        let root = roots.named(name, HolderKind::Mapping, Tier::OtherRoots, None);
+        Place { root, range: address..(address + 1).next_multiple_of(256) }
+    }
+
+    /// The executable's variables come directly below a thread's block, and the libraries' below them.
+    fn thread_local_at(&self, address: u64, roots: &mut Roots) -> Option<usize> {
+        let index = self.thread_blocks.partition_point(|block| block.range.end <= address);
+        let below = self.thread_blocks.get(index)?.range.start.saturating_sub(address);
+        let program =
+            self.modules.program.map(|index| &self.modules.all[index]).filter(|_| below > 0);
+        let symbol = program.and_then(|it| {
+            it.thread_local_at(it.binary.elf.thread_local_bytes.checked_sub(below)?)
+        });
+        let (name, tier) = match symbol {
+            Some(symbol) => (symbol.name(), Tier::Variables),
+            None if below <= self.thread_local_bytes => {
+                ("thread-local storage".into(), Tier::Stacks)
+            }
+            None => return None,
+        };
+        Some(roots.named(name, HolderKind::ThreadLocal, tier, None))
+    }
+}
