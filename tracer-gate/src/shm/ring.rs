@@ -20,6 +20,10 @@ use crate::arch;
 
 /// Beyond this many bytes of rings in the process, a ring grows only for a record that needs it.
 const RING_BUDGET: u64 = 32 << 20;
+/// The same for a process that locks its memory, of which a user may lock only 8 MiB by default.
+const LOCKED_RING_BUDGET: u64 = 512 << 10;
+/// The rings grow to no more than this fraction of a limit on the address space.
+const ADDRESS_SPACE_DIVISOR: u64 = 64;
 /// The words that always stay free behind a record, for a `WRAP` or a `CLOSE`.
 const RESERVED: usize = 4;
 
@@ -49,6 +53,14 @@ pub fn ordered_stamp() -> u64 {
     } else {
         sys::monotonic_nanos()
     }
+}
+
+/// Whether the rings may grow by `bytes`, which would count against the program's own limits.
+fn has_room_for(ring: u64, bytes: u64) -> bool {
+    let total = OWN.ring_bytes.load(Relaxed) + bytes;
+    total <= RING_BUDGET
+        && total <= sys::address_space_limit() / ADDRESS_SPACE_DIVISOR
+        && (total <= LOCKED_RING_BUDGET || !sys::is_locked(ring))
 }
 
 impl Writer {
@@ -128,7 +140,7 @@ impl Writer {
     /// Moves the thread to a ring four times as large.
     fn grow(&self, is_needed: bool, tid: u32) -> Option<()> {
         let [old_address, old_bytes] = self.mapping();
-        if old_bytes >= MAX_RING_BYTES || !is_needed && OWN.ring_bytes.load(Relaxed) > RING_BUDGET {
+        if old_bytes >= MAX_RING_BYTES || !is_needed && !has_room_for(old_address, 3 * old_bytes) {
             return None;
         }
         let (old_record, old_head) = (self.next_record(), self.head.get());

@@ -19,12 +19,12 @@ pub unsafe extern "C" fn preloaded(environ: *mut *mut u8, argument: *mut *mut u8
     let environment = Environment(if environ.is_null() { argument } else { environ });
     // SAFETY: the loader passes the environment on the stack.
     let Some([library, socket]) = (unsafe { environment.remove_gate() }) else { return };
-    drop(Descriptor(library));
     // SAFETY: as above. `dynamic` is our own dynamic section.
     let stack_top = unsafe {
         hide_from_loader(environment, dynamic);
         environment.stack_top()
     };
+    drop(Descriptor(library));
     INHERITED.has_thread_pointer.store(true, Relaxed);
     sys::without_signals(|| connect::after_exec(Socket(Descriptor(socket)), stack_top));
 }
@@ -74,6 +74,8 @@ unsafe fn hide_from_loader(environment: Environment, own_dynamic: u64) -> Option
         while library.dynamic != own_dynamic {
             library = library.next.as_ref()?;
         }
-        (!bytes_of(library.name).is_empty()).then(|| library.name.write(0))
+        (!bytes_of(library.name).is_empty()).then(|| library.name.write(0))?;
+        // A debugger has read the list already, and reads it again at its breakpoint on `r_brk`.
+        (*(debug as *const Option<extern "C" fn()>).add(2)).map(|list_changed| list_changed())
     }
 }

@@ -107,13 +107,46 @@ pub fn is_readable(address: u64) -> bool {
     address != 0 && unsafe { syscall(nr::RT_SIGPROCMASK, [u64::MAX, address, 0, 8]) } != EFAULT
 }
 
-/// Runs `work` with all signals blocked, so that no handler can enter the gate meanwhile.
+/// The soft limit on the process's address space.
+pub fn address_space_limit() -> u64 {
+    const RLIMIT_AS: u64 = 9;
+    let mut limits = [u64::MAX; 2];
+    // SAFETY: the call writes the two limits.
+    unsafe { syscall(nr::GETRLIMIT, [RLIMIT_AS, &raw mut limits as u64]) };
+    limits[0]
+}
+
+/// Whether `mlockall` has locked this page of a shared mapping. The kernel refuses to drop a locked
+/// page, and any other is mapped again at its next use.
+pub fn is_locked(shared_page: u64) -> bool {
+    const MADV_DONTNEED: u64 = 4;
+    !advise(shared_page, 1, MADV_DONTNEED)
+}
+
+/// The signals that are ignored by default and have no handler, as a mask.
+fn ignored_signals() -> u64 {
+    const CHILD_CONTINUE_URGENT_AND_WINDOW: [u64; 4] = [17, 18, 23, 28];
+    const SIG_IGN: u64 = 1;
+    let bit_if_ignored = |signal: u64| {
+        let mut action = [u64::MAX; 4];
+        // SAFETY: the call writes the kernel's `sigaction`, which begins with the handler.
+        unsafe { syscall(nr::RT_SIGACTION, [signal, 0, &raw mut action as u64, 8]) };
+        u64::from(action[0] <= SIG_IGN) << (signal - 1)
+    };
+    CHILD_CONTINUE_URGENT_AND_WINDOW.into_iter().map(bit_if_ignored).sum()
+}
+
+/// Runs `work` with signals blocked, so that no handler can enter the gate meanwhile.
+///
+/// Ignored signals stay as they are. The kernel does not discard a signal that its thread blocks, but
+/// hands it to another thread, whose blocking call it would cut short.
 pub fn without_signals<T>(work: impl FnOnce() -> T) -> T {
+    const SIG_BLOCK: u64 = 0;
     const SIG_SETMASK: u64 = 2;
-    let (all, mut before) = (u64::MAX, 0u64);
+    let (added, mut before) = (!ignored_signals(), 0u64);
     // SAFETY: the call reads one mask and writes the other.
     unsafe {
-        syscall(nr::RT_SIGPROCMASK, [SIG_SETMASK, &raw const all as u64, &raw mut before as u64, 8])
+        syscall(nr::RT_SIGPROCMASK, [SIG_BLOCK, &raw const added as u64, &raw mut before as u64, 8])
     };
     let result = work();
     // SAFETY: the call reads the mask.

@@ -85,6 +85,15 @@ pub fn confirmed() -> Option<&'static Thread> {
     })
 }
 
+/// For a thread that is starting. One that has exited may have had both its pointer and its id.
+pub fn announce_start() {
+    let pointer = arch::thread_pointer();
+    if let Some(earlier) = find(pointer, EXITED).filter(|it| it.key.load(Relaxed) & EXITED != 0) {
+        let _ = earlier.tid.compare_exchange(sys::gettid(), 0, Relaxed, Relaxed);
+    }
+    confirmed();
+}
+
 pub fn record_own_name(thread: &Thread) {
     let [first, second] = sys::thread_name();
     thread.record(kind::THREAD_NAME, 0, [thread.tid.load(Relaxed).into(), first, second]);

@@ -17,6 +17,7 @@ pub mod nr {
     pub const MMAP: u32 = 9;
     pub const MUNMAP: u32 = 11;
     pub const BRK: u32 = 12;
+    pub const RT_SIGACTION: u32 = 13;
     pub const RT_SIGPROCMASK: u32 = 14;
     pub const PWRITE: u32 = 18;
     pub const MREMAP: u32 = 25;
@@ -29,6 +30,7 @@ pub mod nr {
     pub const EXECVE: u32 = 59;
     pub const EXIT: u32 = 60;
     pub const FCNTL: u32 = 72;
+    pub const GETRLIMIT: u32 = 97;
     pub const PRCTL: u32 = 157;
     pub const ARCH_PRCTL: u32 = 158;
     pub const GETTID: u32 = 186;
@@ -56,9 +58,22 @@ pub mod nr {
         FUTEX,
         CLOCK_GETTIME,
     ];
-    pub const MAY_FAIL: [u32; 13] = [
-        PWRITE, MREMAP, MADVISE, SOCKET, CONNECT, SENDMSG, RECVMSG, FCNTL, PRCTL, TGKILL, OPENAT,
-        READLINKAT, FACCESSAT,
+    pub const MAY_FAIL: [u32; 15] = [
+        PWRITE,
+        MREMAP,
+        MADVISE,
+        SOCKET,
+        CONNECT,
+        SENDMSG,
+        RECVMSG,
+        FCNTL,
+        PRCTL,
+        TGKILL,
+        OPENAT,
+        READLINKAT,
+        FACCESSAT,
+        RT_SIGACTION,
+        GETRLIMIT,
     ];
 }
 

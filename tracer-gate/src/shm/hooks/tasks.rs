@@ -21,7 +21,7 @@ pub fn handle(call: &mut Call, kind: u32, arguments: Arguments) -> Option<Next> 
     const SET_MODE_FILTER: u64 = 1;
     let [first, second, third] = [0, 1, 2].map(|index| arguments.get(call, index));
     match kind {
-        kind::THREAD_START => _ = threads::confirmed(),
+        kind::THREAD_START => threads::announce_start(),
         kind::THREAD_EXIT => threads::announce_exit(threads::current()?),
         kind::THREAD_NAME => return rename(call),
         kind::BEGIN_EXIT if !is_vfork_child() => threads::current()?.is_ending_process.set(true),
