@@ -15,13 +15,13 @@ mod shell;
 mod suite;
 mod vm;
 
-use std::path::PathBuf;
+use std::{path::PathBuf, process::Command};
 
 use anyhow::Result;
 use clap::Parser;
 
 use crate::{
-    shell::{Run, as_root, build_tracer, on_path},
+    shell::{Run, build_tracer, on_path},
     suite::{RunOptions, Suite},
 };
 
@@ -130,5 +130,5 @@ fn demo() -> Result<()> {
         packages::install(packages::COMPILER)?;
     }
     let (tracer, demo) = (build_tracer()?, programs::build_plain("demo")?);
-    as_root(tracer).args(["run", "--sample", "all", "--no-record", "--"]).arg(demo).run()
+    Command::new(tracer).args(["run", "--no-record", "--"]).arg(demo).run()
 }

@@ -56,16 +56,22 @@ pub enum DataGap {
     EventsLost,
     ProbesRemoved,
     PartlyProbed,
+    GateLostEvents,
+    /// The gate has stopped, or has missed a part of the process. A caveat has the reason.
+    GateLeftOut,
 }
 
 impl DataGap {
     pub fn of(model: &Model, process: &Process) -> Option<Self> {
-        if model.last_loss.is_some_and(|loss| loss >= process.started) {
-            Some(Self::EventsLost)
+        let has_lost = model.last_loss.is_some_and(|loss| loss >= process.started);
+        let partly = process.caveats.iter().any(|it| matches!(it.limit, Limit::NotProbed(_)));
+        if process.is_gated() && partly {
+            Some(Self::GateLeftOut)
+        } else if has_lost {
+            Some(if process.is_gated() { Self::GateLostEvents } else { Self::EventsLost })
         } else if process.heap_ended.is_some() {
             Some(Self::ProbesRemoved)
         } else {
-            let partly = process.caveats.iter().any(|it| matches!(it.limit, Limit::NotProbed(_)));
             partly.then_some(Self::PartlyProbed)
         }
     }

@@ -4,7 +4,7 @@ use tracer_format::{
     amount::about,
     ids::Nanos,
     model::{Model, Process},
-    recording::{Caveat, Fate, Limit},
+    recording::{Caveat, Fate, Limit, Sampling},
     units::{duration, size},
 };
 
@@ -61,6 +61,14 @@ pub fn describe_caveat(caveat: &Caveat) -> String {
 }
 
 /// As [`describe_caveat`], for a limit that has applied from the time `since`.
+/// What a process's figures do not cover.
+pub fn describe_caveats(model: &Model, process: &Process) -> Vec<String> {
+    const THINNED: &str = "the command had more live blocks than --max-tracked, so only a random \
+                           part of them was kept, and the figures are estimates (raise it for exact ones)";
+    let is_thinned = model.start.sampling == Sampling::All && process.is_sampled();
+    process.caveats.iter().map(describe_caveat).chain(is_thinned.then(|| THINNED.into())).collect()
+}
+
 pub fn describe_limit(limit: &Limit, since: Nanos) -> String {
     match limit {
         Limit::ProbedLate => "it ran for a moment before its allocator was probed, so its first \
@@ -104,9 +112,10 @@ pub fn describe_blind_spot(blind_spot: &BlindSpot) -> String {
 /// A clause that can follow "but".
 pub fn describe_data_gap(gap: DataGap) -> &'static str {
     match gap {
-        DataGap::EventsLost => "events were lost",
+        DataGap::EventsLost | DataGap::GateLostEvents => "events were lost",
         DataGap::ProbesRemoved => "the probes were taken off early",
         DataGap::PartlyProbed => "not all of its allocator was probed",
+        DataGap::GateLeftOut => "a part of its run was not traced",
     }
 }
 
@@ -115,5 +124,7 @@ pub fn remedy_for_data_gap(gap: DataGap) -> &'static str {
         DataGap::EventsLost => "Raise --buffer-size.",
         DataGap::ProbesRemoved => "Pass --engine gate, or --max-overhead off.",
         DataGap::PartlyProbed => "`tracer doctor --pid` says why.",
+        DataGap::GateLostEvents => "As root, --engine probe traces what the gate cannot.",
+        DataGap::GateLeftOut => "The Trust line says why, as do the caveats in JSON.",
     }
 }

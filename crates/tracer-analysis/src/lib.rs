@@ -26,7 +26,10 @@ pub use self::{
     accounting::{Accounting, AccountingPart, cgroup_readings, peak_resident, time_left},
     call_tree::{Direction, Node},
     coverage::is_exact,
-    describe::{describe_caveat, describe_ending, describe_limit, describe_process, exit_summary},
+    describe::{
+        describe_caveat, describe_caveats, describe_ending, describe_limit, describe_process,
+        exit_summary,
+    },
     event_view::EventView,
     exclusions::Exclusions,
     growth_rate::{GrowthRates, ages},

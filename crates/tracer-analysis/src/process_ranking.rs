@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use tracer_format::{
     ids::{Nanos, SECOND},
     model::{Model, Process},
-    recording::Fate,
+    recording::{Fate, Limit},
 };
 
 use crate::{Assessment, View, suppress::Suppression};
@@ -17,7 +17,7 @@ const RECENT: Nanos = 600 * SECOND;
 pub type Assessed<'a> = (&'a Process, Assessment<'a>);
 
 /// The OOM killer's last victim comes first, followed by the processes whose verdicts explain the
-/// most.
+/// most. A process that could not be traced comes before those in which nothing was found.
 pub fn rank_processes<'a>(
     model: &'a Model,
     view: View,
@@ -32,11 +32,13 @@ pub fn rank_processes<'a>(
     ranked.sort_by_cached_key(|(process, assessment)| {
         let volume = (view.total(model, process, None).bytes, process.heap.sites.len());
         let is_final_image = process.fate != Some(Fate::Replaced);
+        let is_untraced = process.caveats.iter().any(|it| matches!(it.limit, Limit::NotProbed(_)));
         Reverse((
             is_recent(process),
             Some(process.id) == victim,
             assessment.verdict().bytes,
             is_final_image,
+            is_untraced,
             volume,
         ))
     });

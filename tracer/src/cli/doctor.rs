@@ -1,17 +1,21 @@
 //! `tracer doctor`: tries each thing that a trace needs, rather than reading version numbers.
 
-use std::{collections::BTreeSet, io::Write};
+use std::{collections::BTreeSet, fs::OpenOptions, io::Write};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use tracer_capture::{
     allocator,
-    backend::ebpf::{self, Features, Mechanism},
+    backend::{
+        ebpf::{self, Features, Mechanism},
+        shm,
+    },
     inject,
 };
 use tracer_format::{escape, recording::Limit, units::counted};
 use tracer_linux::{
     binary::{Binary, Library},
     procfs,
+    sys::pidfd::Pidfd,
 };
 
 use super::{args, target::find_process};
@@ -45,14 +49,45 @@ impl Checklist {
 
 pub fn doctor(arguments: args::Doctor) -> Result<u8> {
     let mut checklist = Checklist::default();
-    let features = check_machine(&mut checklist);
+    checklist.require("run", check_run(), "shared memory works, so `run` needs no root");
+    check_ptrace(&checklist);
+    let features = if ebpf::check_privilege().is_ok() || arguments.pid.is_some() {
+        check_ebpf(&mut checklist)
+    } else {
+        let missing = "no privilege, which `attach`, `agent`, --event and --engine probe need; \
+                       `sudo tracer doctor` checks those";
+        checklist.note(false, "eBPF", missing);
+        None
+    };
     if let Some(pid) = arguments.pid {
         check_process(&mut checklist, pid, features.is_none_or(|features| features.return_probes));
     }
     Ok(checklist.failed.into())
 }
 
-fn check_machine(checklist: &mut Checklist) -> Option<Features> {
+fn check_run() -> Result<()> {
+    shm::prepare(args::Capture::defaults().settings(args::Mode::Launch, false)?.capture)?;
+    Pidfd::open(std::process::id())
+        .context("processes cannot be followed; use Linux 5.3 or later")?;
+    OpenOptions::new()
+        .write(true)
+        .open("/proc/thread-self/mem")
+        .context("a process cannot patch its own code; mount /proc, and allow writing to it")?;
+    Ok(())
+}
+
+fn check_ptrace(checklist: &Checklist) {
+    let can_ptrace = tracer_capture::can_ptrace();
+    let text = match can_ptrace {
+        true => "allowed, so `run` can trace static programs too",
+        false => {
+            "forbidden, so `run` cannot trace static programs, or with eBPF; add CAP_SYS_PTRACE"
+        }
+    };
+    checklist.note(can_ptrace, "ptrace", text);
+}
+
+fn check_ebpf(checklist: &mut Checklist) -> Option<Features> {
     checklist.require("privilege", ebpf::check_privilege(), "the capabilities are held")?;
     let engine = args::Capture::defaults()
         .settings(args::Mode::Attach, false)
@@ -81,16 +116,6 @@ fn check_machine(checklist: &mut Checklist) -> Option<Features> {
         costs.emulated, costs.returned, costs.stepped
     );
     checklist.note(true, "a trap costs", &costs);
-    let can_ptrace = tracer_capture::can_ptrace();
-    checklist.note(
-        can_ptrace,
-        "ptrace",
-        if can_ptrace {
-            "allowed, so `run` works"
-        } else {
-            "forbidden, so only `attach` works; add CAP_SYS_PTRACE"
-        },
-    );
     Some(features)
 }
 

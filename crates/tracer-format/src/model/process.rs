@@ -128,7 +128,7 @@ impl Process {
         self.mean > 0.0
     }
 
-    fn is_gated(&self) -> bool {
+    pub fn is_gated(&self) -> bool {
         self.engine.as_ref().is_some_and(|it| it.gate)
     }
 

@@ -47,7 +47,7 @@ impl Losses {
             ("allocations", "allocations lost to a full buffer", self.allocations),
             ("late_frees", "frees by an unknown thread", self.late_frees),
             ("frees", "frees lost", self.frees),
-            ("lifecycle", "thread or mapping events lost", self.lifecycle),
+            ("lifecycle", "process, thread or mapping events lost", self.lifecycle),
             ("untracked_blocks", "samples beyond --max-tracked", self.untracked_blocks),
             ("untracked_tasks", "events of threads beyond --max-threads", self.untracked_tasks),
             ("unseen_frees", "blocks freed unseen", self.unseen_frees),

@@ -119,7 +119,7 @@ fn process(model: &Model, process: &Process, assessment: &Assessment, options: &
         "stopped_seconds": seconds(process.longest_stop),
         "allocators": process.allocators().map(|it| it.name()).collect::<Value>(),
         "exact": tracer_analysis::is_exact(model, process),
-        "caveats": process.caveats.iter().map(tracer_analysis::describe_caveat).collect::<Value>(),
+        "caveats": tracer_analysis::describe_caveats(model, process),
         "samples": process.heap.samples,
         "sample_mean": process.mean,
         "seconds": seconds(model.life(process)),

@@ -25,7 +25,7 @@ pub fn clauses(model: &Model, process: &Process, several: bool) -> Vec<String> {
     if model.since > 0 {
         clauses.push("after --since a free counts for the newest blocks of its stack, so live is the least that it can be".into());
     }
-    clauses.extend(process.caveats.iter().map(tracer_analysis::describe_caveat));
+    clauses.extend(tracer_analysis::describe_caveats(model, process));
     clauses.push(losses(model).unwrap_or("nothing lost".into()));
     let flaws = [
         (model.losses.truncated_stacks, "stack", "truncated"),
@@ -67,6 +67,8 @@ fn coverage(model: &Model, process: &Process) -> String {
     } else if allocators.is_empty() {
         let probed: Vec<_> = process.probed.iter().map(|it| it.name()).collect();
         format!("probed {}", probed.join(" and "))
+    } else if process.is_sampled() && model.start.sampling == Sampling::All {
+        format!("~ marks estimates from {calls}")
     } else if process.is_sampled() {
         let up_to = if model.start.sampling == Sampling::Auto { "up to " } else { "" };
         format!(
@@ -88,7 +90,10 @@ fn losses(model: &Model) -> Option<String> {
         .chain([("stacks lost", model.losses.stacks), ("samples lost", model.lost_samples)])
         .filter(|&(_, number)| number > 0);
     let all: Vec<_> = all.map(|(words, number)| format!("{} {words}", count(number))).collect();
-    (!all.is_empty()).then(|| format!("{} (raise --buffer-size or --sample)", all.join(", ")))
+    // The gate waits for room in its rings, so it never loses events for the lack of a buffer.
+    let uses_buffers = model.lost_samples > 0 || !model.processes().all(Process::is_gated);
+    let remedy = if uses_buffers { " (raise --buffer-size or --sample)" } else { "" };
+    (!all.is_empty()).then(|| format!("{}{remedy}", all.join(", ")))
 }
 
 /// Warnings about losses and caveats, for the formats that cannot include them.
@@ -103,9 +108,8 @@ pub fn warnings(model: &Model) -> Vec<String> {
         if blind {
             warnings.push(format!("{}: {}", process.label(), verdict.summary));
         } else {
-            warnings.extend(process.caveats.iter().map(|it| {
-                format!("{}: {}", process.label(), tracer_analysis::describe_caveat(it))
-            }));
+            let caveats = tracer_analysis::describe_caveats(model, process);
+            warnings.extend(caveats.iter().map(|caveat| format!("{}: {caveat}", process.label())));
         }
     }
     warnings

@@ -2,7 +2,7 @@
 
 pub const ALL: &str = "\
 Examples:
-  sudo tracer run -- ./app --port 8080
+  tracer run -- ./app --port 8080
   sudo tracer attach -p 4312 --duration 30s -o report.html
   sudo tracer top -p 4312
   sudo tracer agent --name app --dir /var/lib/tracer
@@ -11,8 +11,8 @@ Examples:
 
 pub const RUN: &str = "\
 Examples:
-  sudo tracer run -- ./app --port 8080
-  sudo tracer run --max-live 64K -- ./unit_tests
+  tracer run -- ./app --port 8080
+  tracer run --max-live 64K -- ./unit_tests
   sudo tracer run --sample off --event cpu --event off-cpu --view wall -- ./app";
 
 pub const ATTACH: &str = "\
@@ -24,7 +24,7 @@ Examples:
 pub const TOP: &str = "\
 Examples:
   sudo tracer top -p 4312 --engine gate
-  sudo tracer top --log app.log -- ./app --port 8080";
+  tracer top --log app.log -- ./app --port 8080";
 
 pub const AGENT: &str = "\
 Examples:
@@ -50,6 +50,7 @@ Examples:
 
 pub const DOCTOR: &str = "\
 Examples:
+  tracer doctor
   sudo tracer doctor --pid 4312";
 
 pub const COMPLETIONS: &str = "\

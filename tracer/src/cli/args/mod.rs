@@ -33,7 +33,7 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Start a program and trace it from its first allocation
+    /// Start a program and trace it from its first allocation; needs no root
     #[command(after_help = examples::RUN)]
     Run(Run),
     /// Trace running processes, until they exit or you press Ctrl-C

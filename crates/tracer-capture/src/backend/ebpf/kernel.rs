@@ -38,7 +38,7 @@ const TRACEPOINTS: [&str; 6] = [
     "sys_exit",
 ];
 
-const NO_PRIVILEGE: &str = "tracing needs root or CAP_SYS_ADMIN; run it with sudo";
+const NO_PRIVILEGE: &str = "tracing with eBPF needs root or CAP_SYS_ADMIN; run it with sudo";
 
 /// aya's maps need values that implement its own `Pod`, as arrays of words do.
 pub type Words<const N: usize> = [u64; N];

@@ -39,6 +39,21 @@ impl Reach {
         Self::None(Self::limit(reason))
     }
 
+    /// The loader also ignores `LD_PRELOAD` if the thread that calls `exec` has different real and
+    /// effective ids.
+    pub fn when_run_by(self, tid: u32) -> Self {
+        let differ = |key| {
+            let ids = procfs::status(tid, key).unwrap_or_default();
+            ids.split('\t').next() != ids.split('\t').nth(1)
+        };
+        match self {
+            Self::Preload if differ("Uid") || differ("Gid") => {
+                Self::none("its real and effective user or group differ")
+            }
+            other => other,
+        }
+    }
+
     /// The caveat of a program that has no gate.
     pub fn limit(reason: &str) -> Limit {
         Limit::NotProbed(format!(

@@ -169,7 +169,7 @@ impl ProcessReader {
             pass.sink.event(Event { time, process, kind: Kind::WriteOff { all: false } }, None);
         }
         if untraced > 0 && before[3] == 0 {
-            let reason = "it has run a program without the gate, since the tracer could not be reached from there";
+            let reason = "it has run a program without the gate, since the tracer could not be reached from there; as root, --engine probe traces it";
             self.note(Caveat { process, time, limit: Limit::NotProbed(reason.into()) }, pass);
         }
         let losses =

@@ -143,7 +143,8 @@ impl Server {
         let program = locate(&folder, Path::new(OsStr::from_bytes(path)));
         let reach = self
             .programs
-            .reach(&program, connection.identity, |interpreter| locate("cwd", interpreter));
+            .reach(&program, connection.identity, |interpreter| locate("cwd", interpreter))
+            .when_run_by(tid);
         let preloads = reach == Reach::Preload;
         if self.processes.follow(pid).is_err() {
             return;

@@ -147,6 +147,7 @@ impl Processes {
             escape::text(exec.program.file_name().unwrap_or_default()),
             None,
         );
+        self.note_engine(id);
         let unexplained = || Reach::limit("its loader has not started the gate");
         self.context.outbox.caveat(id, exec.obstacle.get().cloned().unwrap_or_else(unexplained));
         host.started(id, pid);
