@@ -148,7 +148,7 @@ pub fn rust_program_is_demangled_and_counted_once() {
 }
 
 #[test]
-fn allocator_with_only_malloc_and_free_is_traced() {
+pub fn allocator_with_only_malloc_and_free_is_traced() {
     let traced = run_exact("tiny_allocator use 100");
     assert_allocator(&traced, "custom");
     assert_eq!(
@@ -158,7 +158,7 @@ fn allocator_with_only_malloc_and_free_is_traced() {
 }
 
 #[test]
-fn unfamiliar_allocators_own_new_is_traced() {
+pub fn unfamiliar_allocators_own_new_is_traced() {
     assert_eq!(run_exact("tiny_allocator construct").view("live").of("construct"), (1, 40));
 }
 

@@ -1,21 +1,8 @@
 //! Bad input produces a one-line error with the cause and the fix, and destroys no data.
 
-use std::{
-    fs,
-    os::unix::{fs::PermissionsExt, process::CommandExt},
-    process::Command,
-};
+use std::{fs, process::Command};
 
 use crate::harness::*;
-
-/// A copy of the tracer that the user `nobody` runs.
-pub fn unprivileged(dir: &TestDir, line: &str) -> Command {
-    assert!(command("cp").arg(binary()).arg(dir.path("tracer")).status().unwrap().success());
-    fs::set_permissions(dir, fs::Permissions::from_mode(0o777)).unwrap();
-    let mut tracer = Command::new(dir.path("tracer"));
-    tracer.args(line.split(' ')).current_dir(dir).uid(65534);
-    tracer
-}
 
 pub fn assert_refused(command: &mut Command, status: i32, parts: [&str; 2]) {
     let output = command.output().unwrap();
@@ -29,20 +16,26 @@ pub fn assert_refused(command: &mut Command, status: i32, parts: [&str; 2]) {
 
 #[test]
 fn missing_privilege_names_sudo() {
-    let (dir, target) = (TestDir::new(), Running::ready("stacks on_cue"));
-    assert_refused(&mut unprivileged(&dir, "run -- echo ran"), 125, ["CAP_SYS_ADMIN", "sudo"]);
+    let (dir, target) = (TestDir::of_nobody(), Running::ready("stacks on_cue"));
+    for (option, named) in [
+        ("--engine probe", "--engine probe needs root"),
+        ("--event cpu", "--event needs root"),
+        ("--pool usdt:app:take:usdt:app:give", "USDT markers needs root"),
+    ] {
+        assert_refused(&mut dir.tracer(&format!("run {option} -- echo ran")), 125, [named, "sudo"]);
+    }
     assert_refused(
-        &mut unprivileged(&dir, &format!("attach -p {}", target.pid())),
+        &mut dir.tracer(&format!("attach -p {}", target.pid())),
         1,
         ["CAP_SYS_ADMIN", "sudo"],
     );
     assert_refused(
-        &mut dir.wrapped("unshare --map-root-user", "run -- echo ran"),
+        &mut TestDir::new().wrapped("unshare --map-root-user", "run --engine probe -- echo ran"),
         125,
         ["user namespace", "sudo"],
     );
-    assert_eq!(unprivileged(&dir, "doctor").output().unwrap().status.code(), Some(1));
-    assert_eq!(fs::read_dir(&dir).unwrap().count(), 1, "only the copy of the tracer");
+    let files = fs::read_dir(&dir).unwrap().map(|it| it.unwrap().path());
+    assert_eq!(files.filter(|it| it.extension().is_some_and(|it| it == "trace")).count(), 0);
 }
 
 #[test]
@@ -59,7 +52,7 @@ fn kernel_without_btf_is_named_and_nothing_is_lost() {
     let dir = TestDir::new();
     fs::write(dir.path("old.trace"), "kept").unwrap();
     let script = format!(
-        "mount -t tmpfs none /sys/kernel/btf && exec {} run --record old.trace -o new -- echo ran",
+        "mount -t tmpfs none /sys/kernel/btf && exec {} run --engine probe --record old.trace -o new -- echo ran",
         binary().display()
     );
     assert_refused(

@@ -77,7 +77,10 @@ fn trace_that_cannot_decide_never_passes() {
             "run --max-stranded 1G --pool pool_get:jump_get -- pools handover 100",
             "check the names and arguments",
         ),
-        ("run --max-live 1G --buffer-size 8k -- threads one_thread 2000", "events were lost"),
+        (
+            "run --max-live 1G --engine probe --buffer-size 8k -- threads one_thread 2000",
+            "events were lost",
+        ),
     ] {
         assert_budget(&dir, &line.replace("run ", "run --no-record --seed 1 "), 4, words);
     }

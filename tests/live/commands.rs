@@ -1,6 +1,6 @@
 //! Streams, signals, exit statuses and files.
 
-use std::{fs, os::unix::process::CommandExt, process::Stdio};
+use std::{fs, process::Stdio};
 
 use nix::sys::signal::Signal;
 
@@ -22,7 +22,7 @@ fn run_leaves_the_streams_and_the_status_to_the_command() {
 }
 
 #[test]
-fn run_passes_a_signal_on_and_reports() {
+pub fn run_passes_a_signal_on_and_reports() {
     for sent in [Signal::SIGINT, Signal::SIGTERM] {
         let dir = TestDir::new();
         let mut tracer = Running::spawn(
@@ -39,7 +39,7 @@ fn run_passes_a_signal_on_and_reports() {
 }
 
 #[test]
-fn job_control_stops_and_continues_a_command() {
+pub fn job_control_stops_and_continues_a_command() {
     let script = "(while ! grep -qi 'stop' /proc/$$/status; do sleep 0.05; done; sleep 0.2; echo stopped; kill -CONT $$) & \
                   kill -STOP $$; echo continued; wait";
     let traced = TestDir::new().run_with("--sample off", "sh -c", |it| it.arg(script));
@@ -128,16 +128,15 @@ fn recording_on_standard_output_is_kept_apart_from_the_commands() {
 
 #[test]
 fn report_needs_no_root() {
-    let traced = run("", "demo");
-    std::os::unix::fs::chown(traced.dir.path("it.trace"), Some(65534), None).unwrap();
-    let output =
-        crate::bad_input::unprivileged(&traced.dir, "report it.trace").gid(65534).output().unwrap();
-    assert_eq!(text(&output.stdout), traced.report(""));
+    let (traced, dir) = (run("", "demo"), TestDir::of_nobody());
+    std::os::unix::fs::chown(dir.copy(traced.dir.path("it.trace")), Some(NOBODY), None).unwrap();
+    assert_eq!(output(&mut dir.tracer("report it.trace")), traced.report(""));
 }
 
 #[test]
 fn verbose_shows_the_ebpf_programs_log() {
     assert!(
-        text(&run("-v", "threads dropped").output.stderr).contains("ended after 100 allocations")
+        text(&run("-v --engine probe", "threads dropped").output.stderr)
+            .contains("ended after 100 allocations")
     );
 }

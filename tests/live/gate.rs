@@ -20,59 +20,6 @@ fn engine_reason(traced: &Traced) -> &str {
 }
 
 #[test]
-fn auto_takes_the_gate_where_it_sees_every_call_and_says_why() {
-    for (options, line, wanted, reason) in [
-        ("", "calls forms", "gate", "costs the least"),
-        ("--sample 64k", "calls-musl-static forms", "gate", "costs the least"),
-        ("--sample all", "calls forms", "probe", "--sample all"),
-        ("--engine probe", "calls forms", "probe", "--engine probe"),
-        ("", "tiny_allocator construct", "probe", "tiny_allocator cannot be redirected"),
-        ("", "prlimit --as=4000000000 calls forms", "probe", "ulimit"),
-    ] {
-        let traced = run(options, line);
-        let (engine, why) = (engine(&traced), engine_reason(&traced));
-        assert!(engine == wanted && why.contains(reason), "{line} {options}: {engine}, {why}");
-        let report = traced.report("").split_whitespace().collect::<Vec<_>>().join(" ");
-        assert!(report.contains(&format!("{engine} engine ({why})")), "{report}");
-    }
-    let insisted = run("--engine gate", "tiny_allocator construct");
-    assert_eq!(insisted.verdict(), "unknown");
-    assert!(insisted.report("").contains("--engine probe"), "{}", insisted.report(""));
-}
-
-/// An allocator function that is not sampled may call another one, which must not count the block
-/// again.
-#[test]
-fn estimates_are_right_for_each_way_into_each_allocator() {
-    let assert_near = |traced: &Traced, views: &[View; 2], function: &str, bytes: u64| {
-        assert_eq!(engine(traced), "gate");
-        for (view, truth) in views.iter().zip([bytes, bytes / 2]) {
-            let seen = view.of(function).bytes;
-            assert!(seen.abs_diff(truth) < truth / 5, "{function}: {seen} for {truth}: {view:#?}");
-        }
-    };
-    let trace = |line: &str| {
-        let traced = run("--sample 1k", line);
-        (["allocated", "live"].map(|view| traced.view(view)), traced)
-    };
-    let preloaded = PRELOADS.map(|(preload, _)| format!("{preload} gate_target"));
-    for program in
-        preloaded.iter().map(|it| &it[..]).chain(["gate_target-musl", "gate_target-fixed"])
-    {
-        let (views, traced) = trace(&format!("{program} repeated_calls 16000"));
-        for way in ["malloc", "calloc", "realloc", "growing", "memalign", "posix_memalign"] {
-            assert_near(&traced, &views, &format!("by_{way}"), 16_000 * 128);
-        }
-    }
-    for (preload, _) in PRELOADS {
-        let (views, traced) = trace(&format!("{preload} operators often 12000"));
-        for (form, units) in [("plain", 1), ("sized_array", 4), ("nothrow", 5), ("align", 7)] {
-            assert_near(&traced, &views, &format!("shop::{form}()"), 12_000 * 2 * 64 * units);
-        }
-    }
-}
-
-#[test]
 fn errno_alignment_and_usable_size_are_as_untraced() {
     let dir = TestDir::new();
     let gate = install(&dir);
@@ -81,10 +28,6 @@ fn errno_alignment_and_usable_size_are_as_untraced() {
         let line = format!("{preload} {program} observable_behavior");
         let untraced = output(&mut command(&line));
         assert!(untraced.contains("errno 12") && untraced.contains("errno 777"), "{untraced}");
-        for sample in ["auto", "1G"] {
-            let traced = run(&format!("--engine gate --sample {sample}"), &line);
-            assert_eq!((engine(&traced), text(&traced.output.stdout)), ("gate", untraced.clone()));
-        }
         let allocator = preload.split_once('=').unwrap_or_default().1;
         let dormant = format!("env LD_PRELOAD={gate}:{allocator} {program} observable_behavior");
         assert_eq!(output(&mut command(&dormant)), untraced);

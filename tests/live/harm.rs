@@ -59,7 +59,7 @@ fn attaches_and_kills_leave_a_busy_target_unharmed() {
 }
 
 #[test]
-fn command_runs_on_when_the_tracer_is_killed() {
+pub fn command_runs_on_when_the_tracer_is_killed() {
     let dir = TestDir::new();
     let mut tracer =
         Running::spawn(&mut dir.tracer("run -q --record it.trace -- processes busy 2"));
@@ -79,8 +79,8 @@ fn command_runs_on_when_the_tracer_is_killed() {
 }
 
 #[test]
-pub fn process_under_a_seccomp_filter_is_unharmed() {
-    for options in ["--sample all", "--sample all --testing no-return-probes"] {
+fn probed_process_under_a_seccomp_filter_is_unharmed() {
+    for options in ["--sample all --engine probe", "--sample all --testing no-return-probes"] {
         assert_eq!(
             run(options, "processes confined 50").exact().view("live").of("in_child"),
             (50, 10_000)
@@ -89,17 +89,17 @@ pub fn process_under_a_seccomp_filter_is_unharmed() {
 }
 
 #[test]
-fn ignored_signal_does_not_interrupt_a_wait() {
+pub fn ignored_signal_does_not_interrupt_a_wait() {
     assert_eq!(run("", "processes waits_undisturbed").processes().len(), 2);
 }
 
 #[test]
-fn stream_of_ignored_signals_does_not_put_a_timeout_off() {
+pub fn stream_of_ignored_signals_does_not_put_a_timeout_off() {
     assert_eq!(run("", "processes waits_under_signals").processes().len(), 2);
 }
 
 #[test]
-fn signal_to_the_process_group_reaches_the_command_once() {
+pub fn signal_to_the_process_group_reaches_the_command_once() {
     use std::os::unix::process::CommandExt;
     let dir = TestDir::new();
     let mut tracer = Running::spawn(
@@ -116,7 +116,7 @@ fn signal_to_the_process_group_reaches_the_command_once() {
 }
 
 #[test]
-fn command_inherits_what_it_would_have_without_us() {
+pub fn command_inherits_what_it_would_have_without_us() {
     // The last seven digits leave out the signals that glibc keeps for itself.
     let script = "grep -E 'SigBlk|SigIgn' /proc/self/status | cut -c18-; ulimit -n; ls /proc/self/fd; cut -d' ' -f19 /proc/self/stat";
     let traced = TestDir::new().run_with("", "sh -c", |it| it.arg(script));

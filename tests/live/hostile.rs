@@ -196,7 +196,7 @@ fn perf_map_that_is_not_the_targets_own_file_is_passed_over() {
 }
 
 #[test]
-fn endless_stacks_are_cut() {
+pub fn endless_stacks_are_cut() {
     let traced = trace_with_limits(TestDir::new(), "", &script("hostile endless_stacks"));
     let live = traced.view("live");
     live.ending(");[truncated];looping_rule");
@@ -209,7 +209,7 @@ fn script(line: &str) -> String {
 }
 
 #[test]
-fn allocator_of_endless_jumps_is_probed_or_passed_over() {
+pub fn allocator_of_endless_jumps_is_probed_or_passed_over() {
     let traced = trace_with_limits(TestDir::new(), "", &script("hostile jumpy_allocator"));
     assert_eq!(traced.view("live").of("jumpy_allocator;leaf"), (1, 123));
 }
@@ -224,15 +224,16 @@ fn storm_of_mappings_leaves_the_heap_right() {
 
 #[test]
 fn binaries_beyond_the_limit_are_named_as_missed() {
-    for scenario in ["many_binaries", "touched_binary"] {
+    let is_limit_reached = |scenario| {
         let line = script(&format!("hostile {scenario} 700"));
         let traced = trace_with_limits(TestDir::new(), "--nofile=600", &line);
         assert_eq!(traced.view("live").of(&format!("{scenario};leaf")), (1, 123));
-        assert!(
-            traced.process().to_string().contains("300 binaries are open already"),
-            "{scenario}"
-        );
-    }
+        traced.process().to_string().contains("300 binaries are open already")
+    };
+    let scenarios = ["many_binaries", "touched_binary"];
+    // With the gate, a binary is closed again soon after it is unmapped.
+    assert_eq!(scenarios.map(is_limit_reached), [true, false]);
+    Engine::Probes.run(|| assert_eq!(scenarios.map(is_limit_reached), [true, true]));
 }
 
 /// Attaches to a program that waits before it allocates. Returns the target, the tracer and the pid

@@ -47,7 +47,8 @@ fn blocks_whose_frees_may_be_lost_are_written_off() {
 
 #[test]
 fn totals_stay_exact_when_stacks_are_given_up() {
-    let traced = run("--sample all --no-mappings --buffer-size 32k", "stacks wide 65536");
+    let traced =
+        run("--engine probe --sample all --no-mappings --buffer-size 32k", "stacks wide 65536");
     assert_eq!(traced.view("live").of("[stack lost]"), (1, 123));
     assert_eq!(
         [&traced.json["trust"]["lost_stacks"], &traced.json["trust"]["lost_events"]],
@@ -57,7 +58,7 @@ fn totals_stay_exact_when_stacks_are_given_up() {
 
 #[test]
 fn threads_beyond_the_limit_are_counted_and_cause_no_leak() {
-    let traced = run("--sample all --max-threads 3", "threads fan_out 2000");
+    let traced = run("--engine probe --sample all --max-threads 3", "threads fan_out 2000");
     assert!(lost(&traced, "untracked_tasks") > 0);
     assert_eq!(amount(&traced.process()["outlived"]), (0, 0));
     assert_eq!(traced.verdict(), "unknown");

@@ -90,12 +90,12 @@ fn tail_calls_out_parameters_and_markers_are_followed() {
 }
 
 #[test]
-fn blocks_of_a_slab_that_is_given_back_are_not_stranded() {
+pub fn blocks_of_a_slab_that_is_given_back_are_not_stranded() {
     assert_eq!(amount(&run(POOL, "pools slabs").process()["stranded"]), (100, 25_600));
 }
 
 #[test]
-fn member_function_that_throws_is_traced_unharmed_by_either_name() {
+pub fn member_function_that_throws_is_traced_unharmed_by_either_name() {
     for take in ["Pool::get,size=arg1", "_ZN3app4PoolIiE3getEm,size=64"] {
         let traced = run(
             &format!("--pool {take}:Pool<int>::put(void*),ptr=arg1"),

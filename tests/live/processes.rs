@@ -74,7 +74,7 @@ pub fn attach_follows_an_exec() {
 }
 
 #[test]
-fn no_stop_is_missed_among_a_thousand_threads() {
+pub fn no_stop_is_missed_among_a_thousand_threads() {
     let count = if is_emulated() { 300 } else { 1000 };
     let traced = run("--sample 1G", &format!("scale live_threads {count}"));
     let threads = traced.process()["threads"].as_array().unwrap();

@@ -134,15 +134,26 @@ fn full_disk_ends_an_attach_with_a_report_and_a_recording_that_opens() {
 }
 
 #[test]
-fn full_disk_ends_the_trace_of_a_command_but_not_the_command() {
-    let (dir, line) = (TestDir::new(), format!("run --event cpu {SMALL} -- processes busy 1"));
-    let mut shell = on_small_disk(&dir, false, &line);
-    let mut tracer = Running::logging(shell.stdin(Stdio::piped()).stdout(Stdio::piped()));
-    assert_ended_early(&dir, &mut tracer);
-    drop(tracer.child.stdin.take());
-    let said = std::io::read_to_string(tracer.child.stdout.take().unwrap()).unwrap();
-    assert_eq!((&*said, tracer.child.wait().unwrap().code()), ("ready\nunharmed\n", Some(125)));
-
-    let mut at_once = on_small_disk(&dir, true, &format!("run {SMALL} -- echo ran"));
-    assert_refused(&mut at_once, 125, ["no space left", "a place with room"]);
+fn full_disk_costs_a_command_only_its_recording() {
+    let read_report = |dir: &TestDir| -> serde_json::Value {
+        serde_json::from_slice(&fs::read(dir.path("it.json")).unwrap()).unwrap()
+    };
+    for options in ["", "--event cpu"] {
+        let (dir, line) = (TestDir::new(), format!("run {options} {SMALL} -- processes busy 1"));
+        let mut shell = on_small_disk(&dir, false, &line);
+        let mut tracer = Running::logging(shell.stdin(Stdio::piped()).stdout(Stdio::piped()));
+        tracer.expect("the recording stops here: no space left");
+        tracer.finish();
+        let said = std::io::read_to_string(tracer.child.stdout.take().unwrap()).unwrap();
+        assert_eq!(said, "ready\nunharmed\n");
+        assert_eq!(read_report(&dir)["processes"][0]["end"]["kind"], "exit");
+    }
+    for status in [0, 7] {
+        let dir = TestDir::new();
+        let mut shell = on_small_disk(&dir, true, &format!("run {SMALL} -- sh -c"));
+        let output = shell.arg(format!("echo ran; exit {status}")).output().unwrap();
+        assert_eq!((output.status.code(), &*text(&output.stdout)), (Some(status), "ran\n"));
+        assert!(text(&output.stderr).contains("nothing is recorded"), "{output:?}");
+        assert_eq!(read_report(&dir)["processes"][0]["end"]["status"], status);
+    }
 }

@@ -35,7 +35,7 @@ fn inlined_calls_are_frames_with_file_and_line() {
 }
 
 #[test]
-fn large_frame_is_crossed_and_a_huge_one_is_marked() {
+pub fn large_frame_is_crossed_and_a_huge_one_is_marked() {
     assert!(
         run_exact("stacks wide 65536")
             .view("live")
@@ -140,7 +140,7 @@ fn stripped_frame_is_a_module_and_an_offset_and_a_stale_debug_file_is_ignored() 
 }
 
 #[test]
-fn generated_code_is_named_from_its_perf_map() {
+pub fn generated_code_is_named_from_its_perf_map() {
     let traced = run_exact("stacks generated");
     fs::remove_file(format!("/tmp/perf-{}.map", traced.process()["pid"])).unwrap();
     assert!(traced.view("live").ending(";main;generated;script:main;leaf").starts_with("_start;"));

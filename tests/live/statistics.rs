@@ -50,8 +50,8 @@ fn all_gives_every_block_and_off_gives_none() {
 
 #[test]
 fn auto_is_exact_for_a_modest_program_and_keeps_to_its_budget_for_a_busy_one() {
-    for (engine, burst, blocks) in [("probe", 10_000, 500_000), ("gate", 1000, 10_000_000)] {
-        let options = format!("--engine {engine}");
+    for (engine, burst, blocks) in [("probe", 10_000, 500_000), ("gate", 10_000, 10_000_000)] {
+        let options = format!("--engine {engine} --sample auto");
         run(&options, &format!("sizes mixed {}", burst * 9 / 10)).exact();
         let traced = run(&options, &format!("sizes mixed {blocks}"));
         let process = traced.process();

@@ -240,7 +240,7 @@ pub fn attach_sees_old_and_new_threads() {
 }
 
 #[test]
-fn address_reused_at_once_by_another_thread_is_no_leak() {
+pub fn address_reused_at_once_by_another_thread_is_no_leak() {
     let blocks = scaled(1_000_000);
     for sample in ["all", "4k"] {
         let line = format!("threads address_reuse {blocks}");

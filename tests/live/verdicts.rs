@@ -10,7 +10,8 @@ const MIB: i64 = 1 << 20;
 
 #[test]
 pub fn steady_leak_among_churn_is_heap_growth_with_its_rate_and_ages() {
-    let traced = run("", "growth leak_in_churn").assert_finding("heap-growth", "remember_request");
+    let traced = run("--sample auto", "growth leak_in_churn")
+        .assert_finding("heap-growth", "remember_request");
     let (process, stack) = (traced.process(), &traced.process()["stacks"][0]);
     let (seconds, rate) =
         (process["seconds"].as_f64().unwrap(), number(&stack["bytes_per_second"]) as f64);
@@ -25,8 +26,17 @@ pub fn steady_leak_among_churn_is_heap_growth_with_its_rate_and_ages() {
 }
 
 #[test]
+fn steady_leak_among_churn_is_exact_by_default() {
+    let traced =
+        run("", "growth leak_in_churn").exact().assert_finding("heap-growth", "remember_request");
+    assert_eq!(traced.view("live").of("remember_request").bytes, 20_000_000);
+    assert_within(5, traced.heap_growth() as u64, 20_200_000);
+}
+
+#[test]
 fn cache_that_fills_and_stays_level_is_no_growth() {
-    let traced = run("", "growth cache_fills").assert_verdict("no-growth");
+    run("", "growth cache_fills").assert_verdict("no-growth");
+    let traced = run("--sample auto", "growth cache_fills").assert_verdict("no-growth");
     let [rate, error] = ["bytes_per_second", "bytes_per_second_error"]
         .map(|key| traced.process()["stacks"][0][key].as_f64().unwrap());
     assert!(
@@ -207,7 +217,7 @@ fn fill_redis(options: &str, check: impl Fn(&Traced, u64)) {
 
 #[test]
 fn redis_that_fills_is_explained_from_its_start_and_after_attach() {
-    fill_redis("", |traced, grown| {
+    fill_redis("--sample auto", |traced, grown| {
         assert_within(10, traced.heap_growth() as u64, grown);
         // Redis counts jemalloc's size classes, which are up to 5% more than the requested bytes.
         let live = &traced.process()["live"];

@@ -95,10 +95,13 @@ static void *call_plugin(const char *file, const char *function) {
 
 static void plugins(long rounds) {
     rendezvous();
+    long at_one_address = 0;
     for (long round = 0; round < rounds; round++) {
         void *first = call_plugin("libplugin_a.so", "plugin_a");
-        CHECK(call_plugin("libplugin_b.so", "plugin_b") == first);
+        at_one_address += call_plugin("libplugin_b.so", "plugin_b") == first;
     }
+    /* A gate whose ring grows can take or free that address, at most three times. */
+    CHECK(at_one_address >= rounds - 3);
 }
 
 FRAME static void late_allocator(long blocks) {

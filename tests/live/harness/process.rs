@@ -45,8 +45,21 @@ impl Running {
         line
     }
 
+    /// Skips lines until one contains `part`.
+    pub fn skip_to(&mut self, part: &str) {
+        let mut seen = Vec::new();
+        while !super::text(&seen).contains(part) {
+            let is_at_end = self.lines.read_until(b'\n', &mut seen).unwrap() == 0;
+            assert!(!is_at_end, "expected {part:?}, got {:?}", super::text(&seen));
+        }
+    }
+
+    pub fn send(&mut self, input: &str) {
+        self.child.stdin.as_mut().unwrap().write_all(input.as_bytes()).unwrap();
+    }
+
     pub fn resume(&mut self) {
-        self.child.stdin.as_mut().unwrap().write_all(b"\n").unwrap();
+        self.send("\n");
     }
 
     /// Closes the program's standard input, which ends its waits, and checks that it exits with

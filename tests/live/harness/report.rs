@@ -105,6 +105,11 @@ impl Traced {
         String::from_utf8(output.stdout).unwrap()
     }
 
+    /// The text report on one line, so that a phrase is found wherever it was wrapped.
+    pub fn prose(&self) -> String {
+        self.report("").split_whitespace().collect::<Vec<_>>().join(" ")
+    }
+
     pub fn folded(&self, options: &str) -> BTreeMap<String, u64> {
         let report = self.report(&format!("--format folded {options}"));
         let lines = report.lines().map(|line| line.rsplit_once(' ').unwrap());

@@ -3,6 +3,7 @@
 use std::{
     fs,
     io::Read,
+    os::unix::{fs::chown, process::CommandExt},
     path::{Path, PathBuf},
     process::{Command, Output},
 };
@@ -11,12 +12,16 @@ use nix::sys::signal::Signal;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{Running, Traced, binary, command, engine, signal, text};
+use super::{Running, Traced, binary, command, engine, output, programs, signal, text, words};
 
 /// A folder for one test's files, in which the tracer runs.
 pub struct TestDir {
     temp: TempDir,
+    is_nobodys: bool,
 }
+
+/// The uid and the gid of the user `nobody`.
+pub const NOBODY: u32 = 65534;
 
 impl AsRef<Path> for TestDir {
     fn as_ref(&self) -> &Path {
@@ -34,7 +39,41 @@ pub const FILES: &str = "--record it.trace -o it.json";
 
 impl TestDir {
     pub fn new() -> Self {
-        Self { temp: TempDir::new().unwrap() }
+        Self { temp: TempDir::new().unwrap(), is_nobodys: false }
+    }
+
+    /// A folder of the user `nobody`, who runs its commands. That user may be unable to reach the
+    /// build folder, so the commands use copies of the tracer and of the test programs.
+    pub fn of_nobody() -> Self {
+        let dir = Self { is_nobodys: true, ..Self::new() };
+        chown(&dir, Some(NOBODY), Some(NOBODY)).unwrap();
+        ["libplugin_a.so", "libplugin_b.so", "libhazard.so"].iter().for_each(|it| _ = dir.copy(it));
+        dir
+    }
+
+    /// Copies a test program into the folder, unless it is there already.
+    pub fn copy(&self, program: impl AsRef<Path>) -> PathBuf {
+        let copy = self.temp.path().join(program.as_ref().file_name().unwrap());
+        if !copy.exists() {
+            output(command("cp").arg(programs().join(program)).arg(&copy));
+        }
+        copy
+    }
+
+    /// A command that runs in the folder, as its owner.
+    pub fn command(&self, line: &str) -> Command {
+        let mut command = if self.is_nobodys { self.nobodys_command(line) } else { command(line) };
+        command.current_dir(self);
+        command
+    }
+
+    fn nobodys_command(&self, line: &str) -> Command {
+        let is_built = |word: &Path| word == binary() || word.starts_with(programs());
+        let reachable = |word: PathBuf| if is_built(&word) { self.copy(word) } else { word };
+        let words: Vec<_> = words(line).into_iter().map(reachable).collect();
+        let mut command = command(words[0].to_str().unwrap());
+        command.args(&words[1..]).uid(NOBODY).gid(NOBODY).env("HOME", self.as_ref());
+        command
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -62,10 +101,7 @@ impl TestDir {
 
     /// A tracer command that is started by `wrapper`, such as `strace`.
     pub fn wrapped(&self, wrapper: &str, line: &str) -> Command {
-        let mut command =
-            command(&format!("{wrapper} {} {}", binary().display(), engine::add_options(line)));
-        command.current_dir(self);
-        command
+        self.command(&format!("{wrapper} {} {}", binary().display(), engine::add_options(line)))
     }
 
     /// Runs `tracer run` to completion. `adjust` can change the command first.
@@ -80,6 +116,13 @@ impl TestDir {
         self.collect(output)
     }
 
+    /// Traces a command that must succeed.
+    pub fn run(self, options: &str, line: &str) -> Traced {
+        let traced = self.run_with(options, line, |command| command);
+        assert!(traced.output.status.success(), "{line}: {:?}", traced.output);
+        traced
+    }
+
     pub fn collect(self, output: Output) -> Traced {
         let json =
             fs::read(self.path("it.json")).unwrap_or_else(|_| panic!("no report: {output:?}"));
@@ -91,9 +134,12 @@ impl TestDir {
 
 /// Traces a command that must succeed.
 pub fn run(options: &str, line: &str) -> Traced {
-    let traced = TestDir::new().run_with(options, line, |command| command);
-    assert!(traced.output.status.success(), "{line}: {:?}", traced.output);
-    traced
+    TestDir::new().run(options, line)
+}
+
+/// Like [`run`], but without any privilege.
+pub fn run_as_nobody(options: &str, line: &str) -> Traced {
+    TestDir::of_nobody().run(options, line)
 }
 
 /// Like [`run`], but traces every block and checks that no event was lost.
