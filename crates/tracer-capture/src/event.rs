@@ -3,7 +3,7 @@
 use std::{ops::Range, sync::Arc};
 
 use tracer_format::{
-    ids::{Nanos, ProcessId, ThreadId},
+    ids::{Nanos, ProcessId, StackId, ThreadId},
     recording::{Backing, Fate, Record},
 };
 use tracer_linux::{
@@ -204,6 +204,52 @@ pub enum HeapEvent {
     LateFree(u64),
     /// The backend no longer watches for this block's free.
     Forget(u64),
+}
+
+/// Consecutive heap events of a process that is traced exactly. Such a process can make tens of
+/// millions a second, so they travel in this compact form.
+#[derive(Default)]
+pub struct BlockEvents {
+    pub events: Vec<BlockEvent>,
+    /// The root of each of their stacks that is not whole.
+    pub imperfect_roots: Vec<StackId>,
+}
+
+#[derive(Clone, Copy)]
+pub struct BlockEvent {
+    pub op: BlockOp,
+    pub time: Nanos,
+    pub by: Caller,
+    pub address: u64,
+    /// These two are set only for an allocation.
+    pub size: u64,
+    pub stack: StackId,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum BlockOp {
+    Alloc,
+    /// An allocation, and its free as the process's next event.
+    Temporary,
+    /// These three are as in [`HeapEvent`].
+    Free,
+    Release,
+    Commit,
+}
+
+impl BlockEvents {
+    #[inline]
+    pub fn push(&mut self, event: BlockEvent) {
+        match self.events.last_mut() {
+            Some(last)
+                if (last.op, event.op) == (BlockOp::Alloc, BlockOp::Free)
+                    && (last.address, last.by) == (event.address, event.by) =>
+            {
+                last.op = BlockOp::Temporary
+            }
+            _ => self.events.push(event),
+        }
+    }
 }
 
 /// A thread's exact counters.

@@ -23,6 +23,8 @@ use crate::{
 /// The time between passes while events arrive, and while none do.
 const BUSY_WAIT: Duration = Duration::from_millis(1);
 const IDLE_WAIT: Duration = Duration::from_millis(20);
+/// The time between looks at a sink that is full.
+const FULL_WAIT: Duration = Duration::from_micros(300);
 
 /// Who is told at once of events that may need action.
 pub struct Listeners {
@@ -82,7 +84,9 @@ impl<S: Sink> Merge<S> {
             self.deliver();
             let horizon = self.horizon_without(None);
             self.sink.flush(Some(horizon.min(now)));
-            if polled != Some(Polled::More) {
+            if polled.is_none() {
+                std::thread::sleep(FULL_WAIT);
+            } else if polled != Some(Polled::More) {
                 let is_idle = polled == Some(Polled::Nothing) && horizon >= now;
                 let wait = if is_idle && self.queued.is_empty() { IDLE_WAIT } else { BUSY_WAIT };
                 // Only the first source can end the wait early.
@@ -140,7 +144,7 @@ mod tests {
 
     use super::*;
     use crate::{
-        event::{Input, Kind, StackCopy},
+        event::{BlockEvents, Input, Kind, StackCopy},
         unwind::{Unwinder, Unwound},
     };
 
@@ -180,6 +184,9 @@ mod tests {
         }
         fn unwound_event(&mut self, event: Event, _: Unwound) {
             self.push(event.time);
+        }
+        fn block_events(&mut self, _: ProcessId, blocks: BlockEvents) {
+            self.extend(blocks.events.iter().map(|event| event.time));
         }
         fn unwinder(&mut self) -> &mut Unwinder {
             unreachable!("these events have no stacks")

@@ -1,9 +1,9 @@
 //! The interface by which events leave a backend.
 
-use tracer_format::ids::Nanos;
+use tracer_format::ids::{Nanos, ProcessId};
 
 use crate::{
-    event::{Event, Input, StackCopy},
+    event::{BlockEvents, Event, Input, StackCopy},
     unwind::{Unwinder, Unwound},
 };
 
@@ -14,6 +14,7 @@ pub trait Sink: Send + 'static {
     fn event(&mut self, event: Event, stack: Option<StackCopy>);
     /// For a backend that finds an event's stack itself, with the [`Self::unwinder`].
     fn unwound_event(&mut self, event: Event, stack: Unwound);
+    fn block_events(&mut self, process: ProcessId, events: BlockEvents);
     fn unwinder(&mut self) -> &mut Unwinder;
     /// Ends a batch of events. If `until` is given, no later batch has an event from before then.
     fn flush(&mut self, until: Option<Nanos>);

@@ -21,12 +21,14 @@ pub struct Amount {
 }
 
 impl Amount {
+    #[inline]
     pub fn exact(blocks: u64, bytes: u64) -> Self {
         Self { blocks, bytes, seen: bytes, variance: 0.0 }
     }
 
     /// The estimate that one sampled block contributes. `dither`, uniform in [0, 1), makes the
     /// rounding unbiased.
+    #[inline]
     pub fn sampled(size: u64, weight: f64, dither: f64) -> Self {
         if weight <= 1.0 {
             return Self::exact(1, size);
@@ -86,6 +88,7 @@ fn gamma_quantile(mean: f64, variance: f64, z: f64) -> f64 {
 
 impl Add for Amount {
     type Output = Self;
+    #[inline]
     fn add(self, other: Self) -> Self {
         Self {
             blocks: self.blocks.saturating_add(other.blocks),
@@ -110,6 +113,7 @@ impl Sub for Amount {
 }
 
 impl AddAssign for Amount {
+    #[inline]
     fn add_assign(&mut self, other: Self) {
         *self = *self + other;
     }

@@ -14,15 +14,19 @@ impl Head {
     pub const fn new(kind: u8, flags: u8, words: usize, calls: u32) -> Self {
         Self(kind as u64 | (flags as u64) << 8 | (words as u16 as u64) << 16 | (calls as u64) << 32)
     }
+    #[inline(always)]
     pub const fn kind(self) -> u8 {
         self.0 as u8
     }
+    #[inline(always)]
     pub const fn flags(self) -> u8 {
         (self.0 >> 8) as u8
     }
+    #[inline(always)]
     pub const fn words(self) -> usize {
         (self.0 >> 16) as u16 as usize
     }
+    #[inline(always)]
     pub const fn calls(self) -> u32 {
         (self.0 >> 32) as u32
     }
@@ -90,12 +94,15 @@ impl StackHead {
     pub const fn new(end: u8, kept: usize, new: usize) -> Self {
         Self(end as u64 | (kept as u16 as u64) << 16 | (new as u16 as u64) << 32)
     }
+    #[inline(always)]
     pub const fn end(self) -> u8 {
         self.0 as u8
     }
+    #[inline(always)]
     pub const fn kept(self) -> usize {
         (self.0 >> 16) as u16 as usize
     }
+    #[inline(always)]
     pub const fn new_frames(self) -> usize {
         (self.0 >> 32) as u16 as usize
     }

@@ -10,7 +10,7 @@ use tracer_format::{
 };
 
 /// The thread and the stack that allocated a block.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Owner {
     pub thread: ThreadId,
     pub stack: StackId,
@@ -60,6 +60,7 @@ pub struct Deltas {
 }
 
 impl Deltas {
+    #[inline]
     fn entry(&mut self, owner: Owner) -> &mut Entry {
         let entry = self.entries.entry(owner).or_default();
         if entry.peak != self.peaks {
@@ -69,6 +70,7 @@ impl Deltas {
         entry
     }
 
+    #[inline]
     fn remove(&mut self, owner: Owner, amount: Amount) -> &mut Entry {
         self.live = self.live.saturating_sub(amount.bytes);
         let entry = self.entry(owner);
@@ -76,6 +78,7 @@ impl Deltas {
         entry
     }
 
+    #[inline]
     pub fn allocated(&mut self, time: Nanos, owner: Owner, amount: Amount) {
         let entry = self.entry(owner);
         entry.allocated += amount;
@@ -87,12 +90,26 @@ impl Deltas {
         }
     }
 
+    #[inline]
     pub fn freed(&mut self, owner: Owner, amount: Amount, temporary: bool) {
         let entry = self.remove(owner, amount);
         entry.freed += amount;
         if temporary {
             entry.temporary += amount;
         }
+    }
+
+    /// For a block that was freed by its thread's next call.
+    #[inline]
+    pub fn temporary(&mut self, time: Nanos, owner: Owner, amount: Amount) {
+        if self.live.saturating_add(amount.bytes) > self.highest {
+            self.allocated(time, owner, amount);
+            return self.freed(owner, amount, true);
+        }
+        let entry = self.entries.entry(owner).or_default();
+        entry.allocated += amount;
+        entry.freed += amount;
+        entry.temporary += amount;
     }
 
     pub fn withdrawn(&mut self, owner: Owner, amount: Amount) {
@@ -109,7 +126,8 @@ impl Deltas {
         if self.entries.is_empty() {
             return None;
         }
-        let mut entries: Vec<_> = std::mem::take(&mut self.entries).into_iter().collect();
+        let mut entries: Vec<_> = self.entries.drain().collect();
+        self.entries.shrink_to(entries.len());
         entries.sort_unstable_by_key(|&(owner, _)| owner);
         let mut transfers: Vec<_> = self.transfers.drain().collect();
         transfers.sort_unstable_by_key(|&(key, _)| key);

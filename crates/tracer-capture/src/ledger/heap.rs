@@ -1,7 +1,6 @@
 //! The live sampled blocks of one process.
 
-use indexmap::IndexMap;
-use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
+use rustc_hash::{FxHashMap, FxHashSet};
 use tracer_common::sampler::Random;
 use tracer_format::{
     amount::Amount,
@@ -11,32 +10,59 @@ use tracer_format::{
 
 use super::{
     ages::{self, LiveBlock},
+    block_table::BlockTable,
     deltas::{Deltas, Owner},
     probability::{sampling_probability, uniform},
 };
-use crate::event::{Caller, Sample};
+use crate::event::{BlockEvent, BlockOp, Caller, Sample};
 
-#[derive(Clone, Copy)]
+/// No address space has room for a larger block.
+const MAX_SIZE: u64 = (1 << 48) - 1;
+/// How many blocks' slots are brought into the CPU's cache together.
+const PRELOADED: usize = 64;
+
+/// With its address, it takes 40 bytes.
+#[derive(Clone, Copy, Default)]
 struct Block {
-    size: u64,
+    /// The size, and above it a random number that makes the rounding of a weighted amount unbiased.
+    size_and_dither: u64,
     allocated_at: Nanos,
     owner: Owner,
     /// The owner's allocation count. The block is temporary if the count is unchanged at its free.
     calls: u32,
     weight: f32,
-    /// A random number that makes the rounding of the weighted amount unbiased.
-    dither: u32,
 }
 
 impl Block {
+    #[inline]
+    fn exact(time: Nanos, by: Caller, size: u64, stack: StackId) -> Self {
+        let (owner, size_and_dither) = (Owner { thread: by.thread, stack }, size.min(MAX_SIZE));
+        Self { size_and_dither, allocated_at: time, owner, calls: by.calls, weight: 1.0 }
+    }
+
+    #[inline]
+    fn size(&self) -> u64 {
+        self.size_and_dither & MAX_SIZE
+    }
+
+    #[inline]
     fn amount(&self) -> Amount {
-        Amount::sampled(self.size, self.weight.into(), f64::from(self.dither) / 2f64.powi(32))
+        if self.weight <= 1.0 {
+            return Amount::exact(1, self.size());
+        }
+        let dither = (f64::from((self.size_and_dither >> 48) as u16) + 0.5) / 65_536.0;
+        Amount::sampled(self.size(), self.weight.into(), dither)
+    }
+
+    fn set_weight(&mut self, weight: f64, dither: u16) {
+        self.weight = weight as f32;
+        self.size_and_dither = self.size() | u64::from(dither) << 48;
     }
 
     /// The probability with which to keep the block, so that it appears to have been sampled with
     /// `mean`.
     fn keep_probability(&self, mean: f64) -> f64 {
-        (sampling_probability(self.size as f64, mean) * f64::from(self.weight)).min(1.0)
+        (sampling_probability(self.size() as f64, mean) * f64::from(self.weight)).min(1.0)
     }
 }
 
@@ -55,10 +81,7 @@ pub struct Thinned {
 
 #[derive(Default)]
 pub struct Heap {
-    /// Keyed by address. An `IndexMap` stores its entries densely and has spare slots only in its
-    /// index, so a block takes 66 to 77 bytes, and 87 while the index doubles. A `HashMap` would
-    /// take up to 168.
-    blocks: IndexMap<u64, Block, FxBuildHasher>,
+    blocks: BlockTable<Block>,
     /// The block that each thread has passed to a pending `realloc`. The block's address may
     /// already have been reused.
     released: FxHashMap<ThreadId, Released>,
@@ -72,7 +95,7 @@ impl Heap {
     }
 
     pub fn addresses(&self) -> Vec<u64> {
-        self.blocks.keys().copied().collect()
+        self.blocks.iter().map(|(address, _)| address).collect()
     }
 
     /// Returns whether a live block already had this address, which means that a free was missed.
@@ -82,34 +105,57 @@ impl Heap {
         sample: Sample,
         stack: StackId,
         weight: f64,
-        dither: u32,
+        dither: u16,
     ) -> bool {
-        let Sample { by, address, size, .. } = sample;
-        let owner = Owner { thread: by.thread, stack };
-        let block = Block {
-            size,
-            allocated_at: time,
-            owner,
-            calls: by.calls,
-            weight: weight as f32,
-            dither,
-        };
+        let mut block = Block::exact(time, sample.by, sample.size, stack);
+        block.set_weight(weight, dither);
+        self.insert(sample.address, block)
+    }
+
+    #[inline]
+    fn insert(&mut self, address: u64, block: Block) -> bool {
         let displaced = self.blocks.insert(address, block);
         if let Some(old) = displaced {
             self.deltas.freed(old.owner, old.amount(), false);
         }
-        self.deltas.allocated(time, owner, block.amount());
+        self.deltas.allocated(block.allocated_at, block.owner, block.amount());
         self.deltas.samples += 1;
         displaced.is_some()
     }
 
+    /// Applies events of an exact trace. Returns how many allocations found a live block at their
+    /// address.
+    pub fn apply_exact(&mut self, events: &[BlockEvent]) -> u64 {
+        let mut displaced = 0;
+        for chunk in events.chunks(PRELOADED) {
+            self.blocks.preload(chunk.iter().map(|event| event.address));
+            for &BlockEvent { op, time, by, address, size, stack } in chunk {
+                let block = Block::exact(time, by, size, stack);
+                match op {
+                    BlockOp::Alloc => displaced += u64::from(self.insert(address, block)),
+                    BlockOp::Temporary => {
+                        displaced += u64::from(self.free_late(address, Nanos::MAX));
+                        self.deltas.temporary(time, block.owner, block.amount());
+                        self.deltas.samples += 1;
+                    }
+                    BlockOp::Free => self.free(by, address),
+                    BlockOp::Release => self.release(by, address),
+                    BlockOp::Commit => self.commit(by.thread),
+                }
+            }
+        }
+        displaced
+    }
+
     /// An unknown address is ignored, since its block was allocated before the trace began.
+    #[inline]
     pub fn free(&mut self, by: Caller, address: u64) {
-        if let Some(block) = self.blocks.swap_remove(&address) {
+        if let Some(block) = self.blocks.remove(address) {
             self.freed(by, block);
         }
     }
 
+    #[inline]
     fn freed(&mut self, by: Caller, block: Block) {
         let (thread, amount) = (block.owner.thread, block.amount());
         self.deltas.freed(block.owner, amount, by == Caller { thread, calls: block.calls });
@@ -120,7 +166,7 @@ impl Heap {
 
     pub fn release(&mut self, by: Caller, address: u64) {
         self.commit(by.thread);
-        if let Some(block) = self.blocks.swap_remove(&address) {
+        if let Some(block) = self.blocks.remove(address) {
             self.released.insert(by.thread, Released { by, block });
         }
     }
@@ -152,22 +198,23 @@ impl Heap {
 
     /// Frees the block at `address`, unless the block was allocated after `time`. Returns whether a
     /// block was freed.
+    #[inline]
     pub fn free_late(&mut self, address: u64, time: Nanos) -> bool {
-        let Some(&block) = self.blocks.get(&address).filter(|block| block.allocated_at <= time)
+        let Some(&block) = self.blocks.get(address).filter(|block| block.allocated_at <= time)
         else {
             return false;
         };
-        self.blocks.swap_remove(&address);
+        self.blocks.remove(address);
         self.deltas.freed(block.owner, block.amount(), false);
         true
     }
 
     pub fn size_of(&self, address: u64) -> Option<u64> {
-        self.blocks.get(&address).map(|block| block.size)
+        self.blocks.get(address).map(Block::size)
     }
 
     pub fn ages(&self, process: ProcessId, time: Nanos) -> Ages {
-        let blocks = self.blocks.values().map(|block| LiveBlock {
+        let blocks = self.blocks.iter().map(|(_, block)| LiveBlock {
             stack: block.owner.stack,
             allocated_at: block.allocated_at,
             bytes: block.amount().bytes,
@@ -177,14 +224,20 @@ impl Heap {
 
     /// Frees every block allocated up to `time`, and returns how many there were.
     pub fn write_off(&mut self, time: Nanos) -> u64 {
-        let old = self.blocks.extract_if(.., |_, block| block.allocated_at <= time);
-        old.map(|(_, block)| self.deltas.freed(block.owner, block.amount(), false)).count() as u64
+        let before = self.len();
+        self.blocks.retain(|_, block| {
+            if block.allocated_at <= time {
+                self.deltas.freed(block.owner, block.amount(), false);
+            }
+            block.allocated_at > time
+        });
+        (before - self.len()) as u64
     }
 
     /// Removes a sample as if it had never been taken. Returns whether there was a sample at
     /// `address`.
     pub fn withdraw(&mut self, address: u64) -> bool {
-        let block = self.blocks.swap_remove(&address);
+        let block = self.blocks.remove(address);
         block.inspect(|block| self.deltas.withdrawn(block.owner, block.amount())).is_some()
     }
 
@@ -193,7 +246,8 @@ impl Heap {
     pub fn thin(&mut self, time: Nanos, random: &mut Random) -> Thinned {
         // A few thousand blocks are enough to find the mean.
         let step = self.len() / 4096 + 1;
-        let subset: Vec<Block> = self.blocks.values().step_by(step).copied().collect();
+        let subset: Vec<Block> =
+            self.blocks.iter().step_by(step).map(|(_, &block)| block).collect();
         let survivors = |mean| subset.iter().map(|block| block.keep_probability(mean)).sum::<f64>();
         let mut mean = 1.0;
         while survivors(mean) > subset.len() as f64 / 2.0 {
@@ -201,30 +255,37 @@ impl Heap {
         }
         // Remove all old weights before adding any new weight. Otherwise the transition would show
         // as a peak.
-        self.blocks.values().for_each(|block| self.deltas.withdrawn(block.owner, block.amount()));
-        let dropped = self.blocks.extract_if(.., |_, block| {
+        self.blocks
+            .iter()
+            .for_each(|(_, block)| self.deltas.withdrawn(block.owner, block.amount()));
+        let mut dropped_addresses = Vec::new();
+        self.blocks.retain(|address, block| {
             let keep_probability = block.keep_probability(mean);
             if uniform(random) >= keep_probability {
-                return true;
+                dropped_addresses.push(address);
+                return false;
             }
-            block.weight = (f64::from(block.weight) / keep_probability) as f32;
+            block.set_weight(f64::from(block.weight) / keep_probability, random.draw() as u16);
             self.deltas.allocated(time, block.owner, block.amount());
-            false
+            true
         });
-        Thinned { mean, dropped_addresses: dropped.map(|(address, _)| address).collect() }
+        Thinned { mean, dropped_addresses }
     }
 
     /// Lets `visit` change the stack id of each block. The current tick must have been closed.
     pub fn for_each_owner(&mut self, visit: &mut dyn FnMut(&mut (ThreadId, StackId))) {
-        let released = self.released.values_mut().map(|released| &mut released.block);
         let mut owners = FxHashSet::default();
-        for block in self.blocks.values_mut().chain(released) {
+        let mut update = |block: &mut Block| {
             owners.extend(self.exited.get(&block.owner.thread).copied());
             block.owner.update(visit);
-        }
+        };
+        self.released.values_mut().for_each(|released| update(&mut released.block));
+        self.blocks.retain(|_, block| {
+            update(block);
+            true
+        });
         // An exited thread needs to be remembered only while it owns blocks.
         self.exited = owners;
-        self.blocks.shrink_to_fit();
     }
 
     pub fn tick(&mut self, process: ProcessId, time: Nanos) -> Option<Tick> {

@@ -3,6 +3,7 @@
 
 mod address_space;
 mod ages;
+mod block_table;
 mod deltas;
 mod heap;
 mod pools;
@@ -32,7 +33,7 @@ use self::{
     probability::{sampling_probability, uniform},
     sampling_controller::SamplingController,
 };
-use crate::event::{HeapEvent, PoolEvent, Sample};
+use crate::event::{BlockEvent, BlockOp, HeapEvent, PoolEvent, Sample};
 
 /// What the ledger asks of the source of events.
 #[derive(Debug, PartialEq)]
@@ -157,7 +158,7 @@ impl Ledger {
             }
         }
         let weight = 1.0 / sampling_probability(sample.size as f64, sample.mean);
-        let dither = self.random.draw() as u32;
+        let dither = self.random.draw() as u16;
         self.losses.unseen_frees +=
             u64::from(state.heap.alloc(time, sample, stack, weight, dither));
         sample.refills.into_iter().for_each(|pool| state.pools.refill(time, pool, sample, stack));
@@ -200,6 +201,30 @@ impl Ledger {
             HeapEvent::Forget(address) => {
                 self.losses.untracked_blocks += u64::from(heap.withdraw(address))
             }
+        }
+    }
+
+    pub fn apply_exact(&mut self, process: ProcessId, events: &[BlockEvent]) {
+        let Some(state) = self.processes.get_mut(&process) else { return };
+        let is_plain = !state.frozen && state.thinned_mean == 0.0 && state.pools.is_empty();
+        let added = events.iter().filter(|event| event.op == BlockOp::Alloc).count();
+        if is_plain && added < self.room {
+            self.room -= added;
+            self.losses.unseen_frees += state.heap.apply_exact(events);
+            return;
+        }
+        for &BlockEvent { op, time, by, address, size, stack } in events {
+            if matches!(op, BlockOp::Alloc | BlockOp::Temporary) {
+                let sample = Sample { by, address, size, mean: 0.0, refills: None, gated: false };
+                self.alloc(process, time, sample, stack);
+            }
+            let event = match op {
+                BlockOp::Alloc => continue,
+                BlockOp::Temporary | BlockOp::Free => HeapEvent::Free(by, address),
+                BlockOp::Release => HeapEvent::Release(by, address),
+                BlockOp::Commit => HeapEvent::Commit(by.thread),
+            };
+            self.apply(process, time, event);
         }
     }
 

@@ -35,8 +35,8 @@ use crate::{
     backend::PerfSources,
     control::Order,
     event::{
-        BlockedThread, Counts, Event, Fact, Kind, PerfSample, ResidentPages, ThreadCounts,
-        TrapCosts,
+        BlockEvents, BlockedThread, Counts, Event, Fact, Kind, PerfSample, ResidentPages,
+        ThreadCounts, TrapCosts,
     },
     unwind::Unwound,
 };
@@ -92,13 +92,14 @@ impl Pipeline {
     pub fn run(mut self, batches: Receiver<Batch>) {
         for Batch { new_stacks, steps, until, backlog } in batches {
             new_stacks.into_iter().for_each(|stacks| self.output.send(Job::NewStacks(stacks)));
-            let count = steps.len();
+            let count = steps.iter().map(Step::weight).sum();
             for step in steps {
                 match step {
                     Step::Event(event, unwound) => self.event(event, unwound),
                     Step::BlockedThread { process, time, thread, unwound } => {
                         self.blocked_thread(process, time, *thread, unwound)
                     }
+                    Step::Blocks(process, blocks) => self.blocks(process, blocks),
                     Step::Fact(fact) => self.fact(fact),
                     Step::Roll => self.roll(),
                 }
@@ -134,6 +135,20 @@ impl Pipeline {
                 self.output.send(Job::Answer(now));
             }
             Fact::End(time) => self.end(time),
+        }
+    }
+
+    fn blocks(&mut self, process: ProcessId, blocks: BlockEvents) {
+        blocks.imperfect_roots.into_iter().for_each(|root| self.accounts.count_stack_quality(root));
+        let mut rest = &blocks.events[..];
+        while let Some((first, later)) = rest.split_first() {
+            self.advance(first.time);
+            let reading = self.time.readings.front().map_or(Nanos::MAX, |it| it.finished);
+            let due = reading.min(self.time.next_tick);
+            let last = later.iter().position(|event| event.time >= due).unwrap_or(later.len());
+            self.accounts.ledger.apply_exact(process, &rest[..=last]);
+            self.time.now = self.time.now.max(rest[last].time);
+            rest = &later[last..];
         }
     }
 

@@ -18,7 +18,8 @@ use super::NewStacks;
 use crate::{
     Sink,
     event::{
-        BlockedThread, Detail, Event, Fact, Input, Kind, PerfSample, ReplacedReturn, StackCopy,
+        BlockEvents, BlockedThread, Detail, Event, Fact, Input, Kind, PerfSample, ReplacedReturn,
+        StackCopy,
     },
     recently_ended::RecentlyEnded,
     unwind::{NewlyInterned, Unwinder, Unwound},
@@ -33,8 +34,17 @@ const MAX_BATCH: usize = 1024;
 pub enum Step {
     Event(Event, Unwound),
     BlockedThread { process: ProcessId, time: Nanos, thread: Box<BlockedThread>, unwound: Unwound },
+    Blocks(ProcessId, BlockEvents),
     Fact(Fact),
     Roll,
+}
+
+impl Step {
+    /// Its share of the backlog. Block events count for more than their size, since their source can
+    /// wait, and a short queue stays in the CPU's cache.
+    pub fn weight(&self) -> usize {
+        if let Self::Blocks(_, blocks) = self { 4 * blocks.events.len() } else { 1 }
+    }
 }
 
 pub struct Batch {
@@ -43,7 +53,7 @@ pub struct Batch {
     pub steps: Vec<Step>,
     /// No later batch has an event from before this time.
     pub until: Option<Nanos>,
-    /// The number of steps in all waiting batches. The pipeline subtracts these when it has done
+    /// The weight of the steps in all waiting batches. The pipeline subtracts these when it has done
     /// them.
     pub backlog: Arc<AtomicUsize>,
 }
@@ -207,13 +217,21 @@ impl Sink for UnwindStage {
         }
     }
 
+    fn block_events(&mut self, process: ProcessId, events: BlockEvents) {
+        let is_large = events.events.len() >= MAX_BATCH;
+        self.steps.push(Step::Blocks(process, events));
+        if is_large {
+            self.flush(None);
+        }
+    }
+
     fn unwinder(&mut self) -> &mut Unwinder {
         &mut self.unwinder
     }
 
     fn flush(&mut self, until: Option<Nanos>) {
         self.publish();
-        self.backlog.fetch_add(self.steps.len(), Relaxed);
+        self.backlog.fetch_add(self.steps.iter().map(Step::weight).sum(), Relaxed);
         let fresh = Vec::with_capacity(self.steps.len());
         let steps = std::mem::replace(&mut self.steps, fresh);
         let (new_stacks, backlog) = (std::mem::take(&mut self.new_stacks), self.backlog.clone());

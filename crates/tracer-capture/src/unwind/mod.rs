@@ -1,6 +1,7 @@
 //! Unwinds copied stacks into frames, each identified by a module and a file offset, and gives
 //! every distinct frame and stack an id.
 
+mod call_cache;
 mod code_map;
 mod stack_tree;
 mod walked;
@@ -12,6 +13,7 @@ use std::{
 };
 
 use rustc_hash::FxHashMap;
+use tracer_common::shm::record::NEAR_TOP;
 use tracer_format::{
     ids::{FrameId, ProcessId, StackId},
     recording::Stacks,
@@ -20,6 +22,7 @@ use tracer_linux::binary::{Binary, CodeLocation, Rule};
 
 pub use self::walked::StackPath;
 use self::{
+    call_cache::CallCache,
     code_map::{CodeMap, FileOffset},
     stack_tree::StackTree,
 };
@@ -28,9 +31,6 @@ use crate::{
     event::{CodeAlias, StackCopy},
 };
 
-/// The outermost frames of the loader and of musl have no unwind entry that marks them as
-/// outermost. They lie within this many bytes of the top of the stack.
-const NEAR_TOP: u64 = 256;
 /// The limit on distinct code addresses. A stack is lost from the first frame that would exceed it.
 const MAX_CODE_POINTS: u32 = 1 << 21;
 
@@ -177,6 +177,7 @@ pub struct Unwinder {
     processes: FxHashMap<ProcessId, Process>,
     code: CodeIndex,
     tree: StackTree,
+    calls: CallCache,
     frames: Vec<FrameId>,
     /// The frames of the last copied stack.
     visited: Vec<Visited>,
@@ -194,6 +195,7 @@ impl Unwinder {
             processes: FxHashMap::default(),
             code: CodeIndex::default(),
             tree: StackTree::default(),
+            calls: CallCache::default(),
             frames: Vec::new(),
             visited: Vec::new(),
         }
@@ -202,7 +204,10 @@ impl Unwinder {
     pub fn map(&mut self, process: ProcessId, range: Range<u64>, offset: u64, binary: Arc<Binary>) {
         let process = self.processes.entry(process).or_default();
         process.code_map.map(range, offset, self.code.module(binary));
-        process.points.clear();
+        if !process.points.is_empty() {
+            process.points.clear();
+            self.calls.clear();
+        }
     }
 
     /// The number of code mappings that the process has.
@@ -219,6 +224,7 @@ impl Unwinder {
             && process.code_map.unmap(range)
         {
             process.points.clear();
+            self.calls.clear();
         }
     }
 
@@ -245,6 +251,7 @@ impl Unwinder {
     pub fn reset(&mut self) {
         let old = std::mem::take(&mut self.code).modules;
         self.tree = StackTree::default();
+        self.calls.clear();
         for process in self.processes.values_mut() {
             process.points = FxHashMap::default();
             process.code_map.renumber(|module| self.code.module(old[module].binary.clone()));

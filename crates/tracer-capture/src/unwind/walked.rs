@@ -5,7 +5,10 @@ use tracer_common::shm::{record::GUESSED, rule};
 use tracer_format::ids::{FrameId, ProcessId, StackId};
 use tracer_linux::binary::Rule;
 
-use super::{Unwinder, Unwound};
+use super::{
+    Unwinder, Unwound,
+    call_cache::{Call, Callee},
+};
 use crate::event::StackCopy;
 
 #[derive(Clone, Copy)]
@@ -16,6 +19,11 @@ struct Step {
     depth: usize,
     is_guessed: bool,
     stack: StackId,
+}
+
+impl Step {
+    /// What lies outside a whole stack's first frame.
+    const OUTSIDE: Self = Self { frame: None, depth: 0, is_guessed: false, stack: StackId::WHOLE };
 }
 
 /// The last stack of one ring, whose outer frames the next one can keep.
@@ -47,6 +55,7 @@ impl StackPath {
     pub fn restart(&mut self, is_truncated: bool) {
         self.keep(0);
         self.is_truncated = is_truncated;
+        self.root = StackId::WHOLE;
     }
 
     pub fn frame_count(&self) -> usize {
@@ -58,16 +67,45 @@ impl Unwinder {
     /// Adds a frame inside those of `path`. `address` is as in a record of the gate.
     #[inline]
     pub fn push_frame(&mut self, process: ProcessId, path: &mut StackPath, address: u64) {
-        let point = self.point_at(process, address & !GUESSED);
+        let outer = path.steps.last().copied().unwrap_or(Step::OUTSIDE);
+        // The cache serves the usual case, in which the outer frames are whole and have their id.
+        let is_usual = path.valid == path.steps.len()
+            && path.root == StackId::WHOLE
+            && !path.is_truncated
+            && !outer.is_guessed
+            && address & GUESSED == 0
+            && outer.depth < self.depth;
+        let call = Call { process, outer: outer.stack, address };
+        if is_usual && let Some(Callee { frame, stack }) = self.calls.get(call) {
+            let depth = outer.depth + usize::from(frame.is_some());
+            path.steps.push(Step { frame, depth, is_guessed: false, stack });
+            path.valid += 1;
+        } else {
+            self.push_new_frame(call, path, outer, is_usual);
+        }
+    }
+
+    #[inline(never)]
+    fn push_new_frame(&mut self, call: Call, path: &mut StackPath, outer: Step, is_usual: bool) {
+        let point = self.point_at(call.process, call.address & !GUESSED);
         let frame = point.and_then(|point| point.frame);
-        let outer = path.steps.last();
         path.is_truncated |= point.is_none();
-        path.steps.push(Step {
+        let mut step = Step {
             frame,
-            depth: outer.map_or(0, |outer| outer.depth) + usize::from(frame.is_some()),
-            is_guessed: address & GUESSED != 0 || outer.is_some_and(|outer| outer.is_guessed),
+            depth: outer.depth + usize::from(frame.is_some()),
+            is_guessed: call.address & GUESSED != 0 || outer.is_guessed,
             stack: StackId::LOST,
-        });
+        };
+        if is_usual
+            && point.is_some()
+            && let Some(stack) =
+                frame.map_or(Some(outer.stack), |frame| self.tree.child(outer.stack, frame))
+        {
+            self.calls.insert(call, Callee { frame, stack });
+            step.stack = stack;
+            path.valid += 1;
+        }
+        path.steps.push(step);
     }
 
     /// The id of the stack that `path` holds now.

@@ -13,7 +13,7 @@ use tracer_common::{
 };
 use tracer_format::{
     escape,
-    ids::{Nanos, ProcessId, ThreadId},
+    ids::{Nanos, ProcessId, StackId, ThreadId},
 };
 
 use super::ring::{Corrupt, Record};
@@ -27,8 +27,8 @@ use crate::{
         },
     },
     event::{
-        Caller, Counts, Event, HeapEvent, Kind, PoolEvent, RegionEvent, ReplacedReturn, Sample,
-        StackCopy,
+        BlockEvent, BlockEvents, BlockOp, Caller, Counts, Event, HeapEvent, Kind, PoolEvent,
+        RegionEvent, ReplacedReturn, Sample, StackCopy,
     },
     process_table::IdAllocator,
     unwind::{StackPath, Unwound},
@@ -36,6 +36,9 @@ use crate::{
 
 /// How many of the latest mappings can have overtaken a call that unmaps.
 const MAX_RECENT_MAPPINGS: usize = 256;
+
+/// How many block events are passed on together.
+const MAX_BLOCK_EVENTS: usize = 4096;
 
 /// What decoding needs of the trace and of the current poll.
 pub struct Pass<'a> {
@@ -49,6 +52,8 @@ pub struct Pass<'a> {
     /// Collects the requests of threads that wait, and the events that the control loop must see.
     pub waits: &'a mut Vec<Wait>,
     pub notices: &'a mut Vec<Event>,
+    /// Of the process that is being read, and not passed on yet.
+    pub blocks: BlockEvents,
 }
 
 pub struct Thread {
@@ -96,7 +101,23 @@ impl Decoder {
 
     #[inline]
     fn send(&self, time: Nanos, kind: Kind, stack: Unwound, pass: &mut Pass) {
+        self.send_blocks(pass);
         pass.sink.unwound_event(Event { time, process: self.id, kind }, stack);
+    }
+
+    pub fn send_blocks(&self, pass: &mut Pass) {
+        if !pass.blocks.events.is_empty() {
+            pass.sink.block_events(self.id, std::mem::take(&mut pass.blocks));
+        }
+    }
+
+    #[inline]
+    fn add_block(&self, event: BlockEvent, pass: &mut Pass) {
+        if pass.blocks.events.len() >= MAX_BLOCK_EVENTS {
+            self.send_blocks(pass);
+            pass.blocks.events.reserve(MAX_BLOCK_EVENTS);
+        }
+        pass.blocks.push(event);
     }
 
     #[inline]
@@ -112,7 +133,9 @@ impl Decoder {
             return self.take_ring(record, ring, time, pass);
         };
         let by = Caller { thread: thread.id, calls: head.calls() };
-        let heap_event = match head.kind() {
+        let block =
+            |op, address| BlockEvent { op, time, by, address, size: 0, stack: StackId::LOST };
+        match head.kind() {
             kind::ALLOC => {
                 let [address, size] = record.take()?;
                 let [mean] = if pass.is_sampled { record.take()? } else { [0] };
@@ -124,23 +147,31 @@ impl Decoder {
                 }
                 thread.counts.calls += 1;
                 thread.counts.bytes = thread.counts.bytes.saturating_add(size);
-                let stack = self.stack(record, None, &mut ring.path, pass)?;
+                let unwound = self.stack(record, None, &mut ring.path, pass)?;
                 if head.flags() & flag::COMMITS != 0 {
-                    self.send(time, Kind::Heap(HeapEvent::Commit(by.thread)), Unwound::LOST, pass);
+                    self.add_block(block(BlockOp::Commit, 0), pass);
                 }
-                let mean =
-                    if mean == 0 { 0.0 } else { Mean(mean).bytes().min(Mean::MAX_BYTES as f64) };
-                let sample = Sample { by, address, size, mean, refills, gated: false };
-                self.send(time, Kind::Alloc(sample), stack, pass);
-                return Ok(());
+                if pass.is_sampled || refills.is_some() {
+                    let mean = if mean == 0 {
+                        0.0
+                    } else {
+                        Mean(mean).bytes().min(Mean::MAX_BYTES as f64)
+                    };
+                    let sample = Sample { by, address, size, mean, refills, gated: false };
+                    self.send(time, Kind::Alloc(sample), unwound, pass);
+                    return Ok(());
+                }
+                let stack = unwound.stack;
+                self.add_block(BlockEvent { size, stack, ..block(BlockOp::Alloc, address) }, pass);
+                if unwound.root != StackId::WHOLE {
+                    pass.blocks.imperfect_roots.push(unwound.root);
+                }
             }
-            kind::FREE => HeapEvent::Free(by, record.take::<1>()?[0]),
-            kind::RELEASE => HeapEvent::Release(by, record.take::<1>()?[0]),
-            kind::RESTORE => HeapEvent::Restore(by.thread, record.take::<1>()?[0]),
-            kind::COMMIT => HeapEvent::Commit(by.thread),
+            kind::FREE => self.add_block(block(BlockOp::Free, record.take::<1>()?[0]), pass),
+            kind::RELEASE => self.add_block(block(BlockOp::Release, record.take::<1>()?[0]), pass),
+            kind::COMMIT => self.add_block(block(BlockOp::Commit, 0), pass),
             _ => return self.decode_rare(record, ring, time, pass),
-        };
-        self.send(time, Kind::Heap(heap_event), Unwound::LOST, pass);
+        }
         Ok(())
     }
 
@@ -217,6 +248,10 @@ impl Decoder {
         let (head, thread) = (record.head, ring.thread.as_mut().ok_or(Corrupt)?);
         let wait = |reason| Wait { process: self.id, pid: self.pid, tid: thread.inner_tid, reason };
         match head.kind() {
+            kind::RESTORE => {
+                let event = HeapEvent::Restore(thread.id, record.take::<1>()?[0]);
+                self.send(time, Kind::Heap(event), Unwound::LOST, pass);
+            }
             kind::ALLOCATOR_USED => thread.counts.allocators |= 1 << (head.flags() % 64),
             kind::POOL_TAKE | kind::POOL_GIVE
                 if usize::from(head.flags()) < pass.pool_count.min(MAX_POOLS) =>
@@ -306,8 +341,12 @@ impl Decoder {
         if count > pass.depth + SPARE_FRAMES {
             return Err(Corrupt);
         }
-        let addresses = new.iter().rev().map(|address| address.load(Relaxed)).chain(function);
-        addresses.for_each(|address| unwinder.push_frame(self.id, path, address));
+        for address in new.iter().rev() {
+            unwinder.push_frame(self.id, path, address.load(Relaxed));
+        }
+        if let Some(function) = function {
+            unwinder.push_frame(self.id, path, function);
+        }
         if head.end() != end::COPIED {
             let stack = unwinder.stack_of(path);
             path.keep(count);

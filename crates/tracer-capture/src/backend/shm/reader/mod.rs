@@ -31,7 +31,7 @@ use super::{
 use crate::{
     Settings, Sink,
     backend::{Context, EventSource, Notice, Polled},
-    event::{Event, Fact, Input, Kind},
+    event::{BlockEvents, Event, Fact, Input, Kind},
     process_table::IdAllocator,
 };
 
@@ -129,6 +129,7 @@ impl EventSource for Reader {
             pool_count: self.settings.pools.len(),
             waits: &mut waits,
             notices: &mut self.notices,
+            blocks: BlockEvents::default(),
         };
         // The server sends an update before it lets the process go on. So if a record up to `due`
         // depends on an update, that update is in the channel by now.

@@ -69,6 +69,7 @@ impl ProcessReader {
         let stopped = file.header.stopped.load(Acquire);
         let until = if stopped == 0 { until } else { limits.stamper.now().stamp };
         let read = self.read_rings(&file, until, limits, pass);
+        self.decoder.send_blocks(pass);
         let checked = read.and_then(|count| self.report_losses(&file.header, pass).map(|()| count));
         match checked {
             Ok(_) if self.rings.len() > limits.max_threads => self.give_up(
