@@ -2,7 +2,6 @@
 #include "common.h"
 
 #include <stdio.h>
-#include <sys/syscall.h>
 #include <time.h>
 
 enum { MAX_THREADS = 64, BATCH = 20000 };
@@ -26,12 +25,12 @@ static void timed(long pairs) {
     printf("pair %.2f\n", (now() - begun) / (double)pairs);
 }
 
-/* Prints the nanoseconds that a system call takes, in the fastest of ten rounds. */
+/* Prints the nanoseconds that getppid takes, in the fastest of ten rounds. */
 static void system_calls(long calls) {
     double least = 0;
     for (int round = 0; round < 10; round++) {
         double begun = now();
-        for (long at = 0; at < calls; at++) syscall(SYS_sched_getscheduler, 0);
+        for (long at = 0; at < calls; at++) getppid();
         double each = (now() - begun) / (double)calls;
         if (round == 0 || each < least) least = each;
     }

@@ -3,13 +3,13 @@
 //! The two binaries run each case back to back, and the one that goes first alternates between
 //! rounds, so that drift in the machine's speed favours neither.
 
-use std::path::Path;
+use std::{path::Path, process::Stdio};
 
 use anyhow::{Context, Result, ensure};
 
 use super::{
     Part, Spread,
-    harness::Harness,
+    harness::{Harness, Process},
     slowdown::{CONFIGS, Config, Cost, LOOPS, REAL_PROGRAMS, Table, measure},
 };
 use crate::packages;
@@ -41,6 +41,20 @@ pub fn run(rounds: u32, baseline: &Path, parts: &[Part]) -> Result<()> {
     Ok(())
 }
 
+/// The seconds that a sampling `tracer run` adds to each system call of an untraced process. A binary
+/// that hooks system calls slows the untraced copy of a workload too, which would hide that cost.
+fn system_call_overhead(harness: &Harness) -> Result<f64> {
+    let before = harness.system_call_seconds()?;
+    let mut tracer = harness.tracer("run --engine gate --sample auto --no-record --");
+    tracer.arg(&harness.pairs).args(["timed", "1"]).stderr(Stdio::null());
+    let mut tracer = Process::reading_stdout(&mut tracer)?;
+    tracer.line_with("ready")?;
+    let during = harness.system_call_seconds()?;
+    drop(tracer.child.stdin.take());
+    ensure!(tracer.child.wait()?.success(), "the tracer failed");
+    Ok((during - before).max(0.0))
+}
+
 fn compare(current: &Harness, baseline: &Harness, rounds: u32, table: &Table) -> Result<()> {
     let configs: Vec<_> = CONFIGS.iter().filter(|config| config.uses_tracer()).collect();
     let calls = table.count_system_calls(current)?;
@@ -48,7 +62,7 @@ fn compare(current: &Harness, baseline: &Harness, rounds: u32, table: &Table) ->
     for round in 1..=rounds {
         eprintln!("round {round} of {rounds}");
         let (current_overhead, baseline_overhead) =
-            (current.syscall_overhead()?, baseline.syscall_overhead()?);
+            (system_call_overhead(current)?, system_call_overhead(baseline)?);
         for (config, row) in configs.iter().zip(&mut results) {
             for ((workload, calls), results) in table.workloads.iter().zip(&calls).zip(row) {
                 let current = || measure(current, config, workload, calls * current_overhead);

@@ -42,7 +42,7 @@ pub fn run(harness: &Harness) -> Result<()> {
 fn cycle(harness: &Harness, name: &str, target: &Process) -> Result<()> {
     let (mut stops, mut sizes) = (Vec::new(), Vec::new());
     for _ in 0..CYCLES {
-        let mut tracer = harness.attach(target, "--engine gate --duration 20ms")?;
+        let mut tracer = harness.attach(target, "--engine gate --sample auto --duration 20ms")?;
         ensure!(tracer.child.wait()?.success(), "the tracer failed");
         let process = &harness.check_report()?["processes"][0];
         ensure!(process["caveats"][0].is_null(), "{}", process["caveats"]);

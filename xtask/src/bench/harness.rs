@@ -18,6 +18,9 @@ use crate::{
     shell::{Run, build_tracer},
 };
 
+/// The options for probes that stay on, whatever they cost.
+pub const PROBES: &str = "--engine probe --max-overhead off";
+
 /// The binaries that the benchmark runs, and a scratch folder to run them in.
 pub struct Harness {
     tracer: PathBuf,
@@ -52,20 +55,18 @@ impl Harness {
     }
 
     /// Starts the loop, which then waits for its standard input to close.
-    pub fn start_loop(&self, wrapper: Option<&str>, pairs: u64) -> Result<Process> {
-        let mut command = self.command(wrapper.unwrap_or("env"));
-        command.arg(&self.pairs).args(["timed", &pairs.to_string()]).stderr(Stdio::null());
+    pub fn start_loop(&self, pairs: u64) -> Result<Process> {
+        let mut command = self.command(&self.pairs);
+        command.args(["timed", &pairs.to_string()]).stderr(Stdio::null());
         let mut process = Process::reading_stdout(&mut command)?;
         process.line_with("ready")?;
         Ok(process)
     }
 
-    /// Returns once the probes are in place.
+    /// Returns once the tracing has begun.
     pub fn attach(&self, to: &Process, options: &str) -> Result<Process> {
-        let line = format!(
-            "attach -p {} --max-overhead off --record bench.trace -o bench.json {options}",
-            to.child.id()
-        );
+        let line =
+            format!("attach -p {} --record bench.trace -o bench.json {options}", to.child.id());
         let mut child = self.tracer(&line).stderr(Stdio::piped()).spawn()?;
         let mut tracer = Process {
             output: BufReader::new(Box::new(child.stderr.take().context("no pipe")?)),
@@ -75,13 +76,10 @@ impl Harness {
         Ok(tracer)
     }
 
-    /// The seconds that a running tracer adds to each system call, in every process of the machine.
-    pub fn syscall_overhead(&self) -> Result<f64> {
-        let time = |mut wrapper: Command| -> Result<f64> {
-            Ok(wrapper.arg(&self.pairs).args(["system_calls", "200000"]).read()?.trim().parse()?)
-        };
-        let traced = time(self.tracer("run --quiet --no-record -o bench.json --"))?;
-        Ok((traced - time(self.command("env"))?) / 1e9)
+    /// The seconds that `getppid` takes now, in an untraced process.
+    pub fn system_call_seconds(&self) -> Result<f64> {
+        let printed = self.command(&self.pairs).args(["system_calls", "100000"]).read()?;
+        Ok(printed.trim().parse::<f64>()? / 1e9)
     }
 
     /// Reads the last report. A run that lost events did less work than it should have, so it is an

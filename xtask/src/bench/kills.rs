@@ -24,8 +24,13 @@ use crate::programs;
 
 const KILLS: usize = 100;
 const LATEST: f64 = 4.0;
-const WAYS: [&str; 4] =
-    ["run --engine gate", "run --sample all", "attach --engine gate", "attach --max-overhead off"];
+const WAYS: [&str; 5] = [
+    "run --engine gate --sample all",
+    "run --engine gate --sample auto",
+    "run --engine probe --sample all",
+    "attach --engine gate",
+    "attach --engine probe --max-overhead off",
+];
 
 /// Returns how many seconds of the tracer's life are missing from its recording, or `None` if it
 /// had not created the file yet.

@@ -1,4 +1,4 @@
-//! The cost of whole runs: attaching, detaching, and a real program from start to end.
+//! The cost of whole runs with probes: attaching, detaching, and a real program from start to end.
 
 use std::{
     fs::File,
@@ -7,15 +7,18 @@ use std::{
 
 use anyhow::{Result, ensure};
 
-use super::{harness::Harness, usage::watch};
+use super::{
+    harness::{Harness, PROBES},
+    usage::{Usage, watch},
+};
 use crate::programs;
 
 /// The seconds from the tracer's start to its `tracing` line, and from Ctrl-C to its exit.
 pub fn attach_and_detach(harness: &Harness) -> Result<[f64; 2]> {
-    let mut target = harness.start_loop(None, 100_000_000_000)?;
+    let mut target = harness.start_loop(100_000_000_000)?;
     drop(target.child.stdin.take());
     let started = Instant::now();
-    let mut tracer = harness.attach(&target, "")?;
+    let mut tracer = harness.attach(&target, &format!("{PROBES} --sample auto"))?;
     let attaching = started.elapsed();
     std::thread::sleep(Duration::from_millis(500));
     let interrupted = Instant::now();
@@ -24,30 +27,12 @@ pub fn attach_and_detach(harness: &Harness) -> Result<[f64; 2]> {
     Ok([attaching, interrupted.elapsed()].map(|time| time.as_secs_f64()))
 }
 
-pub const SQLITE_RUNS: [&str; 4] =
-    ["untraced", "heaptrack", "`tracer run`, on the gate", "`tracer run --sample all`"];
-
-pub struct Sqlite {
-    /// For each of [`SQLITE_RUNS`].
-    pub seconds: [f64; 4],
-    /// Under `--sample all`.
-    pub peak_megabytes: f64,
-}
-
-pub fn sqlite(harness: &Harness) -> Result<Sqlite> {
-    let tracer = |sample| {
-        harness.tracer(&format!("run --sample {sample} --record bench.trace -o bench.json --"))
-    };
-    let runs =
-        [harness.command("env"), harness.command("heaptrack"), tracer("auto"), tracer("all")];
-    let mut result = Sqlite { seconds: [0.0; 4], peak_megabytes: 0.0 };
-    for (seconds, mut command) in result.seconds.iter_mut().zip(runs) {
-        command
-            .args(["sqlite3", ":memory:"])
-            .stdin(File::open(programs::sources().join("workload.sql"))?);
-        let usage = watch(&mut command)?;
-        (*seconds, result.peak_megabytes) = (usage.seconds, usage.megabytes);
-    }
+/// An exact trace of the SQLite script.
+pub fn sqlite(harness: &Harness) -> Result<Usage> {
+    let line =
+        format!("run {PROBES} --sample all --record bench.trace -o bench.json -- sqlite3 :memory:");
+    let script = File::open(programs::sources().join("workload.sql"))?;
+    let usage = watch(harness.tracer(&line).stdin(script))?;
     harness.check_report()?;
-    Ok(result)
+    Ok(usage)
 }

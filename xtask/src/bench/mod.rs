@@ -1,6 +1,7 @@
 //! Measures tracer beside its peers. Timings drift, so the tools take turns within each round, and
 //! ratios are taken within a round.
 
+mod attach;
 pub mod baseline;
 mod cpu;
 mod cycles;
@@ -13,6 +14,7 @@ mod profilers;
 mod reading;
 mod real;
 mod scale;
+mod services;
 mod slowdown;
 pub mod soak;
 mod usage;
@@ -53,6 +55,7 @@ impl Spread {
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Part {
     Exact,
+    Attach,
     Gate,
     Loops,
     Cycles,
@@ -71,6 +74,9 @@ pub fn run(rounds: u32, parts: &[Part]) -> Result<()> {
     let (harness, wanted) = (Harness::new()?, |part| parts.is_empty() || parts.contains(&part));
     if wanted(Part::Exact) {
         exact::run(&harness, rounds)?;
+    }
+    if wanted(Part::Attach) {
+        attach::run(&harness, rounds)?;
     }
     if wanted(Part::Gate) {
         slowdown::tabulate(&harness, rounds, &slowdown::REAL_PROGRAMS)?;
@@ -107,22 +113,22 @@ pub fn run(rounds: u32, parts: &[Part]) -> Result<()> {
     Ok(())
 }
 
+/// The probe engine beside bcc's memleak.
 fn heap(harness: &Harness, rounds: u32) -> Result<()> {
     let profilers = [
         ("untraced", Profiler::Untraced),
         (
             "empty probes on the same sites (the floor)",
-            Profiler::Tracer("--sample 512K --testing empty-probes"),
+            Profiler::Probes("--sample 512K --testing empty-probes"),
         ),
-        ("tracer `--sample 512K`", Profiler::Tracer("--sample 512K")),
+        ("probes `--sample 512K`", Profiler::Probes("--sample 512K")),
         (
-            "tracer `--sample 512K`, through perf links",
-            Profiler::Tracer("--sample 512K --testing perf-links"),
+            "probes `--sample 512K`, through perf links",
+            Profiler::Probes("--sample 512K --testing perf-links"),
         ),
-        ("tracer `--sample auto`", Profiler::Tracer("--sample auto")),
-        ("tracer `--sample all`", Profiler::Tracer("--sample all")),
+        ("probes `--sample auto`", Profiler::Probes("--sample auto")),
+        ("probes `--sample all`", Profiler::Probes("--sample all")),
         ("bcc memleak (every block)", Profiler::Memleak),
-        ("heaptrack (every block, in-process)", Profiler::Heaptrack),
     ];
     let (mut pairs, mut cycles, mut scripts) = (Vec::new(), Vec::new(), Vec::new());
     for round in 1..=rounds {
@@ -143,10 +149,8 @@ fn heap(harness: &Harness, rounds: u32) -> Result<()> {
         let time = Spread::of(pairs.iter().map(|round| round[index]));
         println!("| {name} | {} | {} |", time.show(0), ratio(index, floor).show(2));
     }
-    println!("\n| SQLite script | seconds |\n|---|---|");
-    for (index, name) in lifecycle::SQLITE_RUNS.into_iter().enumerate() {
-        println!("| {name} | {} |", Spread::of(scripts.iter().map(|it| it.seconds[index])).show(2));
-    }
+    let seconds = Spread::of(scripts.iter().map(|usage| usage.seconds)).show(2);
+    println!("\nWith probes and `--sample all`, the SQLite script takes {seconds} seconds.");
     println!("\n| figure | measured | target | |\n|---|---|---|---|");
     ratio(sampled, floor).check("512K over the floor", "at most 1.25", |it| it <= 1.25);
     ratio(memleak, sampled).check("memleak over 512K", "at least 2.5", |it| it >= 2.5);
@@ -154,8 +158,7 @@ fn heap(harness: &Harness, rounds: u32) -> Result<()> {
     for (index, what) in ["seconds to attach", "seconds to detach"].into_iter().enumerate() {
         Spread::of(cycles.iter().map(|it| it[index])).check(what, "under 1", |it| it < 1.0);
     }
-    let memory = |figure: fn(&lifecycle::Sqlite) -> f64| Spread::of(scripts.iter().map(figure));
-    memory(|it| it.peak_megabytes).check(
+    Spread::of(scripts.iter().map(|usage| usage.megabytes)).check(
         "tracer's peak MB on the script, rings included",
         "under 150",
         |it| it < 150.0,

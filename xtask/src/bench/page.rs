@@ -11,8 +11,7 @@ use crate::{
 pub fn run(harness: &Harness, rounds: u32) -> Result<()> {
     packages::install(packages::TESTS)?;
     packages::for_the_page()?;
-    let mut tracer =
-        harness.tracer("run --sample all --buffer-size 256M --no-record -o page.html --");
+    let mut tracer = harness.tracer("run --sample all --no-record -o page.html --");
     tracer.arg(programs::build_plain("stacks")?).args(["crowded", "100000"]).run()?;
     let open = |_| {
         let seen = harness

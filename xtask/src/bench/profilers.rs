@@ -1,37 +1,35 @@
-//! Times the malloc and free loop under tracer and under each of its peers.
+//! Times the malloc and free loop under tracer's probes and under bcc's.
 
 use std::{path::PathBuf, process::Stdio};
 
 use anyhow::{Context, Result, ensure};
 
-use super::harness::{Harness, Process};
+use super::harness::{Harness, PROBES, Process};
 use crate::{packages, shell::Run};
 
 pub enum Profiler {
     Untraced,
-    Tracer(&'static str),
+    Probes(&'static str),
     Memleak,
-    Heaptrack,
 }
 
 impl Profiler {
     /// The nanoseconds for one malloc and free. The loop runs for about a second.
     pub fn time_pair(&self, harness: &Harness) -> Result<f64> {
         let mut target = match self {
-            Self::Untraced => harness.start_loop(None, 30_000_000)?,
-            Self::Heaptrack => harness.start_loop(Some("heaptrack"), 1_500_000)?,
-            Self::Tracer(_) => harness.start_loop(None, 500_000)?,
-            Self::Memleak => harness.start_loop(None, 100_000)?,
+            Self::Untraced => harness.start_loop(30_000_000)?,
+            Self::Probes(_) => harness.start_loop(500_000)?,
+            Self::Memleak => harness.start_loop(100_000)?,
         };
         let tool = match self {
-            Self::Untraced | Self::Heaptrack => None,
-            Self::Tracer(options) => Some(harness.attach(&target, options)?),
+            Self::Untraced => None,
+            Self::Probes(options) => Some(harness.attach(&target, &format!("{PROBES} {options}"))?),
             Self::Memleak => Some(memleak(harness, target.child.id())?),
         };
         drop(target.child.stdin.take());
         let time = target.line_with("pair ")?.parse()?;
         target.child.wait()?;
-        if let (Self::Tracer(_), Some(mut tracer)) = (self, tool) {
+        if let (Self::Probes(_), Some(mut tracer)) = (self, tool) {
             ensure!(tracer.child.wait()?.success(), "the tracer failed");
             harness.check_report()?;
         }

@@ -89,8 +89,11 @@ pub fn load_redis(folder: &Path, times: u32) -> Result<()> {
 /// that the eBPF programs measured as their own.
 pub fn mappings(harness: &Harness) -> Result<Vec<[f64; 2]>> {
     let measure = |program: Program| {
-        let tracer =
-            |more| harness.tracer(&format!("run --sample off {more} --no-record -o bench.json --"));
+        let tracer = |more| {
+            harness.tracer(&format!(
+                "run --engine probe --sample off {more} --no-record -o bench.json --"
+            ))
+        };
         let [without, with] = ["--no-mappings", ""].map(|more| program.time(harness, tracer(more)));
         let report: serde_json::Value =
             serde_json::from_slice(&fs::read(harness.scratch.path().join("bench.json"))?)?;

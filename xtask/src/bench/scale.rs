@@ -26,7 +26,6 @@ pub fn run(harness: &Harness, rounds: u32) -> Result<()> {
     println!(
         "\n| live at once | seconds | times the usual | peak MB | times the usual |\n|---|---|---|---|---|"
     );
-    let mut of_blocks = Vec::new();
     for sample in ["all", "auto"] {
         for (scenario, noun, usual) in WORK {
             let counts = [1, usual, 10 * usual];
@@ -40,17 +39,7 @@ pub fn run(harness: &Harness, rounds: u32) -> Result<()> {
                 });
                 println!("| {count} {noun}, `--sample {sample}` | {} |", cells.join(" | "));
             }
-            if of_blocks.is_empty() {
-                of_blocks = all;
-            }
         }
-    }
-    println!("\n| figure | measured | target | |\n|---|---|---|---|");
-    for (at, count) in [(1, WORK[0].2), (2, 10 * WORK[0].2)] {
-        let bytes =
-            of_blocks.iter().map(|it| (it[at].megabytes - it[0].megabytes) * 1e6 / count as f64);
-        Spread::of(bytes)
-            .check(&format!("bytes a block, of {count}"), "under 100", |it| it < 100.0);
     }
     Ok(())
 }

@@ -2,8 +2,7 @@
 //!
 //! A shared machine's speed drifts by far more than the gate costs. A single-threaded program
 //! therefore runs with and without the tool at the same time, on two cores that the two copies swap
-//! every few milliseconds. A running tracer slows the system calls of both copies, so that overhead
-//! is subtracted from the untraced one.
+//! every few milliseconds.
 
 use std::{fs, io::Write, ops::Range, path::PathBuf, process::Stdio, thread, time::Duration};
 
@@ -57,13 +56,13 @@ impl Config {
 }
 
 pub const CONFIGS: [Config; 8] = [
-    Config::new("gate, default (sampled)", Tool::Tracer(""), 1),
-    Config::new("gate, `--sample 512K` (sampled)", Tool::Tracer("--sample 512K"), 1),
+    Config::new("gate, `--sample auto`", Tool::Tracer("--engine gate --sample auto"), 1),
+    Config::new("gate, `--sample 512K`", Tool::Tracer("--engine gate --sample 512K"), 1),
     Config::new("dormant gate", Tool::Dormant, 1),
     Config::new("no tool, for the noise", Tool::None, 1),
     Config::new("jemalloc's profiler, 512K, over jemalloc (sampled)", Tool::Jemalloc(true), 1),
     Config::new("heaptrack (exact)", Tool::Heaptrack, 20),
-    Config::new("probes, default (sampled)", Tool::Tracer("--engine probe"), 100),
+    Config::new("probes, `--sample auto`", Tool::Tracer("--engine probe --sample auto"), 100),
     Config::new("bcc memleak (exact)", Tool::Memleak, 100),
 ];
 
@@ -301,19 +300,15 @@ pub fn measure(
 pub fn tabulate(harness: &Harness, rounds: u32, table: &Table) -> Result<()> {
     let workloads = table.workloads;
     let mut costs = CONFIGS.map(|_| vec![Vec::new(); workloads.len()]);
-    let calls = table.count_system_calls(harness)?;
-    let mut overheads = Vec::new();
     for round in 1..=rounds {
         eprintln!("round {round} of {rounds}");
-        let overhead = harness.syscall_overhead()?;
-        overheads.push(overhead * 1e9);
         for (config, costs) in CONFIGS.iter().zip(&mut costs) {
             // The slow tools take ten times as long and are far from any goal: one round is enough.
             if round > 1 && config.divisor > 1 {
                 continue;
             }
-            for ((workload, calls), costs) in workloads.iter().zip(&calls).zip(costs) {
-                costs.push(measure(harness, config, workload, calls * overhead)?);
+            for (workload, costs) in workloads.iter().zip(costs) {
+                costs.push(measure(harness, config, workload, 0.0)?);
             }
         }
     }
@@ -329,14 +324,12 @@ pub fn tabulate(harness: &Harness, rounds: u32, table: &Table) -> Result<()> {
             _ => format!("{:.1}", slowdown(row, column).median),
         });
     }
-    for (row, name) in [(0, "default"), (1, "512K")] {
+    for (row, name) in [(0, "auto"), (1, "512K")] {
         table.print_row(&format!("tracer's own CPU seconds, {name}"), |column| {
             let seconds = Spread::of(costs[row][column].iter().map(|cost| cost.tool_seconds));
             format!("{:.2}", seconds.median)
         });
     }
-    table.print_row("system calls, thousands", |column| format!("{:.0}", calls[column] / 1e3));
-    println!("\nEach system call costs {} ns more.", Spread::of(overheads).show(0));
     println!("\n| the worst median | measured | target | |\n|---|---|---|---|");
     for Goal { name, configs, max_slowdown } in table.goals {
         let worst = configs
