@@ -4,7 +4,10 @@
 
 mod text;
 
-use std::io;
+use std::{
+    io,
+    sync::{Arc, LazyLock},
+};
 
 use tracer_analysis::{
     View,
@@ -12,7 +15,7 @@ use tracer_analysis::{
 };
 use tracer_capture::{
     allocator::{self, pool},
-    backend::ebpf,
+    backend::{ebpf, shm},
     event::StackCopy,
     unwind::Unwinder,
 };
@@ -86,9 +89,30 @@ pub fn events(input: &[u8]) {
         rest.split_off(..usize::from(len))
     });
     // Events that contradict each other end the trace with an error.
-    if let Ok(model) = session::replay(choice & 1 == 0, |sink| ebpf::fuzzing::feed(records, sink)) {
+    if let Ok(model) = session::replay(choice, |_, sink| ebpf::fuzzing::feed(records, sink)) {
         write_report(&model, [choice & 0xf8, 0]);
     }
+}
+
+/// The input is a byte that chooses the sampling, followed by the steps of [`shm::fuzzing`].
+pub fn rings(input: &[u8]) {
+    static BINARY: LazyLock<Arc<Binary>> = LazyLock::new(|| {
+        let file = in_memory(include_bytes!("corpus/sites/allocator.so")).ok();
+        let elf = file.and_then(Elf::new).expect("an ELF file");
+        Arc::new(Binary::standalone("allocator.so".into(), elf, None))
+    });
+    let Some((&choice, steps)) = input.split_first() else { return };
+    let mut written = None;
+    let model = session::replay(choice, |settings, sink| {
+        written = shm::fuzzing::feed(steps, &BINARY, settings, sink);
+    });
+    let model = model.expect("nothing that a process writes may end the trace");
+    if let Some(written) = written.filter(|_| choice & 3 == 0) {
+        let sites = model.processes().flat_map(|process| process.heap.sites.values());
+        let counted: u64 = sites.map(|site| site.allocated.blocks).sum();
+        assert_eq!(counted, written, "an exact trace of undamaged rings has every allocation");
+    }
+    write_report(&model, [choice & 0xf8, 0]);
 }
 
 /// The input is either a function's machine code or an ELF file. For an ELF file, this plans the
@@ -97,7 +121,7 @@ pub fn sites(input: &[u8]) {
     let Some(elf) = in_memory(input).ok().and_then(Elf::new) else {
         return allocator::check_entry_site(input);
     };
-    let binary = std::sync::Arc::new(Binary::standalone("fuzzed".into(), elf, None));
+    let binary = Arc::new(Binary::standalone("fuzzed".into(), elf, None));
     for return_probes in [true, false] {
         let plan = allocator::plan(&binary, return_probes);
         assert!(plan.probes().all(|probe| binary.elf.address_of(probe.offset).is_some()));
@@ -128,11 +152,28 @@ pub fn sites(input: &[u8]) {
 mod tests {
     use std::{fs, path::Path};
 
+    use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 100, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn undamaged_rings_lose_no_allocation(steps in vec(0..0xe0u8, 0..400)) {
+            super::rings(&[&[0], &steps[..]].concat());
+        }
+
+        #[test]
+        fn damaged_rings_never_end_the_trace(input in vec(any::<u8>(), 0..400)) {
+            super::rings(&input);
+        }
+    }
+
     #[test]
     fn no_corpus_input_panics() {
         let targets = [
             ("recording", super::recording as fn(&[u8])),
             ("events", super::events),
+            ("rings", super::rings),
             ("sites", super::sites),
             ("sizes", super::sizes),
             ("suppressions", super::suppressions),
