@@ -4,7 +4,11 @@
 //! decompress without end or link to any path. So the parser runs in a confined process that is
 //! allowed to crash.
 
-use std::{io, os::unix::ffi::OsStrExt};
+use std::{
+    io,
+    os::unix::ffi::OsStrExt,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+};
 
 use blazesym::symbolize::{self as blaze, CodeInfo, Input, Sym, Symbolized, source};
 use rustc_hash::FxHashMap;
@@ -16,6 +20,20 @@ use crate::protocol::{Lookup, Request, receive, send, truncate_name};
 /// The tracer executable runs as the symbolizer process when `argv[0]` is this name.
 pub const NAME: &str = "tracer-symbols";
 const MAX_INLINED: usize = 256;
+
+static CAN_SERVE: AtomicBool = AtomicBool::new(false);
+
+/// Whether this process was started as the symbolizer. If so, the caller must call [`serve`].
+pub fn is_requested() -> bool {
+    CAN_SERVE.store(true, Relaxed);
+    std::env::args_os().next().is_some_and(|name| name == NAME)
+}
+
+/// Whether this executable calls [`is_requested`]. Any other, such as a test, would run its own
+/// `main` in the child, and could start copies of itself without end.
+pub(crate) fn can_serve() -> bool {
+    CAN_SERVE.load(Relaxed)
+}
 
 /// Answers requests on standard input until the parent closes it.
 pub fn serve() -> io::Result<()> {

@@ -53,6 +53,9 @@ struct Connection {
 
 impl Connection {
     fn start() -> io::Result<Self> {
+        if !child::can_serve() {
+            return Err(io::ErrorKind::Unsupported.into());
+        }
         let (socket, theirs) = UnixStream::pair()?;
         socket.set_read_timeout(Some(POLL_INTERVAL))?;
         let mut command = Command::new("/proc/self/exe");

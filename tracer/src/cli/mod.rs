@@ -30,7 +30,7 @@ use self::args::{Cli, Command};
 
 /// Runs the command that the process's arguments name, and returns its exit status.
 pub fn main() -> ExitCode {
-    if std::env::args_os().next().is_some_and(|name| name == child::NAME) {
+    if child::is_requested() {
         return ExitCode::from(u8::from(child::serve().is_err()));
     }
     let cli = Cli::parse_with_config().unwrap_or_else(|error| error.exit());
