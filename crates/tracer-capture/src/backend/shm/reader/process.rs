@@ -76,7 +76,9 @@ impl ProcessReader {
                 format!("it has more than {} threads; raise --max-threads", limits.max_threads),
                 pass,
             ),
-            Ok(count) if stopped == 0 || limits.is_stopped => return count,
+            Ok(count) if stopped == 0 || stopped == stop::BY_TRACER && limits.is_stopped => {
+                return count;
+            }
             Ok(_) if let Some(reason) = explain(stopped) => self.give_up(reason.into(), pass),
             _ => {
                 let write_off = Event {
@@ -224,7 +226,7 @@ impl ProcessReader {
 pub struct Limits {
     pub stamper: Stamper,
     pub max_threads: usize,
-    /// The trace has ended, so a gate that stops has been told to.
+    /// The trace has ended, so the gates have been told to stop.
     pub is_stopped: bool,
 }
 
