@@ -25,7 +25,9 @@ use tracer_linux::{
 use crate::{
     Control, Inspection, Limit, Process, Request,
     arch::{ADDRESS_END, EPOLL_WAIT_SYSCALLS, PAGE_SIZE, RED_ZONE, prpsinfo, prstatus},
-    image::{Image, Layout, MappedFile, Memory, Piece, Region, RegionKind, Thread, words_of},
+    image::{
+        Image, Layout, MappedFile, Memory, Piece, Region, RegionKind, Thread, Window, words_of,
+    },
     modules::Modules,
     proof::{KERNEL_POINTERS, Suspects},
     ranges::Ranges,
@@ -90,7 +92,7 @@ pub fn inspect(file: File, root: Option<&Root>, control: &Control) -> Result<Ins
         Image { memory: &memory, layout: &layout, threads: &notes.threads, kernel_words: &[] };
     let mut suspects = Suspects::default();
     let judged = suspects.narrow(Reading::take(&mut context, &image, false)?, &memory, true, false);
-    let unreadable = layout.unreadable.saturating_add(memory.failed_bytes.get());
+    let unreadable = layout.unreadable + memory.failed_bytes.get() + missing_stacks(&image);
     let mut gaps = Gaps { unreadable, damaged: judged.reading.facts.damaged, ..Default::default() };
     if notes.waits_in_epoll || context.modules.use_epoll() {
         gaps.blindness.hidden_pointers = KERNEL_POINTERS;
@@ -104,6 +106,19 @@ pub fn inspect(file: File, root: Option<&Root>, control: &Control) -> Result<Ins
         ..notes.process
     };
     Ok(inspection)
+}
+
+/// gcore writes zeros for a mapping of which it cannot read a part, such as a stack with a guard region.
+fn missing_stacks(image: &Image) -> u64 {
+    let mut window = Window::random(image.memory);
+    let starts = image.threads.iter().filter_map(|thread| thread.stack_start);
+    let is_blank =
+        |&start: &u64| (0..PAGE_SIZE).step_by(8).all(|offset| window.field(start, offset) == 0);
+    let regions = starts.filter(is_blank).map(|start| image.layout.region_at(start));
+    regions
+        .map(|region| region.map_or(PAGE_SIZE, |it| it.range.end - it.range.start))
+        .fold(0, u64::saturating_add)
+        .min(ADDRESS_END)
 }
 
 /// The bytes are returned as words, so that they are aligned.

@@ -90,8 +90,6 @@ impl Tree {
                     if is_included[edge.target as usize] && marks.counts(graph, node, edge) {
                         match vertices[edge.target as usize] {
                             0 => child = Some(edge.target),
-                            // An edge back to the parent lies on no path without a loop.
-                            to if to == tree.parents[vertex as usize] => {}
                             to => tree.others.push(Link { from: vertex, to }),
                         }
                     }

@@ -2,6 +2,8 @@
 //!
 //! A *node* is the index of a block, or the number of blocks plus the index of a root.
 
+use tracer_symbols::Location;
+
 use crate::{
     HolderKind,
     scan::{Form, Hit},
@@ -75,11 +77,10 @@ impl Edges {
     }
 }
 
-/// A variable, by the index of its module and its address in the file.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct VariableId {
     pub module: usize,
-    pub address: u64,
+    pub location: Location,
 }
 
 pub struct Root {

@@ -3,7 +3,7 @@
 //! `live` and `core_file` each give an `image` of a process. A `reading` of it has `walk` divide
 //! the heap into `blocks`, and `scan` find the `graph` of pointers from `roots` and between blocks.
 //! `mark` finds what is unreached, and `proof` decides what of that is lost. `summary` then names
-//! the holders, from `dominators` and `types`.
+//! the holders, from `dominators`, `types` and `debug_types`.
 //!
 //! The process controls all that is read, so every structure in it is treated as hostile input.
 //! Nothing of its memory reaches the result: every name comes from a file or from the kernel.
@@ -11,7 +11,10 @@
 mod arch;
 mod blocks;
 mod core_file;
+mod debug_types;
 mod dominators;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
 mod graph;
 mod holders;
 mod image;

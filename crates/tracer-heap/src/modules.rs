@@ -14,9 +14,11 @@ use tracer_linux::{
     binary::{Binary, Library, MAX_MAPPED, Variable, demangle},
     procfs::{FileKey, Mapping, Root},
 };
+use tracer_symbols::Location;
 
 use crate::{
     arch::{ADDRESS_END, PAGE_SIZE},
+    graph::VariableId,
     image::{Layout, MappedFile, Memory, Region, Window},
 };
 
@@ -37,7 +39,13 @@ impl Symbol {
         // A linker appends a version, and a C compiler numbers the static variables of functions.
         let name = name.split('@').next().unwrap_or_default();
         let numbered = name.rsplit_once('.').filter(|(_, number)| number.parse::<u64>().is_ok());
-        escape::text(demangle(numbered.map_or(name, |(name, _)| name).trim_end_matches(".llvm")))
+        let name = demangle(numbered.map_or(name, |(name, _)| name).trim_end_matches(".llvm"));
+        escape::text(name.replace("[abi:cxx11]", ""))
+    }
+
+    pub fn id(&self, module: usize) -> VariableId {
+        let Variable { address, is_thread_local, .. } = self.variable;
+        VariableId { module, location: Location { address, is_thread_local } }
     }
 
     /// Whether this is one of the streams of a statically linked glibc.

@@ -172,15 +172,15 @@ impl<'a> Places<'a> {
             let is_system = module.is_system_library() || symbol.is_some_and(Symbol::is_stream);
             let tier = if is_system { Tier::OtherRoots } else { Tier::Variables };
             let name = symbol.map_or_else(|| format!("variables of {}", module.name), Symbol::name);
-            let id = symbol.map(|it| VariableId { module: index, address: it.variable.address });
+            let id = symbol.map(|symbol| symbol.id(index));
             let range = symbol.map_or(word, |Symbol { variable, .. }| {
                 let start = variable.address.wrapping_add(module.bias);
                 start..start.saturating_add(variable.size)
             });
             return Place { root: roots.named(name, HolderKind::Variable, tier, id), range };
         }
-        if let Some(root) = self.thread_local_at(address, roots) {
-            return Place { root, range: word };
+        if let Some(place) = self.thread_local_at(address, roots) {
+            return place;
         }
         let stack =
             self.stacks.get(self.stacks.partition_point(|stack| stack.range.end <= address));
@@ -203,21 +203,29 @@ impl<'a> Places<'a> {
     }
 
     /// The executable's variables come directly below a thread's block, and the libraries' below them.
-    fn thread_local_at(&self, address: u64, roots: &mut Roots) -> Option<usize> {
+    fn thread_local_at(&self, address: u64, roots: &mut Roots) -> Option<Place> {
         let index = self.thread_blocks.partition_point(|block| block.range.end <= address);
         let below = self.thread_blocks.get(index)?.range.start.saturating_sub(address);
-        let program =
-            self.modules.program.map(|index| &self.modules.all[index]).filter(|_| below > 0);
-        let symbol = program.and_then(|it| {
-            it.thread_local_at(it.binary.elf.thread_local_bytes.checked_sub(below)?)
-        });
-        let (name, tier) = match symbol {
-            Some(symbol) => (symbol.name(), Tier::Variables),
-            None if below <= self.thread_local_bytes => {
-                ("thread-local storage".into(), Tier::Stacks)
-            }
-            None => return None,
+        let mut variable = || {
+            let index = self.modules.program.filter(|_| below > 0)?;
+            let program = &self.modules.all[index];
+            let offset = program.binary.elf.thread_local_bytes.checked_sub(below)?;
+            let symbol = program.thread_local_at(offset)?;
+            let root = roots.named(
+                symbol.name(),
+                HolderKind::ThreadLocal,
+                Tier::Variables,
+                Some(symbol.id(index)),
+            );
+            let start = address.saturating_sub(offset - symbol.variable.address);
+            Some(Place { root, range: start..start.saturating_add(symbol.variable.size) })
         };
-        Some(roots.named(name, HolderKind::ThreadLocal, tier, None))
+        variable().or_else(|| {
+            let name = (below <= self.thread_local_bytes).then(|| "thread-local storage".into())?;
+            Some(Place {
+                root: roots.named(name, HolderKind::ThreadLocal, Tier::Stacks, None),
+                range: address..address + 8,
+            })
+        })
     }
 }

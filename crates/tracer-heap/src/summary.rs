@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 
 use crate::{
     Amount, Cancelled, Class, Fate, HolderKind, Inspection, Limit, LostEdge, Type, TypeSource,
-    dominators,
+    debug_types, dominators,
     graph::Tier,
     holders,
     mark::NO_PARENT,
@@ -48,6 +48,10 @@ pub fn summarize(
     let mut inspection = Inspection { limits, ..Default::default() };
 
     let (request, control) = (context.request, context.control);
+    let class_sizes = match request.skip_debug_info {
+        true => FxHashMap::default(),
+        false => debug_types::name_blocks(&mut context, &mut judged.reading)?,
+    };
     control.report("finding holders", 0, 0)?;
     let given: Vec<_> =
         request.blocks.iter().map(|it| judged.reading.blocks.find(it.address)).collect();
@@ -79,12 +83,15 @@ pub fn summarize(
     inspection.holders =
         holders::fold(&mut marks, &reading.blocks, &reading.types, &types, &reading.graph.roots);
 
-    let counted = reading.census.iter().zip(&types).filter(|&(&blocks, _)| blocks > 0);
+    let counted = (0..).zip(&reading.census).filter(|&(_, &blocks)| blocks > 0);
     let counted: Vec<_> = counted
-        .map(|(&blocks, kind)| Type {
-            name: kind.name.clone(),
+        .map(|(class, &blocks): (u32, _)| Type {
+            name: types[class as usize].name.clone(),
             source: TypeSource::Census,
-            all: Amount { blocks, bytes: 0 },
+            all: Amount {
+                blocks,
+                bytes: blocks.saturating_mul(class_sizes.get(&class).copied().unwrap_or(0)),
+            },
             leaked: Amount::default(),
         })
         .collect();

@@ -15,7 +15,10 @@ use rustc_hash::FxHashMap;
 use tracer_format::{escape, recording::Symbol};
 use tracer_linux::{binary::demangle, sys::sandbox};
 
-use crate::protocol::{Lookup, Request, receive, send, truncate_name};
+use crate::{
+    layouts,
+    protocol::{Lookup, Query, Request, receive, send, truncate_name},
+};
 
 /// The tracer executable runs as the symbolizer process when `argv[0]` is this name.
 pub const NAME: &str = "tracer-symbols";
@@ -45,7 +48,13 @@ pub fn serve() -> io::Result<()> {
     // belongs to another binary.
     let mut symbolizers = FxHashMap::default();
     while sandbox::receive_files(&socket)? {
-        let Request { file, dwarf, addresses } = receive(&socket)?;
+        let Request { file, dwarf, addresses } = match receive(&socket)? {
+            Query::Symbols(request) => request,
+            Query::Layouts(wanted) => {
+                send(&socket, &layouts::describe(&wanted).map_err(io::Error::other)?)?;
+                continue;
+            }
+        };
         let new = || blaze::Symbolizer::builder().enable_auto_reload(false).build();
         let blaze = symbolizers.entry(file).or_insert_with(new);
         let source =

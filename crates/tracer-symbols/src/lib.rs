@@ -3,11 +3,13 @@
 //! [`Symbolizer`] does this during a trace, and [`OfflineSymbolizer`] does it for a finished
 //! recording, from debug folders and debuginfod. Both leave the parsing of a target's DWARF to a
 //! sandboxed child process, whose entry point is [`child::serve`]. Names of JIT-compiled code come
-//! from perf maps, and names of kernel functions from kallsyms.
+//! from perf maps, and names of kernel functions from kallsyms. [`LayoutReader`] has the same child
+//! describe types, for the inspection of a heap.
 
 pub mod child;
 mod debuginfod;
 pub mod http;
+mod layouts;
 mod offline;
 mod perf_map;
 mod process;
@@ -28,7 +30,10 @@ use tracer_linux::{
     procfs::Root,
 };
 
-pub use self::offline::OfflineSymbolizer;
+pub use self::{
+    layouts::{Layout, LayoutReader, Location, Pointer, Wanted},
+    offline::OfflineSymbolizer,
+};
 use self::{
     perf_map::PerfMaps,
     resolver::{RegisteredBinary, Resolver},

@@ -12,6 +12,7 @@ use std::{
 };
 
 use rustc_hash::FxHashSet;
+use serde::de::DeserializeOwned;
 use tracer_linux::{
     binary::Elf,
     files::cause,
@@ -21,7 +22,7 @@ use tracer_linux::{
 
 use crate::{
     child,
-    protocol::{self, Lookup, Request},
+    protocol::{self, Query},
 };
 
 /// The memory limit is this base plus a multiple of the disk space of the files passed so far.
@@ -69,19 +70,20 @@ impl Connection {
         })
     }
 
-    fn request(
+    fn request<T: DeserializeOwned>(
         &mut self,
         files: &[&Elf],
-        request: &Request,
+        file: u64,
+        query: &Query,
         time_left: &mut Duration,
-    ) -> io::Result<Vec<Lookup>> {
-        if self.files.insert(request.file) {
+    ) -> io::Result<T> {
+        if self.files.insert(file) {
             self.memory = (self.memory + bytes_on_disk(files) * MEMORY_PER_BYTE).min(MAX_MEMORY);
             sandbox::limit_memory(self.child.id(), self.memory)?;
         }
         let files: Vec<_> = files.iter().map(|elf| elf.file.as_raw_fd()).collect();
         sandbox::send_files(&self.socket, &files)?;
-        protocol::send(&self.socket, request)?;
+        protocol::send(&self.socket, query)?;
         protocol::receive(TimedReader { connection: self, left: time_left, cpu_time: None })
     }
 }
@@ -149,8 +151,14 @@ impl Default for SymbolizerProcess {
 
 impl SymbolizerProcess {
     /// `files` are the file to symbolize and its supplementary file, if any. An error is a clause
-    /// that says why the file cannot be read.
-    pub fn request(&mut self, files: &[&Elf], request: &Request) -> Result<Vec<Lookup>, String> {
+    /// that says why the file cannot be read. `file` identifies it across requests.
+    pub fn request<T: DeserializeOwned>(
+        &mut self,
+        files: &[&Elf],
+        file: u64,
+        query: &Query,
+        is_valid: impl Fn(&T) -> bool,
+    ) -> Result<T, String> {
         if self.crashes >= MAX_CRASHES {
             return Err("too many files before it were broken".into());
         }
@@ -165,13 +173,13 @@ impl SymbolizerProcess {
         let timeout =
             budget.max(MIN_TIMEOUT + Duration::from_secs(bytes_on_disk(files) / BYTES_PER_SECOND));
         let mut time_left = timeout;
-        let lookups = connection.request(files, request, &mut time_left);
+        let answer = connection.request(files, file, query, &mut time_left);
         self.time_budget = budget.saturating_sub(timeout - time_left);
         self.budget_updated = Instant::now();
-        match lookups {
-            Ok(lookups) if lookups.len() == request.addresses.len() => {
+        match answer {
+            Ok(answer) if is_valid(&answer) => {
                 self.connection = Some(connection);
-                return Ok(lookups);
+                return Ok(answer);
             }
             _ => drop(connection),
         }
@@ -179,7 +187,7 @@ impl SymbolizerProcess {
         match time_left.is_zero() {
             true => Err("reading it takes too long".into()),
             // Earlier files may have caused the crash, so try once more in a new process.
-            false if !is_fresh => self.request(files, request),
+            false if !is_fresh => self.request(files, file, query, is_valid),
             false => Err("it is broken, or takes too much memory".into()),
         }
     }

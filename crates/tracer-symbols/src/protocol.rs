@@ -5,11 +5,21 @@ use std::io::{self, Read, Write};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tracer_format::recording::Symbol;
 
+use crate::layouts::Wanted;
+
 const MAX_MESSAGE_BYTES: usize = 64 << 20;
 /// The limit for a function's name and for a source file's path.
 const MAX_NAME_LEN: usize = 64 << 10;
 
-/// Asks for the symbols at some addresses of the file whose descriptor was passed last.
+/// A question about the file whose descriptor was passed last.
+#[derive(Serialize, Deserialize)]
+pub enum Query {
+    /// The answer is a [`Lookup`] for each address.
+    Symbols(Request),
+    Layouts(Wanted),
+}
+
+/// Asks for the symbols at some addresses.
 #[derive(Serialize, Deserialize)]
 pub struct Request {
     /// Identifies the file across requests, so that it is parsed only once.

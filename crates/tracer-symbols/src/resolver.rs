@@ -7,7 +7,7 @@ use tracer_linux::binary::{Binary, Function};
 
 use crate::{
     process::SymbolizerProcess,
-    protocol::{Request, truncate_name},
+    protocol::{Lookup, Query, Request, truncate_name},
 };
 
 /// A source that has failed this often is treated as broken, since each attempt would parse it
@@ -125,18 +125,21 @@ impl Resolver {
         }
         let supplement = binary.supplement.as_ref().filter(|_| elf.has_section(".debug_info"));
         let files: Vec<_> = [elf].into_iter().chain(supplement).collect();
-        let request = Request { file: entry.number * 2 + u64::from(separate), dwarf, addresses };
-        let lookups = self.process.request(&files, &request).unwrap_or_else(|reason| {
-            entry.failures[source] = MAX_FAILURES;
-            let (what, lost) =
-                if dwarf { ("debug data", "lines") } else { ("symbol table", "names") };
-            let path = escape::text(&binary.path);
-            self.warnings.push(format!(
-                "the {what} of {path} is skipped because {reason}; its frames have no {lost}"
-            ));
-            Vec::new()
-        });
-        for ((lookup, address), name) in lookups.into_iter().zip(request.addresses).zip(names) {
+        let file = entry.number * 2 + u64::from(separate);
+        let query = Query::Symbols(Request { file, dwarf, addresses: addresses.clone() });
+        let is_valid = |lookups: &Vec<Lookup>| lookups.len() == addresses.len();
+        let lookups =
+            self.process.request(&files, file, &query, is_valid).unwrap_or_else(|reason| {
+                entry.failures[source] = MAX_FAILURES;
+                let (what, lost) =
+                    if dwarf { ("debug data", "lines") } else { ("symbol table", "names") };
+                let path = escape::text(&binary.path);
+                self.warnings.push(format!(
+                    "the {what} of {path} is skipped because {reason}; its frames have no {lost}"
+                ));
+                Vec::new()
+            });
+        for ((lookup, address), name) in lookups.into_iter().zip(addresses).zip(names) {
             match lookup.or_else(|error| {
                 entry.non_utf8_symbol(address).map(|symbol| vec![symbol]).ok_or(error)
             }) {

@@ -46,8 +46,9 @@ enum Access {
 }
 
 /// A page of a private mapping that still belongs to the file has not been written.
-fn access(page: Page, region: &Region) -> Access {
-    let is_shared = region.file().is_some_and(|file| file.is_shared);
+/// A mapping that is newer than the layout has no `region`.
+fn access(page: Page, region: Option<&Region>) -> Access {
+    let is_shared = region.and_then(Region::file).is_some_and(|file| file.is_shared);
     match page.is_present() {
         true if page.is_file() && !is_shared => Access::None,
         true if page.is_exclusive() || is_shared => Access::Pinned,
@@ -110,7 +111,8 @@ impl Process {
                         [..((range.end - start) / PAGE_SIZE).min(PAGES_PER_READ) as usize];
                     self.pagemap.read(start, pages)?;
                     let all = (start..).step_by(PAGE_SIZE as usize).zip(&*pages);
-                    let with_data = all.filter(|&(_, &page)| access(page, &region) != Access::None);
+                    let with_data =
+                        all.filter(|&(_, &page)| access(page, Some(&region)) != Access::None);
                     with_data
                         .for_each(|(address, _)| layout.data.push(address..address + PAGE_SIZE));
                 }
@@ -182,10 +184,7 @@ impl Memory for LiveMemory<'_> {
         }
         let regions =
             (address..).step_by(PAGE_SIZE as usize).map(|page| self.layout.region_at(page));
-        let accesses = pages
-            .iter()
-            .zip(regions)
-            .map(|(&page, region)| region.map_or(Access::None, |it| access(page, it)));
+        let accesses = pages.iter().zip(regions).map(|(&page, region)| access(page, region));
         for run in accesses.collect::<Vec<_>>().chunk_by(|a, b| a == b) {
             let (part, rest) = bytes.split_at_mut(run.len() * PAGE_SIZE as usize);
             self.process.read_run(address, part, run[0]);

@@ -20,6 +20,7 @@ use tracer_linux::procfs::{self, KernelPointers, Root};
 use self::{
     memory::Process,
     pause::{Paused, Pauser},
+    threads::Habits,
 };
 use crate::{
     Control, Inspection, Limit, Request,
@@ -113,7 +114,7 @@ impl Inspector<'_> {
         let damaged = judged.reading.facts.damaged;
         let mut gaps = Gaps { unreadable: layout.unreadable, ..Default::default() };
         let can_prove = fixed_limits(&self.context, &judged).is_empty() && layout.unreadable == 0;
-        let mut pauser = Pauser { request, transferring: Default::default() };
+        let mut pauser = Pauser { request, habits: Habits::default() };
 
         if active.is_empty() && can_prove && judged.has_lost_blocks() && !states.is_empty() {
             let (paused, ()) = pauser.pause(Some(states), |_| ())?;
@@ -136,19 +137,22 @@ impl Inspector<'_> {
             return Ok((judged, gaps));
         }
         drop(judged);
-        pauser.transferring = threads::making_transfers(&active);
-        self.read_again(&pauser, layout.data.bytes(), damaged)
+        self.read_again(&mut pauser, &active, layout.data.bytes(), damaged)
     }
 
     fn read_again(
         &mut self,
-        pauser: &Pauser,
+        pauser: &mut Pauser,
+        active: &[u32],
         data_bytes: u64,
         mut damaged: u64,
     ) -> Result<(Judged, Gaps)> {
         let mut may_copy = data_bytes <= MAX_COPIED_BYTES && !pauser.request.never_stop;
         let (mut readings, mut exact_readings) = (0, 0);
         loop {
+            if !pauser.request.never_stop {
+                pauser.habits.watch(active);
+            }
             let (judged, paused, is_exact) =
                 self.read_with_pause(pauser, &mut may_copy, data_bytes)?;
             self.check_alive()?;

@@ -4,12 +4,11 @@
 //! stayed so. Nothing is written to the process, and if the tracer dies the kernel resumes it.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     thread::{self, sleep},
     time::{Duration, Instant},
 };
 
-use rustc_hash::FxHashSet;
 use tracer_linux::{
     procfs::{self, Interruption},
     sys::{
@@ -19,7 +18,7 @@ use tracer_linux::{
     },
 };
 
-use super::threads::{self, State, States};
+use super::threads::{self, Habits, State, States};
 use crate::{Request, arch::RED_ZONE, image::Thread};
 
 /// A wait that began less than this ago may start again, which delays its timeout by as much.
@@ -29,16 +28,15 @@ const POLL_INTERVAL: Duration = Duration::from_micros(20);
 const STOP_TIMEOUT: Duration = Duration::from_millis(10);
 /// How long to wait for such a thread afterwards. One in a throttled cgroup is scheduled by then.
 const LATE_STOP_TIMEOUT: Duration = Duration::from_millis(250);
-/// Each round stops the threads that have started or woken during the one before.
-const MAX_ROUNDS: usize = 4;
+/// Each round stops the threads that have started, woken or become safe to stop since the last.
+const MAX_ROUNDS: usize = 16;
 /// A stop also gives the vector registers, but takes time. So only this many waiting threads are
 /// stopped if the kernel can show their other registers.
 const MAX_WAITING_STOPPED: usize = 32;
 
 pub struct Pauser<'a> {
     pub request: &'a Request<'a>,
-    /// The threads that make calls which a stop would cut short.
-    pub transferring: FxHashSet<u32>,
+    pub habits: Habits,
 }
 
 /// The threads during a pause.
@@ -99,9 +97,9 @@ impl Pauser<'_> {
         }
         let mut is_as_expected = expected.is_none_or(|states| threads::have_run(states).is_empty());
 
-        let (mut stopper, mut waiting_stopped) = (Stopper::default(), 0);
-        for _ in 0..MAX_ROUNDS {
-            let before = stopper.tasks.len();
+        let (mut stopper, mut waiting_stopped, start) = (Stopper::default(), 0, Instant::now());
+        for round in 0..MAX_ROUNDS {
+            let (before, mut is_any_running) = (stopper.tasks.len(), false);
             for task in threads::free_threads(self.request) {
                 if stopper.tasks.contains_key(&task) {
                     continue;
@@ -112,18 +110,23 @@ impl Pauser<'_> {
                 let is_asleep = state.wait.is_some() && earlier == Some(state);
                 is_as_expected &= is_asleep || expected.is_none();
                 let wants_registers = saved.is_none() || waiting_stopped < MAX_WAITING_STOPPED;
-                if self.may_stop(task, &state, earlier.as_ref(), wants_registers)
-                    && stopper.interrupt(task)
-                {
+                let may_stop =
+                    |state: State| self.may_stop(task, &state, earlier.as_ref(), wants_registers);
+                let may_stop_now = || may_stop(State { wait: procfs::wait_of(task), ..state });
+                if may_stop(state) && stopper.interrupt(task, may_stop_now) {
                     waiting_stopped += usize::from(is_asleep);
                 } else {
+                    is_any_running |= state.wait.is_none() && !self.request.never_stop;
                     waiting.insert(task, state);
                 }
             }
-            stopper.wait(STOP_TIMEOUT);
-            if stopper.tasks.len() == before {
+            stopper.wait(STOP_TIMEOUT.saturating_sub(start.elapsed()).max(POLL_INTERVAL));
+            if stopper.tasks.len() == before && !is_any_running
+                || round > 0 && start.elapsed() > STOP_TIMEOUT
+            {
                 break;
             }
+            sleep(POLL_INTERVAL);
         }
 
         let mut paused = Paused { running: stopper.awaited().count() as u32, ..Default::default() };
@@ -166,8 +169,11 @@ impl Pauser<'_> {
         let has_run = earlier != Some(state);
         !self.request.never_stop
             && match state.wait.map(|wait| wait.interruption(task)) {
-                _ if self.transferring.contains(&task) => false,
-                None => true,
+                _ if self.habits.transferring.contains(&task) => false,
+                None => match SavedRegisters::of_thread(task) {
+                    Some(saved) => saved.last_call().interruption(task) != Interruption::CutsShort,
+                    None => self.habits.computing.get(&task) == Some(&state.switches.voluntary),
+                },
                 Some(Interruption::Harmless) => has_run || wants_registers,
                 Some(Interruption::RestartsTimeout) => has_run,
                 Some(Interruption::CutsShort | Interruption::Unknown) => false,
@@ -184,19 +190,26 @@ enum Tracee {
 
 #[derive(Default)]
 struct Stopper {
+    attached: BTreeSet<u32>,
+    /// The threads that were asked to stop.
     tasks: BTreeMap<u32, Tracee>,
     began: Option<Instant>,
 }
 
 impl Stopper {
-    /// Fails if ptrace is not allowed, or if the thread has a ptracer already.
-    fn interrupt(&mut self, task: u32) -> bool {
-        let is_attached = ptrace::interrupt(task).is_ok();
-        if is_attached {
+    /// Fails if ptrace is not allowed, or if the thread has a ptracer already. Attaching takes locks
+    /// and can be slow, and the thread may begin another call meanwhile. So `is_safe` is asked last.
+    fn interrupt(&mut self, task: u32, is_safe: impl FnOnce() -> bool) -> bool {
+        if !self.attached.contains(&task) && ptrace::seize_thread(task).is_err() {
+            return false;
+        }
+        self.attached.insert(task);
+        let is_interrupted = is_safe() && ptrace::interrupt_again(task).is_ok();
+        if is_interrupted {
             self.began.get_or_insert_with(Instant::now);
             self.tasks.insert(task, Tracee::Awaited);
         }
-        is_attached
+        is_interrupted
     }
 
     fn awaited(&self) -> impl Iterator<Item = u32> {

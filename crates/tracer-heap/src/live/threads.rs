@@ -6,15 +6,17 @@ use std::{
     time::{Duration, Instant},
 };
 
-use rustc_hash::FxHashSet;
-use tracer_linux::procfs::{self, Interruption, Switches, Wait, WriteCalls};
+use rustc_hash::{FxHashMap, FxHashSet};
+use tracer_linux::{
+    procfs::{self, Interruption, Switches, Wait},
+    sys::saved_registers::SavedRegisters,
+};
 
 use crate::{Request, arch::RED_ZONE, image::Thread};
 
-const WATCH_TIME: Duration = Duration::from_millis(20);
+/// Long enough for a computing thread to be charged a clock tick.
+const WATCH_TIME: Duration = Duration::from_millis(30);
 const WATCH_INTERVAL: Duration = Duration::from_micros(200);
-/// A write of this size to a pipe is never split.
-const PIPE_BUF: u64 = 4096;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct State {
@@ -80,32 +82,33 @@ pub fn held_threads(request: &Request) -> impl Iterator<Item = Thread> {
     })
 }
 
-/// Watches threads for a moment, and returns those that make calls which a stop would cut short.
-/// Such a thread may be inside one even while it is shown as running.
-pub fn making_transfers(tasks: &[u32]) -> FxHashSet<u32> {
-    let counters = |&task: &u32| Some((procfs::write_calls(task)?, procfs::switches(task)?));
-    let before: Vec<_> = tasks.iter().map(counters).collect();
-    let (mut found, start) = (FxHashSet::default(), Instant::now());
-    while start.elapsed() < WATCH_TIME {
-        found.extend(tasks.iter().filter(|&&task| {
-            procfs::wait_of(task).is_some_and(|it| it.interruption(task) == Interruption::CutsShort)
-        }));
-        sleep(WATCH_INTERVAL);
-    }
-    for (task, before) in tasks.iter().zip(before) {
-        let Some(((old, old_switches), (WriteCalls { calls, bytes }, switches))) =
-            before.zip(counters(task))
-        else {
-            continue;
-        };
-        // A call that is still under way is not counted yet, but the earlier ones give its likely size.
-        let (calls, bytes) = match calls.saturating_sub(old.calls) {
-            0 => (calls, bytes),
-            recent => (recent, bytes.saturating_sub(old.bytes)),
-        };
-        if bytes > calls * PIPE_BUF && switches.voluntary != old_switches.voluntary {
-            found.insert(*task);
+/// What busy threads were seen to do. A thread that is shown as running may be inside any call.
+#[derive(Default)]
+pub struct Habits {
+    /// These make calls that a stop would cut short.
+    pub transferring: FxHashSet<u32>,
+    /// These have run their own code without ever waiting, with their count of waits.
+    pub computing: FxHashMap<u32, u64>,
+}
+
+impl Habits {
+    pub fn watch(&mut self, tasks: &[u32]) {
+        let counters =
+            |&task: &u32| Some((procfs::switches(task)?.voluntary, procfs::user_ticks(task)?));
+        let before: Vec<_> = tasks.iter().map(counters).collect();
+        let start = Instant::now();
+        while start.elapsed() < WATCH_TIME {
+            self.transferring.extend(tasks.iter().filter(|&&task| {
+                let call = procfs::wait_of(task)
+                    .or_else(|| Some(SavedRegisters::of_thread(task)?.last_call()));
+                call.is_some_and(|call| call.interruption(task) == Interruption::CutsShort)
+            }));
+            sleep(WATCH_INTERVAL);
         }
+        self.computing =
+            FxHashMap::from_iter(tasks.iter().zip(before).filter_map(|(task, before)| {
+                let ((old_waits, old_ticks), (waits, ticks)) = before.zip(counters(task))?;
+                (waits == old_waits && ticks > old_ticks).then_some((*task, waits))
+            }));
     }
-    found
 }

@@ -14,6 +14,6 @@ pub use native::{
     cpu_counter,
 };
 pub(crate) use native::{
-    HUGE_PAGE_SIZE, OLD_WAIT_SYSCALLS, PATH_SYSCALLS, PageAligned, SAVED_REGISTER_WORDS,
-    SAVED_STACK_POINTER, SECCOMP_ARCH, TrappedSyscall, VECTOR_STATE_WORDS, dwarf, is_user_address,
+    HUGE_PAGE_SIZE, OLD_WAIT_SYSCALLS, PATH_SYSCALLS, PageAligned, SECCOMP_ARCH, TrappedSyscall,
+    VECTOR_STATE_WORDS, dwarf, is_user_address, saved,
 };

@@ -17,9 +17,14 @@ const ERESTART_RESTARTBLOCK: i64 = 516;
 pub const VECTOR_REGISTER_SETS: [u32; 2] = [object::elf::NT_X86_XSTATE, object::elf::NT_PRFPREG];
 /// The XSAVE area up to the end of the AVX-512 registers.
 pub const VECTOR_STATE_WORDS: usize = 2688 / 8;
-/// The size of the kernel's `pt_regs`, and the place of the stack pointer in it.
-pub const SAVED_REGISTER_WORDS: usize = 21;
-pub const SAVED_STACK_POINTER: usize = 19;
+
+/// The kernel's `pt_regs`, in words.
+pub mod saved {
+    pub const WORDS: usize = 21;
+    pub const SYSCALL: usize = 15;
+    pub const ARGUMENTS: [usize; 6] = [14, 13, 12, 7, 9, 8];
+    pub const STACK_POINTER: usize = 19;
+}
 
 /// The calls that newer architectures lack, each with the call that replaces it.
 pub const OLD_WAIT_SYSCALLS: [(i64, i64); 4] = [

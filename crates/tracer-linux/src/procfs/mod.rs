@@ -36,7 +36,7 @@ pub use self::{
         root_and_mappings,
     },
     sockets::socket_owner,
-    waits::{Interruption, Switches, Wait, WriteCalls, switches, wait_of, write_calls},
+    waits::{Interruption, Switches, Wait, switches, user_ticks, wait_of},
 };
 pub(crate) use self::{maps::GATE_PREFIX, mounts::mounts, root::RootId};
 use crate::arch::PAGE_SIZE;

@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use procfs_core::{FromRead, process::Stat};
+
 use super::keyed_number;
 use crate::arch::OLD_WAIT_SYSCALLS;
 
@@ -45,6 +47,11 @@ impl Wait {
             _ => Interruption::CutsShort,
         };
         match newer.map_or(self.syscall, |&(_, newer)| newer) {
+            libc::SYS_write | libc::SYS_writev | libc::SYS_sendto | libc::SYS_sendmsg
+                if !may_block(task, self.arguments[0] as u32) =>
+            {
+                Interruption::Harmless
+            }
             ..0
             | libc::SYS_futex
             | libc::SYS_nanosleep
@@ -83,6 +90,16 @@ impl Wait {
     }
 }
 
+/// A file that has a position is a regular one, and a signal does not interrupt a write to it.
+fn may_block(task: u32, descriptor: u32) -> bool {
+    let text = fs::read_to_string(format!("/proc/{task}/fdinfo/{descriptor}")).unwrap_or_default();
+    let flags = text
+        .lines()
+        .find_map(|line| i32::from_str_radix(line.strip_prefix("flags:")?.trim(), 8).ok());
+    flags.is_none_or(|flags| flags & libc::O_NONBLOCK == 0)
+        && keyed_number(&text, "pos:").unwrap_or(0) == 0
+}
+
 fn reading(task: u32, descriptor: u32) -> Interruption {
     let file = fs::read_link(format!("/proc/{task}/fd/{descriptor}")).unwrap_or_default();
     match file.to_str().unwrap_or_default() {
@@ -116,17 +133,7 @@ pub fn switches(task: u32) -> Option<Switches> {
     })
 }
 
-#[derive(Clone, Copy, Default)]
-pub struct WriteCalls {
-    pub calls: u64,
-    pub bytes: u64,
-}
-
-/// What one thread has passed to `write` and its like. `send` is not counted.
-pub fn write_calls(task: u32) -> Option<WriteCalls> {
-    let text = fs::read_to_string(format!("/proc/{task}/task/{task}/io")).ok()?;
-    Some(WriteCalls {
-        calls: keyed_number(&text, "syscw:")?,
-        bytes: keyed_number(&text, "wchar:")?,
-    })
+/// For how many clock ticks one thread has run outside the kernel.
+pub fn user_ticks(task: u32) -> Option<u64> {
+    Some(Stat::from_file(format!("/proc/{task}/task/{task}/stat")).ok()?.utime)
 }

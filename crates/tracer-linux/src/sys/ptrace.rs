@@ -48,13 +48,17 @@ pub fn seize_until_exec(task: u32) -> io::Result<()> {
     )
 }
 
-/// Attaches to one thread and asks it to stop.
+/// Attaches to one thread, which keeps running.
 ///
 /// Without `PTRACE_O_TRACESYSGOOD`, the thread would get `SIGTRAP` if we died while it was stopped
 /// at a system call.
+pub fn seize_thread(task: u32) -> io::Result<()> {
+    request(libc::PTRACE_SEIZE, task, libc::PTRACE_O_TRACESYSGOOD as usize)
+}
+
+/// Attaches to one thread and asks it to stop.
 pub fn interrupt(task: u32) -> io::Result<()> {
-    request(libc::PTRACE_SEIZE, task, libc::PTRACE_O_TRACESYSGOOD as usize)?;
-    interrupt_again(task)
+    seize_thread(task).and_then(|()| interrupt_again(task))
 }
 
 /// Asks a tracee to stop. If it is already stopped, it stops again before it runs any user code.

@@ -28,6 +28,7 @@ use crate::arch::{PATH_SYSCALLS, TrappedSyscall};
 
 /// The path that opens the first passed file. Any path without this prefix opens the second.
 pub const MAIN_FILE: &str = "/passed-file";
+pub const SECOND_FILE: &str = "/second-file";
 
 /// The passed descriptors, or -1. They are global because a signal handler reads them.
 static FILES: [AtomicI32; 2] = [AtomicI32::new(-1), AtomicI32::new(-1)];

@@ -1,4 +1,4 @@
-//! Reads the registers of waiting threads without waking them, through an eBPF task iterator.
+//! Reads the registers of threads without stopping or waking them, through an eBPF task iterator.
 //! It needs root and Linux 5.15.
 
 use std::{
@@ -17,14 +17,21 @@ use super::{
     bpf::{bpf, zeroed_attributes},
     new_descriptor,
 };
-use crate::arch::{SAVED_REGISTER_WORDS, SAVED_STACK_POINTER};
+use crate::{arch::saved, procfs::Wait};
 
 /// The general registers that the kernel saved when a thread last entered it.
-pub struct Saved([u64; SAVED_REGISTER_WORDS]);
+pub struct Saved([u64; saved::WORDS]);
 
 impl Saved {
     pub fn stack_pointer(&self) -> u64 {
-        self.0[SAVED_STACK_POINTER]
+        self.0[saved::STACK_POINTER]
+    }
+
+    /// The system call by which the thread last entered the kernel. The thread may have returned.
+    pub fn last_call(&self) -> Wait {
+        let (syscall, arguments) =
+            (self.0[saved::SYSCALL] as i64, saved::ARGUMENTS.map(|at| self.0[at]));
+        Wait { syscall, arguments, stack_pointer: self.stack_pointer() }
     }
 
     pub fn words(&self) -> &[u64] {
@@ -37,9 +44,18 @@ pub struct SavedRegisters(OwnedFd);
 
 impl SavedRegisters {
     pub fn of(pid: u32) -> Option<Self> {
+        Self::link([0, pid, 0, 0])
+    }
+
+    /// The registers of one thread, which may be running. This needs Linux 6.1.
+    pub fn of_thread(task: u32) -> Option<Saved> {
+        let [saved] = Self::link([task, 0, 0, 0])?.read().ok()?.try_into().ok()?;
+        Some(saved)
+    }
+
+    /// `tasks` is `bpf_iter_link_info`: a thread, a process, a pidfd and padding.
+    fn link(tasks: [u32; 4]) -> Option<Self> {
         static PROGRAM: LazyLock<Option<OwnedFd>> = LazyLock::new(load);
-        // This is `bpf_iter_link_info` for tasks: a thread, a process and a pidfd.
-        let tasks = [0, pid, 0, 0];
         let mut attributes = zeroed_attributes();
         // SAFETY: all zeros is valid for this member of the union.
         let create = unsafe { &mut attributes.link_create };

@@ -128,9 +128,9 @@ impl Finder<'_> {
         let (top, size) = (self.window.word(top_field), self.window.word(top_field + SYSTEM_MEM));
         let end = top.saturating_add(self.window.field(top, 8) & !15);
         let layout = self.image.layout;
-        let is_mapped = |range: &Range<u64>| {
-            !range.is_empty()
-                && [range.start, range.end - 1].iter().all(|&at| layout.region_at(at).is_some())
+        // The end may be newer than the layout.
+        let is_mapped = |it: &Range<u64>| {
+            !it.is_empty() && it.end < ADDRESS_END && layout.region_at(it.start).is_some()
         };
         let is_contiguous = self.window.word(arena) & NONCONTIGUOUS == 0;
         let range = Some(end.saturating_sub(size)..end).filter(|it| is_contiguous && is_mapped(it));
@@ -150,18 +150,16 @@ impl Finder<'_> {
         self.arenas.segments.push(Segment { range, extent, is_main: true });
     }
 
-    /// `malloc_par` lies near the main arena. It has the number and the size of the mapped chunks,
-    /// each with its peak, and then the start of the main arena's memory.
+    /// `malloc_par` lies near the main arena. It has the size of the mapped chunks and its peak, the
+    /// start of the main arena's memory, and the number of lists in a thread's cache.
     fn mapped_bytes(&mut self, arena: u64, heap_start: u64) -> Option<u64> {
         const REACH: u64 = 16 << 10;
-        (arena.saturating_sub(REACH).max(32)..arena + REACH).step_by(8).find_map(|address| {
-            (self.window.word(address) == heap_start).then_some(())?;
-            let [count, peak_count, bytes, peak] =
-                [32, 24, 16, 8].map(|back| self.window.word(address - back));
-            let is_plausible =
-                count as u32 <= peak_count as u32 && (count as u32 == 0) == (bytes == 0);
-            (is_plausible && bytes <= peak && peak < ADDRESS_END && peak.is_multiple_of(PAGE_SIZE))
-                .then_some(bytes)
+        (arena.saturating_sub(REACH)..arena + REACH).step_by(8).find_map(|address| {
+            (self.window.word(address + 16) == heap_start).then_some(())?;
+            let [bytes, peak, lists] = [0, 8, 24].map(|offset| self.window.word(address + offset));
+            let are_sizes =
+                bytes <= peak && peak < ADDRESS_END && (bytes | peak).is_multiple_of(PAGE_SIZE);
+            (are_sizes && (1..=64).contains(&lists)).then_some(bytes)
         })
     }
 

@@ -73,14 +73,19 @@ impl Glibc {
         !self.arenas.states.is_empty() && self.arenas.mapped_bytes != Some(0)
     }
 
-    /// Only their total tells mapped chunks from other data that looks like a header.
+    /// Other data may look like a header. A chunk is certain if the total is the allocator's own, or
+    /// if its size leads exactly to the end of a mapping or to another chunk.
     pub(super) fn add_mapped_chunks(&self, chunks: &[MappedChunk], found: &mut Found) {
         let total = chunks.iter().map(|chunk| chunk.mapping.end - chunk.mapping.start).sum();
-        for MappedChunk { mapping, offset } in chunks {
+        for (index, MappedChunk { mapping, offset }) in chunks.iter().enumerate() {
             let address = mapping.start + offset + HEADER;
             found.blocks.push(Block { address, size: mapping.end - address });
             found.owned.push(address - HEADER..mapping.end);
-            if self.arenas.mapped_bytes != Some(total) {
+            let region_end = found.layout.region_at(mapping.start).map(|region| region.range.end);
+            let next_start = chunks.get(index + 1).map(|next| next.mapping.start);
+            if self.arenas.mapped_bytes != Some(total)
+                && ![region_end, next_start].contains(&Some(mapping.end))
+            {
                 found.facts.uncertain.push(address);
             }
         }
