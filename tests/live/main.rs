@@ -6,6 +6,7 @@ mod agent;
 mod allocators;
 mod bad_input;
 mod budgets;
+mod bystanders;
 mod commands;
 mod containers;
 mod diffs;

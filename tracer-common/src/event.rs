@@ -132,8 +132,7 @@ pub struct Region {
     /// The first four arguments. For `brk`, the first is replaced by the previous program break.
     pub arguments: [u64; 4],
     pub result: u64,
-    /// When the call was entered. Another thread can map the freed range again before this event is
-    /// written.
+    /// When the call took the `mmap_lock`.
     pub began: u64,
 }
 

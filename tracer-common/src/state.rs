@@ -34,8 +34,9 @@ pub struct Config {
     /// Pools are traced. Every free is then reported, since any free may release memory that holds
     /// a pool's blocks.
     pub pools: u32,
+    /// The `mmap_lock` tracepoints have a cgroup's path as their second argument.
+    pub lock_has_cgroup: u32,
     pub offsets: Offsets,
-    pub padding: u32,
 }
 
 /// Placeholder helper numbers. The loader replaces calls of them with calls of kernel functions.
@@ -48,6 +49,7 @@ pub const PREEMPT_ENABLE: usize = 0x7ace_0002;
 pub struct Offsets {
     pub task_blocked: u32,
     pub task_comm: u32,
+    pub task_faults: u32,
     pub task_files: u32,
     pub task_flags: u32,
     pub task_leader: u32,
@@ -56,14 +58,22 @@ pub struct Offsets {
     pub task_ptrace: u32,
     pub task_run_time: u32,
     pub task_signal: u32,
+    pub task_sleeps: u32,
     pub task_thread_pointer: u32,
     pub pid_level: u32,
     pub pid_numbers: u32,
     pub signal_exit_code: u32,
     pub signal_live: u32,
     pub signal_oom_mm: u32,
+    pub mm_areas: u32,
     pub mm_break: u32,
+    pub mm_mapped_pages: u32,
     pub mm_start_stack: u32,
+    pub node_pivots: u32,
+    pub node_slots: u32,
+    pub gap_node_slots: u32,
+    pub area_file: u32,
+    pub area_flags: u32,
     pub files_table: u32,
     pub table_files: u32,
     pub file_dentry: u32,
@@ -79,6 +89,7 @@ pub struct Offsets {
     pub mount_point: u32,
     pub mount_root: u32,
     pub seccomp: SeccompOffsets,
+    pub padding: u32,
 }
 
 /// A thread's exact counters.
@@ -118,6 +129,19 @@ pub struct Call {
     pub enclosing_pool: u16,
 }
 
+/// A system call that holds its process's `mmap_lock`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct MappingCall {
+    /// One of [`call`](crate::event::call), or zero outside such a call.
+    pub call: u64,
+    pub began: u64,
+    /// The number of mapped pages when the lock was taken or, for `brk`, the program break.
+    pub before: u64,
+    /// The start of the room that the kernel found for the mapping, or zero if it did not search.
+    pub free_range: u64,
+}
+
 /// The value of `THREADS`, whose key is the address of the kernel's task.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -133,9 +157,12 @@ pub struct Thread {
     pub run_time: u64,
     /// The size of the largest page allocated during the current page fault.
     pub largest_page: u64,
-    /// When the current system call was entered, and the program break at that time.
-    pub syscall_began: u64,
-    pub old_break: u64,
+    pub mapping_call: MappingCall,
+    /// The start and length of the last reported `madvise`, and the thread's count of page faults
+    /// and sleeps at that time.
+    pub last_advice: [u64; 3],
+    /// Nonzero once the thread's call of `exit` has been handled.
+    pub has_exited: u64,
     /// Incremented when the gate says that the thread has made unreported allocations. This is not
     /// their count: only a change in the value matters.
     pub unreported_calls: u64,

@@ -20,6 +20,9 @@ const SYS_EXECVE: u64 = 59;
 const SYS_EXECVEAT: u64 = 322;
 const SYS_CLONE3: u64 = 435;
 
+/// The reason that `tlb_flush` gives when a thread flushes its own process's entries.
+pub const TLB_LOCAL_MM_SHOOTDOWN: u32 = 3;
+
 /// The number of bytes that a `call` instruction pushes.
 pub const RETURN_ADDRESS_SIZE: u64 = 8;
 

@@ -1,57 +1,25 @@
 //! Reports mappings of executable files, so that each frame is symbolized from the file that was
 //! mapped when its stack was captured.
 
-use aya_ebpf::{
-    helpers::generated as helper, macros::raw_tracepoint, programs::RawTracePointContext,
-};
+use aya_ebpf::helpers::generated as helper;
 use tracer_common::{
     event::{FileMap, PATH_COMPONENT, PATH_STARTS, Range, flag, kind},
-    gate::MAPPING_FLAGS,
     state::{Counter, Thread},
 };
 
 use crate::{
-    address_space,
-    arch::{PAGE_SIZE, SYS_MMAP, Syscall},
+    arch::Syscall,
     kernel::{Task, read},
     maps::{EVENTS, HOLDS, config, count},
     ring::{WAKE, header},
-    threads,
 };
 
-/// The first page is never mapped, so a smaller result is not an address.
-const MIN_ADDRESS: i64 = PAGE_SIZE as i64;
-const PROT_EXEC: u64 = 4;
-const MAP_ANONYMOUS: u64 = 0x20;
 const SIGURG: u32 = 23;
 const SIGWINCH: u32 = 28;
 const MAX_PATH_STEPS: usize = 40;
 
-#[raw_tracepoint]
-pub fn sys_exit(context: RawTracePointContext) {
-    let (call, result) = (Syscall(context.arg(0)), context.arg::<i64>(1));
-    // This runs for every system call on the machine. The calls of interest return zero or an
-    // address, so checking the result first saves most other calls from reading the call number.
-    if result != 0 && result < MIN_ADDRESS {
-        return;
-    }
-    let number = call.number();
-    let maps_code = number == SYS_MMAP && call.argument(2) & PROT_EXEC != 0;
-    let Some(kind) = address_space::kind_of(call, number, maps_code) else {
-        return;
-    };
-    if number == SYS_MMAP && call.argument(3) & MAPPING_FLAGS == MAPPING_FLAGS {
-        return;
-    }
-    let Some(thread) = threads::current() else { return };
-    address_space::report(thread, call, kind, result as u64);
-    if maps_code && call.argument(3) & MAP_ANONYMOUS == 0 {
-        report_file(thread, call, result as u64);
-    }
-}
-
-#[inline(always)]
-fn report_file(thread: &Thread, call: Syscall, start: u64) {
+#[inline(never)]
+pub fn report_file(thread: &Thread, call: Syscall, start: u64) {
     let task = Task::current();
     let flags = if task.held() && stop_for_tracer(task) { flag::HELD } else { 0 };
     let table: u64 = read(read(task.0, config!(offsets.task_files)), config!(offsets.files_table));

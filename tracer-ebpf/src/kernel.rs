@@ -131,6 +131,12 @@ impl Task {
         config!(hold) != 0 && read::<u32>(self.0, config!(offsets.task_ptrace)) != 0
     }
 
+    #[inline(always)]
+    pub fn is_exiting(self) -> bool {
+        const PF_EXITING: u32 = 4;
+        read::<u32>(self.0, config!(offsets.task_flags)) & PF_EXITING != 0
+    }
+
     /// The number of threads in the task's process that have not begun to exit.
     #[inline(always)]
     pub fn live_threads(self) -> u32 {

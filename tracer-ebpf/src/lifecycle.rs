@@ -10,10 +10,9 @@ use tracer_common::{
 };
 
 use crate::{
-    address_space,
     arch::{SYS_EXIT, Syscall},
     kernel::{Task, read_name},
-    maps::{EVENTS, PROCESSES, STOPPED, config, count, lookup, next_serial},
+    maps::{EVENTS, MUTED_REGIONS, PROCESSES, STOPPED, config, count, lookup, next_serial},
     ring::{QUIET, WAKE, emit_lifecycle, has_room, header},
     threads,
 };
@@ -75,6 +74,13 @@ fn begin_process(task: Task, kind: u16, parent: u32) {
     if !register_process(pid, process) {
         return;
     }
+    if MUTED_REGIONS.get_ptr(parent).is_some() {
+        // A child has its parent's gate, and a new program has none.
+        let _ = match kind {
+            kind::FORK => MUTED_REGIONS.insert(process, 0, 0),
+            _ => MUTED_REGIONS.remove(parent),
+        };
+    }
     let header = header(kind, if task.held() { flag::HELD } else { 0 }, 0);
     emit_lifecycle(
         &event::Task { header, process, parent, pid, tid: pid, name: task.name() },
@@ -94,19 +100,38 @@ pub fn task_rename(context: RawTracePointContext) {
     }
 }
 
-/// A thread's exit is reported when the thread calls `exit`. `sched_process_exit` will not do:
-/// older kernels wake a joining thread before that tracepoint, and it also fires for threads that
-/// die with their process.
+/// Before Linux 6.16, a thread wakes its joiner before `sched_process_exit` fires. So on those
+/// kernels this is attached too.
 #[raw_tracepoint]
-pub fn sys_enter(context: RawTracePointContext) {
-    let number = context.arg::<u64>(1);
-    if number != SYS_EXIT {
-        return address_space::on_syscall_entry(number);
-    }
+pub fn sched_waking(context: RawTracePointContext) {
     let task = Task::current();
-    if let Some(thread) = threads::current()
-        && task.live_threads() > 1
+    if task.is_exiting()
+        && Task(context.arg(0)).leader() == task.leader()
+        && Syscall::current().number() == SYS_EXIT
     {
+        report_exit(task);
+    }
+}
+
+/// For a thread in `exit` that takes the `mmap_lock`. That is the next thing that it does after it
+/// has cleared its id, which a joiner that is not asleep sees without being woken.
+#[inline(always)]
+pub fn report_exit_early() {
+    let task = Task::current();
+    if task.is_exiting() {
+        report_exit(task);
+    }
+}
+
+/// Reports, only once, that a thread has called `exit` and that its process lives on.
+#[inline(never)]
+fn report_exit(task: Task) {
+    let Some(thread) = threads::state_of(task) else { return };
+    if thread.announced == 0 || thread.has_exited != 0 || STOPPED.get() != 0 {
+        return;
+    }
+    thread.has_exited = 1;
+    if task.live_threads() != 0 {
         // Probes may be attached through the main thread. The loader must then move them at once.
         let wake = if task.leader() == task { WAKE } else { QUIET };
         let mut event = threads::task_event(thread, kind::THREAD_EXIT, task.tid(), [0; 16]);
@@ -121,6 +146,11 @@ pub fn sched_process_exit(_: RawTracePointContext) {
         return;
     }
     let task = Task::current();
+    // This also fires for threads that die with their process, which have not called `exit`.
+    if Syscall::current().number() == SYS_EXIT {
+        threads::ensure_tracked_at_exit(task);
+        report_exit(task);
+    }
     threads::finish_thread(task);
     if task.live_threads() != 0 {
         return;
@@ -132,6 +162,7 @@ pub fn sched_process_exit(_: RawTracePointContext) {
         && PROCESSES.remove(pid).is_ok()
         && process != 0
     {
+        let _ = MUTED_REGIONS.remove(process);
         let flags = if task.is_oom_victim() { flag::OUT_OF_MEMORY } else { 0 };
         let header = header(kind::PROCESS_END, flags, 0);
         emit_lifecycle(&event::ProcessEnd { header, process, status: task.process_status() }, WAKE);

@@ -6,6 +6,7 @@
 
 mod address_space;
 mod arch;
+mod areas;
 mod code_mappings;
 mod command;
 mod gate;

@@ -33,6 +33,10 @@ pub static THREADS: HashMap<u64, Thread> = HashMap::with_max_entries(1, 0);
 #[map]
 pub static MEANS: HashMap<u32, u64> = HashMap::with_max_entries(1, 0);
 
+/// The serials of the processes for which no `REGION` event is written.
+#[map]
+pub static MUTED_REGIONS: HashMap<u32, u8> = HashMap::with_max_entries(1, 0);
+
 /// The sampled blocks that are live.
 #[map]
 pub static BLOCKS: HashMap<BlockKey, u8> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);

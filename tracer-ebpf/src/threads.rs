@@ -17,8 +17,6 @@ use crate::{
     ring::{QUIET, emit_lifecycle, header},
 };
 
-const PF_EXITING: u32 = 4;
-
 /// The state of the current thread, if the thread is traced and its start has been reported.
 #[inline(always)]
 pub fn current() -> Option<&'static mut Thread> {
@@ -58,9 +56,18 @@ pub fn mean_of(process: u32) -> Mean {
 #[inline(always)]
 pub fn ensure_tracked(task: Task, stack_top: u64) -> bool {
     if state_of(task).is_none() {
-        create(task, stack_top);
+        create(task, stack_top, false);
     }
     report_start(task)
+}
+
+/// Like [`ensure_tracked`], for a caller that goes on to [`finish_thread`].
+#[inline(always)]
+pub fn ensure_tracked_at_exit(task: Task) {
+    if state_of(task).is_none() {
+        create(task, 0, true);
+    }
+    report_start(task);
 }
 
 /// The template for a new thread's state. A `Thread` is too large to build on the eBPF stack, next
@@ -70,11 +77,11 @@ pub fn ensure_tracked(task: Task, stack_top: u64) -> bool {
 static BLANK_THREAD: Thread = unsafe { core::mem::zeroed() };
 
 #[inline(never)]
-fn create(task: Task, stack_top: u64) {
+fn create(task: Task, stack_top: u64, is_last_event: bool) {
     let pid = task.leader().tid();
     let Some(process @ 1..) = lookup(&PROCESSES, &pid) else { return };
     // An exiting task can still be sampled after its state was removed, and must not get new state.
-    if read::<u32>(task.0, config!(offsets.task_flags)) & PF_EXITING != 0 {
+    if !is_last_event && task.is_exiting() {
         return;
     }
     #[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would be on the stack")]

@@ -33,6 +33,7 @@ const BUILDS: &[(&str, &str, &str, &str)] = &[
     ("service", "gcc", "service.c", ""),
     ("growth-musl", "musl-gcc", "growth.c", ""),
     ("service-musl", "musl-gcc", "service.c", ""),
+    ("mapping_calls", "gcc", "mapping_calls.c", ""),
     ("sizes", "gcc", "sizes.c", ""),
     ("stacks", "gcc", "stacks.c", "-Wl,-rpath,$ORIGIN"),
     ("stacks-other-build", "gcc", "stacks.c", "-O1 -no-pie"),

@@ -20,6 +20,7 @@ pub const KERNELS: [&str; 2] = ["6.1", "6.12"];
 /// The tests whose outcome depends on the kernel, as selectors for [`Suite::select`]. Each trace
 /// takes seconds under emulation.
 pub const KERNEL_TESTS: &[&str] = &[
+    "bystanders",
     "events",
     "harm",
     "overload",
@@ -57,6 +58,7 @@ pub const KERNEL_TESTS: &[&str] = &[
 pub const QUICK_TESTS: &[&str] = &[
     "bad_input::kernel_without_btf_is_named_and_nothing_is_lost",
     "bad_input::kernel_without_uprobes_is_named",
+    "bystanders::result_of_each_mapping_call_is_known_without_a_system_call_tracepoint",
     "engines::sampling_gate::static_glibc_calls_are_exact",
     "events::waits_and_work_add_up_to_each_threads_life",
     "gate::attach_wakes_a_preloaded_gate_without_changing_code",

@@ -184,6 +184,14 @@ pub trait Backend: Send {
         bail!("its seccomp filters can be read only with eBPF, which needs root")
     }
 
+    /// Sends no more [`Region`](crate::event::Kind::Region) events of a process, because its gate
+    /// does. New code is still reported. A forked child inherits this, and `exec` ends it.
+    fn mute_regions(&mut self, _process: ProcessId) -> Result<()> {
+        Ok(())
+    }
+
+    fn unmute_regions(&mut self, _process: ProcessId) {}
+
     fn notify(&mut self, _change: Change) {}
 
     /// Changes how a process is sampled.

@@ -108,6 +108,16 @@ impl KernelTypes {
         Some([id("bpf_preempt_disable")?, id("bpf_preempt_enable")?])
     }
 
+    /// How many arguments a tracepoint has.
+    pub fn tracepoint_arguments(&self, name: &str) -> Result<usize> {
+        let get = |id: u32| self.types.get(id.checked_sub(1)? as usize);
+        let typedef = self.find(kind::TYPEDEF, &format!("btf_trace_{name}")).next();
+        let prototype = typedef.and_then(|id| get(get(get(id)?.target)?.target));
+        // The callback has one more parameter, which comes first.
+        let count = prototype.and_then(|it| (it.data.len() / 8).checked_sub(1));
+        count.with_context(|| format!("this kernel has no {name} tracepoint; use a newer tracer"))
+    }
+
     pub fn task_iterator(&self) -> Option<u32> {
         self.find(kind::FUNC, "bpf_iter_task").next()
     }
@@ -140,6 +150,8 @@ impl KernelTypes {
             seccomp: seccomp().unwrap_or(SeccompOffsets::zeroed()),
             task_blocked: offset("task_struct.blocked")?,
             task_comm: offset("task_struct.comm")?,
+            task_faults: offset("task_struct.min_flt")?,
+            task_sleeps: offset("task_struct.nvcsw")?,
             task_files: offset("task_struct.files")?,
             task_flags: offset("task_struct.flags")?,
             task_run_time: offset("task_struct.se.sum_exec_runtime")?,
@@ -156,6 +168,13 @@ impl KernelTypes {
             signal_oom_mm: offset("signal_struct.oom_mm")?,
             mm_start_stack: offset("mm_struct.start_stack")?,
             mm_break: offset("mm_struct.brk")?,
+            mm_areas: offset("mm_struct.mm_mt.ma_root")?,
+            mm_mapped_pages: offset("mm_struct.total_vm")?,
+            node_pivots: offset("maple_range_64.pivot")?,
+            node_slots: offset("maple_range_64.slot")?,
+            gap_node_slots: offset("maple_arange_64.slot")?,
+            area_file: offset("vm_area_struct.vm_file")?,
+            area_flags: offset("vm_area_struct.vm_flags")?,
             files_table: offset("files_struct.fdt")?,
             table_files: offset("fdtable.fd")?,
             file_dentry: offset("file.f_path.dentry")?,
@@ -170,6 +189,7 @@ impl KernelTypes {
             mount_parent: offset("mount.mnt_parent")?,
             mount_point: offset("mount.mnt_mountpoint")?,
             mount_root: offset("mount.mnt.mnt_root")?,
+            padding: 0,
         })
     }
 

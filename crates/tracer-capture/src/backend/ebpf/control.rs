@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use tracer_common::state::{BlockKey, command};
 use tracer_format::{
     ids::{Nanos, ProcessId},
@@ -117,6 +117,16 @@ impl Backend for EbpfBackend {
 
     fn seccomp_filters(&mut self, pid: u32) -> Result<Vec<SeccompFilter>> {
         self.kernel.seccomp_filters(pid)
+    }
+
+    fn mute_regions(&mut self, process: ProcessId) -> Result<()> {
+        let serial = self.serials.lock().serial_of(process).context("it has exited")?;
+        self.kernel.mute_regions(serial)
+    }
+
+    fn unmute_regions(&mut self, process: ProcessId) {
+        let serial = self.serials.lock().serial_of(process);
+        serial.into_iter().for_each(|serial| self.kernel.unmute_regions(serial));
     }
 
     fn notify(&mut self, change: Change) {

@@ -8,11 +8,7 @@ use tracer_common::{
     sampler::Mean,
     state::ThreadCounters,
 };
-use tracer_format::{
-    escape,
-    ids::{Nanos, ThreadId},
-    recording::Fate,
-};
+use tracer_format::{escape, ids::ThreadId, recording::Fate};
 use tracer_linux::procfs::{FileKey, Mapping};
 
 use super::{perf::PerfPlan, serials::Serials};
@@ -205,9 +201,7 @@ pub fn counts(counters: &ThreadCounters) -> Counts {
 }
 
 fn region(raw: &raw::Region, epoch: u64) -> RegionEvent {
-    // The time is zero if calls are not timed, and for a call that began before the trace.
-    let began = if raw.began == 0 { Nanos::MAX } else { raw.began.saturating_sub(epoch) };
-    region::event(raw.call, raw.arguments, raw.result, began)
+    region::event(raw.call, raw.arguments, raw.result, raw.began.saturating_sub(epoch))
 }
 
 fn mapping(map: &raw::FileMap) -> Option<Mapping> {

@@ -28,14 +28,16 @@ use crate::Settings;
 /// Built from `tracer-ebpf` by `cargo xtask build-ebpf`.
 static OBJECT: &[u8] = aya::include_bytes_aligned!("tracer.bpf.o");
 
-/// A program on a raw tracepoint has the tracepoint's name.
-const TRACEPOINTS: [&str; 6] = [
+/// A program on a raw tracepoint has the tracepoint's name. Neither `sys_enter` nor `sys_exit` may be
+/// added, since either slows every system call on the machine.
+const TRACEPOINTS: [&str; 7] = [
     "sched_process_fork",
     "sched_process_exec",
     "sched_process_exit",
     "task_rename",
-    "sys_enter",
-    "sys_exit",
+    "mmap_lock_released",
+    "vm_unmapped_area",
+    "mmap_lock_acquire_returned",
 ];
 
 const NO_PRIVILEGE: &str = "tracing with eBPF needs root or CAP_SYS_ADMIN; run it with sudo";
@@ -55,6 +57,8 @@ pub struct Rings {
 pub struct Kernel {
     pub programs: Programs,
     pub seccomp: SeccompReader,
+    tracepoints: Vec<&'static str>,
+    muted_regions: maps::HashMap<MapData, u32, u8>,
     processes: maps::HashMap<MapData, u32, u32>,
     threads: maps::HashMap<MapData, u64, ThreadWords>,
     means: maps::HashMap<MapData, u32, u64>,
@@ -112,10 +116,18 @@ impl Kernel {
             report_execs: settings.searching.into(),
             mappings: settings.mappings.into(),
             pools: (!settings.pools.is_empty()).into(),
-            padding: 0,
+            lock_has_cgroup: (types.tracepoint_arguments("mmap_lock_released")? > 2).into(),
             offsets: types.offsets()?,
         };
         let iterator = types.task_iterator().filter(|_| config.offsets.seccomp.task_mode != 0);
+        // The change that gave this tracepoint a second argument also moved it ahead of the wake-up.
+        let wakes_joiner_first = types.tracepoint_arguments("sched_process_exit")? < 2;
+        let optional = [
+            wakes_joiner_first.then_some("sched_waking"),
+            settings.mappings.then_some("tlb_flush"),
+            plan.off_cpu.map(|_| "sched_switch"),
+            plan.faults.then_some("mm_page_alloc"),
+        ];
         drop(types);
         let verbose = log::log_enabled!(log::Level::Debug);
         let log_level = if verbose { aya_log::Level::Debug as u8 } else { 0 };
@@ -133,6 +145,7 @@ impl Kernel {
             .map_max_entries("STACKS", stack_ring)
             .map_max_entries("PROCESSES", settings.max_threads)
             .map_max_entries("THREADS", settings.max_threads)
+            .map_max_entries("MUTED_REGIONS", settings.max_threads)
             .map_max_entries("MEANS", settings.max_threads)
             .map_max_entries("PRESETS", plan.off_cpu.map_or(1, |_| settings.max_threads))
             .map_max_entries("GROUP_SLOTS", slots)
@@ -157,6 +170,8 @@ impl Kernel {
         let pool_sites = take("POOL_SITES")?.try_into()?;
         let mut kernel = Self {
             seccomp: SeccompReader::new(take("FILTER_COPY")?, iterator)?,
+            tracepoints: TRACEPOINTS.into_iter().chain(optional.into_iter().flatten()).collect(),
+            muted_regions: take("MUTED_REGIONS")?.try_into()?,
             presets: take("PRESETS")?.try_into()?,
             group_slots: take("GROUP_SLOTS")?.try_into()?,
             group_events,
@@ -181,10 +196,8 @@ impl Kernel {
     }
 
     /// Starts to follow the threads, forks and mappings of enrolled processes.
-    pub fn attach_tracepoints(&mut self, plan: &PerfPlan) -> Result<()> {
-        let sampling =
-            [plan.off_cpu.map(|_| "sched_switch"), plan.faults.then_some("mm_page_alloc")];
-        for name in TRACEPOINTS.into_iter().chain(sampling.into_iter().flatten()) {
+    pub fn attach_tracepoints(&mut self) -> Result<()> {
+        for name in std::mem::take(&mut self.tracepoints) {
             let program = self.tracepoint(name)?;
             let attached = program.load().and_then(|()| program.attach(name));
             attached.map_err(|error| refusal(&format!("the program on {name}"), error))?;
@@ -264,6 +277,14 @@ impl Kernel {
             Mean::EVERY_BLOCK => self.means.remove(&process_serial),
             Mean(raw) => self.means.insert(process_serial, raw, 0),
         };
+    }
+
+    pub fn mute_regions(&mut self, process_serial: u32) -> Result<()> {
+        Ok(self.muted_regions.insert(process_serial, 0, 0)?)
+    }
+
+    pub fn unmute_regions(&mut self, process_serial: u32) {
+        let _ = self.muted_regions.remove(&process_serial);
     }
 
     /// Empties `LATE_FREES`, and returns each block with the time of its free.

@@ -55,7 +55,7 @@ pub fn load(settings: Settings) -> Result<Loaded> {
     let (mut kernel, rings, pool_sites) = Kernel::load(&settings, &plan)?;
     let mut detection_links = Vec::new();
     let features = feature_detection::detect(&mut kernel, &settings, &mut detection_links)?;
-    kernel.attach_tracepoints(&plan)?;
+    kernel.attach_tracepoints()?;
     let perf_events = PerfEvents::load(&plan, &kernel, &settings)?;
     Ok(Loaded { features, settings, kernel, rings, pool_sites, plan, perf_events, detection_links })
 }
