@@ -127,23 +127,6 @@ pub fn command_inherits_what_it_would_have_without_us() {
 }
 
 #[test]
-fn guard_takes_the_probes_off_a_process_that_they_slow() {
-    let mut target = Running::ready("processes busy 2");
-    let mut attached = attach("--max-overhead 2", target.pid());
-    assert!(attached.tracer.expect("--max-overhead off").contains("--engine gate"));
-    eventually("the probes are gone", || is_unprobed(target.pid()));
-    target.finish();
-    let traced = attached.wait();
-    let process = traced.process();
-    assert!(process["heap_ended_at"].as_f64().unwrap() >= 3.0);
-    assert_eq!(
-        (&process["end"]["kind"], traced.verdict()),
-        (&"exit".into(), "unknown"),
-        "{process:#}"
-    );
-}
-
-#[test]
 fn sample_off_places_no_probe() {
     let target = Running::ready("processes busy 1");
     let attached = attach("--sample off", target.pid());

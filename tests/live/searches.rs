@@ -55,7 +55,7 @@ fn overhead_guard_detaches_only_from_the_hot_process() {
     let group = Cgroup::new();
     let (calm, hot) = (group.ready("service serves"), group.ready("processes busy 1"));
     let mut attached = attach_to(&format!("--cgroup {} --max-overhead 5", group.path.display()));
-    attached.tracer.expect(&format!("({}): the heap figures end", hot.pid()));
+    attached.tracer.expect(&format!("({}): the probes were taken off", hot.pid()));
     let traced = attached.stop(Signal::SIGINT);
     assert_eq!(
         [hot, calm].map(|it| by_pid(&traced.json, it.pid())["heap_ended_at"].is_number()),

@@ -42,6 +42,8 @@ pub mod kind {
     pub const RESUME: u16 = 21;
     /// [`UntracedExec`](super::UntracedExec): a process that is not traced has a new program.
     pub const UNTRACED_EXEC: u16 = 22;
+    /// [`ThreadEnd`](super::ThreadEnd), for its counters: a running thread has taken more traps.
+    pub const THREAD_COST: u16 = 23;
     /// [`PoolBlock`](super::PoolBlock): a pool has handed a block out.
     pub const TAKE: u16 = 24;
     /// [`PoolBlock`](super::PoolBlock): a block is about to be released into a pool.
@@ -76,6 +78,8 @@ pub mod call {
     pub const BRK: u32 = 4;
     /// Reported only for advice that releases pages.
     pub const MADVISE: u32 = 5;
+    /// Reported only where it makes reserved anonymous memory usable, as glibc grows an arena.
+    pub const MPROTECT: u32 = 6;
 }
 
 /// The [`Stack::tag`] of a stack captured in the middle of a function: at a system call or at a

@@ -91,6 +91,13 @@ impl Cookie {
     pub const fn of_pool(index: u16, stepped: bool, process: u32) -> Self {
         Self(index as u64 | (stepped as u64) << 23 | (process as u64) << 32)
     }
+    /// Marks the cookie with the number of times that the process's probes have been put back.
+    pub const fn in_turn(self, turn: u8) -> Self {
+        Self(self.0 | (turn as u64) << 24)
+    }
+    pub const fn turn(self) -> u8 {
+        (self.0 >> 24) as u8
+    }
     pub const fn pool_site(self) -> u32 {
         self.0 as u16 as u32
     }

@@ -36,6 +36,8 @@ pub struct Config {
     pub pools: u32,
     /// The `mmap_lock` tracepoints have a cgroup's path as their second argument.
     pub lock_has_cgroup: u32,
+    /// The overhead guard is on, and needs to hear of traps at once.
+    pub guarded: u32,
     pub offsets: Offsets,
 }
 
@@ -89,7 +91,6 @@ pub struct Offsets {
     pub mount_point: u32,
     pub mount_root: u32,
     pub seccomp: SeccompOffsets,
-    pub padding: u32,
 }
 
 /// A thread's exact counters.
@@ -172,6 +173,14 @@ pub struct Thread {
     pub counters: ThreadCounters,
 }
 
+/// The values of `REGION_MODES`.
+pub mod region_mode {
+    /// No `REGION` event is written.
+    pub const MUTED: u8 = 0;
+    /// [`MPROTECT`](crate::event::call::MPROTECT) is reported too.
+    pub const WITH_ARENAS: u8 = 1;
+}
+
 /// The key of `BLOCKS` and `LATE_FREES`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -209,7 +218,7 @@ impl Counter {
 pub mod command {
     /// Note the caller's pid namespace: all ids are given as seen from it.
     pub const INIT: u64 = 1;
-    /// `(pid, serial)`: start to trace a process. Returns zero if the map is full.
+    /// `(pid, serial)`: start to trace a process. Returns zero if the map is full or has the pid.
     pub const ENROLL: u64 = 2;
     /// `(process, address)`: stop watching a block, and report that in the ring. Returns zero if
     /// the ring is full.

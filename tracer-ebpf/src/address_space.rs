@@ -5,22 +5,24 @@
 //! its arguments in the thread's saved registers. Its result does not exist yet at that point, and
 //! is read off the address space, which the lock still keeps from changing.
 
+use core::hint::black_box;
+
 use aya_ebpf::{macros::raw_tracepoint, programs::RawTracePointContext};
 use tracer_common::{
     event::{MID_FUNCTION, Region, call, flag, kind},
     gate::MAPPING_FLAGS,
-    state::{Counter, MappingCall, Thread},
+    state::{Counter, MappingCall, Thread, region_mode},
 };
 
 use crate::{
     arch::{
-        PAGE_SIZE, SYS_BRK, SYS_EXIT, SYS_MADVISE, SYS_MMAP, SYS_MREMAP, SYS_MUNMAP, Syscall,
-        TLB_LOCAL_MM_SHOOTDOWN,
+        PAGE_SIZE, SYS_BRK, SYS_EXIT, SYS_MADVISE, SYS_MMAP, SYS_MPROTECT, SYS_MREMAP, SYS_MUNMAP,
+        Syscall, TLB_LOCAL_MM_SHOOTDOWN,
     },
     areas, code_mappings,
     kernel::{Task, now, read},
     lifecycle,
-    maps::{MUTED_REGIONS, STOPPED, config, count},
+    maps::{REGION_MODES, STOPPED, config, count, lookup},
     ring::{emit_block, header},
     stack::{self, StackStart},
     threads,
@@ -30,6 +32,7 @@ use crate::{
 const RELEASING_ADVICE: u64 = 1 << 4 | 1 << 8 | 1 << 9 | 1 << 24;
 /// `PROT_READ`, `PROT_WRITE` and `PROT_EXEC`, which are also the low bits of an area's flags.
 const PROTECTION: u64 = 7;
+const PROT_READ_WRITE: u64 = 3;
 const PROT_EXEC: u64 = 4;
 const MAP_FIXED: u64 = 0x10;
 const MAP_ANONYMOUS: u64 = 0x20;
@@ -39,9 +42,10 @@ const MREMAP_DONTUNMAP: u64 = 4;
 
 #[raw_tracepoint]
 pub fn mmap_lock_acquire_returned(context: RawTracePointContext) {
+    // The verifier allows only constant offsets into the context, so the reads must not be merged.
     let (is_write, is_taken) = match config!(lock_has_cgroup) {
         0 => (context.arg::<u64>(1) != 0, context.arg::<u64>(2) != 0),
-        _ => (context.arg::<u64>(2) != 0, context.arg::<u64>(3) != 0),
+        _ => (black_box(context.arg::<u64>(2)) != 0, black_box(context.arg::<u64>(3)) != 0),
     };
     // In a page fault or an interrupt, the saved number is -1.
     let syscall = Syscall::current();
@@ -51,6 +55,7 @@ pub fn mmap_lock_acquire_returned(context: RawTracePointContext) {
         SYS_MMAP if is_write && is_followed_mmap(syscall) => call::MMAP,
         _ if config!(mappings) == 0 => return,
         SYS_MREMAP if is_write => call::MREMAP,
+        SYS_MPROTECT if is_write && syscall.argument(2) == PROT_READ_WRITE => call::MPROTECT,
         SYS_BRK if is_write => call::BRK,
         SYS_MADVISE if is_releasing_advice(syscall) => call::MADVISE,
         _ => return,
@@ -61,6 +66,12 @@ pub fn mmap_lock_acquire_returned(context: RawTracePointContext) {
         return;
     }
     if call == call::MREMAP && areas::find(memory, syscall.argument(0)).area == 0 {
+        return;
+    }
+    if call == call::MPROTECT
+        && (lookup(&REGION_MODES, &thread.process) != Some(region_mode::WITH_ARENAS)
+            || !is_reserved(memory, syscall.argument(0)))
+    {
         return;
     }
     let before = if call == call::BRK { program_break(memory) } else { mapped_pages(memory) };
@@ -154,6 +165,15 @@ fn program_break(memory: u64) -> u64 {
     read(memory, config!(offsets.mm_break))
 }
 
+/// Whether an address is in anonymous memory that may not be accessed.
+#[inline(always)]
+fn is_reserved(memory: u64, address: u64) -> bool {
+    let area = areas::find(memory, address).area;
+    area != 0
+        && read::<u64>(area, config!(offsets.area_file)) == 0
+        && read::<u64>(area, config!(offsets.area_flags)) & PROTECTION == 0
+}
+
 /// eBPF functions return one word, so there is no `Option` here.
 const FAILED: u64 = u64::MAX;
 
@@ -174,6 +194,7 @@ fn result_of(thread: &mut Thread, syscall: Syscall, call: u32) -> u64 {
     match call {
         call::BRK => only_if(program_break(memory) != before, program_break(memory)),
         call::MADVISE => only_if(is_mapped(start) && is_new_advice(thread, syscall), 0),
+        call::MPROTECT => only_if(!is_reserved(memory, start), 0),
         call::MUNMAP => only_if(is_aligned && mapped_pages(memory) != before, 0),
         call::MMAP if flags & (MAP_FIXED | MAP_FIXED_NOREPLACE) == MAP_FIXED => {
             only_if(is_aligned && is_mapped_as_asked(memory, syscall), start)
@@ -205,7 +226,7 @@ fn is_mapped_as_asked(memory: u64, mmap: Syscall) -> bool {
 
 #[inline(never)]
 fn report(thread: &mut Thread, syscall: Syscall, call: u32, result: u64) {
-    if STOPPED.get() != 0 || MUTED_REGIONS.get_ptr(thread.process).is_some() {
+    if STOPPED.get() != 0 || lookup(&REGION_MODES, &thread.process) == Some(region_mode::MUTED) {
         return;
     }
     let (started, mut arguments) = (now(), core::array::from_fn(|index| syscall.argument(index)));

@@ -10,6 +10,7 @@ use tracer_common::site::REGISTERS;
 use crate::kernel::{read, read_user};
 
 pub const SYS_MMAP: u64 = 9;
+pub const SYS_MPROTECT: u64 = 10;
 pub const SYS_MUNMAP: u64 = 11;
 pub const SYS_BRK: u64 = 12;
 pub const SYS_MREMAP: u64 = 25;

@@ -1,6 +1,6 @@
 //! The program that user space runs by a system call, to change the state in the kernel.
 
-use aya_ebpf::programs::RawTracePointContext;
+use aya_ebpf::{bindings::BPF_NOEXIST, programs::RawTracePointContext};
 use tracer_common::{
     event::{Block, Header, kind},
     state::{BlockKey, Counter, command},
@@ -22,7 +22,12 @@ pub fn run_command(context: *mut core::ffi::c_void) -> u32 {
     match name {
         command::INIT => Task::current().adopt_namespace(),
         command::SERIAL => return next_serial(),
-        command::ENROLL => return PROCESSES.insert(first as u32, second as u32, 0).is_ok().into(),
+        command::ENROLL => {
+            return PROCESSES
+                .insert(first as u32, second as u32, BPF_NOEXIST.into())
+                .is_ok()
+                .into();
+        }
         command::FORGET if !has_room() => return 0,
         command::FORGET => {
             let key = BlockKey { process: first, address: second };

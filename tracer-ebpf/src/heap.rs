@@ -50,7 +50,14 @@ pub fn call_exit(context: ProbeContext) -> u32 {
     if let Some(Probe { thread, cookie }) = current_probe(&context) {
         count_trap(thread, cookie);
         let registers = Registers::of(&context);
-        on_exit(thread, registers.sp(), registers.arguments()[cookie.pointer()], registers.fp());
+        if Cookie(thread.call.cookie).turn() == cookie.turn() {
+            on_exit(
+                thread,
+                registers.sp(),
+                registers.arguments()[cookie.pointer()],
+                registers.fp(),
+            );
+        }
     }
     0
 }
@@ -93,7 +100,9 @@ pub fn empty_return(_: aya_ebpf::programs::RetProbeContext) -> u32 {
 
 #[inline(always)]
 fn on_return(context: &ProbeContext) {
-    if let Some(Probe { thread, .. }) = current_probe(context) {
+    if let Some(Probe { thread, cookie }) = current_probe(context)
+        && Cookie(thread.call.cookie).turn() == cookie.turn()
+    {
         thread.counters.returns += 1;
         let registers = Registers::of(context);
         let entry_sp = registers.sp().wrapping_sub(RETURN_ADDRESS_SIZE);
@@ -115,7 +124,8 @@ fn on_entry(thread: &mut Thread, cookie: Cookie, registers: Registers, may_skip:
         return false;
     }
     let sp = registers.sp();
-    if is_nested(&thread.call, sp) {
+    // A call that was pending when the probes came off has returned unseen.
+    if Cookie(thread.call.cookie).turn() == cookie.turn() && is_nested(&thread.call, sp) {
         return false;
     }
     let mut size = arguments[cookie.size()];

@@ -12,7 +12,7 @@ use tracer_common::{
 use crate::{
     arch::{SYS_EXIT, Syscall},
     kernel::{Task, read_name},
-    maps::{EVENTS, MUTED_REGIONS, PROCESSES, STOPPED, config, count, lookup, next_serial},
+    maps::{EVENTS, PROCESSES, REGION_MODES, STOPPED, config, count, lookup, next_serial},
     ring::{QUIET, WAKE, emit_lifecycle, has_room, header},
     threads,
 };
@@ -74,11 +74,11 @@ fn begin_process(task: Task, kind: u16, parent: u32) {
     if !register_process(pid, process) {
         return;
     }
-    if MUTED_REGIONS.get_ptr(parent).is_some() {
+    if let Some(mode) = lookup(&REGION_MODES, &parent) {
         // A child has its parent's gate, and a new program has none.
         let _ = match kind {
-            kind::FORK => MUTED_REGIONS.insert(process, 0, 0),
-            _ => MUTED_REGIONS.remove(parent),
+            kind::FORK => REGION_MODES.insert(process, mode, 0),
+            _ => REGION_MODES.remove(parent),
         };
     }
     let header = header(kind, if task.held() { flag::HELD } else { 0 }, 0);
@@ -162,7 +162,7 @@ pub fn sched_process_exit(_: RawTracePointContext) {
         && PROCESSES.remove(pid).is_ok()
         && process != 0
     {
-        let _ = MUTED_REGIONS.remove(process);
+        let _ = REGION_MODES.remove(process);
         let flags = if task.is_oom_victim() { flag::OUT_OF_MEMORY } else { 0 };
         let header = header(kind::PROCESS_END, flags, 0);
         emit_lifecycle(&event::ProcessEnd { header, process, status: task.process_status() }, WAKE);

@@ -33,9 +33,9 @@ pub static THREADS: HashMap<u64, Thread> = HashMap::with_max_entries(1, 0);
 #[map]
 pub static MEANS: HashMap<u32, u64> = HashMap::with_max_entries(1, 0);
 
-/// The serials of the processes for which no `REGION` event is written.
+/// The [`region_mode`](tracer_common::state::region_mode) of each process that has one, by serial.
 #[map]
-pub static MUTED_REGIONS: HashMap<u32, u8> = HashMap::with_max_entries(1, 0);
+pub static REGION_MODES: HashMap<u32, u8> = HashMap::with_max_entries(1, 0);
 
 /// The sampled blocks that are live.
 #[map]

@@ -1,9 +1,21 @@
 //! Helpers shared by all uprobes on a traced process.
 
 use aya_ebpf::{EbpfContext, helpers::generated as helper, programs::ProbeContext};
-use tracer_common::{event::Block, site::Cookie, state::Thread};
+use tracer_common::{
+    event::{Block, ThreadEnd, kind},
+    site::Cookie,
+    state::Thread,
+};
 
-use crate::{ring::header, threads};
+use crate::{
+    maps::{EVENTS, config},
+    ring::{QUIET, WAKE, has_room, header, without_preemption},
+    threads,
+};
+
+/// A thread reports its counters after this many traps, which take about a tenth of a millisecond.
+const TRAPS_PER_REPORT: u64 = 128;
+const TRAPS_PER_WAKE_UP: u64 = 16 * TRAPS_PER_REPORT;
 
 /// The thread that hit a probe, and the probe's cookie.
 pub struct Probe {
@@ -25,6 +37,25 @@ pub fn count_trap(thread: &mut Thread, cookie: Cookie) {
     let stepped = u64::from(cookie.stepped());
     thread.counters.stepped += stepped;
     thread.counters.emulated += 1 - stepped;
+    let traps = thread.counters.stepped + thread.counters.emulated;
+    if config!(guarded) != 0 && traps.is_multiple_of(TRAPS_PER_REPORT) {
+        report_cost(thread, if traps.is_multiple_of(TRAPS_PER_WAKE_UP) { WAKE } else { QUIET });
+    }
+}
+
+/// The counters are totals, so the next report makes up for one that is lost.
+#[inline(never)]
+fn report_cost(thread: &Thread, wake: u64) {
+    let header = header(kind::THREAD_COST, 0, thread.serial);
+    let event = ThreadEnd {
+        header,
+        process: thread.process.into(),
+        run_time: 0,
+        counters: thread.counters,
+    };
+    if has_room() {
+        let _ = without_preemption(|| EVENTS.output::<ThreadEnd>(&event, wake));
+    }
 }
 
 #[inline(always)]

@@ -34,6 +34,8 @@ const BUILDS: &[(&str, &str, &str, &str)] = &[
     ("growth-musl", "musl-gcc", "growth.c", ""),
     ("service-musl", "musl-gcc", "service.c", ""),
     ("mapping_calls", "gcc", "mapping_calls.c", ""),
+    ("busy_service", "gcc", "busy_service.c", ""),
+    ("family", "gcc", "family.c", ""),
     ("sizes", "gcc", "sizes.c", ""),
     ("stacks", "gcc", "stacks.c", "-Wl,-rpath,$ORIGIN"),
     ("stacks-other-build", "gcc", "stacks.c", "-O1 -no-pie"),

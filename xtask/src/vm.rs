@@ -22,6 +22,7 @@ pub const KERNELS: [&str; 2] = ["6.1", "6.12"];
 pub const KERNEL_TESTS: &[&str] = &[
     "bystanders",
     "events",
+    "guard::probes_come_off_a_busy_process_at_once",
     "harm",
     "overload",
     "processes",

@@ -102,7 +102,7 @@ impl Accounting {
             heap += std::mem::take(&mut unowned);
         }
 
-        if process.probed.is_empty() || process.heap_ended.is_some() {
+        if process.probed.is_empty() || process.has_heap_gap() {
             all.untraced_heap = heap;
         } else {
             let live = signed(process.heap.live_at(time)) - signed(process.heap.live_at(since));

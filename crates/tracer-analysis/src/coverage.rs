@@ -69,7 +69,7 @@ impl DataGap {
             Some(Self::GateLeftOut)
         } else if has_lost {
             Some(if process.is_gated() { Self::GateLostEvents } else { Self::EventsLost })
-        } else if process.heap_ended.is_some() {
+        } else if process.has_heap_gap() {
             Some(Self::ProbesRemoved)
         } else {
             partly.then_some(Self::PartlyProbed)

@@ -80,11 +80,16 @@ pub fn describe_limit(limit: &Limit, since: Nanos) -> String {
             duration(since)
         ),
         Limit::TooCostly(share) => format!(
-            "the heap figures end at {}, when the probes were taken off for costing it {:.0}% of a \
-             core (--engine gate costs far less, but changes its code while it is traced; \
+            "the probes were taken off at {} for costing it {:.0}% of a core, and while they are off \
+             its heap is judged by how its allocator's memory grows (--engine gate costs far less; \
              --max-overhead off accepts the cost)",
             duration(since),
             share * 100.0
+        ),
+        Limit::ProbedInTurns => format!(
+            "from {} on it was probed in turns, and the blocks from before the last turn count as \
+             freed",
+            duration(since)
         ),
         Limit::GoHeap => "it is a Go program, whose heap never passes through malloc (use its \
                           pprof heap profile for that)"

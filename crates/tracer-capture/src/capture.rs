@@ -22,7 +22,7 @@ use crate::{
     backend::{Connected, Context, Outbox, Prepared},
     clock::Clock,
     control::{Order, SharedController, run_control_loop},
-    discovery::Discovery,
+    discovery::{Discovery, descendants},
     event::UntracedExec,
     launch::Launch,
     memory_poller::MemoryPoller,
@@ -135,6 +135,12 @@ impl Capture {
         });
         controller.backend.first_targets_attached();
         attached
+    }
+
+    /// Also traces the descendants that attached processes have already, and returns their pids.
+    /// Failures are passed to `alert`.
+    pub fn attach_descendants(&mut self, pids: &[u32], alert: impl Fn(String)) -> Vec<u32> {
+        descendants::adopt(self.controller(), pids, &alert)
     }
 
     /// Traces the processes that `search` finds, now and until the trace ends. Returns the pids of

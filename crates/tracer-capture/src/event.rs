@@ -29,6 +29,8 @@ pub enum Kind {
     },
     /// No later heap event of the process counts.
     HeapEnd,
+    /// Heap events count again. Frees have been missed since [`Self::HeapEnd`].
+    HeapResume,
     /// Every late or lost free of the process has been reported, so its figures can be closed.
     Settled,
     /// Here and below, `held` means that the thread stops for its ptracer before it runs on.
@@ -62,6 +64,8 @@ pub enum Kind {
         tid: u32,
         held: bool,
     },
+    /// The counters of a thread that is taking traps.
+    ThreadCost(ThreadId, Counts),
     /// The thread is gone, for whatever reason.
     ThreadEnd {
         thread: ThreadId,
@@ -345,7 +349,7 @@ pub enum Fact {
     /// A process that was running already. This comes before any of its events.
     Attached { process: ProcessId, time: Nanos, pid: u32, name: String },
     /// The counters of the threads that are running.
-    Counts(Nanos, Vec<ThreadCounts>),
+    Counts(Vec<ThreadCounts>),
     /// A record about a process that needs no ordering among its events.
     ProcessRecord(ProcessId, Record),
     /// A record about no process, such as one of losses.

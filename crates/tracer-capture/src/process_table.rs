@@ -9,7 +9,7 @@ use std::{
 };
 
 use rustc_hash::FxHashMap;
-use tracer_format::ids::{Nanos, ProcessId, ThreadId};
+use tracer_format::ids::{Nanos, ProcessId, SECOND, ThreadId};
 
 /// Hands out the table's ids, on any thread. An id is never zero and, unlike a pid, never reused.
 #[derive(Clone, Default)]
@@ -47,6 +47,39 @@ pub(crate) struct Entry {
     pub is_stepped: bool,
     /// It is stopped at the start of its exit, and its memory has been read for the last time.
     pub is_exiting: bool,
+    pub turns: Turns,
+}
+
+/// When the heap of a process that is too busy for probes is traced again.
+#[derive(Default)]
+pub(crate) struct Turns {
+    /// The length of the latest pause, or zero before the first.
+    pause: Nanos,
+    next: Option<Nanos>,
+    have_ended: bool,
+}
+
+impl Turns {
+    /// Each pause is twice as long as the one before, so a process that stays busy is seldom tried.
+    const FIRST_PAUSE: Nanos = SECOND;
+    const MAX_PAUSE: Nanos = 60 * SECOND;
+
+    pub fn is_first(&self) -> bool {
+        self.pause == 0
+    }
+
+    pub fn pause(&mut self, now: Nanos) {
+        self.pause = (2 * self.pause).clamp(Self::FIRST_PAUSE, Self::MAX_PAUSE);
+        self.next = Some(now + self.pause);
+    }
+
+    pub fn end(&mut self) {
+        (self.next, self.have_ended) = (None, true);
+    }
+
+    pub fn have_ended(&self) -> bool {
+        self.have_ended
+    }
 }
 
 struct Scheduled {
@@ -74,7 +107,13 @@ impl ProcessTable {
 
     pub(crate) fn add(&mut self, process: Process) {
         self.by_live_thread.insert(process.live_thread, process);
-        let entry = Entry { process, examined_at: 0, is_stepped: false, is_exiting: false };
+        let entry = Entry {
+            process,
+            examined_at: 0,
+            is_stepped: false,
+            is_exiting: false,
+            turns: Turns::default(),
+        };
         self.by_pid.insert(process.pid, entry);
     }
 
@@ -90,8 +129,14 @@ impl ProcessTable {
         self.by_pid.values()
     }
 
-    pub(crate) fn contains(&self, id: ProcessId) -> bool {
-        self.entries().any(|entry| entry.process.id == id)
+    pub(crate) fn find_mut(&mut self, id: ProcessId) -> Option<&mut Entry> {
+        self.by_pid.values_mut().find(|entry| entry.process.id == id)
+    }
+
+    /// The processes whose pause is over.
+    pub(crate) fn take_due_turns(&mut self, now: Nanos) -> Vec<Process> {
+        let take = |it: &mut Entry| it.turns.next.take_if(|next| *next <= now).map(|_| it.process);
+        self.by_pid.values_mut().filter_map(take).collect()
     }
 
     pub(crate) fn is_empty(&self) -> bool {

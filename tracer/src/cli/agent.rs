@@ -33,7 +33,7 @@ pub fn agent(arguments: args::Agent) -> Result<u8> {
         clap::Error::raw(ErrorKind::ArgumentConflict, message).exit();
     }
     let search = match target.selection(true)? {
-        Selection::Pids(pids) => Search::following(&pids),
+        Selection::Pids(pids) => Search::following(&pids, !target.no_children),
         Selection::Search(search) => search,
     };
     let token = arguments
@@ -88,6 +88,7 @@ pub fn agent(arguments: args::Agent) -> Result<u8> {
         };
         let line = escape::text(target.describe(&pids, Some(&wanted)));
         let _ = writeln!(std::io::stderr(), "tracing {line}; serving http://{address}");
+        target.warn_of_cost_to_others(capture);
         agent.run(listener, async { drop(signals.readable().await) }).await.map(|()| 0)
     })
 }

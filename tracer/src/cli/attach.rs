@@ -6,11 +6,12 @@ use std::{
 };
 
 use anyhow::{Result, anyhow};
-use tracer_format::escape;
+use tracer_format::{escape, units::counted};
 
 use super::{
     args::{self, Mode},
     live_trace::{LiveTrace, block_on},
+    say,
     target::Selection,
 };
 
@@ -24,6 +25,7 @@ pub fn attach(arguments: args::Attach) -> Result<u8> {
     block_on(async {
         let mut trace = LiveTrace::start(&target.short_name(), &capture, &output, mode)?;
         let pids = start_tracing(&mut trace, &target, selection)?;
+        target.warn_of_cost_to_others(&capture);
         let deadline = duration.map(|duration| Instant::now() + duration);
         let mut last_check = Instant::now();
         while deadline.is_none_or(|deadline| Instant::now() < deadline)
@@ -52,9 +54,14 @@ pub fn start_tracing(
     target: &args::Target,
     selection: Selection,
 ) -> Result<Vec<u32>> {
+    let mut descendants = Vec::new();
     let (pids, wanted) = match selection {
         Selection::Pids(pids) => {
             trace.session.capture.attach(&pids)?;
+            if !target.no_children {
+                let warn = |text| say(format!("warning: {text}"));
+                descendants = trace.session.capture.attach_descendants(&pids, warn);
+            }
             trace.session.capture.missing_pool().map_or(Ok((pids, None)), |it| Err(anyhow!(it)))?
         }
         Selection::Search(search) => {
@@ -62,7 +69,10 @@ pub fn start_tracing(
             (trace.session.search(search)?, Some(wanted))
         }
     };
-    let line = escape::text(target.describe(&pids, wanted.as_deref()));
+    let mut line = escape::text(target.describe(&pids, wanted.as_deref()));
+    if !descendants.is_empty() {
+        line += &format!(" and {}", counted(descendants.len() as u64, "descendant"));
+    }
     let _ = writeln!(std::io::stderr(), "tracing {line}; Ctrl-C ends it with a report");
     Ok(pids)
 }

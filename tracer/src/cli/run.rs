@@ -33,6 +33,7 @@ pub fn run(arguments: args::Run) -> Result<u8> {
     block_on(async {
         let mut trace = LiveTrace::start(&name, &arguments.capture, &arguments.output, mode)?;
         trace.outlasts_recording = true;
+        arguments.capture.warn_of_cost_to_others();
         let (sender, mut updates) = mpsc::unbounded_channel();
         trace.launch(command, user, move |progress| drop(sender.send(progress)))?;
         let (mut child, mut interrupted) = (Child::default(), false);

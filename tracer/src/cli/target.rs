@@ -11,7 +11,10 @@ use tracer_linux::{
     procfs,
 };
 
-use super::{args::Target, say};
+use super::{
+    args::{Capture, Target},
+    say,
+};
 
 /// The `tracing ...` line lists at most this many processes by name.
 const MAX_NAMED: usize = 5;
@@ -80,6 +83,15 @@ impl Target {
             }
             return Ok(Selection::Pids(pids));
         }))
+    }
+
+    /// Warns, at most once, if the trace slows processes that the user has not named.
+    pub fn warn_of_cost_to_others(&self, capture: &Capture) {
+        if self.all {
+            say("warning: --all traces every process that it can see, so each of them pays for it");
+        } else {
+            capture.warn_of_cost_to_others();
+        }
     }
 
     /// A one-word name for the target, used in file names and as the default service name.

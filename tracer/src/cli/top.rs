@@ -59,6 +59,7 @@ pub fn top(arguments: args::Top) -> Result<u8> {
     block_on(async {
         let mut trace = LiveTrace::start(&name, &capture, &output, mode)?;
         let (sender, updates) = mpsc::channel();
+        target.warn_of_cost_to_others(&capture);
         if let Some(selection) = selection {
             attach::start_tracing(&mut trace, &target, selection)?;
         } else {

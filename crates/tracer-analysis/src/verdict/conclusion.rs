@@ -90,6 +90,8 @@ pub enum Diagnosis {
 
     /// Live blocks accumulate steadily.
     BlocksGrowing,
+    /// The probes were off, and the memory that the allocator has mapped grows steadily.
+    AllocatorGrowing,
     /// Blocks are still live after the threads that allocated them have exited.
     Outlived,
     /// The process exited with much of its peak still live.
@@ -147,7 +149,10 @@ impl Diagnosis {
     pub fn kind(&self) -> Kind {
         match self {
             Self::NoGrowth(_) => Kind::NoGrowth,
-            Self::BlocksGrowing | Self::UnfreedAtExit | Self::PoolCacheGrowing => Kind::HeapGrowth,
+            Self::BlocksGrowing
+            | Self::AllocatorGrowing
+            | Self::UnfreedAtExit
+            | Self::PoolCacheGrowing => Kind::HeapGrowth,
             Self::Outlived => Kind::Outlived,
             Self::Stranded => Kind::Stranded,
             Self::MappingsGrowing { .. } => Kind::MappedGrowth,

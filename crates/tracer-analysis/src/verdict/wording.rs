@@ -61,6 +61,9 @@ fn summary(conclusion: &Conclusion, from: &Attribution, context: &Context) -> St
             let what = from.pool.map_or("The heap".into(), |_| format!("What is out{of_pool}"));
             format!("{what} grew by {held} in {window}{rate}, {share}.")
         }
+        Diagnosis::AllocatorGrowing => format!(
+            "It was too busy for probes, but its allocator keeps taking memory{rate}: {bytes}, {share}."
+        ),
         Diagnosis::Outlived => {
             let threads = match from.thread_count {
                 1 => format!("thread {}", from.top_thread),
@@ -155,6 +158,10 @@ fn next_step(diagnosis: &Diagnosis, from: &Attribution, context: &Context) -> St
         Diagnosis::BlocksGrowing | Diagnosis::UnfreedAtExit => {
             format!("Find out why the blocks from {site} are not freed, or bound what keeps them.")
         }
+        Diagnosis::AllocatorGrowing => format!(
+            "Check first whether the blocks from {site} are freed. That call made the heap grow, but \
+             frees were not seen: --engine gate or --max-overhead off shows which blocks stay."
+        ),
         Diagnosis::Outlived => format!(
             "Free what {site} allocates before its thread ends, or hand it to a thread that will."
         ),

@@ -130,6 +130,13 @@ pub enum Lifecycle {
     Lost,
 }
 
+/// Whether a heap that was paused can be traced again.
+#[derive(PartialEq, Eq)]
+pub enum Pause {
+    Resumable,
+    Final,
+}
+
 /// A seccomp filter, as the program of classic BPF that was installed.
 pub type SeccompFilter = Vec<Instruction>;
 
@@ -153,6 +160,15 @@ pub trait Backend: Send {
 
     /// Stops tracing the heap of a process that goes on running.
     fn stop_heap(&mut self, process: ProcessId);
+
+    /// Stops tracing the heap of a process because that costs the process too much.
+    fn pause_heap(&mut self, process: ProcessId) -> Pause {
+        self.stop_heap(process);
+        Pause::Final
+    }
+
+    /// Has the next [`Self::instrument`] cover a paused process anew.
+    fn resume_heap(&mut self, _process: ProcessId) {}
 
     /// Stops all events at once. The targets' code is not restored yet.
     fn stop_all(&mut self);

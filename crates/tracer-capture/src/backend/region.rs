@@ -26,6 +26,7 @@ pub fn event(which: u32, arguments: [u64; 4], result: u64, began: Nanos) -> Regi
         call::MMAP if has(libc::MAP_SHARED) => mapped(second, Backing::Shared),
         call::MMAP if has(libc::MAP_ANONYMOUS) => mapped(second, Backing::Anonymous),
         call::MMAP => mapped(second, Backing::File),
+        call::MPROTECT => RegionEvent::Map(pages(first, second), Backing::Anonymous),
         call::MUNMAP => RegionEvent::Unmap(pages(first, second), began),
         call::MREMAP if has(libc::MREMAP_DONTUNMAP) => mapped(third, Backing::Anonymous),
         call::MREMAP => {

@@ -46,7 +46,7 @@ pub fn run_control_loop(shared: SharedController, clock: Clock, orders: Receiver
             }
             Ok(Order::Ended(process)) => controller.ended(process),
             Ok(Order::Steer(request)) => controller.backend.steer(request),
-            Ok(Order::StopHeap { process, share }) => controller.stop_costly_heap(process, share),
+            Ok(Order::PauseHeap { process, share }) => controller.pause_heap(process, share),
             Ok(Order::Stop) | Err(RecvTimeoutError::Disconnected) => {
                 let end = controller.stop();
                 controller.flush_backend();
@@ -70,6 +70,7 @@ impl Timers {
         }
         self.round = now + ROUND_INTERVAL;
         controller.backend.tidy();
+        controller.resume_due_heaps(now);
         controller.flush_backend();
         if now >= self.memory {
             self.memory = now + (now / 20).min(SECOND);
@@ -85,5 +86,5 @@ impl Timers {
 
 fn send_counts(controller: &Controller) {
     let threads = controller.backend.thread_counts();
-    controller.outbox.send(Fact::Counts(controller.outbox.clock.now(), threads));
+    controller.outbox.send(Fact::Counts(threads));
 }

@@ -3,13 +3,14 @@
 mod control_loop;
 mod examine;
 mod order;
+mod turns;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result};
 use tracer_format::{
     ids::{Nanos, ProcessId, SECOND},
-    recording::{Fate, Limit, Memory},
+    recording::{Fate, Memory},
 };
 use tracer_linux::{container::Containers, procfs};
 
@@ -60,6 +61,10 @@ impl SharedController {
 impl Controller {
     /// Starts on a running process that the user named.
     pub fn attach(&mut self, pid: u32) -> Result<()> {
+        // A process that was named earlier may have forked this one since.
+        if self.backend.follows(pid) {
+            return Ok(());
+        }
         let process = self.start(pid)?;
         self.try_examine(pid, process, Timing::AtAttach)
     }
@@ -70,7 +75,11 @@ impl Controller {
         if self.is_stopped || self.backend.follows(pid) {
             return Ok(false);
         }
-        self.start(pid)?;
+        match self.start(pid) {
+            // The fork that made it was still under way, and the backend has seen that meanwhile.
+            Err(_) if self.backend.follows(pid) => return Ok(false),
+            started => started?,
+        };
         self.examine(pid, Timing::AtAttach);
         Ok(true)
     }
@@ -118,16 +127,9 @@ impl Controller {
         self.backend.stop(process);
     }
 
-    /// Stops tracing the heap of a process, because that costs it `share` of a core.
-    fn stop_costly_heap(&mut self, process: ProcessId, share: f64) {
-        if self.table.contains(process) {
-            self.outbox.caveat(process, Limit::TooCostly(share));
-            self.stop_heap(process);
-        }
-    }
-
     /// The event is sent first. While probes come off, frees can be missed before allocations are.
     fn stop_heap(&mut self, process: ProcessId) {
+        self.table.find_mut(process).into_iter().for_each(|entry| entry.turns.end());
         self.outbox.event(process, Kind::HeapEnd);
         self.backend.stop_heap(process);
         self.settle(process);

@@ -19,8 +19,8 @@ pub enum Order {
     ThreadExiting(u32),
     Ended(ProcessId),
     Steer(Request),
-    /// Stop tracing the heap of a process, because that costs it `share` of a core.
-    StopHeap {
+    /// Take the probes off a process, because they cost it `share` of a core.
+    PauseHeap {
         process: ProcessId,
         share: f64,
     },

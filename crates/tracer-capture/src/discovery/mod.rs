@@ -3,6 +3,7 @@
 //! The backend reports every `exec` at once. A periodic scan of all processes finds those that have
 //! come to match by a new name or by a move to another cgroup.
 
+pub mod descendants;
 mod restart_follower;
 mod search;
 
@@ -130,6 +131,9 @@ impl Discovery {
         let adopted = self.controller.lock().adopt(pid);
         if matches!(adopted, Ok(true)) {
             self.remember(pid);
+            if self.search.takes_descendants {
+                descendants::adopt(&self.controller, &[pid], &self.alert);
+            }
         }
         adopted.map(Some).unwrap_or_else(|error| {
             alive()?;

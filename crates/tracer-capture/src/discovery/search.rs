@@ -20,6 +20,8 @@ const MAX_GROUPS: usize = 4096;
 
 pub struct Search {
     wanted: Wanted,
+    /// The descendants that a match has already are traced too.
+    pub(super) takes_descendants: bool,
     containers: Containers,
     /// The version 2 groups that wanted processes were in. They tell whether a process that has
     /// already exited was wanted.
@@ -37,7 +39,12 @@ enum Wanted {
 
 impl Search {
     fn new(wanted: Wanted) -> Self {
-        Self { wanted, containers: Containers::default(), groups: FxHashSet::default() }
+        Self {
+            wanted,
+            takes_descendants: false,
+            containers: Containers::default(),
+            groups: FxHashSet::default(),
+        }
     }
 
     pub fn everything() -> Self {
@@ -57,8 +64,9 @@ impl Search {
     }
 
     /// These processes and, when one ends, the next that has its command line, user and cgroup.
-    pub fn following(pids: &[u32]) -> Self {
-        Self::new(Wanted::Restarts(pids.iter().map(|&pid| RestartFollower::of(pid)).collect()))
+    pub fn following(pids: &[u32], takes_descendants: bool) -> Self {
+        let followers = pids.iter().map(|&pid| RestartFollower::of(pid)).collect();
+        Self { takes_descendants, ..Self::new(Wanted::Restarts(followers)) }
     }
 
     /// The wanted processes that run and are not `traced`.

@@ -129,6 +129,17 @@ impl Ledger {
         self.processes.entry(process).and_modify(|state| state.frozen = true);
     }
 
+    /// Undoes [`Self::freeze`]. Frees were missed meanwhile, so every block counts as freed.
+    pub fn resume(&mut self, process: ProcessId, time: Nanos) {
+        let Some(state) = self.processes.get_mut(&process) else { return };
+        state.heap.commit_all();
+        let addresses = state.heap.addresses();
+        state.heap.write_off(Nanos::MAX);
+        state.tick(process, time, &mut self.records);
+        state.frozen = false;
+        self.forget(process, addresses);
+    }
+
     /// Writes a process's final heap records and drops its state.
     pub fn close(&mut self, process: ProcessId, time: Nanos) {
         let Some(mut state) = self.processes.remove(&process) else { return };
@@ -293,7 +304,7 @@ impl Ledger {
     /// Adjusts each process's sampling mean to its recent allocation rate.
     pub fn adjust_sampling(&mut self, time: Nanos) {
         let adjustment = self.processes.iter_mut().filter_map(|(&process, state)| {
-            let controller = state.controller.as_mut()?;
+            let controller = state.controller.as_mut().filter(|_| !state.frozen)?;
             let mean = controller.adjust(time, state.heap.len());
             Some((process, Adjustment { mean, credit: controller.update_credit(time, true) }))
         });

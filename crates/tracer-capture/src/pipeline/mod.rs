@@ -18,7 +18,9 @@ use std::{
 
 use tracer_format::{
     ids::{Nanos, ProcessId, SECOND, ThreadId},
-    recording::{self, Calls, End, Fate, Origin, Overhead, Pool, Record, tick_length},
+    recording::{
+        self, Calls, Caveat, End, Fate, Limit, Origin, Overhead, Pool, Record, tick_length,
+    },
 };
 
 pub use self::job::{IdsInUse, Job, NewStacks};
@@ -121,7 +123,7 @@ impl Pipeline {
             Fact::Attached { process, time, pid, name } => {
                 self.process_start(process, time, pid, name, Origin::Attached)
             }
-            Fact::Counts(time, threads) => self.all_counts(time, threads),
+            Fact::Counts(threads) => self.all_counts(threads),
             Fact::ProcessRecord(process, record) => self.output.push_for(process, record),
             Fact::Record(record) => self.output.push(record),
             Fact::ResidentPages(reading) => self.time.readings.push_back(reading),
@@ -172,6 +174,16 @@ impl Pipeline {
                 ledger.freeze(process);
                 self.output.push_for(process, recording::HeapEnd { process, time });
             }
+            Kind::HeapResume if !self.tasks.ended.contains(process) => {
+                ledger.resume(process, time);
+                self.overhead.watch(process, time);
+                let limit = Limit::ProbedInTurns;
+                self.output.push_for(process, Caveat { process, time, limit });
+            }
+            Kind::ThreadCost(thread, counts) if self.tasks.threads.contains_key(&thread) => {
+                self.overhead.charge(process, thread, counts);
+                self.guard(process, time);
+            }
             Kind::Settled => {
                 ledger.close(process, time);
                 if let Some(end) = self.tasks.unrecorded_ends.remove(&process) {
@@ -211,8 +223,16 @@ impl Pipeline {
             {
                 profile.thread_end(process, thread, time, run_time);
                 self.count(process, thread, counts, true);
+                // A thread may end before it has taken enough traps to report them.
+                if counts.emulated_traps > 0 || counts.stepped_traps > 0 {
+                    self.guard(process, time);
+                }
             }
-            Kind::ThreadName(..) | Kind::ThreadEnd { .. } | Kind::Map { .. } => {}
+            Kind::HeapResume
+            | Kind::ThreadCost(..)
+            | Kind::ThreadName(..)
+            | Kind::ThreadEnd { .. }
+            | Kind::Map { .. } => {}
         }
     }
 }
@@ -278,7 +298,7 @@ impl Pipeline {
         }
     }
 
-    fn all_counts(&mut self, time: Nanos, threads: Vec<ThreadCounts>) {
+    fn all_counts(&mut self, threads: Vec<ThreadCounts>) {
         self.tasks.early_counts.clear();
         for ThreadCounts { process, thread, counts } in threads {
             if self.tasks.threads.contains_key(&thread) {
@@ -287,8 +307,11 @@ impl Pipeline {
                 self.tasks.early_counts.insert(thread, counts);
             }
         }
-        for overhead::TooCostly { process, share } in self.overhead.review(time) {
-            self.order(Order::StopHeap { process, share });
+    }
+
+    fn guard(&mut self, process: ProcessId, time: Nanos) {
+        if let Some(share) = self.overhead.review(process, time) {
+            self.order(Order::PauseHeap { process, share });
         }
     }
 

@@ -5,8 +5,9 @@ use tracer_format::ids::{Nanos, ProcessId, SECOND, ThreadId};
 
 use crate::event::{Counts, TrapCosts};
 
-/// How long a process may be over the limit. A shorter burst is what a trace is there to catch.
-const MAX_TIME_OVER_LIMIT: Nanos = 3 * SECOND;
+/// How much a process may pay beyond its limit before its probes come off. A shorter burst is
+/// traced whole.
+const MAX_EXCESS: Nanos = SECOND * 15 / 1000;
 
 /// A process's total cost at one moment.
 #[derive(Clone, Copy, Default)]
@@ -15,26 +16,20 @@ struct Reading {
     cost: Nanos,
 }
 
-impl Reading {
-    fn share_of_core_since(self, earlier: Self) -> f64 {
-        (self.cost - earlier.cost) as f64 / self.time.saturating_sub(earlier.time).max(1) as f64
-    }
+#[derive(Default)]
+struct RunningThread {
+    cost: Nanos,
+    /// The counters that were last passed to [`OverheadMeter::count`].
+    recorded: Counts,
 }
 
 #[derive(Default)]
 struct Account {
-    /// The latest counters of each running thread.
-    threads: FxHashMap<ThreadId, Counts>,
+    threads: FxHashMap<ThreadId, RunningThread>,
     cost: Nanos,
-    last: Reading,
-    last_within_limit: Reading,
-    is_reported: bool,
-}
-
-/// A process that has been over the limit for too long, and its share of a core in that time.
-pub struct TooCostly {
-    pub process: ProcessId,
-    pub share: f64,
+    /// The latest moment at which the process had paid no more than its limit allows. It is `None`
+    /// from the time that the process is found too costly until its probes are back.
+    within_limit: Option<Reading>,
 }
 
 pub struct OverheadMeter {
@@ -49,16 +44,40 @@ impl OverheadMeter {
     }
 
     pub fn open(&mut self, process: ProcessId, time: Nanos) {
-        let start = Reading { time, cost: 0 };
-        let account = Account { last: start, last_within_limit: start, ..Account::default() };
-        self.accounts.insert(process, account);
+        self.accounts.insert(process, Account::default());
+        self.watch(process, time);
+    }
+
+    /// Counts the cost from this time on against the limit.
+    pub fn watch(&mut self, process: ProcessId, time: Nanos) {
+        if let Some(account) = self.accounts.get_mut(&process) {
+            account.within_limit = Some(Reading { time, cost: account.cost });
+        }
     }
 
     pub fn forget(&mut self, process: ProcessId) {
         self.accounts.remove(&process);
     }
 
-    /// Takes a thread's counters. Returns its process's cost so far, if the counters have changed.
+    /// Raises the cost of a thread to what its counters show. Counters that are read from the kernel
+    /// overtake those that come as events, so these may be old.
+    pub fn charge(&mut self, process: ProcessId, thread: ThreadId, counts: Counts) {
+        let Some(account) = self.accounts.get_mut(&process) else { return };
+        let TrapCosts { emulated, stepped, returned } = self.costs;
+        let traps = [counts.emulated_traps, counts.stepped_traps, counts.return_traps];
+        let cost = traps
+            .into_iter()
+            .zip([emulated, stepped, returned])
+            .fold(counts.copying, |sum, (traps, cost)| {
+                sum.saturating_add(traps.saturating_mul(cost))
+            });
+        let thread = account.threads.entry(thread).or_default();
+        account.cost = account.cost.saturating_add(cost.saturating_sub(thread.cost));
+        thread.cost = thread.cost.max(cost);
+    }
+
+    /// Like [`Self::charge`], for counters that are to be recorded. Returns the process's cost so
+    /// far, if they have changed.
     pub fn count(
         &mut self,
         process: ProcessId,
@@ -66,38 +85,26 @@ impl OverheadMeter {
         counts: Counts,
         ended: bool,
     ) -> Option<Nanos> {
+        self.charge(process, thread, counts);
         let account = self.accounts.get_mut(&process)?;
-        let threads = &mut account.threads;
-        let before = if ended { threads.remove(&thread) } else { threads.insert(thread, counts) };
-        let before = before.unwrap_or_default();
-        let TrapCosts { emulated, stepped, returned } = self.costs;
-        let cost = |it: Counts| {
-            let traps = [it.emulated_traps, it.stepped_traps, it.return_traps];
-            let costs = traps.into_iter().zip([emulated, stepped, returned]);
-            costs.fold(it.copying, |sum, (traps, cost)| {
-                sum.saturating_add(traps.saturating_mul(cost))
-            })
-        };
-        account.cost = account.cost.saturating_add(cost(counts).saturating_sub(cost(before)));
+        let before = std::mem::replace(&mut account.threads.get_mut(&thread)?.recorded, counts);
+        if ended {
+            account.threads.remove(&thread);
+        }
         (counts != before).then_some(account.cost)
     }
 
-    /// To be called when all threads have been counted. Each process is returned at most once.
-    pub fn review(&mut self, time: Nanos) -> Vec<TooCostly> {
-        let Some(limit) = self.limit else { return Vec::new() };
-        let watched = self.accounts.iter_mut().filter(|(_, account)| !account.is_reported);
-        let over = watched.filter_map(|(&process, account)| {
-            let now = Reading { time, cost: account.cost };
-            if now.share_of_core_since(std::mem::replace(&mut account.last, now)) <= limit {
-                account.last_within_limit = now;
-            }
-            let since = account.last_within_limit;
-            account.is_reported = time.saturating_sub(since.time) >= MAX_TIME_OVER_LIMIT;
-            account
-                .is_reported
-                .then(|| TooCostly { process, share: now.share_of_core_since(since) })
-        });
-        over.collect()
+    /// If the process has become too costly, returns its share of a core since it went over the
+    /// limit. That happens only once, until [`Self::watch`] is called.
+    pub fn review(&mut self, process: ProcessId, time: Nanos) -> Option<f64> {
+        let (limit, account) = (self.limit?, self.accounts.get_mut(&process)?);
+        let since = account.within_limit?;
+        let (cost, span) = (account.cost - since.cost, time.saturating_sub(since.time).max(1));
+        let excess = cost.saturating_sub((span as f64 * limit) as Nanos);
+        if excess == 0 {
+            account.within_limit = Some(Reading { time, cost: account.cost });
+        }
+        account.within_limit.take_if(|_| excess > MAX_EXCESS).map(|_| cost as f64 / span as f64)
     }
 }
 
@@ -105,24 +112,34 @@ impl OverheadMeter {
 mod tests {
     use super::*;
 
-    /// The second at which a process is found too costly, given its share of a core in each second.
-    fn too_costly_at(percents: &[u64]) -> Option<u64> {
-        let mut meter = OverheadMeter::new(
-            TrapCosts { emulated: SECOND / 100, ..TrapCosts::default() },
-            Some(0.25),
-        );
-        meter.open(ProcessId(1), 0);
+    const MILLI: Nanos = SECOND / 1000;
+
+    /// The milliseconds at which a process is found too costly under a limit of 25%. Each stretch
+    /// gives a number of milliseconds, and the percentage of a core that they cost.
+    fn too_costly_at(stretches: &[(usize, u64)]) -> Vec<u64> {
+        let costs = TrapCosts { emulated: MILLI / 100, ..TrapCosts::default() };
+        let (mut meter, process) = (OverheadMeter::new(costs, Some(0.25)), ProcessId(1));
+        meter.open(process, 0);
         let mut counts = Counts::default();
-        (1..).zip(percents).find_map(|(second, percent)| {
+        let percents = stretches.iter().flat_map(|&(millis, percent)| vec![percent; millis]);
+        let found = (1..).zip(percents).filter_map(|(milli, percent)| {
+            let overtaken = counts;
             counts.emulated_traps += percent;
-            meter.count(ProcessId(1), ThreadId(2), counts, false);
-            meter.review(second * SECOND).first().map(|_| second)
-        })
+            meter.count(process, ThreadId(2), counts, false);
+            meter.charge(process, ThreadId(2), overtaken);
+            meter.review(process, milli * MILLI).map(|_| milli)
+        });
+        found.collect()
     }
 
     #[test]
-    fn guard_acts_on_three_costly_seconds_in_a_row() {
-        assert_eq!(too_costly_at(&[90, 90, 10, 90, 90, 25, 25, 25]), None);
-        assert_eq!(too_costly_at(&[10, 30, 30, 30, 30]), Some(4));
+    fn guard_acts_once_within_milliseconds_however_calm_the_process_was_before() {
+        assert_eq!(too_costly_at(&[(1000, 100)]), [21]);
+        assert_eq!(too_costly_at(&[(5000, 0), (1000, 100)]), [5021]);
+    }
+
+    #[test]
+    fn short_bursts_and_a_cost_at_the_limit_are_let_through() {
+        assert_eq!(too_costly_at(&[(20, 100), (60, 0), (20, 100), (60, 0), (5000, 25)]), [0; 0]);
     }
 }

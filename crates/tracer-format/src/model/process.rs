@@ -178,9 +178,17 @@ impl Process {
         self.container = Some(recording::Container { id, runtime, name, ..container });
     }
 
+    /// Whether the heap went untraced for a part of the window, because its probes were off.
+    pub fn has_heap_gap(&self) -> bool {
+        self.heap_ended.is_some() || self.caveats.iter().any(|it| it.limit == Limit::ProbedInTurns)
+    }
+
     pub(super) fn add_caveat(&mut self, mut caveat: Caveat) {
         if let Limit::NotProbed(reason) = &mut caveat.limit {
             *reason = escape::text(&reason);
+        }
+        if caveat.limit == Limit::ProbedInTurns {
+            self.heap_ended = None;
         }
         let has_detail = matches!(caveat.limit, Limit::NotProbed(_) | Limit::TooCostly(_));
         let has_room = !has_detail || self.caveats.len() < MAX_CAVEATS;

@@ -265,6 +265,8 @@ stored! {
         NotProbed(String),
         /// Some threads of the process may lack the perf events.
         EventsPartial,
+        /// The probes were put back after a [`HeapEnd`]. The blocks from before count as freed.
+        ProbedInTurns,
     }
 
     /// The heap probes were removed while the process kept running.

@@ -11,7 +11,7 @@ use tracer_format::{
     units,
 };
 
-use crate::session;
+use crate::{cli::say, session};
 
 /// The defaults of `--max-tracked`. The first takes about 800 MB of the tracer's memory.
 const MAX_EXACT_BLOCKS: u32 = 10_000_000;
@@ -76,7 +76,7 @@ pub struct Capture {
     /// auto uses the gate for run, and for a process that has already loaded it
     #[arg(long, default_value = "auto", value_parser = ["auto", "probe", "gate"])]
     engine: String,
-    /// Detach the probes from a process if they cost more than this share of one core for 3 s; off for no limit
+    /// Take the probes off a process while they would cost more than this share of one core; off for no limit
     /// [default: 25, but off for run and for --sample all]
     #[arg(long, value_name = "PERCENT", value_parser = parse_overhead)]
     max_overhead: Option<f64>,
@@ -135,6 +135,17 @@ impl Capture {
             ("--testing", !self.testing.is_empty()),
         ];
         options.into_iter().find_map(|(name, is_given)| is_given.then_some(name))
+    }
+
+    /// Warns if an event is sampled by a tracepoint, which fires in every process.
+    pub fn warn_of_cost_to_others(&self) {
+        let is_global =
+            |name: &&String| ["off-cpu", "faults"].contains(&&***name) || name.contains(':');
+        if let Some(name) = self.event.iter().find(is_global) {
+            say(format!(
+                "warning: --event {name} uses a kernel tracepoint, which also slows processes that are not traced"
+            ));
+        }
     }
 
     pub fn wants_only_gate(&self) -> bool {

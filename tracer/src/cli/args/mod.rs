@@ -89,9 +89,10 @@ pub struct Identity {
 }
 
 #[derive(Args)]
-#[group(required = true, multiple = false)]
+#[group(skip)]
+#[command(group(clap::ArgGroup::new("Target").required(true).args(["pid", "name", "cgroup", "container", "all"])))]
 pub struct Target {
-    /// A process to trace; may be repeated
+    /// A process to trace, with its descendants; may be repeated
     #[arg(short, long, value_delimiter = ',', value_parser = value_parser!(u32).range(1..))]
     pub pid: Vec<u32>,
     /// Current and future processes with this name; may be repeated
@@ -106,6 +107,9 @@ pub struct Target {
     /// Every visible process: those of the host or, in a sidecar, those of the pod
     #[arg(long)]
     pub all: bool,
+    /// With --pid, leave out the descendants that exist already; later ones are still traced
+    #[arg(long, conflicts_with_all = ["name", "cgroup", "container", "all"])]
+    pub no_children: bool,
 }
 
 #[derive(Args)]

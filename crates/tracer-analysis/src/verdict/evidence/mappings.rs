@@ -27,6 +27,8 @@ pub struct MappingEvidence<'a> {
     pub shared: BackingEvidence<'a>,
     /// The anonymous mappings that were made for the stacks of threads.
     pub thread_stacks: Vec<Row>,
+    /// The resident pages in the anonymous mappings of the allocator.
+    pub allocator: Vec<Row>,
     /// Without the main thread, whose stack is not among `thread_stacks`.
     pub running_threads: u64,
     pub runtime: LanguageRuntime,
@@ -73,6 +75,12 @@ impl<'a> MappingEvidence<'a> {
                 source,
                 MappingOwner::Threads,
                 Layer::Mapped,
+                Backing::Anonymous,
+            ),
+            allocator: owned_by(
+                source,
+                MappingOwner::Allocator,
+                Layer::Resident,
                 Backing::Anonymous,
             ),
             running_threads: running.count() as u64,

@@ -47,7 +47,7 @@ impl ResidentEvidence {
             heap_levels: process.heap.levels().map(|(time, bytes)| Level { time, bytes }).collect(),
             peak_heap: Estimate::of(total(&peak_rows), process.mean),
             peak_rows,
-            heap_trace_ended_early: process.heap_ended.is_some(),
+            heap_trace_ended_early: process.has_heap_gap(),
             anonymous: anonymous.collect(),
         }
     }

@@ -96,6 +96,14 @@ fn growing(
     (confirmed && !is_startup && held.bytes >= MIN_MAPPED).then_some(growth.rows)
 }
 
+/// For a heap whose probes were off. An allocator asks the kernel for memory inside the call that
+/// needs it, so the stacks of those requests are a sample of the calls that make the heap grow.
+pub fn allocator_growth(mappings: &MappingEvidence) -> Option<Conclusion> {
+    let growth = Trend::of(&mappings.anonymous.resident_history)?.growing(&mappings.allocator)?;
+    Conclusion::blaming(Diagnosis::AllocatorGrowing, growth.rows)
+        .filter(|conclusion| conclusion.bytes >= SIGNIFICANT_BYTES)
+}
+
 pub fn thread_stacks(process: &ProcessEvidence, mappings: &MappingEvidence) -> Option<Conclusion> {
     let (rows, history) = (&mappings.thread_stacks, &mappings.anonymous.history);
     let (stacks, mapped) = (total(rows).blocks, total(rows).bytes);

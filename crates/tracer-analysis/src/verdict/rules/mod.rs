@@ -44,6 +44,9 @@ pub fn conclude(evidence: &Evidence) -> Vec<Conclusion> {
         if heap_is_seen {
             found.extend(resident::allocator_retention(process, resident));
         }
+        if resident.heap_trace_ended_early {
+            found.extend(mappings::allocator_growth(mappings));
+        }
         found.extend(mappings::thread_stacks(process, mappings));
         found.extend(mappings::program_mappings(process, mappings, resident));
         found.extend(cgroup.as_ref().and_then(resident::shared_memory));

@@ -189,7 +189,6 @@ impl KernelTypes {
             mount_parent: offset("mount.mnt_parent")?,
             mount_point: offset("mount.mnt_mountpoint")?,
             mount_root: offset("mount.mnt.mnt_root")?,
-            padding: 0,
         })
     }
 

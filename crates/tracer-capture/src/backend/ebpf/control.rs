@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use anyhow::{Context, Result, ensure};
-use tracer_common::state::{BlockKey, command};
+use tracer_common::state::{BlockKey, command, region_mode};
 use tracer_format::{
     ids::{Nanos, ProcessId},
     recording::{Limit, SampleLosses},
@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     backend::{
-        Backend, Change, Instrumented, Lifecycle, MappedCode, Outbox, SeccompFilter, Timing,
+        Backend, Change, Instrumented, Lifecycle, MappedCode, Outbox, Pause, SeccompFilter, Timing,
     },
     event::{Fact, Input, ThreadCounts},
     ledger::Request,
@@ -84,11 +84,24 @@ impl Backend for EbpfBackend {
 
     fn stop(&mut self, process: ProcessId) {
         self.heap.remove(process);
+        self.unmute_regions(process);
         self.serials.lock().process_ended(process);
     }
 
     fn stop_heap(&mut self, process: ProcessId) {
         self.heap.stop(process);
+    }
+
+    fn pause_heap(&mut self, process: ProcessId) -> Pause {
+        self.heap.stop(process);
+        // The growth of the allocator's memory is now all that is seen of the heap.
+        let serial = self.serials.lock().serial_of(process);
+        drop(serial.map(|serial| self.kernel.set_region_mode(serial, region_mode::WITH_ARENAS)));
+        if self.heap.can_take_turns() { Pause::Resumable } else { Pause::Final }
+    }
+
+    fn resume_heap(&mut self, process: ProcessId) {
+        self.heap.resume(process);
     }
 
     fn stop_all(&mut self) {
@@ -121,12 +134,12 @@ impl Backend for EbpfBackend {
 
     fn mute_regions(&mut self, process: ProcessId) -> Result<()> {
         let serial = self.serials.lock().serial_of(process).context("it has exited")?;
-        self.kernel.mute_regions(serial)
+        self.kernel.set_region_mode(serial, region_mode::MUTED)
     }
 
     fn unmute_regions(&mut self, process: ProcessId) {
         let serial = self.serials.lock().serial_of(process);
-        serial.into_iter().for_each(|serial| self.kernel.unmute_regions(serial));
+        serial.into_iter().for_each(|serial| self.kernel.reset_region_mode(serial));
     }
 
     fn notify(&mut self, change: Change) {

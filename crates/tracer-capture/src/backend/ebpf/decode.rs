@@ -64,6 +64,9 @@ pub fn event(bytes: &[u8], epoch: u64, plan: &PerfPlan, serials: &mut Serials) -
             serials.thread_ended(header.thread);
             Kind::ThreadEnd { thread, counts: counts(&end.counters), run_time: end.run_time }
         }
+        kind::THREAD_COST => {
+            Kind::ThreadCost(thread, counts(&read::<raw::ThreadEnd>(bytes)?.counters))
+        }
         kind::PROCESS_END => process_end(&read(bytes)?),
         kind::MAP => {
             let map: raw::FileMap = read(bytes)?;

@@ -51,6 +51,7 @@ pub struct Instrumenter {
     pub outbox: Outbox,
     library: Arc<Library>,
     traces_heap: bool,
+    has_pools: bool,
 }
 
 impl Instrumenter {
@@ -63,13 +64,14 @@ impl Instrumenter {
             outbox,
             library,
             traces_heap: settings.sampling != Sampling::Off,
+            has_pools: !settings.pools.is_empty(),
         }
     }
 
     pub fn add(&mut self, Process { id, pid, live_thread }: Process, serial: u32) {
         let target = Target {
             id,
-            probed: ProbeTarget { serial, pid, thread: live_thread },
+            probed: ProbeTarget { serial, pid, thread: live_thread, turn: 0 },
             binaries: OpenBinaries::default(),
             hooks: Vec::new(),
             gate: None,
@@ -220,13 +222,26 @@ impl Instrumenter {
         }
     }
 
-    /// Takes the probes and the gate off a process for good.
+    /// Takes the probes and the gate off a process.
     pub fn stop(&mut self, process: ProcessId) {
         let Some(target) = self.targets.get_mut(&process) else { return };
         target.is_stopped = true;
         target.hooks.clear();
         target.close_gate(&self.outbox);
         self.closing.close(target.links.drain(..).chain(target.thread_links.drain(..)));
+    }
+
+    /// Perf probes come off too slowly to be tried again. A pool's cached blocks cannot be known
+    /// after a gap.
+    pub fn can_take_turns(&self) -> bool {
+        self.prober.features.mechanism != Mechanism::Perf && !self.has_pools
+    }
+
+    pub fn resume(&mut self, process: ProcessId) {
+        if let Some(target) = self.targets.get_mut(&process) {
+            target.is_stopped = false;
+            target.probed.turn = target.probed.turn.wrapping_add(1);
+        }
     }
 
     /// Removes all targets, and returns their probes for the caller to close.

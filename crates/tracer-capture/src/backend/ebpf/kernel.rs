@@ -58,7 +58,7 @@ pub struct Kernel {
     pub programs: Programs,
     pub seccomp: SeccompReader,
     tracepoints: Vec<&'static str>,
-    muted_regions: maps::HashMap<MapData, u32, u8>,
+    region_modes: maps::HashMap<MapData, u32, u8>,
     processes: maps::HashMap<MapData, u32, u32>,
     threads: maps::HashMap<MapData, u64, ThreadWords>,
     means: maps::HashMap<MapData, u32, u64>,
@@ -116,6 +116,7 @@ impl Kernel {
             report_execs: settings.searching.into(),
             mappings: settings.mappings.into(),
             pools: (!settings.pools.is_empty()).into(),
+            guarded: settings.max_overhead.is_some().into(),
             lock_has_cgroup: (types.tracepoint_arguments("mmap_lock_released")? > 2).into(),
             offsets: types.offsets()?,
         };
@@ -145,7 +146,7 @@ impl Kernel {
             .map_max_entries("STACKS", stack_ring)
             .map_max_entries("PROCESSES", settings.max_threads)
             .map_max_entries("THREADS", settings.max_threads)
-            .map_max_entries("MUTED_REGIONS", settings.max_threads)
+            .map_max_entries("REGION_MODES", settings.max_threads)
             .map_max_entries("MEANS", settings.max_threads)
             .map_max_entries("PRESETS", plan.off_cpu.map_or(1, |_| settings.max_threads))
             .map_max_entries("GROUP_SLOTS", slots)
@@ -171,7 +172,7 @@ impl Kernel {
         let mut kernel = Self {
             seccomp: SeccompReader::new(take("FILTER_COPY")?, iterator)?,
             tracepoints: TRACEPOINTS.into_iter().chain(optional.into_iter().flatten()).collect(),
-            muted_regions: take("MUTED_REGIONS")?.try_into()?,
+            region_modes: take("REGION_MODES")?.try_into()?,
             presets: take("PRESETS")?.try_into()?,
             group_slots: take("GROUP_SLOTS")?.try_into()?,
             group_events,
@@ -279,12 +280,13 @@ impl Kernel {
         };
     }
 
-    pub fn mute_regions(&mut self, process_serial: u32) -> Result<()> {
-        Ok(self.muted_regions.insert(process_serial, 0, 0)?)
+    /// `mode` is one of [`region_mode`](tracer_common::state::region_mode).
+    pub fn set_region_mode(&mut self, process_serial: u32, mode: u8) -> Result<()> {
+        Ok(self.region_modes.insert(process_serial, mode, 0)?)
     }
 
-    pub fn unmute_regions(&mut self, process_serial: u32) {
-        let _ = self.muted_regions.remove(&process_serial);
+    pub fn reset_region_mode(&mut self, process_serial: u32) {
+        let _ = self.region_modes.remove(&process_serial);
     }
 
     /// Empties `LATE_FREES`, and returns each block with the time of its free.

@@ -26,6 +26,8 @@ pub struct ProbeTarget {
     pub pid: u32,
     /// The thread that perf probes are opened on: the main thread, until that exits.
     pub thread: u32,
+    /// How often its probes have been put back, modulo 256.
+    pub turn: u8,
 }
 
 /// A set of probes that go on one file.
@@ -114,15 +116,15 @@ impl Prober {
             to.pid
         };
         let file = &path_of(hook.file());
-        self.steps(hook, to.serial)?.into_iter().try_for_each(|Step { program, by, sites }| {
+        self.steps(hook, to)?.into_iter().try_for_each(|Step { program, by, sites }| {
             programs.attach(program, by, AttachTarget { file, sites: &sites, task }, links)
         })
     }
 
-    fn steps(&mut self, hook: &Hook, id: u32) -> Result<Vec<Step>> {
-        let plain = self.features.non_session_mechanism();
+    fn steps(&mut self, hook: &Hook, to: ProbeTarget) -> Result<Vec<Step>> {
+        let (plain, id) = (self.features.non_session_mechanism(), to.serial);
         match hook {
-            Hook::Allocators(binary) => Ok(self.on_allocators(binary, id)),
+            Hook::Allocators(binary) => Ok(self.on_allocators(binary, to)),
             Hook::Pools(binary) => {
                 let plan = self.plan(binary);
                 let sites = plan.pools.iter().flat_map(|pool| &pool.probes).map(|probe| {
@@ -142,7 +144,7 @@ impl Prober {
         }
     }
 
-    fn on_allocators(&mut self, binary: &Arc<Binary>, id: u32) -> Vec<Step> {
+    fn on_allocators(&mut self, binary: &Arc<Binary>, to: ProbeTarget) -> Vec<Step> {
         let (plan, plain) = (self.plan(binary), self.features.non_session_mechanism());
         let [entry, on_return, exit] = match self.empty {
             true => ["empty_entry", "empty_return", "empty_entry"],
@@ -155,7 +157,8 @@ impl Prober {
             // Returns first, so that no call is seen to begin without being seen to end.
             steps.extend([(on_return, plain, &plan.calls), (entry, plain, &plan.calls)]);
         }
-        let point = |it: &Probe| ProbePoint::at(it.offset, it.site.cookie(id).0);
+        let point =
+            |it: &Probe| ProbePoint::at(it.offset, it.site.cookie(to.serial).in_turn(to.turn).0);
         steps
             .into_iter()
             .map(|(program, by, probes)| Step {
@@ -192,7 +195,7 @@ impl Prober {
             return Ok(());
         }
         let mut sites: Vec<_> =
-            self.steps(hook, to.serial)?.into_iter().flat_map(|step| step.sites).collect();
+            self.steps(hook, to)?.into_iter().flat_map(|step| step.sites).collect();
         sites.sort_by_key(|it| it.offset);
         sites.dedup_by_key(|it| it.offset);
         let target = AttachTarget { file: &path_of(hook.file()), sites: &sites, task: to.thread };

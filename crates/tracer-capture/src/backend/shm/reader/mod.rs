@@ -220,8 +220,7 @@ impl Processes {
         if now >= self.next_counts || self.limits.is_stopped {
             self.next_counts = now + COUNT_INTERVAL;
             pass.sink.input(
-                Fact::Counts(now, self.by_id.values().flat_map(ProcessReader::counts).collect())
-                    .into(),
+                Fact::Counts(self.by_id.values().flat_map(ProcessReader::counts).collect()).into(),
             );
         }
         if let new @ 1.. = untraced_forks.saturating_sub(self.untraced_forks) {
