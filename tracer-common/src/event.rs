@@ -63,8 +63,6 @@ pub mod flag {
     /// The stack was captured in the middle of a function, and has the tag
     /// [`MID_FUNCTION`](super::MID_FUNCTION).
     pub const MID_FUNCTION: u16 = 16;
-    /// The gate has sampled the block.
-    pub const GATED: u16 = 32;
     /// The bits from this position up hold the number plus one of the pool that allocated the
     /// block, or zero.
     pub const POOL_SHIFT: u16 = 8;

@@ -7,7 +7,6 @@
 
 pub mod arch;
 pub mod event;
-pub mod gate;
 pub mod pool;
 pub mod sample_config;
 pub mod sampler;

@@ -164,9 +164,6 @@ pub struct Thread {
     pub last_advice: [u64; 3],
     /// Nonzero once the thread's call of `exit` has been handled.
     pub has_exited: u64,
-    /// Incremented when the gate says that the thread has made unreported allocations. This is not
-    /// their count: only a change in the value matters.
-    pub unreported_calls: u64,
     pub sampler: Sampler,
     pub call: Call,
     pub pool_calls: [PoolCall; MAX_POOLS],
@@ -175,8 +172,6 @@ pub struct Thread {
 
 /// The values of `REGION_MODES`.
 pub mod region_mode {
-    /// No `REGION` event is written.
-    pub const MUTED: u8 = 0;
     /// [`MPROTECT`](crate::event::call::MPROTECT) is reported too.
     pub const WITH_ARENAS: u8 = 1;
 }

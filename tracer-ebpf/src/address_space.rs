@@ -9,8 +9,8 @@ use core::hint::black_box;
 
 use aya_ebpf::{macros::raw_tracepoint, programs::RawTracePointContext};
 use tracer_common::{
+    arch::{OWN_CALL_MARK, OWN_MAPPING_FLAGS},
     event::{MID_FUNCTION, Region, call, flag, kind},
-    gate::MAPPING_FLAGS,
     state::{Counter, MappingCall, Thread, region_mode},
 };
 
@@ -51,6 +51,7 @@ pub fn mmap_lock_acquire_returned(context: RawTracePointContext) {
     let syscall = Syscall::current();
     let call = match syscall.number() {
         SYS_EXIT => return lifecycle::report_exit_early(),
+        _ if syscall.argument(5) == OWN_CALL_MARK => return,
         SYS_MUNMAP if is_write => call::MUNMAP,
         SYS_MMAP if is_write && is_followed_mmap(syscall) => call::MMAP,
         _ if config!(mappings) == 0 => return,
@@ -135,7 +136,8 @@ fn maps_code(mmap: Syscall) -> bool {
 /// Mappings of code are always followed, and so is `munmap`, since the unwinder needs both.
 #[inline(always)]
 fn is_followed_mmap(mmap: Syscall) -> bool {
-    (config!(mappings) != 0 || maps_code(mmap)) && mmap.argument(3) & MAPPING_FLAGS != MAPPING_FLAGS
+    (config!(mappings) != 0 || maps_code(mmap))
+        && mmap.argument(3) & OWN_MAPPING_FLAGS != OWN_MAPPING_FLAGS
 }
 
 #[inline(always)]
@@ -226,7 +228,7 @@ fn is_mapped_as_asked(memory: u64, mmap: Syscall) -> bool {
 
 #[inline(never)]
 fn report(thread: &mut Thread, syscall: Syscall, call: u32, result: u64) {
-    if STOPPED.get() != 0 || lookup(&REGION_MODES, &thread.process) == Some(region_mode::MUTED) {
+    if STOPPED.get() != 0 {
         return;
     }
     let (started, mut arguments) = (now(), core::array::from_fn(|index| syscall.argument(index)));

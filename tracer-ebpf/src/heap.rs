@@ -154,7 +154,7 @@ fn on_entry(thread: &mut Thread, cookie: Cookie, registers: Registers, may_skip:
     true
 }
 
-pub struct Decision {
+struct Decision {
     /// The mean that the block was sampled with, or `None` if the block is not sampled.
     pub sample: Option<Mean>,
     /// The value for [`Call::enclosing_pool`].
@@ -163,7 +163,7 @@ pub struct Decision {
 
 /// Decides whether to sample a block. Every block allocated inside a pool's function is sampled.
 #[inline(always)]
-pub fn decide_sampling(thread: &mut Thread, size: u64, sp: u64) -> Decision {
+fn decide_sampling(thread: &mut Thread, size: u64, sp: u64) -> Decision {
     let process = thread.process;
     match if config!(pools) != 0 { pool::enclosing(thread, sp) } else { 0 } {
         0 => Decision {
@@ -227,7 +227,7 @@ pub fn release(thread: &Thread, address: u64, kind: u16) -> bool {
 }
 
 #[inline(never)]
-pub fn report_free(thread: &Thread, address: u64, kind: u16) -> bool {
+fn report_free(thread: &Thread, address: u64, kind: u16) -> bool {
     let event = block_event(thread, kind, 0, address);
     if without_preemption(|| emit_block(&event)) {
         return true;
@@ -237,15 +237,9 @@ pub fn report_free(thread: &Thread, address: u64, kind: u16) -> bool {
     false
 }
 
-/// Whether the block of the pending call has to be in `BLOCKS` for its free to be reported.
-#[inline(always)]
-fn needs_tracking(thread: &Thread) -> bool {
-    config!(every_block) == 0 && thread.call.flags & flag::GATED == 0
-}
-
 #[inline(always)]
 fn track_block(thread: &Thread, address: u64) -> bool {
-    let tracked = !needs_tracking(thread) || BLOCKS.insert(key(thread, address), 0, 0).is_ok();
+    let tracked = config!(every_block) != 0 || BLOCKS.insert(key(thread, address), 0, 0).is_ok();
     if !tracked {
         count(Counter::UntrackedBlocks);
     }
@@ -257,7 +251,7 @@ fn track_block(thread: &Thread, address: u64) -> bool {
 /// of this block's event in the ring. In that case a second `FORGET` event is written.
 #[inline(never)]
 fn confirm_tracked(thread: &Thread, address: u64) {
-    let untracked = needs_tracking(thread) && BLOCKS.get_ptr(key(thread, address)).is_none();
+    let untracked = config!(every_block) == 0 && BLOCKS.get_ptr(key(thread, address)).is_none();
     if untracked && !emit_lifecycle(&block_event(thread, kind::FORGET, 0, address), QUIET) {
         count(Counter::LostFrees);
     }
@@ -280,7 +274,7 @@ fn on_exit(thread: &mut Thread, entry_sp: u64, result: u64, fp: u64) {
 
 /// Completes the pending call. `address` is the block that the call allocated, or zero.
 #[inline(always)]
-pub fn finish(thread: &mut Thread, address: u64, fp: u64) {
+fn finish(thread: &mut Thread, address: u64, fp: u64) {
     if address != 0 {
         count_block(thread, Cookie(thread.call.cookie), thread.call.size);
         if thread.call.sampled != 0 {
@@ -296,7 +290,7 @@ pub fn finish(thread: &mut Thread, address: u64, fp: u64) {
 /// Reports whether `realloc` freed the block that was passed to it. If this event is lost, the
 /// block counts as freed.
 #[inline(never)]
-pub fn report_realloc_outcome(thread: &Thread, freed: bool) {
+fn report_realloc_outcome(thread: &Thread, freed: bool) {
     let address = thread.call.pointer;
     let lives = !freed && track_block(thread, address);
     let event = block_event(thread, if lives { kind::RESTORE } else { kind::COMMIT }, 0, address);

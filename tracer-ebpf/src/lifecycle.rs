@@ -75,7 +75,6 @@ fn begin_process(task: Task, kind: u16, parent: u32) {
         return;
     }
     if let Some(mode) = lookup(&REGION_MODES, &parent) {
-        // A child has its parent's gate, and a new program has none.
         let _ = match kind {
             kind::FORK => REGION_MODES.insert(process, mode, 0),
             _ => REGION_MODES.remove(parent),

@@ -9,7 +9,6 @@ mod arch;
 mod areas;
 mod code_mappings;
 mod command;
-mod gate;
 mod heap;
 mod kernel;
 mod lifecycle;

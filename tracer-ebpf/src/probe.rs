@@ -61,6 +61,6 @@ fn report_cost(thread: &Thread, wake: u64) {
 #[inline(always)]
 pub fn block_event(thread: &Thread, kind: u16, flags: u16, address: u64) -> Block {
     let header = header(kind, flags, thread.serial);
-    let calls = thread.counters.calls.wrapping_add(thread.unreported_calls) as u32;
+    let calls = thread.counters.calls as u32;
     Block { header, address, process: thread.process, calls }
 }

@@ -1,39 +1,41 @@
-//! The gate: the code that runs inside a target process and samples its allocator calls. `cargo
-//! xtask build-gate` builds it into the shared library that `tracer` embeds.
-//! [`tracer_common::gate`] defines its memory layout and its terms.
+//! The gate: the code that runs inside a target, and records its calls into rings for the tracer to
+//! read. `cargo xtask build-gate` builds it into the shared library that `tracer` embeds.
+//! [`tracer_common::shm`] defines what the two share.
 //!
-//! The gate runs inside allocator calls, so it must not allocate, take a lock or change `errno`. It
-//! may be mapped without a dynamic loader, so outside `preload` it must not use thread-local
-//! storage, relocations, or variables with a nonzero initial value.
+//! It calls no function of libc and starts no thread. It holds no descriptor and no signal handler
+//! while the program runs. Whatever goes wrong, it stops recording and lets every call pass. It may be
+//! mapped without a loader, so it has no thread-local storage, and its variables start as zero.
+//!
+//! From the bottom up: `sys` makes system calls, `process` holds the state, `wait` waits for the
+//! tracer, `ring` and `walk` make records, `threads` finds the calling thread, `connect` joins a new
+//! process to the tracer, and `hooks` and `start` are what other code calls.
 #![cfg_attr(not(test), no_std)]
+#![cfg(feature = "image")]
 
-#[cfg(any(feature = "image", feature = "shm-image"))]
 mod arch;
-#[cfg(feature = "image")]
-mod calls;
-pub mod filter;
-#[cfg(feature = "image")]
-mod preload;
-#[cfg(feature = "shm-image")]
-mod shm;
-pub mod threads;
-
-#[cfg(feature = "image")]
-// SAFETY: `Memory` consists of atomic integers, for which zero is valid.
-static MEMORY: tracer_common::gate::Memory = unsafe { core::mem::zeroed() };
+mod connect;
+mod countdown;
+mod environment;
+mod hooks;
+mod patch;
+mod process;
+mod ring;
+mod seccomp;
+mod socket;
+mod stack_memory;
+mod start;
+mod sys;
+mod thread;
+mod threads;
+mod wait;
+mod walk;
 
 /// Refers to an undefined symbol, so the test of the library's imports fails if any code can panic.
-#[cfg(all(any(feature = "image", feature = "shm-image"), not(test)))]
+#[cfg(not(test))]
 #[panic_handler]
 fn panic(_: &core::panic::PanicInfo) -> ! {
     unsafe extern "C" {
         safe fn the_gate_must_not_panic() -> !;
     }
     the_gate_must_not_panic()
-}
-
-#[cfg(test)]
-fn fresh_memory() -> Box<tracer_common::gate::Memory> {
-    // SAFETY: `Memory` consists of atomic integers, for which zero is valid.
-    unsafe { Box::new_zeroed().assume_init() }
 }

@@ -29,6 +29,7 @@ use crate::{
     merge::{Listeners, Merge},
     pipeline::{Job, Pipeline, UnwindStage},
     process_table::ProcessTable,
+    thread_union::ThreadUnion,
 };
 
 /// How many `exec` events of untraced processes may wait for the discovery thread.
@@ -95,7 +96,7 @@ impl Capture {
         let controller = SharedController::new(backend, table, outbox.clone(), settings.searching);
         let unwind = UnwindStage::new(settings.depth, library, batches);
         let listeners = Listeners { control: orders.clone(), discovery };
-        let merge = Merge::new(vec![events], messages, listeners, unwind);
+        let merge = Merge::new(events, messages, listeners, ThreadUnion::new(unwind));
         let poller = MemoryPoller::new(controller.clone(), outbox.clone(), settings.mappings);
 
         spawn("pipeline", move || {

@@ -17,8 +17,7 @@ pub mod clock;
 mod control;
 mod discovery;
 pub mod event;
-pub mod inject;
-mod launch;
+pub mod launch;
 pub mod ledger;
 mod memory_poller;
 mod merge;
@@ -28,6 +27,7 @@ mod progress;
 mod recently_ended;
 mod settings;
 mod sink;
+mod thread_union;
 pub mod unwind;
 
 pub use self::{

@@ -3,8 +3,9 @@
 use bytemuck::{Pod, Zeroable};
 
 /// The size of a trampoline, and how many the gate's library has room for.
-pub const TRAMPOLINE_BYTES: usize = 128;
-pub const TRAMPOLINES: usize = 256;
+pub const TRAMPOLINE_BYTES: usize = 320;
+pub const TRAMPOLINES: usize = 128;
+pub const TABLE_BYTES: u64 = (TRAMPOLINES * TRAMPOLINE_BYTES) as u64;
 
 /// The start of each trampoline.
 #[repr(C)]
@@ -57,8 +58,8 @@ pub mod kind {
     pub const LOADER: u32 = 21;
 }
 
-/// One step of a change to the process's code, which the gate carries out itself. So the tracer never
-/// writes to a process, and one that has stopped waiting for it cannot be patched while it runs.
+/// One step of a change to the code of a command, which its gate carries out itself. So a process that
+/// has stopped waiting for the tracer cannot be patched while it runs.
 ///
 /// `len` bytes follow, padded to whole words.
 #[repr(C)]

@@ -65,7 +65,7 @@ pub mod kind {
     pub const THREAD_NAME: u8 = 14;
     /// The thread is ending, while its process lives on. Its destructors may still add records.
     pub const THREAD_EXIT: u8 = 15;
-    /// The thread waits for the tracer to read the process's mappings again.
+    /// The tracer is to read the process's mappings again. In a command, the thread waits for that.
     pub const CODE_CHANGED: u8 = 16;
     /// The exit status. If the flags are nonzero, the thread waits for the tracer's answer.
     pub const EXITING: u8 = 17;

@@ -10,7 +10,10 @@ const KEY_BITS: u32 = 42;
 const RULE_BITS: u32 = 64 - KEY_BITS;
 const FRAME_BITS: u32 = 13;
 const SAVED_BITS: u32 = 7;
-const BUCKET_BITS: u32 = 15;
+
+/// The size of the table that all processes of a command share, and of one for a single process.
+pub const SHARED_TABLE_BYTES: u64 = 1 << 20;
+pub const OWN_TABLE_BYTES: u64 = 1 << 17;
 
 /// A [`Module::key_offset`](super::Module::key_offset) whose keys no rule has.
 pub const NO_KEYS: u64 = 1 << 62;
@@ -61,15 +64,19 @@ impl Rule {
 }
 
 /// Each entry holds a key and its rule in one word, so it is never seen half written.
-#[repr(C)]
-pub struct Table {
-    pub buckets: [[AtomicU64; 4]; 1 << BUCKET_BITS],
-}
+#[derive(Clone, Copy)]
+pub struct Table<'a>(&'a [[AtomicU64; 4]]);
 
-impl Table {
+impl<'a> Table<'a> {
     #[inline(always)]
-    fn bucket(&self, key: u64) -> &[AtomicU64; 4] {
-        &self.buckets[(key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - BUCKET_BITS)) as usize]
+    pub fn new(words: &'a [AtomicU64]) -> Self {
+        Self(words.as_chunks().0)
+    }
+
+    #[inline(always)]
+    fn bucket(&self, key: u64) -> &[AtomicU64] {
+        let index = ((key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) * self.0.len() as u64) >> 32;
+        self.0.get(index as usize).map_or(&[], |bucket| bucket)
     }
 
     #[inline(always)]

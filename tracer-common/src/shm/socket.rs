@@ -80,6 +80,9 @@ pub struct Setup {
     /// The most frames that a stack keeps.
     pub depth: u32,
     pub options: u32,
+    /// A sampled thread keeps its countdown in an unused word of its control block, with this in the
+    /// upper half. It is even, below 2^31, and different for each trace.
+    pub countdown_tag: u64,
 }
 
 /// Bits of [`Setup::options`].
@@ -92,4 +95,9 @@ pub mod option {
     pub const CPU_COUNTER: u32 = 4;
     /// Changes of the address space are recorded.
     pub const MAPPINGS: u32 = 8;
+    /// The process was running already. It never waits for an answer, and its children are not traced
+    /// until the tracer attaches to them too.
+    pub const ATTACHED: u32 = 16;
+    /// A thread whose ring is full waits only for a moment, and then loses the record.
+    pub const IMPATIENT: u32 = 32;
 }

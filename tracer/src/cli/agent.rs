@@ -11,7 +11,7 @@ use tracer_linux::sys::signal::{is_ignored, watch_signals};
 
 use super::{
     args::{self, Mode},
-    cause,
+    backend, cause,
     live_trace::{block_on, raise_open_file_limit},
     say,
     target::Selection,
@@ -42,7 +42,10 @@ pub fn agent(arguments: args::Agent) -> Result<u8> {
         .map(|path| TokenFile::read(path, "--token-file"))
         .transpose()?;
     let client = push_client(&arguments)?;
-    ebpf::check_privilege()?;
+    let settings = settings(&arguments)?;
+    let needs_ebpf =
+        capture.option_needing_ebpf().is_some() || !settings.capture.events.events.is_empty();
+    backend::check_privilege(Mode::Search, needs_ebpf)?;
     let listener = TcpListener::bind(listen).map_err(|error| {
         anyhow!("cannot listen on {listen}: {}; give --listen another address", cause(&error))
     })?;
@@ -63,12 +66,11 @@ pub fn agent(arguments: args::Agent) -> Result<u8> {
     let shutdown_signals: SigSet =
         [Signal::SIGINT, Signal::SIGTERM, Signal::SIGQUIT].into_iter().chain(hangup).collect();
     (shutdown_signals | Signal::SIGXFSZ).thread_block()?;
-    let settings = settings(&arguments)?;
-    let engine = ebpf::load(settings.capture.clone())?;
+    let engine = backend::prepare(Mode::Search, needs_ebpf, settings.capture.clone())?;
     let sink = store
         .as_mut()
         .map_or(Ok(Box::new(std::io::sink()) as _), RecordingStore::start_recording)?;
-    let mut session = Session::start(Box::new(engine), &settings, sink)?;
+    let mut session = Session::start(engine, &settings, sink)?;
     if client.is_some() {
         push::start_profiles(&session.recorder);
     }
@@ -98,7 +100,10 @@ fn settings(arguments: &args::Agent) -> Result<session::Settings> {
     settings.rolling = true;
     let request = &mut settings.capture.events;
     if !arguments.no_cpu && !arguments.capture.provides("cpu") {
-        if request.events.is_empty() {
+        if request.events.is_empty() && ebpf::check_privilege().is_err() {
+            say("warning: CPU time is not sampled, since that needs root");
+            return Ok(settings);
+        } else if request.events.is_empty() {
             request.frequency = Some(CPU_FREQUENCY);
         }
         request.events.push("cpu".into());

@@ -6,12 +6,12 @@ use anyhow::{Context, Result};
 use tracer_capture::{
     allocator,
     backend::{
-        ebpf::{self, Features, Mechanism},
+        ebpf::{self, Loaded, Mechanism},
         shm,
     },
-    inject,
+    process_table::Process,
 };
-use tracer_format::{escape, recording::Limit, units::counted};
+use tracer_format::{escape, ids::ProcessId, recording::Limit, units::counted};
 use tracer_linux::{
     binary::{Binary, Library},
     procfs,
@@ -51,22 +51,23 @@ pub fn doctor(arguments: args::Doctor) -> Result<u8> {
     let mut checklist = Checklist::default();
     checklist.require("run", check_run(), "shared memory works, so `run` needs no root");
     check_ptrace(&checklist);
-    let features = if ebpf::check_privilege().is_ok() || arguments.pid.is_some() {
+    let mut loaded = if ebpf::check_privilege().is_ok() {
         check_ebpf(&mut checklist)
     } else {
-        let missing = "no privilege, which `attach`, `agent`, --event and --engine probe need; \
+        let missing = "no privilege, which --event, --all, probes and other users' processes need; \
                        `sudo tracer doctor` checks those";
         checklist.note(false, "eBPF", missing);
         None
     };
     if let Some(pid) = arguments.pid {
-        check_process(&mut checklist, pid, features.is_none_or(|features| features.return_probes));
+        check_process(&mut checklist, pid, loaded.as_mut());
     }
+    loaded.into_iter().for_each(Loaded::discard);
     Ok(checklist.failed.into())
 }
 
 fn check_run() -> Result<()> {
-    shm::prepare(args::Capture::defaults().settings(args::Mode::Launch, false)?.capture)?;
+    shm::check(&args::Capture::defaults().settings(args::Mode::Launch, false)?.capture)?;
     Pidfd::open(std::process::id())
         .context("processes cannot be followed; use Linux 5.3 or later")?;
     OpenOptions::new()
@@ -87,14 +88,13 @@ fn check_ptrace(checklist: &Checklist) {
     checklist.note(can_ptrace, "ptrace", text);
 }
 
-fn check_ebpf(checklist: &mut Checklist) -> Option<Features> {
+fn check_ebpf(checklist: &mut Checklist) -> Option<Loaded> {
     checklist.require("privilege", ebpf::check_privilege(), "the capabilities are held")?;
     let engine = args::Capture::defaults()
         .settings(args::Mode::Attach, false)
         .and_then(|settings| ebpf::load(settings.capture));
     let engine = checklist.require("kernel", engine, "BTF, eBPF, tracepoints and uprobes work")?;
     let features = engine.features;
-    engine.discard();
     let links = match features.mechanism {
         Mechanism::Session => "uprobe sessions, so an unsampled malloc takes one trap",
         Mechanism::Multi => {
@@ -116,10 +116,15 @@ fn check_ebpf(checklist: &mut Checklist) -> Option<Features> {
         costs.emulated, costs.returned, costs.stepped
     );
     checklist.note(true, "a trap costs", &costs);
-    Some(features)
+    Some(engine)
 }
 
-fn check_process(checklist: &mut Checklist, pid: u32, return_probes: bool) -> Option<()> {
+fn check_process(
+    checklist: &mut Checklist,
+    pid: u32,
+    mut loaded: Option<&mut Loaded>,
+) -> Option<()> {
+    let return_probes = loaded.as_ref().is_none_or(|loaded| loaded.features.return_probes);
     let binaries = find_process(pid).and_then(|pid| {
         let task = procfs::live_thread(pid, |_| false).unwrap_or(pid);
         let (root, mappings) = procfs::root_and_mappings(task)?;
@@ -158,11 +163,17 @@ fn check_process(checklist: &mut Checklist, pid: u32, return_probes: bool) -> Op
         );
         checklist.require::<()>("allocator", Err(missing), "");
     }
-    let has_gate = binaries.iter().any(|binary| binary.is_gate());
-    match inject::check_preconditions(pid, task) {
-        _ if has_gate => checklist.note(true, "gate", "the process already has one loaded"),
-        Ok(()) => checklist.note(true, "gate", "the process has none loaded; `attach --engine gate` can stop it and inject the gate"),
-        Err(error) => checklist.note(false, "gate", &format!("cannot be injected, since {error:#}; start the process with the library from `tracer gate install`")),
+    let settings = args::Capture::defaults().settings(args::Mode::Attach, false).ok()?.capture;
+    let process = Process { id: ProcessId(0), pid, live_thread: task };
+    let mut read_filters =
+        |pid| loaded.as_mut().context("only root can do that")?.seccomp_filters(pid);
+    match shm::attach::check(process, &settings, &mut read_filters) {
+        Ok(()) => checklist.note(true, "gate", "it can be put in without stopping the process"),
+        Err(error) => checklist.note(
+            false,
+            "gate",
+            &format!("cannot be used, since {error:#}; root gets probes"),
+        ),
     }
     let has_symbols = |binary: &Binary| {
         binary.debug.is_some()

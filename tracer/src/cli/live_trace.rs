@@ -15,10 +15,7 @@ use nix::sys::{
 };
 use tokio::{io::unix::AsyncFd, time::Interval};
 use tracer_analysis::budget::Measure;
-use tracer_capture::{
-    FORWARDED_SIGNALS, Progress,
-    backend::{Prepared, ebpf, shm},
-};
+use tracer_capture::{FORWARDED_SIGNALS, Progress};
 use tracer_format::model::Filter;
 use tracer_linux::sys::{
     process::{InheritedState, User},
@@ -27,7 +24,7 @@ use tracer_linux::sys::{
 use tracer_report::{Format, Options};
 
 use super::{
-    args, cause,
+    args, backend, cause,
     destination::{Destination, is_out_of_space},
     report, say,
     status_line::StatusLine,
@@ -91,9 +88,8 @@ impl LiveTrace {
         {
             anyhow::bail!(tracer_report::missing_view(view));
         }
-        if mode != args::Mode::Launch {
-            ebpf::check_privilege()?;
-        }
+        let needs_ebpf = capture.option_needing_ebpf().is_some();
+        backend::check_privilege(mode, needs_ebpf)?;
         // A full disk must not keep a command from running.
         let unless_full = |error| match launching && is_out_of_space(&error) {
             true => {
@@ -132,10 +128,7 @@ impl LiveTrace {
             (wanted | Signal::SIGXFSZ | Signal::SIGCHLD).thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
         let signals = watch_signals(&wanted)?;
 
-        let backend: Box<dyn Prepared> = match mode {
-            args::Mode::Launch => Box::new(shm::prepare(settings.capture.clone())?),
-            _ => Box::new(ebpf::load(settings.capture.clone())?),
-        };
+        let backend = backend::prepare(mode, needs_ebpf, settings.capture.clone())?;
         let sink: Sink = match recording.as_mut().map(Destination::begin_recording) {
             Some(Ok(file)) => Box::new(file),
             failed => {

@@ -3,6 +3,7 @@
 mod agent;
 mod args;
 mod attach;
+mod backend;
 mod destination;
 mod diff;
 mod doctor;

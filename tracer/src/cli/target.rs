@@ -54,6 +54,7 @@ impl Target {
             false => Err(error),
         };
         Ok(Selection::Search(if self.all {
+            tracer_capture::backend::ebpf::check_privilege()?;
             Search::everything()
         } else if !self.name.is_empty() {
             // A path means its file name, unless a process has the whole path as its name.

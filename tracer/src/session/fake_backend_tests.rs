@@ -48,7 +48,7 @@ impl Prepared for Fake {
     fn connect(self: Box<Self>, context: Context) -> Result<Connected> {
         self.0.lock().unwrap().context = Some((context.ids, context.outbox));
         let events = FakeEvents { fake: (*self).clone(), waiting: VecDeque::new(), read_until: 0 };
-        Ok(Connected { backend: self, events: Box::new(events) })
+        Ok(Connected { backend: self, events: vec![Box::new(events)] })
     }
 }
 

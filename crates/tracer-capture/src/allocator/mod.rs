@@ -84,7 +84,7 @@ pub struct AllocatorFunction {
 
 /// A function that does the work of a throwing function, but returns null on failure.
 #[derive(Clone, Copy)]
-pub(crate) struct NothrowVariant<'a> {
+pub struct NothrowVariant<'a> {
     pub found: &'a AllocatorFunction,
     /// The function takes its first two arguments in the opposite order.
     pub swapped: bool,
@@ -116,7 +116,7 @@ impl AllocatorFunction {
     }
 
     /// For a function that may throw, finds the equivalent in `all` that returns null instead.
-    pub(crate) fn nothrow_variant<'a>(&self, all: &'a [Self]) -> Option<NothrowVariant<'a>> {
+    pub fn nothrow_variant<'a>(&self, all: &'a [Self]) -> Option<NothrowVariant<'a>> {
         let (name, swapped) = allocator_names::non_throwing_variant(&self.name, self.signature);
         let fits = |it: &&Self| it.names.iter().any(|it| it == name) && !it.signature.throws;
         Some(NothrowVariant { found: all.iter().find(fits)?, swapped })

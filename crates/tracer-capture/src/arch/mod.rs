@@ -8,14 +8,12 @@ mod x86_64;
 #[cfg(any(test, feature = "fuzzing"))]
 pub use self::x86_64::probe_site::check_entry_site;
 pub use self::x86_64::{
-    ARGUMENT_REGISTERS, MAX_USER_ADDRESS,
-    hook::{HookCode, HookSpec},
-    operand,
-    patch_site::{JUMP_BYTES, MAX_PROLOGUE_BYTES, PatchSite},
+    ARGUMENT_REGISTERS, MAX_USER_ADDRESS, operand,
+    patch_site::{JUMP_BYTES, Needs, PatchSite},
     probe_site::{ExitSite, entry_site, exit_sites, function_code},
     trampoline::{
-        InlineCheck, NothrowTarget, PLACEMENT_STRIDE, Trampoline, TrampolineSpec, is_trampoline_of,
-        jump_target,
+        BREAKPOINT, Check, Detour, Entry, PLACEMENT_STRIDE, Trampoline, TrampolineSpec,
+        is_same_trampoline, jump_target,
     },
     unwind::{CfiUnwinder, Frame, SIGNAL_RETURN, caller_by_frame_pointer, interrupted_frame},
 };

@@ -4,7 +4,9 @@
 //! control loop drives the [`Backend`], and the merge thread polls the [`EventSource`].
 
 pub mod ebpf;
+pub mod engines;
 mod outbox;
+pub mod polling;
 mod region;
 pub mod shm;
 
@@ -53,6 +55,7 @@ pub struct PerfSources {
 }
 
 /// What a capture shares with its backend.
+#[derive(Clone)]
 pub struct Context {
     pub ids: IdAllocator,
     pub library: Arc<Library>,
@@ -61,7 +64,8 @@ pub struct Context {
 
 pub struct Connected {
     pub backend: Box<dyn Backend>,
-    pub events: Box<dyn EventSource>,
+    /// The merge sleeps on the first.
+    pub events: Vec<Box<dyn EventSource>>,
 }
 
 /// Whether a process can have run code before that code is instrumented.
@@ -97,8 +101,8 @@ pub struct MappedCode<'a> {
 #[derive(PartialEq, Eq)]
 pub enum Instrumented {
     Done,
-    /// The process is not ready, so [`Backend::instrument`] is to be called again soon.
-    Retry,
+    /// Probes have gone on an allocator that had none.
+    NewAllocator,
 }
 
 /// A change of a traced process that a backend may have to act on.
@@ -161,6 +165,11 @@ pub trait Backend: Send {
     /// Stops tracing the heap of a process that goes on running.
     fn stop_heap(&mut self, process: ProcessId);
 
+    /// Whether the gate traces the heap of a process. It limits its cost by itself.
+    fn has_gate(&self, _process: ProcessId) -> bool {
+        false
+    }
+
     /// Stops tracing the heap of a process because that costs the process too much.
     fn pause_heap(&mut self, process: ProcessId) -> Pause {
         self.stop_heap(process);
@@ -199,14 +208,6 @@ pub trait Backend: Send {
     fn seccomp_filters(&mut self, _pid: u32) -> Result<Vec<SeccompFilter>> {
         bail!("its seccomp filters can be read only with eBPF, which needs root")
     }
-
-    /// Sends no more [`Region`](crate::event::Kind::Region) events of a process, because its gate
-    /// does. New code is still reported. A forked child inherits this, and `exec` ends it.
-    fn mute_regions(&mut self, _process: ProcessId) -> Result<()> {
-        Ok(())
-    }
-
-    fn unmute_regions(&mut self, _process: ProcessId) {}
 
     fn notify(&mut self, _change: Change) {}
 
@@ -286,6 +287,11 @@ pub trait LaunchHost {
 pub enum Notice<'a> {
     Event(&'a Event),
     UntracedExec(UntracedExec),
+    /// This pid may have mapped or unmapped code before `time`.
+    CodeChanged {
+        pid: u32,
+        time: Nanos,
+    },
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

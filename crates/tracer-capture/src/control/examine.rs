@@ -9,7 +9,7 @@ use tracer_linux::procfs;
 
 use super::{Controller, GRACE};
 use crate::{
-    backend::{Change, Instrumented, MappedCode, Timing},
+    backend::{Change, MappedCode, Timing},
     event::Input,
     process_table::Process,
 };
@@ -93,11 +93,7 @@ impl Controller {
             mappings: mappings.clone(),
         });
         let code = MappedCode { process, root: &root, mappings: &mappings, timing };
-        let outcome = self.backend.instrument(&code).inspect_err(|_| self.stop_heap(id))?;
-        if outcome == Instrumented::Retry {
-            self.table.schedule(pid, self.outbox.clock.now() + GRACE);
-        }
-        Ok(())
+        self.backend.instrument(&code).map(drop).inspect_err(|_| self.stop_heap(id))
     }
 
     /// Enters a process that its backend instruments unasked, unless it has ended already.

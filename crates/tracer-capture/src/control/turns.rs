@@ -15,7 +15,7 @@ impl Controller {
     /// `share` is the share of a core that the probes cost the process.
     pub(super) fn pause_heap(&mut self, process: ProcessId, share: f64) {
         let entry = self.table.find_mut(process).filter(|entry| !entry.turns.have_ended());
-        let Some(entry) = entry else { return };
+        let Some(entry) = entry.filter(|_| !self.backend.has_gate(process)) else { return };
         // The event is sent first. While probes come off, frees can be missed before allocations are.
         self.outbox.event(process, Kind::HeapEnd);
         let pause = self.backend.pause_heap(process);

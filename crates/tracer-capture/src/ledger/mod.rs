@@ -46,6 +46,14 @@ pub enum Request {
     Forget(ProcessId, Vec<u64>),
 }
 
+impl Request {
+    pub fn process(&self) -> ProcessId {
+        let (Self::SetMean(process, _) | Self::Credit(process, _) | Self::Forget(process, _)) =
+            self;
+        *process
+    }
+}
+
 /// The changes that a sampling controller asks for.
 struct Adjustment {
     mean: Option<f64>,

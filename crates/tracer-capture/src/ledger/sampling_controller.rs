@@ -11,17 +11,18 @@ use crate::event::Sample;
 
 const BURST: f64 = 10_000.0;
 const PER_SECOND: f64 = 10_000.0;
-/// With the gate, samples are most of the cost of tracing: about 10 µs each, with cold caches.
-const GATED_BURST: f64 = 1000.0;
-const GATED_PER_SECOND: f64 = 400.0;
-/// How many tokens a sample from the gate costs. A sample from a probe costs one.
-const GATED_COST: f64 = BURST / GATED_BURST;
-/// The mean is raised only on the evidence of samples that cost at least this many tokens.
+/// With the gate, samples are much of the cost of tracing: about a microsecond each, with cold caches.
+const GATED_PER_SECOND: f64 = 2000.0;
+/// A gate's rate halves with each so many live samples, down to the minimum. Its filter would otherwise
+/// fill up in a process that leaks for hours, and let every free through.
+const LIVE_SAMPLES_PER_HALVING: f64 = 12_000.0;
+const MIN_GATED_PER_SECOND: f64 = 20.0;
+/// The mean is raised only on the evidence of at least this many samples.
 const MIN_EVIDENCE: f64 = 500.0;
 /// How many samples a gate may take before the tracer first updates its credit.
-pub const INITIAL_CREDIT: i64 = GATED_BURST as i64;
+pub const INITIAL_CREDIT: i64 = BURST as i64;
 /// A gate's credit is updated after this many samples.
-const CREDIT_UPDATE_SAMPLES: u32 = 50;
+const CREDIT_UPDATE_SAMPLES: u32 = 200;
 /// For this long after a sample, the credit is also updated at each periodic adjustment. That is
 /// long enough to repay the largest possible debt.
 const REPAYMENT_PERIOD: Nanos = 5 * SECOND;
@@ -58,6 +59,8 @@ pub struct SamplingController {
     mean: f64,
     /// The result of the latest thinning, which sets a lower bound on the mean.
     thinned: Thinning,
+    /// The number of live samples at the latest adjustment.
+    live: usize,
     /// Whether the latest sample came from a gate.
     gated: bool,
     /// When the gate's credit was last updated, and the limit that the update set.
@@ -81,6 +84,7 @@ impl SamplingController {
         Self {
             mean: 0.0,
             thinned: Thinning::default(),
+            live: 0,
             gated: false,
             credit_updated: time,
             credit_limit: INITIAL_CREDIT,
@@ -98,16 +102,15 @@ impl SamplingController {
     pub fn count_sample(&mut self, time: Nanos, sample: Sample, weight: f64) -> Option<f64> {
         let size = sample.size;
         self.gated = sample.gated;
-        let cost = if self.gated { GATED_COST } else { 1.0 };
-        let refill = seconds(self.refilled, time) * self.per_second() * cost;
-        self.tokens = ((self.tokens + refill).min(BURST) - cost).max(-1.0);
+        let refill = seconds(self.refilled, time) * self.per_second();
+        self.tokens = ((self.tokens + refill).min(BURST) - 1.0).max(-1.0);
         self.refilled = self.refilled.max(time);
         let class = &mut self.classes[size.max(1).ilog2() as usize];
         class.blocks += weight;
         class.bytes += weight * size as f64;
         self.samples += 1;
         self.uncredited_samples += u32::from(sample.gated);
-        if self.tokens >= 0.0 || f64::from(self.samples) * cost < MIN_EVIDENCE {
+        if self.tokens >= 0.0 || f64::from(self.samples) < MIN_EVIDENCE {
             return None;
         }
         let target = self.target_mean(time);
@@ -117,6 +120,7 @@ impl SamplingController {
     /// Lowers the mean if the allocation rate has fallen, by at most half in one call. `live` is
     /// the number of live samples. Returns the new mean if it changed.
     pub fn adjust(&mut self, time: Nanos, live: usize) -> Option<f64> {
+        self.live = live;
         if live < self.thinned.remaining_samples / 4 {
             self.thinned = Thinning::default();
         }
@@ -129,7 +133,7 @@ impl SamplingController {
     pub fn update_credit(&mut self, time: Nanos, periodic: bool) -> Option<CreditUpdate> {
         let recent = self.gated && time.saturating_sub(self.refilled) < REPAYMENT_PERIOD;
         (self.uncredited_samples >= CREDIT_UPDATE_SAMPLES || periodic && recent).then(|| {
-            let limit = (self.tokens / GATED_COST) as i64 + 3 * i64::from(CREDIT_UPDATE_SAMPLES);
+            let limit = self.tokens as i64 + 3 * i64::from(CREDIT_UPDATE_SAMPLES);
             let previous = std::mem::replace(&mut self.credit_updated, time);
             let granted = std::mem::replace(&mut self.credit_limit, limit);
             let left = granted - i64::from(std::mem::take(&mut self.uncredited_samples));
@@ -156,7 +160,12 @@ impl SamplingController {
     }
 
     fn per_second(&self) -> f64 {
-        if self.gated { GATED_PER_SECOND } else { PER_SECOND }
+        let halvings = self.live as f64 / LIVE_SAMPLES_PER_HALVING;
+        if self.gated {
+            (GATED_PER_SECOND / halvings.exp2()).max(MIN_GATED_PER_SECOND)
+        } else {
+            PER_SECOND
+        }
     }
 
     fn set_mean(&mut self, mean: f64) -> Option<f64> {

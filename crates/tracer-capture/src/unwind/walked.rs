@@ -148,7 +148,7 @@ impl Unwinder {
         process: ProcessId,
         path: &StackPath,
         copy: &StackCopy,
-        table: &rule::Table,
+        table: rule::Table,
     ) -> Unwound {
         self.set_frames(path);
         let is_guessed = path.steps.last().is_some_and(|step| step.is_guessed);
@@ -168,12 +168,7 @@ impl Unwinder {
         unwound
     }
 
-    fn publish_rule(
-        &mut self,
-        process: ProcessId,
-        address: u64,
-        table: &rule::Table,
-    ) -> Option<()> {
+    fn publish_rule(&mut self, process: ProcessId, address: u64, table: rule::Table) -> Option<()> {
         let point = self.point_at(process, address)?;
         let found = self.processes.get(&process)?.code_map.find(address)?;
         let rule = match point.rule {

@@ -182,6 +182,12 @@ impl Elf {
         segments.filter_map(|segment| segment.offset.checked_add(segment.len)).max()
     }
 
+    /// The start offset of the first segment that begins in the same page as `offset`.
+    pub fn start_of_segment(&self, offset: u64) -> Option<u64> {
+        let starts = self.segments.iter().map(|segment| segment.offset);
+        starts.filter(|start| start / PAGE_SIZE == offset / PAGE_SIZE).min()
+    }
+
     /// The file offsets from `address` to the end of its segment.
     fn locate(&self, address: u64) -> Option<Range<u64>> {
         let segment = self

@@ -69,8 +69,13 @@ impl Binary {
         self.debug.iter().chain([&self.elf]).for_each(|elf| elf.symbols(&mut visit));
     }
 
+    /// Whether this is glibc's dynamic loader.
+    pub fn is_loader(&self) -> bool {
+        self.path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"ld-"))
+    }
+
     pub fn is_gate(&self) -> bool {
-        self.elf.has_section(tracer_common::gate::SECTION)
+        self.elf.has_section(tracer_common::shm::SECTION)
     }
 
     /// The call frame information. It is empty while other binaries' tables use up the memory
@@ -101,8 +106,8 @@ impl Library {
     /// Returns `None` unless the file is an ELF file of our architecture. A JIT compiler's memfd,
     /// for example, is not.
     pub fn open(&self, root: &Root, mapping: &Mapping) -> io::Result<Option<Arc<Binary>>> {
-        // Every copy of one of our own libraries shares an entry.
-        let ours = gate::Role::of(&mapping.path).map(gate::Role::library);
+        // Every copy of our own library shares an entry.
+        let ours = gate::is_own_memfd(&mapping.path).then_some(gate::LIBRARY);
         let own_key =
             |library: &[u8]| FileKey { major: u32::MAX, minor: 0, inode: library.as_ptr() as u64 };
         let key = ours.map_or(mapping.file, own_key);

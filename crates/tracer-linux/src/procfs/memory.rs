@@ -29,6 +29,17 @@ impl Memory {
         self.0.read_at(buffer, address).unwrap_or(0)
     }
 
+    /// Whether the process has exited or called `exec` since this was opened. A read then returns
+    /// nothing, where otherwise it gives a byte or an error.
+    pub fn is_gone(&self) -> bool {
+        self.0.read_at(&mut [0], 0).is_ok_and(|count| count == 0)
+    }
+
+    /// Takes a lock that lasts while this is open. Returns false if somebody else has it.
+    pub fn try_lock(&self) -> bool {
+        !matches!(self.0.try_lock(), Err(std::fs::TryLockError::WouldBlock))
+    }
+
     pub fn get<T: Pod>(&self, address: u64) -> io::Result<T> {
         Ok(bytemuck::pod_read_unaligned(&self.read(address, size_of::<T>())?))
     }

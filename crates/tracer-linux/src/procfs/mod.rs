@@ -1,6 +1,7 @@
 //! Reads the state of processes from `/proc`.
 
 mod kernel_pointers;
+mod lifetime;
 mod maps;
 mod memory;
 mod mounts;
@@ -28,6 +29,7 @@ use tracer_format::escape;
 pub(crate) use self::mounts::parse_mount;
 pub use self::{
     kernel_pointers::KernelPointers,
+    lifetime::{MemoryLimits, inner_pid, last_pid, memory_limits, stack_start},
     maps::{FileKey, Mapping, MapsEntry, lines, mappings},
     memory::Memory,
     pagemap::{Page, Pagemap},

@@ -186,7 +186,7 @@ pub fn open_new_memfd(task: u32, descriptor: i64) -> io::Result<File> {
     if !theirs.is_file() || (theirs.dev(), theirs.nlink(), theirs.len()) != (ours.dev(), 0, 0) {
         return Err(io::Error::other("another file has taken its place"));
     }
-    File::options().write(true).custom_flags(libc::O_NONBLOCK).open(path_of(&located))
+    File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(path_of(&located))
 }
 
 #[cfg(test)]

@@ -15,6 +15,11 @@ pub struct Pidfd {
 }
 
 impl Pidfd {
+    pub fn has_ended(&self) -> bool {
+        use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+        poll(&mut [PollFd::new(self.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
+    }
+
     pub fn open(pid: u32) -> io::Result<Self> {
         // SAFETY: the call takes numbers, and returns a new descriptor.
         let fd = unsafe { new_descriptor(libc::syscall(libc::SYS_pidfd_open, pid, 0)) }?;

@@ -15,7 +15,7 @@ use nix::{
     fcntl::{FallocateFlags, FcntlArg, SealFlag, fallocate, fcntl},
     sys::memfd::{MFdFlags, memfd_create},
 };
-use tracer_common::shm::{Doorbell, Header, Ring, rule};
+use tracer_common::shm::{Doorbell, Header, Ring};
 
 /// # Safety
 /// The type must consist of atomic integers, so that any bytes are valid and may change at any time.
@@ -27,7 +27,7 @@ unsafe impl Shareable for Ring {}
 // SAFETY: as above.
 unsafe impl Shareable for Doorbell {}
 // SAFETY: as above.
-unsafe impl Shareable for rule::Table {}
+unsafe impl Shareable for () {}
 
 /// A file whose size is sealed, so that a target cannot make our reads of it fault.
 pub struct SharedFile {
@@ -40,10 +40,18 @@ impl SharedFile {
     pub fn new(name: &str, len: u64, contents: &[u8]) -> io::Result<Self> {
         let file =
             File::from(memfd_create(name, MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?);
+        Self::adopt(file, len, contents)
+    }
+
+    /// The same, for an empty memfd that a target has made.
+    pub fn adopt(file: File, len: u64, contents: &[u8]) -> io::Result<Self> {
         file.set_len(len)?;
         file.write_all_at(contents, 0)?;
         fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW))?;
-        Ok(Self { file, len })
+        match file.metadata()?.len() == len {
+            true => Ok(Self { file, len }),
+            false => Err(io::Error::other("its size has been changed")),
+        }
     }
 
     /// From now on only the existing mappings can change the file.

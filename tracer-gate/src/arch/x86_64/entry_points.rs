@@ -1,123 +1,130 @@
-//! The assembly through which other code enters the gate: the slow path, the stub and the
-//! interposers.
-//!
-//! No Rust code calls these. They sit above the rest of the crate, and call into it.
+//! The assembly through which other code enters the gate, and the few functions that
+//! the compiler expects of a libc.
 
 use core::{
     arch::{global_asm, naked_asm},
     mem::offset_of,
 };
 
-use tracer_common::gate::{
-    Control, MAPPING_FLAGS, StubArguments, TRAMPOLINE_BYTES, TRAMPOLINES, VERSION, interposer_state,
+use tracer_common::shm::hook::{TRAMPOLINE_BYTES, TRAMPOLINES};
+
+use crate::{
+    hooks::{self, exact},
+    process::{OWN, Own},
+    start,
 };
 
-use super::report;
-use crate::{MEMORY, calls, preload};
-
-/// The entry point of the slow path, to which a trampoline jumps after pushing its `FunctionInfo`.
+/// A trampoline jumps here after pushing the address of its `Info`.
 ///
-/// It preserves every register, because a compiler that has seen an allocator's code may rely on
-/// the registers that the code does not use. For the same reason the gate uses no vector registers.
+/// It preserves every register, because a compiler that has seen a function's code may rely on the
+/// registers that the code does not use. For the same reason the gate uses no vector registers.
 // SAFETY: the code leaves the stack as it was before the trampoline's push.
 #[unsafe(naked)]
-extern "C" fn slow_path() {
+extern "C" fn hook_entry() {
     naked_asm!(
         ".cfi_startproc; .cfi_def_cfa_offset 16",
-        "push rbp; .cfi_def_cfa_offset 24; .cfi_offset rbp, -24",
-        "mov rbp, rsp; .cfi_def_cfa_register rbp",
+        // The address of the `Info` moves down, so that the saved frame pointer lies right below the
+        // return address. A sanitizer's walk by frame pointers then passes through.
+        "push qword ptr [rsp]; .cfi_def_cfa_offset 24",
+        "mov [rsp + 8], rbp; .cfi_offset rbp, -16",
+        "lea rbp, [rsp + 8]; .cfi_def_cfa rbp, 16",
         "push r11; push r10; push rax; push r9; push r8; push rcx; push rdx; push rsi; push rdi",
         "mov rdi, rsp",
         "and rsp, -16",
-        "call {handle_call}",
-        "mov [rbp + 8], rax",
+        "call {handle}",
+        "mov [rbp - 8], rax",
         "test rax, rax",
-        "lea rsp, [rbp - 72]",
+        "lea rsp, [rbp - 80]",
         "pop rdi; pop rsi; pop rdx; pop rcx; pop r8; pop r9; pop rax; pop r10; pop r11",
-        "pop rbp; .cfi_def_cfa rsp, 16; .cfi_restore rbp",
-        "lea rsp, [rsp + 8]; .cfi_def_cfa_offset 8",
+        "leave; .cfi_def_cfa rsp, 8; .cfi_restore rbp",
         "jz 2f",
         // The continuation address is now in the red zone, which signal handlers leave intact.
-        "jmp [rsp - 8]",
+        "jmp [rsp - 16]",
         "2: ret",
         ".cfi_endproc",
-        handle_call = sym calls::handle_call,
+        handle = sym hooks::handle,
     )
 }
 
-// The table of trampolines, the stub that maps a gate into a process, and the `Directory`.
-//
-// The stub must change neither the flags nor the stack of the thread that runs it, so it compares
-// with `not`, `lea` and `jrcxz`.
-global_asm!(
-    ".pushsection .text.trampolines, \"ax\"; .balign 4096; 3: .zero {size} * {count}; .popsection",
-    ".pushsection .rodata.stub, \"a\"",
-    // mmap the data, and madvise against huge pages.
-    "4: mov eax, 9; mov rdi, [rip + 5f + {data}]; mov rsi, [rip + 5f + {data} + 8]",
-    "mov edx, 3; mov r10d, {flags} | 0x22; mov r8, -1; mov r9d, 0; syscall",
-    "not rax; lea rcx, [rdi + rax + 1]; jrcxz 6f; jmp 8f",
-    "6: mov eax, 28; mov edx, 15; syscall",
-    // memfd_create, after which the tracer fills the file. Then mmap the code from that file.
-    "mov eax, 319; lea rdi, [rip + 5f + {name}]; mov esi, 1; syscall; mov r8, rax",
-    "mov eax, 9; mov rdi, [rip + 5f + {code}]; mov rsi, [rip + 5f + {code} + 8]",
-    "mov edx, 5; mov r10d, {flags} | 2; syscall",
-    "not rax; lea rcx, [rdi + rax + 1]; jrcxz 7f",
-    // munmap the data if that failed. Then close the file, and restore the signal mask and the
-    // registers.
-    "mov eax, 11; mov rdi, [rip + 5f + {data}]; mov rsi, [rip + 5f + {data} + 8]; syscall",
-    "7: mov eax, 3; mov rdi, r8; syscall",
-    "8: mov eax, 14; mov edi, 2; lea rsi, [rip + 5f + {blocked}]; mov edx, 0; mov r10d, 8; syscall",
-    "lea r11, [rip + 5f + {registers}]",
-    "mov rax, [r11]; mov rdi, [r11 + 8]; mov rsi, [r11 + 16]; mov rdx, [r11 + 24]",
-    "mov r10, [r11 + 32]; mov r8, [r11 + 40]; mov r9, [r11 + 48]; mov rcx, [r11 + 56]",
-    "mov r11, [r11 + 64]; jmp [rip + 5f + {registers} + 72]",
-    "5: .popsection",
-    ".pushsection .tracer_gate, \"aR\"",
-    "2: .quad {version}, {memory} - 2b, {slow_path} - 2b, {report} - 2b, 3b - 2b, 4b - 2b, 5b - 2b",
-    ".popsection",
-    size = const TRAMPOLINE_BYTES,
-    count = const TRAMPOLINES,
-    flags = const MAPPING_FLAGS,
-    code = const offset_of!(StubArguments, code),
-    data = const offset_of!(StubArguments, data),
-    blocked = const offset_of!(StubArguments, blocked_signals),
-    registers = const offset_of!(StubArguments, registers),
-    name = const offset_of!(StubArguments, name),
-    version = const VERSION,
-    memory = sym MEMORY,
-    slow_path = sym slow_path,
-    report = sym report,
-);
-
-/// Defines the functions in `INTERPOSERS`, in that order. A single byte switches all of them
-/// between forwarding and routing, because a tracer cannot write a wider value atomically.
-macro_rules! interposers {
-    ($($index:literal $name:ident)*) => {$(
-        // SAFETY: the code jumps on with the stack and the arguments unchanged.
-        #[unsafe(naked)]
-        #[unsafe(no_mangle)]
-        extern "C" fn $name() {
-            naked_asm!(
-                ".cfi_startproc; .balign 32",
-                "2: cmp byte ptr [rip + {memory} + {state}], {dormant}",
-                "jne 3f",
-                "jmp [rip + {memory} + {next}]",
-                "3: jb 4f",
-                "jmp [rip + {memory} + {route}]",
-                "4: push rdi; push rsi; push rdx; .cfi_def_cfa_offset 32",
-                "call {bind}",
-                "pop rdx; pop rsi; pop rdi; .cfi_def_cfa_offset 8",
-                "jmp 2b",
-                ".cfi_endproc",
-                memory = sym MEMORY,
-                state = const offset_of!(Control, interposers),
-                dormant = const interposer_state::DORMANT,
-                next = const offset_of!(Control, next) + 8 * $index,
-                route = const offset_of!(Control, routes) + 8 * $index,
-                bind = sym preload::bind,
-            )
-        }
-    )*};
+/// A trampoline jumps here, and to [`free_entry`], with the address of its `Info` in `r11`.
+// SAFETY: the code jumps on with the stack unchanged.
+#[unsafe(naked)]
+extern "C" fn allocate_entry() {
+    naked_asm!(
+        ".cfi_startproc; mov rdx, r11; mov rcx, [rsp]; lea r8, [rsp + 8]; mov r9, rbp",
+        "jmp {allocate}; .cfi_endproc",
+        allocate = sym exact::allocate,
+    )
 }
 
-interposers!(0 free 1 malloc 2 calloc 3 realloc 4 posix_memalign 5 aligned_alloc 6 memalign 7 valloc 8 pvalloc);
+// SAFETY: the code jumps on with the stack unchanged.
+#[unsafe(naked)]
+extern "C" fn free_entry() {
+    naked_asm!(".cfi_startproc; mov rcx, r11; jmp {free}; .cfi_endproc", free = sym exact::free)
+}
+
+/// The tracer starts a static program here, with the socket in `rdi` and the program's own entry point
+/// in `rsi`. The kernel starts a program with its other registers zero, and only `rdx` has a meaning.
+// SAFETY: the code goes on with the stack as the kernel has made it.
+#[unsafe(naked)]
+extern "C" fn static_entry() {
+    naked_asm!(
+        "mov rbx, rsi; mov rsi, rsp",
+        "call {injected}",
+        "xor edx, edx; xor ebp, ebp; jmp rbx",
+        injected = sym start::injected,
+    )
+}
+
+/// Passes `environ` and our dynamic section to the constructor, along with the loader's third argument.
+/// Only this code needs a relocation, so the rest runs without a loader.
+// SAFETY: the code jumps on with the stack unchanged.
+#[unsafe(naked)]
+extern "C" fn constructor() {
+    naked_asm!(
+        ".weak environ",
+        "mov rsi, rdx",
+        "mov rdi, [rip + environ@GOTPCREL]; test rdi, rdi; jz 2f; mov rdi, [rdi]",
+        "2: lea rdx, [rip + _DYNAMIC]",
+        "jmp {preloaded}",
+        preloaded = sym start::preloaded,
+    )
+}
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static CONSTRUCTOR: extern "C" fn() = constructor;
+
+// The table of trampolines, and the `Directory`.
+global_asm!(
+    ".pushsection .text.trampolines, \"ax\"; .balign 4096; 3: .zero {size} * {count}; .popsection",
+    ".pushsection .tracer_gate, \"aR\"",
+    "2: .quad {hook_entry} - 2b, {allocate_entry} - 2b, {free_entry} - 2b, {static_entry} - 2b",
+    ".quad {attach_entry} - 2b, 3b - 2b, {own} + {pid} - 2b, _end - 2b",
+    ".quad map_stub - 2b, map_stub_end - 2b, mailbox_stub - 2b, mailbox_stub_end - 2b",
+    ".popsection",
+    ".hidden _end",
+    size = const TRAMPOLINE_BYTES,
+    count = const TRAMPOLINES,
+    hook_entry = sym hook_entry,
+    allocate_entry = sym allocate_entry,
+    free_entry = sym free_entry,
+    static_entry = sym static_entry,
+    attach_entry = sym start::attached,
+    own = sym OWN,
+    pid = const offset_of!(Own, pid),
+);
+
+// These are hidden, so that the library exports nothing.
+global_asm!(
+    ".pushsection .text.memory, \"ax\"",
+    ".globl memcpy, memset, strlen, bcmp, memcmp; .hidden memcpy, memset, strlen, bcmp, memcmp",
+    "memcpy: .cfi_startproc; mov rax, rdi; mov rcx, rdx; rep movsb; ret",
+    "memset: mov r8, rdi; mov eax, esi; mov rcx, rdx; rep stosb; mov rax, r8; ret",
+    "strlen: mov rax, -1; 2: inc rax; cmp byte ptr [rdi + rax], 0; jne 2b; ret",
+    "bcmp: memcmp: xor eax, eax; xor ecx, ecx; jmp 3f",
+    "2: movzx eax, byte ptr [rdi + rcx]; movzx r8d, byte ptr [rsi + rcx]; inc rcx; sub eax, r8d; jnz 4f",
+    "3: cmp rcx, rdx; jb 2b",
+    "4: ret; .cfi_endproc",
+    ".popsection",
+);

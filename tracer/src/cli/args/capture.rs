@@ -73,7 +73,7 @@ pub struct Capture {
     #[arg(long, requires = "event")]
     branches: bool,
     /// probe traps into the kernel on every allocator call, and needs root; gate runs inside the target;
-    /// auto uses the gate for run, and for a process that has already loaded it
+    /// auto uses the gate, and probes where the gate is refused
     #[arg(long, default_value = "auto", value_parser = ["auto", "probe", "gate"])]
     engine: String,
     /// Take the probes off a process while they would cost more than this share of one core; off for no limit

@@ -18,12 +18,12 @@ Examples:
 pub const ATTACH: &str = "\
 Examples:
   sudo tracer attach -p 4312 --duration 30s
-  sudo tracer attach -p 4312 --engine gate --duration 1h -o report.html
+  sudo tracer attach -p 4312 --duration 1h -o report.html
   sudo tracer attach --container 3f2a --duration 1m";
 
 pub const TOP: &str = "\
 Examples:
-  sudo tracer top -p 4312 --engine gate
+  sudo tracer top -p 4312 --event cpu
   tracer top --log app.log -- ./app --port 8080";
 
 pub const AGENT: &str = "\

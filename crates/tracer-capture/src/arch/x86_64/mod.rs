@@ -1,8 +1,8 @@
 //! x86-64 with the System V calling convention.
 
-pub mod hook;
 pub mod operand;
 pub mod patch_site;
+pub mod prefix;
 pub mod probe_site;
 pub mod trampoline;
 pub mod unwind;

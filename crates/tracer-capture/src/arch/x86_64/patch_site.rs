@@ -1,148 +1,105 @@
-//! Chooses where to write the jump from an allocator function to its trampoline, and finds the
-//! instructions that the jump displaces.
+//! Chooses where to write the jump from a function to its trampoline, and finds the instructions that
+//! the jump displaces.
 //!
 //! Where possible, the jump goes after the function's first instruction. Other tools put their
 //! uprobes on the first instruction, and the kernel would then run the instruction from the file
 //! instead of our jump.
+//!
+//! In a running process a thread may be at any instruction. There the jump replaces a single one, within
+//! one cache line, so a thread runs either that instruction or the jump and no thread has to be stopped.
 
 use anyhow::{Context, Result, ensure};
-use iced_x86::{
-    Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic,
-    OpAccess, Register,
-};
-use tracer_format::{allocator_names::Signature, recording::Allocator};
-use tracer_linux::{
-    arch::PAGE_SIZE,
-    binary::{Binary, Function},
-};
+use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic};
+use tracer_linux::binary::{Binary, Function};
 
-use super::probe_site::function_code;
+use super::{prefix::Prefix, probe_site::function_code};
 
 /// The length of `jmp rel32`.
 pub const JUMP_BYTES: usize = 5;
-/// How many bytes at the start of a function are decoded. The jump lies within them.
-pub const MAX_PROLOGUE_BYTES: u64 = 128;
+/// How many bytes at the start of a function are decoded, and how far into them the jump may begin.
+const MAX_PROLOGUE_BYTES: u64 = 96;
+const MAX_PREFIX_BYTES: u64 = 64;
+const CACHE_LINE_BYTES: u64 = 64;
 
-/// A function's first instruction, when it stays in place and runs before the jump.
-#[derive(Clone, Copy)]
-pub struct LeadingInstruction {
-    pub instruction: Instruction,
-    /// How many bytes the instruction takes from the stack. If zero, the instruction is safe to run
-    /// twice.
-    pub pushed: u32,
-}
-
-/// The place in a function where the jump to its trampoline goes.
+/// The place in a function where the jump to its trampoline goes. Addresses are those in the file.
 pub struct PatchSite {
-    pub leading: Option<LeadingInstruction>,
+    /// The instructions that stay ahead of the jump, and the code that undoes them.
+    pub prefix: Vec<Instruction>,
+    pub undo: Vec<Instruction>,
     /// The address of the jump.
     pub at: u64,
     /// The instructions that the jump overwrites. The trampoline runs copies of them.
     pub displaced: Vec<Instruction>,
-    /// The instructions after the displaced ones, for as long as they can be copied. Running the
-    /// copies may avoid the jump back into the function.
-    pub following: Vec<Instruction>,
-    /// The file's bytes from the function's start to the end of all these instructions.
-    pub bytes: Vec<u8>,
+    /// The file's bytes where the jump goes.
+    pub original: [u8; JUMP_BYTES],
 }
 
 /// What the gate needs of a function's first instructions.
-#[derive(Clone, Copy)]
-struct Needs {
-    /// The arguments that must still be in their registers at the jump.
-    arguments: [bool; super::ARGUMENT_REGISTERS],
+#[derive(Clone, Copy, Default)]
+pub struct Needs {
+    /// Threads may be running the function while it is patched.
+    pub is_running: bool,
+    /// The gate may read arguments that the function itself ignores.
+    pub keeps_arguments: bool,
+    /// A call whose first argument is null need not reach the gate.
+    pub ignores_null: bool,
     /// An exception may unwind through the function.
-    throws: bool,
-}
-
-impl Needs {
-    fn of(Signature { pointer, size, count, throws, .. }: Signature) -> Self {
-        Self {
-            arguments: std::array::from_fn(|index| [pointer, size, count].contains(&Some(index))),
-            throws,
-        }
-    }
+    pub throws: bool,
 }
 
 impl PatchSite {
-    /// Plans for the addresses in the file, and keeps every argument intact.
-    pub fn for_hook(binary: &Binary, function: Function, throws: bool) -> Result<Self> {
+    pub fn plan(binary: &Binary, function: Function, needs: Needs) -> Result<Self> {
         let prologue = binary.elf.loaded(function.address, MAX_PROLOGUE_BYTES);
         let code =
             prologue.zip(function_code(binary, function)).filter(|_| function.address < 1 << 62);
         let (prologue, body) = code.context("the function's code cannot be read")?;
-        Self::from_code(&prologue, &body, function.address, Needs { arguments: [true; _], throws })
-    }
-
-    /// `address` is the function's address in the target process.
-    pub fn plan(
-        binary: &Binary,
-        function: Function,
-        signature: Signature,
-        allocator: Allocator,
-        address: u64,
-    ) -> Result<Self> {
-        let prologue = binary.elf.loaded(function.address, MAX_PROLOGUE_BYTES);
-        let (prologue, body) = prologue
-            .zip(function_code(binary, function))
-            .context("the function's code cannot be read")?;
-        // tcmalloc may use restartable sequences. The kernel knows those by address, so they must
-        // not be copied.
-        let may_copy =
-            matches!(allocator, Allocator::Glibc | Allocator::Jemalloc | Allocator::Mimalloc);
-        let mut patch_site = Self::from_code(&prologue, &body, address, Needs::of(signature))?;
-        if let Some(last) = patch_site.displaced.last().filter(|it| may_copy && falls_through(it)) {
-            let rest = prologue
-                .get(patch_site.bytes.len()..body.len().min(prologue.len()))
-                .unwrap_or_default();
-            let decoder = Decoder::with_ip(64, rest, last.next_ip(), DecoderOptions::NONE);
-            patch_site.following = decoder.into_iter().take_while(falls_through).collect();
-            patch_site
-                .bytes
-                .extend(&rest[..patch_site.following.iter().map(Instruction::len).sum()]);
-        }
-        Ok(patch_site)
+        Self::from_code(&prologue, &body, function.address, needs)
     }
 
     /// `prologue` holds the bytes from the function's address on, and may extend past its `body`.
     fn from_code(prologue: &[u8], body: &[u8], address: u64, needs: Needs) -> Result<Self> {
         let decode = |bytes| Decoder::with_ip(64, bytes, address, DecoderOptions::NONE).into_iter();
-        let first: Vec<_> = decode(prologue).collect();
-        let after = |leading: Option<LeadingInstruction>| {
-            let rest = first.get(usize::from(leading.is_some())..).unwrap_or_default();
-            let at = leading.map_or(address, |it| it.instruction.next_ip());
-            let displaced = displace(rest, at, address + body.len() as u64, needs.throws)?;
-            // No branch of the function may land between its first byte and the end of the jump.
-            let no_entry = address + 1..at + JUMP_BYTES as u64;
+        let (first, end) = (Vec::from_iter(decode(prologue)), address + body.len() as u64);
+        let after = |prefix: &Prefix| {
+            let at = prefix.instructions.last().map_or(address, Instruction::next_ip);
+            let displaced = displace(&first[prefix.instructions.len()..], at, end, needs.throws)?;
+            let jump = at..at + JUMP_BYTES as u64;
             ensure!(
-                !decode(body).any(|it| no_entry.contains(&it.near_branch_target())),
+                !needs.is_running
+                    || displaced.len() == 1
+                        && jump.start / CACHE_LINE_BYTES == (jump.end - 1) / CACHE_LINE_BYTES,
+                "the function does not begin with an instruction that can be replaced while it runs"
+            );
+            // No branch of the function may land between its first byte and the end of the jump.
+            ensure!(
+                !decode(body).any(|it| (address + 1..jump.end).contains(&it.near_branch_target())),
                 "the function jumps back into its first bytes"
             );
-            // A write within one page cannot be left half done if the tracer dies.
-            ensure!(
-                at / PAGE_SIZE == (no_entry.end - 1) / PAGE_SIZE,
-                "the function begins at the end of a page"
-            );
-            let end = displaced.last().map_or(at, Instruction::next_ip).max(no_entry.end);
-            let bytes = prologue
-                .get(..(end - address) as usize)
-                .context("the function is too short")?
-                .to_vec();
-            Ok(Self { leading, at, displaced, following: Vec::new(), bytes })
+            let original = prologue.get((at - address) as usize..).and_then(|it| it.first_chunk());
+            Ok(Self {
+                prefix: prefix.instructions.clone(),
+                undo: prefix
+                    .undo()
+                    .context("the function's first instructions cannot be undone")?,
+                at,
+                displaced,
+                original: *original.context("the function is too short")?,
+            })
         };
-        let leading = first.first().and_then(|it| as_leading(it, needs));
-        leading.and_then(|it| after(Some(it)).ok()).map_or_else(|| after(None), Ok)
+        let empty = Prefix::new(needs.keeps_arguments);
+        let longest = if needs.is_running { MAX_PREFIX_BYTES } else { 1 };
+        let candidates =
+            first.iter().take_while(|it| it.ip() < address + longest && it.next_ip() < end);
+        let mut prefixes = candidates.scan(empty.clone(), |prefix, &instruction| {
+            prefix.push(instruction, needs.ignores_null).map(|()| prefix.clone())
+        });
+        prefixes.find_map(|prefix| after(&prefix).ok()).map_or_else(|| after(&empty), Ok)
     }
 
     /// The addresses of the displaced instructions that begin in the middle of the jump.
     pub fn inner_starts(&self) -> impl Iterator<Item = u64> {
         self.displaced.iter().skip(1).map(Instruction::ip)
     }
-}
-
-/// Whether the instruction can be copied, and execution can continue with the next instruction.
-fn falls_through(instruction: &Instruction) -> bool {
-    instruction.flow_control() == FlowControl::Next || instruction.is_jcc_short_or_near()
 }
 
 /// The instructions that a jump at `at` overwrites, in a function that ends at `end`. After an
@@ -175,64 +132,17 @@ fn displace(code: &[Instruction], at: u64, end: u64, throws: bool) -> Result<Vec
     Ok(displaced)
 }
 
-/// Returns `Some` if the instruction can stay ahead of the jump: the trampoline can either undo it,
-/// or run it again after the inline check.
-fn as_leading(&instruction: &Instruction, needs: Needs) -> Option<LeadingInstruction> {
-    let pushed = match instruction.code() {
-        Code::Push_r64 => 8,
-        Code::Sub_rm64_imm8 | Code::Sub_rm64_imm32
-            if instruction.op0_register() == Register::RSP =>
-        {
-            u32::try_from(instruction.immediate(1)).ok()?
-        }
-        _ if is_repeatable(&instruction, needs) => 0,
-        _ => return None,
-    };
-    Some(LeadingInstruction { instruction, pushed })
-}
-
-/// Whether the instruction keeps the allocator's arguments intact, and has the same effect when it
-/// is run again after the inline check has clobbered the scratch registers and the flags.
-fn is_repeatable(instruction: &Instruction, needs: Needs) -> bool {
-    use Register::{R8, R9, R10, R11, RAX, RCX, RDI, RDX, RSI};
-    const ARGUMENTS: [Register; 6] = [RDI, RSI, RDX, RCX, R8, R9];
-    const SCRATCH: [Register; 3] = [RAX, R10, R11];
-    let mut factory = InstructionInfoFactory::new();
-    let info = factory.info(instruction);
-    let used = |read| {
-        let all = info.used_registers().iter().filter(move |it| match it.access() {
-            OpAccess::Read | OpAccess::CondRead => read,
-            OpAccess::Write => !read,
-            _ => true,
-        });
-        all.map(|it| it.register().full_register())
-    };
-    let is_spare = |register| match ARGUMENTS.iter().position(|&it| it == register) {
-        None => SCRATCH.contains(&register),
-        Some(index) => !needs.arguments[index],
-    };
-    instruction.flow_control() == FlowControl::Next
-        && instruction.rflags_read() == 0
-        && info.used_memory().iter().all(|it| it.access() == OpAccess::Read)
-        && used(false).all(|it| is_spare(it) && used(true).all(|read| read != it))
-        && used(true).all(|it| !SCRATCH.contains(&it))
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::{collection::vec, prelude::*};
-    use tracer_common::site::Op;
 
     use super::*;
-
-    const MALLOC: Signature =
-        Signature { op: Op::Alloc, pointer: None, size: Some(0), count: None, throws: false };
 
     /// Where the jump goes and how many instructions it displaces, in a function that is followed
     /// by `after`.
     fn plan(body: &[u8], after: &[u8]) -> Option<(u64, usize)> {
         let patch_site =
-            PatchSite::from_code(&[body, after].concat(), body, 0x1000, Needs::of(MALLOC)).ok()?;
+            PatchSite::from_code(&[body, after].concat(), body, 0x1000, Needs::default()).ok()?;
         Some((patch_site.at - 0x1000, patch_site.displaced.len()))
     }
 
@@ -253,6 +163,41 @@ mod tests {
                 "{first:x?}"
             );
         }
+    }
+
+    /// Where the jump goes in a running function at `address`, and the code that undoes the rest.
+    fn plan_running(body: &[u8], address: u64) -> Option<(u64, Vec<u8>)> {
+        let needs = Needs { is_running: true, ignores_null: true, ..Needs::default() };
+        let site = PatchSite::from_code(body, body, address, needs).ok()?;
+        let mut encoder = iced_x86::Encoder::new(64);
+        site.undo.iter().for_each(|instruction| _ = encoder.encode(instruction, 0).unwrap());
+        Some((site.at - address, encoder.take_buffer()))
+    }
+
+    const LONG: [u8; 6] = [0xb8, 9, 0, 0, 0, 0xc3]; // mov eax, 9; ret
+
+    #[test]
+    fn jump_in_a_running_function_replaces_one_instruction_after_others_that_are_undone() {
+        // push rbp; mov rbp, rdi; mov rdi, rsi; sub rsp, 16
+        let prefix = [0x55, 0x48, 0x89, 0xfd, 0x48, 0x89, 0xf7, 0x48, 0x83, 0xec, 0x10];
+        // mov rdi, rbp; mov rbp, [rsp + 16]; lea rsp, [rsp + 24]
+        let undo = [0x48, 0x8b, 0xfd, 0x48, 0x8b, 0x6c, 0x24, 0x10, 0x48, 0x8d, 0x64, 0x24, 0x18];
+        assert_eq!(plan_running(&[&prefix[..], &LONG].concat(), 0x1000), Some((11, undo.into())));
+        let if_null = [0x48, 0x85, 0xff, 0x74, 0x05]; // test rdi, rdi; jz ret
+        assert_eq!(plan_running(&[&if_null[..], &LONG].concat(), 0x1000), Some((5, vec![])));
+    }
+
+    #[test]
+    fn running_function_is_refused_if_no_single_instruction_can_be_replaced() {
+        let loses_argument = [0x48, 0x83, 0xc7, 0x01]; // add rdi, 1
+        let stores = [0x89, 0x3e]; // mov [rsi], edi
+        let uses_red_zone = [0x89, 0x7c, 0x24, 0xf8]; // mov [rsp - 8], edi
+        let branches = [0x48, 0x85, 0xf6, 0x74, 0x05]; // test rsi, rsi; jz ret
+        for prefix in [&loses_argument[..], &stores, &uses_red_zone, &branches] {
+            assert_eq!(plan_running(&[prefix, &LONG].concat(), 0x1000), None, "{prefix:x?}");
+        }
+        assert_eq!(plan_running(&LONG, 0x103b), Some((0, vec![])));
+        assert_eq!(plan_running(&LONG, 0x103c), None, "the jump would cross a cache line");
     }
 
     #[test]
@@ -278,10 +223,10 @@ mod tests {
         })]
 
         #[test]
-        fn any_bytes_give_a_refusal_or_room_for_the_jump(code in vec(any::<u8>(), 0..24)) {
-            if let Ok(patch_site) = PatchSite::from_code(&code, &code, 0x1000, Needs::of(MALLOC)) {
-                prop_assert!(code.starts_with(&patch_site.bytes));
-                prop_assert!(patch_site.at + 5 <= 0x1000 + patch_site.bytes.len() as u64);
+        fn any_bytes_give_a_refusal_or_room_for_the_jump(code in vec(any::<u8>(), 0..24), is_running: bool) {
+            let needs = Needs { is_running, ..Needs::default() };
+            if let Ok(site) = PatchSite::from_code(&code, &code, 0x1000, needs) {
+                prop_assert!(code[site.at as usize - 0x1000..].starts_with(&site.original));
             }
         }
     }

@@ -2,13 +2,13 @@
 
 use std::collections::VecDeque;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use tracer_common::state::{BlockKey, command, region_mode};
 use tracer_format::{
     ids::{Nanos, ProcessId},
     recording::{Limit, SampleLosses},
 };
-use tracer_linux::procfs::{self, AddedMemory};
+use tracer_linux::procfs;
 
 use super::{
     blocked_threads, decode,
@@ -84,7 +84,8 @@ impl Backend for EbpfBackend {
 
     fn stop(&mut self, process: ProcessId) {
         self.heap.remove(process);
-        self.unmute_regions(process);
+        let serial = self.serials.lock().serial_of(process);
+        serial.into_iter().for_each(|serial| self.kernel.reset_region_mode(serial));
         self.serials.lock().process_ended(process);
     }
 
@@ -132,16 +133,6 @@ impl Backend for EbpfBackend {
         self.kernel.seccomp_filters(pid)
     }
 
-    fn mute_regions(&mut self, process: ProcessId) -> Result<()> {
-        let serial = self.serials.lock().serial_of(process).context("it has exited")?;
-        self.kernel.set_region_mode(serial, region_mode::MUTED)
-    }
-
-    fn unmute_regions(&mut self, process: ProcessId) {
-        let serial = self.serials.lock().serial_of(process);
-        serial.into_iter().for_each(|serial| self.kernel.reset_region_mode(serial));
-    }
-
     fn notify(&mut self, change: Change) {
         match change {
             Change::Added(process) => {
@@ -176,9 +167,8 @@ impl Backend for EbpfBackend {
         match request {
             Request::SetMean(process, bytes) => {
                 serial_of(process).into_iter().for_each(|it| self.kernel.set_mean(it, bytes));
-                self.heap.set_gate_mean(process, bytes);
             }
-            Request::Credit(process, renewal) => self.heap.renew_gate_credit(process, renewal),
+            Request::Credit(..) => {}
             Request::Forget(process, addresses) => {
                 let Some(process) = serial_of(process).map(u64::from) else { return };
                 self.unwatched
@@ -220,10 +210,6 @@ impl Backend for EbpfBackend {
         counts.collect()
     }
 
-    fn added_memory(&self, process: ProcessId) -> AddedMemory {
-        AddedMemory { data: self.heap.gate_bytes(process), ..AddedMemory::default() }
-    }
-
     fn depends_on_live_thread(&self) -> bool {
         self.heap.probes_end_with_thread()
     }
@@ -238,10 +224,6 @@ impl Backend for EbpfBackend {
 
     fn missing_pool(&self) -> Option<String> {
         self.heap.prober.pools.error_message()
-    }
-
-    fn restore_targets(&mut self) {
-        self.heap.close_gates();
     }
 
     /// Closing hundreds of perf probes takes many seconds.

@@ -53,7 +53,7 @@ pub fn event(bytes: &[u8], epoch: u64, plan: &PerfPlan, serials: &mut Serials) -
                 size,
                 mean: Mean(mean).bytes(),
                 refills: u32::from(header.flags >> flag::POOL_SHIFT).checked_sub(1),
-                gated: header.flags & flag::GATED != 0,
+                gated: false,
             })
         }
         kind::FREE..=kind::FORGET => Kind::Heap(heap_event(&read(bytes)?, thread)?),

@@ -1,4 +1,4 @@
-//! Keeps probes, or the gate, on the allocators and pools of each process.
+//! Keeps probes on the allocators and pools of each process.
 
 use std::sync::Arc;
 
@@ -6,12 +6,14 @@ use anyhow::{Context, Result};
 use rustc_hash::FxHashMap;
 use tracer_format::{
     ids::ProcessId,
-    recording::{Limit, PoolProbed, Sampling},
+    recording::{Limit, PoolProbed, Probed, Sampling},
 };
-use tracer_linux::binary::{Binary, Library};
+use tracer_linux::{
+    binary::{Binary, Library},
+    procfs::Mapping,
+};
 
 use super::{
-    engines::Engines,
     kernel::refusal,
     links::BackgroundClose,
     mapped_code::OpenBinaries,
@@ -22,21 +24,15 @@ use crate::{
     Settings,
     backend::{Instrumented, MappedCode, Outbox, Timing},
     event::Kind,
-    inject::{Gate, ProcessView},
     process_table::Process,
 };
 
 /// The instrumentation of one process.
-pub struct Target {
-    pub id: ProcessId,
+struct Target {
+    id: ProcessId,
     probed: ProbeTarget,
     binaries: OpenBinaries,
-    pub hooks: Vec<Hook>,
-    pub gate: Option<Gate>,
-    /// The address space that we have mapped for the gate, which is no growth of the program.
-    pub gate_bytes: u64,
-    /// How often instrumenting was put off for a preloaded gate to start.
-    pub retries: u32,
+    hooks: Vec<Hook>,
     links: Vec<Link>,
     /// The links that end with [`ProbeTarget::thread`].
     thread_links: Vec<Link>,
@@ -45,10 +41,9 @@ pub struct Target {
 
 pub struct Instrumenter {
     pub prober: Prober,
-    pub engines: Engines,
-    pub targets: FxHashMap<ProcessId, Target>,
+    targets: FxHashMap<ProcessId, Target>,
     pub closing: BackgroundClose,
-    pub outbox: Outbox,
+    outbox: Outbox,
     library: Arc<Library>,
     traces_heap: bool,
     has_pools: bool,
@@ -58,7 +53,6 @@ impl Instrumenter {
     pub fn new(settings: &Settings, prober: Prober, library: Arc<Library>, outbox: Outbox) -> Self {
         Self {
             prober,
-            engines: Engines::new(settings),
             targets: FxHashMap::default(),
             closing: BackgroundClose::default(),
             outbox,
@@ -74,9 +68,6 @@ impl Instrumenter {
             probed: ProbeTarget { serial, pid, thread: live_thread, turn: 0 },
             binaries: OpenBinaries::default(),
             hooks: Vec::new(),
-            gate: None,
-            gate_bytes: 0,
-            retries: 0,
             links: Vec::new(),
             thread_links: Vec::new(),
             is_stopped: false,
@@ -118,13 +109,8 @@ impl Instrumenter {
         &MappedCode { process, root, mappings, timing }: &MappedCode,
     ) -> Result<Instrumented> {
         let opened = target.binaries.open(&self.library, root, mappings);
-        let view =
-            ProcessView { pid: process.pid, task: process.live_thread, root, code: &opened.code };
         if self.traces_heap {
             opened.caveats(process.live_thread).for_each(|it| self.outbox.caveat(process.id, it));
-            if self.engines.waits_for_gate(target, &view, timing) {
-                return Ok(Instrumented::Retry);
-            }
         }
         let new = target.binaries.keep(&opened.code, &target.hooks);
         if !self.traces_heap {
@@ -134,14 +120,37 @@ impl Instrumenter {
             let plan = self.prober.plan(binary);
             plan.limits.iter().for_each(|limit| self.outbox.caveat(process.id, limit.clone()));
         }
-        if !target.is_stopped {
-            let has_new_allocators = self.cover_allocators(programs, target, &view, timing)?;
-            let has_new_pools = self.cover_pools(programs, target, &new)?;
-            if (has_new_allocators || has_new_pools) && timing == Timing::Late {
-                self.outbox.caveat(process.id, Limit::ProbedLate);
+        if target.is_stopped {
+            return Ok(Instrumented::Done);
+        }
+        let has_new_allocators = self.cover_allocators(programs, target, &opened.code)?;
+        let has_new_pools = self.cover_pools(programs, target, &new)?;
+        if (has_new_allocators || has_new_pools) && timing == Timing::Late {
+            self.outbox.caveat(process.id, Limit::ProbedLate);
+        }
+        Ok(if has_new_allocators { Instrumented::NewAllocator } else { Instrumented::Done })
+    }
+
+    /// Returns whether the process has any allocator that had no probes before.
+    fn cover_allocators(
+        &mut self,
+        programs: &mut Programs,
+        target: &mut Target,
+        code: &[(Mapping, Arc<Binary>)],
+    ) -> Result<bool> {
+        let (process, hooks_before) = (target.id, target.hooks.len());
+        for (_, binary) in code {
+            let plan = self.prober.plan(binary);
+            // A uprobe goes into every mapping of its file.
+            let is_probed = |hook: &Hook| matches!(hook, Hook::Allocators(_)) && hook.is_in(binary);
+            if !plan.functions.is_empty() && !target.hooks.iter().any(is_probed) {
+                self.add_hook(programs, target, Hook::Allocators(binary.clone()))?;
+                for &allocator in &plan.allocators {
+                    self.outbox.note(process, Probed { process, allocator });
+                }
             }
         }
-        Ok(Instrumented::Done)
+        Ok(target.hooks.len() > hooks_before)
     }
 
     /// Returns whether the binaries have any pool.
@@ -164,12 +173,7 @@ impl Instrumenter {
         Ok(target.hooks.len() > hooks_before)
     }
 
-    pub fn add_hook(
-        &mut self,
-        programs: &mut Programs,
-        target: &mut Target,
-        hook: Hook,
-    ) -> Result<()> {
+    fn add_hook(&mut self, programs: &mut Programs, target: &mut Target, hook: Hook) -> Result<()> {
         let mut attached = self.attach_to_thread(programs, target, &hook);
         if attached.is_ok() && self.prober.features.mechanism != Mechanism::Perf {
             attached = self.prober.attach(programs, &hook, target.probed, &mut target.links);
@@ -222,12 +226,11 @@ impl Instrumenter {
         }
     }
 
-    /// Takes the probes and the gate off a process.
+    /// Takes the probes off a process.
     pub fn stop(&mut self, process: ProcessId) {
         let Some(target) = self.targets.get_mut(&process) else { return };
         target.is_stopped = true;
         target.hooks.clear();
-        target.close_gate(&self.outbox);
         self.closing.close(target.links.drain(..).chain(target.thread_links.drain(..)));
     }
 

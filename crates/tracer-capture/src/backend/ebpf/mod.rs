@@ -1,11 +1,10 @@
-//! The eBPF backend: uprobes on allocators or on the gate, tracepoints for the lives of processes,
+//! The eBPF backend: uprobes on allocators, tracepoints for the lives of processes,
 //! and perf events. This is the only user of aya.
 
 mod blocked_threads;
 mod btf;
 mod control;
 mod decode;
-mod engines;
 mod feature_detection;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzzing;
@@ -33,7 +32,7 @@ use self::{
     serials::SharedSerials,
 };
 pub use self::{feature_detection::Features, kernel::check_privilege, programs::Mechanism};
-use super::{Connected, Context, PerfSources, Prepared};
+use super::{Connected, Context, PerfSources, Prepared, SeccompFilter};
 use crate::{Settings, event::TrapCosts};
 
 /// The programs, loaded and tried on our own process, but attached to no target yet.
@@ -61,6 +60,11 @@ pub fn load(settings: Settings) -> Result<Loaded> {
 }
 
 impl Loaded {
+    /// The distinct seccomp filters of a process's threads.
+    pub fn seccomp_filters(&mut self, pid: u32) -> Result<Vec<SeccompFilter>> {
+        self.kernel.seccomp_filters(pid)
+    }
+
     /// Unloads the programs without having traced anything.
     pub fn discard(self) {
         let mut closing = BackgroundClose::default();
@@ -99,6 +103,6 @@ impl Prepared for Loaded {
             detection_links: self.detection_links,
             outbox,
         };
-        Ok(Connected { backend: Box::new(backend), events: Box::new(reader) })
+        Ok(Connected { backend: Box::new(backend), events: vec![Box::new(reader)] })
     }
 }

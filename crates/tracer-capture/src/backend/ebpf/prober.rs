@@ -35,8 +35,6 @@ pub struct ProbeTarget {
 pub enum Hook {
     Allocators(Arc<Binary>),
     Pools(Arc<Binary>),
-    /// The library, and the offset of its no-op.
-    Gate(Arc<File>, u64),
 }
 
 impl Hook {
@@ -45,21 +43,15 @@ impl Hook {
     }
 
     fn file(&self) -> &File {
-        match self {
-            Self::Allocators(binary) | Self::Pools(binary) => &binary.elf.file,
-            Self::Gate(file, _) => file,
-        }
+        let (Self::Allocators(binary) | Self::Pools(binary)) = self;
+        &binary.elf.file
     }
 }
 
 impl fmt::Display for Hook {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::Allocators(binary) | Self::Pools(binary) => {
-                write!(out, "the probes on {}", binary.path.display())
-            }
-            Self::Gate(..) => out.write_str("the probe on the gate"),
-        }
+        let (Self::Allocators(binary) | Self::Pools(binary)) = self;
+        write!(out, "the probes on {}", binary.path.display())
     }
 }
 
@@ -136,10 +128,6 @@ impl Prober {
                     by: plain,
                     sites: sites.collect::<Result<_>>()?,
                 }])
-            }
-            &Hook::Gate(_, site) => {
-                let sites = vec![ProbePoint::at(site, Cookie::of_process(id).0)];
-                Ok(vec![Step { program: "gate_report", by: plain, sites }])
             }
         }
     }

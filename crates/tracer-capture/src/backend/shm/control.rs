@@ -1,9 +1,8 @@
 //! The [`Backend`] half of the shared-memory backend.
 
-use std::sync::{Arc, atomic::Ordering::Relaxed};
+use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use tracer_common::{sampler::Mean, shm::stop};
 use tracer_format::ids::{Nanos, ProcessId};
 use tracer_linux::procfs::AddedMemory;
 
@@ -12,9 +11,6 @@ use crate::{
     backend::{Backend, Launcher},
     ledger::Request,
 };
-
-/// No process has this much private memory of the gate's, so a larger claim is not believed.
-const MAX_PRIVATE_BYTES: u64 = 1 << 34;
 
 pub struct ShmBackend {
     pub common: Arc<Common>,
@@ -34,9 +30,7 @@ impl Backend for ShmBackend {
     fn stop(&mut self, _: ProcessId) {}
 
     fn stop_heap(&mut self, process: ProcessId) {
-        self.common
-            .file_of(process)
-            .inspect(|it| it.header.stopped.store(stop::BY_TRACER, Relaxed));
+        self.common.file_of(process).inspect(|file| file.dismiss());
     }
 
     /// A gate notices this when its ring is next full, and then lets every call pass.
@@ -52,25 +46,16 @@ impl Backend for ShmBackend {
         self.common.running().keys().copied().collect()
     }
 
-    /// The gate has no credit to renew, and its set of sampled blocks cannot fill up.
     fn steer(&mut self, request: Request) {
-        if let Request::SetMean(process, bytes) = request
-            && let Some(file) = self.common.file_of(process)
-        {
-            file.header.mean.store(Mean::from_bytes(bytes).0, Relaxed);
-        }
+        self.common.file_of(request.process()).inspect(|file| file.steer(&request));
     }
 
     fn added_memory(&self, process: ProcessId) -> AddedMemory {
         let Common { library, doorbell_file, rules_file, .. } = &*self.common;
         let Some(own) = self.common.file_of(process) else { return AddedMemory::default() };
-        let [anonymous, data] =
-            [&own.header.private_resident, &own.header.private_mapped].map(|claim| {
-                Some(claim.load(Relaxed)).filter(|&bytes| bytes < MAX_PRIVATE_BYTES).unwrap_or(0)
-            });
-        let shared =
-            [library, doorbell_file, rules_file, &own.file].iter().map(|it| it.resident()).sum();
-        AddedMemory { shared, anonymous, data }
+        let common: u64 = [library, doorbell_file, rules_file].iter().map(|it| it.resident()).sum();
+        let added = own.added_memory();
+        AddedMemory { shared: added.shared + common, ..added }
     }
 
     fn missing_pool(&self) -> Option<String> {

@@ -13,7 +13,7 @@ use tracer_common::{
     event::call,
     sampler::Mean,
     shm::{
-        self, Header, MIN_RING_BYTES,
+        self, MIN_RING_BYTES,
         record::{GUESSED, Head, StackHead, end, flag, kind},
     },
 };
@@ -64,13 +64,14 @@ pub fn feed(
     sink: &mut dyn Sink,
 ) -> Option<u64> {
     let (clock, ids) = (Clock::start(), IdAllocator::default());
-    let common = Arc::new(Common::new(settings).expect("shared memory"));
+    let common =
+        Arc::new(Common::new(settings, Stamper::new(clock), false).expect("shared memory"));
     let context =
         Context { ids: ids.clone(), library: Arc::default(), outbox: Outbox::new(clock).0 };
     let (updates, update_queue) = mpsc::channel();
     let mut command = Command {
         input: Input { bytes, is_plausible: true },
-        reader: Reader::new(settings, common.clone(), &context, update_queue, mpsc::channel().0),
+        reader: Reader::new(settings, common.clone(), &context, update_queue, None),
         stamper: Stamper::new(clock),
         processes: Vec::new(),
         totals: Totals::default(),
@@ -227,13 +228,14 @@ impl Command<'_> {
 
     fn begin_process(&mut self, event: impl FnOnce(u32, String) -> Kind) {
         self.totals.processes += 1;
-        let file = ProcessFile::new(self.common.file_bytes, Mean(0)).expect("shared memory");
+        let file = ProcessFile::new(&self.common.setup, &Settings::for_tests(Sampling::All))
+            .expect("shared memory");
         let (id, file) = (self.ids.process(), Arc::new(file));
         let event = event(FIRST_PID + self.totals.processes, "fuzzed".into());
         self.update(id, Change::Begun { event, file: Some(file.clone()) });
         self.read();
         self.sink.unwinder().map(id, CODE..CODE + CODE_BYTES, 0, self.binary.clone());
-        let rings_end = size_of::<Header>() as u64;
+        let rings_end = shm::offset::RINGS;
         self.processes.push(Process { id, file, rings: Vec::new(), rings_end });
         self.add_ring(MIN_RING_BYTES);
         self.start_thread(true);

@@ -1,10 +1,12 @@
-//! The shared-memory backend, for a command that we start. The gate in each of its processes records
-//! calls into rings, so this needs no privilege, no eBPF and no ptracer.
+//! The shared-memory backend. The gate in each process records calls into rings, so this needs no
+//! privilege, no eBPF and no ptracer.
 //!
-//! The *server* thread starts the command, answers each gate at its `fork`, `exec` and `dlopen`, and
-//! follows processes to their end. The *reader* turns the rings into events on the merge thread.
+//! For a command, the *server* thread starts it, answers each gate at its `fork`, `exec` and `dlopen`,
+//! and follows processes to their end. For running processes, [`attach`] puts the gate in, and another
+//! backend follows their lives. The *reader* turns the rings into events on the merge thread.
 //! [`tracer_common::shm`] defines what they share with the gate.
 
+pub mod attach;
 mod code;
 mod control;
 #[cfg(any(test, feature = "fuzzing"))]
@@ -15,36 +17,38 @@ mod program;
 mod reader;
 mod server;
 mod shared;
+mod spare_code;
 mod stamp;
+mod tables;
 
 use std::sync::{Arc, mpsc};
 
-use anyhow::{Context as _, Result};
+use anyhow::Result;
 
 pub use self::program::is_better_probed;
-use self::{control::ShmBackend, reader::Reader, server::ServerSeed, shared::Common};
+use self::{
+    control::ShmBackend, reader::Reader, server::ServerSeed, shared::Common, stamp::Stamper,
+};
 use super::{Connected, Context, Prepared};
-use crate::Settings;
+use crate::{Settings, clock::Clock};
 
-pub struct Ready {
-    settings: Settings,
-    common: Arc<Common>,
+/// The backend for a command that we start.
+pub struct ForCommand(pub Settings);
+
+/// Checks that memory can be shared with a gate.
+pub fn check(settings: &Settings) -> Result<()> {
+    Common::new(settings, Stamper::new(Clock::start()), false).map(drop)
 }
 
-pub fn prepare(settings: Settings) -> Result<Ready> {
-    let common =
-        Common::new(&settings).context("cannot make the memory that is shared with the command")?;
-    Ok(Ready { common: Arc::new(common), settings })
-}
-
-impl Prepared for Ready {
+impl Prepared for ForCommand {
     fn connect(self: Box<Self>, context: Context) -> Result<Connected> {
-        let Self { settings, common } = *self;
+        let Self(settings) = *self;
+        let common = Arc::new(Common::new(&settings, Stamper::new(context.outbox.clock), false)?);
         let ((updates, update_queue), (waits, wait_queue)) = (mpsc::channel(), mpsc::channel());
-        let reader = Reader::new(&settings, common.clone(), &context, update_queue, waits);
+        let reader = Reader::new(&settings, common.clone(), &context, update_queue, Some(waits));
         let seed =
             ServerSeed { settings, common: common.clone(), context, updates, waits: wait_queue };
         let backend = ShmBackend { common, server: Some(seed) };
-        Ok(Connected { backend: Box::new(backend), events: Box::new(reader) })
+        Ok(Connected { backend: Box::new(backend), events: vec![Box::new(reader)] })
     }
 }

@@ -1,8 +1,10 @@
 //! The tracer's side of the file that it shares with one process.
 
 use std::{
+    fs::File,
     io,
     sync::atomic::{
+        AtomicBool,
         Ordering::{Relaxed, Release},
         fence,
     },
@@ -10,24 +12,126 @@ use std::{
 
 use tracer_common::{
     sampler::Mean,
-    shm::{Header, PATCH_WORDS},
+    shm::{
+        Doorbell, Header, MAX_FILE_BYTES, PATCH_WORDS, offset, rule,
+        socket::{Setup, option},
+        stop,
+    },
 };
-use tracer_linux::sys::shared_memory::{Shared, SharedFile, futex_wake};
+use tracer_format::recording::Sampling;
+use tracer_linux::{
+    arch::PAGE_SIZE,
+    binary::gate::Layout,
+    procfs::AddedMemory,
+    sys::shared_memory::{Shared, SharedFile, futex_wake},
+};
 
-use super::code::Code;
+use super::{code::Code, hooks::GateFacts};
+use crate::{
+    Settings,
+    arch::Check,
+    ledger::{INITIAL_CREDIT, Request},
+};
+
+pub const NAME: &str = "tracer-rings";
+/// No process has this much private memory of the gate's, so a larger claim is not believed.
+const MAX_PRIVATE_BYTES: u64 = 1 << 34;
 
 /// The process can write to all of it, so nothing that is read from it can be trusted.
 pub struct ProcessFile {
     pub file: SharedFile,
     pub header: Shared<Header>,
+    /// Present for a process that was attached to.
+    pub own: Option<OwnParts>,
+    setup: Setup,
+    is_dismissed: AtomicBool,
+}
+
+/// The parts that the processes of a command would have in common.
+pub struct OwnParts {
+    pub doorbell: Shared<Doorbell>,
+    pub rules: Shared<()>,
+}
+
+/// The process may keep the file mapped, so its memory is given back.
+impl Drop for ProcessFile {
+    fn drop(&mut self) {
+        if let Some(own) = &self.own {
+            self.dismiss();
+            own.doorbell.is_closed.store(1, Relaxed);
+            self.file.discard(PAGE_SIZE, offset::DOORBELL - PAGE_SIZE);
+            self.file.discard(offset::RULES, MAX_FILE_BYTES);
+        }
+    }
 }
 
 impl ProcessFile {
-    pub fn new(len: u64, mean: Mean) -> io::Result<Self> {
-        let file = SharedFile::new("tracer-rings", len, &[])?;
+    pub fn new(setup: &Setup, settings: &Settings) -> io::Result<Self> {
+        Self::of(SharedFile::new(NAME, setup.file_bytes, &[])?, setup, settings)
+    }
+
+    /// For an empty memfd that the process has made.
+    pub fn adopt(file: File, setup: &Setup, settings: &Settings) -> io::Result<Self> {
+        let mut adopted =
+            Self::of(SharedFile::adopt(file, setup.file_bytes, &[])?, setup, settings)?;
+        adopted.own = Some(OwnParts {
+            doorbell: adopted.file.map(offset::DOORBELL, PAGE_SIZE)?,
+            rules: adopted.file.map(offset::RULES, rule::OWN_TABLE_BYTES)?,
+        });
+        Ok(adopted)
+    }
+
+    fn of(file: SharedFile, setup: &Setup, settings: &Settings) -> io::Result<Self> {
         let header: Shared<Header> = file.map(0, size_of::<Header>() as u64)?;
-        header.mean.store(mean.0, Relaxed);
-        Ok(Self { file, header })
+        header.mean.store(settings.first_mean().0, Relaxed);
+        let is_steered = settings.sampling == Sampling::Auto;
+        header.credit.store(if is_steered { INITIAL_CREDIT } else { i64::MAX }, Relaxed);
+        Ok(Self { file, header, own: None, setup: *setup, is_dismissed: AtomicBool::new(false) })
+    }
+
+    /// For a gate that has started, and whose library is at `base`.
+    pub fn gate_facts(&self, base: u64, layout: Layout, code: &Code) -> GateFacts {
+        let has = |option| self.setup.options & option != 0;
+        let may_pass = has(option::SAMPLE) && !has(option::EVERY_FREE);
+        let check = Check {
+            filter: may_pass.then(|| self.header.sampled_at.load(Relaxed)),
+            countdown: (may_pass && code.announces_threads())
+                .then_some(self.setup.countdown_tag as u32),
+        };
+        GateFacts { base, layout, is_exact: !has(option::SAMPLE), check }
+    }
+
+    /// The gate's set of sampled blocks cannot fill up, so it need not forget any.
+    pub fn steer(&self, request: &Request) {
+        match *request {
+            Request::SetMean(_, bytes) => {
+                self.header.mean.store(Mean::from_bytes(bytes).0, Relaxed)
+            }
+            Request::Credit(_, update) => self
+                .header
+                .credit
+                .store(update.applied_to(self.header.credit.load(Relaxed)), Relaxed),
+            Request::Forget(..) => {}
+        }
+    }
+
+    /// Has the gate stop when it next waits for us.
+    pub fn dismiss(&self) {
+        self.is_dismissed.store(true, Relaxed);
+        let _ = self.header.stopped.compare_exchange(0, stop::BY_TRACER, Release, Relaxed);
+    }
+
+    pub fn is_dismissed(&self) -> bool {
+        self.is_dismissed.load(Relaxed)
+    }
+
+    /// The memory of this file and of the gate's private state.
+    pub fn added_memory(&self) -> AddedMemory {
+        let [anonymous, data] =
+            [&self.header.private_resident, &self.header.private_mapped].map(|claim| {
+                Some(claim.load(Relaxed)).filter(|&it| it < MAX_PRIVATE_BYTES).unwrap_or(0)
+            });
+        AddedMemory { shared: self.file.resident(), anonymous, data }
     }
 
     /// Tells the gate where code is mapped. Its threads may be reading the list meanwhile.

@@ -1,9 +1,6 @@
 //! What the server, the reader and the control loop have in common, and their messages.
 
-use std::sync::{
-    Arc, Mutex, MutexGuard, PoisonError,
-    atomic::{AtomicBool, Ordering::SeqCst},
-};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, atomic::Ordering::SeqCst};
 
 use anyhow::{Result, ensure};
 use nix::sys::{
@@ -11,15 +8,25 @@ use nix::sys::{
     resource::{Resource, getrlimit},
 };
 use rustc_hash::FxHashMap;
-use tracer_common::shm::{Doorbell, MAX_FILE_BYTES, MAX_RING_BYTES, rule};
-use tracer_format::{ids::ProcessId, recording::Fate};
+use tracer_common::shm::{
+    Doorbell, MAX_FILE_BYTES, MAX_RING_BYTES, rule,
+    socket::{Setup, option},
+};
+use tracer_format::{
+    ids::ProcessId,
+    recording::{Fate, Sampling},
+};
 use tracer_linux::{
     arch::PAGE_SIZE,
-    binary::gate::Role,
+    binary::gate,
     sys::shared_memory::{Shared, SharedFile},
 };
 
-use super::{code::Code, process_file::ProcessFile};
+use super::{
+    code::Code,
+    process_file::ProcessFile,
+    stamp::{Moment, Stamper},
+};
 use crate::{Settings, allocator::pool, event::Kind};
 
 /// The smallest limit on the size of files that leaves room for a few threads.
@@ -30,13 +37,16 @@ pub struct Common {
     pub doorbell_file: SharedFile,
     pub doorbell: Shared<Doorbell>,
     pub rules_file: SharedFile,
-    pub rules: Shared<rule::Table>,
-    /// The size of each process file.
-    pub file_bytes: u64,
+    pub rules: Shared<()>,
+    /// What every gate is told, apart from its seed and the way to the socket.
+    pub setup: Setup,
+    pub stamper: Stamper,
+    /// The targets are running processes, and not a command.
+    pub is_attaching: bool,
     /// Wakes the server.
     pub server_wakeup: EventFd,
-    /// The doorbell has this too, but a process can overwrite it there.
-    is_stopped: AtomicBool,
+    /// When the trace ended. The doorbell says so too, but a process can overwrite it there.
+    pub stopped_at: OnceLock<Moment>,
     running: Mutex<FxHashMap<u32, Running>>,
     pools: Mutex<pool::Search>,
 }
@@ -50,7 +60,7 @@ pub struct Running {
 }
 
 impl Common {
-    pub fn new(settings: &Settings) -> Result<Self> {
+    pub fn new(settings: &Settings, stamper: Stamper, is_attaching: bool) -> Result<Self> {
         // The limit applies to files in memory too.
         let file_bytes =
             getrlimit(Resource::RLIMIT_FSIZE)?.0.min(MAX_FILE_BYTES) / PAGE_SIZE * PAGE_SIZE;
@@ -58,10 +68,25 @@ impl Common {
             file_bytes >= MIN_FILE_BYTES,
             "`ulimit -f` is below 8 MiB; raise it, or use --engine probe"
         );
-        let code = Role::SharedMemory.library();
-        let library = SharedFile::new(&Role::SharedMemory.name(), code.len() as u64, code)?;
+        let options = [
+            (option::SAMPLE, matches!(settings.sampling, Sampling::Auto | Sampling::Every(_))),
+            (option::EVERY_FREE, !settings.pools.is_empty()),
+            (option::CPU_COUNTER, stamper.uses_cpu_counter),
+            (option::MAPPINGS, settings.mappings),
+            (option::ATTACHED, is_attaching),
+            (option::IMPATIENT, is_attaching && settings.sampling == Sampling::Auto),
+        ];
+        let setup = Setup {
+            file_bytes,
+            depth: settings.depth,
+            options: options.into_iter().filter_map(|(bit, is_set)| is_set.then_some(bit)).sum(),
+            countdown_tag: u64::from(getrandom::u32()? >> 2 | 1) << 1,
+            ..bytemuck::Zeroable::zeroed()
+        };
+        let library =
+            SharedFile::new(gate::memfd_name(), gate::LIBRARY.len() as u64, gate::LIBRARY)?;
         let doorbell_file = SharedFile::new("tracer-doorbell", PAGE_SIZE, &[])?;
-        let rules_bytes = size_of::<rule::Table>() as u64;
+        let rules_bytes = rule::SHARED_TABLE_BYTES;
         let rules_file = SharedFile::new("tracer-rules", rules_bytes, &[])?;
         let (doorbell, rules) = (doorbell_file.map(0, PAGE_SIZE)?, rules_file.map(0, rules_bytes)?);
         [&library, &rules_file].into_iter().try_for_each(SharedFile::forbid_writing)?;
@@ -71,9 +96,11 @@ impl Common {
             doorbell,
             rules_file,
             rules,
-            file_bytes,
+            setup,
+            stamper,
+            is_attaching,
             server_wakeup: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?,
-            is_stopped: AtomicBool::new(false),
+            stopped_at: OnceLock::new(),
             running: Mutex::default(),
             pools: Mutex::new(pool::Search::new(settings.pools.clone())),
         })
@@ -81,12 +108,12 @@ impl Common {
 
     /// Ends the trace.
     pub fn stop(&self) {
-        self.is_stopped.store(true, SeqCst);
+        self.stopped_at.get_or_init(|| self.stamper.now());
         self.doorbell.is_closed.store(1, SeqCst);
     }
 
     pub fn is_stopped(&self) -> bool {
-        self.is_stopped.load(SeqCst)
+        self.stopped_at.get().is_some()
     }
 
     /// By pid.
@@ -103,7 +130,7 @@ impl Common {
     }
 }
 
-/// From the server to the reader. It applies after the process's records up to `stamp`.
+/// To the reader. It applies after the process's records up to `stamp`.
 pub struct Update {
     pub stamp: u64,
     pub process: ProcessId,
@@ -116,6 +143,17 @@ pub enum Change {
         event: Kind,
         file: Option<Arc<ProcessFile>>,
     },
+    /// The gate has started in a process whose life another source reports.
+    Attached {
+        pid: u32,
+        file: Arc<ProcessFile>,
+    },
+    /// The control loop is to examine such a process again.
+    Reexamine {
+        pid: u32,
+    },
+    /// Such a process has ended, or is traced no longer.
+    Detached,
     Code(Arc<Code>),
     /// `fate` is absent if the kernel no longer says how the process ended.
     Ended {

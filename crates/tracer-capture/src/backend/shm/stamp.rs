@@ -59,6 +59,15 @@ impl Interval {
         }
     }
 
+    /// The last stamp that counts as being from `time` or before, or about that.
+    pub fn stamp_of(&self, time: Nanos) -> u64 {
+        if time >= self.end.time {
+            return self.end.stamp;
+        }
+        self.start.stamp
+            + (time.saturating_sub(self.start.time) as f64 / self.nanos_per_stamp) as u64
+    }
+
     /// A record from before the interval is one that was published late, or that shares the stamp of
     /// an earlier record. It counts as being from the interval's start.
     #[inline]

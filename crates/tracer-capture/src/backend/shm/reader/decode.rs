@@ -1,6 +1,9 @@
 //! Turns the records of one process into events.
 
-use std::{collections::VecDeque, sync::atomic::Ordering::Relaxed};
+use std::{
+    collections::VecDeque,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 use rustc_hash::FxHashMap;
 use tracer_common::{
@@ -16,18 +19,21 @@ use tracer_format::{
     ids::{Nanos, ProcessId, StackId, ThreadId},
 };
 
+use tracer_linux::procfs;
+
 use super::ring::{Corrupt, Record};
 use crate::{
     Sink,
     backend::{
         region,
         shm::{
+            process_file::ProcessFile,
             shared::{Wait, WaitReason},
             stamp::{Interval, Moment},
         },
     },
     event::{
-        BlockEvent, BlockEvents, BlockOp, Caller, Counts, Event, HeapEvent, Kind, PoolEvent,
+        BlockEvent, BlockEvents, BlockOp, Caller, Counts, Event, HeapEvent, Input, Kind, PoolEvent,
         RegionEvent, ReplacedReturn, Sample, StackCopy,
     },
     process_table::IdAllocator,
@@ -43,7 +49,8 @@ const MAX_BLOCK_EVENTS: usize = 4096;
 /// What decoding needs of the trace and of the current poll.
 pub struct Pass<'a> {
     pub sink: &'a mut dyn Sink,
-    pub rules: &'a rule::Table,
+    /// The table of the processes that have none of their own.
+    pub rules: rule::Table<'a>,
     pub ids: &'a IdAllocator,
     pub interval: Interval,
     pub is_sampled: bool,
@@ -54,6 +61,8 @@ pub struct Pass<'a> {
     pub notices: &'a mut Vec<Event>,
     /// Of the process that is being read, and not passed on yet.
     pub blocks: BlockEvents,
+    /// A gate has lacked a rule, and is likely to lack others soon.
+    pub has_copied: bool,
 }
 
 pub struct Thread {
@@ -82,6 +91,10 @@ pub struct Decoder {
     recent_mappings: VecDeque<Moment>,
     /// What the process has passed to `_exit`.
     pub exit_status: Option<u8>,
+    /// Present for a process that was attached to.
+    attached: Option<Arc<ProcessFile>>,
+    /// The end of the poll in which the mappings of such a process were last read.
+    mappings_read_at: u64,
 }
 
 fn name_of(words: [u64; 2]) -> String {
@@ -89,14 +102,42 @@ fn name_of(words: [u64; 2]) -> String {
 }
 
 impl Decoder {
-    /// Announces the main thread.
-    pub fn new(id: ProcessId, pid: u32, name: String, time: Nanos, pass: &mut Pass) -> Self {
-        let (ringless, ids_by_inner_tid, recent_mappings) = Default::default();
-        let mut decoder =
-            Self { id, pid, ringless, ids_by_inner_tid, recent_mappings, exit_status: None };
+    fn new(id: ProcessId, pid: u32, attached: Option<Arc<ProcessFile>>) -> Self {
+        let (ringless, ids_by_inner_tid, recent_mappings, exit_status) = Default::default();
+        Self {
+            id,
+            pid,
+            ringless,
+            ids_by_inner_tid,
+            recent_mappings,
+            exit_status,
+            attached,
+            mappings_read_at: 0,
+        }
+    }
+
+    /// For a new process of a command. Announces its main thread.
+    pub fn begun(id: ProcessId, pid: u32, name: String, time: Nanos, pass: &mut Pass) -> Self {
+        let mut decoder = Self::new(id, pid, None);
         let main = decoder.start_thread(0, pid, name, time, pass);
         decoder.ringless.insert(0, main);
         decoder
+    }
+
+    pub fn attached(id: ProcessId, pid: u32, file: Arc<ProcessFile>) -> Self {
+        Self::new(id, pid, Some(file))
+    }
+
+    /// A process that was attached to does not wait for us, so its next stacks need the new code now.
+    fn read_mappings(&mut self, pass: &mut Pass) {
+        let poll = pass.interval.end.stamp;
+        if self.attached.is_some()
+            && std::mem::replace(&mut self.mappings_read_at, poll) != poll
+            && let Some(tid) = procfs::live_thread(self.pid, |_| false)
+            && let Ok((root, mappings)) = procfs::root_and_mappings(tid)
+        {
+            pass.sink.input(Input::Mappings { process: self.id, root, mappings });
+        }
     }
 
     #[inline]
@@ -157,7 +198,7 @@ impl Decoder {
                     } else {
                         Mean(mean).bytes().min(Mean::MAX_BYTES as f64)
                     };
-                    let sample = Sample { by, address, size, mean, refills, gated: false };
+                    let sample = Sample { by, address, size, mean, refills, gated: true };
                     self.send(time, Kind::Alloc(sample), unwound, pass);
                     return Ok(());
                 }
@@ -194,7 +235,11 @@ impl Decoder {
             kind::THREAD_START if record.head.flags() != 0 && self.ringless.contains_key(&0) => {
                 Thread { inner_tid: tid, ..self.ringless.remove(&0).ok_or(Corrupt)? }
             }
-            kind::THREAD_START => self.start_thread(tid, tid, name_of(record.take()?), time, pass),
+            kind::THREAD_START => {
+                let outer =
+                    self.attached.as_ref().and_then(|_| procfs::thread_by_inner_id(self.pid, tid));
+                self.start_thread(tid, outer.unwrap_or(tid), name_of(record.take()?), time, pass)
+            }
             _ => return Err(Corrupt),
         };
         self.ids_by_inner_tid.insert(tid, thread.id);
@@ -297,7 +342,10 @@ impl Decoder {
                 self.ringless.extend(ring.thread.take().map(|thread| (thread.inner_tid, thread)));
                 ring.is_closed = true;
             }
-            kind::CODE_CHANGED => pass.waits.push(wait(WaitReason::CodeChanged)),
+            kind::CODE_CHANGED => {
+                pass.waits.push(wait(WaitReason::CodeChanged));
+                self.read_mappings(pass);
+            }
             kind::EXITING => {
                 pass.waits.extend((head.flags() != 0).then(|| wait(WaitReason::Exiting)));
                 self.exit_status.get_or_insert(record.take::<1>()?[0] as u8);
@@ -356,7 +404,10 @@ impl Decoder {
         let words: Vec<u64> = record.body.iter().map(|word| word.load(Relaxed)).collect();
         let (bytes, replaced) = (bytemuck::cast_slice(&words), ReplacedReturn::default());
         let copy = StackCopy { ip, interrupted: false, replaced, sp, fp, top, base: sp, bytes };
-        let stack = unwinder.stack_with_copy(self.id, path, &copy, pass.rules);
+        let own = self.attached.as_ref().and_then(|file| file.own.as_ref());
+        let rules = own.map_or(pass.rules, |own| rule::Table::new(own.rules.words()));
+        let stack = unwinder.stack_with_copy(self.id, path, &copy, rules);
+        pass.has_copied = true;
         path.restart(false);
         Ok(stack)
     }

@@ -5,7 +5,8 @@ pub mod process;
 mod ring;
 
 use std::{
-    collections::BTreeMap,
+    cmp::Reverse,
+    collections::{BTreeMap, BinaryHeap},
     sync::{
         Arc,
         atomic::Ordering::{Relaxed, SeqCst},
@@ -14,6 +15,7 @@ use std::{
     time::Duration,
 };
 
+use tracer_common::shm::rule;
 use tracer_format::{
     ids::{Nanos, ProcessId, SECOND},
     recording::{Fate, Losses, Sampling},
@@ -25,8 +27,8 @@ use self::{
     process::{Limits, ProcessReader},
 };
 use super::{
-    shared::{Change, Common, Update, Wait},
-    stamp::{Interval, Moment, Stamper},
+    shared::{Change, Common, Update, Wait, WaitReason},
+    stamp::{Interval, Moment},
 };
 use crate::{
     Settings, Sink,
@@ -38,21 +40,35 @@ use crate::{
 const COUNT_INTERVAL: Nanos = SECOND / 2;
 /// After a pass of this many records, the rings are likely to have filled up again.
 const BUSY_RECORDS: usize = 4096;
+/// A sampled process is read at leisure, unless a pass finds at least this many records.
+const NOTABLE_RECORDS: usize = 256;
 
 pub struct Reader {
     common: Arc<Common>,
     settings: Settings,
     ids: IdAllocator,
     updates: Receiver<Update>,
-    waits: Sender<Wait>,
+    /// Absent if no thread of ours answers the gates.
+    waits: Option<Sender<Wait>>,
     processes: Processes,
-    /// The moment up to which everything has been delivered, and the next such moment.
-    delivered: Moment,
-    due: Option<Moment>,
-    last_pass: Polled,
+    due: Due,
+    last_poll: Polled,
     is_closed: bool,
-    /// Delivered events that the control loop has yet to hear of.
+    /// Delivered events that the control loop has yet to hear of, and the pids whose code has changed.
     notices: Vec<Event>,
+    changed: Vec<u32>,
+}
+
+/// What the last poll has found to deliver.
+struct Due {
+    /// The moments of the last three polls, the latest last.
+    polls: [Moment; 3],
+    /// It ends at the last poll, and begins before any record that is left.
+    interval: Interval,
+    updates: Vec<Update>,
+    /// The processes that may have records from before the poll, each with the stamp of its first.
+    processes: BinaryHeap<Reverse<(u64, ProcessId)>>,
+    is_reported: bool,
 }
 
 struct Processes {
@@ -68,9 +84,9 @@ impl Reader {
         common: Arc<Common>,
         context: &Context,
         updates: Receiver<Update>,
-        waits: Sender<Wait>,
+        waits: Option<Sender<Wait>>,
     ) -> Self {
-        let stamper = Stamper::new(context.outbox.clock);
+        let (stamper, now) = (common.stamper, common.stamper.now());
         let limits =
             Limits { stamper, max_threads: settings.max_threads as usize, is_stopped: false };
         Self {
@@ -85,11 +101,17 @@ impl Reader {
                 next_counts: COUNT_INTERVAL,
                 untraced_forks: 0,
             },
-            delivered: stamper.now(),
-            due: None,
-            last_pass: Polled::Nothing,
+            due: Due {
+                polls: [now; _],
+                interval: Interval::new(now, now),
+                updates: Vec::new(),
+                processes: BinaryHeap::new(),
+                is_reported: true,
+            },
+            last_poll: Polled::Nothing,
             is_closed: false,
             notices: Vec::new(),
+            changed: Vec::new(),
         }
     }
 }
@@ -104,54 +126,89 @@ impl EventSource for Reader {
         self.notices.drain(..).for_each(|event| notify(Notice::Event(&event)));
         // A gate that rings from here on ends the next wait.
         self.common.doorbell.sleeping.store(1, SeqCst);
-        let is_stopped = self.common.is_stopped();
-        if !std::mem::replace(&mut self.processes.limits.is_stopped, is_stopped) {
-            self.due = Some(self.processes.limits.stamper.now());
+        // The clock is read first. Hooks come off after the stop, and frees would be missed from then.
+        let (now, stopped_at) = (self.common.stamper.now(), self.common.stopped_at.get().copied());
+        self.changed.drain(..).for_each(|pid| notify(Notice::CodeChanged { pid, time: now.time }));
+        let Processes { by_id, limits, .. } = &mut self.processes;
+        if !std::mem::replace(&mut limits.is_stopped, stopped_at.is_some()) {
+            let due = &mut self.due;
+            let end = stopped_at.filter(|stop| stop.time >= due.polls[2].time).unwrap_or(now);
+            due.polls = [due.polls[1], due.polls[2], end];
+            due.interval = Interval::new(due.polls[usize::from(due.processes.is_empty())], end);
+            due.processes = by_id.keys().map(|&process| Reverse((0, process))).collect();
+            due.is_reported = false;
+            by_id.values().for_each(ProcessReader::beat);
+            // An update is sent before its process goes on. So if a record from before this poll depends
+            // on an update, that update is in the channel by now.
+            due.updates.extend(self.updates.try_iter());
         }
-        if is_stopped { Polled::Nothing } else { self.last_pass }
+        let last = std::mem::replace(&mut self.last_poll, Polled::Nothing);
+        if limits.is_stopped { Polled::Nothing } else { last }
     }
 
     fn horizon(&self) -> Nanos {
-        if self.is_closed && self.due.is_none() { Nanos::MAX } else { self.delivered.time }
+        match self.due.processes.peek() {
+            Some(&Reverse((stamp, _))) => self.due.interval.time_of(stamp),
+            None if self.processes.limits.is_stopped
+                && (self.is_closed || self.due.is_reported) =>
+            {
+                Nanos::MAX
+            }
+            None => self.due.interval.end.time,
+        }
     }
 
-    /// This delivers everything up to the last poll, even if that is a little beyond `until`.
-    fn deliver(&mut self, _until: Nanos, sink: &mut dyn Sink) -> bool {
-        let Some(due) = self.due.take() else { return false };
-        let mut waits = Vec::new();
+    fn deliver(&mut self, until: Nanos, sink: &mut dyn Sink) -> bool {
+        let Self { due, processes, .. } = self;
+        let (mut waits, interval) = (Vec::new(), due.interval);
         let mut pass = Pass {
             sink,
-            rules: &self.common.rules,
+            rules: rule::Table::new(self.common.rules.words()),
             ids: &self.ids,
-            interval: Interval::new(self.delivered, due),
+            interval,
             is_sampled: matches!(self.settings.sampling, Sampling::Auto | Sampling::Every(_)),
             depth: self.settings.depth as usize,
             pool_count: self.settings.pools.len(),
             waits: &mut waits,
             notices: &mut self.notices,
             blocks: BlockEvents::default(),
+            has_copied: false,
         };
-        // The server sends an update before it lets the process go on. So if a record up to `due`
-        // depends on an update, that update is in the channel by now.
-        let mut count =
-            self.updates.try_iter().map(|update| self.processes.apply(update, &mut pass)).count();
-        let Processes { by_id, limits, .. } = &mut self.processes;
-        count += by_id
-            .values_mut()
-            .map(|process| process.read(due.stamp, limits, &mut pass))
-            .sum::<usize>();
-        self.processes.report(self.common.doorbell.untraced_forks.load(Relaxed), &mut pass);
-        if !waits.is_empty() {
-            waits.into_iter().for_each(|wait| drop(self.waits.send(wait)));
-            let _ = self.common.server_wakeup.write(1);
+        let (mut has_moved, mut count) = (!due.updates.is_empty(), 0);
+        for update in due.updates.drain(..) {
+            due.processes.push(Reverse((0, update.process)));
+            processes.apply(update, &mut pass);
+            self.last_poll = self.last_poll.max(Polled::Some);
         }
-        self.delivered = due;
-        self.last_pass = match count {
+        while let Some(&Reverse((first, process))) = due.processes.peek()
+            && interval.time_of(first) <= until
+        {
+            due.processes.pop();
+            has_moved = true;
+            let Some(reader) = processes.by_id.get_mut(&process) else { continue };
+            count += reader.read(first.max(interval.stamp_of(until)), &processes.limits, &mut pass);
+            let next = reader.next_stamp.filter(|&next| first < next && next <= interval.end.stamp);
+            due.processes.extend(next.map(|next| Reverse((next, process))));
+        }
+        if due.processes.is_empty() && !std::mem::replace(&mut due.is_reported, true) {
+            processes.report(self.common.doorbell.untraced_forks.load(Relaxed), &mut pass);
+        }
+        let is_leisurely = self.common.is_attaching && !pass.has_copied;
+        self.last_poll = self.last_poll.max(match count {
             0 => Polled::Nothing,
+            1..NOTABLE_RECORDS if is_leisurely => Polled::Nothing,
             1..BUSY_RECORDS => Polled::Some,
             _ => Polled::More,
-        };
-        count > 0
+        });
+        match &self.waits {
+            _ if waits.is_empty() => {}
+            None => self.changed.extend(waits.into_iter().map(|wait| wait.pid)),
+            Some(server) => {
+                waits.into_iter().for_each(|wait| drop(server.send(wait)));
+                let _ = self.common.server_wakeup.write(1);
+            }
+        }
+        has_moved
     }
 
     fn close(&mut self) {
@@ -176,13 +233,20 @@ impl Processes {
                 pass.sink.event(Event { time, process, kind }, None);
                 self.by_id.insert(
                     process,
-                    ProcessReader::new(Decoder::new(process, pid, name, time, pass), file),
+                    ProcessReader::new(Decoder::begun(process, pid, name, time, pass), file),
                 );
             }
+            Change::Attached { pid, file } => {
+                let decoder = Decoder::attached(process, pid, file.clone());
+                self.by_id.insert(process, ProcessReader::new(decoder, Some(file)));
+            }
+            Change::Reexamine { pid } => {
+                pass.waits.push(Wait { process, pid, tid: pid, reason: WaitReason::CodeChanged })
+            }
+            Change::Detached => _ = self.end(process, stamp, pass),
             Change::Code(code) => {
-                self.by_id
-                    .entry(process)
-                    .and_modify(|reader| _ = reader.read(stamp, &self.limits, pass));
+                let Some(reader) = self.by_id.get_mut(&process) else { return };
+                reader.read(stamp, &self.limits, pass);
                 let unwinder = pass.sink.unwinder();
                 unwinder.unmap(process, &(0..u64::MAX));
                 unwinder.add_aliases(process, code.aliases.clone());

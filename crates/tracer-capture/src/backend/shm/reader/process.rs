@@ -9,7 +9,7 @@ use std::{
     },
 };
 
-use tracer_common::shm::{Header, stop};
+use tracer_common::shm::{Header, offset, stop};
 use tracer_format::{
     ids::Nanos,
     recording::{Caveat, Limit, Losses, Record},
@@ -43,6 +43,8 @@ pub struct ProcessReader {
     /// In the order of the file, which breaks ties between stamps.
     rings: Vec<Ring>,
     rings_end: u64,
+    /// The stamp of the first record that the last reading has left.
+    pub next_stamp: Option<u64>,
     /// The gate's counters of losses and of untraced children, as last reported.
     reported: [u64; 4],
 }
@@ -53,7 +55,8 @@ impl ProcessReader {
             decoder,
             file,
             rings: Vec::new(),
-            rings_end: size_of::<Header>() as u64,
+            rings_end: offset::RINGS,
+            next_stamp: None,
             reported: [0; _],
         }
     }
@@ -64,10 +67,16 @@ impl ProcessReader {
     /// can be handed on. So if `until` was read before this call, no record that one of these depends
     /// on can still be missing.
     pub fn read(&mut self, until: u64, limits: &Limits, pass: &mut Pass) -> usize {
+        self.next_stamp = None;
         let Some(file) = self.file.clone() else { return 0 };
         // What the gate has recorded before it stopped must be read first.
         let stopped = file.header.stopped.load(Acquire);
-        let until = if stopped == 0 { until } else { limits.stamper.now().stamp };
+        let is_ours = file.is_dismissed() || limits.is_stopped && stopped == stop::BY_TRACER;
+        let until = if stopped == 0 || limits.is_stopped || is_ours {
+            until
+        } else {
+            limits.stamper.now().stamp
+        };
         let read = self.read_rings(&file, until, limits, pass);
         self.decoder.send_blocks(pass);
         let checked = read.and_then(|count| self.report_losses(&file.header, pass).map(|()| count));
@@ -119,7 +128,10 @@ impl ProcessReader {
                 Some(stamp) if stamp > limits.stamper.now().stamp + MAX_STAMP_LEAD => {
                     return Err(Corrupt);
                 }
-                _ => reader.release(),
+                later => {
+                    self.next_stamp = self.next_stamp.into_iter().chain(later).min();
+                    reader.release();
+                }
             }
         }
         let mut count = 0;
@@ -130,6 +142,8 @@ impl ProcessReader {
             while let Some(record) = reader.peek()? {
                 if record.stamp > rival && !std::mem::take(&mut is_first) {
                     is_finished = record.stamp > until;
+                    let left = is_finished.then_some(record.stamp);
+                    self.next_stamp = self.next_stamp.into_iter().chain(left).min();
                     next.extend((!is_finished).then_some(Reverse((record.stamp, index))));
                     break;
                 }
@@ -189,7 +203,7 @@ impl ProcessReader {
     fn give_up(&mut self, reason: String, pass: &mut Pass) {
         let (process, time) = (self.decoder.id, pass.interval.end.time);
         if let Some(file) = self.file.take() {
-            file.header.stopped.store(stop::BY_TRACER, Relaxed);
+            file.dismiss();
         }
         self.note(
             Caveat {
@@ -202,6 +216,12 @@ impl ProcessReader {
         for kind in [Kind::HeapEnd, Kind::Settled] {
             pass.sink.event(Event { time, process, kind }, None);
         }
+    }
+
+    /// Shows a gate that was attached that we are running.
+    pub fn beat(&self) {
+        let own = self.file.as_ref().and_then(|file| file.own.as_ref());
+        own.inspect(|own| _ = own.doorbell.heartbeat.fetch_add(1, Relaxed));
     }
 
     pub fn counts(&self) -> impl Iterator<Item = ThreadCounts> {
@@ -234,7 +254,7 @@ pub struct Limits {
 fn explain(reason: u64) -> Option<&'static str> {
     Some(match reason {
         stop::TRACER_UNRESPONSIVE => {
-            "the tracer did not respond for a second, and the program went on without it"
+            "the tracer did not respond, and the program went on without it"
         }
         stop::SECCOMP => {
             "it installed a seccomp filter that forbids the gate's system calls; as root, --engine probe traces it"
@@ -248,6 +268,7 @@ fn explain(reason: u64) -> Option<&'static str> {
         stop::NO_MEMORY => {
             "it had no address space left for the gate; raise its limit (ulimit -v or -l)"
         }
+        stop::TAKEN_OVER => "another tracer has attached to it",
         stop::NO_CLOCK => "it disabled the CPU's time stamp counter",
         _ => return None,
     })

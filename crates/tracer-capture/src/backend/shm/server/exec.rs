@@ -33,7 +33,7 @@ use tracer_linux::{
     },
 };
 
-use super::{Server, socket};
+use super::{Server, socket, static_program::inject_at_exec};
 use crate::{
     Progress,
     backend::{
@@ -43,7 +43,6 @@ use crate::{
             program::{Identity, Reach},
         },
     },
-    inject::inject_at_exec,
 };
 
 /// An `exec` that has been announced, and is not known to have succeeded.

@@ -1,8 +1,10 @@
 //! The thread that starts the command, answers its gates, and follows its processes to their end.
 
 mod exec;
+mod patches;
 mod processes;
 mod socket;
+mod static_program;
 
 use std::{
     ffi::CString,
@@ -23,15 +25,10 @@ use nix::sys::{
     socket::{getsockopt, sockopt::PeerCredentials},
 };
 use rustc_hash::FxHashMap;
-use tracer_common::shm::socket::{Setup, option, request};
-use tracer_format::recording::Sampling;
-use tracer_linux::{
-    binary::{Elf, gate::ShmLayout},
-    procfs,
-    sys::{
-        process::{InheritedState, raise_priority},
-        signal_witness::SignalWitness,
-    },
+use tracer_common::shm::socket::{Setup, request};
+use tracer_linux::sys::{
+    process::{InheritedState, raise_priority},
+    signal_witness::SignalWitness,
 };
 
 use self::{
@@ -44,7 +41,6 @@ use super::{
     process_file::ProcessFile,
     program::{Identity, Programs},
     shared::{Common, Update, Wait},
-    stamp::Stamper,
 };
 use crate::{
     FORWARDED_SIGNALS, Progress, Settings,
@@ -136,28 +132,14 @@ impl Server {
             (Listener::new()?, Arc::new(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?));
         watch(&epoll, &listener.socket, LISTENER)?;
         watch(&epoll, &common.server_wakeup, WAKEUP)?;
-        let stamper = Stamper::new(context.outbox.clock);
-        let options = [
-            (option::SAMPLE, matches!(settings.sampling, Sampling::Auto | Sampling::Every(_))),
-            (option::EVERY_FREE, !settings.pools.is_empty()),
-            (option::CPU_COUNTER, stamper.uses_cpu_counter),
-            (option::MAPPINGS, settings.mappings),
-        ];
         let setup = Setup {
             tracer_secret: listener.tracer_secret,
             gate_secret: listener.gate_secret,
             address: listener.name,
-            seed: settings.seed,
-            file_bytes: common.file_bytes,
-            depth: settings.depth,
-            options: options.into_iter().filter_map(|(bit, is_set)| is_set.then_some(bit)).sum(),
+            ..common.setup
         };
-        let library = Elf::new(procfs::open_regular(&procfs::path_of(&common.library.file))?);
-        let layout =
-            library.as_ref().and_then(ShmLayout::of).context("the embedded gate is damaged")?;
-        let planner = Planner::new(settings, layout, context.library.clone(), common.clone());
-        let processes =
-            Processes::new(planner, common.clone(), context, stamper, updates, epoll.clone());
+        let planner = Planner::new(settings, context.library.clone(), common.clone())?;
+        let processes = Processes::new(planner, common.clone(), context, updates, epoll.clone());
         let (connections, programs) = Default::default();
         Ok(Self { common, listener, epoll, connections, programs, processes, setup })
     }

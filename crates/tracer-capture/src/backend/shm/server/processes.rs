@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 use tracer_format::{
     escape,
     ids::ProcessId,
-    recording::{Engine, Fate, Limit, PoolProbed, Probed},
+    recording::{Engine, Fate, Limit},
 };
 use tracer_linux::{
     cgroup::{Hierarchies, memory::OomCounter},
@@ -23,7 +23,7 @@ use tracer_linux::{
 use super::{
     PROCESS,
     exec::{PendingExec, no_gate},
-    watch,
+    patches, watch,
 };
 use crate::{
     EngineChoice,
@@ -31,11 +31,9 @@ use crate::{
         Context, LaunchHost,
         shm::{
             code::{Code, Examined, Planner},
-            hooks::FileHooks,
             process_file::ProcessFile,
             program::Reach,
             shared::{Change, Common, Running, Update, Wait, WaitReason},
-            stamp::Stamper,
         },
     },
     event::Kind,
@@ -64,7 +62,6 @@ pub struct Processes {
     pub planner: Planner,
     common: Arc<Common>,
     context: Context,
-    stamper: Stamper,
     updates: Sender<Update>,
     epoll: Arc<Epoll>,
     by_pid: FxHashMap<u32, Followed>,
@@ -80,7 +77,6 @@ impl Processes {
         planner: Planner,
         common: Arc<Common>,
         context: Context,
-        stamper: Stamper,
         updates: Sender<Update>,
         epoll: Arc<Epoll>,
     ) -> Self {
@@ -89,7 +85,6 @@ impl Processes {
             planner,
             common,
             context,
-            stamper,
             updates,
             epoll,
             by_pid,
@@ -115,7 +110,7 @@ impl Processes {
     }
 
     pub fn new_file(&self) -> io::Result<Arc<ProcessFile>> {
-        ProcessFile::new(self.common.file_bytes, self.planner.settings.first_mean()).map(Arc::new)
+        ProcessFile::new(&self.common.setup, &self.planner.settings).map(Arc::new)
     }
 
     pub fn next_seed(&mut self) -> u64 {
@@ -183,7 +178,7 @@ impl Processes {
         self.set_code(pid, id, code.clone());
         offer(&file, self.next_seed());
         self.note_engine(id);
-        code.files.iter().for_each(|loaded| self.note_hooks(id, &loaded.hooks));
+        code.files.iter().for_each(|loaded| loaded.announce(id, &self.context.outbox));
         host.started(id, pid);
     }
 
@@ -230,11 +225,14 @@ impl Processes {
             return Vec::new();
         };
         let (id, file) = (*id, file.clone());
-        match self.planner.examine(tid, code.as_deref()) {
-            Ok(Examined { code, new, unreadable, patches }) => {
+        let planned = self.planner.examine(tid, code.as_deref()).and_then(|mut examined| {
+            Ok((patches::plan(&mut examined, &self.planner, &file)?, examined))
+        });
+        match planned {
+            Ok((patches, Examined { code, new, unreadable, .. })) => {
                 file.describe_code(&code);
                 self.set_code(pid, id, Arc::new(code));
-                new.iter().for_each(|hooks| self.note_hooks(id, hooks));
+                new.iter().for_each(|loaded| loaded.announce(id, &self.context.outbox));
                 unreadable.into_iter().for_each(|limit| self.context.outbox.caveat(id, limit));
                 patches
             }
@@ -255,16 +253,6 @@ impl Processes {
         let is_chosen = self.planner.settings.engine == EngineChoice::Gate;
         let reason = if is_chosen { "--engine gate was given" } else { "it costs the least" };
         self.context.outbox.note(process, Engine { process, gate: true, reason: reason.into() });
-    }
-
-    fn note_hooks(&self, process: ProcessId, hooks: &FileHooks) {
-        let outbox = &self.context.outbox;
-        hooks
-            .allocators
-            .iter()
-            .for_each(|&allocator| outbox.note(process, Probed { process, allocator }));
-        hooks.pools.iter().for_each(|&pool| outbox.note(process, PoolProbed { process, pool }));
-        hooks.limits.iter().for_each(|limit| outbox.caveat(process, limit.clone()));
     }
 
     pub fn answer(&mut self, Wait { process, pid, tid, reason }: Wait, host: &mut dyn LaunchHost) {
@@ -319,6 +307,7 @@ impl Processes {
 
     fn send(&self, process: ProcessId, change: Change) {
         // The reader is gone only once the trace has ended.
-        let _ = self.updates.send(Update { stamp: self.stamper.now().stamp, process, change });
+        let _ =
+            self.updates.send(Update { stamp: self.common.stamper.now().stamp, process, change });
     }
 }

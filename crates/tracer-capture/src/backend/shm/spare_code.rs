@@ -1,0 +1,26 @@
+//! Finds executable bytes that a process never runs, where a stub can go.
+
+use std::ops::Range;
+
+use tracer_linux::{arch::PAGE_SIZE, binary::Binary, procfs::Mapping};
+
+/// The addresses from the end of a mapping's code to the end of that page, and those in its first page
+/// before the code begins. The program reads the data that the file has there through another mapping.
+pub fn of(mapping: &Mapping, binary: &Binary) -> Vec<Range<u64>> {
+    let address_of =
+        |offset: u64| mapping.range.start.checked_add(offset.checked_sub(mapping.offset)?);
+    let after = binary.elf.end_of_segment(mapping.offset).and_then(address_of);
+    let before = binary.elf.start_of_segment(mapping.offset).and_then(address_of);
+    let after = after.and_then(|end| Some(end..end.checked_next_multiple_of(PAGE_SIZE)?));
+    let ranges = after.into_iter().chain(before.map(|start| mapping.range.start..start));
+    // The vDSO has more than its segments tell.
+    let is_usable = |range: &Range<u64>| range.end <= mapping.range.end && mapping.file.inode != 0;
+    ranges.filter(|range| is_usable(range) && !binary.is_gate()).collect()
+}
+
+/// A name as a stub passes it to `memfd_create`.
+pub fn padded_name(name: &str) -> [u8; 24] {
+    let mut padded = [0; 24];
+    padded[..23].iter_mut().zip(name.bytes()).for_each(|(to, byte)| *to = byte);
+    padded
+}
