@@ -7,6 +7,10 @@
 //!
 //! In a running process a thread may be at any instruction. There the jump replaces a single one, within
 //! one cache line, so a thread runs either that instruction or the jump and no thread has to be stopped.
+//! If that instruction is shorter than the jump, the bytes after it stay as they are and become the upper
+//! bytes of the jump's distance. The trampoline then has to lie where that distance leads.
+
+use std::ops::{Range, RangeInclusive};
 
 use anyhow::{Context, Result, ensure};
 use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic};
@@ -20,6 +24,8 @@ pub const JUMP_BYTES: usize = 5;
 const MAX_PROLOGUE_BYTES: u64 = 96;
 const MAX_PREFIX_BYTES: u64 = 64;
 const CACHE_LINE_BYTES: u64 = 64;
+/// A shorter distance is likely to end in the file itself, or in its neighbours.
+const MIN_FREE_DISTANCE: i64 = 64 << 20;
 
 /// The place in a function where the jump to its trampoline goes. Addresses are those in the file.
 pub struct PatchSite {
@@ -32,6 +38,8 @@ pub struct PatchSite {
     pub displaced: Vec<Instruction>,
     /// The file's bytes where the jump goes.
     pub original: [u8; JUMP_BYTES],
+    /// How many of those may change.
+    changeable: usize,
 }
 
 /// What the gate needs of a function's first instructions.
@@ -45,6 +53,8 @@ pub struct Needs {
     pub ignores_null: bool,
     /// An exception may unwind through the function.
     pub throws: bool,
+    /// The addresses below the file are more likely to be free than those above it.
+    pub prefers_below: bool,
 }
 
 impl PatchSite {
@@ -62,11 +72,17 @@ impl PatchSite {
         let (first, end) = (Vec::from_iter(decode(prologue)), address + body.len() as u64);
         let after = |prefix: &Prefix| {
             let at = prefix.instructions.last().map_or(address, Instruction::next_ip);
-            let displaced = displace(&first[prefix.instructions.len()..], at, end, needs.throws)?;
-            let jump = at..at + JUMP_BYTES as u64;
+            let rest = &first[prefix.instructions.len()..];
+            let mut displaced = displace(rest, at..at + JUMP_BYTES as u64, end, needs.throws);
+            let mut jump = at..at + JUMP_BYTES as u64;
+            if needs.is_running && displaced.as_ref().ok().is_none_or(|all| all.len() > 1) {
+                jump.end = rest.first().map_or(at, Instruction::next_ip).min(jump.end);
+                displaced = displace(rest, jump.clone(), end, needs.throws);
+            }
+            let displaced = displaced?;
             ensure!(
                 !needs.is_running
-                    || displaced.len() == 1
+                    || jump.end - at > 1
                         && jump.start / CACHE_LINE_BYTES == (jump.end - 1) / CACHE_LINE_BYTES,
                 "the function does not begin with an instruction that can be replaced while it runs"
             );
@@ -84,16 +100,53 @@ impl PatchSite {
                 at,
                 displaced,
                 original: *original.context("the function is too short")?,
+                changeable: (jump.end - at) as usize,
             })
         };
         let empty = Prefix::new(needs.keeps_arguments);
         let longest = if needs.is_running { MAX_PREFIX_BYTES } else { 1 };
         let candidates =
             first.iter().take_while(|it| it.ip() < address + longest && it.next_ip() < end);
-        let mut prefixes = candidates.scan(empty.clone(), |prefix, &instruction| {
+        let prefixes = candidates.scan(empty.clone(), |prefix, &instruction| {
             prefix.push(instruction, needs.ignores_null).map(|()| prefix.clone())
         });
-        prefixes.find_map(|prefix| after(&prefix).ok()).map_or_else(|| after(&empty), Ok)
+        let mut sites: Vec<_> = prefixes.filter_map(|prefix| after(&prefix).ok()).collect();
+        match after(&empty) {
+            Err(error) if sites.is_empty() => return Err(error),
+            at_start => sites.extend(at_start),
+        }
+        let best = sites.into_iter().rev().max_by_key(|site| site.merit(needs.prefers_below));
+        best.context("the function is too short")
+    }
+
+    /// The distances that the jump can have.
+    fn distances(&self) -> RangeInclusive<i64> {
+        if self.changeable == JUMP_BYTES {
+            return i32::MIN.into()..=i32::MAX.into();
+        }
+        let [_, distance @ ..] = self.original;
+        let free = (1 << (8 * (self.changeable - 1))) - 1;
+        let lowest = i64::from(i32::from_le_bytes(distance)) & !free;
+        lowest..=lowest | free
+    }
+
+    /// How likely it is that there is room where the jump can lead. Greater is better.
+    fn merit(&self, prefers_below: bool) -> impl Ord + use<> {
+        let (is_free, distance) = (self.changeable == JUMP_BYTES, *self.distances().start());
+        let is_far = distance.abs() >= MIN_FREE_DISTANCE;
+        (is_free, is_far, (distance < 0) == prefers_below, self.changeable)
+    }
+
+    /// The addresses in the file to which the jump can lead, unless it can lead anywhere within reach.
+    pub fn targets(&self) -> Option<RangeInclusive<u64>> {
+        let target = |distance: &i64| (self.at + JUMP_BYTES as u64).wrapping_add_signed(*distance);
+        let distances = self.distances();
+        (self.changeable < JUMP_BYTES).then(|| target(distances.start())..=target(distances.end()))
+    }
+
+    /// Whether a jump leaves the bytes that may not change as they are.
+    pub fn admits(&self, jump: &[u8; JUMP_BYTES]) -> bool {
+        jump[self.changeable..] == self.original[self.changeable..]
     }
 
     /// The addresses of the displaced instructions that begin in the middle of the jump.
@@ -102,11 +155,16 @@ impl PatchSite {
     }
 }
 
-/// The instructions that a jump at `at` overwrites, in a function that ends at `end`. After an
+/// The instructions that `jump` overwrites, in a function that ends at `end`. After an
 /// unconditional jump or a return, only padding may be overwritten.
-fn displace(code: &[Instruction], at: u64, end: u64, throws: bool) -> Result<Vec<Instruction>> {
+fn displace(
+    code: &[Instruction],
+    jump: Range<u64>,
+    end: u64,
+    throws: bool,
+) -> Result<Vec<Instruction>> {
     let (mut displaced, mut past_last) = (Vec::new(), false);
-    for instruction in code.iter().take_while(|it| it.ip() < at + JUMP_BYTES as u64) {
+    for instruction in code.iter().take_while(|it| it.ip() < jump.end) {
         if past_last {
             let padding = matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Int3);
             ensure!(padding && instruction.ip() >= end, "the function is too short for a jump");
@@ -188,16 +246,31 @@ mod tests {
     }
 
     #[test]
-    fn running_function_is_refused_if_no_single_instruction_can_be_replaced() {
+    fn jump_over_a_short_instruction_keeps_the_bytes_after_it() {
         let loses_argument = [0x48, 0x83, 0xc7, 0x01]; // add rdi, 1
         let stores = [0x89, 0x3e]; // mov [rsi], edi
         let uses_red_zone = [0x89, 0x7c, 0x24, 0xf8]; // mov [rsp - 8], edi
-        let branches = [0x48, 0x85, 0xf6, 0x74, 0x05]; // test rsi, rsi; jz ret
-        for prefix in [&loses_argument[..], &stores, &uses_red_zone, &branches] {
-            assert_eq!(plan_running(&[prefix, &LONG].concat(), 0x1000), None, "{prefix:x?}");
+        for first in [&loses_argument[..], &stores, &uses_red_zone] {
+            let (code, needs) =
+                ([first, &LONG].concat(), Needs { is_running: true, ..Needs::default() });
+            let site = PatchSite::from_code(&code, &code, 0x1000, needs).unwrap();
+            assert_eq!((site.at, site.displaced.len()), (0x1000, 1), "{first:x?}");
+            let jump_to = |target: u64| {
+                let [a, b, c, d] = (target.wrapping_sub(0x1005) as u32).to_le_bytes();
+                [0xe9, a, b, c, d]
+            };
+            let (lowest, highest) = site.targets().unwrap().into_inner();
+            let admitted =
+                [lowest - 1, lowest, highest, highest + 1].map(|it| site.admits(&jump_to(it)));
+            assert_eq!(admitted, [false, true, true, false]);
+            assert_eq!(jump_to(lowest)[first.len()..], code[first.len()..JUMP_BYTES]);
         }
+    }
+
+    #[test]
+    fn jump_in_a_running_function_does_not_cross_a_cache_line() {
         assert_eq!(plan_running(&LONG, 0x103b), Some((0, vec![])));
-        assert_eq!(plan_running(&LONG, 0x103c), None, "the jump would cross a cache line");
+        assert_eq!(plan_running(&LONG, 0x103c), None);
     }
 
     #[test]

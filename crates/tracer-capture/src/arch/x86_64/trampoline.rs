@@ -5,6 +5,8 @@
 //! undoes the function's first instructions, and makes a [`Check`]. A call that passes the check goes on
 //! in code that behaves like the unpatched function.
 
+use std::ops::RangeInclusive;
+
 use iced_x86::{Encoder, Instruction};
 use tracer_common::{
     arch::COUNTDOWN_OFFSET,
@@ -70,6 +72,14 @@ pub struct TrampolineSpec<'a> {
     /// Added to an address in the file, this gives the address in the process.
     pub bias: u64,
     pub entry: Entry,
+}
+
+impl TrampolineSpec<'_> {
+    /// The addresses in the process at which the trampoline has to begin, if its jump restricts those.
+    pub fn starts(&self) -> Option<RangeInclusive<u64>> {
+        let start = |target: &u64| target.wrapping_add(self.bias).wrapping_sub(ENTRY as u64);
+        self.site.targets().map(|targets| start(targets.start())..=start(targets.end()))
+    }
 }
 
 pub struct Trampoline {
@@ -230,7 +240,8 @@ impl Trampoline {
         // every process that has an `int3` byte there. So the jump must not contain that byte where an
         // instruction began. A no-op before the entry gives it a second encoding.
         let is_safe = |jump: &[u8; JUMP_BYTES]| {
-            site.inner_starts().all(|it| jump[(it - site.at) as usize] != BREAKPOINT)
+            site.admits(jump)
+                && site.inner_starts().all(|it| jump[(it - site.at) as usize] != BREAKPOINT)
         };
         let jumps = [ENTRY, ENTRY - 1].map(|to| jump(site.at, code.in_file(to)));
         let jump = jumps.into_iter().flatten().find(is_safe)?;
@@ -294,7 +305,8 @@ impl Detour {
         code.refer(&CALL, stub.wrapping_sub(bias))?;
         code.resume(site.displaced.iter())?;
         code.pad_to(Self::BYTES as usize)?;
-        Some(Self { jump: jump(site.at, code.in_file(0))?, bytes: code.bytes })
+        let jump = jump(site.at, code.in_file(0)).filter(|jump| site.admits(jump))?;
+        Some(Self { jump, bytes: code.bytes })
     }
 
     /// The jump that leads from the detour at `address` to wherever `site_jump` at `site` leads.

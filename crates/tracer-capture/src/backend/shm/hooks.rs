@@ -236,6 +236,8 @@ impl FileHooks {
             keeps_arguments: matches!(kind, kind::POOL_TAKE | kind::POOL_GIVE),
             ignores_null: kind == kind::FREE && wanted.site.pointer == 0,
             throws,
+            // Libraries lie at the top of the mapped addresses, and the heap grows up from a program.
+            prefers_below: binary.elf.address_of(0) == Some(0) && !is_library(binary),
         };
         let site = PatchSite::plan(binary, function, needs)?;
         let end = |site: &PatchSite| site.at.saturating_add(JUMP_BYTES as u64);
@@ -247,6 +249,10 @@ impl FileHooks {
         self.hooks.push(Hook { info, site, shape });
         Ok(())
     }
+}
+
+fn is_library(binary: &Binary) -> bool {
+    binary.path.file_name().is_some_and(|name| name.to_string_lossy().contains(".so"))
 }
 
 /// Whether the file has C++ or Rust code that can start to unwind.

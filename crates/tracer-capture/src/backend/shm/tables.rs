@@ -1,10 +1,10 @@
 //! Finds room for trampolines within a jump's reach of their functions.
 
-use std::path::Path;
+use std::{ops::RangeInclusive, path::Path};
 
 use anyhow::{Context, Result};
 use tracer_common::shm::hook::{Info, TABLE_BYTES, TRAMPOLINE_BYTES, TRAMPOLINES};
-use tracer_linux::procfs::MapsEntry;
+use tracer_linux::{arch::PAGE_SIZE, procfs::MapsEntry};
 
 use crate::arch::{self, MAX_USER_ADDRESS, PLACEMENT_STRIDE, Trampoline, TrampolineSpec};
 
@@ -13,6 +13,8 @@ const MIN_ADDRESS: u64 = 1 << 20;
 /// The space left free on both sides of a mapping between the heap and the stack. It is more than
 /// either will ever need. A static program may have no other gap in its address space.
 const ROOM_TO_GROW: u64 = 1 << 44;
+/// The space left below the stack by a table that can lie nowhere else.
+const STACK_ROOM: u64 = 1 << 30;
 /// The first slot of the gate's own table lists up to this many others.
 pub const MAX_EXTRA_TABLES: usize = 32;
 /// How many slots of a table are tried for one function. The second differs in two bytes of the jump.
@@ -47,7 +49,9 @@ impl Table {
     }
 
     fn append(&mut self, spec: &TrampolineSpec) -> Option<Trampoline> {
-        let mut slots = (self.used..TRAMPOLINES).take(SLOTS_TRIED);
+        let starts = spec.starts().unwrap_or(0..=u64::MAX);
+        let slots = (self.used..TRAMPOLINES).filter(|&index| starts.contains(&self.slot(index)));
+        let mut slots = slots.take(SLOTS_TRIED);
         let (index, placed) =
             slots.find_map(|index| Some((index, Trampoline::assemble(spec, self.slot(index))?)))?;
         self.used = index + 1;
@@ -84,10 +88,32 @@ impl Tables {
             self.addresses().all(|other| other.abs_diff(address) >= TABLE_BYTES)
                 && Table { address, used: 1, earlier: Vec::new() }.append(spec).is_some()
         };
-        let free = free_addresses_near(lines, spec.site.at.wrapping_add(spec.bias), TABLE_BYTES);
+        let free = match spec.starts() {
+            None => free_addresses_near(lines, spec.site.at.wrapping_add(spec.bias), TABLE_BYTES),
+            Some(starts) => free_addresses_covering(lines, starts),
+        };
         let found = free.into_iter().find(is_usable).filter(|_| self.0.len() <= MAX_EXTRA_TABLES);
         found.context("there is no room for a trampoline near an allocator")
     }
+}
+
+/// Free addresses for a table that has some part in `starts`.
+fn free_addresses_covering(lines: &[MapsEntry], starts: RangeInclusive<u64>) -> Vec<u64> {
+    let is_free = |&address: &u64| {
+        let next = lines.get(lines.partition_point(|line| line.range.end <= address));
+        let room =
+            |line: &MapsEntry| if line.path == Path::new("[stack]") { STACK_ROOM } else { 0 };
+        (MIN_ADDRESS..MAX_USER_ADDRESS).contains(&address)
+            && next.is_some_and(|line| address + TABLE_BYTES + room(line) <= line.range.start)
+    };
+    let pages = starts.start().saturating_sub(TABLE_BYTES) / PAGE_SIZE..=starts.end() / PAGE_SIZE;
+    // The highest would have few slots within the range, which other functions may share.
+    let (high, low): (Vec<_>, Vec<_>) = pages
+        .map(|page| page * PAGE_SIZE)
+        .rev()
+        .filter(is_free)
+        .partition(|address| address + TABLE_BYTES > *starts.end());
+    low.into_iter().chain(high.into_iter().rev()).collect()
 }
 
 /// Addresses at which `len` bytes are free, nearest to `near` first. Each lies at the top of a gap, so

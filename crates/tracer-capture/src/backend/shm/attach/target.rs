@@ -251,7 +251,7 @@ impl Target {
         for site in wanted {
             match self.caves.iter_mut().find_map(|cave| cave.place(site)) {
                 Some(detour) => placed.push((site, detour)),
-                None if site.hook().is_frequent() => {
+                None if site.hook().is_frequent() && site.hook().site.targets().is_none() => {
                     bail!("its code has no spare bytes for the stub that maps the gate")
                 }
                 None => {}
