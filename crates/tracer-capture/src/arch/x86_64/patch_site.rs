@@ -6,7 +6,7 @@
 //! instead of our jump.
 //!
 //! In a running process a thread may be at any instruction. There the jump replaces a single one, within
-//! one cache line, so a thread runs either that instruction or the jump and no thread has to be stopped.
+//! one fetch block, so a thread runs either that instruction or the jump and no thread has to be stopped.
 //! If that instruction is shorter than the jump, the bytes after it stay as they are and become the upper
 //! bytes of the jump's distance. The trampoline then has to lie where that distance leads.
 
@@ -23,7 +23,9 @@ pub const JUMP_BYTES: usize = 5;
 /// How many bytes at the start of a function are decoded, and how far into them the jump may begin.
 const MAX_PROLOGUE_BYTES: u64 = 96;
 const MAX_PREFIX_BYTES: u64 = 64;
-const CACHE_LINE_BYTES: u64 = 64;
+/// A CPU fetches instructions in aligned blocks of at least this size. On AMD Zen, a jump that was
+/// written across a 32-byte boundary was run half old and half new once in 300,000 writes.
+const FETCH_BYTES: u64 = 16;
 /// A shorter distance is likely to end in the file itself, or in its neighbours.
 const MIN_FREE_DISTANCE: i64 = 64 << 20;
 
@@ -75,15 +77,16 @@ impl PatchSite {
             let rest = &first[prefix.instructions.len()..];
             let mut displaced = displace(rest, at..at + JUMP_BYTES as u64, end, needs.throws);
             let mut jump = at..at + JUMP_BYTES as u64;
-            if needs.is_running && displaced.as_ref().ok().is_none_or(|all| all.len() > 1) {
-                jump.end = rest.first().map_or(at, Instruction::next_ip).min(jump.end);
+            if needs.is_running {
+                if displaced.as_ref().ok().is_none_or(|all| all.len() > 1) {
+                    jump.end = rest.first().map_or(at, Instruction::next_ip).min(jump.end);
+                }
+                jump.end = jump.end.min((at + 1).next_multiple_of(FETCH_BYTES));
                 displaced = displace(rest, jump.clone(), end, needs.throws);
             }
             let displaced = displaced?;
             ensure!(
-                !needs.is_running
-                    || jump.end - at > 1
-                        && jump.start / CACHE_LINE_BYTES == (jump.end - 1) / CACHE_LINE_BYTES,
+                jump.end - at > 1,
                 "the function does not begin with an instruction that can be replaced while it runs"
             );
             // No branch of the function may land between its first byte and the end of the jump.
@@ -268,9 +271,13 @@ mod tests {
     }
 
     #[test]
-    fn jump_in_a_running_function_does_not_cross_a_cache_line() {
-        assert_eq!(plan_running(&LONG, 0x103b), Some((0, vec![])));
-        assert_eq!(plan_running(&LONG, 0x103c), None);
+    fn jump_in_a_running_function_changes_only_one_fetch_block() {
+        let needs = Needs { is_running: true, ..Needs::default() };
+        let changeable = |at| Some(PatchSite::from_code(&LONG, &LONG, at, needs).ok()?.changeable);
+        assert_eq!(
+            [0x100b, 0x100c, 0x100e, 0x100f].map(changeable),
+            [Some(5), Some(4), Some(2), None]
+        );
     }
 
     #[test]

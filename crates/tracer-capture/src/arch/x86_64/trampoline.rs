@@ -294,7 +294,7 @@ pub struct Detour {
 }
 
 impl Detour {
-    /// Its room. A thread that returns from the stub finds the next instruction in one cache line.
+    /// Its room. A thread that returns from the stub finds the next instruction in one fetch block.
     pub const BYTES: u64 = 32;
     /// The offset of that instruction, which is the displaced one. It can be replaced by a jump too.
     pub const RESUME: u64 = JUMP_BYTES as u64;

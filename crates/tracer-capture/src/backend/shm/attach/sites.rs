@@ -72,7 +72,7 @@ impl Site {
     }
 
     /// Replaces the instruction, unless something else has done so since we last looked. The kernel
-    /// copies the five bytes into one cache line, where other CPUs see them at once.
+    /// copies the bytes in one step, and those that change lie in one of a CPU's fetch blocks.
     pub fn write(&mut self, memory: &Memory, bytes: Jump, leads: Leads) -> std::io::Result<()> {
         if memory.get::<Jump>(self.address())? != self.bytes {
             return Err(std::io::Error::other("another tool has changed its code"));
