@@ -69,7 +69,7 @@ FRAME static void after_burst(void) {
 static void bursts_once(long unused) {
     rendezvous();
     void *early = before_burst();
-    for (long end = milliseconds() + 400; milliseconds() < end;) churn(10, 8);
+    churn(500000, 8);
     free(early);
     rendezvous();
     after_burst();

@@ -42,7 +42,7 @@ pub mod kind {
     pub const RESUME: u16 = 21;
     /// [`UntracedExec`](super::UntracedExec): a process that is not traced has a new program.
     pub const UNTRACED_EXEC: u16 = 22;
-    /// [`ThreadEnd`](super::ThreadEnd), for its counters: a running thread has taken more traps.
+    /// [`ThreadCost`](super::ThreadCost): a running thread has taken more traps.
     pub const THREAD_COST: u16 = 23;
     /// [`PoolBlock`](super::PoolBlock): a pool has handed a block out.
     pub const TAKE: u16 = 24;
@@ -166,6 +166,16 @@ pub struct ThreadEnd {
     pub process: u64,
     /// The thread's CPU time since it was first seen, in nanoseconds.
     pub run_time: u64,
+    pub counters: ThreadCounters,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct ThreadCost {
+    pub header: Header,
+    pub process: u64,
+    /// For how many nanoseconds the thread has waited for a CPU in its life.
+    pub run_delay: u64,
     pub counters: ThreadCounters,
 }
 

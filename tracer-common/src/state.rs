@@ -58,6 +58,8 @@ pub struct Offsets {
     pub task_mm: u32,
     pub task_pid: u32,
     pub task_ptrace: u32,
+    /// Zero on a kernel without `CONFIG_SCHED_INFO`.
+    pub task_run_delay: u32,
     pub task_run_time: u32,
     pub task_signal: u32,
     pub task_sleeps: u32,
@@ -91,6 +93,7 @@ pub struct Offsets {
     pub mount_point: u32,
     pub mount_root: u32,
     pub seccomp: SeccompOffsets,
+    pub padding: u32,
 }
 
 /// A thread's exact counters.

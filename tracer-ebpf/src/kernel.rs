@@ -125,6 +125,15 @@ impl Task {
         read(self.0, config!(offsets.task_run_time))
     }
 
+    /// For how many nanoseconds the task has waited for a CPU, or zero if the kernel does not count.
+    #[inline(always)]
+    pub fn run_delay(self) -> u64 {
+        match config!(offsets.task_run_delay) {
+            0 => 0,
+            offset => read(self.0, offset),
+        }
+    }
+
     /// Whether the task is ptraced by the tracer, and so stops at `fork`, `exec` and signals.
     #[inline(always)]
     pub fn held(self) -> bool {

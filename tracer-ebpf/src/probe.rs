@@ -2,12 +2,13 @@
 
 use aya_ebpf::{EbpfContext, helpers::generated as helper, programs::ProbeContext};
 use tracer_common::{
-    event::{Block, ThreadEnd, kind},
+    event::{Block, ThreadCost, kind},
     site::Cookie,
     state::Thread,
 };
 
 use crate::{
+    kernel::Task,
     maps::{EVENTS, config},
     ring::{QUIET, WAKE, has_room, header, without_preemption},
     threads,
@@ -47,14 +48,14 @@ pub fn count_trap(thread: &mut Thread, cookie: Cookie) {
 #[inline(never)]
 fn report_cost(thread: &Thread, wake: u64) {
     let header = header(kind::THREAD_COST, 0, thread.serial);
-    let event = ThreadEnd {
+    let event = ThreadCost {
         header,
         process: thread.process.into(),
-        run_time: 0,
+        run_delay: Task::current().run_delay(),
         counters: thread.counters,
     };
     if has_room() {
-        let _ = without_preemption(|| EVENTS.output::<ThreadEnd>(&event, wake));
+        let _ = without_preemption(|| EVENTS.output::<ThreadCost>(&event, wake));
     }
 }
 

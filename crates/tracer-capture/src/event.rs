@@ -64,8 +64,12 @@ pub enum Kind {
         tid: u32,
         held: bool,
     },
-    /// The counters of a thread that is taking traps.
-    ThreadCost(ThreadId, Counts),
+    /// The counters of a thread that is taking traps, and its total wait for a CPU.
+    ThreadCost {
+        thread: ThreadId,
+        counts: Counts,
+        run_delay: Nanos,
+    },
     /// The thread is gone, for whatever reason.
     ThreadEnd {
         thread: ThreadId,

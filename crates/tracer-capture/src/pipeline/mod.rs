@@ -180,8 +180,11 @@ impl Pipeline {
                 let limit = Limit::ProbedInTurns;
                 self.output.push_for(process, Caveat { process, time, limit });
             }
-            Kind::ThreadCost(thread, counts) if self.tasks.threads.contains_key(&thread) => {
+            Kind::ThreadCost { thread, counts, run_delay }
+                if self.tasks.threads.contains_key(&thread) =>
+            {
                 self.overhead.charge(process, thread, counts);
+                self.overhead.note_delay(process, thread, run_delay);
                 self.guard(process, time);
             }
             Kind::Settled => {
@@ -229,7 +232,7 @@ impl Pipeline {
                 }
             }
             Kind::HeapResume
-            | Kind::ThreadCost(..)
+            | Kind::ThreadCost { .. }
             | Kind::ThreadName(..)
             | Kind::ThreadEnd { .. }
             | Kind::Map { .. } => {}

@@ -21,6 +21,11 @@ struct RunningThread {
     cost: Nanos,
     /// The counters that were last passed to [`OverheadMeter::count`].
     recorded: Counts,
+    /// Its total wait for a CPU, when that was last reported.
+    run_delay: Option<Nanos>,
+    /// The part of that wait that was reported since the moment `delayed_since`.
+    delayed: Nanos,
+    delayed_since: Nanos,
 }
 
 #[derive(Default)]
@@ -30,6 +35,8 @@ struct Account {
     /// The latest moment at which the process had paid no more than its limit allows. It is `None`
     /// from the time that the process is found too costly until its probes are back.
     within_limit: Option<Reading>,
+    /// The longest that one thread has waited for a CPU since then.
+    delayed: Nanos,
 }
 
 pub struct OverheadMeter {
@@ -51,7 +58,8 @@ impl OverheadMeter {
     /// Counts the cost from this time on against the limit.
     pub fn watch(&mut self, process: ProcessId, time: Nanos) {
         if let Some(account) = self.accounts.get_mut(&process) {
-            account.within_limit = Some(Reading { time, cost: account.cost });
+            (account.within_limit, account.delayed) =
+                (Some(Reading { time, cost: account.cost }), 0);
         }
     }
 
@@ -94,15 +102,32 @@ impl OverheadMeter {
         (counts != before).then_some(account.cost)
     }
 
+    /// On a busy machine a process gets only part of a core, and probes could take all of that part
+    /// without reaching the limit. So the time for which a thread waits for a CPU does not count.
+    pub fn note_delay(&mut self, process: ProcessId, thread: ThreadId, run_delay: Nanos) {
+        let Some(account) = self.accounts.get_mut(&process) else { return };
+        let thread = account.threads.entry(thread).or_default();
+        let new =
+            run_delay.saturating_sub(thread.run_delay.replace(run_delay).unwrap_or(run_delay));
+        let Some(since) = account.within_limit else { return };
+        if std::mem::replace(&mut thread.delayed_since, since.time) != since.time {
+            thread.delayed = 0;
+        }
+        thread.delayed = thread.delayed.saturating_add(new);
+        account.delayed = account.delayed.max(thread.delayed);
+    }
+
     /// If the process has become too costly, returns its share of a core since it went over the
     /// limit. That happens only once, until [`Self::watch`] is called.
     pub fn review(&mut self, process: ProcessId, time: Nanos) -> Option<f64> {
         let (limit, account) = (self.limit?, self.accounts.get_mut(&process)?);
         let since = account.within_limit?;
-        let (cost, span) = (account.cost - since.cost, time.saturating_sub(since.time).max(1));
+        let cost = account.cost - since.cost;
+        let span = time.saturating_sub(since.time).saturating_sub(account.delayed).max(1);
         let excess = cost.saturating_sub((span as f64 * limit) as Nanos);
         if excess == 0 {
-            account.within_limit = Some(Reading { time, cost: account.cost });
+            (account.within_limit, account.delayed) =
+                (Some(Reading { time, cost: account.cost }), 0);
         }
         account.within_limit.take_if(|_| excess > MAX_EXCESS).map(|_| cost as f64 / span as f64)
     }
@@ -136,6 +161,23 @@ mod tests {
     fn guard_acts_once_within_milliseconds_however_calm_the_process_was_before() {
         assert_eq!(too_costly_at(&[(1000, 100)]), [21]);
         assert_eq!(too_costly_at(&[(5000, 0), (1000, 100)]), [5021]);
+    }
+
+    #[test]
+    fn process_that_gets_a_tenth_of_a_core_and_spends_it_on_probes_is_too_costly() {
+        let costs = TrapCosts { emulated: MILLI, ..TrapCosts::default() };
+        let (mut meter, process) = (OverheadMeter::new(costs, Some(0.25)), ProcessId(1));
+        meter.open(process, 0);
+        let found = (1..100).find_map(|slice| {
+            meter.charge(
+                process,
+                ThreadId(2),
+                Counts { emulated_traps: slice, ..Counts::default() },
+            );
+            meter.note_delay(process, ThreadId(2), slice * 9 * MILLI);
+            meter.review(process, slice * 10 * MILLI).map(|share| (slice, share))
+        });
+        assert_eq!(found, Some((22, 1.0)));
     }
 
     #[test]

@@ -154,6 +154,7 @@ impl KernelTypes {
             task_sleeps: offset("task_struct.nvcsw")?,
             task_files: offset("task_struct.files")?,
             task_flags: offset("task_struct.flags")?,
+            task_run_delay: offset("task_struct.sched_info.run_delay").unwrap_or(0),
             task_run_time: offset("task_struct.se.sum_exec_runtime")?,
             task_leader: offset("task_struct.group_leader")?,
             task_mm: offset("task_struct.mm")?,
@@ -189,6 +190,7 @@ impl KernelTypes {
             mount_parent: offset("mount.mnt_parent")?,
             mount_point: offset("mount.mnt_mountpoint")?,
             mount_root: offset("mount.mnt.mnt_root")?,
+            padding: 0,
         })
     }
 

@@ -65,7 +65,8 @@ pub fn event(bytes: &[u8], epoch: u64, plan: &PerfPlan, serials: &mut Serials) -
             Kind::ThreadEnd { thread, counts: counts(&end.counters), run_time: end.run_time }
         }
         kind::THREAD_COST => {
-            Kind::ThreadCost(thread, counts(&read::<raw::ThreadEnd>(bytes)?.counters))
+            let raw::ThreadCost { run_delay, counters, .. } = read(bytes)?;
+            Kind::ThreadCost { thread, counts: counts(&counters), run_delay }
         }
         kind::PROCESS_END => process_end(&read(bytes)?),
         kind::MAP => {
