@@ -103,8 +103,8 @@ pub fn sampled_realloc_that_fails_keeps_its_block() {
     assert_eq!([live.of("kept_by_failure"), live.of("freed_after_failure")], [(1, 40), (0, 0)]);
 }
 
-#[test]
-pub fn each_new_and_delete_counts_once_under_its_caller() {
+/// Checks a trace of `operators forms`.
+pub fn assert_forms_of_new(traced: &Traced, allocator: &str) {
     let forms = [
         "plain",
         "array",
@@ -117,19 +117,23 @@ pub fn each_new_and_delete_counts_once_under_its_caller() {
         "align_sized",
         "align_nothrow",
     ];
+    assert_allocator(traced, allocator);
+    let (allocated, live) = (traced.view("allocated"), traced.view("live"));
+    for (form, units) in forms.into_iter().zip(1..).chain([("large", 65_536)]) {
+        let (function, size) = (format!("shop::{form}()"), 64 * units);
+        assert_eq!(
+            [allocated.of(&function), live.of(&function)],
+            [(2, 2 * size), (1, size)],
+            "{allocator}: {form}"
+        );
+    }
+}
+
+#[test]
+pub fn each_new_and_delete_counts_once_under_its_caller() {
     let programs = PRELOADS.map(|(preload, allocator)| (format!("{preload} operators"), allocator));
     for (program, allocator) in programs.into_iter().chain([("operators-static".into(), "glibc")]) {
-        let traced = run_exact(&format!("{program} forms"));
-        assert_allocator(&traced, allocator);
-        let (allocated, live) = (traced.view("allocated"), traced.view("live"));
-        for (form, units) in forms.into_iter().zip(1..).chain([("large", 65_536)]) {
-            let (function, size) = (format!("shop::{form}()"), 64 * units);
-            assert_eq!(
-                [allocated.of(&function), live.of(&function)],
-                [(2, 2 * size), (1, size)],
-                "{program}: {form}"
-            );
-        }
+        assert_forms_of_new(&run_exact(&format!("{program} forms")), allocator);
     }
 }
 

@@ -1,5 +1,5 @@
 //! Reruns tests on the other engine, where they must give the same results. By default a test runs
-//! on the gate if it uses `tracer run`, and on probes otherwise.
+//! on the gate.
 
 macro_rules! rerun {
     ($group:ident on $engine:ident: $($module:ident::$test:ident)*) => {
@@ -49,6 +49,8 @@ rerun! {
     processes::children_and_new_programs_have_heaps_of_their_own
     processes::daemon_is_followed_after_the_command_has_ended
     processes::shell_wrapper_does_not_hide_its_programs
+    processes::attach_follows_a_fork_and_admits_the_gap
+    processes::attach_follows_an_exec
     processes::no_stop_is_missed_among_a_thousand_threads
     stacks::deep_stack_without_frame_pointers_is_whole
     stacks::large_frame_is_crossed_and_a_huge_one_is_marked
@@ -67,6 +69,9 @@ rerun! {
     threads::reused_thread_id_is_another_thread_with_its_last_name
     threads::threads_are_traced_after_the_main_thread_exits
     threads::address_reused_at_once_by_another_thread_is_no_leak
+    threads::process_whose_main_thread_is_gone_can_be_attached_to
+    threads::trace_outlasts_the_main_thread_and_another_tracers_leaving
+    threads::attach_sees_old_and_new_threads
     overload::full_tracked_set_is_thinned_or_counted
     verdicts::steady_leak_among_churn_is_heap_growth_with_its_rate_and_ages
     verdicts::scattered_frees_are_retention_and_trimming_helps
@@ -105,8 +110,6 @@ rerun! {
 
 rerun! {
     gate on Gate:
-    threads::process_whose_main_thread_is_gone_can_be_attached_to
-    threads::attach_sees_old_and_new_threads
     verdicts::cache_that_turns_over_after_attach_is_no_growth
     overload::frees_that_find_the_ring_full_are_applied_late
 }

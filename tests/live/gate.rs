@@ -4,19 +4,15 @@ use std::{fs, os::unix::fs::MetadataExt};
 
 use nix::sys::signal::Signal;
 
-use crate::{allocators::PRELOADS, bad_input::assert_refused, harm::is_unprobed, harness::*};
+use crate::{allocators::PRELOADS, bad_input::assert_refused, gate_attach::trace_step, harness::*};
 
 /// Installs the gate, and returns its path.
-fn install(dir: &TestDir) -> String {
+pub fn install(dir: &TestDir) -> String {
     output(&mut dir.tracer("gate install lib")).trim().into()
 }
 
 fn engine(traced: &Traced) -> &str {
     traced.process()["engine"].as_str().unwrap()
-}
-
-fn engine_reason(traced: &Traced) -> &str {
-    traced.process()["engine_reason"].as_str().unwrap()
 }
 
 #[test]
@@ -65,51 +61,27 @@ fn gates_frames_are_not_shown_and_hide_no_caller() {
 }
 
 #[test]
-fn attach_wakes_a_preloaded_gate_without_changing_code() {
+fn attach_uses_a_preloaded_gate_and_maps_no_other() {
     let dir = TestDir::new();
     let gate = install(&dir);
-    for program in ["gate_target", "gate_target-musl"] {
-        let mut target =
-            Running::ready(&format!("env LD_PRELOAD={gate} {program} indirect_calls 3"));
-        // The first tracer is killed, so the second finds the gate still active.
-        for killed in [true, false, false] {
-            let attached = attach("", target.pid());
-            target.resume();
-            target.expect("ready");
-            assert!(is_unprobed(target.pid()));
-            if !killed {
-                let traced = attached.stop(Signal::SIGINT).exact();
-                assert_eq!(
-                    (engine(&traced), engine_reason(&traced)),
-                    ("gate", "the process has a gate")
-                );
-                assert_eq!(traced.process()["stopped_seconds"], 0.0);
-                assert_eq!(traced.view("live").of("through_pointers"), (10, 700));
-            }
-        }
-        target.finish();
-    }
-}
-
-#[test]
-fn preloaded_gate_that_would_miss_calls_is_passed_over() {
-    let dir = TestDir::new();
-    let line =
-        format!("env LD_PRELOAD={}:libjemalloc.so.2 gate_target indirect_calls 2", install(&dir));
-    let mut target = Running::ready(&line);
-    for (options, wanted, reason) in
-        [("", "probe", "bypass the process's gate"), ("--engine gate", "gate", "given")]
+    for (allocator, program) in
+        [("", "gate_target"), ("", "gate_target-musl"), ("libjemalloc.so.2", "gate_target")]
     {
-        let attached = attach(options, target.pid());
-        target.resume();
-        target.expect("ready");
-        let traced = attached.stop(Signal::SIGINT).exact();
-        assert!(
-            engine(&traced) == wanted && engine_reason(&traced).contains(reason),
-            "{:#}",
-            traced.process()
-        );
-        assert_eq!(traced.view("live").of("through_pointers"), (10, 700));
+        let line = format!("env LD_PRELOAD={gate}:{allocator} {program} indirect_calls 3");
+        let mut target = Running::ready(&line);
+        assert_restored(target.pid());
+        // The first tracer is killed, so the second finds the gate still active.
+        let killed = attach("", target.pid());
+        target.step();
+        drop(killed);
+        for _ in 0..2 {
+            let traced = trace_step("", &mut target, "gate");
+            assert_eq!(traced.view("live").of("through_pointers"), (10, 700), "{line}");
+            assert_restored(target.pid());
+        }
+        let maps = maps(target.pid());
+        assert!(!maps.lines().any(|it| it.contains("r-xp") && it.contains("memfd:")), "{maps}");
+        target.finish();
     }
 }
 
@@ -127,7 +99,7 @@ fn agent_finds_the_gate_of_a_process_that_starts_later() {
 fn install_replaces_the_library_without_touching_the_old_one() {
     let dir = TestDir::new();
     let gate = install(&dir);
-    let mut target = Running::ready(&format!("env LD_PRELOAD={gate} gate_target small 0"));
+    let mut target = Running::ready(&format!("env LD_PRELOAD={gate} gate_target small"));
     let file = || fs::metadata(&gate).unwrap();
     let old = file();
     assert_eq!(install(&dir), gate);

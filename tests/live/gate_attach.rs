@@ -1,29 +1,28 @@
-//! Injects the gate into a running process, and removes it again.
-
-use std::fs;
+//! Puts the gate into a running process, and takes it out again.
 
 use nix::sys::{ptrace, signal::Signal};
 
-use crate::{allocators::PRELOADS, bad_input::assert_refused, harm::is_unprobed, harness::*};
+use crate::{allocators::PRELOADS, bad_input::assert_refused, harness::*};
 
-const GATE: &str = "--engine gate --buffer-size 4M";
+const GATE: &str = "--engine gate";
+/// What each step of `gate_target indirect_calls` leaves in `through_pointers`.
+const THROUGH_POINTERS: (u64, u64) = (10, 700);
+/// What each step of `attached leaks_on_cue` leaves in `leaks`.
+const LEAKS: (u64, u64) = (7, 1400);
 
-fn maps(pid: u32) -> String {
-    fs::read_to_string(format!("/proc/{pid}/maps")).unwrap()
+/// Traces the target for one of its steps, which `engine` must see exactly.
+#[track_caller]
+pub fn trace_step(options: &str, target: &mut Running, engine: &str) -> Traced {
+    let attached = attach(options, target.pid());
+    target.step();
+    let traced = attached.stop(Signal::SIGINT).exact();
+    assert_eq!(traced.process()["engine"], engine, "{:#}", traced.process());
+    traced
 }
 
-fn status(pid: u32, key: &str) -> String {
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    status.lines().find_map(|line| line.strip_prefix(key)).unwrap().trim().into()
-}
-
-fn open_files(pid: u32) -> usize {
-    fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count()
-}
-
-fn assert_unharmed(mut target: Running) {
-    target.finish();
-    target.expect("unharmed");
+#[track_caller]
+fn assert_attach_refused(dir: &TestDir, options: &str, pid: u32, parts: [&str; 2]) {
+    assert_refused(&mut dir.tracer(&format!("attach -p {pid} --no-record {options}")), 1, parts);
 }
 
 #[test]
@@ -31,140 +30,54 @@ fn saved_pointers_and_later_libraries_are_seen_on_each_allocator() {
     for (preload, allocator) in PRELOADS {
         let mut target = Running::ready(&format!("{preload} gate_target indirect_calls 2"));
         for _ in 0..2 {
-            let attached = attach(GATE, target.pid());
-            assert!(!is_unprobed(target.pid()));
-            target.resume();
-            target.expect("ready");
-            let traced = attached.stop(Signal::SIGINT).exact();
+            let traced = trace_step("", &mut target, "gate");
             let live = traced.view("live");
             assert_eq!(
                 [live.of("through_pointers"), live.of("plugin_a")],
-                [(10, 700), (1, 11)],
+                [THROUGH_POINTERS, (1, 11)],
                 "{allocator}"
             );
-            assert!(
-                is_unprobed(target.pid())
-                    && traced.process()["stopped_seconds"].as_f64() > Some(0.0)
-            );
+            assert!(traced.process()["stopped_seconds"].as_f64() > Some(0.0));
+            assert_restored(target.pid());
         }
         target.finish();
     }
 }
 
 #[test]
-fn thread_used_for_remote_calls_resumes_whatever_it_was_doing() {
-    let programs = (0..5).map(|work| format!("gate_target small {work}"));
-    for line in
-        programs.chain(["gate_target-musl small 3".into(), "gate_target-fixed small 1".into()])
-    {
-        let target = Running::ready(&line);
+fn threads_keep_their_registers_signal_masks_and_descriptors() {
+    for program in ["gate_target", "gate_target-musl", "gate_target-fixed"] {
+        let target = Running::ready(&format!("{program} small"));
         let files = open_files(target.pid());
-        let attached = attach(GATE, target.pid());
+        let attached = attach("", target.pid());
         eventually("blocks are seen", || has_blocks(&attached.report_so_far(), target.pid()));
-        assert_eq!(attached.stop(Signal::SIGINT).process()["engine"], "gate");
-        assert!(open_files(target.pid()) <= files + 1, "it may have made its epoll since");
+        assert_eq!(status(target.pid(), "TracerPid"), "0");
+        assert_eq!(attached.stop(Signal::SIGINT).process()["engine"], "gate", "{program}");
+        assert_eq!(open_files(target.pid()), files);
+        assert_restored(target.pid());
         assert_unharmed(target);
     }
 }
 
 #[test]
-fn repeated_attaches_to_busy_threads_restore_the_code_and_leak_nothing() {
-    let target = Running::ready("gate_target busy_threads");
-    let (pid, mut first) = (target.pid(), None);
-    for _ in 0..if is_thorough() { 500 } else { scaled(5).max(2) } {
-        let traced = attach(GATE, pid).stop(Signal::SIGINT);
-        assert_eq!(traced.process()["caveats"], serde_json::json!([]));
-        assert!(is_unprobed(pid));
-        let now = (maps(pid).matches("memfd:").count(), open_files(pid));
-        assert_eq!(*first.get_or_insert(now), now);
-    }
-    assert_unharmed(target);
-}
-
-#[test]
-fn redis_serves_through_cycles() {
-    let redis = Redis::start();
-    let mut load = Running::spawn(
-        &mut redis.client("redis-benchmark -q -l -c 4 -n 1000000000 -r 1000 -t set"),
-    );
-    for _ in 0..if is_thorough() { 500 } else { 3 } {
-        let traced = attach(GATE, redis.server.pid()).stop(Signal::SIGINT);
-        assert_eq!(traced.process()["engine"], "gate");
-    }
-    assert!(load.child.try_wait().unwrap().is_none());
-    assert!(redis.ask("redis-cli info stats").contains("total_error_replies:0"));
-}
-
-/// An strace command that kills the tracer when one of its threads makes `call` for the `nth` time.
-fn strace_kill(call: &str, nth: u32) -> String {
-    format!("strace -f -o /dev/null -e trace={call} -e inject={call}:signal=KILL:when={nth}")
-}
-
-/// Returns whether the tracer was killed before it was done.
-fn kill_while(detaching: bool, call: &str, nth: u32, pid: u32) -> bool {
-    if !detaching {
-        let line = format!("attach -p {pid} {GATE} --no-record --duration 1ms -o it.json");
-        return !TestDir::new()
-            .wrapped(&strace_kill(call, nth), &line)
-            .output()
-            .unwrap()
-            .status
-            .success();
-    }
-    let mut tracer = attach(GATE, pid).tracer;
-    let line = format!("{} -p {}", strace_kill(call, nth), tracer.pid());
-    let mut strace = Running::logging(&mut command(&line));
-    strace.expect("attached");
-    signal(tracer.pid(), Signal::SIGINT);
-    tracer.child.wait().unwrap().code().is_none()
-}
-
-#[test]
-fn target_survives_the_tracers_death_at_any_step() {
-    let stride = if is_thorough() { 1 } else { 7 };
-    for (detaching, call) in
-        [false, true].into_iter().flat_map(|it| [(it, "ptrace"), (it, "pwrite64")])
-    {
-        let mut steps = (1..).step_by(stride).take_while(|&nth| {
-            let target = Running::ready(&format!("gate_target small {}", nth % 4));
-            let files = open_files(target.pid());
-            let killed = kill_while(detaching, call, nth, target.pid());
-            // The next tracer must cope with whatever the killed one left in the target.
-            let traced = attach(GATE, target.pid()).stop(Signal::SIGINT);
-            assert_eq!(
-                (&traced.process()["engine"], open_files(target.pid())),
-                (&"gate".into(), files)
-            );
-            assert_unharmed(target);
-            killed
-        });
-        assert!(steps.next().is_some(), "{call} was never reached");
-        steps.for_each(drop);
-    }
-}
-
-#[test]
-fn signal_that_arrives_during_remote_calls_interrupts_the_wait() {
+fn process_that_never_allocates_takes_its_signals_and_maps_nothing() {
     let mut target = Running::ready("gate_target awaits_signal");
-    let (pid, dir) = (target.pid(), TestDir::new());
-    let slowed = "strace -f -o /dev/null -e trace=ptrace -e inject=ptrace:delay_enter=30ms";
-    let line = format!("attach -p {pid} {GATE} --no-record --duration 1ms -o it.json");
-    let mut tracer = Running::logging(&mut dir.wrapped(slowed, &line));
-    eventually("the tracer has taken over the thread", || status(pid, "SigBlk:").starts_with('f'));
+    let (pid, before) = (target.pid(), maps(target.pid()));
+    let attached = attach("", pid);
+    assert!(!changed_files(pid).is_empty());
     signal(pid, Signal::SIGUSR1);
-    tracer.expect("tracing ");
-    eventually("the wait has ended", || {
-        fs::read_to_string(format!("/proc/{pid}/syscall")).unwrap().starts_with("0 0x0 ")
-    });
     target.expect("woken");
+    assert_eq!(attached.stop(Signal::SIGINT).process()["engine"], "gate");
+    assert_restored(pid);
+    assert_eq!(maps(pid), before);
+    target.finish();
 }
 
 #[test]
 fn process_that_keeps_calling_exec_is_not_held_up() {
     let target = Running::ready("gate_target execs");
     for _ in 0..if is_thorough() { 200 } else { 4 } {
-        let line =
-            format!("attach -p {} {GATE} --no-record --duration 100ms -o it.json", target.pid());
+        let line = format!("attach -p {} --no-record --duration 100ms -o it.json", target.pid());
         // The attach may fail with status 1 if an `exec` interrupts it, but must not hang or crash.
         let status = TestDir::new().wrapped("timeout -s KILL 60", &line).output().unwrap().status;
         assert!(matches!(status.code(), Some(0 | 1)), "{status}");
@@ -173,105 +86,233 @@ fn process_that_keeps_calling_exec_is_not_held_up() {
 }
 
 #[test]
-fn code_that_a_killed_tracer_left_is_used_or_restored_but_never_probed() {
-    let mut target = Running::ready("gate_target indirect_calls 2");
-    let pid = target.pid();
-    drop(attach(GATE, pid));
-    let line = format!("attach -p {pid} --no-record --engine probe");
-    assert_refused(&mut TestDir::new().tracer(&line), 1, ["leads to a gate", "--engine gate"]);
-    for (options, restored) in [("", false), ("--engine gate --sample all", true)] {
-        let attached = attach(options, pid);
-        target.resume();
-        target.expect("ready");
-        let traced = attached.stop(Signal::SIGINT).exact();
-        assert_eq!(traced.view("live").of("through_pointers"), (10, 700));
-        assert_eq!(is_unprobed(pid), restored);
+fn code_that_a_killed_tracer_left_is_restored_by_the_next_on_either_engine() {
+    let mut target = Running::ready("gate_target indirect_calls 6");
+    for (options, engine) in [("--engine probe", "probe"), ("", "gate"), ("--sample all", "gate")] {
+        let killed = attach("", target.pid());
+        target.step();
+        drop(killed);
+        assert!(!changed_files(target.pid()).is_empty());
+        let live = trace_step(options, &mut target, engine).view("live");
+        assert_eq!(live.of("through_pointers"), THROUGH_POINTERS, "{options}");
+        assert_restored(target.pid());
     }
-}
-
-#[test]
-fn forked_child_is_traced_and_restored_too() {
-    let mut target = Running::ready("gate_target forks");
-    let attached = attach(GATE, target.pid());
-    target.resume();
-    let child = target.expect("child ")[6..].trim().parse().unwrap();
-    target.expect("ready");
-    eventually("the child is traced", || {
-        by_pid(&attached.report_so_far(), child)["engine"] == "gate"
-    });
-    target.resume();
-    target.expect("ready");
-    assert_eq!(attached.stop(Signal::SIGINT).view("live").of("in_child"), (7, 1400));
-    assert!(is_unprobed(target.pid()) && is_unprobed(child));
     target.finish();
 }
 
 #[test]
+fn forked_child_is_traced_and_restored_too() {
+    for options in ["", "--no-children"] {
+        let mut target = Running::ready("gate_target forks");
+        let attached = attach(options, target.pid());
+        target.resume();
+        let child = target.expect("child ")[6..].trim().parse().unwrap();
+        target.expect("ready");
+        if options.is_empty() {
+            eventually("the child is traced", || {
+                by_pid(&attached.report_so_far(), child)["engine"] == "gate"
+            });
+        }
+        target.step();
+        let traced = attached.stop(Signal::SIGINT);
+        if options.is_empty() {
+            assert_eq!(traced.view("live").of("in_child"), (7, 1400));
+        }
+        assert_restored(target.pid());
+        assert_restored(child);
+        target.finish();
+    }
+}
+
+#[test]
 fn process_stopped_by_job_control_stays_stopped() {
-    let target = Running::ready("gate_target small 2");
-    let is_stopped = || status(target.pid(), "State:").starts_with('T');
+    let target = Running::ready("gate_target small");
+    let is_stopped = || status(target.pid(), "State").starts_with('T');
     signal(target.pid(), Signal::SIGSTOP);
     eventually("the target is stopped", is_stopped);
-    let attached = attach(GATE, target.pid());
-    eventually("the target is stopped while traced", is_stopped);
+    let attached = attach("", target.pid());
+    assert!(is_stopped());
     attached.stop(Signal::SIGINT);
-    eventually("the target is stopped after", is_stopped);
+    assert!(is_stopped());
+    assert_restored(target.pid());
     signal(target.pid(), Signal::SIGCONT);
     assert_unharmed(target);
 }
 
 #[test]
 fn what_cannot_be_done_safely_is_refused_before_any_change() {
-    let refused = |pid, cause| {
-        let before = maps(pid);
-        let line = format!("attach -p {pid} --no-record {GATE}");
-        assert_refused(&mut TestDir::new().tracer(&line), 1, [cause, "--engine probe"]);
-        assert_eq!(maps(pid), before);
-    };
-    let mut confined = Running::ready("gate_target confined");
-    refused(confined.pid(), "seccomp");
-    assert!(is_unprobed(confined.pid()));
-    confined.finish();
-
-    refused(Running::ready("tiny_allocator waits").pid(), "cannot be redirected");
-
-    let target = Running::ready("gate_target indirect_calls 1");
-    let other = attach("--engine probe", target.pid());
-    refused(target.pid(), "another tool");
-    other.stop(Signal::SIGINT);
-    let other = attach(GATE, target.pid());
-    refused(target.pid(), "another tracer");
-    other.stop(Signal::SIGINT);
-
-    let debugged = Running::ready("gate_target indirect_calls 1");
-    ptrace::seize(nix::unistd::Pid::from_raw(debugged.pid() as i32), ptrace::Options::empty())
-        .unwrap();
-    refused(debugged.pid(), "debugger");
-    assert!(is_unprobed(debugged.pid()));
-}
-
-#[test]
-fn doctor_says_whether_a_process_has_a_gate_or_may_be_given_one() {
-    let says = |target: &Running, words| {
-        let lines = output(&mut TestDir::new().tracer(&format!("doctor --pid {}", target.pid())));
-        assert!(
-            lines.lines().any(|it| it[6..].starts_with("gate") && it.contains(words)),
-            "{lines}"
-        );
-    };
-    let target = Running::ready("gate_target small 0");
-    says(&target, "has none");
-    attach(GATE, target.pid()).stop(Signal::SIGINT);
-    says(&target, "has one");
-    says(&Running::ready("gate_target confined"), "seccomp");
+    for (line, cause) in [
+        ("gate_target confined", "seccomp"),
+        ("attached dies_at_memfd_create", "seccomp"),
+        ("tiny_allocator waits", "tiny_allocator"),
+    ] {
+        let mut target = Running::ready(line);
+        let before = maps(target.pid());
+        assert_attach_refused(&TestDir::new(), GATE, target.pid(), [cause, "--engine probe"]);
+        assert_eq!(maps(target.pid()), before);
+        assert_restored(target.pid());
+        target.finish();
+    }
 }
 
 #[test]
 fn refusal_of_one_process_restores_the_others() {
     let (target, confined) =
-        (Running::ready("gate_target small 0"), Running::ready("gate_target confined"));
+        (Running::ready("gate_target small"), Running::ready("gate_target confined"));
     let line = format!("attach -p {},{} --no-record {GATE}", target.pid(), confined.pid());
     assert_refused(&mut TestDir::new().tracer(&line), 1, ["seccomp", "--engine probe"]);
-    assert!(maps(target.pid()).contains("tracer-gate") && is_unprobed(target.pid()));
+    assert_restored(target.pid());
     assert_unharmed(target);
+}
+
+#[test]
+fn seccomp_filter_leads_to_probes_only_if_it_forbids_a_call_of_the_gate() {
+    for (line, engine, reason) in [
+        ("docker_filter attached leaks_on_cue", "gate", "costs the least"),
+        ("attached dies_at_memfd_create", "probe", "seccomp filter forbids"),
+    ] {
+        let mut target = Running::ready(line);
+        let traced = trace_step("", &mut target, engine);
+        assert!(traced.process()["engine_reason"].as_str().unwrap().contains(reason));
+        assert_eq!(traced.view("live").of("leaks"), LEAKS);
+        assert_unharmed(target);
+    }
+}
+
+#[test]
+fn process_under_a_debugger_takes_the_gate() {
+    let mut target = Running::ready("attached leaks_on_cue");
+    ptrace::seize(nix::unistd::Pid::from_raw(target.pid() as i32), ptrace::Options::empty())
+        .unwrap();
+    assert_eq!(trace_step("", &mut target, "gate").view("live").of("leaks"), LEAKS);
+    assert_restored(target.pid());
+    assert_unharmed(target);
+}
+
+#[test]
+fn second_tracer_is_refused_and_leaves_the_first_ones_gate_alone() {
+    let mut target = Running::ready("attached leaks_on_cue");
+    let first = attach("", target.pid());
+    // The process is only armed in the first round, and has the gate in the second.
+    for _ in 0..2 {
+        for options in ["", GATE, "--engine probe"] {
+            let options = format!("{options} --duration 1s");
+            assert_attach_refused(&TestDir::new(), &options, target.pid(), ["another tracer", ""]);
+        }
+        target.step();
+    }
+    assert_eq!(first.stop(Signal::SIGINT).exact().view("live").of("leaks"), (14, 2800));
+    assert_restored(target.pid());
+    assert_unharmed(target);
+}
+
+#[test]
+fn second_tracer_beside_probes_is_right_whichever_leaves_first() {
+    let mut target = Running::ready("attached leaks_on_cue");
+    for leaves_first in 0..2 {
+        let mut both = vec![attach("--engine probe", target.pid()), attach("", target.pid())];
+        for (index, leaks) in [(leaves_first, LEAKS), (0, (14, 2800))] {
+            target.step();
+            let traced = both.remove(index).stop(Signal::SIGINT).exact();
+            assert_eq!(traced.view("live").of("leaks"), leaks, "{:#}", traced.process());
+        }
+        assert_restored(target.pid());
+    }
+    assert_unharmed(target);
+}
+
+#[test]
+fn process_that_moves_its_own_text_survives() {
+    for program in ["attached", "attached-static"] {
+        for allocates_first in 0..2 {
+            let line = format!("{program} moves_its_text {allocates_first}");
+            let mut target = Running::ready(&line);
+            let attached = attach("", target.pid());
+            target.step();
+            target.step();
+            let traced = attached.stop(Signal::SIGINT);
+            assert_eq!(traced.view("live").of("leaks"), LEAKS, "{line}: {:#}", traced.process());
+            target.step();
+            assert_unharmed(target);
+        }
+    }
+}
+
+#[test]
+fn frees_that_bypass_symbol_lookup_are_seen() {
+    let dir = TestDir::new();
+    let dormant = format!("env LD_PRELOAD={}", crate::gate::install(&dir));
+    for preload in ["", &dormant] {
+        let mut target = Running::ready(&format!("{preload} attached frees_unusually"));
+        let traced = trace_step("", &mut target, "gate");
+        let (allocated, live) = (traced.view("allocated"), traced.view("live"));
+        for way in ["by_inner_name", "by_deep_binding", "in_a_namespace"] {
+            assert_eq!(
+                [allocated.of(way), live.of(way)],
+                [(50, 5000), (1, 100)],
+                "{preload} {way}"
+            );
+        }
+        assert_restored(target.pid());
+        target.finish();
+    }
+}
+
+#[test]
+fn bad_alloc_passes_through_each_allocators_new() {
+    // Debian's mimalloc is built as C, and aborts where `new` should throw.
+    for (preload, allocator) in &PRELOADS[..3] {
+        let mut target = Running::ready(&format!("{preload} operators escapes 1"));
+        let attached = attach("", target.pid());
+        target.finish();
+        ["caught", "jumped", "switched"].iter().for_each(|line| _ = target.expect(line));
+        let traced = attached.wait().exact();
+        assert_eq!(traced.process()["engine"], "gate", "{:#}", traced.process());
+        let live = traced.view("live");
+        assert_eq!(
+            [live.of("after_escape"), live.of("make_reserve")],
+            [(300, 300 * 77), (0, 0)],
+            "{allocator}: {live:#?}"
+        );
+    }
+}
+
+#[test]
+fn each_allocators_new_counts_once_in_a_running_process() {
+    for (preload, allocator) in PRELOADS {
+        let mut target = Running::ready(&format!("{preload} operators forms 1"));
+        let attached = attach("--sample all", target.pid());
+        target.finish();
+        let traced = attached.wait().exact();
+        assert_eq!(traced.process()["engine"], "gate", "{:#}", traced.process());
+        crate::allocators::assert_forms_of_new(&traced, allocator);
+    }
+}
+
+#[test]
+fn cpu_samples_and_the_gate_agree_on_the_threads() {
+    let mut target = Running::ready("threads before_and_after");
+    let attached = attach("--event cpu", target.pid());
+    target.finish();
+    let traced = attached.wait();
+    assert_eq!(traced.process()["engine"], "gate");
+    let threads = traced.process()["threads"].as_array().unwrap();
+    let mut names: Vec<_> = threads.iter().map(|it| it["name"].as_str().unwrap()).collect();
+    names.sort_unstable();
+    assert_eq!(names, ["early", "late", "threads"], "{threads:#?}");
+    for name in ["early", "late"] {
+        assert_eq!(amount(&traced.thread(name)["outlived"]), (100, 100_000));
+    }
+}
+
+#[test]
+fn doctor_says_whether_a_process_can_take_the_gate() {
+    let gate_line = |line| {
+        let target = Running::ready(line);
+        let lines = output(&mut TestDir::new().tracer(&format!("doctor --pid {}", target.pid())));
+        assert_restored(target.pid());
+        lines.lines().find(|it| it[6..].starts_with("gate")).expect(&lines).to_owned()
+    };
+    assert!(gate_line("gate_target small").starts_with("ok"));
+    assert!(gate_line("gate_target confined").contains("seccomp"));
 }

@@ -1,27 +1,12 @@
 //! A traced program behaves exactly as it does untraced.
 
-use std::{fs, os::unix::fs::FileExt};
-
 use nix::sys::signal::Signal;
 
 use crate::{allocators::PRELOADS, harness::*};
 
 /// Whether libc's code in the process equals the file. A uprobe or a gate patch makes them differ.
 pub fn is_unprobed(pid: u32) -> bool {
-    let maps = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
-    let is_libc = |line: &str| line.contains("libc.so") || line.contains("ld-musl");
-    let line = maps.lines().find(|line| line.contains("r-xp") && is_libc(line)).unwrap();
-    let fields: Vec<_> = line.split([' ', '-']).filter(|field| !field.is_empty()).collect();
-    let [start, end, offset] = [0, 1, 4].map(|at| u64::from_str_radix(fields[at], 16).unwrap());
-    let [memory, file] =
-        [(&*format!("/proc/{pid}/mem"), start), (&line[line.find('/').unwrap()..], offset)].map(
-            |(path, at)| {
-                let mut bytes = vec![0; (end - start) as usize];
-                fs::File::open(path).unwrap().read_exact_at(&mut bytes, at).unwrap();
-                bytes
-            },
-        );
-    memory == file
+    !changed_files(pid).iter().any(|path| path.contains("libc.so") || path.contains("musl"))
 }
 
 #[test]
@@ -42,10 +27,10 @@ pub fn exceptions_jumps_and_stack_switches_work_as_untraced() {
 }
 
 #[test]
-fn attaches_and_kills_leave_a_busy_target_unharmed() {
+fn probes_and_kills_leave_a_busy_target_unharmed() {
     let mut target = Running::ready("processes busy 2");
     for round in 0..scaled(if is_thorough() { 200 } else { 24 }) {
-        let attached = attach("--buffer-size 4M", target.pid());
+        let attached = attach("--engine probe --buffer-size 4M", target.pid());
         assert!(!is_unprobed(target.pid()));
         if round % 4 == 0 {
             drop(attached);

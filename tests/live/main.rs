@@ -4,6 +4,7 @@
 
 mod agent;
 mod allocators;
+mod attach_cycles;
 mod bad_input;
 mod budgets;
 mod bystanders;

@@ -203,7 +203,7 @@ pub fn process_whose_main_thread_is_gone_can_be_attached_to() {
 }
 
 #[test]
-fn probes_outlast_the_main_thread_and_another_tracers_leaving() {
+pub fn trace_outlasts_the_main_thread_and_another_tracers_leaving() {
     let mut target = Running::ready("threads main_exits_later");
     let attached = attach("--sample all", target.pid());
     target.resume();

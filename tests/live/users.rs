@@ -1,11 +1,13 @@
 //! Under sudo, commands run as the calling user and files belong to that user. No other user can
-//! redirect what root writes.
+//! redirect what root writes. Without sudo, a user attaches to their own processes only.
 
 use std::{
     fs::{self, Permissions},
     os::unix::fs::{MetadataExt, PermissionsExt, chown, lchown, symlink},
     process::Command,
 };
+
+use nix::sys::signal::Signal;
 
 use crate::{bad_input::assert_refused, harness::*};
 
@@ -117,4 +119,65 @@ fn nothing_is_written_through_what_another_user_has_planted() {
     assert_eq!(fs::read_to_string(dir.path("precious/file")).unwrap(), "kept");
     output(&mut under_sudo(&dir, "run --no-record -o callers -- true"));
     assert!(fs::read_to_string(dir.path("fine.json")).unwrap().contains("Verdict"));
+}
+
+/// Starts a program as `nobody`, and attaches to it as that user.
+fn attach_as_nobody(dir: TestDir, command: &mut Command) -> (Running, Attached) {
+    let target = Running::ready_from(command);
+    let attached = dir.attach(&format!("-p {}", target.pid()));
+    (target, attached)
+}
+
+#[test]
+fn user_attaches_to_their_own_process_and_follows_its_fork() {
+    let dir = TestDir::of_nobody();
+    let mut command = dir.command("gate_target forks");
+    let (mut target, attached) = attach_as_nobody(dir, &mut command);
+    target.resume();
+    let child = target.expect("child ")[6..].trim().parse().unwrap();
+    target.expect("ready");
+    eventually("the child is traced", || {
+        by_pid(&attached.report_so_far(), child)["engine"] == "gate"
+    });
+    target.step();
+    let traced = attached.stop(Signal::SIGINT);
+    assert_eq!(traced.view("live").of("in_child"), (7, 1400));
+    assert_eq!(traced.processes().len(), 2);
+    assert_restored(target.pid());
+    assert_restored(child);
+    target.finish();
+}
+
+#[test]
+fn user_follows_an_exec_of_their_own_process() {
+    let dir = TestDir::of_nobody();
+    let program = dir.copy("attached");
+    let script = format!("echo ready; read line; exec {} leaks_on_cue", program.display());
+    let mut command = dir.command("sh -c");
+    let (mut target, attached) = attach_as_nobody(dir, command.arg(script));
+    target.step();
+    eventually("the new program is traced", || {
+        attached.report_so_far()["processes"][1]["engine"] == "gate"
+    });
+    target.step();
+    assert_unharmed(target);
+    let traced = attached.wait();
+    assert_eq!(traced.processes()[0]["end"]["kind"], "exec");
+    assert_eq!(traced.view("live").of("leaks"), (7, 1400));
+}
+
+#[test]
+fn attach_that_needs_root_says_why() {
+    let dir = TestDir::of_nobody();
+    let own = |line| Running::ready_from(&mut dir.command(line));
+    for (target, options, cause) in [
+        (Running::ready("attached leaks_on_cue"), "", "another user"),
+        (own("attached leaks_on_cue"), "--engine probe", "--engine probe"),
+        (own("attached dies_at_memfd_create"), "", "seccomp"),
+    ] {
+        let line = format!("attach -p {} --duration 1s {options}", target.pid());
+        assert_refused(&mut dir.tracer(&line), 1, [cause, "sudo"]);
+        assert_restored(target.pid());
+        assert_unharmed(target);
+    }
 }

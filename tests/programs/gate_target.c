@@ -1,4 +1,4 @@
-/* Targets that check that they are not disturbed while the gate is injected, used and removed. */
+/* Targets that check that they are not disturbed while the gate is put in, used and taken out. */
 #include "common.h"
 
 #include <dlfcn.h>
@@ -16,7 +16,7 @@
 #include <time.h>
 
 static atomic_bool stopping;
-static int quiet[2];
+static int quiet[2], poller;
 
 static void *allocate(void *unused) {
     while (!stopping) {
@@ -63,7 +63,6 @@ static void *poll_with_mask(void *unused) {
 
 static void *wait_for_events(void *unused) {
     struct epoll_event event = {.events = EPOLLIN};
-    int poller = epoll_create1(0);
     CHECK(epoll_ctl(poller, EPOLL_CTL_ADD, quiet[0], &event) == 0);
     CHECK(epoll_wait(poller, &event, 1, -1) == 1);
     return unused;
@@ -93,8 +92,7 @@ static void *allocate_under_signals(void *unused) {
 
 typedef void *(*work)(void *);
 
-/* The main thread runs the first workload, since the tracer makes its remote system calls on that
- * thread. */
+/* The main thread runs the first workload. */
 static work *works;
 static long work_count;
 
@@ -113,6 +111,7 @@ static void do_works(work *all, long count) {
     sigemptyset(&alarm);
     sigaddset(&alarm, SIGALRM);
     CHECK(pthread_sigmask(SIG_SETMASK, &alarm, NULL) == 0 && pipe(quiet) == 0);
+    poller = epoll_create1(0);
     works = all;
     work_count = count;
     pthread_t overseer = start(supervise, NULL);
@@ -123,11 +122,8 @@ static void do_works(work *all, long count) {
     say("unharmed\n");
 }
 
-static const work waits[] = {hold_registers, allocate, sleep_briefly, poll_with_mask, wait_for_events};
-
-/* The argument selects the main thread's workload. */
-static void small(long first) {
-    work all[] = {waits[first % (long)COUNT(waits)], allocate};
+static void small(long unused) {
+    work all[] = {allocate, hold_registers, sleep_briefly, poll_with_mask, wait_for_events};
     do_works(all, COUNT(all));
 }
 
@@ -178,8 +174,7 @@ static void note_signal(int unused) {
     signalled = 1;
 }
 
-/* Every signal must interrupt the wait, even one that arrives during the tracer's remote system
- * calls. */
+/* Waits for a signal, and never allocates. */
 static void awaits_signal(long unused) {
     struct sigaction action = {.sa_handler = note_signal};
     char byte;

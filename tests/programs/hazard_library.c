@@ -14,6 +14,11 @@ void library_allocates(void) {
     keep(malloc(32));
 }
 
+void library_frees(void *block) {
+    free(block);
+    keep(NULL);
+}
+
 void touches_storage(void) {
     keep(per_thread);
 }

@@ -42,8 +42,9 @@ FRAME void fill_basket() {
 
 }  // namespace shop
 
-static void forms(long) {
+static void forms(long wait) {
     using namespace shop;
+    if (wait) rendezvous();
     for (auto form : {plain, array, sized, sized_array, nothrow, nothrow_array, align, align_array,
                       align_sized, align_nothrow, large}) {
         form();
@@ -101,7 +102,8 @@ static void coroutine() {
 }
 
 // after_escape runs 300 times, and the reserve is freed.
-static void escapes(long) {
+static void escapes(long wait) {
+    if (wait) rendezvous();
     make_reserve();
     std::set_new_handler([] {
         operator delete(reserve);

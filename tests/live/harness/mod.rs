@@ -3,6 +3,7 @@
 mod agent;
 mod cgroup;
 mod engine;
+mod inspect;
 mod process;
 mod redis;
 mod report;
@@ -21,7 +22,7 @@ use nix::{
 };
 
 pub use self::{
-    agent::*, cgroup::Cgroup, engine::*, process::Running, redis::Redis, report::*, tracer::*,
+    agent::*, cgroup::Cgroup, engine::*, inspect::*, process::*, redis::Redis, report::*, tracer::*,
 };
 
 fn setting(name: &str) -> PathBuf {

@@ -28,7 +28,11 @@ impl Running {
 
     /// Starts a program and waits until it says that it is ready.
     pub fn ready(line: &str) -> Self {
-        let mut running = Self::spawn(&mut command(line));
+        Self::ready_from(&mut command(line))
+    }
+
+    pub fn ready_from(command: &mut Command) -> Self {
+        let mut running = Self::spawn(command);
         running.expect("ready");
         running
     }
@@ -62,6 +66,12 @@ impl Running {
         self.send("\n");
     }
 
+    /// Lets the program run until it is ready again.
+    pub fn step(&mut self) {
+        self.resume();
+        self.expect("ready");
+    }
+
     /// Closes the program's standard input, which ends its waits, and checks that it exits with
     /// success.
     pub fn finish(&mut self) {
@@ -69,6 +79,12 @@ impl Running {
         let status = self.child.wait().unwrap();
         assert!(status.success(), "{status}");
     }
+}
+
+/// Ends a program that checks itself, and expects it to say that all was well.
+pub fn assert_unharmed(mut target: Running) {
+    target.finish();
+    target.expect("unharmed");
 }
 
 impl Drop for Running {

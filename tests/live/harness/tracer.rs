@@ -123,6 +123,12 @@ impl TestDir {
         traced
     }
 
+    pub fn attach(self, target: &str) -> Attached {
+        let mut tracer = Running::logging(&mut self.tracer(&format!("attach {target} {FILES}")));
+        assert!(tracer.expect("tracing ").starts_with("tracing "));
+        Attached { tracer, dir: self }
+    }
+
     pub fn collect(self, output: Output) -> Traced {
         let json =
             fs::read(self.path("it.json")).unwrap_or_else(|_| panic!("no report: {output:?}"));
@@ -147,7 +153,7 @@ pub fn run_exact(line: &str) -> Traced {
     run("--sample all", line).exact()
 }
 
-/// A `tracer attach` whose probes are in place.
+/// A `tracer attach` whose gate or probes are in place.
 pub struct Attached {
     pub tracer: Running,
     dir: TestDir,
@@ -158,10 +164,7 @@ pub fn attach(options: &str, pid: u32) -> Attached {
 }
 
 pub fn attach_to(target: &str) -> Attached {
-    let dir = TestDir::new();
-    let mut tracer = Running::logging(&mut dir.tracer(&format!("attach {target} {FILES}")));
-    assert!(tracer.expect("tracing ").starts_with("tracing "));
-    Attached { tracer, dir }
+    TestDir::new().attach(target)
 }
 
 impl Attached {

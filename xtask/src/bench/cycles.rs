@@ -1,4 +1,5 @@
-//! How long `attach --engine gate` stops a busy process, and what 500 attaches leave behind in it.
+//! How long a thread of a busy process waits while `attach` puts the gate in,
+//! and what 500 attaches leave behind in it.
 
 use std::{fs, process::Stdio};
 
@@ -15,7 +16,7 @@ const CYCLES: usize = 500;
 
 pub fn run(harness: &Harness) -> Result<()> {
     println!(
-        "\n| {CYCLES} cycles | ms stopped | under 20 | mappings, after 10 and at the end | KiB resident, the same |\n\
+        "\n| {CYCLES} cycles | ms that a thread waits | under 20 | mappings, after 10 and at the end | KiB resident, the same |\n\
          |---|---|---|---|---|"
     );
     // Lower the target's priority, or each tracer would take seconds to load.
@@ -42,7 +43,7 @@ pub fn run(harness: &Harness) -> Result<()> {
 fn cycle(harness: &Harness, name: &str, target: &Process) -> Result<()> {
     let (mut stops, mut sizes) = (Vec::new(), Vec::new());
     for _ in 0..CYCLES {
-        let mut tracer = harness.attach(target, "--engine gate --sample auto --duration 20ms")?;
+        let mut tracer = harness.attach(target, "--duration 100ms")?;
         ensure!(tracer.child.wait()?.success(), "the tracer failed");
         let process = &harness.check_report()?["processes"][0];
         ensure!(process["caveats"][0].is_null(), "{}", process["caveats"]);

@@ -28,7 +28,7 @@ const WAYS: [&str; 5] = [
     "run --engine gate --sample all",
     "run --engine gate --sample auto",
     "run --engine probe --sample all",
-    "attach --engine gate",
+    "attach",
     "attach --engine probe --max-overhead off",
 ];
 

@@ -1,0 +1,182 @@
+//! A process is unharmed by any number of attaches, and by the death of the tracer at any moment.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    process::Stdio,
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use nix::sys::signal::Signal;
+
+use crate::harness::*;
+
+const BLOCKED_THREADS: usize = 5;
+
+/// A process with a thread in each kind of blocking call, and others in the allocator.
+struct Service {
+    target: Running,
+    wakeups: BTreeMap<u32, String>,
+    files: usize,
+}
+
+/// How often each sleeping thread named `blocked` has given up the CPU.
+fn wakeups(pid: u32) -> BTreeMap<u32, String> {
+    let tasks = fs::read_dir(format!("/proc/{pid}/task")).unwrap();
+    let tids = tasks.map(|task| task.unwrap().file_name().to_str().unwrap().parse().unwrap());
+    tids.filter(|&tid| status(tid, "Name") == "blocked" && status(tid, "State").starts_with('S'))
+        .map(|tid| (tid, status(tid, "voluntary_ctxt_switches")))
+        .collect()
+}
+
+impl Service {
+    fn start() -> Self {
+        let target = Running::ready("attached blocks_and_allocates");
+        let pid = target.pid();
+        eventually("the threads are blocked", || wakeups(pid).len() == BLOCKED_THREADS);
+        Self { target, wakeups: wakeups(pid), files: open_files(pid) }
+    }
+
+    /// Attaches and detaches, and checks the trace and the process. Returns how long the attach took.
+    fn cycle(&mut self) -> Duration {
+        let (pid, began) = (self.target.pid(), Instant::now());
+        let attached = attach("", pid);
+        self.target.step();
+        let took = began.elapsed();
+        let traced = attached.stop(Signal::SIGINT);
+        assert_eq!(traced.process()["engine"], "gate");
+        assert_eq!(traced.process()["caveats"], serde_json::json!([]));
+        assert_eq!(sum_under(&traced.folded("--view live"), "large_blocks"), 128 << 20);
+        assert_restored(pid);
+        assert_eq!((&wakeups(pid), open_files(pid)), (&self.wakeups, self.files));
+        took
+    }
+}
+
+#[test]
+fn cycles_wake_no_blocked_thread_restore_the_code_and_leak_nothing() {
+    let mut service = Service::start();
+    let pid = service.target.pid();
+    let mut cycle = || {
+        service.cycle();
+        let kib = |key| status(pid, key).trim_end_matches(" kB").parse::<usize>().unwrap();
+        (maps(pid).lines().count(), kib("VmSize"), kib("RssAnon") + kib("RssShmem"))
+    };
+    // The second cycle is the first that finds the gate mapped.
+    let (_, (mappings, size, resident)) = (cycle(), cycle());
+    for round in 2..if is_thorough() { 500 } else { scaled(25).max(3) } {
+        let now = cycle();
+        assert!(
+            now.0 <= mappings && now.1 <= size && now.2 <= resident + 256,
+            "round {round}: {now:?} after {:?}\n{}",
+            (mappings, size, resident),
+            maps(pid)
+        );
+    }
+    assert_unharmed(service.target);
+}
+
+#[test]
+fn tracer_killed_at_random_moments_harms_neither_the_target_nor_the_next_trace() {
+    let mut service = Service::start();
+    let mut attach_time = service.cycle();
+    for round in 0..if is_thorough() { 100 } else { scaled(15).max(3) } {
+        // Multiples of the golden ratio spread evenly, however many there are.
+        let share = (round as f64 * 0.618_034).fract();
+        if round % 2 == 0 {
+            assert_unharmed(std::mem::replace(&mut service, Service::start()).target);
+        }
+        let pid = service.target.pid();
+        if round % 3 == 2 {
+            let attached = attach("", pid);
+            service.target.step();
+            signal(attached.tracer.pid(), Signal::SIGINT);
+            sleep(Duration::from_millis(30).mul_f64(share));
+        } else {
+            let dir = TestDir::new();
+            let mut tracer = dir.tracer(&format!("attach -p {pid} {FILES}"));
+            let _killed_when_dropped = Running::spawn(tracer.stderr(Stdio::null()));
+            sleep(attach_time.mul_f64(0.5 + share));
+        }
+        service.target.step();
+        attach_time = service.cycle();
+    }
+    assert_unharmed(service.target);
+}
+
+/// An strace command that kills the tracer at the `nth` write that one of its threads makes to the
+/// target's memory.
+fn strace_kill(nth: u32) -> String {
+    format!("strace -f -o /dev/null -e trace=pwrite64 -e inject=pwrite64:signal=KILL:when={nth}")
+}
+
+/// Returns whether the tracer was killed before it was done.
+fn kill_while(detaching: bool, nth: u32, target: &mut Running) -> bool {
+    if !detaching {
+        let line = format!("attach -p {} --no-record --duration 200ms -o it.json", target.pid());
+        return !TestDir::new()
+            .wrapped(&strace_kill(nth), &line)
+            .output()
+            .unwrap()
+            .status
+            .success();
+    }
+    let mut attached = attach("", target.pid());
+    target.step();
+    let line = format!("{} -p {}", strace_kill(nth), attached.tracer.pid());
+    let mut strace = Running::logging(&mut command(&line));
+    strace.expect("attached");
+    signal(attached.tracer.pid(), Signal::SIGINT);
+    attached.tracer.child.wait().unwrap().code().is_none()
+}
+
+#[test]
+fn target_survives_the_tracers_death_at_any_step() {
+    let stride = if is_thorough() { 1 } else { 11 };
+    for detaching in [false, true] {
+        let steps = (1..).step_by(stride).take_while(|&nth| {
+            let mut service = Service::start();
+            let killed = kill_while(detaching, nth, &mut service.target);
+            service.target.step();
+            // The next tracer must cope with whatever the killed one left in the target.
+            service.cycle();
+            assert_unharmed(service.target);
+            killed
+        });
+        assert!(steps.count() > 0, "the tracer never wrote to the target");
+    }
+}
+
+#[test]
+fn repeated_attaches_to_busy_threads_restore_the_code_and_leak_nothing() {
+    let target = Running::ready("gate_target busy_threads");
+    let (pid, mut first) = (target.pid(), None);
+    for _ in 0..if is_thorough() { 100 } else { scaled(3).max(2) } {
+        let attached = attach("", pid);
+        eventually("blocks are seen", || has_blocks(&attached.report_so_far(), pid));
+        let traced = attached.stop(Signal::SIGINT);
+        assert_eq!(traced.process()["caveats"], serde_json::json!([]));
+        assert_restored(pid);
+        let now = (maps(pid).matches("memfd:").count(), open_files(pid));
+        assert_eq!(*first.get_or_insert(now), now, "{}", maps(pid));
+    }
+    assert_unharmed(target);
+}
+
+#[test]
+fn redis_serves_through_cycles() {
+    let redis = Redis::start();
+    let mut load = Running::spawn(
+        &mut redis.client("redis-benchmark -q -l -c 4 -n 1000000000 -r 1000 -t set"),
+    );
+    for _ in 0..if is_thorough() { 500 } else { 3 } {
+        let attached = attach("", redis.server.pid());
+        redis.ask("redis-cli ping");
+        let traced = attached.stop(Signal::SIGINT);
+        assert_eq!(traced.process()["engine"], "gate");
+        assert_restored(redis.server.pid());
+    }
+    assert!(load.child.try_wait().unwrap().is_none());
+    assert!(redis.ask("redis-cli info stats").contains("total_error_replies:0"));
+}
