@@ -23,6 +23,8 @@ mod guard;
 mod harm;
 mod harness;
 mod hazards;
+mod heap_reading;
+mod heap_trials;
 mod hostile;
 mod overload;
 mod pools;

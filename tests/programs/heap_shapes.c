@@ -244,18 +244,16 @@ static void *receive_whole(void *end) {
     return NULL;
 }
 
-/* A wait whose timeout started again at each snapshot would never end. */
+/* Fails if the wait ends early. A stop would wake it, and start its timeout again. */
 static void *time_out(void *is_socket) {
     int ends[2], poller = epoll_create1(0);
-    struct timeval limit = {.tv_usec = 900000};
+    struct timeval limit = {.tv_sec = 3600};
     struct epoll_event event;
     CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
     CHECK(setsockopt(ends[0], SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof limit) == 0);
-    for (started++;;) {
-        CHECK(is_socket ? read(ends[0], &event, 1) < 0 && errno == EAGAIN
-                        : epoll_wait(poller, &event, 1, 900) == 0);
-        say(is_socket ? "socket\n" : "epoll\n");
-    }
+    name_thread("timed");
+    started++;
+    CHECK(is_socket ? read(ends[0], &event, 1) > 0 : epoll_wait(poller, &event, 1, 3600000) > 0);
     return NULL;
 }
 

@@ -9,7 +9,8 @@ use crate::{
     shell::{Run, cargo, on_path, target_dir, workspace},
 };
 
-pub const TARGETS: [&str; 6] = ["events", "recording", "rings", "sites", "sizes", "suppressions"];
+pub const TARGETS: [&str; 8] =
+    ["cores", "events", "heap", "recording", "rings", "sites", "sizes", "suppressions"];
 const CARGO_FUZZ: &str = "0.13.2";
 /// The limits on a single input.
 const LIMITS: [&str; 3] = ["-timeout=20", "-rss_limit_mb=2048", "-max_len=32768"];

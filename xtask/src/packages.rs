@@ -15,6 +15,7 @@ pub const TESTS: &str = "gcc g++ libc6-dev binutils xz-utils musl-tools golang-g
                          libtcmalloc-minimal4 libmimalloc2.0 sqlite3 redis-server redis-tools python3 valgrind \
                          linux-perf util-linux bsdutils mount podman runc prometheus openssl \
                          systemtap-sdt-dev strace chromium fonts-dejavu-core tmux debuginfod iproute2 dwz curl \
+                         gdb git perl postgresql-15 \
                          gdb libpython3.11-testsuite";
 pub const LINTERS: &str = "clang-tidy shellcheck golang-go pyflakes3 tidy";
 pub const DIST: &str = "gcc libc6-dev binutils git";

@@ -10,7 +10,10 @@ use std::{
 
 use anyhow::{Context, Result};
 
-use crate::shell::{self, Run, target_dir, workspace};
+use crate::{
+    packages,
+    shell::{self, Run, target_dir, workspace},
+};
 
 /// The flags of an ordinary optimised build. `-fno-builtin` keeps every `malloc` call as written.
 const FLAGS: &str =
@@ -31,6 +34,11 @@ const BUILDS: &[(&str, &str, &str, &str)] = &[
     ("docker_filter", "gcc", "docker_filter.c", ""),
     ("event_load", "gcc", "event_load.c", ""),
     ("growth", "gcc", "growth.c", ""),
+    ("heap_shapes", "gcc", "heap_shapes.c", ""),
+    ("heap_shapes-fixed", "gcc", "heap_shapes.c", "-no-pie -static"),
+    ("heap_shapes-musl", "musl-gcc", "heap_shapes.c", ""),
+    ("heap_types", "g++", "heap_types.cpp", "-std=c++17"),
+    ("libstub.so", "gcc", "jemalloc_stub.c", "-shared -fPIC -Wl,-soname,libjemalloc.so.2"),
     ("pools", "gcc", "pools.c", ""),
     ("pool_class", "g++", "pool_class.cpp", "-std=c++17"),
     ("service", "gcc", "service.c", ""),
@@ -94,6 +102,13 @@ pub fn build_plain(name: &str) -> Result<PathBuf> {
     compile(name, "gcc", &format!("{name}.c"), "")
 }
 
+/// Builds one of the programs of the tests.
+pub fn build(name: &str) -> Result<PathBuf> {
+    let (output, compiler, source, more) =
+        BUILDS.iter().find(|it| it.0 == name).context("no such program")?;
+    compile(output, compiler, source, more)
+}
+
 /// Builds all that the tests need, and returns their folder.
 pub fn build_all() -> Result<PathBuf> {
     let folder = folder()?;
@@ -118,6 +133,9 @@ pub fn build_all() -> Result<PathBuf> {
         .env("GOCACHE", target_dir().join("go"))
         .run()?;
     fs::copy(sources().join("workload.sql"), folder.join("workload.sql"))?;
+    // Installing the package would start a server.
+    let nginx = packages::unpacked("nginx", &["^nginx$"])?.join("usr/sbin/nginx");
+    fs::copy(nginx, folder.join("nginx"))?;
     strip_variants(&folder)?;
     Ok(folder)
 }

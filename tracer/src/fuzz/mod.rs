@@ -174,6 +174,8 @@ mod tests {
             ("recording", super::recording as fn(&[u8])),
             ("events", super::events),
             ("rings", super::rings),
+            ("cores", tracer_heap::fuzzing::core),
+            ("heap", tracer_heap::fuzzing::walkers),
             ("sites", super::sites),
             ("sizes", super::sizes),
             ("suppressions", super::suppressions),

@@ -16,6 +16,7 @@ mod real;
 mod scale;
 mod services;
 mod slowdown;
+mod snapshot;
 pub mod soak;
 mod usage;
 
@@ -66,6 +67,7 @@ pub enum Part {
     Scale,
     Reading,
     Kills,
+    Snapshot,
 }
 
 /// An empty `parts` means all of them.
@@ -98,6 +100,9 @@ pub fn run(rounds: u32, parts: &[Part]) -> Result<()> {
     }
     if wanted(Part::Kills) {
         kills::run(&harness)?;
+    }
+    if wanted(Part::Snapshot) {
+        snapshot::run(&harness, rounds)?;
     }
     if wanted(Part::Heap) {
         heap(&harness, rounds)?;
