@@ -164,7 +164,7 @@ fn scan_blocks(
                 }
             })
         };
-        match block.size <= 4 * PAGE_SIZE {
+        match end - block.address <= 4 * PAGE_SIZE {
             true => scan(block.address..end)?,
             false => image.layout.data.within(block.address..end).try_for_each(scan)?,
         }

@@ -53,6 +53,8 @@ fn access(page: Page, region: Option<&Region>) -> Access {
         true if page.is_file() && !is_shared => Access::None,
         true if page.is_exclusive() || is_shared => Access::Pinned,
         false if !page.is_swapped() => Access::None,
+        // A device may be mapped there.
+        true if region.is_none() => Access::None,
         _ => Access::ThroughFile,
     }
 }
