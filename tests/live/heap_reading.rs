@@ -62,7 +62,7 @@ fn assert_doubts(process: &Value, part: &str) {
 #[test]
 fn lost_blocks_are_found_in_every_arena_and_cached_chunks_are_not() {
     for program in BUILDS {
-        let process = of(&Running::ready(&format!("{program} lost")));
+        let process = of(&Running::ready(&format!("{program} in_every_arena")));
         assert_eq!(type_named(&process, "200-byte blocks")["leaked"]["blocks"], 200, "{program}");
         assert_eq!(process["leaked"]["blocks"], 201, "{program}");
     }

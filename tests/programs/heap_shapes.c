@@ -74,7 +74,7 @@ static void *work_in_arena(void *is_ending) {
 }
 
 /* Loses 200 blocks of 200 bytes, and one large block. */
-static void lost(long unused) {
+static void in_every_arena(long unused) {
     lose(100);
     lose_ring(30);
     start(work_in_arena, NULL);
@@ -295,5 +295,5 @@ static void forked(long mebibytes) {
     ready_and_wait(0);
 }
 
-MAIN(SCENARIO(lost), SCENARIO(foreign_break), SCENARIO(damaged), SCENARIO(hidden),
+MAIN(SCENARIO(in_every_arena), SCENARIO(foreign_break), SCENARIO(damaged), SCENARIO(hidden),
      SCENARIO(passing), SCENARIO(delicate), SCENARIO(forked))

@@ -78,7 +78,7 @@ pub fn inspect(request: &Request, control: &Control) -> Result<Inspection> {
         paused: Duration::ZERO,
         has_io_uring: false,
     };
-    let (judged, mut gaps) = inspector.read(&states, layout)?;
+    let (judged, mut gaps) = inspector.read(&states, layout, true)?;
     if inspector.has_io_uring {
         gaps.blindness.hidden_pointers += KERNEL_POINTERS;
         gaps.reasons.push(Limit::KernelPointers("io_uring"));
@@ -96,7 +96,13 @@ pub fn inspect(request: &Request, control: &Control) -> Result<Inspection> {
 }
 
 impl Inspector<'_> {
-    fn read(&mut self, states: &threads::States, layout: Layout) -> Result<(Judged, Gaps)> {
+    /// A process that has only just become idle is read once more, since that gives an exact answer.
+    fn read(
+        &mut self,
+        states: &threads::States,
+        layout: Layout,
+        may_start_over: bool,
+    ) -> Result<(Judged, Gaps)> {
         let request = self.context.request;
         let seen = states.iter().map(|(&task, state)| state.thread(request.pid, task));
         let seen: Vec<Thread> = seen.chain(threads::held_threads(request)).collect();
@@ -137,6 +143,10 @@ impl Inspector<'_> {
             return Ok((judged, gaps));
         }
         drop(judged);
+        if let Some(states) = may_start_over.then(|| threads::if_idle(request)).flatten() {
+            self.suspects = Suspects::default();
+            return self.read(&states, self.process.layout().map_err(|_| self.gone())?, false);
+        }
         self.read_again(&mut pauser, &active, layout.data.bytes(), damaged)
     }
 

@@ -73,6 +73,14 @@ pub fn have_run(states: &States) -> Vec<u32> {
         .collect()
 }
 
+/// The states of the threads, if none of them runs for a moment.
+pub fn if_idle(request: &Request) -> Option<States> {
+    let states =
+        Some(states(request)).filter(|all| all.values().all(|state| state.wait.is_some()))?;
+    sleep(WATCH_TIME);
+    have_run(&states).is_empty().then_some(states)
+}
+
 pub fn held_threads(request: &Request) -> impl Iterator<Item = Thread> {
     request.held.iter().map(|held| Thread {
         name: procfs::thread_name(request.pid, held.tid),
