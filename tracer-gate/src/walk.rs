@@ -29,7 +29,9 @@ pub struct Frame {
     ip: u64,
     sp: u64,
     /// If the frame's caller was found through the frame pointer: its value, and where it was saved.
-    fp: u64,
+    /// Most code uses that register for data. It is inverted, so that an inspection of the heap does
+    /// not take a stale pointer in it for a root.
+    inverted_fp: u64,
     fp_saved_at: u64,
 }
 
@@ -155,7 +157,9 @@ impl Walker {
             let frame = self.new_frame(new);
             let saved = if needs_fp { fp_saved_at } else { UNUSED };
             // SAFETY: `new` is less than `max_frames`.
-            unsafe { frame.write(Frame { ip: at.ip, sp: at.sp, fp: at.fp, fp_saved_at: saved }) };
+            unsafe {
+                frame.write(Frame { ip: at.ip, sp: at.sp, inverted_fp: !at.fp, fp_saved_at: saved })
+            };
             new += 1;
             if rule == Rule::ROOT {
                 return ended(end::ROOT, 0, new, at);
@@ -217,11 +221,13 @@ impl Walker {
             }
             match frame.fp_saved_at {
                 UNUSED => false,
-                saved_at if saved_at >= at.sp => self.memory.read(saved_at) != Some(frame.fp),
+                saved_at if saved_at >= at.sp => {
+                    self.memory.read(saved_at) != Some(!frame.inverted_fp)
+                }
                 // It was saved by a frame that is gone, so it is the one that this walk has now.
                 _ => {
                     frame.fp_saved_at = fp_saved_at;
-                    frame.fp != at.fp
+                    frame.inverted_fp != !at.fp
                 }
             }
         })

@@ -9,6 +9,7 @@ mod cli;
 #[doc(hidden)]
 pub mod fuzz;
 mod session;
+mod source_lines;
 mod top;
 
 pub use cli::main;

@@ -12,7 +12,7 @@ use crate::shell::{Run, as_root, cache_dir, on_path, workspace};
 
 pub const COMPILER: &str = "gcc libc6-dev";
 pub const TESTS: &str = "gcc g++ libc6-dev binutils xz-utils musl-tools golang-go libjemalloc2 libjemalloc-dev \
-                         libtcmalloc-minimal4 libmimalloc2.0 sqlite3 redis-server redis-tools python3 valgrind \
+                         libtcmalloc-minimal4 libmimalloc2.0 libgtest-dev catch2 gdb sqlite3 redis-server redis-tools python3 valgrind \
                          linux-perf util-linux bsdutils mount podman runc prometheus openssl \
                          systemtap-sdt-dev strace chromium fonts-dejavu-core tmux debuginfod iproute2 dwz curl \
                          gdb git perl postgresql-15 \

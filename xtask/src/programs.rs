@@ -63,6 +63,13 @@ const BUILDS: &[(&str, &str, &str, &str)] = &[
     ("scale", "gcc", "scale.c", ""),
     ("hostile", "gcc", "hostile.c", "-Wl,-rpath,$ORIGIN"),
     ("libmany_jumps.so", "gcc", "many_jumps.c", "-shared -fPIC"),
+    ("lost", "gcc", "lost.c", ""),
+    ("lost-unoptimized", "gcc", "lost.c", "-O0"),
+    ("lost-musl", "musl-gcc", "lost.c", ""),
+    ("lost-static", "gcc", "lost.c", "-static"),
+    ("grown_service", "g++", "grown_service.cpp", "-std=c++17"),
+    ("gtest_suite", "g++", "gtest_suite.cpp", "-std=c++17 -lgtest -lgtest_main"),
+    ("catch2_suite", "g++", "catch2_suite.cpp", "-std=c++17 -O0 -lCatch2WithMain"),
     ("tiny_allocator", "gcc", "tiny_allocator.c", ""),
     ("calls", "gcc", "calls.c", ""),
     ("calls-static", "gcc", "calls.c", "-static"),
@@ -127,6 +134,10 @@ pub fn build_all() -> Result<PathBuf> {
     {
         let line = format!("clippy-driver --edition=2024 -O -g -Dwarnings -o {output} {more}");
         tool(&line)?.arg(sources().join("rust_app.rs")).run()?;
+    }
+    for (output, more) in [("rust_suite", "-g"), ("rust_suite-optimized", "-O -g")] {
+        let line = format!("clippy-driver --edition=2024 --test -Dwarnings -o {output} {more}");
+        tool(&line)?.arg(sources().join("rust_suite.rs")).run()?;
     }
     tool("go build -o go_app")?
         .arg(sources().join("go_app.go"))

@@ -7,6 +7,9 @@ use tracer_format::{
 
 /// Whether every block of the process in the window was seen and counted.
 pub fn is_exact(model: &Model, process: &Process) -> bool {
+    if model.snapshot.is_some() {
+        return process.inspection.as_ref().is_some_and(|it| it.summary.doubts.is_empty());
+    }
     !model.is_truncated()
         && model.since == 0
         && model.start.sampling != Sampling::Off

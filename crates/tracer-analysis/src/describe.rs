@@ -42,6 +42,26 @@ pub fn describe_ending(model: &Model, process: &Process) -> String {
     }
 }
 
+/// Why a process has no inspection of its heap, as a clause.
+pub fn why_not_inspected(model: &Model, process: &Process) -> String {
+    match (&process.not_inspected, process.fate, process.caveats.first()) {
+        _ if model.since > 0 || model.ends_at_until => {
+            "an inspection covers the whole trace, so leave --since and --until out".into()
+        }
+        (Some(reason), ..) => reason.clone(),
+        _ if model.is_truncated_during(process) => "the recording is cut short".into(),
+        (_, Some(Fate::Killed(_)), _) => format!(
+            "it {}; have it exit, or use `tracer snapshot` while it runs",
+            describe_ending(model, process)
+        ),
+        (_, Some(Fate::Replaced), _) => "it called exec".into(),
+        (.., Some(caveat)) => describe_caveat(caveat),
+        _ => "the trace did not see it at its end; use `tracer run --inspect always`, or \
+              `tracer snapshot` while it runs"
+            .into(),
+    }
+}
+
 /// One line for the log when a process ends.
 pub fn exit_summary(model: &Model, process: &Process) -> String {
     let resident = process.memory.last().map_or(0, |memory| memory.resident);

@@ -13,6 +13,7 @@ use tracer_format::{
 use crate::{
     Exclusions, Unit, View,
     budget::{Budget, Measure, Outcome},
+    heap_diff::HeapComparison,
     rank_processes,
     runtime::innermost_program_frame,
     suppress::Suppression,
@@ -90,6 +91,9 @@ pub struct Comparison<'a> {
     unattributed_bytes: u64,
     pub view: View,
     pub total: Change,
+    /// Present if both recordings have an inspection of the heap.
+    pub heaps: Option<HeapComparison<'a>>,
+    pub is_of_snapshots: bool,
     pub stacks: BTreeMap<Names<'a>, StackChange>,
 }
 
@@ -126,6 +130,7 @@ impl<'a> Comparison<'a> {
     pub fn of(
         models: [&'a Model; 2],
         view: View,
+        unit: Unit,
         pools: [Option<u32>; 2],
         suppressions: &[Suppression],
     ) -> Self {
@@ -154,7 +159,13 @@ impl<'a> Comparison<'a> {
         });
         let unattributed_bytes = compared(models[1], view)
             .fold(0u64, |sum, it| sum.saturating_add(it.unattributed_bytes));
-        Self { doubts: doubts.collect(), unattributed_bytes, view, total, stacks }
+        let mut doubts: Vec<_> = doubts.collect();
+        let [first, second] = models.map(|model| model.snapshot.is_some());
+        if first != second {
+            doubts.push("about the pair: only one of the two is a snapshot".into());
+        }
+        let (heaps, is_of_snapshots) = (HeapComparison::of(models, unit), first && second);
+        Self { doubts, unattributed_bytes, view, total, heaps, is_of_snapshots, stacks }
     }
 
     /// The changes summed by the program's innermost function, the largest growth first.

@@ -4,7 +4,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tracer_format::{
     amount::Amount,
     ids::StackId,
-    model::{Model, Process},
+    model::{BlockGroup, Model, Process},
     recording::Layer,
 };
 
@@ -25,6 +25,12 @@ pub struct Exclusions {
     runtime_owned: FxHashMap<StackId, Amount>,
     /// The index of the first suppression that covers each stack.
     suppressed: FxHashMap<StackId, usize>,
+    /// The part of `suppressed` that a pattern matches itself.
+    matched: FxHashMap<StackId, usize>,
+}
+
+fn groups(process: &Process) -> impl Iterator<Item = &BlockGroup> {
+    process.inspection.iter().flat_map(|inspection| &inspection.groups)
 }
 
 impl Exclusions {
@@ -43,14 +49,39 @@ impl Exclusions {
         });
         let layers =
             process.all_layers().map(|(layer, _)| layer).filter(|_| !suppressions.is_empty());
-        let stacks: FxHashSet<_> =
-            layers.flat_map(|it| live_in(process, it)).map(|row| row.stack).collect();
+        let inspected = groups(process).filter(|_| !suppressions.is_empty()).map(Row::from);
+        let stacks: FxHashSet<_> = layers
+            .flat_map(|it| live_in(process, it))
+            .chain(inspected)
+            .map(|row| row.stack)
+            .collect();
         let suppressed =
             stacks.into_iter().filter(|it| !runtime_owned.contains_key(it)).filter_map(|stack| {
                 let places = model.stacks.places(stack);
                 Some((stack, suppressions.iter().position(|it| it.covers(model, &places))?))
             });
-        Self { suppressed: suppressed.collect(), runtime_owned }
+        let suppressed: FxHashMap<_, _> = suppressed.collect();
+        let mut exclusions = Self { matched: suppressed.clone(), suppressed, runtime_owned };
+        exclusions.add_stacks_under_suppressed(process);
+        exclusions
+    }
+
+    /// The suppression that covers a lost block from which these blocks can be reached. As in
+    /// LeakSanitizer, it covers them too.
+    fn suppression_above(&self, group: &BlockGroup) -> Option<usize> {
+        group.under.iter().filter_map(|stack| self.matched.get(stack).copied()).min()
+    }
+
+    /// Adds the stacks of which every block hangs from a suppressed one.
+    fn add_stacks_under_suppressed(&mut self, process: &Process) {
+        let mut covered: FxHashMap<StackId, Option<usize>> = FxHashMap::default();
+        for group @ BlockGroup { owner: (_, stack), .. } in groups(process) {
+            let above = self.suppression_above(group);
+            covered.entry(*stack).and_modify(|first| *first = above.min(*first)).or_insert(above);
+        }
+        for (stack, index) in covered.into_iter().filter_map(|(stack, it)| Some((stack, it?))) {
+            self.suppressed.entry(stack).or_insert(index);
+        }
     }
 
     /// The total that the runtime keeps for itself.
@@ -79,8 +110,13 @@ impl Exclusions {
         process: &'a Process,
         pool: Option<u32>,
     ) -> impl Iterator<Item = Row> + 'a {
-        view.rows(model, process, pool)
-            .filter(move |row| !view.shows_leaks() || self.suppression(row).is_none())
+        let rows: Box<dyn Iterator<Item = Row>> = if view == View::Leaked && pool.is_none() {
+            let lost = groups(process).filter(|group| group.reach.is_lost());
+            Box::new(lost.filter(|group| self.suppression_above(group).is_none()).map(Row::from))
+        } else {
+            Box::new(view.rows(model, process, pool))
+        };
+        rows.filter(move |row| !view.shows_leaks() || self.suppression(row).is_none())
     }
 
     /// As [`Self::unsuppressed`], and without the runtime's own blocks too.

@@ -13,12 +13,14 @@ pub mod diff;
 mod event_view;
 mod exclusions;
 mod growth_rate;
+pub mod heap_diff;
 mod mapping_owner;
 mod process_ranking;
 mod runtime;
 mod stack_ranking;
 pub mod suppress;
 mod suppression_totals;
+mod test_name;
 mod verdict;
 mod view;
 
@@ -28,15 +30,17 @@ pub use self::{
     coverage::is_exact,
     describe::{
         describe_caveat, describe_caveats, describe_ending, describe_limit, describe_process,
-        exit_summary,
+        exit_summary, why_not_inspected,
     },
     event_view::EventView,
     exclusions::Exclusions,
     growth_rate::{GrowthRates, ages},
+    mapping_owner::MappingOwner,
     process_ranking::{Assessed, rank_processes},
     runtime::{in_runtime, innermost_program_frame},
     stack_ranking::{RankedStack, rank_stacks},
     suppression_totals::{SUPPRESSED_VIEWS, suppression_totals},
+    test_name::{is_catch2_test, test_name},
     verdict::{Assessment, Finding, Kind},
     view::{Row, Unit, View, layer_of},
 };

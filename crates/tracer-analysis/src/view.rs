@@ -6,7 +6,7 @@ use rustc_hash::FxHashSet;
 use tracer_format::{
     amount::Amount,
     ids::{StackId, ThreadId},
-    model::{Model, Place, Process},
+    model::{BlockGroup, Inspection, Model, Place, Process},
     recording::{Backing, Layer},
 };
 
@@ -27,6 +27,9 @@ pub enum View {
     Stranded,
     Mapped,
     Released,
+    Leaked,
+    Reachable,
+    Retained,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,6 +58,12 @@ pub struct Row {
     pub stack: StackId,
     pub amount: Amount,
     pub layer: Layer,
+}
+
+impl From<&BlockGroup> for Row {
+    fn from(&BlockGroup { owner: (thread, stack), amount, .. }: &BlockGroup) -> Self {
+        Self { thread, stack, amount, layer: Layer::Heap }
+    }
 }
 
 impl Row {
@@ -107,7 +116,7 @@ pub fn live_in(process: &Process, layer: Layer) -> impl Iterator<Item = Row> {
 }
 
 impl View {
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 14] = [
         Self::Live,
         Self::Allocated,
         Self::Freed,
@@ -119,6 +128,9 @@ impl View {
         Self::Stranded,
         Self::Mapped,
         Self::Released,
+        Self::Leaked,
+        Self::Reachable,
+        Self::Retained,
     ];
 
     /// As it is typed after `--view`.
@@ -135,6 +147,9 @@ impl View {
             Self::Stranded => "stranded",
             Self::Mapped => "mapped",
             Self::Released => "released",
+            Self::Leaked => "leaked",
+            Self::Reachable => "reachable",
+            Self::Retained => "retained",
         }
     }
 
@@ -152,6 +167,9 @@ impl View {
             Self::Stranded => "Left in a pool by threads that have exited",
             Self::Mapped => "Mapped at the end",
             Self::Released => "Unmapped, or given back with madvise",
+            Self::Leaked => "Leaked",
+            Self::Reachable => "Still reachable",
+            Self::Retained => "Retained, by the path from a root",
         }
     }
 
@@ -166,12 +184,23 @@ impl View {
 
     /// Whether the view shows possible leaks, so that suppressions apply to it.
     pub fn shows_leaks(self) -> bool {
+        self.has_history() || self == Self::Leaked
+    }
+
+    /// Whether the view's blocks can be followed over time.
+    pub fn has_history(self) -> bool {
         matches!(self, Self::Live | Self::Outlived | Self::Stranded | Self::Mapped)
+    }
+
+    /// Whether the view comes from an inspection of the heap.
+    pub fn needs_inspection(self) -> bool {
+        matches!(self, Self::Leaked | Self::Reachable | Self::Retained)
     }
 
     /// The sampling mean of the view's amounts. Only the heap is sampled.
     pub fn mean(self, process: &Process, pool: Option<u32>) -> f64 {
-        if self.layers(process, pool) == [Layer::Heap] { process.mean } else { 0.0 }
+        let is_of_samples = self != Self::Retained && self.layers(process, pool) == [Layer::Heap];
+        if is_of_samples { process.mean } else { 0.0 }
     }
 
     pub fn layers(self, process: &Process, pool: Option<u32>) -> Vec<Layer> {
@@ -194,7 +223,7 @@ impl View {
         process: &'a Process,
         pool: Option<u32>,
     ) -> impl Iterator<Item = Row> + 'a {
-        self.layers(process, pool).into_iter().flat_map(move |layer| {
+        let traced = self.layers(process, pool).into_iter().flat_map(move |layer| {
             let layer_totals = process.layer_totals(layer);
             layer_totals.sites.iter().filter_map(move |(&(thread, stack), site)| {
                 let amount = match self {
@@ -212,10 +241,28 @@ impl View {
                     Self::Temporary => site.temporary,
                     Self::HandedOff => site.handed_off,
                     Self::CrossThread => site.cross_thread,
+                    Self::Leaked | Self::Reachable | Self::Retained => return None,
                 };
                 (!amount.is_empty()).then_some(Row { thread, stack, amount, layer })
             })
-        })
+        });
+        let inspection = process.inspection.as_ref().filter(|_| pool.is_none());
+        traced.chain(inspection.into_iter().flat_map(move |it| self.inspected_rows(model, it)))
+    }
+
+    fn inspected_rows(self, model: &Model, inspection: &Inspection) -> Vec<Row> {
+        let groups = inspection.groups.iter();
+        match self {
+            Self::Live if model.snapshot.is_some() => groups.map(Row::from).collect(),
+            Self::Leaked => groups.filter(|it| it.reach.is_lost()).map(Row::from).collect(),
+            Self::Reachable => groups.filter(|it| !it.reach.is_lost()).map(Row::from).collect(),
+            Self::Retained => {
+                let holders = inspection.holders.iter().filter(|holder| !holder.own.is_empty());
+                let (thread, layer) = (ThreadId::UNKNOWN, Layer::Heap);
+                holders.map(|it| Row { thread, stack: it.path, amount: it.own, layer }).collect()
+            }
+            _ => Vec::new(),
+        }
     }
 
     pub fn total(self, model: &Model, process: &Process, pool: Option<u32>) -> Amount {

@@ -18,12 +18,13 @@ use tracer_linux::{
 };
 
 use crate::{
-    Progress, Search, Settings,
+    Inspect, Progress, Search, Settings,
     backend::{Connected, Context, Outbox, Prepared},
     clock::Clock,
     control::{Order, SharedController, run_control_loop},
     discovery::{Discovery, descendants},
     event::UntracedExec,
+    inspect::Inspector,
     launch::Launch,
     memory_poller::MemoryPoller,
     merge::{Listeners, Merge},
@@ -42,6 +43,7 @@ pub struct Capture {
     controller: RestoreOnDrop,
     outbox: Outbox,
     follows_mappings: bool,
+    inspector: Option<Inspector>,
     /// Taken by the search.
     untraced_execs: Option<Receiver<UntracedExec>>,
     threads: Threads,
@@ -115,7 +117,13 @@ impl Capture {
             orders,
             end,
         };
+        let inspector = Inspector {
+            controller: controller.clone(),
+            outbox: outbox.clone(),
+            policy: settings.inspect,
+        };
         Ok(Self {
+            inspector: Some(inspector).filter(|it| it.policy != Inspect::Never),
             controller: RestoreOnDrop(controller),
             outbox,
             follows_mappings: settings.mappings,
@@ -169,7 +177,13 @@ impl Capture {
     ) -> Result<()> {
         let (controller, (started, outcome)) = (self.controller().clone(), mpsc::channel());
         let memory = MemoryPoller::new(controller.clone(), self.outbox(), self.follows_mappings);
-        let launch = Launch { controller, memory, report, outcome: started };
+        let launch = Launch {
+            controller,
+            memory,
+            inspector: self.inspector.clone(),
+            report,
+            outcome: started,
+        };
         spawn("supervisor", move || launch.run(&arguments, inheritance))?;
         outcome.recv()?
     }
@@ -192,6 +206,15 @@ impl Capture {
     /// Whether the process that was attached to under this pid is still running.
     pub fn is_running(&self, pid: u32) -> bool {
         self.controller().lock().backend.current_process(pid).is_some()
+    }
+
+    /// Inspects the heaps of the processes that are still running. It is meant to come right before
+    /// [`Self::stop`].
+    pub fn inspect_running(&self) {
+        // The work has a thread of its own, whose CPU time it limits.
+        if let Some(inspector) = self.inspector.clone().filter(|_| !self.is_idle()) {
+            drop(spawn("inspector", move || inspector.running_processes()).map(JoinHandle::join));
+        }
     }
 
     /// Ends the trace, and passes the last events on. Probes may still be coming off afterwards.

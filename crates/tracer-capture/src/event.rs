@@ -11,6 +11,8 @@ use tracer_linux::{
     residency::PageScan,
 };
 
+use crate::pipeline::ListRequest;
+
 pub struct Event {
     pub time: Nanos,
     pub process: ProcessId,
@@ -33,6 +35,8 @@ pub enum Kind {
     HeapResume,
     /// Every late or lost free of the process has been reported, so its figures can be closed.
     Settled,
+    /// An inspection of the heap waits for the blocks that are live at this point.
+    ListBlocks(Box<ListRequest>),
     /// Here and below, `held` means that the thread stops for its ptracer before it runs on.
     Fork {
         parent: ProcessId,

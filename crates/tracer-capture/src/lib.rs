@@ -17,6 +17,7 @@ pub mod clock;
 mod control;
 mod discovery;
 pub mod event;
+mod inspect;
 pub mod launch;
 pub mod ledger;
 mod memory_poller;
@@ -33,8 +34,9 @@ pub mod unwind;
 pub use self::{
     capture::{Capture, Detaching},
     discovery::Search,
+    inspect::snapshot_record,
     launch::can_ptrace,
     progress::{FORWARDED_SIGNALS, Progress},
-    settings::{EngineChoice, PerfRequest, Settings},
+    settings::{EngineChoice, Inspect, PerfRequest, Settings},
     sink::Sink,
 };

@@ -20,6 +20,7 @@ pub struct PerfRequest {
 pub struct Settings {
     pub sampling: Sampling,
     pub engine: EngineChoice,
+    pub inspect: Inspect,
     pub events: PerfRequest,
     pub pools: Vec<pool::Spec>,
     /// Record the stack of each mapping, and find out which of its pages are resident.
@@ -54,6 +55,7 @@ impl Settings {
         Self {
             sampling,
             engine: EngineChoice::Auto,
+            inspect: Inspect::Never,
             events: PerfRequest::default(),
             pools: Vec::new(),
             mappings: true,
@@ -87,4 +89,13 @@ pub enum EngineChoice {
     Auto,
     Probe,
     Gate,
+}
+
+/// When the heap of a process is inspected at the end of its trace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Inspect {
+    /// Where that is quick and does not disturb the process.
+    Auto,
+    Always,
+    Never,
 }

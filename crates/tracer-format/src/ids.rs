@@ -22,6 +22,11 @@ ids! {
     StackId;
 }
 
+impl ThreadId {
+    /// Stands in for the thread of blocks that an inspection found and the trace did not see.
+    pub const UNKNOWN: Self = Self(u32::MAX);
+}
+
 impl StackId {
     /// The root of stacks that reach their thread's first frame.
     pub const WHOLE: Self = Self(0);

@@ -2,7 +2,7 @@
 
 use tracer_analysis::{
     Assessed, Direction, EventView, Unit, View,
-    budget::{Budget, BudgetResult},
+    budget::{Budget, BudgetResult, Measure},
     suppress::Suppression,
 };
 use tracer_format::{
@@ -96,8 +96,23 @@ impl Options {
             .filter(|_| self.event_view(model).is_none())
             .map(missing_view);
         let layer = self.layer.as_ref().filter(|_| self.pool(model).is_none());
+        let uninspected = model
+            .processes()
+            .last()
+            .filter(|_| !model.has_inspections && self.view.needs_inspection());
+        let view = view.or(uninspected.map(|process| {
+            let (view, reason) =
+                (self.view.name(), tracer_analysis::why_not_inspected(model, process));
+            format!("the trace has no {view} view, since the heap was not inspected: {reason}")
+        }));
         view.or(layer.map(|name| missing_layer(name, &model.pools)))
             .or_else(|| self.filter.unmatched_pattern(model))
+    }
+
+    /// Whether the view or a budget depends on an inspection of the heap.
+    pub fn needs_inspection(&self) -> bool {
+        let limits_leaks = |budget: &Budget| budget.measure == Measure::Blocks(View::Leaked);
+        self.view.needs_inspection() || self.budgets.iter().any(limits_leaks)
     }
 
     pub(crate) fn pool(&self, model: &Model) -> Option<u32> {

@@ -29,7 +29,7 @@ const LAYERS: [Layer; 6] = [
 fn record() -> impl Strategy<Value = Record> {
     let numbers = prop::array::uniform5(select(&NUMBERS[..]));
     let owner = ((0..2u32).prop_map(ThreadId), (0..StackId::ROOTS).prop_map(StackId));
-    let parts = (0..16, numbers, owner, select(&MEANS[..]), select(&LAYERS[..]));
+    let parts = (0..18, numbers, owner, select(&MEANS[..]), select(&LAYERS[..]));
     parts.prop_map(|(kind, [time, a, b, c, d], (thread, stack), mean, layer)| {
         let process = PROCESS;
         match kind {
@@ -62,6 +62,10 @@ fn record() -> impl Strategy<Value = Record> {
                 });
                 Reading { process, time, peak: b, shared: c, written: d, last: false, group }.into()
             }
+            10 => Snapshot { of_core_file: a > 1 }.into(),
+            11 => {
+                inspection(time, [Amount::exact(a, b), Amount::exact(c, d)], thread, stack).into()
+            }
             _ => {
                 let (allocated, freed) = (Amount::sampled(a, mean, 0.0), Amount::exact(b, c));
                 let (temporary, withdrawn) = (freed, Amount::default());
@@ -79,6 +83,34 @@ fn record() -> impl Strategy<Value = Record> {
             }
         }
     })
+}
+
+fn inspection(
+    time: u64,
+    [one, other]: [Amount; 2],
+    thread: ThreadId,
+    stack: StackId,
+) -> Inspection {
+    let holder = |parent, own| Holder { parent, name: "".into(), own, may_be_stale: false };
+    let traced = |reach, amount, root| TracedBlocks {
+        thread,
+        stack,
+        reach,
+        amount,
+        root,
+        under: vec![StackId::LOST],
+    };
+    let untraced = |reach, amount| UntracedBlocks { type_index: 0, head_type: None, reach, amount };
+    let free = Some(FreeMemory { bytes: one.bytes, resident: other.bytes });
+    Inspection {
+        process: PROCESS,
+        time,
+        summary: InspectionSummary { leaked: one, reachable: other, free, ..Default::default() },
+        types: vec![TypeTotals { name: "".into(), all: one, leaked: other }; 7],
+        holders: vec![holder(None, one), holder(Some(0), other), holder(None, other)],
+        traced: vec![traced(Reach::Lost, other, None), traced(Reach::Reachable, one, Some(0))],
+        untraced: vec![untraced(Reach::Lost, one), untraced(Reach::Reachable, other)],
+    }
 }
 
 fn model(records: Vec<Record>) -> Model {
@@ -116,8 +148,14 @@ fn write_all(model: &Model, view: View) {
     let measures = [budget::Measure::Blocks(view), budget::Measure::ResidentGrowth];
     for format in Diff::FORMATS.into_iter().chain(others) {
         let budgets = measures.map(|measure| Budget { measure, limit: 1 << 24 }).into();
-        let options = Options { view, budgets, ..Options::new(format, None) };
-        let diff = Diff::new([&empty, model], &options, Some(0), None);
+        let options =
+            Options { view, budgets, overview: view == View::Live, ..Options::new(format, None) };
+        let diff = Diff::new(
+            [if view == View::Retained { model } else { &empty }, model],
+            &options,
+            Some(0),
+            None,
+        );
         for written in [write(model, &options, &mut io::sink()), diff.write(&mut io::sink())] {
             // A flame graph may refuse figures that are too large.
             assert!(written.is_ok() || format == Format::Svg);

@@ -63,5 +63,5 @@ macro_rules! golden_tests {
 
 golden_tests! {
     no_growth outlived stranded heap_growth allocator_retention mapped_growth thread_stacks
-    outside_process unknown events processes
+    outside_process unknown events processes leak retained
 }

@@ -16,6 +16,7 @@
 
 pub mod hook;
 pub mod mailbox;
+pub mod park;
 pub mod record;
 pub mod rule;
 pub mod sampled;

@@ -67,7 +67,8 @@ pub mod kind {
     pub const THREAD_EXIT: u8 = 15;
     /// The tracer is to read the process's mappings again. In a command, the thread waits for that.
     pub const CODE_CHANGED: u8 = 16;
-    /// The exit status. If the flags are nonzero, the thread waits for the tracer's answer.
+    /// The exit status, the program's stack pointer and its callee-saved registers. If the flags are
+    /// nonzero, the thread waits for the tracer's answer.
     pub const EXITING: u8 = 17;
 }
 
@@ -77,6 +78,8 @@ pub mod flag {
     pub const COMMITS: u8 = 1;
     /// The bits from here up are one more than the number of the pool that made the call.
     pub const POOL_SHIFT: u8 = 1;
+    /// At an exit: the gate handles [`SIGNAL`](crate::shm::park::SIGNAL).
+    pub const CAN_PARK: u8 = 2;
 }
 
 /// Describes a stack by its difference from the ring's previous one.

@@ -2,6 +2,7 @@
 
 pub mod exact;
 mod exec;
+pub mod exit;
 mod heap;
 mod mappings;
 mod tasks;
@@ -20,6 +21,8 @@ enum Next {
     Continue,
     /// The gate has called the function, and `Call::result` is its result.
     Return,
+    /// It goes on in the function after [`exit::handle`], which needs registers that a [`Call`] lacks.
+    Exit,
 }
 
 /// Returns the address at which the call continues, or zero if it is complete.
@@ -29,7 +32,11 @@ pub extern "C" fn handle(call: &mut Call) -> u64 {
         kind::ALLOCATE => heap::allocate(call),
         _ => handle_rare(call),
     };
-    if next == Some(Next::Return) { 0 } else { call.hook.original }
+    match next {
+        Some(Next::Return) => 0,
+        Some(Next::Exit) => arch::exit_entry as *const () as u64,
+        _ => call.hook.original,
+    }
 }
 
 /// Here and in the hooks, `None` stands for [`Next::Continue`] because the gate is not recording.

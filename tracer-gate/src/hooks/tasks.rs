@@ -1,17 +1,17 @@
 //! The hooks that follow the lives of threads and processes.
 
-use core::sync::atomic::Ordering::{Acquire, Relaxed};
+use core::sync::atomic::Ordering::Relaxed;
 
 use tracer_common::shm::{Header, hook::kind, record, socket::option, stop};
 
-use super::{Arguments, Next, SECCOMP};
+use super::{Arguments, Next, SECCOMP, exit};
 use crate::{
     arch::Call,
     environment::bytes_of,
     process::{self, INHERITED, OWN},
     seccomp, sys,
     thread::Thread,
-    threads, wait,
+    threads,
 };
 
 pub fn handle(call: &mut Call, kind: u32, arguments: Arguments) -> Option<Next> {
@@ -22,8 +22,10 @@ pub fn handle(call: &mut Call, kind: u32, arguments: Arguments) -> Option<Next> 
         kind::THREAD_START => threads::announce_start(),
         kind::THREAD_EXIT => threads::announce_exit(threads::current()?),
         kind::THREAD_NAME => return rename(call),
-        kind::BEGIN_EXIT if !is_vfork_child() => threads::current()?.is_ending_process.set(true),
-        kind::EXIT if !is_vfork_child() => exit(threads::current()?, process::header()?, first),
+        kind::BEGIN_EXIT | kind::EXIT if !is_vfork_child() => {
+            call.prepare_exit(if kind == kind::EXIT { first & 0xff } else { exit::BEGINNING });
+            return Some(Next::Exit);
+        }
         kind::FORK => return fork(call),
         kind::PRCTL => return prctl(call, first as u32, second, third),
         SECCOMP if first as u32 as u64 == SET_MODE_STRICT && second as u32 == 0 => {
@@ -88,17 +90,6 @@ fn rename(call: &mut Call) -> Option<Next> {
         );
     }
     Some(Next::Return)
-}
-
-fn exit(thread: &Thread, header: &Header, status: u64) {
-    OWN.request_lock.hold(|| {
-        let (answered, waits) =
-            (header.answered.load(Acquire), header.wait_at_exit.load(Relaxed) != 0);
-        if thread.record(record::kind::EXITING, waits.into(), [status]) && waits {
-            wait::wake_tracer();
-            wait::for_change(&header.answered, answered);
-        }
-    });
 }
 
 /// The child connects at once, so that it is known even if it never allocates. The doorbell's counters

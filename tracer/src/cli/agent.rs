@@ -27,7 +27,7 @@ const CPU_FREQUENCY: u64 = 19;
 
 pub fn agent(arguments: args::Agent) -> Result<u8> {
     let args::Agent { target, listen, capture, recordings, .. } = &arguments;
-    if capture.record.is_some() {
+    if capture.recording.record.is_some() {
         let message =
             "the agent keeps rolling recordings; give --dir a folder instead of --record\n";
         clap::Error::raw(ErrorKind::ArgumentConflict, message).exit();
@@ -55,7 +55,7 @@ pub fn agent(arguments: args::Agent) -> Result<u8> {
             "warning: other machines get only /healthz and /metrics from {address}; add --token-file to serve them the rest"
         ));
     }
-    let folder = recordings.dir.as_ref().filter(|_| !capture.no_record);
+    let folder = recordings.dir.as_ref().filter(|_| !capture.recording.no_record);
     let mut store = folder
         .map(|path| RecordingStore::open(path, recordings.max_dir_size, recordings.max_age))
         .transpose()?;

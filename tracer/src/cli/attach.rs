@@ -19,11 +19,12 @@ use super::{
 const IDLE_CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 pub fn attach(arguments: args::Attach) -> Result<u8> {
-    let args::Attach { target, duration, capture, output } = arguments;
+    let args::Attach { target, duration, capture, inspection, output } = arguments;
     let selection = target.selection(false)?;
     let mode = selection.mode();
     block_on(async {
-        let mut trace = LiveTrace::start(&target.short_name(), &capture, &output, mode)?;
+        let mut trace =
+            LiveTrace::start(&target.short_name(), &capture, &inspection, &output, mode)?;
         let pids = start_tracing(&mut trace, &target, selection)?;
         target.warn_of_cost_to_others(&capture);
         let deadline = duration.map(|duration| Instant::now() + duration);

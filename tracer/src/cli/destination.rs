@@ -19,7 +19,7 @@ use tracer_linux::files::{self, Access};
 use tracer_report::Format;
 
 use super::{
-    args::{Capture, Output},
+    args::{Output, Recording},
     cause,
 };
 
@@ -94,7 +94,7 @@ impl Destination {
     }
 
     /// The recording that the options ask for. A generated name never replaces an existing file.
-    pub fn recording(options: &Capture, name: &str) -> Result<Option<Self>> {
+    pub fn recording(options: &Recording, name: &str) -> Result<Option<Self>> {
         let mut recording = match &options.record {
             Some(path) => Self::named(path, "--record")?,
             None if options.no_record => return Ok(None),

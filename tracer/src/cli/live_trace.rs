@@ -70,15 +70,18 @@ impl LiveTrace {
     pub fn start(
         name: &str,
         capture: &args::Capture,
+        inspection: &args::Inspection,
         output: &args::Output,
         mode: args::Mode,
     ) -> Result<Self> {
         let launching = mode.is_launch();
         let options = output.options()?;
-        let settings = capture.settings(
+        let mut settings = capture.settings(
             mode,
             options.budgets.iter().any(|budget| budget.measure != Measure::ResidentGrowth),
         )?;
+        settings.capture.inspect =
+            inspection.policy(options.needs_inspection(), settings.capture.sampling)?;
         let pools: Vec<_> =
             settings.capture.pools.iter().map(|pool| pool.take.name.to_string()).collect();
         if let Some(layer) = options.layer.as_ref().filter(|layer| !pools.contains(layer)) {
@@ -98,8 +101,8 @@ impl LiveTrace {
             }
             false => Err(error),
         };
-        let mut recording =
-            Destination::recording(capture, name).or_else(|it| unless_full(it).map(|()| None))?;
+        let mut recording = Destination::recording(&capture.recording, name)
+            .or_else(|it| unless_full(it).map(|()| None))?;
         let divert_stdout = recording.as_ref().is_some_and(Destination::is_stdout);
         let output = match launching || divert_stdout {
             true => Destination::report(output, io::stderr(), options.format)?,
@@ -215,6 +218,7 @@ impl LiveTrace {
             session, status, mut recording, output, mut options, outlasts_recording, ..
         } = self;
         drop(status);
+        session.capture.inspect_running();
         let missing_pool = session.capture.missing_pool();
         let board = session.board.clone();
         let outcome = session.finish();

@@ -15,7 +15,7 @@ mod read_recording;
 mod report;
 mod run;
 mod signal_forwarding;
-mod source_lines;
+mod snapshot;
 mod status_line;
 mod target;
 mod top;
@@ -44,6 +44,7 @@ pub fn main() -> ExitCode {
     let (result, failure_status) = match cli.command {
         Command::Run(arguments) => (run::run(arguments), run::FAILED),
         Command::Attach(arguments) => (attach::attach(arguments), 1),
+        Command::Snapshot(arguments) => (snapshot::snapshot(arguments), 1),
         Command::Report(arguments) => (report::report(arguments), 1),
         Command::Agent(arguments) => (agent::agent(*arguments), 1),
         Command::Gate(args::Gate::Install { folder }) => (gate::install(&folder), 1),

@@ -31,7 +31,13 @@ pub fn run(arguments: args::Run) -> Result<u8> {
     let user = user::choose(arguments.identity.user.as_deref(), arguments.capture.quiet)?;
     let mode = launch::mode(&arguments.capture, &path, user.as_ref())?;
     block_on(async {
-        let mut trace = LiveTrace::start(&name, &arguments.capture, &arguments.output, mode)?;
+        let mut trace = LiveTrace::start(
+            &name,
+            &arguments.capture,
+            &arguments.inspection,
+            &arguments.output,
+            mode,
+        )?;
         trace.outlasts_recording = true;
         arguments.capture.warn_of_cost_to_others();
         let (sender, mut updates) = mpsc::unbounded_channel();

@@ -126,7 +126,7 @@ impl Target {
         format!("processes {wanted}: {now}")
     }
 
-    fn spelling_hint(&self) -> String {
+    pub fn spelling_hint(&self) -> String {
         let others = || {
             procfs::processes()
                 .filter(|&pid| pid != std::process::id() && procfs::usage(pid).is_some())

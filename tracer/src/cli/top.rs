@@ -39,7 +39,7 @@ enum Update {
 }
 
 pub fn top(arguments: args::Top) -> Result<u8> {
-    let args::Top { target, command, log, identity, capture, output } = arguments;
+    let args::Top { target, command, log, identity, capture, inspection, output } = arguments;
     let path = match command.first().map(|program| find_program(program)).transpose() {
         Ok(path) => path.unwrap_or_default(),
         Err(error) => return Ok(launch::not_started(&command[0], &error)),
@@ -57,7 +57,7 @@ pub fn top(arguments: args::Top) -> Result<u8> {
         None => launch::mode(&capture, &path, user.as_ref())?,
     };
     block_on(async {
-        let mut trace = LiveTrace::start(&name, &capture, &output, mode)?;
+        let mut trace = LiveTrace::start(&name, &capture, &inspection, &output, mode)?;
         let (sender, updates) = mpsc::channel();
         target.warn_of_cost_to_others(&capture);
         if let Some(selection) = selection {

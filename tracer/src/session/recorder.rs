@@ -9,16 +9,18 @@ use std::{
 };
 
 use anyhow::Result;
+use tracer_analysis::MappingOwner;
 use tracer_capture::pipeline::{IdsInUse, Job, NewStacks};
 use tracer_format::{
     ids::{Nanos, ProcessId},
     model::Model,
-    recording::{End, Fate, Limit, Record, Start, Writer},
+    recording::{Backing, End, Fate, Limit, Record, Start, Writer},
 };
 use tracer_linux::{binary::Library, files};
 use tracer_symbols::Symbolizer;
 
 use super::{
+    catch2,
     id_map::IdMap,
     query_state::QueryState,
     status::{ProcessExit, StatusBoard},
@@ -82,7 +84,9 @@ impl Recorder {
         for job in inbox.jobs {
             match job {
                 Job::NewStacks(NewStacks { frames, roots, stacks }) => {
-                    self.apply_all(symbolizer.name(frames, &roots))?;
+                    let mut named = symbolizer.name(frames, &roots);
+                    named.iter_mut().for_each(|it| catch2::add_test_names(&self.state.model, it));
+                    self.apply_all(named)?;
                     self.apply_all(stacks.into_iter().map(Record::from).collect())?;
                     symbolizer
                         .take_warnings()
@@ -100,6 +104,14 @@ impl Recorder {
                 Job::Answer(now) => {
                     self.state.model.advance(now);
                     inbox.queries.try_recv().into_iter().for_each(|ask| ask(&mut self.state));
+                }
+                Job::FindAllocatorMemory(mappings, reply) => {
+                    let ranges = mappings.into_iter().filter_map(|(range, stack)| {
+                        let places = self.state.model.stacks.places(stack);
+                        let owner = MappingOwner::of(&places, Backing::Anonymous);
+                        (owner == MappingOwner::Allocator).then_some(range)
+                    });
+                    drop(reply.send(ranges.collect()));
                 }
                 Job::Roll(now, in_use) => {
                     symbolizer = Symbolizer::default();

@@ -1,5 +1,6 @@
 //! Limits on each process, and whether a trace shows that they hold.
 
+mod leaked;
 mod resident;
 
 use tracer_format::{
@@ -66,6 +67,8 @@ pub struct ResponsibleStack<'a> {
     /// From root to leaf.
     pub places: Vec<&'a Place>,
     pub bytes: u64,
+    /// The test that made the blocks, if they are lost.
+    pub test: Option<String>,
 }
 
 impl Budget {
@@ -87,6 +90,19 @@ impl Budget {
     ) -> Vec<BudgetResult<'a>> {
         let any_allocates = model.processes().any(|it| !it.unfiltered().heap.sites.is_empty());
         let results = assessed.iter().filter_map(|(process, assessment)| match self.measure {
+            Measure::Blocks(view) if view.needs_inspection() && pool.is_some() => {
+                let reason = "only the heap is inspected, so leave --layer out".into();
+                Some(self.result(Some(process), Outcome::Undecided, None, reason))
+            }
+            Measure::Blocks(view)
+                if view.needs_inspection() || view == View::Live && model.snapshot.is_some() =>
+            {
+                self.check_inspected(view, model, process, assessment)
+            }
+            _ if model.snapshot.is_some() => {
+                let reason = "a snapshot shows only one moment; use `tracer attach`".into();
+                Some(self.result(Some(process), Outcome::Undecided, None, reason))
+            }
             Measure::Blocks(view) => {
                 self.check_blocks(view, pool, model, process, assessment, any_allocates)
             }
@@ -209,6 +225,7 @@ impl Budget {
             .map(|RankedStack { places, amount, .. }| ResponsibleStack {
                 places,
                 bytes: amount.bytes,
+                test: None,
             })
             .collect();
         Some(BudgetResult {

@@ -117,12 +117,15 @@ fn responsible<'a>(
     assessment: &Assessment<'a>,
 ) -> Vec<ResponsibleStack<'a>> {
     let found = assessment.findings.iter().filter(|it| it.kind.is_alarm() && !it.stack.is_empty());
-    let mut stacks: Vec<_> =
-        found.map(|it| ResponsibleStack { places: it.stack.clone(), bytes: it.bytes }).collect();
+    let mut stacks: Vec<_> = found
+        .map(|it| ResponsibleStack { places: it.stack.clone(), bytes: it.bytes, test: None })
+        .collect();
     let peak = rank_stacks(model, at_peak(model, process), Unit::Bytes, false);
-    stacks.extend(
-        peak.into_iter().map(|it| ResponsibleStack { places: it.places, bytes: it.amount.bytes }),
-    );
+    stacks.extend(peak.into_iter().map(|it| ResponsibleStack {
+        places: it.places,
+        bytes: it.amount.bytes,
+        test: None,
+    }));
     stacks.sort_by_key(|stack| Reverse(stack.bytes));
     let mut seen = BTreeSet::new();
     stacks.into_iter().filter(|stack| seen.insert(stack.places.clone())).take(MAX_STACKS).collect()

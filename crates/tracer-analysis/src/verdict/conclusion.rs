@@ -19,6 +19,8 @@ pub enum Kind {
     MappedGrowth,
     ThreadStacks,
     OutsideProcess,
+    Leak,
+    Retained,
     Unknown,
 }
 
@@ -29,6 +31,8 @@ impl Kind {
             Self::Stranded => Some(View::Stranded),
             Self::MappedGrowth | Self::ThreadStacks => Some(View::Mapped),
             Self::AllocatorRetention => Some(View::Peak),
+            Self::Leak => Some(View::Leaked),
+            Self::Retained => Some(View::Retained),
             _ => None,
         }
     }
@@ -43,13 +47,15 @@ impl Kind {
             Self::MappedGrowth => "mapped-growth",
             Self::ThreadStacks => "thread-stacks",
             Self::OutsideProcess => "outside-process",
+            Self::Leak => "leak",
+            Self::Retained => "retained",
             Self::Unknown => "unknown",
         }
     }
 
     /// Whether a problem was found.
     pub fn is_alarm(self) -> bool {
-        !matches!(self, Self::NoGrowth | Self::Unknown)
+        !matches!(self, Self::NoGrowth | Self::Retained | Self::Unknown)
     }
 }
 
@@ -93,17 +99,38 @@ pub enum Diagnosis {
     /// The probes were off, and the memory that the allocator has mapped grows steadily.
     AllocatorGrowing,
     /// Blocks are still live after the threads that allocated them have exited.
-    Outlived,
+    Outlived {
+        accumulates: bool,
+    },
     /// The process exited with much of its peak still live.
     UnfreedAtExit,
     /// As `UnfreedAtExit`, but within the sampling error.
     TooFewSamples,
+    /// The process exited with a little still live, and was not inspected as others were.
+    ExitedUninspected,
     /// Blocks appeared near the end of the window, in one or two steps.
     LateStep,
     WindowTooShort,
     /// Live blocks accumulate, but the process grew far less, so they may replace untraced blocks.
     PossibleTurnover {
         process_growth: u64,
+    },
+
+    /// Blocks of the trace cannot be reached from any root.
+    Leaked,
+    /// The same for blocks that have no allocation stack.
+    LeakedUntraced,
+    /// Most of a snapshot's heap is reachable, and the root `holder` retains the most of it.
+    Retained {
+        in_use: u64,
+        holder: String,
+        held: u64,
+    },
+    /// A snapshot has nothing but lost blocks that are suppressed.
+    AllLeaksSuppressed,
+    /// A snapshot found no blocks.
+    NotInspected {
+        reason: String,
     },
 
     /// `--pool` reads the size from the wrong argument.
@@ -148,12 +175,11 @@ pub enum Diagnosis {
 impl Diagnosis {
     pub fn kind(&self) -> Kind {
         match self {
-            Self::NoGrowth(_) => Kind::NoGrowth,
-            Self::BlocksGrowing
-            | Self::AllocatorGrowing
-            | Self::UnfreedAtExit
-            | Self::PoolCacheGrowing => Kind::HeapGrowth,
-            Self::Outlived => Kind::Outlived,
+            Self::NoGrowth(_) | Self::AllLeaksSuppressed => Kind::NoGrowth,
+            Self::Leaked | Self::LeakedUntraced => Kind::Leak,
+            Self::Retained { .. } => Kind::Retained,
+            Self::BlocksGrowing | Self::AllocatorGrowing | Self::UnfreedAtExit | Self::PoolCacheGrowing => Kind::HeapGrowth,
+            Self::Outlived { .. } => Kind::Outlived,
             Self::Stranded => Kind::Stranded,
             Self::MappingsGrowing { .. } => Kind::MappedGrowth,
             Self::UnjoinedThreads { .. } | Self::ThreadsAccumulating { .. } => Kind::ThreadStacks,
@@ -161,8 +187,10 @@ impl Diagnosis {
             Self::SharedMemoryGrowing { .. } => Kind::OutsideProcess,
             Self::RecordingCut { .. }
             | Self::HeapNotSeen(_)
+            | Self::NotInspected { .. }
             | Self::Incomplete(_)
             | Self::TooFewSamples
+            | Self::ExitedUninspected
             | Self::LateStep
             | Self::WindowTooShort
             | Self::PossibleTurnover { .. }
@@ -198,6 +226,8 @@ pub enum NoGrowthReason {
         process_growth: u64,
     },
     LevelAtExit,
+    /// An inspection at the exit found none of the live blocks lost.
+    ReachableAtExit,
     LevelledOff,
 }
 

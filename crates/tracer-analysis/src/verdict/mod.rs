@@ -13,12 +13,15 @@ mod rules;
 mod tests;
 mod wording;
 
-use tracer_format::model::{Model, Place, Process};
+use tracer_format::{
+    model::{Model, Place, Process},
+    recording::Layer,
+};
 
 pub use self::conclusion::Kind;
 use self::{
     conclusion::{Conclusion, Diagnosis},
-    evidence::{Attribution, Evidence, LongestTraced},
+    evidence::{Attribution, Evidence, LongestTraced, ProofEvidence, Proved},
     wording::{Context, Sentences},
 };
 use crate::{accounting::Accounting, exclusions::Exclusions, suppress::Suppression};
@@ -36,12 +39,25 @@ pub struct Finding<'a> {
     pub stack: Vec<&'a Place>,
     /// The growth rate in bytes.
     pub per_second: Option<i64>,
+    /// How many of its bytes are proved lost, if the heap was inspected.
+    pub leaked: Option<u64>,
+    /// The test that made its blocks.
+    pub test: Option<String>,
 }
 
 impl<'a> Finding<'a> {
-    fn new(model: &'a Model, process: &'a Process, conclusion: &Conclusion) -> Self {
+    fn new(
+        model: &'a Model,
+        process: &'a Process,
+        conclusion: &Conclusion,
+        evidence: &Evidence<'a>,
+    ) -> Self {
         let attribution = Attribution::of(model, process, &conclusion.rows).unwrap_or_default();
+        let proved = evidence.proof.as_ref().map(|proof| proved(conclusion, evidence, proof));
+        let leaked = proved.as_ref().map(|proved| proved.lost_bytes);
         let context = Context {
+            proved: proved.unwrap_or_default(),
+            is_snapshot: evidence.process.is_snapshot,
             sampled: process.is_sampled(),
             heap_window: model.heap_window(process),
             recording_continues: model.ends_at_until,
@@ -51,16 +67,43 @@ impl<'a> Finding<'a> {
             Diagnosis::SharedMemoryGrowing { per_second } => Some(per_second as i64),
             // These stacks are from the heap's peak, so their present rate says nothing.
             Diagnosis::AllocatorRetention(_) => None,
+            Diagnosis::LeakedUntraced => None,
             _ => attribution.per_second,
         };
         let (kind, bytes) = (conclusion.diagnosis.kind(), conclusion.bytes);
-        Self { kind, bytes, summary, next, stack: attribution.stack, per_second }
+        Self {
+            kind,
+            bytes,
+            summary,
+            next,
+            stack: attribution.stack,
+            per_second,
+            leaked,
+            test: attribution.test,
+        }
+    }
+}
+
+/// What the inspection says about the blocks of a conclusion.
+fn proved<'a>(
+    conclusion: &Conclusion,
+    evidence: &Evidence,
+    proof: &ProofEvidence<'a>,
+) -> Proved<'a> {
+    let is_of_heap = conclusion.rows.first().is_some_and(|row| row.layer == Layer::Heap);
+    match conclusion.diagnosis.kind() {
+        Kind::Leak => Proved { lost_bytes: conclusion.bytes, ..Proved::default() },
+        Kind::NoGrowth => proof.about(&evidence.heap.blocks.rows),
+        Kind::HeapGrowth | Kind::Outlived | Kind::Unknown if is_of_heap => {
+            proof.about(&conclusion.rows)
+        }
+        _ => Proved::default(),
     }
 }
 
 /// Everything that the analysis concludes about one process.
 pub struct Assessment<'a> {
-    /// Ordered by the bytes that they explain, and never empty.
+    /// The most important first, and never empty.
     pub findings: Vec<Finding<'a>>,
     pub exclusions: Exclusions,
     pub accounting: Option<Accounting>,
@@ -93,7 +136,8 @@ impl<'a> Assessment<'a> {
         let accounting = Accounting::of(model, process);
         let evidence = Evidence::gather(model, process, &exclusions, accounting, longest_traced);
         let conclusions = rules::conclude(&evidence);
-        let findings = conclusions.iter().map(|it| Finding::new(model, process, it)).collect();
+        let findings =
+            conclusions.iter().map(|it| Finding::new(model, process, it, &evidence)).collect();
         Self { findings, exclusions, accounting }
     }
 

@@ -8,8 +8,8 @@ use tracer_format::{
 };
 
 use super::{
-    conclusion::{Conclusion, Diagnosis, NoGrowth, NoGrowthReason, Retention},
-    evidence::{Attribution, LanguageRuntime},
+    conclusion::{Conclusion, Diagnosis, Kind, NoGrowth, NoGrowthReason, Retention},
+    evidence::{Attribution, LanguageRuntime, Proved},
 };
 use crate::describe::{describe_blind_spot, describe_data_gap, remedy_for_data_gap};
 
@@ -17,7 +17,10 @@ const MAX_THREAD_NAMES: usize = 3;
 
 /// The facts about the trace that sentences mention.
 #[derive(Default)]
-pub struct Context {
+pub struct Context<'a> {
+    /// What an inspection has proved about the conclusion's blocks.
+    pub proved: Proved<'a>,
+    pub is_snapshot: bool,
     /// The process's heap was sampled.
     pub sampled: bool,
     pub heap_window: Nanos,
@@ -35,7 +38,35 @@ pub fn sentences(conclusion: &Conclusion, from: &Attribution, context: &Context)
     if conclusion.pool_saw_no_release {
         next += " No block at all was seen to go back, so check FREE and its ptr= in --pool first.";
     }
-    Sentences { summary: summary(conclusion, from, context), next }
+    let mut summary = summary(conclusion, from, context);
+    if conclusion.diagnosis.kind() != Kind::Leak {
+        summary += &proof(&context.proved, from.amount.bytes, context.sampled);
+    }
+    Sentences { summary, next }
+}
+
+/// A sentence on how much of the blocks is lost and what holds the rest, or nothing if that is unknown.
+fn proof(
+    &Proved { lost_bytes, held_bytes, holder }: &Proved,
+    all_bytes: u64,
+    sampled: bool,
+) -> String {
+    let bytes = |bytes| format!("{}{}", about(sampled), size(bytes));
+    match (lost_bytes, holder) {
+        (0, None) => String::new(),
+        (_, None) if lost_bytes >= all_bytes => " All of it is unreachable.".into(),
+        (_, None) => format!(" Of that, {} is unreachable.", bytes(lost_bytes)),
+        (0, Some(held)) if held.bytes == held_bytes && held_bytes >= all_bytes => {
+            format!(" It is held by {}.", held.root)
+        }
+        (0, Some(held)) => format!(" Of that, {} is held by {}.", bytes(held.bytes), held.root),
+        (_, Some(held)) => format!(
+            " Of that, {} is unreachable, and {} is held by {}.",
+            bytes(lost_bytes),
+            bytes(held.bytes),
+            held.root
+        ),
+    }
 }
 
 fn summary(conclusion: &Conclusion, from: &Attribution, context: &Context) -> String {
@@ -64,7 +95,7 @@ fn summary(conclusion: &Conclusion, from: &Attribution, context: &Context) -> St
         Diagnosis::AllocatorGrowing => format!(
             "It was too busy for probes, but its allocator keeps taking memory{rate}: {bytes}, {share}."
         ),
-        Diagnosis::Outlived => {
+        Diagnosis::Outlived { .. } => {
             let threads = match from.thread_count {
                 1 => format!("thread {}", from.top_thread),
                 many if from.sampled => format!("at least {} exited threads", count(many)),
@@ -76,6 +107,9 @@ fn summary(conclusion: &Conclusion, from: &Attribution, context: &Context) -> St
         Diagnosis::TooFewSamples => format!(
             "It exited without freeing {held}{of_pool}, {share}, but too few were sampled to tell a leak from its constants."
         ),
+        Diagnosis::ExitedUninspected => {
+            format!("It exited with {held} live, {share}, and its heap was not inspected.")
+        }
         Diagnosis::LateStep => format!(
             "{held}{of_pool} came late and stayed live, {share}, in too few steps to show a trend."
         ),
@@ -86,6 +120,26 @@ fn summary(conclusion: &Conclusion, from: &Attribution, context: &Context) -> St
             "{held} stayed live, {share}, but the process grew by {}, so they may only have replaced older blocks.",
             size(*process_growth)
         ),
+        Diagnosis::Leaked => match &from.test {
+            Some(test) => format!("The test {test} lost {held}, {share}."),
+            None => format!("Nothing points to {held} any more, {share}."),
+        },
+        Diagnosis::LeakedUntraced => format!(
+            "Nothing points to {} any more{}. {} accounts for {} of it.",
+            blocks(from.amount, false),
+            if context.is_snapshot { "" } else { ", apart from the traced blocks" },
+            from.function,
+            percentage(from.function_bytes, from.amount.bytes)
+        ),
+        Diagnosis::Retained { in_use, holder, held } => format!(
+            "Of the {} in use, {} is reachable, and {} ({}) is held by {holder}.",
+            size(*in_use),
+            percentage(conclusion.bytes, *in_use),
+            size(*held),
+            percentage(*held, *in_use)
+        ),
+        Diagnosis::AllLeaksSuppressed => "Every lost block is suppressed.".into(),
+        Diagnosis::NotInspected { reason } => format!("Its blocks are not known: {reason}."),
         Diagnosis::PoolSizesAreAddresses { pool } => format!(
             "The sizes that {pool} was given look like addresses, so its figures mean nothing."
         ),
@@ -142,7 +196,7 @@ fn next_step(diagnosis: &Diagnosis, from: &Attribution, context: &Context) -> St
         Diagnosis::RecordingCut { .. } => {
             "To judge the time before the cut, give --until a moment within it.".into()
         }
-        Diagnosis::HeapNotSeen(_) | Diagnosis::NoGrowth(NoGrowth { late_peak: None, .. }) => {
+        Diagnosis::HeapNotSeen(_) | Diagnosis::NotInspected { .. } | Diagnosis::AllLeaksSuppressed | Diagnosis::NoGrowth(NoGrowth { late_peak: None, .. }) => {
             String::new()
         }
         Diagnosis::Incomplete(gap) => remedy_for_data_gap(*gap).into(),
@@ -155,6 +209,28 @@ fn next_step(diagnosis: &Diagnosis, from: &Attribution, context: &Context) -> St
         Diagnosis::BlocksGrowing | Diagnosis::UnfreedAtExit if from.may_be_untraced_pool => {
             format!("If {site} fills a pool, add --pool ALLOC:FREE to see who keeps its blocks.")
         }
+        Diagnosis::BlocksGrowing | Diagnosis::Outlived { accumulates: true }
+            if let Some(held) = context.proved.holder
+                && held.bytes > from.amount.bytes / 2
+                && !held.may_be_stale =>
+        {
+            format!("Bound how many of the blocks from {site} are kept by {}.", held.root)
+        }
+        Diagnosis::BlocksGrowing | Diagnosis::UnfreedAtExit
+            if context.proved.lost_bytes > from.amount.bytes / 2 =>
+        {
+            free_before_losing(site)
+        }
+        Diagnosis::Leaked => free_before_losing(site),
+        Diagnosis::LeakedUntraced if context.is_snapshot => {
+            "If it still leaks, `tracer attach` shows which code allocates such blocks.".into()
+        }
+        Diagnosis::LeakedUntraced => {
+            "Trace it while it leaks, or from its start with `tracer run`, to see the stacks.".into()
+        }
+        Diagnosis::Retained { holder, .. } => format!(
+            "If that is too much, bound what is kept by {holder}. `tracer diff` of two snapshots shows what grows."
+        ),
         Diagnosis::BlocksGrowing | Diagnosis::UnfreedAtExit => {
             format!("Find out why the blocks from {site} are not freed, or bound what keeps them.")
         }
@@ -162,9 +238,10 @@ fn next_step(diagnosis: &Diagnosis, from: &Attribution, context: &Context) -> St
             "Check first whether the blocks from {site} are freed. That call made the heap grow, but \
              frees were not seen: --engine gate or --max-overhead off shows which blocks stay."
         ),
-        Diagnosis::Outlived => format!(
+        Diagnosis::Outlived { .. } => format!(
             "Free what {site} allocates before its thread ends, or hand it to a thread that will."
         ),
+        Diagnosis::ExitedUninspected => "To see whether any is lost, add --inspect always.".into(),
         Diagnosis::TooFewSamples => "Run it with --sample all.".into(),
         Diagnosis::LateStep | Diagnosis::WindowTooShort | Diagnosis::PossibleTurnover { .. } => {
             let continues = context.recording_continues;
@@ -207,6 +284,10 @@ fn next_step(diagnosis: &Diagnosis, from: &Attribution, context: &Context) -> St
     }
 }
 
+fn free_before_losing(site: &str) -> String {
+    format!("Free what {site} allocates before the last pointer to it is dropped.")
+}
+
 fn no_growth_summary(no_growth: &NoGrowth, context: &Context) -> String {
     let held = blocks(no_growth.live, context.sampled);
     let mut summary = match no_growth.reason {
@@ -228,6 +309,7 @@ fn no_growth_summary(no_growth: &NoGrowth, context: &Context) -> String {
         NoGrowthReason::LevelAtExit => {
             format!("Nothing was still growing when it exited, with {held} live")
         }
+        NoGrowthReason::ReachableAtExit => format!("It exited with {held} live, and lost none"),
         NoGrowthReason::LevelledOff => {
             format!("The heap levelled off, with {held} live at the end")
         }
@@ -296,11 +378,15 @@ fn blocks(amount: Amount, sampled: bool) -> String {
 
 /// As in "80% from parse".
 fn share(from: &Attribution) -> String {
-    if from.function_bytes == from.amount.bytes {
-        return format!("all from {}", from.function);
+    format!("{} from {}", percentage(from.function_bytes, from.amount.bytes), from.function)
+}
+
+/// As in "80%", or "all".
+fn percentage(part: u64, whole: u64) -> String {
+    if part == whole {
+        return "all".into();
     }
-    let percent = u128::from(from.function_bytes) * 100 / u128::from(from.amount.bytes.max(1));
-    format!("{percent}% from {}", from.function)
+    format!("{}%", u128::from(part) * 100 / u128::from(whole.max(1)))
 }
 
 /// A clause with the growth rate, or nothing if the amount does not grow.

@@ -29,6 +29,7 @@ pub use self::outbox::Outbox;
 use crate::{
     Progress, Sink,
     event::{Event, ThreadCounts, TrapCosts, UntracedExec},
+    inspect::ExitingThread,
     ledger::Request,
     process_table::{IdAllocator, Process},
 };
@@ -219,6 +220,9 @@ pub trait Backend: Send {
         Lifecycle::Complete
     }
 
+    /// Ends the wait of the [`EventSource`], because the outbox has something urgent.
+    fn wake(&self) {}
+
     /// Does a bounded amount of queued work, and returns whether more is left.
     fn work(&mut self) -> bool {
         false
@@ -279,8 +283,9 @@ pub trait LaunchHost {
     fn report(&mut self, progress: Progress);
     /// The process is to be entered in the table. It needs no instrumenting.
     fn started(&mut self, process: ProcessId, pid: u32);
-    /// This thread is about to end its process, and waits for the memory to be read.
-    fn exiting(&mut self, tid: u32);
+    /// This thread is about to end its process, and waits for the memory to be read. `release` lets
+    /// it go on, and may be called later from another thread.
+    fn exiting(&mut self, thread: ExitingThread, release: Box<dyn FnOnce() + Send>);
 }
 
 /// What an [`EventSource`] shows the moment that it reads it, ahead of the events' order.

@@ -141,7 +141,7 @@ impl Controller {
         self.outbox.event(process, Kind::Settled);
     }
 
-    fn flush_backend(&mut self) {
+    pub fn flush_backend(&mut self) {
         if self.backend.flush() == Lifecycle::Lost {
             let now = self.outbox.clock.now();
             self.backend.pids().into_iter().for_each(|pid| self.table.schedule(pid, now));

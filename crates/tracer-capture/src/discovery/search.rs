@@ -70,7 +70,7 @@ impl Search {
     }
 
     /// The wanted processes that run and are not `traced`.
-    pub(super) fn all(&mut self, traced: &dyn Fn(u32) -> bool) -> Vec<u32> {
+    pub fn all(&mut self, traced: &dyn Fn(u32) -> bool) -> Vec<u32> {
         let mut pids = self.members().unwrap_or_else(|| procfs::processes().collect());
 
         pids.retain(|&pid| !traced(pid) && self.matches(pid));

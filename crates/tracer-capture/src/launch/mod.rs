@@ -13,12 +13,17 @@ use tracer_linux::sys::process::InheritedState;
 use self::supervisor::Supervisor;
 pub use self::supervisor::can_ptrace;
 use crate::{
-    Progress, backend::LaunchHost, control::SharedController, memory_poller::MemoryPoller,
+    Progress,
+    backend::LaunchHost,
+    control::SharedController,
+    inspect::{ExitingThread, Inspector},
+    memory_poller::MemoryPoller,
 };
 
 pub struct Launch<Report> {
     pub controller: SharedController,
     pub memory: MemoryPoller,
+    pub inspector: Option<Inspector>,
     pub report: Report,
     /// Hears whether the command could be started. Only its first message counts.
     pub outcome: Sender<Result<()>>,
@@ -31,12 +36,17 @@ impl<Report: Fn(Progress)> Launch<Report> {
             (self.controller.lock().backend.take_launcher(), self.outcome.clone());
         let result = match launcher {
             Some(launcher) => launcher.run(arguments, inheritance, &mut self),
-            None => Supervisor::start(self.controller, self.memory, arguments, inheritance).map(
-                |supervisor| {
-                    drop(outcome.send(Ok(())));
-                    supervisor.run(self.report);
-                },
-            ),
+            None => Supervisor::start(
+                self.controller,
+                self.memory,
+                self.inspector,
+                arguments,
+                inheritance,
+            )
+            .map(|supervisor| {
+                drop(outcome.send(Ok(())));
+                supervisor.run(self.report);
+            }),
         };
         drop(outcome.send(result));
     }
@@ -52,8 +62,26 @@ impl<Report: Fn(Progress)> LaunchHost for Launch<Report> {
         self.controller.lock().register(pid, process);
     }
 
-    fn exiting(&mut self, tid: u32) {
-        let process = self.controller.lock().process_exiting(tid);
+    fn exiting(&mut self, thread: ExitingThread, release: Box<dyn FnOnce() + Send>) {
+        let process = self.controller.lock().process_exiting(thread.tid);
         process.into_iter().for_each(|process| self.memory.read_last(process));
+        let Some((inspector, process)) = self.inspector.clone().zip(process) else {
+            return release();
+        };
+        // The other processes of the command must not wait for the launcher meanwhile.
+        let release = ReleaseOnDrop(Some(release));
+        let _ = std::thread::Builder::new().name("inspector".into()).spawn(move || {
+            inspector.at_exit(process, &thread);
+            drop(release);
+        });
+    }
+}
+
+/// Releases a process even if its inspection cannot start, or panics.
+struct ReleaseOnDrop(Option<Box<dyn FnOnce() + Send>>);
+
+impl Drop for ReleaseOnDrop {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(|release| release());
     }
 }

@@ -24,7 +24,9 @@ use crate::{
     FORWARDED_SIGNALS, Progress,
     backend::{Change, Timing},
     control::SharedController,
+    inspect::{ExitingThread, Inspector},
     memory_poller::MemoryPoller,
+    process_table::Process,
 };
 
 /// A program that has not set up its threads after this many stops is not going to.
@@ -39,6 +41,9 @@ pub struct Supervisor {
     stepping: FxHashMap<u32, u32>,
     interrupted_calls: InterruptedCalls,
     memory: MemoryPoller,
+    inspector: Option<Inspector>,
+    /// The processes of which the exit has already taken a thread, with whatever it pointed to.
+    without_a_thread: FxHashSet<u32>,
 }
 
 impl Supervisor {
@@ -46,6 +51,7 @@ impl Supervisor {
     pub fn start(
         controller: SharedController,
         memory: MemoryPoller,
+        inspector: Option<Inspector>,
         arguments: &[CString],
         inheritance: InheritedState,
     ) -> Result<Self> {
@@ -58,8 +64,18 @@ impl Supervisor {
         controller.lock().backend.start_at_exec(command.pid)?;
         command.release()?;
         raise_priority();
-        let (known, exiting, stepping, interrupted_calls) = Default::default();
-        Ok(Self { controller, command, known, exiting, stepping, interrupted_calls, memory })
+        let (known, exiting, stepping, interrupted_calls, without_a_thread) = Default::default();
+        Ok(Self {
+            controller,
+            command,
+            known,
+            exiting,
+            stepping,
+            interrupted_calls,
+            memory,
+            inspector,
+            without_a_thread,
+        })
     }
 
     pub fn run(mut self, report: impl Fn(Progress)) {
@@ -71,6 +87,7 @@ impl Supervisor {
                 Ok((task, Stop::Ended(status))) => {
                     self.known.remove(&task);
                     self.exiting.remove(&task);
+                    self.without_a_thread.remove(&task);
                     self.interrupted_calls.forget(task);
                     self.stepping.remove(&task);
                     if command.take_if(|pid| *pid == task).is_some() {
@@ -124,11 +141,31 @@ impl Supervisor {
             // Other threads also exit at an `exec`, after which the process goes on.
             Stop::Exiting if ptrace::ends_process(task) => {
                 let process = self.controller.lock().process_exiting(task);
-                process.into_iter().for_each(|process| self.memory.read_last(process));
+                if let Some(process) = process {
+                    self.memory.read_last(process);
+                    self.inspect(process, task);
+                }
             }
+            Stop::Exiting => self.without_a_thread.extend(procfs::process_of(task)),
             _ => {}
         }
         0
+    }
+
+    /// For a thread that is stopped as its process ends. The kernel is already killing the others.
+    fn inspect(&self, process: Process, tid: u32) {
+        let registers =
+            ptrace::registers(tid).ok().filter(|it| it.syscall() == libc::SYS_exit_group);
+        let Some((inspector, registers)) = self.inspector.as_ref().zip(registers) else { return };
+        let has_others =
+            procfs::threads(process.pid).any(|it| it != tid && !self.exiting.contains(&it));
+        if has_others || self.without_a_thread.contains(&process.pid) {
+            let reason = "it still had other threads at its exit, which only the gate can hold";
+            return inspector.record(process, Err(anyhow::anyhow!(reason)));
+        }
+        let (stack_pointer, registers) = (registers.sp(), registers.callee_saved());
+        let thread = ExitingThread { tid, stack_pointer, registers, can_park_others: false };
+        inspector.at_exit(process, &thread);
     }
 
     fn signal(&mut self, task: u32, signal: i32) -> i32 {
@@ -150,6 +187,7 @@ impl Supervisor {
         const BOTH: u64 = 1 << (libc::SIGURG - 1) | 1 << (libc::SIGWINCH - 1);
         self.exiting.remove(&task);
         self.stepping.remove(&task);
+        self.without_a_thread.remove(&task);
         let blocks_both = procfs::status_bits(task, "SigBlk") & BOTH == BOTH;
         if blocks_both {
             self.stepping.insert(task, 0);

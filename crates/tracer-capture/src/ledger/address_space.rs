@@ -160,6 +160,13 @@ impl AddressSpaces {
         self.spaces.insert(process, AddressSpace::default());
     }
 
+    /// Each with the stack that mapped it.
+    pub fn anonymous_mappings(&self, process: ProcessId) -> Vec<(Range<u64>, StackId)> {
+        let regions = self.spaces.get(&process).into_iter().flat_map(|space| space.regions.iter());
+        let anonymous = regions.filter(|(_, region)| region.backing == Backing::Anonymous);
+        anonymous.map(|(range, region)| (range.clone(), region.owner.stack)).collect()
+    }
+
     pub fn close(&mut self, process: ProcessId, time: Nanos) {
         if let Some(mut space) = self.spaces.remove(&process) {
             space.layers.close(process, time, &mut self.records);

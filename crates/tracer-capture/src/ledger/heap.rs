@@ -94,6 +94,30 @@ impl Heap {
         self.blocks.len()
     }
 
+    pub fn has_pending_realloc(&self) -> bool {
+        !self.released.is_empty()
+    }
+
+    /// Visits each block with its owner and the amount that it stands for. With `removes`, each
+    /// block is dropped without counting as freed.
+    pub fn list(
+        &mut self,
+        removes: bool,
+        mut visit: impl FnMut(tracer_heap::Block, Owner, Amount),
+    ) {
+        let mut visit = |address, block: &Block| {
+            visit(tracer_heap::Block { address, size: block.size() }, block.owner, block.amount())
+        };
+        if removes {
+            self.blocks.retain(|address, block| {
+                visit(address, block);
+                false
+            });
+        } else {
+            self.blocks.iter().for_each(|(address, block)| visit(address, block));
+        }
+    }
+
     pub fn addresses(&self) -> Vec<u64> {
         self.blocks.iter().map(|(address, _)| address).collect()
     }

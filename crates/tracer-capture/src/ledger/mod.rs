@@ -1,11 +1,12 @@
 //! Matches each free to its block and the allocating thread, and sums the results by tick. This is
-//! the last stage that sees addresses: its records contain none.
+//! the last stage that sees addresses, and it shows them only to an inspection of the heap: its records contain none.
 
 mod address_space;
 mod ages;
 mod block_table;
 mod deltas;
 mod heap;
+mod live_blocks;
 mod pools;
 mod probability;
 mod profile;
@@ -24,6 +25,7 @@ use tracer_format::{
 
 pub use self::{
     address_space::AddressSpaces,
+    live_blocks::LiveBlocks,
     profile::Profile,
     sampling_controller::{CreditUpdate, INITIAL_CREDIT},
 };
@@ -74,6 +76,12 @@ impl ProcessState {
     fn tick(&mut self, process: ProcessId, time: Nanos, records: &mut Vec<Record>) {
         records.extend(self.heap.tick(process, time).map(Record::from));
         self.pools.tick(process, time, records);
+    }
+
+    fn record_end(&mut self, process: ProcessId, time: Nanos, records: &mut Vec<Record>) {
+        self.heap.commit_all();
+        self.tick(process, time, records);
+        records.extend((self.heap.len() > 0).then(|| self.heap.ages(process, time).into()));
     }
 }
 
@@ -151,9 +159,7 @@ impl Ledger {
     /// Writes a process's final heap records and drops its state.
     pub fn close(&mut self, process: ProcessId, time: Nanos) {
         let Some(mut state) = self.processes.remove(&process) else { return };
-        state.heap.commit_all();
-        state.tick(process, time, &mut self.records);
-        self.records.extend((state.heap.len() > 0).then(|| state.heap.ages(process, time).into()));
+        state.record_end(process, time, &mut self.records);
         self.forget(process, state.heap.addresses());
         if self.sampling == Sampling::Auto {
             self.requests.push(Request::SetMean(process, 0.0));

@@ -1,6 +1,9 @@
 //! What a capture hands to the recorder.
 
-use std::sync::Arc;
+use std::{
+    ops::Range,
+    sync::{Arc, mpsc::Sender},
+};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use tracer_format::{
@@ -16,6 +19,9 @@ pub enum Job {
     Answer(Nanos),
     /// A new recording begins at this time.
     Roll(Nanos, IdsInUse),
+    /// An inspection waits to hear which of these mappings an allocator made, which only the names
+    /// in their stacks can tell.
+    FindAllocatorMemory(Vec<(Range<u64>, StackId)>, Sender<Vec<Range<u64>>>),
 }
 
 /// Frames to symbolize, and the stacks that they make.

@@ -3,6 +3,7 @@
 
 mod accounts;
 mod job;
+mod listing;
 mod output;
 mod overhead;
 mod tasks;
@@ -23,14 +24,18 @@ use tracer_format::{
     },
 };
 
-pub use self::job::{IdsInUse, Job, NewStacks};
 pub(crate) use self::unwind_stage::UnwindStage;
 use self::{
     accounts::Accounts,
+    listing::Coverage,
     output::Output,
     overhead::OverheadMeter,
     tasks::Tasks,
     unwind_stage::{Batch, Step},
+};
+pub use self::{
+    job::{IdsInUse, Job, NewStacks},
+    listing::{ListRequest, Listing},
 };
 use crate::{
     Settings,
@@ -58,6 +63,7 @@ struct Timeline {
 pub(crate) struct Pipeline {
     accounts: Accounts,
     tasks: Tasks,
+    coverage: Coverage,
     overhead: OverheadMeter,
     time: Timeline,
     output: Output,
@@ -79,6 +85,7 @@ impl Pipeline {
         Self {
             accounts: Accounts::new(settings, perf),
             tasks: Tasks::default(),
+            coverage: Coverage::default(),
             overhead: OverheadMeter::new(costs, settings.max_overhead),
             time: Timeline {
                 now: 0,
@@ -119,6 +126,9 @@ impl Pipeline {
     }
 
     fn fact(&mut self, fact: Fact) {
+        if let Fact::ProcessRecord(_, record) | Fact::Record(record) = &fact {
+            self.coverage.note(record);
+        }
         match fact {
             Fact::Attached { process, time, pid, name } => {
                 self.process_start(process, time, pid, name, Origin::Attached)
@@ -193,6 +203,7 @@ impl Pipeline {
                     self.output.push_for(process, end);
                 }
             }
+            Kind::ListBlocks(request) => self.list_blocks(process, *request),
             Kind::Fork { parent, pid, name, .. } => {
                 self.process_start(process, time, pid, name, Origin::Forked(parent));
             }
@@ -253,6 +264,7 @@ impl Pipeline {
         if self.tasks.processes.insert(id) {
             self.accounts.open(id, time);
             self.overhead.open(id, time);
+            self.coverage.open(id, origin);
             self.output.push(recording::Process { id, time, pid, name, origin });
         }
     }
@@ -266,6 +278,7 @@ impl Pipeline {
         self.tasks.unrecorded_ends.insert(id, recording::ProcessEnd { id, time, fate });
         if let Some(oldest) = self.tasks.ended.insert(id) {
             self.overhead.forget(oldest);
+            self.coverage.forget(oldest);
             self.output.forget(oldest);
             self.accounts.profile.forget(oldest, &self.tasks.forget(oldest));
         }

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Model, Process, Thread};
+use super::{Inspection, Model, Process, Thread};
 use crate::{
     amount::Amount,
     escape,
@@ -78,6 +78,11 @@ impl Model {
                 );
                 let process = ages.process;
                 self.process_at(process, 0)?.ages = Some(ages);
+            }
+            Record::Snapshot(snapshot) => self.snapshot = Some(snapshot),
+            Record::Inspection(inspection) => self.add_inspection(inspection)?,
+            Record::NotInspected(it) => {
+                self.process_at(it.process, 0)?.not_inspected = Some(escape::text(it.reason))
             }
             Record::Source(mut source) => {
                 ensure!(self.sources.len() < MAX_SOURCES, "it has more than {MAX_SOURCES} events");
@@ -163,6 +168,23 @@ impl Model {
         Ok(())
     }
 
+    fn add_inspection(&mut self, record: recording::Inspection) -> Result<()> {
+        let owners = record.traced.iter().flat_map(|blocks| {
+            blocks.under.iter().chain([&blocks.stack]).map(|&stack| (blocks.thread, stack))
+        });
+        self.check_references(record.process, owners)?;
+        let (id, time, is_snapshot) = (record.process, record.time, self.snapshot.is_some());
+        let inspection = Inspection::new(record, &mut self.stacks)?;
+        let process = self.process_at(id, time)?;
+        if let Some(allocator) = inspection.summary.allocator.filter(|_| is_snapshot) {
+            process.probed.insert(allocator);
+            process.used_allocators |= allocator.bit();
+        }
+        process.inspection = Some(inspection);
+        self.has_inspections = true;
+        Ok(())
+    }
+
     pub fn advance(&mut self, time: Nanos) {
         self.now = self.now.max(time);
     }
@@ -179,6 +201,7 @@ impl Model {
     fn add_thread(&mut self, record: recording::Thread) -> Result<()> {
         let recording::Thread { id, process, time, tid, name } = record;
         ensure!(!self.threads.contains_key(&id), "a thread starts twice");
+        ensure!(id != ThreadId::UNKNOWN, "a thread has a reserved id");
         self.process_at(process, time)?.threads.push(id);
         let name = escape::text(name);
         let thread = Thread {

@@ -80,6 +80,7 @@ impl Filter {
             for (layer, layer_totals) in unfiltered.all_layers() {
                 *process.layer_totals_mut(layer) = layer_totals.filtered(&mut kept, &group);
             }
+            process.inspection.iter_mut().for_each(|it| it.filter(&mut kept, &group));
             process.by_function = !self.functions.is_empty();
             let unattributed_bytes =
                 unfiltered.heap.sites.iter().filter(|&(&(thread, stack), _)| {
@@ -122,7 +123,9 @@ impl Filter {
             groups.into_iter().filter(|(_, members)| members.len() > 1)
         {
             let last = threads.last_key_value().map_or(0, |(id, _)| id.0);
-            let Some(id) = last.checked_add(1).map(ThreadId) else { break };
+            let Some(id) = Some(ThreadId(last + 1)).filter(|&id| id != ThreadId::UNKNOWN) else {
+                break;
+            };
             let (all, first) = (|| members.iter(), members[0]);
             let alike = all().all(|it| it.name == first.name);
             threads.insert(

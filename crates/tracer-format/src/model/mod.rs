@@ -5,6 +5,7 @@
 
 mod apply;
 mod filter;
+mod inspection;
 mod interner;
 mod layer_totals;
 mod process;
@@ -18,6 +19,7 @@ use std::collections::BTreeMap;
 
 pub use self::{
     filter::{Filter, thread_group_name},
+    inspection::{BlockGroup, Holder, Inspection},
     interner::Interner,
     layer_totals::{LayerTotals, Owner},
     process::Process,
@@ -48,6 +50,10 @@ pub struct Model {
     /// Describes the processes that the tracer looked for, if it looked for any.
     pub scope: Option<String>,
     missed: u64,
+    /// Present if the recording is a snapshot and not a trace.
+    pub snapshot: Option<recording::Snapshot>,
+    /// The heap of some process was inspected.
+    pub has_inspections: bool,
     /// The end of the summary that a rolling recording begins with.
     pub summary_end: Option<recording::SummaryEnd>,
     pub losses: Losses,
@@ -75,6 +81,8 @@ impl Model {
             ongoing: false,
             scope: None,
             missed: 0,
+            snapshot: None,
+            has_inspections: false,
             summary_end: None,
             last_loss: None,
             losses: Losses::default(),
@@ -152,6 +160,8 @@ impl Model {
             Record::Container(it) => it.process,
             Record::PoolProbed(it) => it.process,
             Record::Reading(it) => it.process,
+            Record::Inspection(it) => it.process,
+            Record::NotInspected(it) => it.process,
             _ => return false,
         };
         !self.processes.contains_key(&process)
@@ -166,9 +176,9 @@ impl Model {
         self.processes.get(&id)
     }
 
-    /// Panics unless `id` comes from this model's processes, sites or transfers.
+    /// Panics unless `id` comes from this model's processes, sites, transfers or inspections.
     pub fn thread(&self, id: ThreadId) -> &Thread {
-        &self.threads[&id]
+        if id == ThreadId::UNKNOWN { Thread::unknown() } else { &self.threads[&id] }
     }
 
     pub fn threads<'a>(&'a self, process: &'a Process) -> impl Iterator<Item = &'a Thread> {

@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, LazyLock},
 };
 
-use super::LayerTotals;
+use super::{Inspection, LayerTotals};
 use crate::{
     escape,
     ids::{Nanos, ProcessId, SHORT_CONTAINER_ID, StackId, ThreadId},
@@ -38,6 +38,9 @@ pub struct Process {
     pub censuses: Vec<Census>,
     pub readings: Vec<Reading>,
     pub ages: Option<Ages>,
+    pub inspection: Option<Inspection>,
+    /// Why an inspection that was due did not take place.
+    pub not_inspected: Option<String>,
     /// When the heap probes were removed, if the process kept running.
     pub heap_ended: Option<Nanos>,
     /// The sampled values of perf events, by source, thread and stack.
@@ -83,6 +86,8 @@ impl Process {
             censuses: Vec::new(),
             readings: Vec::new(),
             ages: None,
+            inspection: None,
+            not_inspected: None,
             heap_ended: None,
             profile: BTreeMap::new(),
             fields: BTreeMap::new(),
@@ -168,8 +173,9 @@ impl Process {
             + size_of_val(&self.readings[..]);
         let all_layers: usize =
             self.all_layers().map(|(_, layer_totals)| layer_totals.footprint()).sum();
+        let inspection = self.inspection.as_ref().map_or(0, Inspection::footprint);
         // B-tree nodes and vectors are about half full.
-        2 * (size_of::<Self>() + all_layers + series + self.profile.len() * 32)
+        2 * (size_of::<Self>() + all_layers + series + inspection + self.profile.len() * 32)
     }
 
     pub(super) fn set_container(&mut self, container: recording::Container) {

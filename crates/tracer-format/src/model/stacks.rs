@@ -16,6 +16,9 @@ use crate::{
 const MAX_FILE_NAME: usize = 4 * 255;
 const MAX_PATH: usize = 4 * 4096;
 
+/// The stacks that the model makes from names are numbered from here, far from any recorded stack.
+const FIRST_NAMED: u32 = 1 << 31;
+
 fn base_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or_default()
 }
@@ -83,6 +86,8 @@ pub struct Stacks {
     places: Vec<Place>,
     known_places: FxHashMap<Place, usize>,
     nodes: Vec<(StackId, FrameId)>,
+    /// The parent and the place of each stack that is made from names.
+    named: Vec<(Option<StackId>, usize)>,
     truncated: Place,
     lost: Place,
     unsampled: Place,
@@ -100,6 +105,7 @@ impl Stacks {
             places: Vec::new(),
             known_places: FxHashMap::default(),
             nodes: Vec::new(),
+            named: Vec::new(),
             truncated: Place::marker("[truncated]"),
             lost: Place::marker("[stack lost]"),
             unsampled: Place::marker("[unsampled]"),
@@ -133,15 +139,30 @@ impl Stacks {
         }
         let places = symbols.into_iter().map(|Symbol { name, file, line }| {
             let module = module.clone().unwrap_or_default();
-            let place = Place { name: escape::text(name), file: escape::text(file), line, module };
-            *self.known_places.entry(place).or_insert_with_key(|place| {
-                self.places.push(place.clone());
-                self.places.len() - 1
+            self.add_place(Place {
+                name: escape::text(name),
+                file: escape::text(file),
+                line,
+                module,
             })
         });
         let places = places.collect();
         self.frames.push(StoredFrame { module: id, offset, resolved, places });
         Ok(())
+    }
+
+    fn add_place(&mut self, place: Place) -> usize {
+        *self.known_places.entry(place).or_insert_with_key(|place| {
+            self.places.push(place.clone());
+            self.places.len() - 1
+        })
+    }
+
+    /// Adds a stack that ends with `name`, which must be escaped. Its parent is made from names too.
+    pub(super) fn add_name(&mut self, parent: Option<StackId>, name: &str) -> StackId {
+        let place = self.add_place(Place::marker(name));
+        self.named.push((parent, place));
+        StackId(FIRST_NAMED + self.named.len() as u32 - 1)
     }
 
     pub(super) fn add_nodes(&mut self, stacks: recording::Stacks) -> Result<()> {
@@ -171,7 +192,9 @@ impl Stacks {
 
     /// The approximate size in bytes, including the copies that the unwinder and the interner keep.
     pub(super) fn footprint(&self) -> usize {
-        self.nodes.len() * 64 + self.frames.len() * 256 + self.places.len() * 512
+        (self.nodes.len() + self.named.len()) * 64
+            + self.frames.len() * 256
+            + self.places.len() * 512
     }
 
     /// About how many places each stack has, by its id.
@@ -208,6 +231,13 @@ impl Stacks {
     /// The stack from its root to its leaf. An incomplete stack begins with a marker.
     pub fn places(&self, mut stack: StackId) -> Vec<&Place> {
         let mut places = Vec::new();
+        if stack.0 >= FIRST_NAMED {
+            let node = |stack: StackId| self.named[(stack.0 - FIRST_NAMED) as usize];
+            let nodes = std::iter::successors(Some(node(stack)), |(parent, _)| parent.map(node));
+            places.extend(nodes.map(|(_, place)| &self.places[place]));
+            places.reverse();
+            return places;
+        }
         while let Some(index) = stack.0.checked_sub(StackId::ROOTS)
             && places.len() <= self.depth
         {

@@ -1,5 +1,7 @@
 //! One thread, or several merged threads.
 
+use std::sync::LazyLock;
+
 use crate::{
     amount::Amount,
     ids::{Nanos, ProcessId, ThreadId},
@@ -23,12 +25,27 @@ pub struct Thread {
 }
 
 impl Thread {
+    pub(super) fn unknown() -> &'static Self {
+        static UNKNOWN: LazyLock<Thread> = LazyLock::new(|| Thread {
+            id: ThreadId::UNKNOWN,
+            process: ProcessId(0),
+            tid: 0,
+            started: 0,
+            name: "[unknown thread]".into(),
+            exit: None,
+            counted: Amount::default(),
+            count: 0,
+        });
+        &UNKNOWN
+    }
+
     pub fn exited(&self) -> bool {
         self.exit.is_some()
     }
 
     pub fn label(&self) -> String {
         match self.count {
+            _ if self.id == ThreadId::UNKNOWN => self.name.clone(),
             ..=1 => format!("{} ({})", self.name, self.tid),
             count => format!("{} ({count} threads)", self.name),
         }

@@ -43,6 +43,7 @@ fn time_of(record: &Record) -> Option<Nanos> {
         Record::Census(it) => it.time,
         Record::Reading(it) => it.time,
         Record::Ages(it) => it.time,
+        Record::Inspection(it) => it.time,
         _ => return None,
     })
 }
@@ -93,7 +94,7 @@ impl TimeRange {
                     (it.calls.saturating_sub(before.blocks), it.bytes.saturating_sub(before.bytes));
                 model.apply(Calls { calls, bytes, ..it }.into())
             }
-            Record::LayerSummary(_) | Record::Ages(_) => Ok(()),
+            Record::LayerSummary(_) | Record::Ages(_) | Record::Inspection(_) => Ok(()),
             Record::Tick(_) | Record::LayerTick(_) | Record::Samples(_) | Record::Fields(_)
                 if early =>
             {

@@ -14,6 +14,7 @@ macro_rules! stored {
 
 mod chunks;
 mod events;
+mod inspection;
 mod layers;
 mod losses;
 mod record;
@@ -26,6 +27,7 @@ pub(crate) use chunks::MALFORMED;
 pub use chunks::from_chunk;
 pub use chunks::{Ending, HEADER, MAGIC, Reader, Writer};
 pub use events::*;
+pub use inspection::*;
 pub use layers::*;
 pub use losses::*;
 pub use record::*;

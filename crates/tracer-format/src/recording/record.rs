@@ -3,7 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{events::*, layers::*, losses::*, stacks::*, summary::*, ticks::*};
+use super::{events::*, inspection::*, layers::*, losses::*, stacks::*, summary::*, ticks::*};
 use crate::ids::{Nanos, ProcessId, ThreadId};
 
 /// The largest [`Start::depth`].
@@ -80,6 +80,9 @@ records! {
     37 => Engine,
     38 => Halted,
     39 => Placement,
+    40 => Snapshot,
+    41 => Inspection,
+    42 => NotInspected,
 }
 
 stored! {

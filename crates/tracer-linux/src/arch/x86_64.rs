@@ -143,6 +143,12 @@ impl Registers {
         [&named[..], &numbered, &[it.fs_base, it.gs_base]].concat()
     }
 
+    /// The registers that a function must preserve for its caller.
+    pub fn callee_saved(&self) -> [u64; 6] {
+        let registers = &self.0;
+        [registers.rbx, registers.rbp, registers.r12, registers.r13, registers.r14, registers.r15]
+    }
+
     /// The registers that a remote system call overwrites, in the order in which the gate restores
     /// them.
     pub fn clobbered_by_syscall(&self) -> [u64; 10] {

@@ -30,6 +30,13 @@ pub fn raise_priority() {
     unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, -20) };
 }
 
+/// Gives the free memory of our own heap back to the kernel. glibc keeps what one thread has freed
+/// for that thread, where another cannot use it.
+pub fn trim_own_heap() {
+    // SAFETY: the call takes a number.
+    unsafe { libc::malloc_trim(0) };
+}
+
 /// Gives real-time priority to a thread that others wait for, so that the threads it wakes cannot
 /// preempt it.
 pub fn use_realtime_priority() {

@@ -1,4 +1,4 @@
-//! Signals sent to tracer itself.
+//! Signals sent to tracer itself, and to single threads.
 
 use std::io;
 
@@ -24,4 +24,10 @@ pub fn is_ignored(signal: i32) -> bool {
         libc::sigaction(signal, std::ptr::null(), &mut action) == 0
             && action.sa_sigaction == libc::SIG_IGN
     }
+}
+
+/// Sends a signal to one thread of a process.
+pub fn send_to_thread(pid: u32, tid: u32, signal: i32) -> io::Result<()> {
+    // SAFETY: the call takes numbers.
+    super::check(unsafe { libc::syscall(libc::SYS_tgkill, pid, tid, signal) }).map(drop)
 }

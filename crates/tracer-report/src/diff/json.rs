@@ -40,7 +40,7 @@ pub fn write(diff: &Diff, out: &mut dyn Write) -> io::Result<()> {
     stacks.sort_by_key(|(_, stack)| Reverse(stack.change.by(unit)));
     let stacks =
         stacks.into_iter().map(|(names, stack)| entry(stack.change, Some(("stack", json!(names)))));
-    let report = json!({
+    let mut report = json!({
         "schema": 1,
         "view": comparison.view.name(),
         "filter": diff.options.filter.describe(),
@@ -52,6 +52,15 @@ pub fn write(diff: &Diff, out: &mut dyn Write) -> io::Result<()> {
             json!({ "limit": limit, "outcome": outcome.name(), "reason": reason })
         }),
     });
+    if let Some(heaps) = &comparison.heaps {
+        (report["leaked"], report["reachable"]) =
+            (entry(heaps.leaked, None), entry(heaps.reachable, None));
+        let types =
+            heaps.types.iter().map(|it| entry(it.change, Some(("name", json!(it.path[0])))));
+        let holders =
+            heaps.holders.iter().map(|it| entry(it.change, Some(("path", json!(it.path)))));
+        (report["types"], report["holders"]) = (types.collect(), holders.collect());
+    }
     serde_json::to_writer_pretty(&mut *out, &report)?;
     writeln!(out)
 }

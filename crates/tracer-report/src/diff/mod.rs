@@ -5,7 +5,7 @@ mod text;
 
 use std::io::{self, Write};
 
-use tracer_analysis::{Unit, budget::Outcome, diff::Comparison};
+use tracer_analysis::{Unit, View, budget::Outcome, diff::Comparison};
 use tracer_format::{model::Model, units::signed_size};
 
 use super::{Format, Options, folded, svg};
@@ -34,7 +34,8 @@ impl<'a> Diff<'a> {
         unmatched: Option<String>,
     ) -> Self {
         let pools = models.map(|it| options.pool(it));
-        let mut comparison = Comparison::of(models, options.view, pools, &options.suppressions);
+        let mut comparison =
+            Comparison::of(models, options.view, options.unit, pools, &options.suppressions);
         comparison.doubts.extend(unmatched.map(|it| format!("in the second recording: {it}")));
         let growth = max_growth.map(|limit| {
             let (outcome, reason) = comparison.check(limit);
@@ -94,7 +95,8 @@ impl<'a> Diff<'a> {
             (false, true) => "no change beyond the sampling error".into(),
             (false, false) => "no change".into(),
         };
-        format!("{}: {change}", self.options.view.heading())
+        let is_in_use = self.comparison.is_of_snapshots && self.options.view == View::Live;
+        format!("{}: {change}", if is_in_use { "In use" } else { self.options.view.heading() })
     }
 
     /// The line that reports `--max-growth`, if that option was given.

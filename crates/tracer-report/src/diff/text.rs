@@ -17,6 +17,11 @@ use crate::text::layout::{WIDTH, paragraph, shorten, table};
 const CALLERS: usize = 2;
 const NAME_WIDTH: usize = WIDTH - 42;
 
+/// The row that counts what `--top` has left out.
+fn more(all: usize, top: usize) -> Option<Vec<String>> {
+    (all > top).then(|| vec![format!("  and {} more (--top shows them)", all - top)])
+}
+
 pub fn write(diff: &Diff, out: &mut dyn Write) -> io::Result<()> {
     let (unit, top) = (diff.options.unit, diff.options.top);
     writeln!(out, "{}\n", diff.headline())?;
@@ -33,11 +38,26 @@ pub fn write(diff: &Diff, out: &mut dyn Write) -> io::Result<()> {
         ["", "before", "after", "change"].map(String::from).into(),
         row("In all".into(), diff.comparison.total),
     ];
-    let (changed, steady): (Vec<_>, Vec<_>) = diff
-        .comparison
-        .functions(unit)
-        .into_iter()
-        .partition(|function| function.change.is_real(unit));
+    let heaps = diff.comparison.heaps.as_ref().filter(|_| diff.comparison.is_of_snapshots);
+    if let Some(heaps) = heaps {
+        rows.extend([row("Reachable".into(), heaps.reachable), row("Leaked".into(), heaps.leaked)]);
+        for (noun, changes) in [("Types", &heaps.types), ("Holders", &heaps.holders)] {
+            let grown = changes.iter().filter(|it| it.change.by(unit) > 0);
+            let shrunk = changes.iter().rev().filter(|it| it.change.by(unit) < 0);
+            for (verb, all) in [("grew", Vec::from_iter(grown)), ("shrank", shrunk.collect())] {
+                if !all.is_empty() {
+                    rows.extend([vec![], vec![format!("{noun} that {verb}")]]);
+                }
+                let shown = all.iter().take(top);
+                rows.extend(shown.map(|it| row(format!("  {}", it.path.join(" > ")), it.change)));
+                rows.extend(more(all.len(), top));
+            }
+        }
+    }
+    // The stacks of snapshots are only their types again.
+    let functions = if heaps.is_some() { Vec::new() } else { diff.comparison.functions(unit) };
+    let (changed, steady): (Vec<_>, Vec<_>) =
+        functions.into_iter().partition(|function| function.change.is_real(unit));
     let (grown, mut shrunk): (Vec<_>, Vec<_>) =
         changed.into_iter().partition(|function| function.change.by(unit) > 0);
     shrunk.reverse();
@@ -55,10 +75,7 @@ pub fn write(diff: &Diff, out: &mut dyn Write) -> io::Result<()> {
                 vec![shorten(&format!("    called from {}", callers.join(" < ")), NAME_WIDTH)]
             }));
         }
-        rows.extend(
-            (functions.len() > top)
-                .then(|| vec![format!("  and {} more (--top shows them)", functions.len() - top)]),
-        );
+        rows.extend(more(functions.len(), top));
     }
     table(out, &rows)?;
     let noise = if diff.comparison.total.is_estimated() {

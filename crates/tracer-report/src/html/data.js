@@ -3,11 +3,12 @@
 /**
  * @typedef {{ name: string, place: string, source: string | null }} Frame
  * @typedef {{ kind: string, alarm: boolean, summary: string, next: string, frames: Frame[] }} Finding
- * @typedef {{ label: string, group: string, from: number, to: number, exited: boolean }} Lane
+ * @typedef {{ label: string, group: string, from: number, to: number, exited: boolean, is_thread: boolean }} Lane
+ * @typedef {{ name: string, blocks: number, bytes: number, leaked: number }} TypeRow
  * @typedef {{ name: string, meaning: string, unit: string, has_blocks: boolean, estimated: boolean, rows: number[], changes: number[] | null }} Table
  * @typedef {{ label: string, heading: string, trust: string[], findings: Finding[], view: string, resident: [number, number][],
- *   heap: [number, number][], threads: Lane[], views: Table[], crossings: number[] }} ProcessData
- * @typedef {{ version: string, started: number, since: number, until: number, summarized: number, notes: string[], unit: string,
+ *   heap: [number, number][], threads: Lane[], views: Table[], crossings: number[], types: TypeRow[] }} ProcessData
+ * @typedef {{ version: string, started: number, since: number, until: number, summarized: number, is_snapshot: boolean, notes: string[], unit: string,
  *   names: string[], nodes: number[], processes: ProcessData[] }} Page
  * @typedef {{ label: string, members: Set<number> }} Threads
  * @typedef {[number, number]} Span A time range in seconds, which excludes its start and includes its end.

@@ -18,6 +18,7 @@ use crate::{Options, text, weights::Weights};
 const MAX_TIME_BUCKETS: u64 = 400;
 const MAX_CHANGES: usize = 400_000;
 const MAX_POINTS: usize = 2000;
+const MAX_TYPES: usize = 25;
 const MAX_FINDING_FRAMES: usize = 6;
 
 #[derive(Serialize)]
@@ -28,6 +29,7 @@ pub struct Page<'a> {
     until: f64,
     /// The time up to which the recording holds only a summary.
     summarized: f64,
+    is_snapshot: bool,
     notes: Vec<String>,
     unit: &'static str,
     names: Vec<&'a str>,
@@ -52,6 +54,16 @@ struct ProcessData {
     /// Five numbers for each cross-thread free: milliseconds, allocating thread, node, freeing
     /// thread and bytes.
     crossings: Vec<u64>,
+    /// Empty unless the heap was inspected.
+    types: Vec<TypeRow>,
+}
+
+#[derive(Serialize)]
+struct TypeRow {
+    name: String,
+    blocks: u64,
+    bytes: u64,
+    leaked: u64,
 }
 
 #[derive(Serialize)]
@@ -80,6 +92,8 @@ struct Lane {
     from: f64,
     to: f64,
     exited: bool,
+    /// False for the entry of the blocks whose thread is not known.
+    is_thread: bool,
 }
 
 #[derive(Serialize)]
@@ -157,6 +171,7 @@ impl<'a> Page<'a> {
             since: seconds(model.since),
             until: seconds(model.now.checked_next_multiple_of(SECOND / 1000).unwrap_or(model.now)),
             summarized: model.summary_end.as_ref().map_or(0.0, |it| seconds(it.time)),
+            is_snapshot: model.snapshot.is_some(),
             notes: text::filter_note(options).into_iter().chain(suppressed).collect(),
             unit: options.unit.name(),
             names: tree.names,
@@ -187,13 +202,17 @@ impl<'a> ProcessDataBuilder<'a, '_> {
         asked: Option<&str>,
     ) -> ProcessData {
         let Self { model, process, options, .. } = self;
+        let mut ids = process.threads.clone();
+        if process.inspection.is_some() {
+            self.threads.insert(ThreadId::UNKNOWN, ids.len() as u64);
+            ids.push(ThreadId::UNKNOWN);
+        }
         let mut views: Vec<_> =
             View::ALL.into_iter().map(|it| self.block_table(it, assessment)).collect();
         views.extend(event_views.iter().map(|it| self.event_table(it)));
         let view = asked.unwrap_or(assessment.verdict().kind.view().unwrap_or(View::Live).name());
         views.retain(|it| !it.rows.is_empty() || it.name == view);
         // A filter may have left out the threads that did the freeing.
-        let mut ids = process.threads.clone();
         let crossings = self.crossings(&mut ids);
         let lanes = ids.into_iter().map(|id| model.thread(id)).map(|it| Lane {
             label: it.label(),
@@ -201,8 +220,16 @@ impl<'a> ProcessDataBuilder<'a, '_> {
             from: seconds(it.started),
             to: seconds(it.exit.unwrap_or(model.end_of(process))),
             exited: it.exited(),
+            is_thread: it.id != ThreadId::UNKNOWN,
         });
         let heap = process.layer_totals(layer_of(options.pool(model)));
+        let types = process.inspection.iter().flat_map(|it| it.types.iter().take(MAX_TYPES));
+        let types = types.map(|it| TypeRow {
+            name: it.name.clone(),
+            blocks: it.all.blocks,
+            bytes: it.all.bytes,
+            leaked: it.leaked.bytes,
+        });
         ProcessData {
             label: process.label(),
             heading: text::heading(model, process),
@@ -214,6 +241,7 @@ impl<'a> ProcessDataBuilder<'a, '_> {
             threads: lanes.collect(),
             views,
             crossings,
+            types: types.collect(),
         }
     }
 
@@ -258,7 +286,7 @@ impl<'a> ProcessDataBuilder<'a, '_> {
                 row.amount.blocks,
             ]);
         }
-        let changes = view.shows_leaks().then(|| {
+        let changes = (view.has_history() && model.snapshot.is_none()).then(|| {
             let mut steps = Vec::new();
             for layer in view.layers(process, pool) {
                 for step in &process.layer_totals(layer).history {

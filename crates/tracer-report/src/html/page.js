@@ -21,6 +21,7 @@ class Dashboard {
     this.choice = { subject, view: subject.view, unit: page.unit, threads: null, freers: null, range: null };
     part("process").replaceChildren(...page.processes.map((it) => new Option(`${it.label}: ${it.findings[0].kind}`)));
     part("process").hidden = page.processes.length < 2;
+    for (const element of document.querySelectorAll(".of-trace")) element.toggleAttribute("hidden", page.is_snapshot);
     this.listen();
     this.open(subject);
   }
@@ -64,6 +65,7 @@ class Dashboard {
       make("div", { className: "frames", hidden: !frames.length }, ...frames),
     );
     part("trust").replaceChildren(...subject.trust.map((clause) => make("li", {}, clause)));
+    drawTypes(subject);
     this.timeline.draw(subject);
     this.choose({ subject, view: subject.view, threads: null, freers: null });
   }
@@ -151,6 +153,17 @@ class Dashboard {
     );
     drawMatrix(choice, (threads, freers) => lead({ view: CROSS_THREAD, threads, freers }));
   }
+}
+
+/** @param {ProcessData} subject */
+function drawTypes({ types }) {
+  const head = make("tr", {}, ...["type", "blocks", "bytes", "leaked"].map((title) => make("th", { scope: "col" }, title)));
+  const rows = types.map(({ name, blocks, bytes, leaked }) => {
+    const figures = [blocks.toLocaleString("en"), bytes ? size(bytes) : "", leaked ? size(leaked) : ""];
+    return make("tr", {}, make("th", { scope: "row", title: name }, name), ...figures.map((figure) => make("td", {}, figure)));
+  });
+  part("types").replaceChildren(head, ...rows);
+  part("types-section").hidden = types.length === 0;
 }
 
 /** @param {boolean} dark */

@@ -20,7 +20,7 @@ function drawLanes({ since, until }, choice, most, pick) {
   const { subject, range } = choice;
   const [live, outlived, stranded] = ["live", "outlived", "stranded"].map((view) => byThread(choice, view));
   const left = (/** @type {number} */ thread) => Math.max(outlived[thread], stranded[thread]);
-  const ran = (/** @type {Lane} */ { from, to }) => !range || (from <= range[1] && to >= range[0]);
+  const ran = (/** @type {Lane} */ { from, to, is_thread }) => is_thread && (!range || (from <= range[1] && to >= range[0]));
   const threads = [...subject.threads.keys()].filter((thread) => ran(subject.threads[thread]));
   threads.sort((a, b) => left(b) - left(a) || live[b] - live[a] || a - b);
   const lanes = threads.slice(0, most).map((thread) => {

@@ -36,7 +36,8 @@ class Timeline {
 
   /** @param {ProcessData} subject */
   draw(subject) {
-    const { since, until } = this.page;
+    const { since, until, is_snapshot } = this.page;
+    if (is_snapshot) return;
     const colour = (/** @type {string} */ name) => getComputedStyle(document.documentElement).getPropertyValue(name);
     const times = [...new Set([...subject.resident, ...subject.heap].map((it) => it[0]))].sort((a, b) => a - b);
     const axis = { stroke: colour("--quiet"), grid: { stroke: colour("--line"), width: 1 }, ticks: { show: false } };

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use tracer_analysis::{Assessment, GrowthRates, View, layer_of};
 use tracer_format::{
     amount::Amount,
-    ids::Nanos,
+    ids::{Nanos, ThreadId},
     model::{Model, Process},
 };
 
@@ -116,9 +116,10 @@ impl Blocks<'_> {
                 })
             });
             let mut stack = amount(ranked_stack.amount, mean);
-            stack["threads"] = ranked_stack.threads.iter().map(|thread| thread.0).collect();
+            let threads = ranked_stack.threads.iter().filter(|&&it| it != ThreadId::UNKNOWN);
+            stack["threads"] = threads.map(|thread| thread.0).collect();
             stack["frames"] = frames.collect();
-            if view.shows_leaks() && !options.per_thread {
+            if view.has_history() && !options.per_thread {
                 stack["bytes_per_second"] = rates.per_second(&ranked_stack.rows).into();
                 stack["bytes_per_second_error"] =
                     rates.error_per_second(ranked_stack.amount, mean).into();

@@ -9,10 +9,11 @@ use crate::Options;
 
 pub fn budgets(budget_results: &[BudgetResult]) -> Value {
     let budget_results = budget_results.iter().map(|it| {
-        let stacks = it
-            .stacks
-            .iter()
-            .map(|stack| json!({ "bytes": stack.bytes, "stack": names(&stack.places) }));
+        let stacks = it.stacks.iter().map(|stack| {
+            let mut value = json!({ "bytes": stack.bytes, "stack": names(&stack.places) });
+            stack.test.iter().for_each(|test| value["test"] = json!(test));
+            value
+        });
         json!({
             "option": it.budget.option(),
             "limit": it.budget.limit,

@@ -2,6 +2,7 @@
 
 mod blocks;
 mod budgets;
+mod inspection;
 mod memory;
 
 use std::io::{self, Write};
@@ -34,7 +35,7 @@ pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Resul
         value
     });
     let listed: Value = listed.collect();
-    let report = json!({
+    let mut report = json!({
         "schema": 1,
         "window": {
             "seconds": seconds(model.now.saturating_sub(model.since)),
@@ -71,6 +72,9 @@ pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Resul
         "suppressions": budgets::suppressions(model, options, &assessed),
         "processes": listed,
     });
+    if let Some(snapshot) = model.snapshot {
+        report["snapshot"] = json!(if snapshot.of_core_file { "core" } else { "process" });
+    }
     serde_json::to_writer_pretty(&mut *out, &report)?;
     writeln!(out)
 }
@@ -90,14 +94,17 @@ fn names(places: &[&Place]) -> Value {
 fn process(model: &Model, process: &Process, assessment: &Assessment, options: &Options) -> Value {
     let verdict = assessment.verdict();
     let findings = assessment.findings.iter().map(|it| {
-        json!({
+        let mut finding = json!({
             "kind": it.kind.name(),
             "bytes": it.bytes,
             "bytes_per_second": it.per_second,
             "summary": it.summary,
             "next": non_empty(&it.next),
             "stack": names(&it.stack),
-        })
+        });
+        it.leaked.into_iter().for_each(|bytes| finding["leaked"] = bytes.into());
+        it.test.iter().for_each(|test| finding["test"] = json!(test));
+        finding
     });
     let blocks = |pool| Blocks { model, process, pool };
     let pools = process.pools.iter().map(|&pool| {
@@ -147,7 +154,7 @@ fn process(model: &Model, process: &Process, assessment: &Assessment, options: &
         "events": {},
     });
     blocks(None).add_to(&mut value);
-
+    inspection::add_to(&mut value, process, options);
     value
 }
 

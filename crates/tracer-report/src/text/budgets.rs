@@ -70,7 +70,8 @@ pub fn write(
             )?;
             for (number, stack) in (1..).zip(&result.stacks) {
                 describe_stack(number, &stack.places, None, out)?;
-                writeln!(out, "    {}", size(stack.bytes))?;
+                let test = stack.test.as_ref().map(|it| format!(", in the test {it}"));
+                writeln!(out, "    {}{}", size(stack.bytes), test.unwrap_or_default())?;
             }
         }
         if let more @ 1.. = failed.len().saturating_sub(MAX_PROCESSES) {

@@ -5,15 +5,18 @@ use std::{
     io::{self, Write},
 };
 
-use tracer_analysis::{Assessment, GrowthRates, RankedStack, View, layer_of};
+use tracer_analysis::{Assessment, GrowthRates, RankedStack, View, layer_of, test_name};
 use tracer_format::{
     amount::{Amount, about},
-    ids::SECOND,
+    ids::{SECOND, ThreadId},
     model::{LayerTotals, Model, Place, Process},
     units::{count, counted, duration, size},
 };
 
-use super::layout::{WIDTH, paragraph, shorten, table};
+use super::{
+    inspection::{self, InspectionSection},
+    layout::{WIDTH, paragraph, shorten, table},
+};
 use crate::Options;
 
 const MAX_CALLERS: usize = 2;
@@ -37,13 +40,19 @@ impl HeapSection<'_> {
             self.totals(out)?;
         }
         let view = self.view();
-        if seen || view.rows(self.model, self.process, self.pool()).next().is_some() {
+        if let (View::Retained, Some(inspection)) = (view, &self.process.inspection) {
+            InspectionSection { inspection, options: self.options }.holders(out)?;
+        } else if view.needs_inspection() && self.process.inspection.is_none() {
+            let reason = tracer_analysis::why_not_inspected(self.model, self.process);
+            paragraph(out, &format!("{}: not known, since {reason}.\n", view.heading()))?;
+        } else if seen || view.rows(self.model, self.process, self.pool()).next().is_some() {
             self.stacks(view, out)?;
         }
         if seen {
             self.threads(out)?;
             self.thread_pairs(out)?;
         }
+        inspection::summary(self.process, self.assessment, out)?;
         super::memory::write(self.model, self.process, self.assessment, out)?;
         let kept = self.assessment.exclusions.runtime_total();
         if !kept.is_empty() && self.pool().is_none() && self.options.filter.describe().is_none() {
@@ -176,7 +185,7 @@ impl HeapSection<'_> {
         out: &mut dyn Write,
     ) -> io::Result<()> {
         let slope = rates.per_second(&ranked_stack.rows);
-        let Some(slope) = slope.filter(|_| view.shows_leaks() && !self.options.per_thread) else {
+        let Some(slope) = slope.filter(|_| view.has_history() && !self.options.per_thread) else {
             return Ok(());
         };
         let seconds = self.model.heap_window(self.process) as f64 / SECOND as f64;
@@ -215,6 +224,9 @@ impl HeapSection<'_> {
         }
         let threads = || ranked_stack.threads.iter().map(|&id| self.model.thread(id));
         if let Some(first) = threads().next() {
+            if first.id == ThreadId::UNKNOWN {
+                return writeln!(out, "    {line}, known by type since they were not traced");
+            }
             line += &format!(", by {}", first.label());
         }
         if let others @ 1.. = self.model.count_threads(ranked_stack.threads.iter().copied().skip(1))
@@ -222,7 +234,10 @@ impl HeapSection<'_> {
             line += &format!(" and {}", counted(others, "other"));
         }
         let exited = if threads().all(|thread| thread.exited()) { ", exited" } else { "" };
-        writeln!(out, "    {line}{exited}")
+        let test = threads().next().filter(|_| view == View::Leaked);
+        let test = test.and_then(|thread| test_name(&ranked_stack.places, &thread.name));
+        let test = test.map(|test| format!(", in the test {test}")).unwrap_or_default();
+        writeln!(out, "    {line}{exited}{test}")
     }
 
     fn threads(&self, out: &mut dyn Write) -> io::Result<()> {

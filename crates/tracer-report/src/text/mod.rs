@@ -2,6 +2,7 @@
 
 pub(super) mod budgets;
 mod heap;
+mod inspection;
 pub(super) mod layout;
 mod memory;
 mod profile;
@@ -12,7 +13,7 @@ use std::{
     io::{self, Write},
 };
 
-use tracer_analysis::{Assessed, Assessment, EventView};
+use tracer_analysis::{Assessed, Assessment, EventView, View};
 use tracer_format::{
     amount::about,
     model::{Model, Process},
@@ -21,12 +22,16 @@ use tracer_format::{
 };
 
 pub use self::trust::warnings;
-use self::{heap::HeapSection, layout::paragraph, profile::EventSection};
+use self::{
+    heap::HeapSection, inspection::InspectionSection, layout::paragraph, profile::EventSection,
+};
 use super::Options;
 
 /// How many processes get a full report, and how many more get one line each. The rest are counted.
 const MAX_FULL_REPORTS: usize = 3;
 const MAX_BRIEF_REPORTS: usize = 8;
+/// A test suite can have a finding for each of many tests.
+const MAX_FURTHER_FINDINGS: usize = 6;
 /// Smaller findings earn no full report or warning, because most small programs exit with a few
 /// blocks live.
 const MIN_ALARM_BYTES: u64 = 1 << 20;
@@ -74,18 +79,27 @@ fn verdicts(
         if !verdict.next.is_empty() {
             paragraph(out, &format!("Next: {}", verdict.next))?;
         }
-        for finding in &assessment.findings[1..] {
+        for finding in assessment.findings[1..].iter().take(MAX_FURTHER_FINDINGS) {
             paragraph(out, &format!("Also: {}", finding.summary))?;
         }
+        if let more @ 1.. = assessment.findings.len().saturating_sub(1 + MAX_FURTHER_FINDINGS) {
+            writeln!(out, "And {more} more, which --format json lists.")?;
+        }
         writeln!(out)?;
-        HeapSection { model, process, assessment, options }.write(out)?;
+        match (model.snapshot, &process.inspection) {
+            (None, _) => HeapSection { model, process, assessment, options }.write(out)?,
+            (_, Some(inspection)) => {
+                InspectionSection { inspection, options }.write(process, out)?
+            }
+            (_, None) => continue,
+        }
         other_events(model, process, None, options, out)?;
         trust::write(model, process, out)?;
         if full.len() + brief.len() > 1 {
             writeln!(out)?;
         }
     }
-    others(&brief, out)
+    others(model, &brief, out)
 }
 
 /// The call tree of one perf event, for the processes with the most of it.
@@ -136,6 +150,10 @@ pub fn filter_note(options: &Options) -> Option<String> {
 }
 
 pub fn heading(model: &Model, process: &Process) -> String {
+    if let Some(snapshot) = model.snapshot {
+        let source = if snapshot.of_core_file { ", from its core file" } else { "" };
+        return format!("The heap of {}{source}", tracer_analysis::describe_process(process));
+    }
     let time = duration(model.life(process));
     let (subject, ending) = (
         tracer_analysis::describe_process(process),
@@ -160,7 +178,7 @@ fn scope(model: &Model, out: &mut dyn Write) -> io::Result<()> {
     writeln!(out)
 }
 
-fn others(brief: &[(&Process, &Assessment)], out: &mut dyn Write) -> io::Result<()> {
+fn others(model: &Model, brief: &[(&Process, &Assessment)], out: &mut dyn Write) -> io::Result<()> {
     if brief.is_empty() {
         return Ok(());
     }
@@ -170,7 +188,8 @@ fn others(brief: &[(&Process, &Assessment)], out: &mut dyn Write) -> io::Result<
     let titles = ["Other processes", "live", "verdict", "container"].map(String::from);
     let mut rows = vec![titles[..columns].to_vec()];
     rows.extend(brief.iter().take(MAX_BRIEF_REPORTS).map(|(process, assessment)| {
-        let live = format!("{}{}", about(process.is_sampled()), size(process.heap.live_bytes));
+        let live = size(View::Live.total(model, process, None).bytes);
+        let live = format!("{}{live}", about(process.is_sampled()));
         let container = layout::shorten(&process.container_label().unwrap_or("-".into()), 32);
         let verdict = assessment.verdict().kind.name().into();
         [format!("  {}", process.label()), live, verdict, container][..columns].to_vec()

@@ -9,15 +9,22 @@ use tracer_format::{
     units::{count, counted, duration, size},
 };
 
-use super::{MIN_ALARM_BYTES, layout::paragraph};
+use super::{MIN_ALARM_BYTES, inspection, layout::paragraph};
 
 pub fn write(model: &Model, process: &Process, out: &mut dyn Write) -> io::Result<()> {
     let several = model.processes().nth(1).is_some();
-    paragraph(out, &format!("Trust: {}.", clauses(model, process, several).join("; ")))
+    match clauses(model, process, several).join("; ") {
+        nothing if nothing.is_empty() => Ok(()),
+        clauses => paragraph(out, &format!("Trust: {clauses}.")),
+    }
 }
 
 /// The clauses of the line. `several` says whether the report covers other processes too.
 pub fn clauses(model: &Model, process: &Process, several: bool) -> Vec<String> {
+    let of_inspection = inspection::trust_clauses(model, process);
+    if model.snapshot.is_some() {
+        return of_inspection;
+    }
     let mut clauses = vec![coverage(model, process)];
     if process.origin != Origin::Executed && !process.heap.sites.is_empty() {
         clauses.push("blocks from before the trace are not counted".into());
@@ -26,6 +33,7 @@ pub fn clauses(model: &Model, process: &Process, several: bool) -> Vec<String> {
         clauses.push("after --since a free counts for the newest blocks of its stack, so live is the least that it can be".into());
     }
     clauses.extend(tracer_analysis::describe_caveats(model, process));
+    clauses.extend(of_inspection);
     clauses.push(losses(model).unwrap_or("nothing lost".into()));
     let flaws = [
         (model.losses.truncated_stacks, "stack", "truncated"),
@@ -110,6 +118,12 @@ pub fn warnings(model: &Model) -> Vec<String> {
         } else {
             let caveats = tracer_analysis::describe_caveats(model, process);
             warnings.extend(caveats.iter().map(|caveat| format!("{}: {caveat}", process.label())));
+            let doubt = process.inspection.as_ref().and_then(|it| it.summary.doubt_about_leaks());
+            warnings.extend(
+                doubt
+                    .filter(|_| model.snapshot.is_some())
+                    .map(|it| format!("{}: {it}", process.label())),
+            );
         }
     }
     warnings

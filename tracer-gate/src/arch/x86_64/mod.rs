@@ -1,6 +1,7 @@
 //! The machine-level operations of the gate on x86-64.
 
 mod entry_points;
+mod exit;
 mod stubs;
 
 use core::arch::{asm, naked_asm};
@@ -10,6 +11,8 @@ use tracer_common::{
     arch::{COUNTDOWN_OFFSET, OWN_CALL_MARK},
     shm::{hook::Info, rule::Rule},
 };
+
+pub use self::exit::{ExitCall, exit_entry, set_signal_handler};
 
 pub const RETURN_ADDRESS_BYTES: u64 = 8;
 /// What a function that keeps a frame pointer has on the stack.
@@ -117,6 +120,12 @@ impl Call {
 
     pub fn set_argument(&mut self, index: usize, value: u64) {
         self.arguments[index.min(5)] = value;
+    }
+
+    /// Leaves what [`exit_entry`] needs in `r10` and `r11`. The function never returns, so its caller
+    /// cannot miss them.
+    pub fn prepare_exit(&mut self, status: u64) {
+        self.scratch = [status, self.hook.original];
     }
 
     /// The frame that has made the call.

@@ -2,9 +2,9 @@
 
 use std::{hash::BuildHasher, path::PathBuf};
 
-use anyhow::ensure;
-use clap::{Parser, value_parser};
-use tracer_capture::{EngineChoice, PerfRequest, allocator::pool};
+use anyhow::{bail, ensure};
+use clap::{Args, Parser, value_parser};
+use tracer_capture::{EngineChoice, Inspect, PerfRequest, allocator::pool};
 use tracer_common::{pool::MAX_POOLS, sampler::Mean};
 use tracer_format::{
     recording::{MAX_DEPTH, Sampling},
@@ -34,15 +34,45 @@ impl Mode {
     }
 }
 
-#[derive(Parser)]
-#[command(next_help_heading = "Capture")]
-pub struct Capture {
+#[derive(Args)]
+pub struct Inspection {
+    /// Whether to look for leaks and holders in each heap at the end of the trace; auto does so where
+    /// that is quick and does not disturb the process [default: auto, but always for --max-leaked]
+    #[arg(long, value_name = "WHEN", value_parser = ["auto", "always", "never"], help_heading = "Capture")]
+    inspect: Option<String>,
+}
+
+impl Inspection {
+    /// `is_needed` says that the report or a budget depends on the inspection.
+    pub fn policy(&self, is_needed: bool, sampling: Sampling) -> anyhow::Result<Inspect> {
+        Ok(match self.inspect.as_deref() {
+            Some("never") if is_needed => {
+                bail!("--max-leaked and this --view need an inspection; leave --inspect never out")
+            }
+            Some("always") => Inspect::Always,
+            None if is_needed => Inspect::Always,
+            Some("never") => Inspect::Never,
+            None if sampling == Sampling::Off => Inspect::Never,
+            _ => Inspect::Auto,
+        })
+    }
+}
+
+#[derive(Args)]
+pub struct Recording {
     /// Where the recording goes, or - for standard output [default: a new tracer-NAME-TIME.trace]
     #[arg(long, value_name = "FILE")]
     pub record: Option<PathBuf>,
     /// Write no recording
     #[arg(long, conflicts_with = "record")]
     pub no_record: bool,
+}
+
+#[derive(Parser)]
+#[command(next_help_heading = "Capture")]
+pub struct Capture {
+    #[command(flatten)]
+    pub recording: Recording,
     /// auto, all, off, or the mean bytes between samples, such as 512k
     /// [default: for run, all up to --max-tracked blocks; otherwise auto]
     #[arg(long, value_name = "HOW", value_parser = parse_sampling)]
@@ -176,6 +206,7 @@ impl Capture {
                 "gate" => EngineChoice::Gate,
                 _ => EngineChoice::Auto,
             },
+            inspect: Inspect::Never,
             pools: self.pool.clone(),
             mappings: !self.no_mappings,
             events: PerfRequest {

@@ -4,6 +4,7 @@ pub const ALL: &str = "\
 Examples:
   tracer run -- ./app --port 8080
   sudo tracer attach -p 4312 --duration 30s -o report.html
+  sudo tracer snapshot -p 4312
   sudo tracer top -p 4312
   sudo tracer agent --name app --dir /var/lib/tracer
   tracer report app.trace --view peak -o peak.svg
@@ -12,7 +13,7 @@ Examples:
 pub const RUN: &str = "\
 Examples:
   tracer run -- ./app --port 8080
-  tracer run --max-live 64K -- ./unit_tests
+  tracer run --max-leaked 0 -- ./unit_tests
   sudo tracer run --sample off --event cpu --event off-cpu --view wall -- ./app";
 
 pub const ATTACH: &str = "\
@@ -20,6 +21,12 @@ Examples:
   sudo tracer attach -p 4312 --duration 30s
   sudo tracer attach -p 4312 --duration 1h -o report.html
   sudo tracer attach --container 3f2a --duration 1m";
+
+pub const SNAPSHOT: &str = "\
+Examples:
+  sudo tracer snapshot -p 4312
+  sudo tracer snapshot --name app --view retained -o holders.svg
+  tracer snapshot --core core.4312";
 
 pub const TOP: &str = "\
 Examples:

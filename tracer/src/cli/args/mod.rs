@@ -13,7 +13,7 @@ use tracer_format::units;
 
 pub use self::{
     agent::Agent,
-    capture::{Capture, Mode},
+    capture::{Capture, Inspection, Mode, Recording},
     output::Output,
 };
 
@@ -39,6 +39,9 @@ pub enum Command {
     /// Trace running processes, until they exit or you press Ctrl-C
     #[command(after_help = examples::ATTACH)]
     Attach(Attach),
+    /// Say what is leaked in a running process or a core file, and what holds the rest of its heap
+    #[command(after_help = examples::SNAPSHOT)]
+    Snapshot(Snapshot),
     /// Watch processes, threads and stacks grow, live
     #[command(after_help = examples::TOP)]
     Top(Top),
@@ -77,6 +80,8 @@ pub struct Run {
     pub identity: Identity,
     #[command(flatten)]
     pub capture: Capture,
+    #[command(flatten)]
+    pub inspection: Inspection,
     #[command(flatten)]
     pub output: Output,
 }
@@ -122,6 +127,8 @@ pub struct Attach {
     #[command(flatten)]
     pub capture: Capture,
     #[command(flatten)]
+    pub inspection: Inspection,
+    #[command(flatten)]
     pub output: Output,
 }
 
@@ -140,6 +147,30 @@ pub struct Top {
     pub identity: Identity,
     #[command(flatten)]
     pub capture: Capture,
+    #[command(flatten)]
+    pub inspection: Inspection,
+    #[command(flatten)]
+    pub output: Output,
+}
+
+#[derive(Args)]
+#[command(
+    mut_group("Target", |target| target.arg("core")),
+    mut_arg("pid", |option| option.help("A process to inspect; may be repeated")),
+    mut_arg("name", |option| option.help("The processes with this name; may be repeated")),
+    mut_arg("cgroup", |option| option.help("The processes in this cgroup and below it; may be repeated"))
+)]
+pub struct Snapshot {
+    #[command(flatten)]
+    pub target: Target,
+    /// A core file of the kernel's or of gcore's, in place of a target
+    #[arg(long, value_name = "FILE")]
+    pub core: Option<PathBuf>,
+    #[command(flatten)]
+    pub recording: Recording,
+    /// Show no progress bar
+    #[arg(short, long)]
+    pub quiet: bool,
     #[command(flatten)]
     pub output: Output,
 }
@@ -169,7 +200,7 @@ pub struct Diff {
 
 #[derive(Args)]
 pub struct Report {
-    /// A file that `run`, `attach` or `agent` wrote, or - for standard input
+    /// A file that `run`, `attach`, `snapshot` or `agent` wrote, or - for standard input
     pub recording: PathBuf,
     /// Leave out the time before this, counted from the start of the recording
     #[arg(long, value_name = "TIME", value_parser = parse_offset)]

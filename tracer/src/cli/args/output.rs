@@ -26,7 +26,7 @@ pub struct Output {
     #[arg(short, long, value_name = "FILE")]
     pub output: Option<PathBuf>,
     /// live (the default), allocated, freed, peak, temporary, outlived, handed-off, cross-thread,
-    /// stranded, mapped, released, cpu, off-cpu, wall, faults or event:NAME
+    /// stranded, mapped, released, leaked, reachable, retained, cpu, off-cpu, wall, faults or event:NAME
     #[arg(long, value_parser = parse_view)]
     view: Option<String>,
     /// The direction of an event's call tree
@@ -59,6 +59,9 @@ pub struct Output {
     /// Do not blame the stacks that this file's leak:PATTERN lines match; may be repeated
     #[arg(long, value_name = "FILE")]
     suppress: Vec<PathBuf>,
+    /// Exit with 3 if more than this of a heap is proved lost, or with 4 if a heap could not be inspected
+    #[arg(long, value_name = "SIZE", value_parser = units::parse_size, help_heading = "Budgets")]
+    max_leaked: Option<f64>,
     /// Exit with 3 if a process ends with more live heap than this, or with 4 if the trace is inconclusive
     #[arg(long, value_name = "SIZE", value_parser = units::parse_size, help_heading = "Budgets")]
     max_live: Option<f64>,
@@ -110,13 +113,14 @@ impl Output {
                 functions: self.function.clone(),
                 group_threads: self.group_threads,
             },
-            source_line: crate::cli::source_lines::read,
+            source_line: crate::source_lines::read,
             ..Options::new(format, self.view.as_deref())
         })
     }
 
     fn budgets(&self) -> Vec<Budget> {
         let limits = [
+            (Measure::Blocks(View::Leaked), self.max_leaked),
             (Measure::Blocks(View::Live), self.max_live),
             (Measure::Blocks(View::Outlived), self.max_outlived),
             (Measure::Blocks(View::Stranded), self.max_stranded),

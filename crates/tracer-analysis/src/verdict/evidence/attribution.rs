@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 
 use tracer_format::{
     amount::Amount,
+    ids::ThreadId,
     model::{Model, Place, Process},
     recording::Layer,
 };
@@ -13,6 +14,7 @@ use crate::{
     growth_rate::GrowthRates,
     runtime::{innermost_program_frame, resembles_pool},
     stack_ranking::{RankedStack, rank_stacks},
+    test_name::test_name,
     view::{Row, Unit, total},
 };
 
@@ -38,19 +40,29 @@ pub struct Attribution<'a> {
     pub thread_names: BTreeSet<&'a str>,
     /// The label of the thread with the largest row.
     pub top_thread: String,
+    /// The test that made all of the blocks.
+    pub test: Option<String>,
 }
 
 impl<'a> Attribution<'a> {
     /// `None` if there are no rows.
     pub fn of(model: &'a Model, process: &'a Process, rows: &[Row]) -> Option<Self> {
         let ranked = rank_stacks(model, rows.iter().copied(), Unit::Bytes, false);
-        let frame = |stack: &RankedStack<'a>| stack.places[innermost_program_frame(&stack.places)];
+        // Untraced blocks have types in place of a stack, and the first is the head's.
+        let frame = |stack: &RankedStack<'a>| match stack.threads[0] {
+            ThreadId::UNKNOWN => stack.places[0],
+            _ => stack.places[innermost_program_frame(&stack.places)],
+        };
         let (top, layer) = (ranked.first()?, rows.first()?.layer);
         let (place, stack) = (frame(top), model.stacks.places(top.rows[0].stack));
         let same_function = ranked.iter().filter(|stack| frame(stack).name == place.name);
         let threads: BTreeSet<_> = rows.iter().map(|row| row.thread).collect();
         let largest = rows.iter().max_by_key(|row| row.amount.bytes)?;
+        let mut tests =
+            ranked.iter().map(|it| test_name(&it.places, &model.thread(it.threads[0]).name));
+        let test = tests.next()?.filter(|first| tests.all(|other| other.as_ref() == Some(first)));
         Some(Self {
+            test,
             amount: total(rows),
             sampled: layer == Layer::Heap && process.is_sampled(),
             per_second: GrowthRates::of(model, process).per_second(rows),

@@ -6,6 +6,7 @@ mod attribution;
 mod blocks;
 mod history;
 mod mappings;
+mod proof;
 mod resident;
 
 use tracer_format::{
@@ -20,6 +21,7 @@ pub use self::{
     blocks::{BlockEvidence, HeapEvidence, PoolEvidence, ThreadExit},
     history::{Curve, History, Level, SEGMENTS},
     mappings::{BackingEvidence, LanguageRuntime, MappingEvidence},
+    proof::{ProofEvidence, Proved},
     resident::{CgroupEvidence, LongestTraced, ResidentEvidence},
 };
 use crate::{
@@ -36,6 +38,8 @@ pub struct Evidence<'a> {
     pub mappings: MappingEvidence<'a>,
     pub resident: ResidentEvidence,
     pub cgroup: Option<CgroupEvidence>,
+    /// Present if the heap was inspected.
+    pub proof: Option<ProofEvidence<'a>>,
 }
 
 impl<'a> Evidence<'a> {
@@ -54,6 +58,7 @@ impl<'a> Evidence<'a> {
             mappings: MappingEvidence::gather(&source),
             resident: ResidentEvidence::gather(&source),
             cgroup: CgroupEvidence::gather(&source, longest_traced),
+            proof: process.inspection.as_ref().map(|it| ProofEvidence::gather(&source, it)),
         }
     }
 }
@@ -93,6 +98,11 @@ pub struct ProcessEvidence {
     pub data_gap: Option<DataGap>,
     pub has_caveats: bool,
     pub growth: MemoryGrowth,
+    pub is_snapshot: bool,
+    /// The trace inspected heaps, though perhaps not this one.
+    pub trace_has_inspections: bool,
+    /// Why a snapshot has no inspection of this process.
+    pub not_inspected: Option<String>,
 }
 
 /// How much each of the kernel's figures rose while the heap was traced.
@@ -125,6 +135,9 @@ impl ProcessEvidence {
             cut_at: model.is_truncated_during(process).then_some(model.now),
             blind_spot: BlindSpot::of(model, process),
             data_gap: DataGap::of(model, process),
+            trace_has_inspections: model.has_inspections,
+            is_snapshot: model.snapshot.is_some(),
+            not_inspected: process.not_inspected.clone(),
             has_caveats: !process.caveats.is_empty(),
             growth: MemoryGrowth {
                 resident: growth(|memory| memory.resident),

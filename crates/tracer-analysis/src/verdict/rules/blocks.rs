@@ -44,11 +44,12 @@ pub fn conclude(
 ) -> Vec<Conclusion> {
     let is_outlived = |row: &Row| blocks.exited_threads.contains(&row.thread);
     let (outlived, held): (Vec<_>, Vec<_>) = rows.iter().copied().partition(is_outlived);
-    let with_outlived = |outlived, other: Option<Conclusion>| {
-        Conclusion::blaming(Diagnosis::Outlived, outlived).into_iter().chain(other).collect()
+    let with_outlived = |outlived, accumulates, other: Option<Conclusion>| {
+        let outlived = Conclusion::blaming(Diagnosis::Outlived { accumulates }, outlived);
+        outlived.into_iter().chain(other).collect()
     };
     let Some(trend) = Trend::of(&blocks.history).filter(|_| !process.replaced_by_exec) else {
-        return with_outlived(outlived, without_trend(process, blocks, held));
+        return with_outlived(outlived, false, without_trend(process, blocks, held));
     };
     let is_harmless = |growth: &Growth| {
         is_turnover(process, growth)
@@ -57,14 +58,14 @@ pub fn conclude(
     let Some(growth) = trend.growing(rows).filter(|growth| !is_harmless(growth)) else {
         let steps = trend.late_steps(&held).filter(|steps| !is_turnover(process, steps));
         let late = steps.and_then(|steps| late_step(process, blocks, steps.rows));
-        return with_outlived(abandoned(blocks, outlived, rows), late);
+        return with_outlived(abandoned(blocks, outlived, rows), false, late);
     };
     if let Some(process_growth) = contradicting_growth(process, &growth) {
         let diagnosis = Diagnosis::PossibleTurnover { process_growth };
         return Vec::from_iter(Conclusion::blaming(diagnosis, growth.rows));
     }
     let (outlived, held) = growth.rows.into_iter().partition(is_outlived);
-    with_outlived(outlived, Conclusion::blaming(Diagnosis::BlocksGrowing, held))
+    with_outlived(outlived, true, Conclusion::blaming(Diagnosis::BlocksGrowing, held))
 }
 
 /// The outlived blocks that deserve a finding although they do not grow.

@@ -6,6 +6,7 @@ mod blocks;
 mod mappings;
 mod no_growth;
 mod pools;
+mod proof;
 mod resident;
 #[cfg(test)]
 mod tests;
@@ -26,17 +27,27 @@ const SIGNIFICANT_BYTES: u64 = 1 << 20;
 /// have fitted into memory that the allocator already had.
 const CONFIRMATION_DIVISOR: u64 = 4;
 
-/// The conclusions about one process, ordered by the bytes that they explain. Never empty.
+/// The conclusions about one process, the most important first. Never empty.
 pub fn conclude(evidence: &Evidence) -> Vec<Conclusion> {
-    let Evidence { process, heap, pools, mappings, resident, cgroup } = evidence;
+    let Evidence { process, heap, pools, mappings, resident, cgroup, proof } = evidence;
     if let Some(time) = process.cut_at {
         let live = heap.blocks.live.bytes;
         return vec![Conclusion::new(Diagnosis::RecordingCut { time, live }, 0)];
     }
+    if process.is_snapshot {
+        let reason = process.not_inspected.clone().unwrap_or("it has no inspection".into());
+        let failed = vec![Conclusion::new(Diagnosis::NotInspected { reason }, 0)];
+        return proof.as_ref().map_or(failed, |proof| proof::of_snapshot(proof, resident));
+    }
     let heap_is_seen = process.blind_spot.is_none();
     let mut found = Vec::new();
     if heap_is_seen {
-        found.extend(blocks::conclude(process, &heap.blocks, &pools::without_refills(heap, pools)));
+        found = blocks::conclude(process, &heap.blocks, &pools::without_refills(heap, pools));
+        if let Some(proof) = proof {
+            found = proof::correct(found, proof);
+        } else if process.trace_has_inspections {
+            found.iter_mut().for_each(proof::excuse_uninspected);
+        }
         found.extend(pools.iter().flat_map(|pool| pools::conclude(process, pool)));
     }
     // `exec` has released the whole address space.
@@ -57,8 +68,11 @@ pub fn conclude(evidence: &Evidence) -> Vec<Conclusion> {
     }
     weigh_address_space(&mut found);
     found.sort_by_key(|conclusion| Reverse(conclusion.bytes));
+    proof::rank(&mut found, proof.as_ref().and_then(|it| proof::untraced_leak(process, it)));
     if found.is_empty() {
-        found.push(Conclusion::new(no_growth::diagnose(process, heap, resident), 0));
+        let is_proved =
+            proof.as_ref().is_some_and(|it| it.doubt.is_none() && it.lost_untraced.is_empty());
+        found.push(Conclusion::new(no_growth::diagnose(process, heap, resident, is_proved), 0));
     }
     found
 }

@@ -16,10 +16,12 @@ const MAX_PEAK_FACTOR: u64 = 2;
 /// A heap that ends below this share of its peak was freed for the exit.
 const FREED_FOR_EXIT_DIVISOR: u64 = 2;
 
+/// `nothing_is_lost` means that an inspection has proved so.
 pub fn diagnose(
     process: &ProcessEvidence,
     heap: &HeapEvidence,
     resident: &ResidentEvidence,
+    nothing_is_lost: bool,
 ) -> Diagnosis {
     if let Some(blind_spot) = &process.blind_spot {
         return Diagnosis::HeapNotSeen(blind_spot.clone());
@@ -39,6 +41,8 @@ pub fn diagnose(
         NoGrowthReason::ReleasedByExec
     } else if !process.traced_from_exec && !is_confirmed(live.bytes, process_growth) {
         NoGrowthReason::Turnover { process_growth }
+    } else if process.exited && nothing_is_lost {
+        NoGrowthReason::ReachableAtExit
     } else if process.exited {
         NoGrowthReason::LevelAtExit
     } else {

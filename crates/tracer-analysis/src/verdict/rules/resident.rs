@@ -1,6 +1,7 @@
 //! Rules for memory that no live block or mapping of the program accounts for.
 
 use tracer_format::{
+    amount::Amount,
     ids::{Nanos, SECOND},
     recording::Allocator,
 };
@@ -67,6 +68,22 @@ pub fn allocator_retention(
         huge_pages: (pages.huge >= retained / HUGE_PAGES_DIVISOR).then_some(pages.huge),
     });
     Some(Conclusion { rows: resident.peak_rows.clone(), ..Conclusion::new(diagnosis, retained) })
+}
+
+/// For a snapshot in which the allocator has `retained` free bytes resident.
+pub fn free_in_snapshot(
+    retained: u64,
+    in_use: Amount,
+    resident: &ResidentEvidence,
+) -> Option<Conclusion> {
+    let diagnosis = Diagnosis::AllocatorRetention(Retention {
+        allocator: resident.allocator,
+        live: in_use.bytes,
+        arena_heaps: None,
+        huge_pages: None,
+    });
+    let min_bytes = MIN_RETAINED.max(retained.saturating_add(in_use.bytes) / RETAINED_DIVISOR);
+    (retained >= min_bytes).then(|| Conclusion::new(diagnosis, retained))
 }
 
 /// A cgroup is shared, so the process must have written the data or stand for the whole cgroup.

@@ -1,10 +1,10 @@
 //! The [`Backend`] half of the shared-memory backend.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering::SeqCst};
 
 use anyhow::{Result, bail};
 use tracer_format::ids::{Nanos, ProcessId};
-use tracer_linux::procfs::AddedMemory;
+use tracer_linux::{procfs::AddedMemory, sys::shared_memory::futex_wake};
 
 use super::{server::ServerSeed, shared::Common};
 use crate::{
@@ -48,6 +48,11 @@ impl Backend for ShmBackend {
 
     fn steer(&mut self, request: Request) {
         self.common.file_of(request.process()).inspect(|file| file.steer(&request));
+    }
+
+    fn wake(&self) {
+        self.common.doorbell.sleeping.store(0, SeqCst);
+        futex_wake(&self.common.doorbell.sleeping);
     }
 
     fn added_memory(&self, process: ProcessId) -> AddedMemory {

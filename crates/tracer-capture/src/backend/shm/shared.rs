@@ -172,5 +172,5 @@ pub struct Wait {
 
 pub enum WaitReason {
     CodeChanged,
-    Exiting,
+    Exiting { stack_pointer: u64, registers: [u64; 6], can_park_others: bool },
 }

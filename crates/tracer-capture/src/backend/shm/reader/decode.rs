@@ -347,8 +347,11 @@ impl Decoder {
                 self.read_mappings(pass);
             }
             kind::EXITING => {
-                pass.waits.extend((head.flags() != 0).then(|| wait(WaitReason::Exiting)));
-                self.exit_status.get_or_insert(record.take::<1>()?[0] as u8);
+                let ([status, stack_pointer], registers) = (record.take()?, record.take()?);
+                let can_park_others = head.flags() & flag::CAN_PARK != 0;
+                let reason = WaitReason::Exiting { stack_pointer, registers, can_park_others };
+                pass.waits.extend((head.flags() != 0).then(|| wait(reason)));
+                self.exit_status.get_or_insert(status as u8);
             }
             _ => return Err(Corrupt),
         }

@@ -26,7 +26,7 @@ use super::{
     patches, watch,
 };
 use crate::{
-    EngineChoice,
+    EngineChoice, Inspect,
     backend::{
         Context, LaunchHost,
         shm::{
@@ -37,10 +37,13 @@ use crate::{
         },
     },
     event::Kind,
+    inspect::ExitingThread,
 };
 
 /// A process that ends sooner has not grown by much, and does not wait for its memory to be read.
 const MIN_LIFE_FOR_LAST_READING: Duration = Duration::from_millis(10);
+/// So many forks and programs wait all the same, so that all of a short script is inspected.
+const MAX_INSPECTED_HOWEVER_SHORT: u64 = 16;
 /// How many outdated states of code are kept for children that were forked in them.
 const MAX_OUTDATED: usize = 256;
 
@@ -200,6 +203,13 @@ impl Processes {
             let (before, code) = (followed.running.replace(running), followed.code.take());
             self.retire(before.map(|before| before.id).zip(code));
         }
+        let is_inspected = match self.planner.settings.inspect {
+            Inspect::Auto => self.gates_started <= MAX_INSPECTED_HOWEVER_SHORT,
+            policy => policy == Inspect::Always,
+        };
+        if let Some(file) = file.as_ref().filter(|_| is_inspected) {
+            file.header.wait_at_exit.store(1, Relaxed);
+        }
         self.young.push_back(Young { since: Instant::now(), pid });
         self.send(id, Change::Begun { event, file });
         id
@@ -264,9 +274,9 @@ impl Processes {
         let tid = procfs::thread_by_inner_id(pid, tid).unwrap_or(pid);
         match reason {
             WaitReason::CodeChanged => file.answer(&self.examine(pid, tid)),
-            WaitReason::Exiting => {
-                host.exiting(tid);
-                file.answer(&[]);
+            WaitReason::Exiting { stack_pointer, registers, can_park_others } => {
+                let thread = ExitingThread { tid, stack_pointer, registers, can_park_others };
+                host.exiting(thread, Box::new(move || file.answer(&[])));
             }
         }
     }

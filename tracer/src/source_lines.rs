@@ -31,20 +31,24 @@ fn user_can_read(path: &Path, file: &Metadata) -> bool {
             && folders.all(|folder| folder.is_ok_and(|folder| allows(&folder, 0o001)))
 }
 
-/// Reads the line only from a source file that the user may read, and that has not changed since
-/// the trace started.
+/// The line of a frame.
 pub fn read(model: &Model, place: &Place) -> Option<String> {
-    let path =
-        Some(Path::new(&place.file)).filter(|path| path.is_absolute())?.canonicalize().ok()?;
+    lines(model, &place.file)?.nth(place.line.checked_sub(1)? as usize).filter(|it| !it.is_empty())
+}
+
+/// The trimmed and escaped lines of a source file, if the user may read it and it has not changed
+/// since the trace started.
+pub fn lines(model: &Model, path: &str) -> Option<impl Iterator<Item = String> + use<>> {
+    let path = Some(Path::new(path)).filter(|path| path.is_absolute())?.canonicalize().ok()?;
     let extension = path.extension()?.to_ascii_lowercase();
     let is_source = EXTENSIONS.split(' ').any(|known| extension == known);
     // The path is canonical, so any link in it was added after the check above.
     let file = is_source.then(|| open_without_links(&path).ok())??;
     let metadata = file.metadata().ok().filter(|metadata| user_can_read(&path, metadata))?;
     let unchanged = metadata.mtime() <= model.start.unix_seconds;
-    let mut lines = unchanged.then(|| BufReader::new(file.take(MAX_FILE_SIZE)).split(b'\n'))?;
-    let mut line = lines.nth(place.line.checked_sub(1)? as usize)?.ok()?;
-    line.iter_mut().filter(|byte| **byte == b'\t').for_each(|tab| *tab = b' ');
-    let line: String = escape::bytes(line.trim_ascii()).chars().take(MAX_LINE_LENGTH).collect();
-    (!line.is_empty()).then_some(line)
+    let lines = unchanged.then(|| BufReader::new(file.take(MAX_FILE_SIZE)).split(b'\n'))?;
+    Some(lines.map_while(Result::ok).map(|mut line| {
+        line.iter_mut().filter(|byte| **byte == b'\t').for_each(|tab| *tab = b' ');
+        escape::bytes(line.trim_ascii()).chars().take(MAX_LINE_LENGTH).collect()
+    }))
 }

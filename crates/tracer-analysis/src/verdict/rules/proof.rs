@@ -1,0 +1,129 @@
+//! Rules for a heap that was inspected. Proof goes before trend: a lost block is a finding whatever
+//! its trend, and a block that the program still holds is one only if such blocks accumulate.
+
+use std::cmp::Reverse;
+
+use rustc_hash::FxHashSet;
+
+use super::{SIGNIFICANT_BYTES, resident};
+use crate::{
+    verdict::{
+        conclusion::{Conclusion, Diagnosis, Kind},
+        evidence::{ProcessEvidence, ProofEvidence, ResidentEvidence},
+    },
+    view::{Row, total},
+};
+
+/// The lost blocks of any further tests share one finding.
+const MAX_TESTS: usize = 20;
+
+/// Corrects what the trend has suggested about the heap's blocks, and adds the lost blocks that it
+/// has not explained.
+pub fn correct(mut found: Vec<Conclusion>, proof: &ProofEvidence) -> Vec<Conclusion> {
+    found.retain_mut(|conclusion| {
+        narrow(conclusion, proof);
+        conclusion.bytes = total(&conclusion.rows).bytes;
+        !conclusion.rows.is_empty()
+    });
+    let explained: FxHashSet<_> =
+        found.iter().flat_map(|it| &it.rows).map(|row| (row.thread, row.stack)).collect();
+    let unexplained = |rows: &[Row]| {
+        Vec::from_iter(
+            rows.iter().filter(|it| !explained.contains(&(it.thread, it.stack))).copied(),
+        )
+    };
+    let mut others = proof.lost.get(&None).map(|rows| unexplained(rows)).unwrap_or_default();
+    let in_tests = proof.lost.iter().filter(|(test, _)| test.is_some());
+    let mut in_tests: Vec<_> = in_tests.map(|(_, rows)| unexplained(rows)).collect();
+    in_tests.sort_by_key(|rows| Reverse(total(rows).bytes));
+    others.extend(in_tests.split_off(in_tests.len().min(MAX_TESTS)).concat());
+    let leaks = in_tests.into_iter().chain([others]);
+    found.extend(leaks.filter_map(|rows| Conclusion::blaming(Diagnosis::Leaked, rows)));
+    found
+}
+
+/// Takes out the rows of a conclusion that are proved harmless, or are better reported as a leak.
+fn narrow(Conclusion { diagnosis, rows, .. }: &mut Conclusion, proof: &ProofEvidence) {
+    let is_held_on_purpose = |row: &Row| {
+        let holders = proof.holders_of(row);
+        proof.doubt.is_none() && !holders.is_empty() && holders.iter().all(|it| !it.may_be_stale)
+    };
+    let lost_stacks: FxHashSet<_> = proof.lost_stacks().collect();
+    let in_tests = proof.lost.iter().filter(|(test, _)| test.is_some()).flat_map(|(_, rows)| rows);
+    let test_stacks: FxHashSet<_> = in_tests.map(|row| row.stack).collect();
+    let is_suspect = |row: &Row| {
+        !test_stacks.contains(&row.stack)
+            && (lost_stacks.contains(&row.stack) || !is_held_on_purpose(row))
+    };
+    match diagnosis {
+        Diagnosis::Outlived { accumulates: false } => rows.retain(is_suspect),
+        Diagnosis::UnfreedAtExit | Diagnosis::TooFewSamples => {
+            rows.retain(is_suspect);
+            // Most programs leave a little to the kernel, and what is lost of it is found as a leak.
+            if proof.doubt.is_none() && total(rows).bytes < SIGNIFICANT_BYTES {
+                rows.clear();
+            }
+            if *diagnosis == Diagnosis::TooFewSamples {
+                rows.retain(|row| proof.lost_in(row).is_empty());
+            }
+        }
+        _ if diagnosis.kind() == Kind::Unknown => rows.retain(|row| proof.lost_in(row).is_empty()),
+        _ => {}
+    }
+}
+
+/// Beside processes whose leaks are proved, a short one is not accused of what most programs leave
+/// to the kernel.
+pub fn excuse_uninspected(conclusion: &mut Conclusion) {
+    if conclusion.diagnosis == Diagnosis::UnfreedAtExit && conclusion.bytes < SIGNIFICANT_BYTES {
+        (conclusion.diagnosis, conclusion.bytes) = (Diagnosis::ExitedUninspected, 0);
+    }
+}
+
+/// The lost blocks that are older than the trace or were not sampled, if they are worth a finding.
+pub fn untraced_leak(process: &ProcessEvidence, proof: &ProofEvidence) -> Option<Conclusion> {
+    // In a trace from the start, they are only the sampling error of the lost blocks that were traced.
+    let is_sampling_error = process.traced_from_exec && !proof.lost.is_empty();
+    Conclusion::blaming(Diagnosis::LeakedUntraced, proof.lost_untraced.clone())
+        .filter(|leak| leak.bytes >= SIGNIFICANT_BYTES && !is_sampling_error)
+}
+
+/// Reorders conclusions that are sorted by their bytes. A leak comes before blocks whose trend is
+/// undecided, and one that has no stack comes after the problems that have.
+pub fn rank(found: &mut Vec<Conclusion>, untraced_leak: Option<Conclusion>) {
+    let is_undecided =
+        |it: &Conclusion| it.diagnosis.kind() == Kind::Unknown && !it.rows.is_empty();
+    if found.iter().any(|it| it.diagnosis == Diagnosis::Leaked) {
+        found.sort_by_key(is_undecided);
+    }
+    let last_alarm = found.iter().rposition(|it| it.diagnosis.kind().is_alarm());
+    let at = last_alarm.map_or(0, |at| at + 1);
+    found.splice(at..at, untraced_leak);
+}
+
+/// The conclusions about a snapshot, ordered by the bytes that they explain. Never empty.
+pub fn of_snapshot(proof: &ProofEvidence, resident: &ResidentEvidence) -> Vec<Conclusion> {
+    let in_use = proof.leaked + proof.reachable;
+    if in_use.is_empty() {
+        let reason = proof.doubt.unwrap_or("it has no block of malloc's").to_owned();
+        return vec![Conclusion::new(Diagnosis::NotInspected { reason }, 0)];
+    }
+    let mut found =
+        Vec::from_iter(Conclusion::blaming(Diagnosis::LeakedUntraced, proof.lost_untraced.clone()));
+    if let Some(root) = proof.largest_root
+        && proof.reachable.bytes >= total(&proof.lost_untraced).bytes
+    {
+        let diagnosis = Diagnosis::Retained {
+            in_use: in_use.bytes,
+            holder: root.root.to_owned(),
+            held: root.bytes,
+        };
+        found.push(Conclusion::new(diagnosis, proof.reachable.bytes));
+    }
+    found.extend(proof.free.and_then(|free| resident::free_in_snapshot(free, in_use, resident)));
+    found.sort_by_key(|conclusion| Reverse(conclusion.bytes));
+    if found.is_empty() {
+        found.push(Conclusion::new(Diagnosis::AllLeaksSuppressed, 0));
+    }
+    found
+}
