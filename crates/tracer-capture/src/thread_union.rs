@@ -122,7 +122,7 @@ impl<S: Sink> ThreadUnion<S> {
             }
             Kind::Heap(HeapEvent::Commit(thread) | HeapEvent::Restore(thread, _))
             | Kind::Resume(thread)
-            | Kind::ThreadCost(thread, _)
+            | Kind::ThreadCost { thread, .. }
             | Kind::ThreadName(thread, _)
             | Kind::Region(thread, _) => self.resolve(thread),
             _ => {}
