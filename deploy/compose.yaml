@@ -21,14 +21,12 @@ services:
     secrets: [tracer-token]
     volumes: ["recordings:/recordings"]
     cap_drop: [ALL]
-    cap_add: [SYS_ADMIN, SYS_PTRACE, DAC_READ_SEARCH]
+    cap_add: [SYS_ADMIN, SYS_PTRACE, DAC_OVERRIDE]
     security_opt: ["no-new-privileges:true"]
     read_only: true
     mem_limit: 256m
 
 secrets:
-  # Without CAP_DAC_OVERRIDE, even root needs permission to read this file: chmod 644, in a private
-  # folder.
   tracer-token:
     file: ./token
 

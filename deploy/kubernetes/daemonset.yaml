@@ -39,7 +39,7 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
-              add: [SYS_ADMIN, SYS_PTRACE, DAC_READ_SEARCH]
+              add: [SYS_ADMIN, SYS_PTRACE, DAC_OVERRIDE]
             seccompProfile:
               type: RuntimeDefault
             # The default profile denies access to the files of the node's own processes.

@@ -1,4 +1,5 @@
-# Adds a dormant gate to the pod of sidecar.yaml, so that tracing costs the app next to nothing:
+# Optional. Preloads the gate into the app of sidecar.yaml, so that the agent need not map it. Both
+# containers must use the same tracer image.
 #   kubectl patch deployment app --patch-file sidecar-gate.yaml
 spec:
   template:
@@ -15,10 +16,6 @@ spec:
             allowPrivilegeEscalation: false
             capabilities:
               drop: [ALL]
-        - name: tracer
-          securityContext:
-            capabilities:
-              add: [SYS_ADMIN, SYS_PTRACE, DAC_OVERRIDE]
       containers:
         - name: app
           env:

@@ -40,7 +40,7 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
-              add: [SYS_ADMIN, SYS_PTRACE, DAC_READ_SEARCH]
+              add: [SYS_ADMIN, SYS_PTRACE, DAC_OVERRIDE]
             seccompProfile:
               type: RuntimeDefault
       volumes:
