@@ -42,8 +42,8 @@ groups:
         for: 10m
         labels: {severity: info}
         annotations:
-          summary: "The heap probes came off {{ $labels.process }}"
-          description: "They cost it more than --max-overhead. Its memory is still watched."
+          summary: "The heap of {{ $labels.process }} is no longer traced"
+          description: "Its probes cost more than --max-overhead, or its gate turned off. Its memory is still watched."
 
       - alert: TracerLosesData
         expr: >
