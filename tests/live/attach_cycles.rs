@@ -13,6 +13,8 @@ use nix::sys::signal::Signal;
 use crate::harness::*;
 
 const BLOCKED_THREADS: usize = 5;
+/// The header, the doorbell, the rules, the sampled set and the page from which the next ring grows.
+const OTHER_SHARED_PARTS: usize = 5;
 
 /// A process with a thread in each kind of blocking call, and others in the allocator.
 struct Service {
@@ -58,19 +60,27 @@ impl Service {
 fn cycles_wake_no_blocked_thread_restore_the_code_and_leak_nothing() {
     let mut service = Service::start();
     let pid = service.target.pid();
+    // A ring is as large as its thread was busy, so the rings are counted and the rest is measured.
     let mut cycle = || {
         service.cycle();
+        let (all, threads) = (maps(pid), status(pid, "Threads").parse::<usize>().unwrap());
+        let (rings, others): (Vec<_>, Vec<_>) = all.lines().partition(|it| it.contains("tracer-rings"));
+        assert!(rings.len() <= threads + OTHER_SHARED_PARTS, "{all}");
+        let size = |line: &str| {
+            let mut ends = line.split([' ', '-']).map(|it| u64::from_str_radix(it, 16).unwrap());
+            ends.next().unwrap().abs_diff(ends.next().unwrap())
+        };
         let kib = |key| status(pid, key).trim_end_matches(" kB").parse::<usize>().unwrap();
-        (maps(pid).lines().count(), kib("VmSize"), kib("RssAnon") + kib("RssShmem"))
+        (others.into_iter().map(size).sum::<u64>(), kib("RssAnon") + kib("RssShmem"))
     };
     // The second cycle is the first that finds the gate mapped.
-    let (_, (mappings, size, resident)) = (cycle(), cycle());
+    let (_, (size, resident)) = (cycle(), cycle());
     for round in 2..if is_thorough() { 500 } else { scaled(25).max(3) } {
         let now = cycle();
         assert!(
-            now.0 <= mappings && now.1 <= size && now.2 <= resident + 256,
+            now.0 <= size && now.1 <= resident + 256,
             "round {round}: {now:?} after {:?}\n{}",
-            (mappings, size, resident),
+            (size, resident),
             maps(pid)
         );
     }

@@ -27,7 +27,7 @@ fn missing_privilege_names_sudo() {
     assert_refused(
         &mut dir.tracer(&format!("attach -p {}", target.pid())),
         1,
-        ["CAP_SYS_ADMIN", "sudo"],
+        ["another user", "sudo"],
     );
     assert_refused(
         &mut TestDir::new().wrapped("unshare --map-root-user", "run --engine probe -- echo ran"),

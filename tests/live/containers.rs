@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::harness::*;
 
 /// The same privileges as the manifests in `deploy/` grant.
-const PRIVILEGES: &str = "--cap-drop all --cap-add SYS_ADMIN,SYS_PTRACE,DAC_READ_SEARCH --read-only --security-opt no-new-privileges";
+const PRIVILEGES: &str = "--cap-drop all --cap-add SYS_ADMIN,SYS_PTRACE,DAC_OVERRIDE --read-only --security-opt no-new-privileges";
 
 fn podman(line: &str) -> Command {
     command(&format!("podman --runtime runc --cgroup-manager cgroupfs {line}"))
@@ -167,7 +167,7 @@ fn recording_comes_out_of_a_debug_container_or_one_with_the_hosts_pids() {
 }
 
 #[test]
-fn sidecar_wakes_the_gate_that_an_init_container_installed() {
+fn sidecar_uses_the_gate_that_an_init_container_installed() {
     let pod = Pod::prepared(|pod| {
         let volume = format!("--volume {}:/gate", pod.dir.path("gate").display());
         output(command("mkdir -m 777").arg(pod.dir.path("gate")));
@@ -177,19 +177,9 @@ fn sidecar_wakes_the_gate_that_an_init_container_installed() {
         );
         format!("{volume}:ro --env LD_PRELOAD={}", output(&mut run_in(&init)).trim())
     });
-    for (options, engine, reason) in
-        [("", "probe", "CAP_DAC_OVERRIDE"), ("--cap-add DAC_OVERRIDE", "gate", "has a gate")]
-    {
-        let line = "attach --pid 1 --duration 1s --no-record --format json";
-        let report: Value =
-            serde_json::from_str(&output(&mut pod.sidecar(&format!("--rm {options}"), line)))
-                .unwrap();
-        let process = &report["processes"][0];
-        assert!(
-            process["engine"] == engine
-                && process["engine_reason"].as_str().unwrap().contains(reason),
-            "{process:#}"
-        );
-        assert!(has_blocks(&report, 1));
-    }
+    let line = "attach --pid 1 --duration 1s --no-record --format json";
+    let report: Value = serde_json::from_str(&output(&mut pod.sidecar("--rm", line))).unwrap();
+    assert_eq!(report["processes"][0]["engine"], "gate", "{report:#}");
+    assert!(has_blocks(&report, 1));
+    assert!(!maps(pod.pid()).contains("memfd:tracer-gate"));
 }

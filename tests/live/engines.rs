@@ -111,5 +111,4 @@ rerun! {
 rerun! {
     gate on Gate:
     verdicts::cache_that_turns_over_after_attach_is_no_growth
-    overload::frees_that_find_the_ring_full_are_applied_late
 }

@@ -30,7 +30,7 @@ pub fn exceptions_jumps_and_stack_switches_work_as_untraced() {
 fn probes_and_kills_leave_a_busy_target_unharmed() {
     let mut target = Running::ready("processes busy 2");
     for round in 0..scaled(if is_thorough() { 200 } else { 24 }) {
-        let attached = attach("--engine probe --buffer-size 4M", target.pid());
+        let attached = attach("--engine probe --max-overhead off --buffer-size 4M", target.pid());
         assert!(!is_unprobed(target.pid()));
         if round % 4 == 0 {
             drop(attached);

@@ -7,7 +7,7 @@ use crate::harness::*;
 /// The target frees all its blocks while the tracer is stopped and its ring is full.
 fn overflow_ring(options: &str) -> Traced {
     let mut target = Running::ready("processes outruns 2000");
-    let attached = attach(&format!("--buffer-size 64k {options}"), target.pid());
+    let attached = attach(&format!("--engine probe --buffer-size 64k {options}"), target.pid());
     target.resume();
     target.expect("ready");
     signal(attached.tracer.pid(), Signal::SIGSTOP);
@@ -28,7 +28,7 @@ fn lost(traced: &Traced, kind: &str) -> u64 {
 }
 
 #[test]
-pub fn frees_that_find_the_ring_full_are_applied_late() {
+fn frees_that_find_the_ring_full_are_applied_late() {
     for sample in ["all", "64"] {
         let traced = overflow_ring(&format!("--sample {sample}"));
         assert!(

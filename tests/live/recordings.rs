@@ -47,7 +47,7 @@ fn chunk_ends(recording: &[u8]) -> Vec<usize> {
 
 #[test]
 fn cut_at_any_byte_gives_its_whole_chunks_with_a_warning_and_passes_no_budget() {
-    let traced = run("--sample all", "growth leak_in_churn");
+    let traced = run("--engine probe --sample all", "growth leak_in_churn");
     let (dir, whole) = (&traced.dir, fs::read(traced.dir.path("it.trace")).unwrap());
     let tracer = |line| dir.tracer(line).output().unwrap();
     let report = "report cut --format json --max-live 1G --max-outlived 1G --max-rss-growth 1G";

@@ -39,7 +39,10 @@ fn stacks(traced: &Traced) -> BTreeMap<String, u64> {
                 let is_it = |it: &Value| label.ends_with(&format!(" ({})", it["pid"]));
                 let place = traced.processes().iter().position(is_it).unwrap();
                 let name = label.split(" (").next().unwrap();
-                all.insert(format!("{view} {unit} {name} {place};{frames}"), value);
+                // dash allocates in its `vfork` children, where only the gate sees it.
+                if name != "sh" {
+                    all.insert(format!("{view} {unit} {name} {place};{frames}"), value);
+                }
             }
         }
     }
@@ -56,8 +59,7 @@ fn assert_equals_probes(lines: impl IntoIterator<Item = impl AsRef<str>>) {
         words.map(|word| format!("{} ", word.display())).collect::<String>()
     };
     let script: Vec<_> = lines.into_iter().map(|line| script_line(line.as_ref())).collect();
-    // A search along PATH makes dash allocate in a `vfork` child, where only the gate sees it.
-    fs::write(dir.path("script"), script.join("\n").replace("env ", "/usr/bin/env ")).unwrap();
+    fs::write(dir.path("script"), script.join("\n")).unwrap();
     let shell = "env -i PATH=/usr/bin:/bin sh -e script";
     let gated = dir.run("", shell).exact();
     assert!(gated.processes().iter().all(|it| it["engine"] == "gate"));

@@ -148,6 +148,7 @@ void __libc_free(void *block);
         void *held[50];                                                  \
         for (size_t at = 0; at < COUNT(held); at++) held[at] = take(100); \
         for (size_t at = 1; at < COUNT(held); at++) give(held[at]);      \
+        keep(#name); /* or the compiler would merge the functions */     \
     }
 
 FREES_MOST(by_inner_name)

@@ -93,6 +93,7 @@ static void *make_and_leave(void *name) {
 
 static void dropped(long unused) {
     join(start(make_and_leave, "worker"));
+    memset(held, 0, sizeof held);
 }
 
 static void returned(long rounds) {

@@ -91,7 +91,7 @@ pub fn describe_caveats(model: &Model, process: &Process) -> Vec<String> {
 
 pub fn describe_limit(limit: &Limit, since: Nanos) -> String {
     match limit {
-        Limit::ProbedLate => "it ran for a moment before its allocator was probed, so its first \
+        Limit::ProbedLate => "it ran for a moment before its allocator was traced, so its first \
                               blocks may be missing (`tracer run` misses none)"
             .into(),
         Limit::ProbesMoved => format!(
@@ -101,8 +101,7 @@ pub fn describe_limit(limit: &Limit, since: Nanos) -> String {
         ),
         Limit::TooCostly(share) => format!(
             "the probes were taken off at {} for costing it {:.0}% of a core, and while they are off \
-             its heap is judged by how its allocator's memory grows (--engine gate costs far less; \
-             --max-overhead off accepts the cost)",
+             its heap is judged by how its allocator's memory grows (--max-overhead off accepts the cost)",
             duration(since),
             share * 100.0
         ),
@@ -139,7 +138,7 @@ pub fn describe_data_gap(gap: DataGap) -> &'static str {
     match gap {
         DataGap::EventsLost | DataGap::GateLostEvents => "events were lost",
         DataGap::ProbesRemoved => "the probes were taken off early",
-        DataGap::PartlyProbed => "not all of its allocator was probed",
+        DataGap::PartlyProbed => "not all of its allocator was traced",
         DataGap::GateLeftOut => "a part of its run was not traced",
     }
 }
@@ -147,9 +146,9 @@ pub fn describe_data_gap(gap: DataGap) -> &'static str {
 pub fn remedy_for_data_gap(gap: DataGap) -> &'static str {
     match gap {
         DataGap::EventsLost => "Raise --buffer-size.",
-        DataGap::ProbesRemoved => "Pass --engine gate, or --max-overhead off.",
+        DataGap::ProbesRemoved => "Pass --max-overhead off. `tracer doctor --pid` says why the gate was not used.",
         DataGap::PartlyProbed => "`tracer doctor --pid` says why.",
-        DataGap::GateLostEvents => "As root, --engine probe traces what the gate cannot.",
+        DataGap::GateLostEvents => "Raise --sample, or use --engine probe as root.",
         DataGap::GateLeftOut => "The Trust line says why, as do the caveats in JSON.",
     }
 }

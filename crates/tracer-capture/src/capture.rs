@@ -43,6 +43,7 @@ pub struct Capture {
     controller: RestoreOnDrop,
     outbox: Outbox,
     follows_mappings: bool,
+    releases_command: bool,
     inspector: Option<Inspector>,
     /// Taken by the search.
     untraced_execs: Option<Receiver<UntracedExec>>,
@@ -127,6 +128,7 @@ impl Capture {
             controller: RestoreOnDrop(controller),
             outbox,
             follows_mappings: settings.mappings,
+            releases_command: settings.releases_command,
             untraced_execs: Some(untraced_execs),
             threads,
         })
@@ -181,6 +183,7 @@ impl Capture {
             controller,
             memory,
             inspector: self.inspector.clone(),
+            releases_command: self.releases_command,
             report,
             outcome: started,
         };

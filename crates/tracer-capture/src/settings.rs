@@ -38,6 +38,8 @@ pub struct Settings {
     pub seed: u64,
     /// The targets will be started by [`Capture::launch`](crate::Capture::launch).
     pub launching: bool,
+    /// With eBPF, the tracer is the command's ptracer only until its libraries are mapped.
+    pub releases_command: bool,
     /// The targets will be found by [`Capture::search`](crate::Capture::search).
     pub searching: bool,
     /// Attach as on a kernel without multi-uprobe links.
@@ -67,6 +69,7 @@ impl Settings {
             max_threads: 64,
             seed: 0,
             launching: false,
+            releases_command: false,
             searching: false,
             perf_links: false,
             no_return_probes: false,

@@ -188,7 +188,7 @@ impl fmt::Display for Limit {
                 write!(
                     f,
                     "The blocks of {name} cannot be listed, so leaks and holders are unknown. \
-                     `tracer run` finds both."
+                     An exact `tracer run` finds both."
                 )
             }
             Self::CollectedHeap(runtime) => {

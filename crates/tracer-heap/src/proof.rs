@@ -71,7 +71,7 @@ impl Suspects {
         is_smeared: bool,
     ) -> Judged {
         let (name, kind, edges) =
-            ("no pointer found".into(), HolderKind::Unknown, Edges::default());
+            ("an unknown root".into(), HolderKind::Unknown, Edges::default());
         let marks = Marks::from_roots(&reading.graph);
         reading.graph.roots.push(Root { name, kind, tier: Tier::Doubtful, variable: None, edges });
         let (mut window, mut unreached, mut doubtful) =

@@ -157,7 +157,7 @@ const GROUP_GAUGES: [GroupGauge; 10] = [
     },
     GroupGauge {
         name: "processes_relieved",
-        help: "Processes whose heap probes have been detached.",
+        help: "Processes whose heap tracing has ended early.",
         value: |_, process| Some(process.heap_ended.is_some().into()),
     },
     GroupGauge {

@@ -1,6 +1,6 @@
 //! `tracer doctor`: tries each thing that a trace needs, rather than reading version numbers.
 
-use std::{collections::BTreeSet, fs::OpenOptions, io::Write};
+use std::{collections::BTreeSet, io::Write};
 
 use anyhow::{Context, Result};
 use tracer_capture::{
@@ -70,10 +70,11 @@ fn check_run() -> Result<()> {
     shm::check(&args::Capture::defaults().settings(args::Mode::Launch, false)?.capture)?;
     Pidfd::open(std::process::id())
         .context("processes cannot be followed; use Linux 5.3 or later")?;
-    OpenOptions::new()
-        .write(true)
-        .open("/proc/thread-self/mem")
-        .context("a process cannot patch its own code; mount /proc, and allow writing to it")?;
+    // Writing is forbidden where the kernel was booted with `proc_mem.force_override`.
+    static READ_ONLY: u8 = 1;
+    procfs::Memory::open(std::process::id())
+        .and_then(|memory| memory.set(&raw const READ_ONLY as u64, READ_ONLY))
+        .context("a process cannot patch its own code; mount /proc, and boot with proc_mem.force_override=always")?;
     Ok(())
 }
 

@@ -72,13 +72,15 @@ impl StatusLine {
             return self.erase();
         };
         let mut line = format!(
-            "{} s | live {}{} | {} | probes cost {:.0}% of a core",
+            "{} s | live {}{} | {}",
             self.started.elapsed().as_secs(),
             if status.sampled { "~" } else { "" },
             size(status.live),
             counted(status.allocations, "allocation"),
-            status.overhead * 100.0
         );
+        if status.overhead > 0.0 {
+            line += &format!(" | probes cost {:.0}% of a core", status.overhead * 100.0);
+        }
         if status.lost > 0 {
             line += &format!(" | {} lost", counted(status.lost, "event"));
         }

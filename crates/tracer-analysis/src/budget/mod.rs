@@ -118,6 +118,7 @@ impl Budget {
             let is_limited = self.is_on_pools(pool) && pool.is_none_or(|pool| pool == number);
             is_limited && model.processes().all(|it| it.layer_totals(layer).is_untouched())
         });
+        let is_met = results.iter().all(|it| it.outcome == Outcome::Met);
         let gap = if results.is_empty() && self.is_on_pools(pool) {
             "no pool was traced; add --pool ALLOC:FREE".into()
         } else if let Some((_, name)) = unused_pool {
@@ -128,8 +129,10 @@ impl Budget {
             "no process was traced".into()
         } else if let missed @ 1.. = model.missed() {
             format!("{} ended too soon to be traced", counted(missed, "program"))
-        } else if model.is_truncated() && results.iter().all(|it| it.outcome == Outcome::Met) {
+        } else if is_met && model.is_truncated() {
             "the recording is cut short".into()
+        } else if is_met && model.losses.lifecycle > 0 {
+            "the start of a process or a thread was missed, so some may not have been traced".into()
         } else {
             return results;
         };

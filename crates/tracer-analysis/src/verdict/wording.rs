@@ -125,11 +125,11 @@ fn summary(conclusion: &Conclusion, from: &Attribution, context: &Context) -> St
             None => format!("Nothing points to {held} any more, {share}."),
         },
         Diagnosis::LeakedUntraced => format!(
-            "Nothing points to {} any more{}. {} accounts for {} of it.",
+            "Nothing points to {} any more{}, {} of it in {}.",
             blocks(from.amount, false),
             if context.is_snapshot { "" } else { ", apart from the traced blocks" },
-            from.function,
-            percentage(from.function_bytes, from.amount.bytes)
+            percentage(from.function_bytes, from.amount.bytes),
+            from.function
         ),
         Diagnosis::Retained { in_use, holder, held } => format!(
             "Of the {} in use, {} is reachable, and {} ({}) is held by {holder}.",
@@ -236,7 +236,7 @@ fn next_step(diagnosis: &Diagnosis, from: &Attribution, context: &Context) -> St
         }
         Diagnosis::AllocatorGrowing => format!(
             "Check first whether the blocks from {site} are freed. That call made the heap grow, but \
-             frees were not seen: --engine gate or --max-overhead off shows which blocks stay."
+             frees were not seen: --max-overhead off shows which blocks stay."
         ),
         Diagnosis::Outlived { .. } => format!(
             "Free what {site} allocates before its thread ends, or hand it to a thread that will."

@@ -20,10 +20,12 @@ use crate::{
     memory_poller::MemoryPoller,
 };
 
-pub struct Launch<Report> {
+pub(crate) struct Launch<Report> {
     pub controller: SharedController,
     pub memory: MemoryPoller,
     pub inspector: Option<Inspector>,
+    /// See [`Settings::releases_command`](crate::Settings::releases_command).
+    pub releases_command: bool,
     pub report: Report,
     /// Hears whether the command could be started. Only its first message counts.
     pub outcome: Sender<Result<()>>,
@@ -45,7 +47,7 @@ impl<Report: Fn(Progress)> Launch<Report> {
             )
             .map(|supervisor| {
                 drop(outcome.send(Ok(())));
-                supervisor.run(self.report);
+                supervisor.run(self.releases_command, self.report);
             }),
         };
         drop(outcome.send(result));

@@ -4,7 +4,7 @@
 //! That is at `exec`, in a new child, after code is mapped, and before the thread that has the
 //! probes exits. No breakpoint is set, so the command runs on unharmed if we die.
 
-use std::{ffi::CString, io};
+use std::{ffi::CString, io, time::Duration};
 
 use anyhow::{Context, Result};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -31,6 +31,7 @@ use crate::{
 
 /// A program that has not set up its threads after this many stops is not going to.
 const MAX_STEPS: u32 = 20_000;
+const IDLE_POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 pub struct Supervisor {
     controller: SharedController,
@@ -78,8 +79,9 @@ impl Supervisor {
         })
     }
 
-    pub fn run(mut self, report: impl Fn(Progress)) {
-        let mut command = Some(self.command.pid);
+    /// If it `releases` the command, that and its children are followed as by `attach` from then on.
+    pub fn run(mut self, releases: bool, report: impl Fn(Progress)) {
+        let (mut command, mut has_started) = (Some(self.command.pid), false);
         report(Progress::Started(self.command.pid));
         let mut stops = StopFinder::new();
         loop {
@@ -109,14 +111,29 @@ impl Supervisor {
                     if FORWARDED_SIGNALS.contains(&signal) && procfs::process_of(task) == command {
                         report(Progress::Signalled(signal));
                     }
+                    has_started |= stop == Stop::Exec;
+                    let has_loader = || procfs::auxiliary_value(task, libc::AT_BASE) != Some(0);
+                    if releases && stop == Stop::Exec && has_loader() {
+                        self.stepping.insert(task, 0);
+                    } else if releases && stop == Stop::Exec {
+                        self.stop_stepping(task);
+                    }
+                    if releases && has_started && !self.stepping.contains_key(&task) {
+                        drop(ptrace::detach(task, signal));
+                        continue;
+                    }
                     let stepped = self.stepping.contains_key(&task)
                         || self.interrupted_calls.is_watching(task);
                     drop(ptrace::resume(task, signal, stepped));
                 }
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                Err(_) => return report(Progress::AllEnded),
+                Err(_) => break,
             }
         }
+        while releases && !self.controller.lock().is_idle() {
+            std::thread::sleep(IDLE_POLL_INTERVAL);
+        }
+        report(Progress::AllEnded);
     }
 
     /// Returns the signal to deliver.
@@ -202,10 +219,15 @@ impl Supervisor {
         let Some(steps) = self.stepping.get_mut(&task) else { return };
         *steps += 1;
         if registers.syscall() == libc::SYS_set_tid_address || *steps > MAX_STEPS {
-            self.stepping.remove(&task);
-            self.controller.lock().examine(task, Timing::Stopped(task));
+            self.stop_stepping(task);
         } else if registers.syscall() == libc::SYS_mmap {
             self.controller.lock().examine(task, Timing::Stepped(task));
+        }
+    }
+
+    fn stop_stepping(&mut self, task: u32) {
+        if self.stepping.remove(&task).is_some() {
+            self.controller.lock().examine(task, Timing::Stopped(task));
         }
     }
 }

@@ -36,6 +36,13 @@ pub fn stack_start(task: u32) -> Option<u64> {
     stat(task).map(|stat| stat.startstack)
 }
 
+/// An entry of the auxiliary vector that the kernel gave the process's program, such as `AT_BASE`.
+pub fn auxiliary_value(task: u32, key: u64) -> Option<u64> {
+    let bytes = fs::read(format!("/proc/{task}/auxv")).ok()?;
+    let mut entries = bytes.chunks_exact(16).map(bytemuck::pod_read_unaligned::<[u64; 2]>);
+    entries.find_map(|[found, value]| (found == key).then_some(value))
+}
+
 /// The process's pid in its own pid namespace.
 pub fn inner_pid(pid: u32) -> Option<u32> {
     super::status(pid, "NSpid").map_or(Some(pid), |all| all.split_whitespace().last()?.parse().ok())

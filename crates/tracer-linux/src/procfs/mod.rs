@@ -29,7 +29,7 @@ use tracer_format::escape;
 pub(crate) use self::mounts::parse_mount;
 pub use self::{
     kernel_pointers::KernelPointers,
-    lifetime::{MemoryLimits, inner_pid, last_pid, memory_limits, stack_start},
+    lifetime::{MemoryLimits, auxiliary_value, inner_pid, last_pid, memory_limits, stack_start},
     maps::{FileKey, Mapping, MapsEntry, lines, mappings},
     memory::Memory,
     pagemap::{Page, Pagemap},

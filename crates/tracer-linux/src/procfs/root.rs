@@ -26,7 +26,7 @@ use super::{Mapping, mappings, status};
 /// Opens a process's root folder and lists the code that the process has mapped.
 pub fn root_and_mappings(task: u32) -> anyhow::Result<(Arc<Root>, Vec<Mapping>)> {
     let read = Root::of(task).and_then(|root| Ok((Arc::new(root), mappings(task)?)));
-    read.context("its files cannot be read; run as root, or add CAP_SYS_PTRACE")
+    read.context("its files cannot be read, as when it belongs to another user; use sudo, or add CAP_SYS_PTRACE")
 }
 
 /// A path by which the kernel and libraries can reach an open file, even a deleted one.

@@ -50,7 +50,7 @@ pub fn clauses(model: &Model, process: &Process, several: bool) -> Vec<String> {
     }
     if process.longest_stop > 0 {
         clauses.push(format!(
-            "its threads were stopped for {} at most",
+            "its threads waited at most {} for the gate to go in",
             duration(process.longest_stop)
         ));
     }
@@ -74,7 +74,7 @@ fn coverage(model: &Model, process: &Process) -> String {
         "the heap was not traced".into()
     } else if allocators.is_empty() {
         let probed: Vec<_> = process.probed.iter().map(|it| it.name()).collect();
-        format!("probed {}", probed.join(" and "))
+        format!("no call to {} was seen", probed.join(" or "))
     } else if process.is_sampled() && model.start.sampling == Sampling::All {
         format!("~ marks estimates from {calls}")
     } else if process.is_sampled() {
@@ -98,7 +98,7 @@ fn losses(model: &Model) -> Option<String> {
         .chain([("stacks lost", model.losses.stacks), ("samples lost", model.lost_samples)])
         .filter(|&(_, number)| number > 0);
     let all: Vec<_> = all.map(|(words, number)| format!("{} {words}", count(number))).collect();
-    // The gate waits for room in its rings, so it never loses events for the lack of a buffer.
+    // The size of the gate's rings is not an option.
     let uses_buffers = model.lost_samples > 0 || !model.processes().all(Process::is_gated);
     let remedy = if uses_buffers { " (raise --buffer-size or --sample)" } else { "" };
     (!all.is_empty()).then(|| format!("{}{remedy}", all.join(", ")))

@@ -84,7 +84,7 @@ pub struct Capture {
     /// Do not trace mmap and related calls, and do not break down resident memory
     #[arg(long)]
     no_mappings: bool,
-    /// Also sample cpu, off-cpu, faults, a perf event, SUBSYSTEM:TRACEPOINT or a {group,of,events}; may be repeated
+    /// Also sample cpu, off-cpu, faults, a perf event, SUBSYSTEM:TRACEPOINT or a {group,of,events}; may be repeated; needs root
     #[arg(long, value_name = "NAME")]
     event: Vec<String>,
     /// Samples a second for each running thread [default: 99, but 19 for the agent's own CPU samples]
@@ -113,7 +113,7 @@ pub struct Capture {
     /// The maximum number of frames to keep of a stack
     #[arg(long, value_name = "N", default_value_t = 256, value_parser = value_parser!(u32).range(1..=i64::from(MAX_DEPTH)))]
     depth: u32,
-    /// The size of the ring buffer for stack copies; the ring buffer for events is half as large
+    /// The size of eBPF's ring buffer for stack copies; the one for its events is half as large
     #[arg(long, value_name = "SIZE", default_value = "32M", value_parser = parse_buffer)]
     buffer_size: u32,
     /// The maximum number of blocks to track at once; beyond it, a random subset is kept
@@ -232,6 +232,7 @@ impl Capture {
             max_threads: self.max_threads,
             seed: self.seed.unwrap_or_else(|| std::hash::RandomState::new().hash_one(0)),
             launching,
+            releases_command: self.option_needing_ebpf().is_none() && !has_heap_budget,
             searching: mode == Mode::Search,
             perf_links: testing("perf-links"),
             no_return_probes: testing("no-return-probes"),

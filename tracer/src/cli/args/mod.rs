@@ -23,7 +23,7 @@ pub use self::{
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
-    /// Log what the loader and the eBPF programs do
+    /// Log details, such as why a function cannot be patched or an eBPF program is refused
     #[arg(short, long, global = true)]
     pub verbose: bool,
     /// Read options from a TOML file. TRACER_* variables override the file, and flags override both
@@ -54,7 +54,7 @@ pub enum Command {
     /// Say what grew between two recordings; needs no root
     #[command(after_help = examples::DIFF)]
     Diff(Diff),
-    /// Install the gate, the in-process engine, as a library for a service or an image to preload
+    /// Write the gate as a library to preload, which is rarely needed
     #[command(subcommand, after_help = examples::GATE)]
     Gate(Gate),
     /// Say what works on this machine, and how to fix what does not

@@ -42,9 +42,11 @@ pub fn conclude(evidence: &Evidence) -> Vec<Conclusion> {
     let heap_is_seen = process.blind_spot.is_none();
     let mut found = Vec::new();
     if heap_is_seen {
-        found = blocks::conclude(process, &heap.blocks, &pools::without_refills(heap, pools));
+        let refills = pools::explained_refills(pools);
+        let rows = heap.blocks.rows.iter().filter(|row| !refills.contains(&row.stack));
+        found = blocks::conclude(process, &heap.blocks, &Vec::from_iter(rows.copied()));
         if let Some(proof) = proof {
-            found = proof::correct(found, proof);
+            found = proof::correct(found, proof, &refills);
         } else if process.trace_has_inspections {
             found.iter_mut().for_each(proof::excuse_uninspected);
         }

@@ -1,14 +1,15 @@
 //! Rules for pools: blocks that are never released, and released blocks that are never reused.
 
 use rustc_hash::FxHashSet;
+use tracer_format::ids::StackId;
 
 use super::{SIGNIFICANT_BYTES, blocks, trend::Trend};
 use crate::{
     verdict::{
         conclusion::{Conclusion, Diagnosis},
-        evidence::{HeapEvidence, PoolEvidence, ProcessEvidence, ThreadExit},
+        evidence::{PoolEvidence, ProcessEvidence, ThreadExit},
     },
-    view::{Row, total},
+    view::total,
 };
 
 /// No block is this large, and every address is.
@@ -27,15 +28,14 @@ const MIN_GENERATIONS: usize = 3;
 /// handed out are only coming back.
 const POOL_GROWTH_DIVISOR: u64 = 2;
 
-/// The heap's rows without the blocks that traced pools allocated for themselves, which the rules
-/// for those pools cover. A pool that allocated far more than it holds keeps its rows in the heap.
-pub fn without_refills(heap: &HeapEvidence, pools: &[PoolEvidence]) -> Vec<Row> {
+/// The stacks of the heap blocks that traced pools allocated for themselves, which the rules for those
+/// pools cover. A pool that allocated far more than it holds is judged as a part of the heap.
+pub fn explained_refills(pools: &[PoolEvidence]) -> FxHashSet<StackId> {
     let explained = pools.iter().filter(|pool| {
         let max = pool.size.saturating_mul(MAX_REFILL_FACTOR).saturating_add(SIGNIFICANT_BYTES);
         pool.refill_bytes <= max
     });
-    let refills: FxHashSet<_> = explained.flat_map(|pool| &pool.refill_stacks).collect();
-    heap.blocks.rows.iter().filter(|row| !refills.contains(&row.stack)).copied().collect()
+    explained.flat_map(|pool| &pool.refill_stacks).copied().collect()
 }
 
 pub fn conclude(process: &ProcessEvidence, pool: &PoolEvidence) -> Vec<Conclusion> {

@@ -4,6 +4,7 @@
 use std::cmp::Reverse;
 
 use rustc_hash::FxHashSet;
+use tracer_format::ids::StackId;
 
 use super::{SIGNIFICANT_BYTES, resident};
 use crate::{
@@ -18,8 +19,8 @@ use crate::{
 const MAX_TESTS: usize = 20;
 
 /// Corrects what the trend has suggested about the heap's blocks, and adds the lost blocks that it
-/// has not explained.
-pub fn correct(mut found: Vec<Conclusion>, proof: &ProofEvidence) -> Vec<Conclusion> {
+/// has not explained, apart from the `refills` of pools.
+pub fn correct(mut found: Vec<Conclusion>, proof: &ProofEvidence, refills: &FxHashSet<StackId>) -> Vec<Conclusion> {
     found.retain_mut(|conclusion| {
         narrow(conclusion, proof);
         conclusion.bytes = total(&conclusion.rows).bytes;
@@ -29,7 +30,7 @@ pub fn correct(mut found: Vec<Conclusion>, proof: &ProofEvidence) -> Vec<Conclus
         found.iter().flat_map(|it| &it.rows).map(|row| (row.thread, row.stack)).collect();
     let unexplained = |rows: &[Row]| {
         Vec::from_iter(
-            rows.iter().filter(|it| !explained.contains(&(it.thread, it.stack))).copied(),
+            rows.iter().filter(|it| !explained.contains(&(it.thread, it.stack)) && !refills.contains(&it.stack)).copied(),
         )
     };
     let mut others = proof.lost.get(&None).map(|rows| unexplained(rows)).unwrap_or_default();

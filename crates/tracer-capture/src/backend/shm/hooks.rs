@@ -74,6 +74,7 @@ enum Shape {
 pub struct GateFacts {
     pub base: u64,
     pub layout: Layout,
+    /// Every call is recorded, and none can be a pool's.
     pub is_exact: bool,
     /// The tests that a call may pass instead of entering the gate.
     pub check: Check,
@@ -108,7 +109,7 @@ pub struct FileHooks {
     pub allocators: Vec<Allocator>,
     pub pools: Vec<u32>,
     pub limits: Vec<Limit>,
-    /// Why an allocator or a pool of the file cannot be hooked.
+    /// Why a function that the gate cannot do without cannot be hooked.
     pub obstacle: Option<String>,
     pub is_libc: bool,
 }
@@ -218,7 +219,8 @@ impl FileHooks {
         let Err(error) = added else { return true };
         self.hooks.truncate(before);
         log::debug!("{error:#}");
-        if kind <= kind::POOL_GIVE {
+        // Through these two the gate learns of a seccomp filter in time to turn itself off.
+        if kind <= kind::POOL_GIVE || matches!(kind, kind::PRCTL | kind::SYSCALL) {
             self.obstacle.get_or_insert(format!("{error:#}"));
         }
         // The other hooks of a running process only make the gate faster or its stacks cheaper.

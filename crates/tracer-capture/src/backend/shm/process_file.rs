@@ -98,7 +98,7 @@ impl ProcessFile {
             countdown: (may_pass && code.announces_threads())
                 .then_some(self.setup.countdown_tag as u32),
         };
-        GateFacts { base, layout, is_exact: !has(option::SAMPLE), check }
+        GateFacts { base, layout, is_exact: !has(option::SAMPLE | option::EVERY_FREE), check }
     }
 
     /// The gate's set of sampled blocks cannot fill up, so it need not forget any.

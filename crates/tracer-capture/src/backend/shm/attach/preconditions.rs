@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use tracer_common::{arch::nr, seccomp::first_forbidden};
-use tracer_linux::{procfs, sys::kcmp};
+use tracer_linux::{cgroup::{Hierarchies, memory}, procfs, sys::kcmp};
 
 use crate::{
     backend::{SeccompFilter, shm::code::Code},
@@ -14,8 +14,8 @@ pub type ReadFilters<'a> = &'a mut dyn FnMut(u32) -> Result<Vec<SeccompFilter>>;
 
 /// The address space that a process must have to spare. The gate takes 2 MiB, and 40 KiB a thread.
 const SPARE_BYTES: u64 = 32 << 20;
-/// The same for one that locks all of its memory.
-const SPARE_LOCKED_BYTES: u64 = 4 << 20;
+/// The memory that it must have to spare in its cgroup, and under `ulimit -l` if it locks all of it.
+const SPARE_RESIDENT_BYTES: u64 = 4 << 20;
 
 /// Whether the process is a `vfork` child, in which any change would be one of its parent.
 pub fn shares_memory(pid: u32) -> bool {
@@ -32,7 +32,19 @@ pub fn check(process: Process, code: &Code, read_filters: ReadFilters) -> Result
         "it is static and has no C library that tracer recognizes"
     );
     check_seccomp(process.pid, read_filters)?;
+    check_cgroup(process.live_thread)?;
     check_limits(process.live_thread)
+}
+
+fn check_cgroup(tid: u32) -> Result<()> {
+    let group = memory::membership(tid)
+        .and_then(|group| memory::read(&Hierarchies::mounted(), tid, &group, &|_| false));
+    let room = group.and_then(|it| Some(it.limit?.saturating_sub(it.usage.saturating_sub(it.file))));
+    ensure!(
+        room.is_none_or(|room| room >= SPARE_RESIDENT_BYTES),
+        "its cgroup is near its memory limit, against which the gate would count"
+    );
+    Ok(())
 }
 
 fn check_seccomp(pid: u32, read_filters: ReadFilters) -> Result<()> {
@@ -70,7 +82,7 @@ fn check_limits(tid: u32) -> Result<()> {
     ensure!(
         !locks_most
             || procfs::status_bits(tid, "CapEff") & CAP_IPC_LOCK != 0
-            || has_room(limits.locked, "VmLck", SPARE_LOCKED_BYTES),
+            || has_room(limits.locked, "VmLck", SPARE_RESIDENT_BYTES),
         "it is near its limit of locked memory (ulimit -l), against which the gate would count"
     );
     Ok(())

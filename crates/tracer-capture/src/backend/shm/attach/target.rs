@@ -13,7 +13,7 @@ use tracer_common::shm::{
     socket::Setup,
     stop,
 };
-use tracer_format::recording::Halted;
+use tracer_format::recording::{Halted, Limit};
 use tracer_linux::{
     arch::PAGE_SIZE,
     binary::gate::Layout,
@@ -71,6 +71,8 @@ pub struct Target {
     /// When the sites were last led to the stub, if they lead there now.
     armed_at: Option<Instant>,
     attempts: u32,
+    /// An allocation can pass the stub by.
+    pub starts_late: bool,
     pub failure: Option<Failure>,
 }
 
@@ -89,7 +91,8 @@ impl Target {
         shared: Arc<Shared>,
     ) -> Result<Self> {
         let memory = Memory::open(process.live_thread).context(
-            "its memory cannot be written, which needs CAP_SYS_PTRACE or that it is a process of yours",
+            "its memory cannot be written, which needs root (in a container, CAP_SYS_PTRACE and \
+             CAP_DAC_OVERRIDE), or a process of yours with kernel.yama.ptrace_scope at 0",
         )?;
         ensure!(memory.try_lock(), "another tracer is attached to it");
         let (caves, layout) = (Cave::all(&code, &shared.layout), &shared.layout);
@@ -118,6 +121,7 @@ impl Target {
             file: None,
             armed_at: None,
             attempts: 0,
+            starts_late: false,
             failure: None,
         })
     }
@@ -221,7 +225,7 @@ impl Target {
         file.describe_code(&self.code);
     }
 
-    /// Leads the functions that can begin a block or a mapping to the stub, as far as there is room.
+    /// Leads the allocator's functions, and those that make a mapping, to the stub, as far as there is room.
     fn arm(&mut self) -> Result<()> {
         let state = self.remote().state();
         match state {
@@ -237,7 +241,7 @@ impl Target {
         };
         let is_wanted = |site: &&mut Site| match site.hook().info.kind {
             _ if site.leads == Leads::ToGate => false,
-            kind::ALLOCATE | kind::POOL_TAKE => true,
+            kind::ALLOCATE | kind::POOL_TAKE | kind::FREE => true,
             // A static program makes these calls before it has the thread pointer that the stub needs.
             _ if site.file.binary.elf.is_static || !site.file.hooks.is_libc => false,
             // A filter must not be installed, nor a child forked, while the stub may still be entered.
@@ -254,7 +258,8 @@ impl Target {
                 None if site.hook().is_frequent() && site.hook().site.targets().is_none() => {
                     bail!("its code has no spare bytes for the stub that maps the gate")
                 }
-                None => {}
+                // Its calls go unseen until another function has brought a thread to the stub.
+                None => self.starts_late |= site.hook().is_frequent(),
             }
         }
         ensure!(!placed.is_empty(), "its code has no spare bytes for the stub that maps the gate");
@@ -302,7 +307,11 @@ impl Target {
         self.shared.outbox.note(process, Halted { process, time });
         self.attempts += 1;
         installed.or_else(|error| match error.is::<Transient>() && self.attempts < MAX_ATTEMPTS {
-            true => Ok(log::debug!("process {}: {error:#}", self.process.pid)),
+            true => {
+                log::debug!("process {}: {error:#}", self.process.pid);
+                self.shared.outbox.caveat(process, Limit::ProbedLate);
+                Ok(())
+            }
             false => Err(error),
         })
     }

@@ -135,12 +135,14 @@ impl EventSource for Reader {
             let end = stopped_at.filter(|stop| stop.time >= due.polls[2].time).unwrap_or(now);
             due.polls = [due.polls[1], due.polls[2], end];
             due.interval = Interval::new(due.polls[usize::from(due.processes.is_empty())], end);
-            due.processes = by_id.keys().map(|&process| Reverse((0, process))).collect();
             due.is_reported = false;
             by_id.values().for_each(ProcessReader::beat);
             // An update is sent before its process goes on. So if a record from before this poll depends
             // on an update, that update is in the channel by now.
             due.updates.extend(self.updates.try_iter());
+            // Other sources must wait for the first records of a process that is new to us.
+            let new = due.updates.iter().map(|update| update.process);
+            due.processes = by_id.keys().copied().chain(new).map(|it| Reverse((0, it))).collect();
         }
         let last = std::mem::replace(&mut self.last_poll, Polled::Nothing);
         if limits.is_stopped { Polled::Nothing } else { last }
@@ -176,7 +178,6 @@ impl EventSource for Reader {
         };
         let (mut has_moved, mut count) = (!due.updates.is_empty(), 0);
         for update in due.updates.drain(..) {
-            due.processes.push(Reverse((0, update.process)));
             processes.apply(update, &mut pass);
             self.last_poll = self.last_poll.max(Polled::Some);
         }
@@ -243,7 +244,14 @@ impl Processes {
             Change::Reexamine { pid } => {
                 pass.waits.push(Wait { process, pid, tid: pid, reason: WaitReason::CodeChanged })
             }
-            Change::Detached => _ = self.end(process, stamp, pass),
+            Change::Detached => {
+                // Its threads run on, so no end of theirs will bring their counters.
+                if let Some(reader) = self.by_id.get_mut(&process) {
+                    reader.read(stamp, &self.limits, pass);
+                    pass.sink.input(Fact::Counts(reader.counts().collect()).into());
+                }
+                self.end(process, stamp, pass);
+            }
             Change::Code(code) => {
                 let Some(reader) = self.by_id.get_mut(&process) else { return };
                 reader.read(stamp, &self.limits, pass);

@@ -71,8 +71,8 @@ impl ProcessReader {
         let Some(file) = self.file.clone() else { return 0 };
         // What the gate has recorded before it stopped must be read first.
         let stopped = file.header.stopped.load(Acquire);
-        let is_ours = file.is_dismissed() || limits.is_stopped && stopped == stop::BY_TRACER;
-        let until = if stopped == 0 || limits.is_stopped || is_ours {
+        let is_ours = file.is_dismissed() || limits.is_stopped;
+        let until = if stopped == 0 || is_ours {
             until
         } else {
             limits.stamper.now().stamp
@@ -85,9 +85,7 @@ impl ProcessReader {
                 format!("it has more than {} threads; raise --max-threads", limits.max_threads),
                 pass,
             ),
-            Ok(count) if stopped == 0 || stopped == stop::BY_TRACER && limits.is_stopped => {
-                return count;
-            }
+            Ok(count) if stopped == 0 || stopped == stop::BY_TRACER && is_ours => return count,
             Ok(_) if let Some(reason) = explain(stopped) => self.give_up(reason.into(), pass),
             _ => {
                 let write_off = Event {

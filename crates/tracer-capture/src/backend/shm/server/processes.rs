@@ -145,7 +145,8 @@ impl Processes {
             escape::text(exec.program.file_name().unwrap_or_default()),
             None,
         );
-        self.note_engine(id);
+        let reason = "it was tried, and could not get in".into();
+        self.context.outbox.note(id, Engine { process: id, gate: true, reason });
         let unexplained = || Reach::limit("its loader has not started the gate");
         self.context.outbox.caveat(id, exec.obstacle.get().cloned().unwrap_or_else(unexplained));
         host.started(id, pid);

@@ -5,7 +5,8 @@
 //! by restoring the thread's registers and signal mask, so the tracer may die at any step.
 
 use std::{
-    os::unix::fs::FileExt,
+    fs,
+    os::unix::fs::{FileExt, MetadataExt},
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     thread,
     time::{Duration, Instant},
@@ -47,6 +48,15 @@ pub fn inject_at_exec(
     is_cancelled: &AtomicBool,
 ) -> Result<()> {
     wait_for_exec(pid, tid, is_cancelled)?;
+    // The caller may have run another program than it announced, and it chose the gate's socket.
+    let owner = fs::metadata(format!("/proc/{pid}/mem")).map(|it| it.uid().to_string()).ok();
+    let users = procfs::status(pid, "Uid").unwrap_or_default();
+    ensure!(
+        procfs::auxiliary_value(pid, libc::AT_SECURE) == Some(0)
+            && users.split('\t').all(|user| Some(user) == owner.as_deref()),
+        "it has gained privileges, or its user may not read it"
+    );
+    ensure!(procfs::auxiliary_value(pid, libc::AT_BASE) == Some(0), "its file has been replaced");
     // We make the same system calls ourselves, so the filters that it has from us allow them.
     let filters = |pid| procfs::status(pid, "Seccomp_filters");
     ensure!(
@@ -74,7 +84,7 @@ pub fn inject_at_exec(
 
     let (root, mappings) = procfs::root_and_mappings(pid)?;
     let spare = |it| Some(spare_code::of(it, &*library.open(&root, it).ok()??));
-    let mut ranges = mappings.iter().filter_map(spare).flatten();
+    let mut ranges = mappings.iter().filter_map(spare).flatten().chain(spare_code::after_vdso(pid, &memory));
     let room = ranges.find(|range| range.end - range.start >= stub.len() as u64);
     let address =
         room.context("its code has no spare bytes for the stub that maps the gate")?.start;
