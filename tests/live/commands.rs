@@ -42,7 +42,7 @@ pub fn run_passes_a_signal_on_and_reports() {
 pub fn job_control_stops_and_continues_a_command() {
     let script = "(while ! grep -qi 'stop' /proc/$$/status; do sleep 0.05; done; sleep 0.2; echo stopped; kill -CONT $$) & \
                   kill -STOP $$; echo continued; wait";
-    let traced = TestDir::new().run_with("--sample off", "sh -c", |it| it.arg(script));
+    let traced = TestDir::new().run_with("", "sh -c", |it| it.arg(script));
     assert_eq!(text(&traced.output.stdout), "stopped\ncontinued\n");
 }
 

@@ -93,12 +93,13 @@ fn seccomp_filter_against_the_gate_harms_nothing_and_is_never_called_clean() {
     // The gate cannot be mapped into a static program without `memfd_create`.
     let static_child = format!("hazards-static dies_at_call {}", libc::SYS_memfd_create);
     for line in lines.chain(["processes confined 50".into(), static_child]) {
-        let traced = TestDir::of_nobody().run_with("--max-live 1G --inspect never", &line, |it| it);
+        let traced = TestDir::of_nobody().run_with("--max-live 1G", &line, |it| it);
         assert_eq!(traced.processes()[0]["end"]["status"], 0, "{line}");
-        assert_eq!((traced.output.status.code(), traced.verdict()), (Some(4), "unknown"), "{line}");
-        let prose = traced.prose();
+        assert_eq!(traced.output.status.code(), Some(4), "{line}");
         let cause = if line.contains("fails") { "--engine probe" } else { "seccomp" };
-        assert!(!prose.contains("Verdict: no-growth") && prose.contains(cause), "{line}: {prose}");
+        let has_cause = |it: &&serde_json::Value| it["caveats"].to_string().contains(cause);
+        let affected = traced.processes().iter().find(has_cause).expect(&line);
+        assert_ne!(affected["verdict"]["kind"], "no-growth", "{line}");
     }
 }
 

@@ -10,6 +10,16 @@ fn blocking_transfers_are_not_cut_short() {
 }
 
 #[test]
+fn command_that_gets_probes_by_default_is_not_disturbed_either() {
+    for scenario in ["transfers_whole", "times_out"] {
+        let dir = TestDir::new();
+        output(&mut dir.command("objcopy --strip-all undisturbed-static stripped"));
+        let traced = dir.run("", &format!("./stripped {scenario}"));
+        assert_eq!(traced.processes()[0]["engine"], "probe");
+    }
+}
+
+#[test]
 fn timeouts_of_sockets_and_terminals_are_not_stretched() {
     run_as_nobody("", "undisturbed times_out");
 }

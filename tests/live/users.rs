@@ -172,7 +172,7 @@ fn attach_that_needs_root_says_why() {
     let own = |line| Running::ready_from(&mut dir.command(line));
     for (target, options, cause) in [
         (Running::ready("attached leaks_on_cue"), "", "another user"),
-        (own("attached leaks_on_cue"), "--engine probe", "--engine probe"),
+        (own("attached leaks_on_cue"), "--engine probe", "eBPF needs root"),
         (own("attached dies_at_memfd_create"), "", "seccomp"),
     ] {
         let line = format!("attach -p {} --duration 1s {options}", target.pid());

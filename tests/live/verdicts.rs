@@ -202,7 +202,11 @@ fn growth_that_is_freed_on_the_way_out_is_pointed_to() {
 fn fill_redis(options: &str, check: impl Fn(&Traced, u64)) {
     let fill = |redis: &Redis| {
         let before = redis.used_memory();
-        redis.ask("redis-benchmark -q -c 4 -P 32 -n 180000 -r 1000000000 -d 1000 -t set");
+        // A trend needs a second.
+        for _ in 0..15 {
+            std::thread::sleep(std::time::Duration::from_millis(70));
+            redis.ask("redis-benchmark -q -c 4 -P 32 -n 12000 -r 1000000000 -d 1000 -t set");
+        }
         redis.used_memory() - before
     };
     let redis = Redis::under(&format!("{} run {FILES} {options} --", binary().display()));
@@ -210,7 +214,7 @@ fn fill_redis(options: &str, check: impl Fn(&Traced, u64)) {
     check(&redis.shut_down().assert_verdict("heap-growth"), grown);
 
     let redis = Redis::start();
-    let attached = attach(&format!("--max-overhead off {options}"), redis.server.pid());
+    let attached = attach(&format!("--inspect never {options}"), redis.server.pid());
     let grown = fill(&redis);
     check(&attached.stop(Signal::SIGINT).assert_verdict("heap-growth"), grown);
 }

@@ -96,6 +96,8 @@ static void hoarder(long count) {
     }
 }
 
+static pthread_barrier_t side_by_side;
+
 static void *take_and_give(void *unused) {
     void *held[64];
     name_thread("worker");
@@ -103,11 +105,13 @@ static void *take_and_give(void *unused) {
         for (size_t at = 0; at < COUNT(held); at++) held[at] = pool_get(BLOCK);
         for (size_t at = 0; at < COUNT(held); at++) pool_put(held[at]);
     }
+    pthread_barrier_wait(&side_by_side);
     return unused;
 }
 
 static void own_blocks(long count) {
     pthread_t threads[8];
+    CHECK(pthread_barrier_init(&side_by_side, NULL, COUNT(threads)) == 0);
     amount = count;
     for (size_t at = 0; at < COUNT(threads); at++) threads[at] = start(take_and_give, NULL);
     for (size_t at = 0; at < COUNT(threads); at++) join(threads[at]);

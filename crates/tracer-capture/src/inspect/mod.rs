@@ -70,19 +70,19 @@ pub(crate) struct Inspector {
 impl Inspector {
     /// For a process that is held at its exit. It must not be released before this returns.
     pub fn at_exit(&self, process: Process, thread: &ExitingThread) {
+        let began = self.outbox.clock.now();
         let result = self.inspect_exiting(process, thread);
         // A gate stops waiting for a tracer that was stopped, and the memory is then gone.
         let result = result.and_then(|record| {
             ensure!(procfs::usage(thread.tid).is_some(), "it ended during the inspection");
             Ok(record)
         });
-        self.record(process, result);
+        self.record(process, result.map(|record| Inspection { time: began, ..record }));
     }
 
     pub fn record(&self, process: Process, result: Result<Inspection>) {
         let failure = |error| NotInspected { process: process.id, reason: format!("{error:#}") };
-        let dated = |record| Record::from(Inspection { time: self.outbox.clock.now(), ..record });
-        self.outbox.note(process.id, result.map_or_else(|error| failure(error).into(), dated));
+        self.outbox.note(process.id, result.map_or_else(|error| failure(error).into(), Record::from));
     }
 
     fn inspect_exiting(&self, process: Process, thread: &ExitingThread) -> Result<Inspection> {
@@ -127,7 +127,8 @@ impl Inspector {
         for process in processes {
             let result = self.inspect_running(process);
             if self.controller.lock().is_current(process) {
-                self.record(process, result);
+                let time = self.outbox.clock.now();
+                self.record(process, result.map(|record| Inspection { time, ..record }));
             }
         }
     }

@@ -178,6 +178,8 @@ pub struct Unwinder {
     code: CodeIndex,
     tree: StackTree,
     calls: CallCache,
+    /// How often the ids of frames and stacks have been reset.
+    resets: u64,
     frames: Vec<FrameId>,
     /// The frames of the last copied stack.
     visited: Vec<Visited>,
@@ -196,6 +198,7 @@ impl Unwinder {
             code: CodeIndex::default(),
             tree: StackTree::default(),
             calls: CallCache::default(),
+            resets: 0,
             frames: Vec::new(),
             visited: Vec::new(),
         }
@@ -252,6 +255,7 @@ impl Unwinder {
         let old = std::mem::take(&mut self.code).modules;
         self.tree = StackTree::default();
         self.calls.clear();
+        self.resets += 1;
         for process in self.processes.values_mut() {
             process.points = FxHashMap::default();
             process.code_map.renumber(|module| self.code.module(old[module].binary.clone()));

@@ -13,6 +13,7 @@ use crate::event::StackCopy;
 
 #[derive(Clone, Copy)]
 struct Step {
+    address: u64,
     /// `None` for a frame of the gate.
     frame: Option<FrameId>,
     /// These three describe the stack from the outermost frame to this one.
@@ -23,7 +24,7 @@ struct Step {
 
 impl Step {
     /// What lies outside a whole stack's first frame.
-    const OUTSIDE: Self = Self { frame: None, depth: 0, is_guessed: false, stack: StackId::WHOLE };
+    const OUTSIDE: Self = Self { address: 0, frame: None, depth: 0, is_guessed: false, stack: StackId::WHOLE };
 }
 
 /// The last stack of one ring, whose outer frames the next one can keep.
@@ -34,11 +35,13 @@ pub struct StackPath {
     /// The first `valid` steps have their `stack`, under this root.
     root: StackId,
     valid: usize,
+    /// The unwinder's count of resets when the ids of the steps were made.
+    resets: u64,
 }
 
 impl Default for StackPath {
     fn default() -> Self {
-        Self { steps: Vec::new(), is_truncated: false, root: StackId::LOST, valid: 0 }
+        Self { steps: Vec::new(), is_truncated: false, root: StackId::LOST, valid: 0, resets: 0 }
     }
 }
 
@@ -64,6 +67,16 @@ impl StackPath {
 }
 
 impl Unwinder {
+    /// Gives the frames of `path` new ids, if theirs are from before a reset.
+    #[inline]
+    pub fn renew(&mut self, process: ProcessId, path: &mut StackPath) {
+        if std::mem::replace(&mut path.resets, self.resets) != self.resets {
+            let steps = std::mem::take(&mut path.steps);
+            path.restart(path.is_truncated);
+            steps.into_iter().for_each(|step| self.push_frame(process, path, step.address));
+        }
+    }
+
     /// Adds a frame inside those of `path`. `address` is as in a record of the gate.
     #[inline]
     pub fn push_frame(&mut self, process: ProcessId, path: &mut StackPath, address: u64) {
@@ -78,7 +91,7 @@ impl Unwinder {
         let call = Call { process, outer: outer.stack, address };
         if is_usual && let Some(Callee { frame, stack }) = self.calls.get(call) {
             let depth = outer.depth + usize::from(frame.is_some());
-            path.steps.push(Step { frame, depth, is_guessed: false, stack });
+            path.steps.push(Step { address, frame, depth, is_guessed: false, stack });
             path.valid += 1;
         } else {
             self.push_new_frame(call, path, outer, is_usual);
@@ -91,6 +104,7 @@ impl Unwinder {
         let frame = point.and_then(|point| point.frame);
         path.is_truncated |= point.is_none();
         let mut step = Step {
+            address: call.address,
             frame,
             depth: outer.depth + usize::from(frame.is_some()),
             is_guessed: call.address & GUESSED != 0 || outer.is_guessed,

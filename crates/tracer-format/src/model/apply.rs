@@ -31,7 +31,10 @@ impl Model {
             }
             Record::ProcessEnd(end) => {
                 let process = self.process_at(end.id, end.time)?;
-                (process.ended, process.fate) = (Some(end.time), Some(end.fate));
+                // The wait for an inspection would look like a time in which the heap stayed level.
+                let held_at = process.inspection.as_ref().map(|it| it.time.max(process.started));
+                let time = held_at.unwrap_or(end.time).min(end.time);
+                (process.ended, process.fate) = (Some(time), Some(end.fate));
             }
             Record::Thread(thread) => self.add_thread(thread)?,
             Record::ThreadName(record) => {

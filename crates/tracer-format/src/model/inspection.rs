@@ -11,12 +11,13 @@ use super::{Owner, Stacks};
 use crate::{
     amount::Amount,
     escape,
-    ids::{StackId, ThreadId},
+    ids::{Nanos, StackId, ThreadId},
     recording::{self, InspectionSummary, MAX_HOLDER_DEPTH, Reach, TypeTotals},
 };
 
 #[derive(Clone)]
 pub struct Inspection {
+    pub time: Nanos,
     pub summary: InspectionSummary,
     /// The largest first.
     pub types: Vec<TypeTotals>,
@@ -55,7 +56,7 @@ pub struct BlockGroup {
 impl Inspection {
     /// The threads and stacks of the traced blocks must have been checked.
     pub(super) fn new(record: recording::Inspection, stacks: &mut Stacks) -> Result<Self> {
-        let recording::Inspection { mut summary, mut types, holders, traced, untraced, .. } =
+        let recording::Inspection { time, mut summary, mut types, holders, traced, untraced, .. } =
             record;
         summary.doubts.iter_mut().for_each(|doubt| doubt.text = escape::text(&doubt.text));
         types.iter_mut().for_each(|totals| totals.name = escape::text(&totals.name));
@@ -75,7 +76,7 @@ impl Inspection {
             groups.push(BlockGroup { owner, reach, amount, root: None, under: Vec::new() });
         }
         types.sort_by_key(|totals| Reverse((totals.all.bytes, totals.all.blocks)));
-        Ok(Self { summary, types, holders, groups })
+        Ok(Self { time, summary, types, holders, groups })
     }
 
     /// The roots that hold something, the largest first.

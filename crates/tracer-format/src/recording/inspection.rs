@@ -22,6 +22,7 @@ stored! {
     /// Which blocks of a heap could be reached from a root at one moment. The last record counts.
     pub struct Inspection {
         pub process: ProcessId,
+        /// For a process that was held at its exit, when it began to wait.
         pub time: Nanos,
         pub summary: InspectionSummary,
         pub types: Vec<TypeTotals>,

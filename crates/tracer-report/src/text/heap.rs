@@ -52,7 +52,9 @@ impl HeapSection<'_> {
             self.threads(out)?;
             self.thread_pairs(out)?;
         }
-        inspection::summary(self.process, self.assessment, out)?;
+        if self.options.overview || self.options.view.needs_inspection() {
+            inspection::summary(self.process, self.assessment, out)?;
+        }
         super::memory::write(self.model, self.process, self.assessment, out)?;
         let kept = self.assessment.exclusions.runtime_total();
         if !kept.is_empty() && self.pool().is_none() && self.options.filter.describe().is_none() {

@@ -130,9 +130,6 @@ impl Gates {
             locked(&target).restore();
         }
         let added = updated?;
-        if added && locked(&target).starts_late {
-            self.shared.outbox.caveat(process.id, Limit::ProbedLate);
-        }
         locked(&self.targets).insert(process.id, target);
         self.installer.unpark();
         new.iter().for_each(|file| file.announce(process.id, &self.shared.outbox));

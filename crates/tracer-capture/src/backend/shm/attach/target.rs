@@ -72,7 +72,7 @@ pub struct Target {
     armed_at: Option<Instant>,
     attempts: u32,
     /// An allocation can pass the stub by.
-    pub starts_late: bool,
+    starts_late: bool,
     pub failure: Option<Failure>,
 }
 
@@ -416,6 +416,9 @@ impl Target {
         }
         if was_armed {
             self.remote().dismiss();
+        }
+        if was_armed && self.starts_late {
+            self.shared.outbox.caveat(self.process.id, Limit::ProbedLate);
         }
         let inode = file.and_then(|file| Some(file.file.file.metadata().ok()?.ino()));
         let since = procfs::start_time(std::process::id()).unwrap_or(0);

@@ -388,6 +388,7 @@ impl Decoder {
             end::KEPT => path.keep(head.kept()).ok_or(Corrupt)?,
             other => path.restart(other == end::TRUNCATED),
         }
+        unwinder.renew(self.id, path);
         let count = path.frame_count() + new.len();
         if count > pass.depth + SPARE_FRAMES {
             return Err(Corrupt);

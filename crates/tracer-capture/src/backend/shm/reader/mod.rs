@@ -71,6 +71,14 @@ struct Due {
     is_reported: bool,
 }
 
+impl Due {
+    /// The stamp of the first update or record that is left.
+    fn first_stamp(&self) -> Option<u64> {
+        let record = self.processes.peek().map(|&Reverse((stamp, _))| stamp);
+        self.updates.first().map(|update| update.stamp).into_iter().chain(record).min()
+    }
+}
+
 struct Processes {
     by_id: BTreeMap<ProcessId, ProcessReader>,
     limits: Limits,
@@ -134,23 +142,21 @@ impl EventSource for Reader {
             let due = &mut self.due;
             let end = stopped_at.filter(|stop| stop.time >= due.polls[2].time).unwrap_or(now);
             due.polls = [due.polls[1], due.polls[2], end];
-            due.interval = Interval::new(due.polls[usize::from(due.processes.is_empty())], end);
+            due.interval = Interval::new(due.polls[usize::from(due.first_stamp().is_none())], end);
             due.is_reported = false;
             by_id.values().for_each(ProcessReader::beat);
             // An update is sent before its process goes on. So if a record from before this poll depends
             // on an update, that update is in the channel by now.
             due.updates.extend(self.updates.try_iter());
-            // Other sources must wait for the first records of a process that is new to us.
-            let new = due.updates.iter().map(|update| update.process);
-            due.processes = by_id.keys().copied().chain(new).map(|it| Reverse((0, it))).collect();
+            due.processes = by_id.keys().map(|&process| Reverse((0, process))).collect();
         }
         let last = std::mem::replace(&mut self.last_poll, Polled::Nothing);
         if limits.is_stopped { Polled::Nothing } else { last }
     }
 
     fn horizon(&self) -> Nanos {
-        match self.due.processes.peek() {
-            Some(&Reverse((stamp, _))) => self.due.interval.time_of(stamp),
+        match self.due.first_stamp() {
+            Some(stamp) => self.due.interval.time_of(stamp),
             None if self.processes.limits.is_stopped
                 && (self.is_closed || self.due.is_reported) =>
             {
@@ -176,8 +182,11 @@ impl EventSource for Reader {
             blocks: BlockEvents::default(),
             has_copied: false,
         };
-        let (mut has_moved, mut count) = (!due.updates.is_empty(), 0);
-        for update in due.updates.drain(..) {
+        // An update reads its process's records up to its own stamp, so it too must wait for its time.
+        let ready = due.updates.iter().take_while(|it| interval.time_of(it.stamp) <= until).count();
+        let (mut has_moved, mut count) = (ready > 0, 0);
+        for update in due.updates.drain(..ready) {
+            due.processes.push(Reverse((0, update.process)));
             processes.apply(update, &mut pass);
             self.last_poll = self.last_poll.max(Polled::Some);
         }
@@ -191,7 +200,7 @@ impl EventSource for Reader {
             let next = reader.next_stamp.filter(|&next| first < next && next <= interval.end.stamp);
             due.processes.extend(next.map(|next| Reverse((next, process))));
         }
-        if due.processes.is_empty() && !std::mem::replace(&mut due.is_reported, true) {
+        if due.first_stamp().is_none() && !std::mem::replace(&mut due.is_reported, true) {
             processes.report(self.common.doorbell.untraced_forks.load(Relaxed), &mut pass);
         }
         let is_leisurely = self.common.is_attaching && !pass.has_copied;
