@@ -64,7 +64,8 @@ fn cycles_wake_no_blocked_thread_restore_the_code_and_leak_nothing() {
     let mut cycle = || {
         service.cycle();
         let (all, threads) = (maps(pid), status(pid, "Threads").parse::<usize>().unwrap());
-        let (rings, others): (Vec<_>, Vec<_>) = all.lines().partition(|it| it.contains("tracer-rings"));
+        let (rings, others): (Vec<_>, Vec<_>) =
+            all.lines().partition(|it| it.contains("tracer-rings"));
         assert!(rings.len() <= threads + OTHER_SHARED_PARTS, "{all}");
         let size = |line: &str| {
             let mut ends = line.split([' ', '-']).map(|it| u64::from_str_radix(it, 16).unwrap());

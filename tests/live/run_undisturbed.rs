@@ -14,7 +14,9 @@ fn command_that_gets_probes_by_default_is_not_disturbed_either() {
     for scenario in ["transfers_whole", "times_out"] {
         let dir = TestDir::new();
         output(&mut dir.command("objcopy --strip-all undisturbed-static stripped"));
-        let traced = dir.run("", &format!("./stripped {scenario}"));
+        let line = format!("./stripped {scenario}");
+        let traced = dir.run_with("", &line, |it| it.env("LD_LIBRARY_PATH", programs()));
+        assert!(traced.output.status.success(), "{:?}", traced.output);
         assert_eq!(traced.processes()[0]["engine"], "probe");
     }
 }

@@ -54,7 +54,8 @@ fn cgroup_takes_all_below_it_and_counts_those_that_end_too_soon() {
 fn overhead_guard_detaches_only_from_the_hot_process() {
     let group = Cgroup::new();
     let (calm, hot) = (group.ready("service serves"), group.ready("processes busy 1"));
-    let mut attached = attach_to(&format!("--cgroup {} --engine probe --max-overhead 5", group.path.display()));
+    let mut attached =
+        attach_to(&format!("--cgroup {} --engine probe --max-overhead 5", group.path.display()));
     attached.tracer.expect(&format!("({}): the probes were taken off", hot.pid()));
     let traced = attached.stop(Signal::SIGINT);
     assert_eq!(

@@ -146,7 +146,9 @@ pub fn describe_data_gap(gap: DataGap) -> &'static str {
 pub fn remedy_for_data_gap(gap: DataGap) -> &'static str {
     match gap {
         DataGap::EventsLost => "Raise --buffer-size.",
-        DataGap::ProbesRemoved => "Pass --max-overhead off. `tracer doctor --pid` says why the gate was not used.",
+        DataGap::ProbesRemoved => {
+            "Pass --max-overhead off. `tracer doctor --pid` says why the gate was not used."
+        }
         DataGap::PartlyProbed => "`tracer doctor --pid` says why.",
         DataGap::GateLostEvents => "Raise --sample, or use --engine probe as root.",
         DataGap::GateLeftOut => "The Trust line says why, as do the caveats in JSON.",

@@ -208,7 +208,7 @@ impl Capture {
 
     /// Whether the process that was attached to under this pid is still running.
     pub fn is_running(&self, pid: u32) -> bool {
-        self.controller().lock().backend.current_process(pid).is_some()
+        self.controller().lock().backend.follows(pid)
     }
 
     /// Inspects the heaps of the processes that are still running. It is meant to come right before

@@ -70,8 +70,7 @@ impl Suspects {
         may_be_cached: bool,
         is_smeared: bool,
     ) -> Judged {
-        let (name, kind, edges) =
-            ("an unknown root".into(), HolderKind::Unknown, Edges::default());
+        let (name, kind, edges) = ("an unknown root".into(), HolderKind::Unknown, Edges::default());
         let marks = Marks::from_roots(&reading.graph);
         reading.graph.roots.push(Root { name, kind, tier: Tier::Doubtful, variable: None, edges });
         let (mut window, mut unreached, mut doubtful) =

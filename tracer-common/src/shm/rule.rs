@@ -21,7 +21,7 @@ pub const NO_KEYS: u64 = 1 << 62;
 /// The key of an offset in the file with this number, if both are small enough to have one.
 pub fn key(file: usize, offset: u64) -> Option<u64> {
     let fits = offset >> OFFSET_BITS == 0 && (1..1 << (KEY_BITS - OFFSET_BITS)).contains(&file);
-    fits.then(|| (file as u64) << OFFSET_BITS | offset)
+    fits.then_some((file as u64) << OFFSET_BITS | offset)
 }
 
 /// How to find the caller of the code at an address.

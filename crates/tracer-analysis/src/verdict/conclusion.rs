@@ -178,7 +178,10 @@ impl Diagnosis {
             Self::NoGrowth(_) | Self::AllLeaksSuppressed => Kind::NoGrowth,
             Self::Leaked | Self::LeakedUntraced => Kind::Leak,
             Self::Retained { .. } => Kind::Retained,
-            Self::BlocksGrowing | Self::AllocatorGrowing | Self::UnfreedAtExit | Self::PoolCacheGrowing => Kind::HeapGrowth,
+            Self::BlocksGrowing
+            | Self::AllocatorGrowing
+            | Self::UnfreedAtExit
+            | Self::PoolCacheGrowing => Kind::HeapGrowth,
             Self::Outlived { .. } => Kind::Outlived,
             Self::Stranded => Kind::Stranded,
             Self::MappingsGrowing { .. } => Kind::MappedGrowth,

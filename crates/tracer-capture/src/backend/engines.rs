@@ -190,7 +190,9 @@ impl Backend for Engines {
         let (for_gate, for_probes) = (self.gates.missing_pool(), self.inner.missing_pool());
         // An engine that has looked for the pool and gives no reason has found it.
         let [has_gate, has_probes] = [true, false].map(|gate| {
-            self.choices.values().any(|it| matches!((it, gate), (Choice::Gate, true) | (Choice::Probes(_), false)))
+            self.choices
+                .values()
+                .any(|it| matches!((it, gate), (Choice::Gate, true) | (Choice::Probes(_), false)))
         });
         let is_found = has_gate && for_gate.is_none() || has_probes && for_probes.is_none();
         for_probes.or(for_gate).filter(|_| !is_found)

@@ -82,7 +82,8 @@ impl Inspector {
 
     pub fn record(&self, process: Process, result: Result<Inspection>) {
         let failure = |error| NotInspected { process: process.id, reason: format!("{error:#}") };
-        self.outbox.note(process.id, result.map_or_else(|error| failure(error).into(), Record::from));
+        self.outbox
+            .note(process.id, result.map_or_else(|error| failure(error).into(), Record::from));
     }
 
     fn inspect_exiting(&self, process: Process, thread: &ExitingThread) -> Result<Inspection> {

@@ -2,14 +2,17 @@
 //!
 //! An exact trace spends most of its time here, waiting for memory. With `IndexMap` a free took four
 //! dependent cache misses, and a `HashMap` needs up to 168 bytes a block while it grows. This table
-//! keeps each block in its slot, whose place is known in advance, so a batch's misses can overlap.
+//! keeps each block in its slot, whose place is known in advance, so it can be prefetched.
 
 use rustc_hash::FxHashMap;
+use tracer_linux::arch::prefetch;
 
 /// Each range of `1 << RANGE_BITS` addresses has a shard of its own. A program works in few ranges
 /// at a time, so their shards stay in the CPU's cache.
 const RANGE_BITS: u32 = 18;
 const MIN_SLOTS: usize = 2;
+/// A table with no more blocks than this stays in the CPU's cache.
+const ALWAYS_CACHED: usize = 4096;
 /// The address of an empty slot. No allocator returns it.
 const EMPTY: u64 = 0;
 
@@ -97,22 +100,15 @@ impl<T: Copy + Default> BlockTable<T> {
         self.len
     }
 
-    /// Brings the slots of these addresses into the CPU's cache. The loads do not depend on each
-    /// other, so the CPU makes many at a time.
+    /// Starts to bring the slot of an address, and those that follow it, into the CPU's cache.
     #[inline]
-    pub fn preload(&self, addresses: impl Iterator<Item = u64>) {
-        let (mut range, mut shard, mut sum) = (u64::MAX, None, 0);
-        for address in addresses {
-            if std::mem::replace(&mut range, address >> RANGE_BITS) != range {
-                shard = self.shards.get(&range);
-            }
-            if let Some(shard) = shard {
-                let start = shard.start(address);
-                let word = |index: usize| shard.slots.get(index).map_or(0, |slot| slot.address);
-                sum ^= word(start) ^ word(start + 1) ^ word(start + 2);
-            }
+    pub fn prefetch(&self, address: u64) {
+        if self.len > ALWAYS_CACHED
+            && let Some(shard) = self.shards.get(&(address >> RANGE_BITS))
+        {
+            let slot = shard.slots.as_ptr().wrapping_add(shard.start(address));
+            [slot, slot.wrapping_add(1), slot.wrapping_add(2)].into_iter().for_each(prefetch);
         }
-        std::hint::black_box(sum);
     }
 
     pub fn get(&self, address: u64) -> Option<&T> {

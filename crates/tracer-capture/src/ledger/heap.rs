@@ -18,8 +18,8 @@ use crate::event::{BlockEvent, BlockOp, Caller, Sample};
 
 /// No address space has room for a larger block.
 const MAX_SIZE: u64 = (1 << 48) - 1;
-/// How many blocks' slots are brought into the CPU's cache together.
-const PRELOADED: usize = 64;
+/// A block's slot is prefetched this many events ahead.
+const PREFETCH_DISTANCE: usize = 12;
 
 /// With its address, it takes 40 bytes.
 #[derive(Clone, Copy, Default)]
@@ -151,21 +151,20 @@ impl Heap {
     /// address.
     pub fn apply_exact(&mut self, events: &[BlockEvent]) -> u64 {
         let mut displaced = 0;
-        for chunk in events.chunks(PRELOADED) {
-            self.blocks.preload(chunk.iter().map(|event| event.address));
-            for &BlockEvent { op, time, by, address, size, stack } in chunk {
-                let block = Block::exact(time, by, size, stack);
-                match op {
-                    BlockOp::Alloc => displaced += u64::from(self.insert(address, block)),
-                    BlockOp::Temporary => {
-                        displaced += u64::from(self.free_late(address, Nanos::MAX));
-                        self.deltas.temporary(time, block.owner, block.amount());
-                        self.deltas.samples += 1;
-                    }
-                    BlockOp::Free => self.free(by, address),
-                    BlockOp::Release => self.release(by, address),
-                    BlockOp::Commit => self.commit(by.thread),
+        for (index, &BlockEvent { op, time, by, address, size, stack }) in events.iter().enumerate()
+        {
+            events.get(index + PREFETCH_DISTANCE).inspect(|it| self.blocks.prefetch(it.address));
+            let block = Block::exact(time, by, size, stack);
+            match op {
+                BlockOp::Alloc => displaced += u64::from(self.insert(address, block)),
+                BlockOp::Temporary => {
+                    displaced += u64::from(self.free_late(address, Nanos::MAX));
+                    self.deltas.temporary(time, block.owner, block.amount());
+                    self.deltas.samples += 1;
                 }
+                BlockOp::Free => self.free(by, address),
+                BlockOp::Release => self.release(by, address),
+                BlockOp::Commit => self.commit(by.thread),
             }
         }
         displaced

@@ -24,7 +24,8 @@ struct Step {
 
 impl Step {
     /// What lies outside a whole stack's first frame.
-    const OUTSIDE: Self = Self { address: 0, frame: None, depth: 0, is_guessed: false, stack: StackId::WHOLE };
+    const OUTSIDE: Self =
+        Self { address: 0, frame: None, depth: 0, is_guessed: false, stack: StackId::WHOLE };
 }
 
 /// The last stack of one ring, whose outer frames the next one can keep.
@@ -61,6 +62,14 @@ impl StackPath {
         self.root = StackId::WHOLE;
     }
 
+    /// Its id and depth in the usual case, in which its frames are whole and have their ids.
+    #[inline]
+    fn whole_stack(&self) -> Option<(StackId, usize)> {
+        let last = self.steps.last().unwrap_or(&Step::OUTSIDE);
+        let is_whole = self.root == StackId::WHOLE && !self.is_truncated && !last.is_guessed;
+        (is_whole && self.valid == self.steps.len()).then_some((last.stack, last.depth))
+    }
+
     pub fn frame_count(&self) -> usize {
         self.steps.len()
     }
@@ -73,33 +82,48 @@ impl Unwinder {
         if std::mem::replace(&mut path.resets, self.resets) != self.resets {
             let steps = std::mem::take(&mut path.steps);
             path.restart(path.is_truncated);
-            steps.into_iter().for_each(|step| self.push_frame(process, path, step.address));
+            self.push_frames(process, path, steps.into_iter().map(|step| step.address));
         }
     }
 
-    /// Adds a frame inside those of `path`. `address` is as in a record of the gate.
+    /// Adds frames inside those of `path`, the outermost first. The addresses are as in a record of the
+    /// gate.
     #[inline]
-    pub fn push_frame(&mut self, process: ProcessId, path: &mut StackPath, address: u64) {
-        let outer = path.steps.last().copied().unwrap_or(Step::OUTSIDE);
-        // The cache serves the usual case, in which the outer frames are whole and have their id.
-        let is_usual = path.valid == path.steps.len()
-            && path.root == StackId::WHOLE
-            && !path.is_truncated
-            && !outer.is_guessed
-            && address & GUESSED == 0
-            && outer.depth < self.depth;
-        let call = Call { process, outer: outer.stack, address };
-        if is_usual && let Some(Callee { frame, stack }) = self.calls.get(call) {
-            let depth = outer.depth + usize::from(frame.is_some());
-            path.steps.push(Step { address, frame, depth, is_guessed: false, stack });
-            path.valid += 1;
-        } else {
-            self.push_new_frame(call, path, outer, is_usual);
+    pub fn push_frames(
+        &mut self,
+        process: ProcessId,
+        path: &mut StackPath,
+        addresses: impl Iterator<Item = u64>,
+    ) {
+        // This stays in registers. Reading each step back would stall on its own store.
+        let mut whole = path.whole_stack();
+        for address in addresses {
+            let usual = whole.filter(|&(_, depth)| address & GUESSED == 0 && depth < self.depth);
+            let cached = usual.and_then(|(outer, depth)| {
+                Some((self.calls.get(Call { process, outer, address })?, depth))
+            });
+            if let Some((Callee { frame, stack }, depth)) = cached {
+                let depth = depth + usize::from(frame.is_some());
+                path.steps.push(Step { address, frame, depth, is_guessed: false, stack });
+                path.valid += 1;
+                whole = Some((stack, depth));
+            } else {
+                self.push_new_frame(process, address, path, usual.is_some());
+                whole = path.whole_stack();
+            }
         }
     }
 
     #[inline(never)]
-    fn push_new_frame(&mut self, call: Call, path: &mut StackPath, outer: Step, is_usual: bool) {
+    fn push_new_frame(
+        &mut self,
+        process: ProcessId,
+        address: u64,
+        path: &mut StackPath,
+        is_usual: bool,
+    ) {
+        let outer = path.steps.last().copied().unwrap_or(Step::OUTSIDE);
+        let call = Call { process, outer: outer.stack, address };
         let point = self.point_at(call.process, call.address & !GUESSED);
         let frame = point.and_then(|point| point.frame);
         path.is_truncated |= point.is_none();
@@ -125,7 +149,7 @@ impl Unwinder {
     /// The id of the stack that `path` holds now.
     #[inline]
     pub fn stack_of(&mut self, path: &mut StackPath) -> Unwound {
-        let Some(&innermost) = path.steps.last() else { return Unwound::LOST };
+        let Some(innermost) = path.steps.last() else { return Unwound::LOST };
         if innermost.depth > self.depth {
             self.set_frames(path);
             return self.intern(StackId::TRUNCATED);

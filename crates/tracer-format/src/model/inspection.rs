@@ -56,8 +56,9 @@ pub struct BlockGroup {
 impl Inspection {
     /// The threads and stacks of the traced blocks must have been checked.
     pub(super) fn new(record: recording::Inspection, stacks: &mut Stacks) -> Result<Self> {
-        let recording::Inspection { time, mut summary, mut types, holders, traced, untraced, .. } =
-            record;
+        let recording::Inspection {
+            time, mut summary, mut types, holders, traced, untraced, ..
+        } = record;
         summary.doubts.iter_mut().for_each(|doubt| doubt.text = escape::text(&doubt.text));
         types.iter_mut().for_each(|totals| totals.name = escape::text(&totals.name));
         let (holders, mut groups) = (build_tree(holders, stacks)?, Vec::new());

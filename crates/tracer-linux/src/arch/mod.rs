@@ -11,7 +11,7 @@ compile_error!("tracer supports only x86-64");
 
 pub use native::{
     CPU_COUNTER_NAME, ELF_MACHINE, PAGE_SIZE, ProbeTestCode, Registers, VECTOR_REGISTER_SETS,
-    cpu_counter,
+    cpu_counter, prefetch,
 };
 pub(crate) use native::{
     HUGE_PAGE_SIZE, OLD_WAIT_SYSCALLS, PATH_SYSCALLS, PageAligned, SECCOMP_ARCH, TrappedSyscall,

@@ -251,3 +251,12 @@ impl ProbeTestCode {
         (self.0)()
     }
 }
+
+/// Starts to bring the memory at an address into the CPU's cache.
+#[inline(always)]
+#[allow(unsafe_code)]
+pub fn prefetch<T>(address: *const T) {
+    use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+    // SAFETY: a prefetch never faults, and every x86-64 CPU has it.
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+}

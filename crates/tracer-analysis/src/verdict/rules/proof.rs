@@ -20,7 +20,11 @@ const MAX_TESTS: usize = 20;
 
 /// Corrects what the trend has suggested about the heap's blocks, and adds the lost blocks that it
 /// has not explained, apart from the `refills` of pools.
-pub fn correct(mut found: Vec<Conclusion>, proof: &ProofEvidence, refills: &FxHashSet<StackId>) -> Vec<Conclusion> {
+pub fn correct(
+    mut found: Vec<Conclusion>,
+    proof: &ProofEvidence,
+    refills: &FxHashSet<StackId>,
+) -> Vec<Conclusion> {
     found.retain_mut(|conclusion| {
         narrow(conclusion, proof);
         conclusion.bytes = total(&conclusion.rows).bytes;
@@ -30,7 +34,11 @@ pub fn correct(mut found: Vec<Conclusion>, proof: &ProofEvidence, refills: &FxHa
         found.iter().flat_map(|it| &it.rows).map(|row| (row.thread, row.stack)).collect();
     let unexplained = |rows: &[Row]| {
         Vec::from_iter(
-            rows.iter().filter(|it| !explained.contains(&(it.thread, it.stack)) && !refills.contains(&it.stack)).copied(),
+            rows.iter()
+                .filter(|it| {
+                    !explained.contains(&(it.thread, it.stack)) && !refills.contains(&it.stack)
+                })
+                .copied(),
         )
     };
     let mut others = proof.lost.get(&None).map(|rows| unexplained(rows)).unwrap_or_default();

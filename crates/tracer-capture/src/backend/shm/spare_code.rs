@@ -3,7 +3,11 @@
 use std::ops::Range;
 
 use object::{NativeEndian, elf::FileHeader64, read::elf::FileHeader};
-use tracer_linux::{arch::PAGE_SIZE, binary::Binary, procfs::{self, Mapping, Memory}};
+use tracer_linux::{
+    arch::PAGE_SIZE,
+    binary::Binary,
+    procfs::{self, Mapping, Memory},
+};
 
 /// The addresses from the end of a mapping's code to the end of that page, and those in its first page
 /// before the code begins. The program reads the data that the file has there through another mapping.
@@ -24,7 +28,8 @@ pub fn after_vdso(task: u32, memory: &Memory) -> Option<Range<u64>> {
     let start = procfs::auxiliary_value(task, libc::AT_SYSINFO_EHDR)?;
     let header = memory.read(start, size_of::<FileHeader64<NativeEndian>>()).ok()?;
     let header = FileHeader64::<NativeEndian>::parse(&*header).ok()?;
-    let sections = u64::from(header.e_shnum(NativeEndian)) * u64::from(header.e_shentsize(NativeEndian));
+    let sections =
+        u64::from(header.e_shnum(NativeEndian)) * u64::from(header.e_shentsize(NativeEndian));
     let end = start.checked_add(header.e_shoff(NativeEndian))?.checked_add(sections)?;
     Some(end..end.checked_next_multiple_of(PAGE_SIZE)?)
 }

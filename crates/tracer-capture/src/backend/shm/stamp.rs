@@ -41,22 +41,22 @@ impl Stamper {
     }
 }
 
+const FRACTION_BITS: u32 = 32;
+
 /// Converts the stamps that lie between two polls.
 #[derive(Clone, Copy)]
 pub struct Interval {
     start: Moment,
     pub end: Moment,
-    nanos_per_stamp: f64,
+    /// With [`FRACTION_BITS`].
+    nanos_per_stamp: u64,
 }
 
 impl Interval {
     pub fn new(start: Moment, end: Moment) -> Self {
-        let nanos = end.time.saturating_sub(start.time) as f64;
-        Self {
-            start,
-            end,
-            nanos_per_stamp: nanos / end.stamp.saturating_sub(start.stamp).max(1) as f64,
-        }
+        let nanos = u128::from(end.time.saturating_sub(start.time)) << FRACTION_BITS;
+        let rate = nanos / u128::from(end.stamp.saturating_sub(start.stamp).max(1));
+        Self { start, end, nanos_per_stamp: u64::try_from(rate).unwrap_or(u64::MAX) }
     }
 
     /// The last stamp that counts as being from `time` or before, or about that.
@@ -64,15 +64,16 @@ impl Interval {
         if time >= self.end.time {
             return self.end.stamp;
         }
-        self.start.stamp
-            + (time.saturating_sub(self.start.time) as f64 / self.nanos_per_stamp) as u64
+        let nanos = u128::from(time.saturating_sub(self.start.time)) << FRACTION_BITS;
+        self.start.stamp + (nanos / u128::from(self.nanos_per_stamp.max(1))) as u64
     }
 
     /// A record from before the interval is one that was published late, or that shares the stamp of
     /// an earlier record. It counts as being from the interval's start.
     #[inline]
     pub fn time_of(&self, stamp: u64) -> Nanos {
-        let elapsed = stamp.min(self.end.stamp).saturating_sub(self.start.stamp) as i64;
-        self.start.time + (elapsed as f64 * self.nanos_per_stamp) as i64 as u64
+        let elapsed = stamp.min(self.end.stamp).saturating_sub(self.start.stamp);
+        self.start.time
+            + ((u128::from(elapsed) * u128::from(self.nanos_per_stamp)) >> FRACTION_BITS) as u64
     }
 }

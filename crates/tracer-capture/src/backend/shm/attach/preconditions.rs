@@ -2,7 +2,11 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use tracer_common::{arch::nr, seccomp::first_forbidden};
-use tracer_linux::{cgroup::{Hierarchies, memory}, procfs, sys::kcmp};
+use tracer_linux::{
+    cgroup::{Hierarchies, memory},
+    procfs,
+    sys::kcmp,
+};
 
 use crate::{
     backend::{SeccompFilter, shm::code::Code},
@@ -39,7 +43,8 @@ pub fn check(process: Process, code: &Code, read_filters: ReadFilters) -> Result
 fn check_cgroup(tid: u32) -> Result<()> {
     let group = memory::membership(tid)
         .and_then(|group| memory::read(&Hierarchies::mounted(), tid, &group, &|_| false));
-    let room = group.and_then(|it| Some(it.limit?.saturating_sub(it.usage.saturating_sub(it.file))));
+    let room =
+        group.and_then(|it| Some(it.limit?.saturating_sub(it.usage.saturating_sub(it.file))));
     ensure!(
         room.is_none_or(|room| room >= SPARE_RESIDENT_BYTES),
         "its cgroup is near its memory limit, against which the gate would count"

@@ -275,10 +275,14 @@ impl Target {
         Ok(())
     }
 
-    /// An address that the program is unlikely to map while the stub waits for a thread.
+    /// An address that the program is unlikely to map while the stub waits for a thread. The last one
+    /// is kept if it is still free, since a thread may be about to map its mailbox there.
     fn free_page(&self) -> Result<u64> {
         const DISTANCE: u64 = 1 << 36;
         let lines = procfs::lines(self.process.live_thread)?;
+        if self.mailbox != 0 && !lines.iter().any(|line| line.range.contains(&self.mailbox)) {
+            return Ok(self.mailbox);
+        }
         let free = free_addresses_near(&lines, arch::MAX_USER_ADDRESS, DISTANCE);
         let free = free.into_iter().chain(free_addresses_near(&lines, 0, PAGE_SIZE));
         free.into_iter().next().context("it has no room for the gate")

@@ -393,12 +393,8 @@ impl Decoder {
         if count > pass.depth + SPARE_FRAMES {
             return Err(Corrupt);
         }
-        for address in new.iter().rev() {
-            unwinder.push_frame(self.id, path, address.load(Relaxed));
-        }
-        if let Some(function) = function {
-            unwinder.push_frame(self.id, path, function);
-        }
+        let addresses = new.iter().rev().map(|address| address.load(Relaxed));
+        unwinder.push_frames(self.id, path, addresses.chain(function));
         if head.end() != end::COPIED {
             let stack = unwinder.stack_of(path);
             path.keep(count);

@@ -72,11 +72,7 @@ impl ProcessReader {
         // What the gate has recorded before it stopped must be read first.
         let stopped = file.header.stopped.load(Acquire);
         let is_ours = file.is_dismissed() || limits.is_stopped;
-        let until = if stopped == 0 || is_ours {
-            until
-        } else {
-            limits.stamper.now().stamp
-        };
+        let until = if stopped == 0 || is_ours { until } else { limits.stamper.now().stamp };
         let read = self.read_rings(&file, until, limits, pass);
         self.decoder.send_blocks(pass);
         let checked = read.and_then(|count| self.report_losses(&file.header, pass).map(|()| count));

@@ -84,7 +84,8 @@ pub fn inject_at_exec(
 
     let (root, mappings) = procfs::root_and_mappings(pid)?;
     let spare = |it| Some(spare_code::of(it, &*library.open(&root, it).ok()??));
-    let mut ranges = mappings.iter().filter_map(spare).flatten().chain(spare_code::after_vdso(pid, &memory));
+    let mut ranges =
+        mappings.iter().filter_map(spare).flatten().chain(spare_code::after_vdso(pid, &memory));
     let room = ranges.find(|range| range.end - range.start >= stub.len() as u64);
     let address =
         room.context("its code has no spare bytes for the stub that maps the gate")?.start;
