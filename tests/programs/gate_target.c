@@ -117,6 +117,7 @@ static void do_works(work *all, long count) {
     pthread_t overseer = start(supervise, NULL);
     all[0](NULL);
     join(overseer);
+    works = NULL;
     CHECK(pthread_sigmask(SIG_BLOCK, NULL, &after) == 0);
     CHECK(sigismember(&after, SIGALRM) && !sigismember(&after, SIGTERM));
     say("unharmed\n");

@@ -265,7 +265,7 @@ static void scribbles(long seed) {
     while (fgets(line, sizeof line, maps)) {
         if (!strstr(line, " rw-s ") || !strstr(line, "memfd:tracer-")) continue;
         CHECK(sscanf(line, "%lx-%lx %*s %lx", &start, &end, &offset) == 3);
-        for (start += seed % 2 && offset == 0 ? 4096 : 0; start < end; start++) *(volatile char *)start = random();
+        for (start += seed % 2 && offset == 0 ? 4096 : 0; start < end; start++) *(volatile char *)start = (char)random();
         found++;
     }
     CHECK(found);

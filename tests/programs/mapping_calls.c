@@ -97,7 +97,7 @@ FRAME static void refused(int read_only) {
 }
 
 FRAME static void advised(char *at) {
-    memset(at, 1, 2 * PAGE);
+    memset(at, 1, 2L * PAGE);
     CHECK(syscall(SYS_madvise, at, 2L * PAGE, MADV_DONTNEED) == 0);
     CHECK(syscall(SYS_madvise, at, 2L * PAGE, MADV_WILLNEED) == 0);
 }

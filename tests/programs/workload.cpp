@@ -22,7 +22,7 @@ static Row parse(const std::string &line) {
     return row;
 }
 
-int main() {
+void print_first_of_each_group() {
     std::unordered_map<std::string, std::vector<std::shared_ptr<Row>>> groups;
     for (std::string line; std::getline(std::cin, line);) {
         groups[line.substr(0, 1)].push_back(std::make_shared<Row>(parse(line)));
