@@ -148,7 +148,7 @@ mod tests {
         let mut words = sample();
         words.insert(BREAK + 0x318, u64::MAX - 1);
         let inspection = inspect(&words, 0);
-        assert_eq!(inspection.limits, [Limit::Damaged(PAGE_SIZE - 0x2d0)]);
+        assert_eq!(inspection.limits, [Limit::Damaged(PAGE_SIZE - 0x310)]);
         assert_eq!(inspection.leaked.blocks, 1);
     }
 }

@@ -343,16 +343,18 @@ fn burst(controller: &mut SamplingController, gated: bool) -> f64 {
 
 #[test]
 fn gate_that_is_ahead_gets_no_credit_for_samples_yet_to_be_counted() {
-    let (mut controller, taken) = (SamplingController::new(0), 1400);
+    let (mut controller, taken) = (SamplingController::new(0), INITIAL_CREDIT as u64 + 400);
     let mut credit = INITIAL_CREDIT - taken as i64;
-    for time in (0..taken).map(|nth| nth * 1000) {
-        controller.count_sample(time, exact_sample(true), 1.0);
-        credit = controller
-            .update_credit(time, false)
-            .map_or(credit, |update| update.applied_to(credit));
-        assert!(credit <= 150, "{credit} at {time}");
+    for count in 1..=taken {
+        controller.count_sample(0, exact_sample(true), 1.0);
+        credit = controller.update_credit(0, false).map_or(credit, |it| it.applied_to(credit));
+        // It may be 600 samples ahead of an empty bucket, and has taken 400 of those.
+        assert!(
+            credit <= 200 || count > INITIAL_CREDIT as u64 && credit < 600,
+            "{credit} at {count}"
+        );
     }
-    assert!(credit > 140, "the debt is cleared once all is counted: {credit}");
+    assert_eq!(credit, 599, "the debt is cleared once all is counted");
 }
 
 #[test]
@@ -362,7 +364,8 @@ fn credit_for_lost_samples_comes_back_and_a_quiet_gate_is_left_alone() {
     for update in (1..50).map(|tenth| controller.update_credit(tenth * SECOND / 10, true)) {
         credit = update.unwrap().applied_to(credit);
     }
-    assert_eq!((credit, controller.update_credit(6 * SECOND, true)), (1149, None));
+    // The first update grants the 600, and 2,000 a second are repaid.
+    assert_eq!((credit, controller.update_credit(6 * SECOND, true)), (-700 + 600 + 9800, None));
 }
 
 #[test]

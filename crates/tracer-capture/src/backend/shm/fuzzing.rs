@@ -204,7 +204,7 @@ impl Command<'_> {
     fn read(&mut self) {
         self.reader.poll(0, &mut |_| {});
         self.reader.deliver(Nanos::MAX, self.sink);
-        self.sink.flush(Some(self.reader.horizon()));
+        self.sink.flush(Some(self.reader.horizon().min(self.stamper.now().time)));
     }
 
     fn update(&self, process: ProcessId, change: Change) {
