@@ -341,7 +341,7 @@ impl Command<'_> {
                 self.write(kind::THREAD_NAME, 0, &body);
             }
             17 => self.write(kind::THREAD_EXIT, 0, &[]),
-            18 => self.write(kind::CODE_CHANGED + number % 2, number & 2, &[number.into()]),
+            18 => self.write(kind::CODE_CHANGED + number % 2, number & 2, &[number.into(); 8]),
             19 => self.start_thread(false),
             20 if has_room => {
                 self.add_ring(MIN_RING_BYTES);
