@@ -34,6 +34,39 @@ fn steady_leak_among_churn_is_exact_by_default() {
 }
 
 #[test]
+fn leak_comes_before_the_free_memory_that_it_fills() {
+    let traced =
+        run("", "growth leak_into_holes").assert_finding("heap-growth", "remember_request");
+    assert_eq!(traced.process()["findings"][1]["kind"], "allocator-retention");
+}
+
+#[test]
+fn line_that_leaks_through_thousands_of_stacks_is_one_finding() {
+    let traced = run("", "growth leak_by_many_stacks").assert_finding("heap-growth", "parse_list");
+    let findings = traced.process()["findings"].as_array().unwrap();
+    assert_eq!((findings.len(), number(&findings[0]["bytes"])), (1, 3_000_000));
+}
+
+#[test]
+fn one_block_that_keeps_filling_is_growth() {
+    run("", "growth fills_one_block").assert_finding("heap-growth", "reserve_log");
+}
+
+#[test]
+fn verdict_names_the_caller_of_a_wrapper() {
+    let traced = run("", "growth leak_through_wrapper").assert_verdict("leak");
+    let summary = traced.process()["verdict"]["summary"].as_str().unwrap();
+    assert!(summary.contains("all from lose_reply"), "{summary}");
+}
+
+#[test]
+fn interval_of_a_sampled_peak_holds_the_truth() {
+    let traced = run("--sample auto", "growth holds_one_block");
+    let peak = &traced.process()["peak"];
+    assert_eq!(number(&peak["bytes_low"]), 4096, "{peak}");
+}
+
+#[test]
 fn cache_that_fills_and_stays_level_is_no_growth() {
     run("", "growth cache_fills").assert_verdict("no-growth");
     let traced = run("--sample auto", "growth cache_fills").assert_verdict("no-growth");
@@ -239,7 +272,6 @@ fn redis_that_fills_has_its_growth_in_the_live_heap_when_finely_sampled() {
 }
 
 #[test]
-#[ignore = "the default sampling can take so few samples that live blocks are reported as allocator overhead"]
 fn redis_that_fills_has_its_growth_in_the_live_heap_at_the_default_sampling() {
     fill_redis("", |traced, grown| assert_within(10, traced.live_growth(), grown));
 }
@@ -285,7 +317,6 @@ fn python_is_no_alarm_when_finely_sampled() {
 }
 
 #[test]
-#[ignore = "the verdict is `unknown` when a few default samples land on blocks that Python keeps until exit"]
 fn python_is_no_alarm_at_the_default_sampling() {
     assert_python_is_no_growth("");
 }

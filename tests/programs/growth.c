@@ -230,7 +230,69 @@ static void fills_tmpfs(long unused) {
     }
 }
 
-MAIN(SCENARIO(leak_in_churn), SCENARIO(cache_fills), SCENARIO(cache_turns_over), SCENARIO(scattered_frees),
+static void leak_into_holes(long unused) {
+    for (size_t at = 0; at < 60000; at++) add_entry(at, 2000);
+    for (size_t at = 0; at < 60000; at++) {
+        if (at % 1000 == 999) continue;
+        free(entries[at]);
+        entries[at] = NULL;
+    }
+    leak_in_churn(0);
+}
+
+FRAME static void parse_map(unsigned path, int depth);
+
+FRAME static void parse_list(unsigned path, int depth) {
+    if (depth == 0) filled(malloc(1000), 1000);
+    if (depth > 0) (path & 1 ? parse_map : parse_list)(path >> 1, depth - 1);
+    keep(NULL);
+}
+
+FRAME static void parse_map(unsigned path, int depth) {
+    (path & 1 && depth > 1 ? parse_map : parse_list)(path >> 1, depth - 1);
+    keep(NULL);
+}
+
+static void leak_by_many_stacks(long unused) {
+    for (unsigned request = 0; request < 30 * STEPS; request++) {
+        parse_list(request, 16);
+        if (request % 30 == 0) usleep(5000);
+    }
+}
+
+FRAME static void reserve_log(void) {
+    entries[0] = malloc(256L * MIB);
+}
+
+static void fills_one_block(long unused) {
+    reserve_log();
+    for (long step = 0; step < 2L * STEPS; step++) {
+        filled((char *)entries[0] + step * 256 * KIB, 256L * KIB);
+        usleep(7000);
+    }
+}
+
+FRAME static void *checked_malloc(size_t size) {
+    return filled(malloc(size), size);
+}
+
+FRAME static void lose_reply(void) {
+    keep(checked_malloc(30000));
+}
+
+static void leak_through_wrapper(long unused) {
+    free(checked_malloc(40));
+    lose_reply();
+    lose_reply();
+}
+
+static void holds_one_block(long unused) {
+    for (long round = 0; round < 3000000; round++) free(keep(malloc(4096)));
+}
+
+MAIN(SCENARIO(leak_into_holes), SCENARIO(leak_by_many_stacks), SCENARIO(fills_one_block),
+     SCENARIO(leak_through_wrapper), SCENARIO(holds_one_block),
+     SCENARIO(leak_in_churn), SCENARIO(cache_fills), SCENARIO(cache_turns_over), SCENARIO(scattered_frees),
      SCENARIO(arenas), SCENARIO(leaks_mappings), SCENARIO(never_joins), SCENARIO(own_heap), SCENARIO(fills_tmpfs),
      SCENARIO(spikes_twice), SCENARIO(grows_and_execs), SCENARIO(never_closes), SCENARIO(maps_arenas),
      SCENARIO(grows_and_tidies_up))

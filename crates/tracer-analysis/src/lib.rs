@@ -23,6 +23,7 @@ mod suppression_totals;
 mod test_name;
 mod verdict;
 mod view;
+mod wrappers;
 
 pub use self::{
     accounting::{Accounting, AccountingPart, cgroup_readings, peak_resident, time_left},

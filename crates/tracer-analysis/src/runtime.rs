@@ -154,10 +154,14 @@ fn function_path(name: &str) -> &str {
     &name[start..]
 }
 
+/// Whether the frame is one of the program's own functions.
+pub fn in_program(place: &Place) -> bool {
+    !in_runtime(place) && !place.name.starts_with('[') && place.name != "_start"
+}
+
 /// The index of the innermost frame outside the allocator and the standard library, else the leaf's.
 pub fn innermost_program_frame(places: &[&Place]) -> usize {
-    let own = |place: &&Place| !in_runtime(place) && !place.name.starts_with('[');
-    let own = places.iter().rposition(own).filter(|&at| at > 0 || places[0].name != "_start");
+    let own = places.iter().rposition(|place| in_program(place));
     let outside_kernel = || places.iter().rposition(|place| !place.in_kernel());
     own.or_else(outside_kernel).unwrap_or(places.len().saturating_sub(1))
 }

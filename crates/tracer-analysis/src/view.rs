@@ -237,7 +237,7 @@ impl View {
                     | Self::Released => site.live(),
                     Self::Allocated => site.allocated,
                     Self::Freed => site.freed,
-                    Self::Peak => layer_totals.at_peak(site),
+                    Self::Peak => layer_totals.at_peak(site).as_highest_of(layer_totals.samples),
                     Self::Temporary => site.temporary,
                     Self::HandedOff => site.handed_off,
                     Self::CrossThread => site.cross_thread,

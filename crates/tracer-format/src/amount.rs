@@ -7,6 +7,9 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
+/// The standard deviations on each side of a 95% interval.
+const Z: f64 = 1.959_964;
+
 /// Blocks and bytes. Estimates are whole numbers too, so that in every format a total is the sum of
 /// its parts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -55,13 +58,19 @@ impl Amount {
         }
     }
 
+    /// For an estimate that was chosen as the highest of `count`, and so is likely to be the one with the
+    /// largest error. Its interval widens to what the most extreme of so many normal errors needs.
+    pub fn as_highest_of(self, count: u64) -> Self {
+        let factor = (2.0 * (count.max(1) as f64).ln() / (Z * Z)).max(1.0);
+        Self { variance: self.variance * factor, ..self }
+    }
+
     /// The 95% interval of `bytes`, where `mean` is the largest sampling mean that was in force.
     ///
     /// The sampled bytes are certain. The rest is a weighted sum of Poisson counts, and gets the
     /// gamma interval of Fay and Feuer. Its upper bound allows for one more sample of the largest
     /// weight, so it holds for few samples and for none.
     pub fn interval(self, mean: f64) -> (u64, u64) {
-        const Z: f64 = 1.959_964;
         let unseen = self.bytes.saturating_sub(self.seen) as f64;
         let low = gamma_quantile(unseen, self.variance, -Z);
         let high = gamma_quantile(unseen + mean, self.variance + mean * mean, Z);

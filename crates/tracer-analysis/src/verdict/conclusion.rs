@@ -96,6 +96,10 @@ pub enum Diagnosis {
 
     /// Live blocks accumulate steadily.
     BlocksGrowing,
+    /// Ever more of a few large blocks is resident: `rise` bytes more in the second half.
+    BlocksFilling {
+        rise: u64,
+    },
     /// The probes were off, and the memory that the allocator has mapped grows steadily.
     AllocatorGrowing,
     /// Blocks are still live after the threads that allocated them have exited.
@@ -178,7 +182,8 @@ impl Diagnosis {
             Self::NoGrowth(_) | Self::AllLeaksSuppressed => Kind::NoGrowth,
             Self::Leaked | Self::LeakedUntraced => Kind::Leak,
             Self::Retained { .. } => Kind::Retained,
-            Self::BlocksGrowing
+            Self::BlocksFilling { .. }
+            | Self::BlocksGrowing
             | Self::AllocatorGrowing
             | Self::UnfreedAtExit
             | Self::PoolCacheGrowing => Kind::HeapGrowth,

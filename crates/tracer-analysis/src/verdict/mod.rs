@@ -58,6 +58,7 @@ impl<'a> Finding<'a> {
         let context = Context {
             proved: proved.unwrap_or_default(),
             is_snapshot: evidence.process.is_snapshot,
+            was_not_inspected: process.not_inspected.is_some(),
             sampled: process.is_sampled(),
             heap_window: model.heap_window(process),
             recording_continues: model.ends_at_until,

@@ -21,6 +21,8 @@ pub struct Context<'a> {
     /// What an inspection has proved about the conclusion's blocks.
     pub proved: Proved<'a>,
     pub is_snapshot: bool,
+    /// An inspection was due, but was left out.
+    pub was_not_inspected: bool,
     /// The process's heap was sampled.
     pub sampled: bool,
     pub heap_window: Nanos,
@@ -92,6 +94,10 @@ fn summary(conclusion: &Conclusion, from: &Attribution, context: &Context) -> St
             let what = from.pool.map_or("The heap".into(), |_| format!("What is out{of_pool}"));
             format!("{what} grew by {held} in {window}{rate}, {share}.")
         }
+        Diagnosis::BlocksFilling { rise } => format!(
+            "It keeps writing to new pages of {held}, {share}: {} more in the second half of {window}.",
+            size(*rise)
+        ),
         Diagnosis::AllocatorGrowing => format!(
             "It was too busy for probes, but its allocator keeps taking memory{rate}: {bytes}, {share}."
         ),
@@ -234,6 +240,7 @@ fn next_step(diagnosis: &Diagnosis, from: &Attribution, context: &Context) -> St
         Diagnosis::BlocksGrowing | Diagnosis::UnfreedAtExit => {
             format!("Find out why the blocks from {site} are not freed, or bound what keeps them.")
         }
+        Diagnosis::BlocksFilling { .. } => format!("Bound the array or buffer that {site} allocates."),
         Diagnosis::AllocatorGrowing => format!(
             "Check first whether the blocks from {site} are freed. That call made the heap grow, but \
              frees were not seen: --max-overhead off shows which blocks stay."
@@ -243,6 +250,9 @@ fn next_step(diagnosis: &Diagnosis, from: &Attribution, context: &Context) -> St
         ),
         Diagnosis::ExitedUninspected => "To see whether any is lost, add --inspect always.".into(),
         Diagnosis::TooFewSamples => "Run it with --sample all.".into(),
+        Diagnosis::PossibleTurnover { .. } if context.was_not_inspected => {
+            "`tracer snapshot` shows whether they are leaked.".into()
+        }
         Diagnosis::LateStep | Diagnosis::WindowTooShort | Diagnosis::PossibleTurnover { .. } => {
             let continues = context.recording_continues;
             if continues { "Give a later --until." } else { "Trace it for longer." }.into()

@@ -12,10 +12,11 @@ use tracer_format::{
 
 use crate::{
     growth_rate::GrowthRates,
-    runtime::{innermost_program_frame, resembles_pool},
+    runtime::resembles_pool,
     stack_ranking::{RankedStack, rank_stacks},
     test_name::test_name,
     view::{Row, Unit, total},
+    wrappers::Wrappers,
 };
 
 /// The default value is for a conclusion without rows, whose wording names no stack.
@@ -29,7 +30,7 @@ pub struct Attribution<'a> {
     pub pool: Option<&'a str>,
     /// The stack that holds the most, from root to leaf.
     pub stack: Vec<&'a Place>,
-    /// The program's innermost function in that stack, and the same with its file and line.
+    /// The program's innermost function in that stack that is no wrapper, and the same with its file and line.
     pub function: &'a str,
     pub site: String,
     /// The bytes of all stacks that have that function.
@@ -48,10 +49,14 @@ impl<'a> Attribution<'a> {
     /// `None` if there are no rows.
     pub fn of(model: &'a Model, process: &'a Process, rows: &[Row]) -> Option<Self> {
         let ranked = rank_stacks(model, rows.iter().copied(), Unit::Bytes, false);
+        let wrappers = match rows.first()?.layer {
+            Layer::Heap => Wrappers::of(model, process),
+            _ => Wrappers::default(),
+        };
         // Untraced blocks have types in place of a stack, and the first is the head's.
         let frame = |stack: &RankedStack<'a>| match stack.threads[0] {
             ThreadId::UNKNOWN => stack.places[0],
-            _ => stack.places[innermost_program_frame(&stack.places)],
+            _ => stack.places[wrappers.blamed_frame(&stack.places)],
         };
         let (top, layer) = (ranked.first()?, rows.first()?.layer);
         let (place, stack) = (frame(top), model.stacks.places(top.rows[0].stack));

@@ -4,11 +4,15 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tracer_format::{
     amount::Amount,
     ids::{Nanos, StackId, ThreadId},
+    model::Place,
     recording::Layer,
 };
 
 use super::{Estimate, History, Level, Source};
-use crate::view::{Row, View, live_in};
+use crate::{
+    runtime::innermost_program_frame,
+    view::{Row, View, live_in, stacks},
+};
 
 /// The blocks that the heap or one pool has handed out.
 #[derive(Default)]
@@ -17,6 +21,8 @@ pub struct BlockEvidence<'a> {
     pub rows: Vec<Row>,
     /// The threads of `rows` that have exited.
     pub exited_threads: FxHashSet<ThreadId>,
+    /// For each stack of `rows`, the program's line that allocates.
+    pub lines: FxHashMap<StackId, &'a Place>,
     /// For each stack, the bytes that were freed by a thread other than the allocating one.
     pub cross_thread_frees: FxHashMap<StackId, u128>,
     /// All live bytes, including the excluded ones.
@@ -27,7 +33,7 @@ pub struct BlockEvidence<'a> {
 
 impl<'a> BlockEvidence<'a> {
     fn gather(source: &Source<'a, '_>, layer: Layer) -> Self {
-        let Source { model, process, .. } = source;
+        let Source { model, process, .. } = *source;
         let (rows, history) = (source.live(layer), source.history(layer));
         let totals = process.layer_totals(layer);
         let (mut live, mut peak) = (Amount::default(), Amount::default());
@@ -41,7 +47,12 @@ impl<'a> BlockEvidence<'a> {
             }
         }
         let threads = rows.iter().map(|row| row.thread);
+        let line_of = |stack| {
+            let places = model.stacks.places(stack);
+            Some((stack, *places.get(innermost_program_frame(&places))?))
+        };
         Self {
+            lines: stacks(&rows).into_iter().filter_map(line_of).collect(),
             exited_threads: threads.filter(|&thread| model.is_outlived(process, thread)).collect(),
             cross_thread_frees,
             live: Estimate::of(live, history.sampling_mean),

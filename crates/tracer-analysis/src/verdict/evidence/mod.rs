@@ -101,7 +101,7 @@ pub struct ProcessEvidence {
     pub is_snapshot: bool,
     /// The trace inspected heaps, though perhaps not this one.
     pub trace_has_inspections: bool,
-    /// Why a snapshot has no inspection of this process.
+    /// Why an inspection of this process was left out, or has failed.
     pub not_inspected: Option<String>,
 }
 

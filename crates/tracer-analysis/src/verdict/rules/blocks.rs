@@ -1,5 +1,7 @@
 //! Rules for blocks that accumulate or outlive their threads, in the heap or in a pool.
 
+use rustc_hash::FxHashSet;
+
 use super::{
     SIGNIFICANT_BYTES, is_confirmed,
     trend::{Growth, Trend},
@@ -64,8 +66,20 @@ pub fn conclude(
         let diagnosis = Diagnosis::PossibleTurnover { process_growth };
         return Vec::from_iter(Conclusion::blaming(diagnosis, growth.rows));
     }
-    let (outlived, held) = growth.rows.into_iter().partition(is_outlived);
+    let grown =
+        if growth.diffuse { with_same_lines(blocks, growth.rows, rows) } else { growth.rows };
+    let (outlived, held) = grown.into_iter().partition(is_outlived);
     with_outlived(outlived, true, Conclusion::blaming(Diagnosis::BlocksGrowing, held))
+}
+
+/// Where one line leaks through very many stacks, those that it used early have not grown since. They
+/// belong to the same finding, unless they hold more than any that has.
+fn with_same_lines(blocks: &BlockEvidence, grown: Vec<Row>, all: &[Row]) -> Vec<Row> {
+    let lines: FxHashSet<_> = grown.iter().map(|row| blocks.lines.get(&row.stack)).collect();
+    let largest = grown.iter().map(|row| row.amount.bytes).max().unwrap_or(0);
+    let belongs =
+        |row: &&Row| row.amount.bytes <= largest && lines.contains(&blocks.lines.get(&row.stack));
+    all.iter().filter(belongs).copied().collect()
 }
 
 /// The outlived blocks that deserve a finding although they do not grow.
@@ -87,9 +101,12 @@ fn contradicting_growth(process: &ProcessEvidence, growth: &Growth) -> Option<u6
         .then_some(process_growth)
 }
 
-/// Only a large rise is certain to show in the size of the process, so only that can be dismissed.
+/// Only a large rise is certain to show in the size of the process, so only that can be dismissed. A leak
+/// into the heap's free space looks the same, so it is not dismissed if the inspection was left out.
 fn is_turnover(process: &ProcessEvidence, growth: &Growth) -> bool {
-    growth.rise >= SIGNIFICANT_BYTES && contradicting_growth(process, growth).is_some()
+    growth.rise >= SIGNIFICANT_BYTES
+        && process.not_inspected.is_none()
+        && contradicting_growth(process, growth).is_some()
 }
 
 fn cleanup(process: &ProcessEvidence, blocks: &BlockEvidence) -> Cleanup {

@@ -104,6 +104,16 @@ pub fn allocator_growth(mappings: &MappingEvidence) -> Option<Conclusion> {
         .filter(|conclusion| conclusion.bytes >= SIGNIFICANT_BYTES)
 }
 
+/// A vector that grows is replaced ever more rarely, so the trend of live bytes misses it. But its pages
+/// become resident one after the other.
+pub fn filling_blocks(mappings: &MappingEvidence, blocks: &[Row]) -> Option<Conclusion> {
+    let growth = Trend::of(&mappings.anonymous.resident_history)?.growing(&mappings.allocator)?;
+    let has_room = |row: &&Row| row.amount.bytes / row.amount.blocks.max(1) >= growth.rise;
+    let rows = blocks.iter().filter(has_room).copied().collect();
+    Conclusion::blaming(Diagnosis::BlocksFilling { rise: growth.rise }, rows)
+        .filter(|_| growth.rise >= MIN_TOUCHED)
+}
+
 pub fn thread_stacks(process: &ProcessEvidence, mappings: &MappingEvidence) -> Option<Conclusion> {
     let (rows, history) = (&mappings.thread_stacks, &mappings.anonymous.history);
     let (stacks, mapped) = (total(rows).blocks, total(rows).bytes);

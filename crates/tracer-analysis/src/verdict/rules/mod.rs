@@ -57,6 +57,9 @@ pub fn conclude(evidence: &Evidence) -> Vec<Conclusion> {
         if heap_is_seen {
             found.extend(resident::allocator_retention(process, resident));
         }
+        if heap_is_seen && found.is_empty() && !resident.heap_trace_ended_early {
+            found.extend(mappings::filling_blocks(mappings, &heap.blocks.rows));
+        }
         if resident.heap_trace_ended_early {
             found.extend(mappings::allocator_growth(mappings));
         }

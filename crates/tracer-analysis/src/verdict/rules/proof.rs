@@ -98,12 +98,23 @@ pub fn untraced_leak(process: &ProcessEvidence, proof: &ProofEvidence) -> Option
 }
 
 /// Reorders conclusions that are sorted by their bytes. A leak comes before blocks whose trend is
-/// undecided, and one that has no stack comes after the problems that have.
+/// undecided, and one that has no stack comes after the problems that have. The allocator's free memory
+/// is bounded by the peak, so it comes after blocks that are lost or growing, if those are significant.
 pub fn rank(found: &mut Vec<Conclusion>, untraced_leak: Option<Conclusion>) {
     let is_undecided =
         |it: &Conclusion| it.diagnosis.kind() == Kind::Unknown && !it.rows.is_empty();
     if found.iter().any(|it| it.diagnosis == Diagnosis::Leaked) {
         found.sort_by_key(is_undecided);
+    }
+    let is_of_blocks = |it: &Conclusion| {
+        matches!(it.diagnosis.kind(), Kind::Leak | Kind::HeapGrowth | Kind::Outlived)
+    };
+    if found.iter().any(|it| {
+        is_of_blocks(it)
+            && it.bytes >= SIGNIFICANT_BYTES
+            && it.diagnosis != Diagnosis::UnfreedAtExit
+    }) {
+        found.sort_by_key(|it| is_undecided(it) || it.diagnosis.kind() == Kind::AllocatorRetention);
     }
     let last_alarm = found.iter().rposition(|it| it.diagnosis.kind().is_alarm());
     let at = last_alarm.map_or(0, |at| at + 1);
