@@ -169,7 +169,11 @@ fn repeated_attaches_to_busy_threads_restore_the_code_and_leak_nothing() {
         let traced = attached.stop(Signal::SIGINT);
         assert_eq!(traced.process()["caveats"], serde_json::json!([]));
         assert_restored(pid);
-        let now = (maps(pid).matches("memfd:").count(), open_files(pid));
+        // The kernel merges the mappings of neighbouring rings, so their number varies.
+        let now = (maps(pid).matches("memfd:tracer-gate").count(), open_files(pid));
+        let rings = maps(pid).lines().filter(|it| it.contains("tracer-rings")).count();
+        let threads = traced.process()["threads"].as_array().unwrap().len();
+        assert!(rings <= threads + OTHER_SHARED_PARTS, "{}", maps(pid));
         assert_eq!(*first.get_or_insert(now), now, "{}", maps(pid));
     }
     assert_unharmed(target);

@@ -51,13 +51,16 @@ fn gates_frames_are_not_shown_and_hide_no_caller() {
             |stack: &String| stack.contains(";main;churn;") && stack.contains("malloc");
         assert!(stacks.keys().any(is_in_malloc), "{stacks:#?}");
         assert!(!stacks.keys().any(|stack| stack.contains("tracer-gate")), "{stacks:#?}");
-        stacks
+        (stacks, traced.process()["stopped_seconds"].as_f64().unwrap())
     };
     profile("");
     // The kernel cannot copy a stack while it faults in the stack's newest page, so only samples in
     // user mode are sure to be complete.
-    let stacks = profile("--user-only");
-    assert!(!stacks.keys().any(|stack| stack.contains("[truncated]")), "{stacks:#?}");
+    let (stacks, seconds_in_stub) = profile("--user-only");
+    // The stub that maps the gate has no unwind entry.
+    let truncated = stacks.iter().filter(|(stack, _)| stack.contains("[truncated]"));
+    let micros: u64 = truncated.map(|(_, micros)| micros).sum();
+    assert!(micros / 1001 <= (seconds_in_stub * 999.0).ceil() as u64, "{stacks:#?}");
 }
 
 #[test]

@@ -126,7 +126,7 @@ fn forked_child_is_traced_and_restored_too() {
 
 #[test]
 fn process_stopped_by_job_control_stays_stopped() {
-    let target = Running::ready("gate_target small");
+    let target = Running::ready("attached leaks_on_cue");
     let is_stopped = || status(target.pid(), "State").starts_with('T');
     signal(target.pid(), Signal::SIGSTOP);
     eventually("the target is stopped", is_stopped);

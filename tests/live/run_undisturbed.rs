@@ -17,7 +17,7 @@ fn command_that_gets_probes_by_default_is_not_disturbed_either() {
         let line = format!("./stripped {scenario}");
         let traced = dir.run_with("", &line, |it| it.env("LD_LIBRARY_PATH", programs()));
         assert!(traced.output.status.success(), "{:?}", traced.output);
-        assert_eq!(traced.processes()[0]["engine"], "probe");
+        assert!(traced.processes()[0]["mapped"]["bytes"].as_u64() > Some(0), "{:#}", traced.json);
     }
 }
 

@@ -52,8 +52,7 @@ fn owner_of_a_process_gets_its_leaks_types_and_holders_on_one_screen() {
     assert_eq!(Vec::from_iter(findings.iter().map(|it| &it["kind"])), ["retained", "leak"]);
     let screen = traced.report("");
     assert!(screen.lines().count() <= 35 && screen.lines().all(|it| it.len() <= 100), "{screen}");
-    for part in ["is held by customers_by_id", "Receipt accounts for all", "free in the allocator"]
-    {
+    for part in ["is held by customers_by_id", "all of it in Receipt", "free in the allocator"] {
         assert!(screen.replace("\n  ", " ").contains(part), "{part} in {screen}");
     }
     service.finish();

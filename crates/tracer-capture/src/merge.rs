@@ -37,7 +37,7 @@ impl Listeners {
         match notice {
             Notice::Event(event) => Order::after(event, |order| drop(self.control.send(order))),
             Notice::CodeChanged { pid, time } => {
-                drop(self.control.send(Order::CodeChanged { pid, time }))
+                drop(self.control.send(Order::Reexamine { pid, time }))
             }
             // If the queue is full, the next scan finds the process.
             Notice::UntracedExec(exec) => drop(self.discovery.try_send(exec)),

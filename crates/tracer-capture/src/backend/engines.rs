@@ -8,7 +8,7 @@ use tracer_format::{
     ids::{Nanos, ProcessId},
     recording::{Engine, Limit, Sampling},
 };
-use tracer_linux::procfs::AddedMemory;
+use tracer_linux::procfs::{self, AddedMemory};
 
 use super::{
     Backend, Change, Connected, Context, Instrumented, Lifecycle, MappedCode, Outbox, Pause,
@@ -104,7 +104,11 @@ impl Engines {
             (choice @ (Choice::Probes(_) | Choice::Stopped), _) => return Ok(choice),
             (Choice::Gate, Some(failure)) if failure.had_started => return Err(failure.error),
             (Choice::Gate, Some(failure)) => return self.fall_back(code, failure.error),
-            (Choice::Gate, None) => self.try_gate(code)?,
+            (Choice::Gate, None) => match self.try_gate(code) {
+                // The thread has ended meanwhile, and the gate is as it was.
+                Err(_) if procfs::usage(code.process.live_thread).is_none() => Coverage::Unchanged,
+                covered => covered?,
+            },
             (Choice::Open(known), _) => match self.try_gate(code) {
                 Err(refusal) => return self.fall_back(code, refusal),
                 Ok(Coverage::Nothing(limits)) => {

@@ -30,6 +30,10 @@ impl Controller {
         }
         if let Err(error) = self.try_examine(pid, id, timing) {
             log::debug!("process {pid}: {error:#}");
+            // A gate goes on working if the thread that we looked through has just ended.
+            if self.backend.has_gate(id) {
+                return self.table.schedule(pid, self.outbox.clock.now() + GRACE);
+            }
             let is_gone = procfs::live_thread(pid, |_| false).is_none()
                 || self.backend.current_process(pid) != Some(id);
             let limit =
@@ -51,6 +55,12 @@ impl Controller {
         let known = self.table.get(pid).filter(|entry| self.is_current(entry.process));
         if known.is_none_or(|entry| entry.examined_at <= time) {
             self.examine_soon(pid);
+        }
+    }
+
+    pub(super) fn reexamine(&mut self, pid: u32, time: Nanos) {
+        if self.table.get(pid).is_some_and(|entry| self.is_current(entry.process)) {
+            self.code_changed(pid, time);
         }
     }
 

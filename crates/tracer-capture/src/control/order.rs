@@ -13,6 +13,11 @@ pub enum Order {
         pid: u32,
         time: Nanos,
     },
+    /// The same for a process that is known. It says nothing about a later program of its pid.
+    Reexamine {
+        pid: u32,
+        time: Nanos,
+    },
     /// This pid runs a new program.
     Executed(u32),
     ThreadStarted(u32),
