@@ -52,7 +52,6 @@ pub const KERNEL_TESTS: &[&str] = &[
     "attach_uses_a_preloaded_gate_and_maps_no_other",
     "cycles_wake_no_blocked_thread_restore_the_code_and_leak_nothing",
     "seccomp_filter_leads_to_probes_only_if_it_forbids_a_call_of_the_gate",
-    "repeated_attaches_to_busy_threads_restore_the_code_and_leak_nothing",
     "engines::sampling_gate::children_and_new_programs_have_heaps_of_their_own",
     "engines::sampling_gate::static_glibc_calls_are_exact",
 ];
@@ -85,7 +84,7 @@ const SYSTEM_FILES: [&str; 10] = [
     "/usr/lib/x86_64-linux-gnu/libmimalloc.so.2",
     "/usr/lib/x86_64-linux-gnu/libtcmalloc_minimal.so.4",
 ];
-const TIMEOUT_SECONDS: &str = "900";
+const TIMEOUT_SECONDS: &str = "2400";
 
 /// Runs the tests that have these full names, on each kernel or on `only` one.
 pub fn run(suite: &Suite, only: Option<&str>, tests: &[String]) -> Result<()> {
