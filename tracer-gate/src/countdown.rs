@@ -1,7 +1,7 @@
 //! A sampled thread's countdown of bytes to its next sample.
 //!
 //! Up to 4 GiB of it lie in a word of the thread's control block, where a trampoline subtracts from it
-//! without entering the gate. The word's upper half holds a tag, which that subtraction destroys when
+//! without entering the gate. The word's upper half holds a tag, which a subtraction would destroy when
 //! the countdown runs out. A word from an earlier trace has another tag.
 
 use core::{cell::Cell, sync::atomic::Ordering::Relaxed};

@@ -22,6 +22,10 @@ pub fn prepare(mode: Mode, needs_ebpf: bool, settings: Settings) -> Result<Box<d
     if mode == Mode::Launch {
         return Ok(Box::new(shm::ForCommand(settings)));
     }
+    // A command would inherit it.
+    if !mode.is_launch() {
+        tracer_linux::sys::process::lower_priority();
+    }
     let loaded = ebpf::check_privilege().and_then(|()| ebpf::load(settings.clone()));
     let (inner, without_probes): (Box<dyn Prepared>, _) = match loaded {
         Ok(loaded) => (Box::new(loaded), None),

@@ -33,8 +33,8 @@ const CASES: [(&str, Kind, bool); 7] = [
 ];
 const CYCLES_A_ROUND: usize = 3;
 const WARM_UP: Duration = Duration::from_millis(700);
-const UNTRACED: Duration = Duration::from_millis(750);
-const ATTACH: &str = "attach --duration 1500ms --record bench.trace -o bench.json -p";
+const UNTRACED: Duration = Duration::from_millis(2500);
+const ATTACH: &str = "attach --duration 5s --record bench.trace -o bench.json -p";
 const READING_INTERVAL: Duration = Duration::from_millis(10);
 const QUARTER: Duration = Duration::from_millis(250);
 

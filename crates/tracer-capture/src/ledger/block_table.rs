@@ -39,6 +39,11 @@ pub struct BlockTable<T> {
     sweep_at: usize,
 }
 
+/// A large shard grows in smaller steps, since most of the table's memory is in those.
+fn slots_for(len: usize) -> usize {
+    if len < 512 { 2 * len } else { len * 8 / 5 }
+}
+
 impl<T: Copy + Default> Shard<T> {
     /// The slot at which the search for an address begins.
     #[inline]
@@ -125,7 +130,7 @@ impl<T: Copy + Default> BlockTable<T> {
         }
         let shard = self.shards.entry(address >> RANGE_BITS).or_default();
         if (shard.len + 1) * 4 > shard.slots.len() * 3 {
-            shard.resize((shard.len + 1) * 2);
+            shard.resize(slots_for(shard.len + 1));
         }
         match shard.search(address).filter(|_| address != EMPTY) {
             Some(Ok(index)) => Some(std::mem::replace(&mut shard.slots[index].value, value)),
@@ -160,7 +165,7 @@ impl<T: Copy + Default> BlockTable<T> {
         self.shards.retain(|_, shard| {
             shard.slots.retain_mut(|it| it.address != EMPTY && keep(it.address, &mut it.value));
             shard.len = shard.slots.len();
-            shard.resize(shard.len * 2);
+            shard.resize(slots_for(shard.len));
             shard.len > 0
         });
         self.len = self.shards.values().map(|shard| shard.len).sum();

@@ -30,6 +30,14 @@ pub fn raise_priority() {
     unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, -20) };
 }
 
+/// Lets the targets go first on a machine whose CPUs are all busy. It applies to the calling thread, and
+/// to the threads and processes that this starts. A much lower priority would keep a target waiting for
+/// the lock that reading its memory takes.
+pub fn lower_priority() {
+    // SAFETY: the call takes a number.
+    unsafe { libc::nice(6) };
+}
+
 /// Gives the free memory of our own heap back to the kernel. glibc keeps what one thread has freed
 /// for that thread, where another cannot use it.
 pub fn trim_own_heap() {

@@ -23,9 +23,7 @@ use crate::event::CodeAlias;
 const GATE_ADDRESS: usize = size_of::<Info>();
 const OWN_ADDRESS: usize = GATE_ADDRESS + 8;
 const TAG: usize = OWN_ADDRESS + 8;
-/// Code that adds a block's size back to the countdown, and goes on at `TO_GATE`.
-const GIVE_BACK: usize = TAG + 8;
-const TO_GATE: usize = GIVE_BACK + 13;
+const TO_GATE: usize = TAG + 8;
 const ENTRY: usize = 128;
 
 /// The distance between candidate addresses for a table of trampolines. It changes each of the upper
@@ -104,7 +102,7 @@ pub fn jump_target(address: u64, bytes: &[u8]) -> Option<u64> {
 
 /// Whether one trampoline can be written over the other while threads run it.
 pub fn is_same_trampoline(old: &[u8], new: &[u8]) -> bool {
-    old[..TAG] == new[..TAG] && old[GIVE_BACK..] == new[GIVE_BACK..]
+    old[..TAG] == new[..TAG] && old[TO_GATE..] == new[TO_GATE..]
 }
 
 /// Builds code for `address`, as if that were in the file whose instructions it copies.
@@ -172,16 +170,24 @@ impl Assembler {
         (self.bytes.len() <= offset).then(|| self.bytes.resize(offset, BREAKPOINT))
     }
 
-    /// Emits `cmp size, 1`, and then `sbb` or `adc` of the size and the countdown. The carry makes an
-    /// empty block count as one byte.
-    fn count(&mut self, opcode: u8, cookie: Cookie) {
-        let [compare, apply] = match cookie.size() {
-            _ if cookie.counted() => [[0x49, 0x83, 0xfa], [0x4c, opcode, 0x14]], // r10
-            0 => [[0x48, 0x83, 0xff], [0x48, opcode, 0x3c]],                     // rdi
-            _ => [[0x48, 0x83, 0xfe], [0x48, opcode, 0x34]],                     // rsi
+    /// Subtracts the block's size from the countdown, unless that runs out or has another tag. It is
+    /// loaded once and stored once, since reading half of a word that was just stored is slow.
+    fn count(&mut self, cookie: Cookie) -> Option<()> {
+        let [compare, subtract] = match cookie.size() {
+            _ if cookie.counted() => [[0x49, 0x83, 0xfa], [0x4d, 0x19, 0xd3]], // r10
+            0 => [[0x48, 0x83, 0xff], [0x49, 0x19, 0xfb]],                     // rdi
+            _ => [[0x48, 0x83, 0xfe], [0x49, 0x19, 0xf3]],                     // rsi
         };
-        self.emit(&compare, 1u8);
-        self.emit(&[&[0x64][..], &apply, &[0x25]].concat(), COUNTDOWN_OFFSET);
+        self.emit(&[0x64, 0x4c, 0x8b, 0x1c, 0x25], COUNTDOWN_OFFSET); // mov r11, fs:[countdown]
+        // The carry makes an empty block count as one byte.
+        self.emit(&compare, 1u8); // cmp size, 1
+        self.bytes.extend(subtract); // sbb r11, size
+        self.refer_to_own(&JB, TO_GATE)?;
+        self.bytes.extend([0x4d, 0x89, 0xda, 0x49, 0xc1, 0xea, 32]); // mov r10, r11; shr r10, 32
+        self.refer_to_own(&[0x44, 0x3b, 0x15], TAG)?; // cmp r10d
+        self.refer_to_own(&JNZ, TO_GATE)?;
+        self.emit(&[0x64, 0x4c, 0x89, 0x1c, 0x25], COUNTDOWN_OFFSET); // mov fs:[countdown], r11
+        Some(())
     }
 
     fn check(&mut self, Check { filter, countdown }: Check, cookie: Cookie) -> Option<()> {
@@ -201,11 +207,7 @@ impl Assembler {
                 self.bytes.extend([0x49, 0x89, 0xfa, 0x4c, 0x0f, 0xaf, 0xd6]); // mov r10, rdi; imul r10, rsi
                 self.refer_to_own(&JO, TO_GATE)?;
             }
-            self.refer_to_own(&[0x44, 0x8b, 0x1d], TAG)?; // mov r11d
-            self.count(0x19, cookie);
-            self.refer_to_own(&JB, GIVE_BACK)?;
-            self.emit(&[0x64, 0x44, 0x39, 0x1c, 0x25], COUNTDOWN_OFFSET + 4); // cmp fs:[tag], r11d
-            self.refer_to_own(&JNZ, GIVE_BACK)?;
+            self.count(cookie)?;
         }
         Some(())
     }
@@ -246,8 +248,7 @@ impl Trampoline {
         let jumps = [ENTRY, ENTRY - 1].map(|to| jump(site.at, code.in_file(to)));
         let jump = jumps.into_iter().flatten().find(is_safe)?;
 
-        code.pad_to(GIVE_BACK)?;
-        code.count(0x11, cookie);
+        code.pad_to(TO_GATE)?;
         code.refer_to_own(&[0xff, 0x35], OWN_ADDRESS)?; // push
         code.alias(info.function, 0);
         code.refer_to_own(&[0xff, 0x25], GATE_ADDRESS)?; // jmp
@@ -281,7 +282,7 @@ impl Trampoline {
         let info = Info { original, function: info.function.wrapping_add(bias), ..info };
         let words = [gate, address, tag.unwrap_or(0).into()];
         let data = [bytemuck::bytes_of(&info), bytemuck::bytes_of(&words)].concat();
-        code.bytes[..GIVE_BACK].copy_from_slice(&data);
+        code.bytes[..TO_GATE].copy_from_slice(&data);
         Some(Self { address, bytes: code.bytes, jump, aliases: code.aliases })
     }
 }
