@@ -127,8 +127,6 @@ pub struct Fate {
     pub class: Class,
     /// The index of the block's node in [`Inspection::holders`].
     pub holder: u32,
-    /// An index into [`Inspection::types`].
-    pub type_index: u32,
 }
 
 /// Both ends are indices into the blocks of the request.

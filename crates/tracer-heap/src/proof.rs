@@ -75,8 +75,10 @@ impl Suspects {
         reading.graph.roots.push(Root { name, kind, tier: Tier::Doubtful, variable: None, edges });
         let (mut window, mut unreached, mut doubtful) =
             (Window::streaming(memory), Vec::new(), Vec::new());
+        // An exact list of blocks is of a process that no longer runs, so no block can change.
+        let may_change = may_be_cached || is_smeared;
         for (index, block) in
-            (0..).zip(reading.blocks.iter()).filter(|&(it, _)| marks.is_unreached(it))
+            (0..).zip(reading.blocks.iter()).filter(|&(it, _)| may_change && marks.is_unreached(it))
         {
             let [link, key] = [0, 8].map(|offset| window.word(block.address + offset));
             let mut hasher = FxHasher::default();
@@ -115,7 +117,7 @@ impl Suspects {
             let at = unreached.binary_search_by_key(&head.block, |&(index, _)| index).ok()?;
             Some((unreached[at].1, judged.reading.types[head.block as usize]))
         }));
-        self.fingerprints = Some(fingerprints);
+        self.fingerprints = may_change.then_some(fingerprints);
         judged
     }
 

@@ -3,8 +3,8 @@
 use rustc_hash::FxHashMap;
 
 use crate::{
-    Amount, Cancelled, Class, Fate, HolderKind, Inspection, Limit, LostEdge, Type, TypeSource,
-    debug_types, dominators,
+    Amount, Block, Cancelled, Class, Fate, HolderKind, Inspection, Limit, LostEdge, Type,
+    TypeSource, debug_types, dominators,
     graph::Tier,
     holders,
     mark::NO_PARENT,
@@ -53,16 +53,14 @@ pub fn summarize(
         false => debug_types::name_blocks(&mut context, &mut judged.reading)?,
     };
     control.report("finding holders", 0, 0)?;
-    let given: Vec<_> =
-        request.blocks.iter().map(|it| judged.reading.blocks.find(it.address)).collect();
-    inspection.lost_edges = lost_edges(&judged, &given);
+    inspection.lost_edges = lost_edges(&judged, request.blocks);
     let Judged { mut reading, mut marks, .. } = judged;
     let class_of = |block: u32| match marks.tiers[block as usize] {
         Tier::Lost if marks.parents[block as usize] == NO_PARENT => Class::LostHead,
         Tier::Lost => Class::LostIndirectly,
         _ => Class::Reachable,
     };
-    let classes: Vec<_> = given.iter().map(|block| block.map(class_of)).collect();
+    let classes: Vec<_> = (0..reading.graph.blocks()).map(class_of).collect();
     dominators::replace_parents(&mut reading.graph, &mut marks);
     control.report("finding holders", 0, 0)?;
 
@@ -96,14 +94,11 @@ pub fn summarize(
         })
         .collect();
     types.extend(counted);
-    let ranks = sort_types(types, &mut inspection);
-    let fates = given.into_iter().zip(classes).map(|(block, class)| {
-        let (block, class) = (block? as usize, class?);
-        Some(Fate {
-            class,
-            holder: marks.parents[block],
-            type_index: ranks[reading.types[block] as usize],
-        })
+    sort_types(types, &mut inspection);
+    drop((marks.order, marks.tiers, reading.types));
+    let fates = request.blocks.iter().map(|given| {
+        let block = reading.blocks.find(given.address)? as usize;
+        Some(Fate { class: classes[block], holder: marks.parents[block] })
     });
     inspection.fates = fates.collect();
     inspection.allocator = context.traits.other_allocator.or(reading.facts.allocator);
@@ -114,23 +109,26 @@ pub fn summarize(
     Ok(inspection)
 }
 
-/// `given` has the index of each block of the request.
-fn lost_edges(judged: &Judged, given: &[Option<u32>]) -> Vec<LostEdge> {
-    let is_lost = |&block: &u32| judged.marks.tiers[block as usize] == Tier::Lost;
-    let lost =
-        || (0..).zip(given).filter_map(|(asked, block)| Some((block.filter(is_lost)?, asked)));
-    let by_block: FxHashMap<u32, u32> = lost().collect();
+/// The pointers between the lost ones of the `given` blocks.
+fn lost_edges(Judged { reading, marks, .. }: &Judged, given: &[Block]) -> Vec<LostEdge> {
+    // One more than each block's index in `given`. Pages of the vector that stay zero take no memory.
+    let mut numbers = vec![0u32; reading.blocks.len()];
+    for (number, block) in (1..).zip(given) {
+        let found = reading.blocks.find(block.address).map(|index| index as usize);
+        if let Some(index) = found.filter(|&index| marks.tiers[index] == Tier::Lost) {
+            numbers[index] = number;
+        }
+    }
     let mut edges = Vec::new();
-    for (block, from) in lost() {
-        let targets =
-            judged.reading.graph.edges(block).filter_map(|edge| by_block.get(&edge.target));
-        edges.extend(targets.map(|&to| LostEdge { from, to }));
+    for (block, from) in (0..).zip(&numbers).filter_map(|(at, it)| Some((at, it.checked_sub(1)?))) {
+        let targets = reading.graph.edges(block).map(|edge| numbers[edge.target as usize]);
+        edges.extend(targets.filter_map(|to| Some(LostEdge { from, to: to.checked_sub(1)? })));
     }
     edges
 }
 
-/// Stores the types that have blocks, largest first, and returns each type's new index.
-fn sort_types(types: Vec<Type>, inspection: &mut Inspection) -> Vec<u32> {
+/// Stores the types that have blocks, largest first.
+fn sort_types(types: Vec<Type>, inspection: &mut Inspection) {
     let mut ranks = vec![0; types.len()];
     let mut used: Vec<_> =
         types.into_iter().enumerate().filter(|(_, it)| it.all.blocks > 0).collect();
@@ -144,5 +142,4 @@ fn sort_types(types: Vec<Type>, inspection: &mut Inspection) -> Vec<u32> {
             *index = ranks[*index as usize];
         }
     }
-    ranks
 }

@@ -34,8 +34,20 @@ pub fn raise_priority() {
 /// to the threads and processes that this starts. A much lower priority would keep a target waiting for
 /// the lock that reading its memory takes.
 pub fn lower_priority() {
-    // SAFETY: the call takes a number.
-    unsafe { libc::nice(6) };
+    let attributes = libc::sched_attr {
+        size: size_of::<libc::sched_attr>() as u32,
+        sched_policy: libc::SCHED_OTHER as u32,
+        sched_flags: 0,
+        // SAFETY: the call takes numbers.
+        sched_nice: (unsafe { libc::getpriority(libc::PRIO_PROCESS, 0) } + 6).min(19),
+        sched_priority: 0,
+        // From Linux 6.12 this is the time slice, for which a thread that wakes up has to wait.
+        sched_runtime: 100_000,
+        sched_deadline: 0,
+        sched_period: 0,
+    };
+    // SAFETY: the call reads the attributes.
+    unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0) };
 }
 
 /// Gives the free memory of our own heap back to the kernel. glibc keeps what one thread has freed
