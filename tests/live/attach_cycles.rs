@@ -49,7 +49,8 @@ impl Service {
         let traced = attached.stop(Signal::SIGINT);
         assert_eq!(traced.process()["engine"], "gate");
         assert_eq!(traced.process()["caveats"], serde_json::json!([]));
-        assert_eq!(sum_under(&traced.folded("--view live"), "large_blocks"), 128 << 20);
+        let kept = sum_under(&traced.folded("--view live"), "large_blocks");
+        assert_eq!(kept, 128 << 20, "{}", traced.report(""));
         assert_restored(pid);
         assert_eq!((&wakeups(pid), open_files(pid)), (&self.wakeups, self.files));
         took

@@ -105,7 +105,7 @@ fn busy_postgres_leaks_no_more_than_at_its_start() {
     output(&mut tool("pgbench --initialize --quiet"));
     let at_start = leaked_blocks(server.pid());
     let _load = Running::logging(&mut tool("pgbench --no-vacuum --client=2 --time=3600"));
-    let query = "select pid from pg_stat_activity where application_name = 'pgbench' and xact_start is not null limit 1";
+    let query = "select pid from pg_stat_activity where application_name = 'pgbench' and query like 'UPDATE%' limit 1";
     let mut backend = None;
     eventually("a backend is busy", || {
         backend = output(tool("psql --no-psqlrc -Atc").arg(query)).trim().parse().ok();

@@ -166,16 +166,19 @@ impl Pauser<'_> {
         earlier: Option<&State>,
         wants_registers: bool,
     ) -> bool {
-        let has_run = earlier != Some(state);
+        // A thread that is active may begin another call just before it stops.
+        let (has_run, is_known) = (earlier != Some(state), self.habits.well_known.contains(&task));
+        let is_computing = self.habits.computing.get(&task) == Some(&state.switches.voluntary);
         !self.request.never_stop
             && match state.wait.map(|wait| wait.interruption(task)) {
                 _ if self.habits.transferring.contains(&task) => false,
+                None if !is_known && !is_computing => false,
                 None => match SavedRegisters::of_thread(task) {
                     Some(saved) => saved.last_call().interruption(task) != Interruption::CutsShort,
-                    None => self.habits.computing.get(&task) == Some(&state.switches.voluntary),
+                    None => is_computing,
                 },
-                Some(Interruption::Harmless) => has_run || wants_registers,
-                Some(Interruption::RestartsTimeout) => has_run,
+                Some(Interruption::Harmless) if !has_run => wants_registers,
+                Some(Interruption::Harmless | Interruption::RestartsTimeout) => has_run && is_known,
                 Some(Interruption::CutsShort | Interruption::Unknown) => false,
             }
     }

@@ -16,6 +16,9 @@ use crate::{Request, arch::RED_ZONE, image::Thread};
 
 /// Long enough for a computing thread to be charged a clock tick.
 const WATCH_TIME: Duration = Duration::from_millis(30);
+const MAX_WATCH_TIME: Duration = Duration::from_millis(100);
+/// A call that takes a tenth of a thread's time escapes so many looks once in 150 watches.
+const MIN_LOOKS: u32 = 48;
 const WATCH_INTERVAL: Duration = Duration::from_micros(200);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -95,6 +98,8 @@ pub fn held_threads(request: &Request) -> impl Iterator<Item = Thread> {
 pub struct Habits {
     /// These make calls that a stop would cut short.
     pub transferring: FxHashSet<u32>,
+    /// These were seen so often, each time in a later wait, that such a call would have shown.
+    pub well_known: FxHashSet<u32>,
     /// These have run their own code without ever waiting, with their count of waits.
     pub computing: FxHashMap<u32, u64>,
 }
@@ -105,7 +110,14 @@ impl Habits {
             |&task: &u32| Some((procfs::switches(task)?.voluntary, procfs::user_ticks(task)?));
         let before: Vec<_> = tasks.iter().map(counters).collect();
         let start = Instant::now();
-        while start.elapsed() < WATCH_TIME {
+        let (mut looks, mut last) = (vec![0; tasks.len()], vec![None; tasks.len()]);
+        // A busy machine may leave a thread, or us, without a CPU for most of the time.
+        let is_learning = |looks: &[u32]| looks.iter().any(|looks| (2..MIN_LOOKS).contains(looks));
+        while start.elapsed() < if is_learning(&looks) { MAX_WATCH_TIME } else { WATCH_TIME } {
+            for ((&task, looks), last) in tasks.iter().zip(&mut looks).zip(&mut last) {
+                let waits = procfs::switches(task).map(|it| it.voluntary);
+                *looks += u32::from(std::mem::replace(last, waits) != waits);
+            }
             self.transferring.extend(tasks.iter().filter(|&&task| {
                 let call = procfs::wait_of(task)
                     .or_else(|| Some(SavedRegisters::of_thread(task)?.last_call()));
@@ -113,6 +125,8 @@ impl Habits {
             }));
             sleep(WATCH_INTERVAL);
         }
+        let seen = tasks.iter().zip(looks).filter(|&(_, looks)| looks >= MIN_LOOKS);
+        self.well_known.extend(seen.map(|(&task, _)| task));
         self.computing =
             FxHashMap::from_iter(tasks.iter().zip(before).filter_map(|(task, before)| {
                 let ((old_waits, old_ticks), (waits, ticks)) = before.zip(counters(task))?;
