@@ -11,9 +11,9 @@ use super::socket::Setup;
 
 /// The serving thread sleeps this long between looks at the mailbox, at most this many times in a row.
 pub const NAP_NANOS: u64 = 50_000;
-pub const MAX_NAPS: u32 = 1000;
+pub const MAX_NAPS: u32 = 4000;
 /// How long the other threads wait for it.
-pub const MAX_WAIT_NANOS: u64 = 200_000_000;
+pub const MAX_WAIT_NANOS: u64 = 500_000_000;
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]

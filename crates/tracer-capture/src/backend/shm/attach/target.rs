@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use tracer_common::shm::{
     hook::{TABLE_BYTES, kind},
-    mailbox::StubArguments,
+    mailbox::{MAX_WAIT_NANOS, StubArguments},
     socket::Setup,
     stop,
 };
@@ -297,7 +297,10 @@ impl Target {
         }
         match self.remote().state() {
             State::Served => {}
-            State::Done => return self.arm(),
+            State::Done => {
+                self.note_missed_calls();
+                return self.arm();
+            }
             _ if armed_at.elapsed() > REARM_INTERVAL => return self.arm(),
             _ => return Ok(()),
         }
@@ -310,14 +313,22 @@ impl Target {
         let (process, time) = (self.process.id, began.elapsed().as_nanos() as u64);
         self.shared.outbox.note(process, Halted { process, time });
         self.attempts += 1;
+        if installed.is_ok() && time > MAX_WAIT_NANOS / 2 {
+            self.note_missed_calls();
+        }
         installed.or_else(|error| match error.is::<Transient>() && self.attempts < MAX_ATTEMPTS {
             true => {
                 log::debug!("process {}: {error:#}", self.process.pid);
-                self.shared.outbox.caveat(process, Limit::ProbedLate);
+                self.note_missed_calls();
                 Ok(())
             }
             false => Err(error),
         })
+    }
+
+    /// For when threads may have allocated without waiting for the gate, or have given up waiting.
+    fn note_missed_calls(&self) {
+        self.shared.outbox.caveat(self.process.id, Limit::ProbedLate);
     }
 
     fn install(&mut self) -> Result<()> {
@@ -422,7 +433,7 @@ impl Target {
             self.remote().dismiss();
         }
         if was_armed && self.starts_late {
-            self.shared.outbox.caveat(self.process.id, Limit::ProbedLate);
+            self.note_missed_calls();
         }
         let inode = file.and_then(|file| Some(file.file.file.metadata().ok()?.ino()));
         let since = procfs::start_time(std::process::id()).unwrap_or(0);
