@@ -18,8 +18,8 @@ pub const SLICE_NANOS: u64 = 10_000_000;
 pub const MAX_SILENCE_NANOS: u64 = 1_000_000_000;
 /// A tracer that runs may need seconds for a large program's symbols, but not this long.
 const MAX_WAIT_NANOS: u64 = 60_000_000_000;
-/// How long an impatient thread waits, which is two of the tracer's polls.
-const BRIEF_WAIT_NANOS: u64 = 40_000_000;
+/// How long an impatient thread waits. The tracer polls every 20 ms, and may have to wait for a CPU.
+const BRIEF_WAIT_NANOS: u64 = 100_000_000;
 /// How long an impatient gate goes on losing records to a tracer that shows no sign of life.
 const MAX_ABSENCE_NANOS: u64 = 5_000_000_000;
 
