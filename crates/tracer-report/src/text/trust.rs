@@ -54,7 +54,7 @@ pub fn clauses(model: &Model, process: &Process, several: bool) -> Vec<String> {
             duration(process.longest_stop)
         ));
     }
-    if process.overhead > 0 && !process.probed.is_empty() && !process.is_gated() {
+    if process.overhead > 0 && !process.probed.is_empty() {
         let share = model.overhead_share(process) * 100.0;
         clauses.push(format!(
             "the probes cost it about {} ({share:.0}% of a core)",
