@@ -78,6 +78,8 @@ impl CfiUnwinder {
 
     /// `address` is [`Frame::address`], translated to the file's address space.
     pub fn caller(&mut self, frame: &Frame, address: u64, stack: &StackCopy) -> Option<Frame> {
+        // A target can claim any stack pointer, and framehop's arithmetic on it is not checked.
+        (4096..1 << 57).contains(&frame.sp).then_some(())?;
         let cache = self.caches[address as usize % CACHES].get_or_insert_with(CacheX86_64::new);
         let address = match frame.interrupted {
             true => FrameAddress::from_instruction_pointer(address),
