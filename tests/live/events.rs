@@ -19,6 +19,14 @@ fn sample(events: &str, line: &str) -> Traced {
     traced
 }
 
+/// The microseconds for which a hypervisor has withheld this machine's CPUs. A thread's CPU clock
+/// leaves them out, while the clock of perf events runs on.
+fn stolen_time() -> u64 {
+    const MICROSECONDS_A_TICK: u64 = 10_000;
+    let stat = std::fs::read_to_string("/proc/stat").unwrap();
+    stat.split_whitespace().nth(8).unwrap().parse::<u64>().unwrap() * MICROSECONDS_A_TICK
+}
+
 /// The value of the stacks that have these consecutive frames.
 fn under(traced: &Traced, view: &str, frames: &str) -> u64 {
     sum_under(&traced.folded(&format!("--view {view}")), frames)
@@ -26,14 +34,20 @@ fn under(traced: &Traced, view: &str, frames: &str) -> u64 {
 
 #[test]
 fn cpu_time_is_split_as_it_was_spent() {
+    let before = stolen_time();
     let traced = sample("--event cpu", "event_load split 200");
+    let stolen = stolen_time() - before;
     let total = number(&traced.process()["events"]["cpu"]["total"]);
     // Each function overshoots by part of a round, and the process has to start and end.
-    assert!((1_950_000..2_400_000).contains(&total), "{total}");
+    assert!((1_950_000..2_400_000 + stolen).contains(&total), "{total}");
     let total = under(&traced, "cpu", "split_in_thread");
     for (function, share) in [("sixty", 60), ("thirty", 30), ("ten", 10)] {
         let seen = under(&traced, "cpu", &format!("split_in_thread;{function}")) * 100 / total;
-        assert!(seen.abs_diff(share) < 3, "{function}: {}", traced.report(""));
+        assert!(
+            seen.abs_diff(share) < 3 + stolen * 100 / total,
+            "{function}: {}",
+            traced.report("")
+        );
     }
     let (down, up) = (traced.report("--view cpu"), traced.report("--view cpu --tree bottom-up"));
     assert!(
@@ -44,7 +58,9 @@ fn cpu_time_is_split_as_it_was_spent() {
 
 #[test]
 fn waits_and_work_add_up_to_each_threads_life() {
+    let before = stolen_time();
     let traced = sample("--event cpu --event off-cpu", "event_load waits_and_computes");
+    let stolen = stolen_time() - before;
     let waits: Vec<u64> =
         text(&traced.output.stdout).split_whitespace().map(|it| it.parse().unwrap()).collect();
     assert_within(5, under(&traced, "off-cpu", "run_worker;sleeps"), waits[0]);
@@ -52,16 +68,18 @@ fn waits_and_work_add_up_to_each_threads_life() {
     // The worker computes for one second by its own CPU clock. Under emulation the samples can come
     // to 6% more than that clock says, and more of the time gets no sample.
     let percent = if is_emulated() { 12 } else { 5 };
-    assert_within(percent, number(&traced.thread("worker")["events"]["cpu"]), 1_000_000);
-    assert_within(percent, under(&traced, "cpu", "run_worker;ten"), 1_000_000);
+    let expected = (100 - percent) * 10_000..=(100 + percent) * 10_000 + stolen;
+    let of_thread = number(&traced.thread("worker")["events"]["cpu"]);
+    for seen in [of_thread, under(&traced, "cpu", "run_worker;ten")] {
+        assert!(expected.contains(&seen), "{seen} is not in {expected:?}");
+    }
     let threads = traced.process()["threads"].as_array().unwrap();
     assert_eq!(threads.len(), 2);
     for thread in threads {
-        assert_within(
-            2,
-            number(&thread["events"]["wall"]),
-            (thread["seconds"].as_f64().unwrap() * 1e6) as u64,
-        );
+        // One late sample stands for a stolen stretch, however long that was.
+        let life = (thread["seconds"].as_f64().unwrap() * 1e6) as u64;
+        let wall = number(&thread["events"]["wall"]);
+        assert!(wall + stolen >= life * 98 / 100 && wall <= life * 102 / 100, "{wall} of {life}");
     }
     let stacks = traced.folded("--view off-cpu");
     assert!(

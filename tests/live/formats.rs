@@ -117,9 +117,12 @@ fn hostile_names_stay_text_in_every_format() {
 #[test]
 fn status_line_shows_on_a_terminal() {
     let target = Running::ready("processes leaks_steadily");
-    let line =
-        format!("{} attach -p {} --no-record --duration 2s", binary().display(), target.pid());
-    let mut terminal = command("script --quiet /dev/null --command");
-    let screen = text(&terminal.arg(line).env("TERM", "xterm").output().unwrap().stdout);
-    assert!(screen.contains(" s | live ") && screen.contains("% of a core\x1b[K"), "{screen}");
+    for (engine, ending) in [("gate", "allocations\x1b[K"), ("probe", "% of a core\x1b[K")] {
+        let (tracer, pid) = (binary(), target.pid());
+        let options = format!("-p {pid} --engine {engine} --no-record --duration 2s");
+        let mut terminal = command("script --quiet /dev/null --command");
+        terminal.arg(format!("{} attach {options}", tracer.display())).env("TERM", "xterm");
+        let screen = text(&terminal.output().unwrap().stdout);
+        assert!(screen.contains(" s | live ") && screen.contains(ending), "{screen}");
+    }
 }

@@ -19,11 +19,13 @@ static char data[MIB / 2];
 static _Atomic long disturbances;
 
 /* Does all that makes a ptracer stop a process: children that end, ignored signals and new code. */
-static void *disturb(void *target) {
+static void *disturb(void *unused) {
     for (; disturbances < 2000; disturbances++) {
         pid_t child = fork();
         if (child == 0) _exit(usleep(1000));
-        pthread_kill((pthread_t)target, SIGWINCH);
+        /* pthread_kill blocks all signals for a moment. A SIGCHLD that came then would go to the
+         * main thread, and cut its call short even without a tracer. */
+        tgkill(getpid(), getpid(), SIGWINCH);
         /* The child's SIGCHLD is likely to come while this thread is inside the loader. */
         while (waitpid(child, NULL, WNOHANG) == 0) {
             void *library = dlopen("libplugin_a.so", RTLD_NOW);
@@ -54,7 +56,7 @@ static void *write_in_halves(void *end) {
 
 static void transfers_whole(long unused) {
     int ends[2];
-    start(disturb, (void *)pthread_self());
+    start(disturb, NULL);
     for (int is_pipe = 0; is_pipe < 2; is_pipe++) {
         CHECK((is_pipe ? pipe(ends) : socketpair(AF_UNIX, SOCK_STREAM, 0, ends)) == 0);
         pthread_t reader = start(read_late, &ends[0]);
@@ -69,7 +71,7 @@ static void transfers_whole(long unused) {
 /* A timeout that starts anew at each disturbance never ends. */
 static void times_out(long unused) {
     int ends[2];
-    start(disturb, (void *)pthread_self());
+    start(disturb, NULL);
     CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
     struct timeval timeout = {0, 300000};
     CHECK(setsockopt(ends[0], SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof timeout) == 0);

@@ -64,7 +64,7 @@ impl StatusBoard {
         status.allocations = running().map(|process| model.counted(process).blocks).sum();
         status.lost = model.losses.events() + model.lost_samples;
         status.overhead = running()
-            .filter(|process| process.heap_ended.is_none())
+            .filter(|process| process.heap_ended.is_none() && !process.is_gated())
             .map(|process| model.overhead_share(process))
             .fold(0.0, f64::max);
         status.reclaimable = reclaimable;

@@ -193,11 +193,8 @@ impl Backend for Engines {
     fn missing_pool(&self) -> Option<String> {
         let (for_gate, for_probes) = (self.gates.missing_pool(), self.inner.missing_pool());
         // An engine that has looked for the pool and gives no reason has found it.
-        let [has_gate, has_probes] = [true, false].map(|gate| {
-            self.choices
-                .values()
-                .any(|it| matches!((it, gate), (Choice::Gate, true) | (Choice::Probes(_), false)))
-        });
+        let has_gate = self.choices.values().any(|it| matches!(it, Choice::Gate));
+        let has_probes = self.choices.values().any(|it| matches!(it, Choice::Probes(_)));
         let is_found = has_gate && for_gate.is_none() || has_probes && for_probes.is_none();
         for_probes.or(for_gate).filter(|_| !is_found)
     }

@@ -30,8 +30,9 @@ impl Controller {
         }
         if let Err(error) = self.try_examine(pid, id, timing) {
             log::debug!("process {pid}: {error:#}");
+            let examined = self.table.get(pid).map(|entry| entry.process.live_thread);
             // A gate goes on working if the thread that we looked through has just ended.
-            if self.backend.has_gate(id) {
+            if self.backend.has_gate(id) && examined.is_some_and(|it| procfs::usage(it).is_none()) {
                 return self.table.schedule(pid, self.outbox.clock.now() + GRACE);
             }
             let is_gone = procfs::live_thread(pid, |_| false).is_none()
