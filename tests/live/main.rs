@@ -41,6 +41,7 @@ mod settings;
 mod snapshots;
 mod stacks;
 mod statistics;
+mod subtle_growth;
 mod symbols_later;
 mod threads;
 mod top;

@@ -99,7 +99,7 @@ fn seccomp_filter_against_the_gate_harms_nothing_and_is_never_called_clean() {
         let cause = if line.contains("fails") { "--engine probe" } else { "seccomp" };
         let has_cause = |it: &&serde_json::Value| it["caveats"].to_string().contains(cause);
         let affected = traced.processes().iter().find(has_cause).expect(&line);
-        assert_ne!(affected["verdict"]["kind"], "no-growth", "{line}");
+        assert_eq!(affected["verdict"]["kind"], "unknown", "{line}");
     }
 }
 

@@ -69,8 +69,11 @@ pub fn interval_holds_the_truth_in_nine_of_ten_runs() {
             run(&format!("--sample {sample} --seed 7"), &format!("sizes repeats {blocks}"));
         let repeats = &traced.processes()[1..];
         assert_eq!((repeats.len(), number(&traced.json["trust"]["lost_events"])), (200, 0));
-        for (view, step) in [("allocated", 1), ("live", 50)] {
-            let truth: u64 = (0..blocks).step_by(step).map(|at| 1 + mixed(at) / 16).sum();
+        let size = |at| 1 + mixed(at) / 16;
+        let kept_before = |end| (0..end).step_by(50).map(size).sum::<u64>();
+        let peak = (blocks - 2000..blocks).map(|at| kept_before(at) + size(at)).max().unwrap();
+        let all = (0..blocks).map(size).sum();
+        for (view, truth) in [("allocated", all), ("live", kept_before(blocks)), ("peak", peak)] {
             let estimates =
                 repeats.iter().map(|repeat| &repeat[view]).filter(|it| it["bytes_low"].is_u64());
             let held: Vec<_> = estimates

@@ -60,10 +60,10 @@ fn verdict_names_the_caller_of_a_wrapper() {
 }
 
 #[test]
-fn interval_of_a_sampled_peak_holds_the_truth() {
+fn sampled_peak_is_not_the_largest_sampling_error() {
     let traced = run("--sample auto", "growth holds_one_block");
     let peak = &traced.process()["peak"];
-    assert_eq!(number(&peak["bytes_low"]), 4096, "{peak}");
+    assert_eq!([number(&peak["bytes_low"]), number(&peak["bytes"])], [4096; 2], "{peak}");
 }
 
 #[test]
@@ -222,12 +222,10 @@ fn since_and_until_cut_a_recording() {
 }
 
 #[test]
-fn growth_that_is_freed_on_the_way_out_is_pointed_to() {
-    let traced = run("", "growth grows_and_tidies_up").assert_verdict("no-growth");
-    let next = traced.process()["verdict"]["next"].as_str().unwrap();
-    let option = next[next.find("--until").unwrap()..].trim_end_matches('.');
-    let report = traced.report(option);
-    assert!(report.contains("Verdict: heap-growth") && report.contains("add_entry"), "{report}");
+fn growth_that_is_freed_on_the_way_out_is_growth() {
+    let traced = run("", "growth grows_and_tidies_up").assert_finding("heap-growth", "add_entry");
+    assert_within(5, number(&traced.process()["findings"][0]["bytes"]), 30_000_000);
+    assert!(traced.prose().contains("freed only as the process ended"));
 }
 
 /// Fills a server that is traced from its start, and then one that is attached to. `check` gets each

@@ -215,7 +215,7 @@ static void never_closes(long files) {
 static void grows_and_tidies_up(long unused) {
     for (size_t at = 0; at < 30000; at++) {
         add_entry(at, 1000);
-        if (at % 100 == 0) usleep(5000);
+        if (at % 100 == 0) usleep(8000);
     }
     for (size_t at = 0; at < 30000; at++) free(entries[at]);
 }

@@ -1,37 +1,80 @@
-//! A sampled thread's countdown of bytes to its next sample.
+//! A sampled thread's countdown to its next sample. [`tracer_common::shm::sites`] has its unit.
 //!
-//! Up to 4 GiB of it lie in a word of the thread's control block, where a trampoline subtracts from it
-//! without entering the gate. The word's upper half holds a tag, which a subtraction would destroy when
-//! the countdown runs out. A word from an earlier trace has another tag.
+//! It lies in a word of the thread's control block, where a trampoline subtracts from it without
+//! entering the gate. The word's upper half holds a tag, which a subtraction would destroy when the
+//! countdown runs out. A word from an earlier trace has another tag.
 
 use core::{cell::Cell, sync::atomic::Ordering::Relaxed};
 
-use tracer_common::sampler::{Mean, Random};
+use tracer_common::{
+    sampler::{Mean, Random},
+    shm::{
+        Header,
+        sites::{self, GAP, Sites, Weight},
+        socket::option,
+    },
+};
 
 use super::process;
-use crate::arch;
+use crate::arch::{self, Registers};
 
 /// Without credit, the mean is at least twice this, and doubles after each run of so many samples.
 const OVERDRAWN_MEAN: Mean = Mean::of_bytes(2048);
 const SAMPLES_PER_DOUBLING: u64 = 32;
+const MAX_MEAN: Mean = Mean::of_bytes(Mean::MAX_BYTES);
 
 pub struct Countdown {
-    /// The part of the countdown that the word has no room for.
-    beyond: Cell<u64>,
-    /// The mean that it was drawn with.
-    mean: Cell<Mean>,
     random: Cell<Random>,
     /// The word as the gate has last seen it.
     seen: Cell<u64>,
 }
 
-fn word_of(bytes: u32) -> u64 {
-    process::setup().countdown_tag << 32 | u64::from(bytes)
+fn word_of(units: u32) -> u64 {
+    process::setup().countdown_tag << 32 | u64::from(units)
 }
 
-/// Lets the calling thread's allocations pass their trampolines for a long time.
-pub fn idle() {
+#[inline(always)]
+fn slot_of(caller: Registers) -> usize {
+    sites::slot_of(caller.ip, caller.sp - arch::RETURN_ADDRESS_BYTES)
+}
+
+#[inline(always)]
+fn sites() -> &'static Sites {
+    &process::sampled().sites
+}
+
+/// Lets the allocations from `caller` pass their trampolines for a long time.
+pub fn idle(caller: Registers) {
     arch::set_countdown_word(word_of(u32::MAX));
+    if process::header().is_some() {
+        sites().set_weight(slot_of(caller), Weight::of(MAX_MEAN));
+    }
+}
+
+/// The mean of the whole process.
+fn common_mean(header: &Header) -> Mean {
+    let mut mean = header.mean.load(Relaxed);
+    if let debt @ ..0 = header.credit.load(Relaxed) {
+        // The tracer's mean is not multiplied, since it may have been raised for the same debt.
+        let factor = 2 << (debt.unsigned_abs() / SAMPLES_PER_DOUBLING).min(32);
+        mean = mean.max(OVERDRAWN_MEAN.0.saturating_mul(factor));
+    }
+    Mean(mean.min(MAX_MEAN.0))
+}
+
+/// Works out a slot's weight, and shows it to the trampolines. `None` samples every block.
+#[inline(never)]
+fn renew_weight(slot: usize) -> Option<Weight> {
+    let common = common_mean(process::header()?);
+    let is_shared = process::has_option(option::SHARE_BY_SITE);
+    let weight = Weight::of(if is_shared { sites().mean(slot, common) } else { common });
+    sites().set_weight(slot, weight);
+    weight
+}
+
+#[inline(always)]
+fn weight_of(slot: usize) -> Option<Weight> {
+    sites().weight(slot).or_else(|| renew_weight(slot))
 }
 
 impl Countdown {
@@ -55,47 +98,52 @@ impl Countdown {
 
     /// Counts a block. If it is sampled, returns the mean to weigh it by.
     #[inline(always)]
-    pub fn sample(&self, size: u64) -> Option<Mean> {
-        if self.skips(size) {
-            return None;
+    pub fn sample(&self, size: u64, caller: Registers) -> Option<Mean> {
+        let slot = slot_of(caller);
+        let mean = match weight_of(slot) {
+            Some(weight) if self.pays(weight.cost(size)) => return None,
+            Some(weight) => {
+                self.draw();
+                weight.mean(size)
+            }
+            None => Mean::EVERY_BLOCK,
+        };
+        let header = process::header()?;
+        if !(process::has_option(option::SHARE_BY_SITE)
+            && sites().count_sample(slot, common_mean(header)))
+        {
+            header.credit.fetch_sub(1, Relaxed);
         }
-        let used = self.mean.get();
-        process::header().inspect(|header| _ = header.credit.fetch_sub(1, Relaxed));
-        self.draw();
-        Some(used)
+        renew_weight(slot);
+        Some(mean)
     }
 
     /// Counts a block and returns true, unless the block is to be sampled.
     #[inline(always)]
-    pub fn skips(&self, size: u64) -> bool {
+    pub fn skips(&self, size: u64, caller: Registers) -> bool {
+        weight_of(slot_of(caller)).is_some_and(|weight| self.pays(weight.cost(size)))
+    }
+
+    /// Takes `cost` off the countdown, unless that is shorter.
+    #[inline(always)]
+    fn pays(&self, cost: u64) -> bool {
         if arch::countdown_word() >> 32 != process::setup().countdown_tag {
             self.draw();
         }
-        let left = u64::from(arch::countdown_word() as u32) + self.beyond.get();
-        left.checked_sub(size.max(1)).map(|left| self.set(left)).is_some()
+        let left = u64::from(arch::countdown_word() as u32).checked_sub(cost);
+        left.map(|left| self.set(left as u32)).is_some()
     }
 
     #[inline(always)]
-    fn set(&self, bytes: u64) {
-        let near = bytes.min(u32::MAX.into());
-        self.beyond.set(bytes - near);
-        self.seen.set(word_of(near as u32));
+    fn set(&self, units: u32) {
+        self.seen.set(word_of(units));
         self.rewind();
     }
 
     #[inline(never)]
     fn draw(&self) {
-        let Some(header) = process::header() else { return };
-        let mut mean = header.mean.load(Relaxed);
-        if let debt @ ..0 = header.credit.load(Relaxed) {
-            // The tracer's mean is not multiplied, since it may have been raised for the same debt.
-            let factor = 2 << (debt.unsigned_abs() / SAMPLES_PER_DOUBLING).min(32);
-            mean = mean.max(OVERDRAWN_MEAN.0.saturating_mul(factor));
-        }
-        let (mean, mut random) =
-            (Mean(mean.min(Mean::of_bytes(Mean::MAX_BYTES).0)), self.random.get());
-        self.set(random.whole_gap(mean));
-        self.mean.set(mean);
+        let mut random = self.random.get();
+        self.set(random.whole_gap(GAP) as u32);
         self.random.set(random);
     }
 }

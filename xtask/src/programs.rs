@@ -34,6 +34,7 @@ const BUILDS: &[(&str, &str, &str, &str)] = &[
     ("docker_filter", "gcc", "docker_filter.c", ""),
     ("event_load", "gcc", "event_load.c", ""),
     ("growth", "gcc", "growth.c", ""),
+    ("subtle_growth", "gcc", "subtle_growth.c", ""),
     ("heap_shapes", "gcc", "heap_shapes.c", ""),
     ("heap_shapes-fixed", "gcc", "heap_shapes.c", "-no-pie -static"),
     ("heap_shapes-musl", "musl-gcc", "heap_shapes.c", ""),

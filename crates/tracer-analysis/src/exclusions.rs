@@ -54,6 +54,14 @@ impl Exclusions {
             .flat_map(|it| live_in(process, it))
             .chain(inspected)
             .map(|row| row.stack)
+            .chain(
+                process
+                    .heap
+                    .history
+                    .iter()
+                    .filter(|_| !suppressions.is_empty())
+                    .map(|it| it.owner.1),
+            )
             .collect();
         let suppressed =
             stacks.into_iter().filter(|it| !runtime_owned.contains_key(it)).filter_map(|stack| {

@@ -211,11 +211,18 @@ impl Capture {
         self.controller().lock().backend.follows(pid)
     }
 
+    /// Begins to measure the heaps of the running processes. It is meant to come right after attaching.
+    pub fn measure_heaps(&self) -> Option<JoinHandle<()>> {
+        let inspector = self.inspector.clone()?;
+        spawn("inspector", move || inspector.measure_heaps()).ok()
+    }
+
     /// Inspects the heaps of the processes that are still running. It is meant to come right before
     /// [`Self::stop`].
     pub fn inspect_running(&self) {
         // The work has a thread of its own, whose CPU time it limits.
         if let Some(inspector) = self.inspector.clone().filter(|_| !self.is_idle()) {
+            drop(self.measure_heaps().map(JoinHandle::join));
             drop(spawn("inspector", move || inspector.running_processes()).map(JoinHandle::join));
         }
     }

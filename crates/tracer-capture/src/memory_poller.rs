@@ -11,10 +11,10 @@ use std::{
 use rustc_hash::{FxHashMap, FxHashSet};
 use tracer_format::{
     ids::{Nanos, ProcessId, SECOND},
-    recording::{CgroupMemory, Reading, tick_length},
+    recording::{Gauge, GaugeKind, Reading, tick_length},
 };
 use tracer_linux::{
-    cgroup::{self, Hierarchies, Membership},
+    cgroup::{self, Hierarchies, Membership, memory::GroupReading},
     procfs::{self, AddedMemory, Resident},
     residency,
     sys::process::thread_time,
@@ -35,6 +35,13 @@ const MAX_SAVED: i64 = SECOND as i64 / 50;
 /// How long the last readings may delay the end of the trace.
 const MAX_FINAL_DELAY: Nanos = SECOND / 2;
 const ATTEMPTS: u32 = 3;
+/// A process that shares less with others is not watched for copies of those pages.
+const MIN_INHERITED: u64 = 4 << 20;
+/// Counting `MADV_FREE` pages holds up the process's mapping calls. So it is done only when its
+/// anonymous memory has grown by this many bytes and this share, and not in a huge process.
+const LAZY_FREE_STEP: u64 = 4 << 20;
+const LAZY_FREE_STEP_DIVISOR: u64 = 8;
+const MAX_BYTES_FOR_LAZY_FREE: u64 = 2 << 30;
 
 /// The smallest change for which the pages of a process with so many anonymous bytes are read
 /// again.
@@ -50,9 +57,18 @@ pub struct MemoryPoller {
     reads_pages: bool,
     mounted: Hierarchies,
     /// The cgroups that have been read in this round.
-    groups: FxHashMap<Membership, Option<CgroupMemory>>,
-    /// Each process's totals when its pages were last read.
-    last_read: FxHashMap<ProcessId, Resident>,
+    groups: FxHashMap<Membership, Option<GroupReading>>,
+    last_read: FxHashMap<ProcessId, LastRead>,
+}
+
+/// A process's figures when its pages were last read.
+#[derive(Default)]
+struct LastRead {
+    totals: Resident,
+    /// Present if it shared pages. Copying one is a fault, and changes none of the totals.
+    faulted: Option<u64>,
+    /// Its anonymous bytes when its `MADV_FREE` pages were last counted, or else at the first reading.
+    anonymous_at_lazy_free: Option<u64>,
 }
 
 /// CPU time that is earned as the clock goes on.
@@ -117,12 +133,16 @@ impl MemoryPoller {
         self.last_read.retain(|id, _| ids.contains(id));
         let changes = running.into_iter().filter_map(|process| {
             let now = self.read_totals(process, &traced, false)?;
-            let Some(then) = self.last_read.get(&process.id) else {
+            let Some(LastRead { totals: then, faulted, .. }) = self.last_read.get(&process.id)
+            else {
                 return Some((process, u64::MAX));
             };
             let change = now.anonymous.abs_diff(then.anonymous)
                 + now.file.abs_diff(then.file)
-                + now.shared.abs_diff(then.shared);
+                + now.shared.abs_diff(then.shared)
+                + faulted
+                    .and_then(|then| procfs::faulted(process.pid)?.checked_sub(then))
+                    .unwrap_or(0);
             (change > noticeable(now.anonymous)).then_some((process, change))
         });
         let mut changes: Vec<_> = changes.collect();
@@ -143,7 +163,11 @@ impl MemoryPoller {
             let read = |group: &_| cgroup::memory::read(&self.mounted, tid, group, &is_ours);
             *self.groups.entry(membership).or_insert_with_key(read)
         });
-        let Resident { peak, shared, .. } = resident;
+        if let Some(GroupReading { sockets, .. }) = group.filter(|it| it.memory.alone) {
+            self.send_gauge(process, GaugeKind::SocketBytes, Some(sockets));
+            self.send_gauge(process, GaugeKind::NegativeDentries, procfs::negative_dentries());
+        }
+        let (Resident { peak, shared, .. }, group) = (resident, group.map(|it| it.memory));
         let (written, time) = (procfs::written(pid).unwrap_or(0), self.clock.now());
         let reading = Reading { process: id, time, peak, shared, written, last, group };
         self.send(process, Fact::ProcessRecord(id, reading.into()));
@@ -155,7 +179,7 @@ impl MemoryPoller {
             let (began, added) = (self.clock.now(), self.added_memory(process));
             let before = procfs::resident(process.live_thread).map(|it| it.without(added));
             // If the pages cannot be read, that is not tried again until the totals have changed.
-            self.last_read.extend(before.map(|before| (process.id, before)));
+            self.last_read.entry(process.id).or_default().totals = before.unwrap_or_default();
             let scan = self.reads_pages.then(|| residency::scan_pages(process.live_thread));
             let Some(Ok(mut scan)) = scan else { return };
             (scan.status, scan.added_anonymous) =
@@ -164,10 +188,37 @@ impl MemoryPoller {
             let now = scan.status.anonymous;
             let freed = before.map_or(0, |before| before.anonymous.saturating_sub(now));
             if freed <= noticeable(now) || attempts_left == 0 {
+                self.read_gauges(process, now, scan.inherited);
                 let (finished, scan) = (self.clock.now(), Box::new(scan));
                 let pages = ResidentPages { process: process.id, began, finished, scan };
                 return self.send(process, Fact::ResidentPages(pages));
             }
+        }
+    }
+
+    /// For a process whose pages have just been read.
+    fn read_gauges(&mut self, process: Process, anonymous: u64, inherited: u64) {
+        let last = self.last_read.entry(process.id).or_default();
+        let is_sharing = inherited >= MIN_INHERITED;
+        let faulted = (is_sharing || last.faulted.is_some()).then(|| procfs::faulted(process.pid));
+        last.faulted = faulted.flatten().filter(|_| is_sharing);
+        let before = last.anonymous_at_lazy_free.get_or_insert(anonymous);
+        let step = LAZY_FREE_STEP.max(*before / LAZY_FREE_STEP_DIVISOR);
+        if (*before + step..MAX_BYTES_FOR_LAZY_FREE).contains(&anonymous) {
+            *before = anonymous;
+            let lazy_free = procfs::lazy_free(process.live_thread);
+            self.send_gauge(process, GaugeKind::LazyFreeBytes, lazy_free);
+        }
+        if let Some(faulted) = faulted {
+            self.send_gauge(process, GaugeKind::InheritedBytes, Some(inherited));
+            self.send_gauge(process, GaugeKind::FaultedBytes, faulted);
+        }
+    }
+
+    fn send_gauge(&self, process: Process, kind: GaugeKind, value: Option<u64>) {
+        if let Some(value) = value {
+            let gauge = Gauge { process: process.id, time: self.clock.now(), kind, value };
+            self.send(process, Fact::ProcessRecord(process.id, gauge.into()));
         }
     }
 

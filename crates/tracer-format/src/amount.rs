@@ -58,6 +58,24 @@ impl Amount {
         }
     }
 
+    /// The bytes that there surely are: at least the sampled blocks themselves, and the estimate less
+    /// three standard errors.
+    #[inline]
+    pub fn at_least(self) -> u64 {
+        if self.variance == 0.0 {
+            return self.bytes;
+        }
+        self.bytes.saturating_sub((3.0 * self.variance.sqrt()) as u64).max(self.seen)
+    }
+
+    /// The part that has so many bytes, if it consists of the same sorts of blocks as the whole.
+    pub fn part(self, bytes: u64) -> Self {
+        let share = (bytes as f64 / self.bytes.max(1) as f64).min(1.0);
+        let [blocks, seen] = [self.blocks, self.seen].map(|it| (it as f64 * share).round() as u64);
+        let seen = if self.variance == 0.0 { bytes } else { seen.min(bytes) };
+        Self { blocks: blocks.max(1), bytes, seen, variance: self.variance * share }
+    }
+
     /// For an estimate that was chosen as the highest of `count`, and so is likely to be the one with the
     /// largest error. Its interval widens to what the most extreme of so many normal errors needs.
     pub fn as_highest_of(self, count: u64) -> Self {

@@ -229,3 +229,11 @@ impl fmt::Display for Limit {
         }
     }
 }
+
+/// All blocks of a heap.
+#[derive(Clone, Copy, Default)]
+pub struct HeapSize {
+    pub bytes: u64,
+    /// The part of `bytes` that has been touched.
+    pub resident: u64,
+}

@@ -48,6 +48,12 @@ pub fn inspect_process(request: &Request, control: &Control) -> Result<Inspectio
     live::inspect(request, control)
 }
 
+/// Only walks the heap, which takes a fraction of an inspection's time and stops no thread. `None` if
+/// the heap is neither glibc's nor musl's, or if a part of it could not be walked.
+pub fn measure_process(pid: u32, control: &Control) -> Option<HeapSize> {
+    live::measure(pid, control)
+}
+
 /// The binaries that the core names are looked for at the same paths on this machine.
 pub fn inspect_core(path: &Path, control: &Control) -> Result<Inspection> {
     let inspect = || {

@@ -22,6 +22,7 @@ use crate::{
 
 const PRESENT: u64 = 1 << 63;
 const FILE_BACKED: u64 = 1 << 61;
+const EXCLUSIVE: u64 = 1 << 56;
 const FRAME: u64 = (1 << 55) - 1;
 /// Each glibc arena after the first lies in mappings of this size and alignment.
 const ARENA_SIZE: u64 = 64 << 20;
@@ -76,6 +77,8 @@ pub struct PageScan {
     /// The bytes in transparent huge pages.
     pub huge: u64,
     pub arenas: u64,
+    /// The resident anonymous bytes that another process has too.
+    pub inherited: u64,
     /// The resident anonymous bytes in `areas` that are the tracer's, and are left out of `status`.
     pub added_anonymous: u64,
 }
@@ -113,7 +116,7 @@ pub fn scan_pages(task: u32) -> io::Result<PageScan> {
             line.allows(b'r') && line.allows(b'p') && arch::is_user_address(line.range.start);
         if is_private && len <= max_len.min(budget) {
             budget -= len;
-            page_scan.huge += scan(&pagemap, &mut area)?;
+            scan(&pagemap, &mut area, &mut page_scan)?;
         }
         page_scan.areas.push(area);
     }
@@ -181,11 +184,11 @@ struct Run {
     len: u64,
 }
 
-/// Fills in `area.pages`. Returns the bytes in huge pages, recognised by their frame numbers.
-fn scan(pagemap: &File, area: &mut Area) -> io::Result<u64> {
+/// Fills in `area.pages`. Huge pages are recognised by their frame numbers.
+fn scan(pagemap: &File, area: &mut Area, totals: &mut PageScan) -> io::Result<()> {
     const PER_HUGE: u64 = HUGE_PAGE_SIZE / PAGE_SIZE;
     let (first, end) = (area.range.start / PAGE_SIZE, area.range.end / PAGE_SIZE);
-    let (mut buffer, mut huge) = (vec![0u64; (end - first).min(ENTRIES_PER_READ) as usize], 0);
+    let mut buffer = vec![0u64; (end - first).min(ENTRIES_PER_READ) as usize];
     let (mut run, zero) = (Run::default(), *ZERO_FRAME);
     for start in (first..end).step_by(ENTRIES_PER_READ as usize) {
         let entries = &mut buffer[..(end - start).min(ENTRIES_PER_READ) as usize];
@@ -196,17 +199,18 @@ fn scan(pagemap: &File, area: &mut Area) -> io::Result<u64> {
             let word = ((page - first) / 64) as usize;
             area.pages.resize(word + 1, 0);
             area.pages[word] |= 1 << ((page - first) % 64);
+            totals.inherited += u64::from(entry & EXCLUSIVE == 0) * PAGE_SIZE;
             let frame = entry & FRAME;
             if (page | frame).is_multiple_of(PER_HUGE) {
                 run = Run { page, frame, len: 0 };
             }
             if (page, frame) == (run.page + run.len, run.frame + run.len) {
                 run.len += 1;
-                huge += u64::from(run.len == PER_HUGE) * HUGE_PAGE_SIZE;
+                totals.huge += u64::from(run.len == PER_HUGE) * HUGE_PAGE_SIZE;
             }
         }
     }
-    Ok(huge)
+    Ok(())
 }
 
 #[cfg(test)]

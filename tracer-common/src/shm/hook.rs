@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 /// The size of a trampoline, and how many the gate's library has room for.
-pub const TRAMPOLINE_BYTES: usize = 320;
+pub const TRAMPOLINE_BYTES: usize = 384;
 pub const TRAMPOLINES: usize = 128;
 pub const TABLE_BYTES: u64 = (TRAMPOLINES * TRAMPOLINE_BYTES) as u64;
 

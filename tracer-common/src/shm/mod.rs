@@ -20,6 +20,7 @@ pub mod park;
 pub mod record;
 pub mod rule;
 pub mod sampled;
+pub mod sites;
 pub mod socket;
 
 use core::sync::atomic::{AtomicI64, AtomicU32, AtomicU64};

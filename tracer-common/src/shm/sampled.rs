@@ -5,9 +5,12 @@
 
 use core::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed};
 
+use super::sites::Sites;
+
 /// The filter has a byte for each granule of addresses, and repeats every 32 MiB.
 pub const GRANULE_BITS: u32 = 6;
 pub const FILTER_BYTES: usize = 1 << 19;
+pub const FILTER_OFFSET: u64 = core::mem::offset_of!(Set, filter) as u64;
 /// A byte of the filter that has reached this stays there, and says yes for its whole granule.
 const STUCK: u8 = u8::MAX;
 const TIERS: u64 = 5;
@@ -22,6 +25,8 @@ type Bucket = [AtomicU64; 8];
 /// Relaxed ordering is enough, because the allocator orders all operations on one address.
 #[repr(C, align(4096))]
 pub struct Set {
+    /// These are here because trampolines read them too.
+    pub sites: Sites,
     /// How many addresses each granule has. Most frees read only this, in their trampoline. Neighbours
     /// in the heap are neighbours here, so the byte is usually in the CPU's cache.
     filter: [AtomicU8; FILTER_BYTES],
@@ -90,7 +95,12 @@ mod tests {
 
     const fn empty() -> Set {
         let (filter, tiers_used) = ([const { AtomicU8::new(0) }; _], AtomicU64::new(0));
-        Set { filter, buckets: [const { [const { AtomicU64::new(0) }; _] }; _], tiers_used }
+        Set {
+            sites: Sites::new(),
+            filter,
+            buckets: [const { [const { AtomicU64::new(0) }; _] }; _],
+            tiers_used,
+        }
     }
 
     #[test]

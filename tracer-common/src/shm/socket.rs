@@ -100,4 +100,6 @@ pub mod option {
     pub const ATTACHED: u32 = 16;
     /// A thread whose ring is full waits only for a moment, and then loses the record.
     pub const IMPATIENT: u32 = 32;
+    /// Each call site gets a share of the samples.
+    pub const SHARE_BY_SITE: u32 = 64;
 }

@@ -21,11 +21,11 @@ use crate::{
 
 /// The calling thread, with any allocations counted that trampolines have let pass.
 #[inline(always)]
-fn calling_thread() -> Option<&'static Thread> {
+fn calling_thread(call: &Call) -> Option<&'static Thread> {
     let thread = threads::current();
     match thread {
         _ if !has_option(option::SAMPLE) => {}
-        None => countdown::idle(),
+        None => countdown::idle(call.caller()),
         Some(thread) if thread.allocator_call.get().sp == 0 && thread.countdown.has_moved() => {
             thread.count_call()
         }
@@ -48,7 +48,7 @@ fn is_watched(address: u64) -> bool {
 #[inline(always)]
 pub fn free(call: &Call) -> Option<Next> {
     let (thread, address) =
-        (calling_thread()?, call.argument(Cookie(call.hook.cookie.into()).pointer()));
+        (calling_thread(call)?, call.argument(Cookie(call.hook.cookie.into()).pointer()));
     if is_watched(address) {
         thread.record(kind::FREE, 0, [address]);
     }
@@ -57,7 +57,7 @@ pub fn free(call: &Call) -> Option<Next> {
 
 #[inline(always)]
 pub fn allocate(call: &mut Call) -> Option<Next> {
-    let (thread, cookie) = (calling_thread()?, Cookie(call.hook.cookie.into()));
+    let (thread, cookie) = (calling_thread(call)?, Cookie(call.hook.cookie.into()));
     if thread.is_inside(thread.allocator_call.get(), call.caller()) {
         return Some(Next::Continue);
     }
@@ -68,7 +68,7 @@ pub fn allocate(call: &mut Call) -> Option<Next> {
         && has_option(option::SAMPLE)
         && thread.has_used(cookie.allocator())
         && !has_option(option::EVERY_FREE)
-        && thread.countdown.skips(size)
+        && thread.countdown.skips(size, call.caller())
     {
         thread.count_call();
         return Some(Next::Continue);
@@ -135,8 +135,11 @@ fn count_block(thread: &Thread, call: &Call, cookie: Cookie, size: u64) -> Optio
             return Some(Sample { mean: Mean::EVERY_BLOCK, pool: pool as u8 + 1 });
         }
     }
-    let mean =
-        if has_option(option::SAMPLE) { thread.countdown.sample(size)? } else { Mean::EVERY_BLOCK };
+    let mean = if has_option(option::SAMPLE) {
+        thread.countdown.sample(size, call.caller())?
+    } else {
+        Mean::EVERY_BLOCK
+    };
     Some(Sample { mean, pool: 0 })
 }
 

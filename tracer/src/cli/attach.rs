@@ -26,6 +26,7 @@ pub fn attach(arguments: args::Attach) -> Result<u8> {
         let mut trace =
             LiveTrace::start(&target.short_name(), &capture, &inspection, &output, mode)?;
         let pids = start_tracing(&mut trace, &target, selection)?;
+        trace.session.capture.measure_heaps();
         target.warn_of_cost_to_others(&capture);
         let deadline = duration.map(|duration| Instant::now() + duration);
         let mut last_check = Instant::now();

@@ -112,7 +112,7 @@ fn memory_limit() -> usize {
     let limits = limits.into_iter().flatten().map(|(soft, _)| soft);
     let pid = std::process::id();
     let group = cgroup::memory::membership(pid).and_then(|membership| {
-        cgroup::memory::read(&Hierarchies::mounted(), pid, &membership, &|_| false)?.limit
+        cgroup::memory::read(&Hierarchies::mounted(), pid, &membership, &|_| false)?.memory.limit
     });
     (limits.chain(group).chain(sysinfo().map(|info| info.ram_total())).min().unwrap_or(u64::MAX)
         / 2) as usize

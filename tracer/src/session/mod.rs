@@ -4,6 +4,7 @@
 //! capture (backend, merge, unwind, ledger) -> recorder (symbolize, recording, model)
 //! ```
 
+mod ages;
 mod catch2;
 #[cfg(test)]
 mod fake_backend_tests;

@@ -20,7 +20,7 @@ use tracer_linux::{binary::Library, files};
 use tracer_symbols::Symbolizer;
 
 use super::{
-    catch2,
+    ages, catch2,
     id_map::IdMap,
     query_state::QueryState,
     status::{ProcessExit, StatusBoard},
@@ -179,7 +179,10 @@ impl Recorder {
         Ok(())
     }
 
-    fn apply(&mut self, record: Record) -> Result<()> {
+    fn apply(&mut self, mut record: Record) -> Result<()> {
+        if let Record::Ages(ages) = &mut record {
+            ages::join_equal_stacks(&mut ages.stacks);
+        }
         self.write(|writer| writer.write(&record));
         self.state.update_deltas(&record);
         let ended = if let Record::ProcessEnd(end) = &record { Some(end.id) } else { None };

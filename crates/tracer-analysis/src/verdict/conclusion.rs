@@ -19,24 +19,13 @@ pub enum Kind {
     MappedGrowth,
     ThreadStacks,
     OutsideProcess,
+    CopyOnWrite,
     Leak,
     Retained,
     Unknown,
 }
 
 impl Kind {
-    /// The view that shows the stacks of such a finding, if that is not `live`.
-    pub fn view(self) -> Option<View> {
-        match self {
-            Self::Stranded => Some(View::Stranded),
-            Self::MappedGrowth | Self::ThreadStacks => Some(View::Mapped),
-            Self::AllocatorRetention => Some(View::Peak),
-            Self::Leak => Some(View::Leaked),
-            Self::Retained => Some(View::Retained),
-            _ => None,
-        }
-    }
-
     pub fn name(self) -> &'static str {
         match self {
             Self::NoGrowth => "no-growth",
@@ -47,6 +36,7 @@ impl Kind {
             Self::MappedGrowth => "mapped-growth",
             Self::ThreadStacks => "thread-stacks",
             Self::OutsideProcess => "outside-process",
+            Self::CopyOnWrite => "copy-on-write",
             Self::Leak => "leak",
             Self::Retained => "retained",
             Self::Unknown => "unknown",
@@ -99,6 +89,15 @@ pub enum Diagnosis {
     /// Ever more of a few large blocks is resident: `rise` bytes more in the second half.
     BlocksFilling {
         rise: u64,
+    },
+    /// The same for blocks from before the trace. `holder` is the root that holds the most.
+    OlderBlocksFilling {
+        holder: Option<String>,
+    },
+    /// Live blocks accumulated for this long, and were then freed as the process ended.
+    GrewUntilExit {
+        life: Nanos,
+        per_second: u64,
     },
     /// The probes were off, and the memory that the allocator has mapped grows steadily.
     AllocatorGrowing,
@@ -165,6 +164,17 @@ pub enum Diagnosis {
     SharedMemoryGrowing {
         per_second: u64,
     },
+    /// So does the memory that the kernel uses for the cgroup.
+    KernelMemoryGrowing {
+        used_for: KernelUse,
+        per_second: u64,
+    },
+    /// The process writes to pages that it shared with another, `inherited` bytes at first.
+    CopyOnWrite {
+        inherited: u64,
+    },
+    /// Resident memory grows by pages that were given up with `MADV_FREE`.
+    LazilyFreed,
     /// The accounting leaves part of the resident growth unexplained.
     UnexplainedGrowth {
         resident_growth: u64,
@@ -176,13 +186,35 @@ pub enum Diagnosis {
     },
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum KernelUse {
+    NegativeDentries,
+    Sockets,
+    Other,
+}
+
 impl Diagnosis {
+    /// The view that shows the stacks of such a finding, if that is not `live`.
+    pub fn view(&self) -> Option<View> {
+        match (self, self.kind()) {
+            (Self::GrewUntilExit { .. } | Self::AllocatorRetention(_), _) => Some(View::Peak),
+            (Self::OlderBlocksFilling { holder: Some(_) }, _) => Some(View::Retained),
+            (_, Kind::Stranded) => Some(View::Stranded),
+            (_, Kind::MappedGrowth | Kind::ThreadStacks) => Some(View::Mapped),
+            (_, Kind::Leak) => Some(View::Leaked),
+            (_, Kind::Retained) => Some(View::Retained),
+            _ => None,
+        }
+    }
+
     pub fn kind(&self) -> Kind {
         match self {
             Self::NoGrowth(_) | Self::AllLeaksSuppressed => Kind::NoGrowth,
             Self::Leaked | Self::LeakedUntraced => Kind::Leak,
             Self::Retained { .. } => Kind::Retained,
             Self::BlocksFilling { .. }
+            | Self::OlderBlocksFilling { .. }
+            | Self::GrewUntilExit { .. }
             | Self::BlocksGrowing
             | Self::AllocatorGrowing
             | Self::UnfreedAtExit
@@ -191,8 +223,11 @@ impl Diagnosis {
             Self::Stranded => Kind::Stranded,
             Self::MappingsGrowing { .. } => Kind::MappedGrowth,
             Self::UnjoinedThreads { .. } | Self::ThreadsAccumulating { .. } => Kind::ThreadStacks,
-            Self::AllocatorRetention(_) => Kind::AllocatorRetention,
-            Self::SharedMemoryGrowing { .. } => Kind::OutsideProcess,
+            Self::AllocatorRetention(_) | Self::LazilyFreed => Kind::AllocatorRetention,
+            Self::SharedMemoryGrowing { .. } | Self::KernelMemoryGrowing { .. } => {
+                Kind::OutsideProcess
+            }
+            Self::CopyOnWrite { .. } => Kind::CopyOnWrite,
             Self::RecordingCut { .. }
             | Self::HeapNotSeen(_)
             | Self::NotInspected { .. }
@@ -219,6 +254,15 @@ pub struct NoGrowth {
     pub stranded: u64,
     /// A large peak shortly before the exit. The heap may have been growing until then.
     pub late_peak: Option<Level>,
+    pub sensitivity: Sensitivity,
+}
+
+/// The smallest leak that would have been seen.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Sensitivity {
+    AnyBlock,
+    Bytes(u64),
+    PerSecond(u64),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -237,6 +281,10 @@ pub enum NoGrowthReason {
     /// An inspection at the exit found none of the live blocks lost.
     ReachableAtExit,
     LevelledOff,
+    /// Its blocks were not seen, but it was at work and its resident memory did not grow.
+    ResidentLevel {
+        has_own_heap: bool,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

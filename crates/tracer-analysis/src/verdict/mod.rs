@@ -24,11 +24,13 @@ use self::{
     evidence::{Attribution, Evidence, LongestTraced, ProofEvidence, Proved},
     wording::{Context, Sentences},
 };
-use crate::{accounting::Accounting, exclusions::Exclusions, suppress::Suppression};
+use crate::{accounting::Accounting, exclusions::Exclusions, suppress::Suppression, view::View};
 
 /// One conclusion about a process, ready to be reported.
 pub struct Finding<'a> {
     pub kind: Kind,
+    /// The view that shows its stacks, if that is not `live`.
+    pub view: Option<View>,
     /// How much memory the finding explains.
     pub bytes: u64,
     /// What was found, as a sentence.
@@ -65,7 +67,9 @@ impl<'a> Finding<'a> {
         };
         let Sentences { summary, next } = wording::sentences(conclusion, &attribution, &context);
         let per_second = match conclusion.diagnosis {
-            Diagnosis::SharedMemoryGrowing { per_second } => Some(per_second as i64),
+            Diagnosis::SharedMemoryGrowing { per_second }
+            | Diagnosis::KernelMemoryGrowing { per_second, .. }
+            | Diagnosis::GrewUntilExit { per_second, .. } => Some(per_second as i64),
             // These stacks are from the heap's peak, so their present rate says nothing.
             Diagnosis::AllocatorRetention(_) => None,
             Diagnosis::LeakedUntraced => None,
@@ -74,6 +78,7 @@ impl<'a> Finding<'a> {
         let (kind, bytes) = (conclusion.diagnosis.kind(), conclusion.bytes);
         Self {
             kind,
+            view: conclusion.diagnosis.view(),
             bytes,
             summary,
             next,
@@ -91,7 +96,8 @@ fn proved<'a>(
     evidence: &Evidence,
     proof: &ProofEvidence<'a>,
 ) -> Proved<'a> {
-    let is_of_heap = conclusion.rows.first().is_some_and(|row| row.layer == Layer::Heap);
+    let is_of_heap = conclusion.rows.first().is_some_and(|row| row.layer == Layer::Heap)
+        && !matches!(conclusion.diagnosis, Diagnosis::GrewUntilExit { .. });
     match conclusion.diagnosis.kind() {
         Kind::Leak => Proved { lost_bytes: conclusion.bytes, ..Proved::default() },
         Kind::NoGrowth => proof.about(&evidence.heap.blocks.rows),

@@ -15,10 +15,10 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use rustc_hash::FxHashSet;
 use tracer_format::{
-    recording::{Inspection, NotInspected, Origin, Record},
+    recording::{Gauge, GaugeKind, Inspection, NotInspected, Origin, Record},
     units::{count, size},
 };
 use tracer_heap::{Cancelled, Control, HeldThread, Request};
@@ -117,15 +117,39 @@ impl Inspector {
         self.inspect(process, &listing, request, &Control::none(), others.are_all_parked)
     }
 
-    /// Inspects the processes that go on running, while they are still traced. It needs a new thread.
-    pub fn running_processes(&self) {
+    /// The running processes that are to be read, the largest first.
+    fn running(&self) -> Vec<Process> {
         let mut processes = self.controller.lock().running();
         processes.retain(|&process| self.controller.lock().is_current(process));
         processes.sort_by_cached_key(|&process| Reverse(anonymous_bytes(process)));
         if self.policy == Inspect::Auto {
             processes.truncate(MAX_RUNNING_PROCESSES);
         }
-        for process in processes {
+        processes
+    }
+
+    /// Measures the heaps of the running processes. It needs a new thread. Frees of blocks from before
+    /// the trace are not seen, so only two such figures tell growth from turnover.
+    pub fn measure_heaps(&self) {
+        for process in self.running() {
+            let (began, pid) = (self.outbox.clock.now(), process.pid);
+            let measured =
+                self.gently(process, |control| tracer_heap::measure_process(pid, control));
+            let Some(Some(size)) = measured else { continue };
+            let time = began.midpoint(self.outbox.clock.now());
+            let gauges =
+                [(GaugeKind::HeapBytes, size.bytes), (GaugeKind::ResidentHeapBytes, size.resident)];
+            for (kind, value) in
+                gauges.into_iter().filter(|_| self.controller.lock().is_current(process))
+            {
+                self.outbox.note(process.id, Gauge { process: process.id, time, kind, value });
+            }
+        }
+    }
+
+    /// Inspects the processes that go on running, while they are still traced. It needs a new thread.
+    pub fn running_processes(&self) {
+        for process in self.running() {
             let result = self.inspect_running(process);
             if self.controller.lock().is_current(process) {
                 let time = self.outbox.clock.now();
@@ -134,19 +158,10 @@ impl Inspector {
         }
     }
 
-    /// By default this stops no thread, uses half a core at most, and gives up soon. A low priority
-    /// would not do, since reading the process's memory takes a lock that the process needs.
-    fn inspect_running(&self, process: Process) -> Result<Inspection> {
+    /// By default, this has `read` use half a core at most and give up soon, and passes a large process
+    /// over. A low priority would not do, since reading a process's memory takes a lock that it needs.
+    fn gently<T>(&self, process: Process, read: impl FnOnce(&Control) -> T) -> Option<T> {
         let is_auto = self.policy == Inspect::Auto;
-        let left_out = || {
-            let pid = process.pid;
-            anyhow!(
-                "it would take long enough to slow the process; `tracer snapshot -p {pid}` does it"
-            )
-        };
-        if is_auto && anonymous_bytes(process) > MAX_RUNNING_BYTES {
-            return Err(left_out());
-        }
         let (cancel, used) = (AtomicBool::new(false), Cell::new(thread_time()));
         let pause = |_| {
             let now = thread_time();
@@ -155,11 +170,20 @@ impl Inspector {
             }
             cancel.store(is_auto && now > MAX_RUNNING_CPU_TIME, Relaxed);
         };
-        let control = Control { progress: &pause, cancel: &cancel };
-        let request = Request { never_stop: is_auto, ..Request::default() };
-        let listing = self.list(process, false, usize::MAX)?;
-        let result = self.inspect(process, &listing, request, &control, false);
-        result.map_err(|error| if error.is::<Cancelled>() { left_out() } else { error })
+        (!is_auto || anonymous_bytes(process) <= MAX_RUNNING_BYTES)
+            .then(|| read(&Control { progress: &pause, cancel: &cancel }))
+    }
+
+    fn inspect_running(&self, process: Process) -> Result<Inspection> {
+        let request = Request { never_stop: self.policy == Inspect::Auto, ..Request::default() };
+        let result = self.gently(process, |control| {
+            let listing = self.list(process, false, usize::MAX)?;
+            self.inspect(process, &listing, request, control, false)
+        });
+        let pid = process.pid;
+        result.filter(|it| !it.as_ref().is_err_and(|error| error.is::<Cancelled>())).with_context(|| {
+            format!("it would take long enough to slow the process; `tracer snapshot -p {pid}` does it")
+        })?
     }
 
     /// `is_still` means that no thread runs.

@@ -8,7 +8,8 @@ use tracer_format::{
     recording::AllocationTimes,
 };
 
-const MAX_STACKS: usize = 256;
+/// After each roll of a recording, a stack has one more id here. The recorder joins them.
+const MAX_STACKS: usize = 16_384;
 /// The median time comes from a histogram with this many buckets, which avoids sorting the blocks.
 const BUCKETS: usize = 64;
 
@@ -80,6 +81,7 @@ pub fn allocation_times(blocks: impl Iterator<Item = LiveBlock> + Clone) -> Vec<
         first,
         middle: histograms[&stack].median(bytes).min(last),
         last,
+        bytes,
     });
     times.collect()
 }

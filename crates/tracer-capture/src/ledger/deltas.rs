@@ -52,7 +52,9 @@ pub struct Deltas {
     pub samples: u64,
     entries: FxHashMap<Owner, Entry>,
     transfers: FxHashMap<TransferKey, Amount>,
-    live: u64,
+    live: Amount,
+    /// The peak is the moment with the most bytes that are certain. The highest estimate would mostly
+    /// be the one with the largest sampling error.
     highest: u64,
     peaks: u64,
     /// The time of the latest peak, if that peak is in the current tick.
@@ -72,7 +74,7 @@ impl Deltas {
 
     #[inline]
     fn remove(&mut self, owner: Owner, amount: Amount) -> &mut Entry {
-        self.live = self.live.saturating_sub(amount.bytes);
+        self.live -= amount;
         let entry = self.entry(owner);
         entry.removed += amount;
         entry
@@ -83,9 +85,9 @@ impl Deltas {
         let entry = self.entry(owner);
         entry.allocated += amount;
         entry.added += amount;
-        self.live = self.live.saturating_add(amount.bytes);
-        if self.live > self.highest {
-            (self.highest, self.peak_time) = (self.live, Some(time));
+        self.live += amount;
+        if self.live.bytes > self.highest && self.live.at_least() > self.highest {
+            (self.highest, self.peak_time) = (self.live.at_least(), Some(time));
             self.peaks += 1;
         }
     }
@@ -102,7 +104,7 @@ impl Deltas {
     /// For a block that was freed by its thread's next call.
     #[inline]
     pub fn temporary(&mut self, time: Nanos, owner: Owner, amount: Amount) {
-        if self.live.saturating_add(amount.bytes) > self.highest {
+        if self.live.bytes.saturating_add(amount.bytes) > self.highest {
             self.allocated(time, owner, amount);
             return self.freed(owner, amount, true);
         }

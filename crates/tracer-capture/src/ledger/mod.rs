@@ -27,7 +27,7 @@ pub use self::{
     address_space::AddressSpaces,
     live_blocks::LiveBlocks,
     profile::Profile,
-    sampling_controller::{CreditUpdate, INITIAL_CREDIT},
+    sampling_controller::{CreditUpdate, INITIAL_CREDIT, Share},
 };
 use self::{
     heap::{Heap, Thinned},
@@ -44,14 +44,18 @@ pub enum Request {
     SetMean(ProcessId, f64),
     /// Change how many samples its gate may take before it raises the mean by itself.
     Credit(ProcessId, CreditUpdate),
+    /// Give its gate's call sites more samples of their own.
+    Share(ProcessId, Share),
     /// Stop watching these blocks, and answer with [`HeapEvent::Forget`] for each that was watched.
     Forget(ProcessId, Vec<u64>),
 }
 
 impl Request {
     pub fn process(&self) -> ProcessId {
-        let (Self::SetMean(process, _) | Self::Credit(process, _) | Self::Forget(process, _)) =
-            self;
+        let (Self::SetMean(process, _)
+        | Self::Credit(process, _)
+        | Self::Share(process, _)
+        | Self::Forget(process, _)) = self;
         *process
     }
 }
@@ -60,6 +64,7 @@ impl Request {
 struct Adjustment {
     mean: Option<f64>,
     credit: Option<CreditUpdate>,
+    share: Option<Share>,
 }
 
 struct ProcessState {
@@ -192,7 +197,8 @@ impl Ledger {
                 controller.observe_mean(sample).then_some(Mean { process, bytes: sample.mean });
             self.records.extend(raised.map(Record::from));
             let mean = controller.count_sample(time, sample, weight);
-            let adjustment = Adjustment { mean, credit: controller.update_credit(time, false) };
+            let adjustment =
+                Adjustment { mean, credit: controller.update_credit(time, false), share: None };
             self.request_adjustment(process, adjustment);
         }
         self.room -= 1;
@@ -320,7 +326,8 @@ impl Ledger {
         let adjustment = self.processes.iter_mut().filter_map(|(&process, state)| {
             let controller = state.controller.as_mut().filter(|_| !state.frozen)?;
             let mean = controller.adjust(time, state.heap.len());
-            Some((process, Adjustment { mean, credit: controller.update_credit(time, true) }))
+            let (credit, share) = (controller.update_credit(time, true), controller.share(time));
+            Some((process, Adjustment { mean, credit, share }))
         });
         for (process, adjustment) in adjustment.collect::<Vec<_>>() {
             self.request_adjustment(process, adjustment);
@@ -346,12 +353,14 @@ impl Ledger {
         std::mem::take(&mut self.requests)
     }
 
-    fn request_adjustment(&mut self, process: ProcessId, Adjustment { mean, credit }: Adjustment) {
+    fn request_adjustment(&mut self, process: ProcessId, adjustment: Adjustment) {
+        let Adjustment { mean, credit, share } = adjustment;
         if let Some(bytes) = mean {
             self.records.push(Mean { process, bytes }.into());
             self.requests.push(Request::SetMean(process, bytes));
         }
         self.requests.extend(credit.map(|update| Request::Credit(process, update)));
+        self.requests.extend(share.map(|share| Request::Share(process, share)));
     }
 
     fn forget(&mut self, process: ProcessId, addresses: Vec<u64>) {

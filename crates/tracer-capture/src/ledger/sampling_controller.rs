@@ -2,7 +2,7 @@
 //!
 //! The controller is a token bucket. Every allocation of a process is recorded until the process
 //! empties the bucket. From then on, the mean is chosen so that the process's recent allocations
-//! would have been sampled at the bucket's refill rate.
+//! would have been sampled at the bucket's refill rate. A gate's call sites also get samples of their own.
 
 use tracer_format::ids::{Nanos, SECOND};
 
@@ -12,7 +12,9 @@ use crate::event::Sample;
 const BURST: f64 = 10_000.0;
 const PER_SECOND: f64 = 10_000.0;
 /// With the gate, samples are much of the cost of tracing: about a microsecond each, with cold caches.
-const GATED_PER_SECOND: f64 = 2000.0;
+const GATED_PER_SECOND: f64 = 1500.0;
+/// The call sites' own samples, as a share of the others.
+const SITE_SHARE: f64 = 1.0 / 3.0;
 /// A gate's rate halves with each so many live samples, down to the minimum. Its filter would otherwise
 /// fill up in a process that leaks for hours, and let every free through.
 const LIVE_SAMPLES_PER_HALVING: f64 = 12_000.0;
@@ -43,6 +45,13 @@ impl CreditUpdate {
     }
 }
 
+/// The arguments of [`Sites::share_out`](tracer_common::shm::sites::Sites::share_out).
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Share {
+    pub samples: u32,
+    pub seed: u64,
+}
+
 #[derive(Clone, Copy, Default)]
 struct Thinning {
     mean: f64,
@@ -68,6 +77,8 @@ pub struct SamplingController {
     credit_limit: i64,
     /// The number of samples from the gate since that update.
     uncredited_samples: u32,
+    /// When the call sites were last given samples.
+    shared_at: Nanos,
     /// The largest mean of any sample so far.
     largest_mean: f64,
     tokens: f64,
@@ -89,6 +100,7 @@ impl SamplingController {
             credit_updated: time,
             credit_limit: INITIAL_CREDIT,
             uncredited_samples: 0,
+            shared_at: time,
             largest_mean: 0.0,
             tokens: BURST,
             refilled: time,
@@ -103,7 +115,9 @@ impl SamplingController {
         let size = sample.size;
         self.gated = sample.gated;
         let refill = seconds(self.refilled, time) * self.per_second();
-        self.tokens = ((self.tokens + refill).min(BURST) - 1.0).max(-1.0);
+        // A sample of a call site's own counts only as far as this mean would have taken it too.
+        let cost = (sampling_probability(size as f64, self.mean) * weight).min(1.0);
+        self.tokens = ((self.tokens + refill).min(BURST) - cost).max(-1.0);
         self.refilled = self.refilled.max(time);
         let class = &mut self.classes[size.max(1).ilog2() as usize];
         class.blocks += weight;
@@ -141,6 +155,14 @@ impl SamplingController {
             let repaid = (seconds(previous, time) * GATED_PER_SECOND) as i64;
             CreditUpdate { earned: limit - left + repaid, limit }
         })
+    }
+
+    /// The samples that a gate's call sites have earned since the last call, unless the gate is idle.
+    pub fn share(&mut self, time: Nanos) -> Option<Share> {
+        let is_active = self.mean > 0.0 || time.saturating_sub(self.refilled) < REPAYMENT_PERIOD;
+        let elapsed = seconds(std::mem::replace(&mut self.shared_at, time), time);
+        let samples = (elapsed * self.per_second() * SITE_SHARE).ceil() as u32;
+        (self.gated && is_active).then_some(Share { samples, seed: time })
     }
 
     /// Notes the sample's mean. Returns whether a gate has raised the mean by itself, above every

@@ -364,8 +364,8 @@ fn credit_for_lost_samples_comes_back_and_a_quiet_gate_is_left_alone() {
     for update in (1..50).map(|tenth| controller.update_credit(tenth * SECOND / 10, true)) {
         credit = update.unwrap().applied_to(credit);
     }
-    // The first update grants the 600, and 2,000 a second are repaid.
-    assert_eq!((credit, controller.update_credit(6 * SECOND, true)), (-700 + 600 + 9800, None));
+    // The first update grants the 600, and 1,500 a second are repaid.
+    assert_eq!((credit, controller.update_credit(6 * SECOND, true)), (-700 + 600 + 7350, None));
 }
 
 #[test]

@@ -74,6 +74,9 @@ impl Model {
             }
             Record::Census(it) => self.process_at(it.process, it.time)?.censuses.push(it),
             Record::Reading(it) => self.process_at(it.process, it.time)?.readings.push(it),
+            Record::Gauge(it) => {
+                self.process_at(it.process, it.time)?.gauges.entry(it.kind).or_default().push(it)
+            }
             Record::Ages(ages) => {
                 ensure!(
                     ages.stacks.iter().all(|it| self.stacks.contains(it.stack)),

@@ -160,6 +160,7 @@ impl Model {
             Record::Container(it) => it.process,
             Record::PoolProbed(it) => it.process,
             Record::Reading(it) => it.process,
+            Record::Gauge(it) => it.process,
             Record::Inspection(it) => it.process,
             Record::NotInspected(it) => it.process,
             _ => return false,

@@ -10,7 +10,8 @@ use crate::{
     escape,
     ids::{Nanos, ProcessId, SHORT_CONTAINER_ID, StackId, ThreadId},
     recording::{
-        self, Ages, Allocator, Caveat, Census, Fate, Layer, Limit, Memory, Origin, Reading,
+        self, Ages, Allocator, Caveat, Census, Fate, Gauge, GaugeKind, Layer, Limit, Memory,
+        Origin, Reading,
     },
 };
 
@@ -37,6 +38,7 @@ pub struct Process {
     pub pools: BTreeSet<u32>,
     pub censuses: Vec<Census>,
     pub readings: Vec<Reading>,
+    pub gauges: BTreeMap<GaugeKind, Vec<Gauge>>,
     pub ages: Option<Ages>,
     pub inspection: Option<Inspection>,
     /// Why an inspection that was due did not take place.
@@ -85,6 +87,7 @@ impl Process {
             pools: BTreeSet::new(),
             censuses: Vec::new(),
             readings: Vec::new(),
+            gauges: BTreeMap::new(),
             ages: None,
             inspection: None,
             not_inspected: None,
@@ -157,6 +160,10 @@ impl Process {
         if layer == Layer::Heap { &self.heap } else { self.layers.get(&layer).unwrap_or(&EMPTY) }
     }
 
+    pub fn gauge(&self, kind: GaugeKind) -> &[Gauge] {
+        self.gauges.get(&kind).map_or(&[], Vec::as_slice)
+    }
+
     pub fn all_layers(&self) -> impl Iterator<Item = (Layer, &LayerTotals)> {
         [(Layer::Heap, &self.heap)]
             .into_iter()
@@ -170,7 +177,8 @@ impl Process {
     pub(super) fn footprint(&self) -> usize {
         let series = size_of_val(&self.memory[..])
             + size_of_val(&self.censuses[..])
-            + size_of_val(&self.readings[..]);
+            + size_of_val(&self.readings[..])
+            + self.gauges.values().map(|series| size_of_val(&series[..])).sum::<usize>();
         let all_layers: usize =
             self.all_layers().map(|(_, layer_totals)| layer_totals.footprint()).sum();
         let inspection = self.inspection.as_ref().map_or(0, Inspection::footprint);

@@ -42,6 +42,7 @@ fn time_of(record: &Record) -> Option<Nanos> {
         Record::Samples(it) => it.time,
         Record::Census(it) => it.time,
         Record::Reading(it) => it.time,
+        Record::Gauge(it) => it.time,
         Record::Ages(it) => it.time,
         Record::Inspection(it) => it.time,
         _ => return None,
@@ -152,6 +153,7 @@ impl TimeRange {
             trim(&mut process.memory, |it| it.time <= since);
             trim(&mut process.censuses, |it| it.time <= since);
             trim(&mut process.readings, |it| it.time <= since);
+            process.gauges.values_mut().for_each(|series| trim(series, |it| it.time <= since));
         }
         model.threads.values_mut().for_each(|thread| thread.started = thread.started.max(since));
     }

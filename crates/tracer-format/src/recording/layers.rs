@@ -112,6 +112,32 @@ stored! {
         pub alone: bool,
     }
 
+    /// The value of a figure that is read only where it may explain growth.
+    #[derive(Copy)]
+    pub struct Gauge {
+        pub process: ProcessId,
+        pub time: Nanos,
+        pub kind: GaugeKind,
+        pub value: u64,
+    }
+
+    #[derive(Copy, Eq, PartialOrd, Ord)]
+    pub enum GaugeKind {
+        /// The resident anonymous bytes that another process has too, as after a `fork`.
+        InheritedBytes,
+        /// The minor page faults so far, as bytes. It is read with `InheritedBytes`.
+        FaultedBytes,
+        /// The resident bytes that were given up with `MADV_FREE`.
+        LazyFreeBytes,
+        /// The cgroup's TCP and UDP buffers.
+        SocketBytes,
+        /// How many names the machine's kernel remembers as missing.
+        NegativeDentries,
+        /// All blocks of glibc's or musl's heap, traced or not, and how much of them is resident.
+        HeapBytes,
+        ResidentHeapBytes,
+    }
+
     /// When the live blocks of a process's largest stacks were allocated. The last record counts.
     pub struct Ages {
         pub process: ProcessId,
@@ -127,5 +153,8 @@ stored! {
         /// The median: half of the bytes were allocated earlier.
         pub middle: Nanos,
         pub last: Nanos,
+        /// The blocks' size, which is not stored.
+        #[serde(skip)]
+        pub bytes: u64,
     }
 }

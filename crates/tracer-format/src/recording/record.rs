@@ -83,6 +83,7 @@ records! {
     40 => Snapshot,
     41 => Inspection,
     42 => NotInspected,
+    43 => Gauge,
 }
 
 stored! {

@@ -23,13 +23,14 @@ use self::{
     threads::Habits,
 };
 use crate::{
-    Control, Inspection, Limit, Request,
+    Control, HeapSize, Inspection, Limit, Request,
     arch::{ALL_REGISTERS, CALLEE_SAVED_REGISTERS, PAGE_SIZE},
     image::{Image, Layout, Memory, Thread, words_of},
     modules::Modules,
     proof::{Judged, KERNEL_POINTERS, Suspects},
     reading::{Context, Reading},
     summary::{Gaps, fixed_limits, summarize},
+    walk,
 };
 
 /// A process with no more data than this is copied during a pause.
@@ -93,6 +94,24 @@ pub fn inspect(request: &Request, control: &Control) -> Result<Inspection> {
     };
     inspection.paused = inspector.paused;
     Ok(inspection)
+}
+
+pub fn measure(pid: u32, control: &Control) -> Option<HeapSize> {
+    let process = Process::open(procfs::live_thread(pid, |_| false)?).ok()?;
+    let layout = process.layout().ok()?;
+    let memory = process.memory(&layout);
+    let image = Image { memory: &memory, layout: &layout, threads: &[], kernel_words: &[] };
+    let walk::Heap { blocks, facts, .. } = walk::walk(&image, true, control).ok()?;
+    let mut size = HeapSize::default();
+    for block in blocks.iter() {
+        size.bytes += block.size;
+        size.resident += match block.size {
+            ..PAGE_SIZE => block.size,
+            _ => layout.data.bytes_within(block.range()),
+        };
+    }
+    let is_whole = facts.damaged <= size.bytes / 100 && !process.is_gone.load(Relaxed);
+    (facts.allocator.is_some() && is_whole).then_some(size)
 }
 
 impl Inspector<'_> {

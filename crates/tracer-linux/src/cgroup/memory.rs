@@ -14,8 +14,9 @@ use crate::procfs::{keyed_number, open_regular};
 const MAX_FILE: u64 = 64 << 10;
 /// Cgroup v1 reports "no limit" as a huge number.
 const NO_LIMIT: u64 = 1 << 62;
-/// Shared memory below this size is never attributed, so the group's members need not be listed.
-const MIN_SHARED: u64 = 4 << 20;
+/// Shared or kernel memory below this size is never attributed, so the group's members need not be
+/// listed.
+const MIN_ATTRIBUTED: u64 = 4 << 20;
 
 /// The task's group in the hierarchy that has the memory controller.
 pub fn membership(task: u32) -> Option<Membership> {
@@ -77,6 +78,13 @@ fn oom_kills(folder: &Path) -> Option<u64> {
     keyed_number(&text, "oom_kill")
 }
 
+#[derive(Clone, Copy)]
+pub struct GroupReading {
+    pub memory: CgroupMemory,
+    /// The part of `memory.kernel` that is TCP and UDP buffers. Only cgroup v2 counts them.
+    pub sockets: u64,
+}
+
 /// Reads the group with the lowest limit among the task's group and its ancestors. The target
 /// counts as alone in that group if `is_ours` accepts every member.
 pub fn read(
@@ -84,7 +92,7 @@ pub fn read(
     task: u32,
     group: &Membership,
     is_ours: &dyn Fn(u32) -> bool,
-) -> Option<CgroupMemory> {
+) -> Option<GroupReading> {
     let visible = mounted.folder(group);
     let own = visible.clone().or_else(|| through_target(task))?;
     let above = own.ancestors().take_while(|folder| folder.join("cgroup.procs").exists());
@@ -103,15 +111,17 @@ pub fn read(
         either("total_cache", "file"),
         either("total_shmem", "shmem"),
     );
-    let kernel = keyed_number(&stat, "kernel")
-        .map(|bytes| bytes.saturating_add(keyed_number(&stat, "sock").unwrap_or(0)));
+    let sockets = keyed_number(&stat, "sock").unwrap_or(0);
+    let kernel = keyed_number(&stat, "kernel").map(|bytes| bytes.saturating_add(sockets));
     let kernel =
         kernel.or_else(|| read_number(folder, &["memory.kmem.usage_in_bytes"])).unwrap_or(0);
-    let alone = shared >= MIN_SHARED && visible.is_some() && {
+    let alone = shared.max(kernel) >= MIN_ATTRIBUTED && visible.is_some() && {
         let mut members = Subtree::default();
         members.add(folder.into());
         members.pids.into_iter().all(is_ours)
     };
     let (id, file) = (super::id(folder)?, cache.saturating_sub(shared));
-    Some(CgroupMemory { id, usage, limit: limit(folder), anonymous, file, shared, kernel, alone })
+    let limit = limit(folder);
+    let memory = CgroupMemory { id, usage, limit, anonymous, file, shared, kernel, alone };
+    Some(GroupReading { memory, sockets })
 }

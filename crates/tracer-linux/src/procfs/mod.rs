@@ -175,6 +175,23 @@ pub fn written(pid: u32) -> Option<u64> {
     Some(Io::from_file(format!("/proc/{pid}/io")).ok()?.wchar)
 }
 
+/// The pages that a process has got without reading a disk, in bytes. A huge page counts as a small one.
+pub fn faulted(pid: u32) -> Option<u64> {
+    Some(stat(pid)?.minflt.saturating_mul(PAGE_SIZE))
+}
+
+/// The resident bytes that were given up with `MADV_FREE`. While the kernel counts them, which takes
+/// about 5 ms for each GiB, the process cannot change its mappings.
+pub fn lazy_free(task: u32) -> Option<u64> {
+    let text = fs::read_to_string(format!("/proc/{task}/smaps_rollup")).ok()?;
+    Some(keyed_number(&text, "LazyFree:")? << 10)
+}
+
+/// How many names the kernel remembers as missing, on the whole machine.
+pub fn negative_dentries() -> Option<u64> {
+    fs::read_to_string("/proc/sys/fs/dentry-state").ok()?.split_whitespace().nth(4)?.parse().ok()
+}
+
 /// The number that follows `key` on the line that begins with `key`.
 pub(crate) fn keyed_number(text: &str, key: &str) -> Option<u64> {
     let mut lines = text.lines().map(str::split_whitespace);

@@ -15,7 +15,7 @@ use nix::{
     fcntl::{FallocateFlags, FcntlArg, SealFlag, fallocate, fcntl},
     sys::memfd::{MFdFlags, memfd_create},
 };
-use tracer_common::shm::{Doorbell, Header, Ring};
+use tracer_common::shm::{Doorbell, Header, Ring, sites::Sites};
 
 /// # Safety
 /// The type must consist of atomic integers, so that any bytes are valid and may change at any time.
@@ -26,6 +26,8 @@ unsafe impl Shareable for Header {}
 unsafe impl Shareable for Ring {}
 // SAFETY: as above.
 unsafe impl Shareable for Doorbell {}
+// SAFETY: as above.
+unsafe impl Shareable for Sites {}
 // SAFETY: as above.
 unsafe impl Shareable for () {}
 

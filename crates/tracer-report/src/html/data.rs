@@ -210,7 +210,7 @@ impl<'a> ProcessDataBuilder<'a, '_> {
         let mut views: Vec<_> =
             View::ALL.into_iter().map(|it| self.block_table(it, assessment)).collect();
         views.extend(event_views.iter().map(|it| self.event_table(it)));
-        let view = asked.unwrap_or(assessment.verdict().kind.view().unwrap_or(View::Live).name());
+        let view = asked.unwrap_or(assessment.verdict().view.unwrap_or(View::Live).name());
         views.retain(|it| !it.rows.is_empty() || it.name == view);
         // A filter may have left out the threads that did the freeing.
         let crossings = self.crossings(&mut ids);

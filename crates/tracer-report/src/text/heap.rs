@@ -77,10 +77,11 @@ impl HeapSection<'_> {
 
     /// The requested view, or else the view that shows the verdict's stacks.
     fn view(&self) -> View {
-        match self.assessment.verdict().kind {
-            _ if !self.options.overview => self.options.view,
-            kind => kind.view().unwrap_or(self.options.view),
-        }
+        self.assessment
+            .verdict()
+            .view
+            .filter(|_| self.options.overview)
+            .unwrap_or(self.options.view)
     }
 
     fn mean(&self, view: View) -> f64 {

@@ -49,7 +49,7 @@ pub fn summary(process: &Process, assessment: &Assessment, out: &mut dyn Write) 
     let roots = roots.map(|it| format!("{} is held by {}", size(it.retained.bytes), it.name));
     let roots = roots.collect::<Vec<_>>().join(", ");
     let roots = if roots.is_empty() { roots } else { format!(": {roots} (--view retained)") };
-    let is_shown = assessment.verdict().kind.view() == Some(View::Leaked);
+    let is_shown = assessment.verdict().view == Some(View::Leaked);
     let more = if leaked.is_empty() || is_shown { "" } else { " --view leaked lists the leaks." };
     paragraph(out, &format!("In the whole heap, {text}{roots}.{more}"))
 }

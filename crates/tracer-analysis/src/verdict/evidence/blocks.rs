@@ -1,14 +1,16 @@
 //! The live blocks of the heap and of each traced pool.
 
+use std::{collections::BTreeMap, ops::Range};
+
 use rustc_hash::{FxHashMap, FxHashSet};
 use tracer_format::{
     amount::Amount,
     ids::{Nanos, StackId, ThreadId},
     model::Place,
-    recording::Layer,
+    recording::{Allocator, Fate, GaugeKind, Layer},
 };
 
-use super::{Estimate, History, Level, Source};
+use super::{Estimate, History, Level, Source, kernel::rise};
 use crate::{
     runtime::innermost_program_frame,
     view::{Row, View, live_in, stacks},
@@ -29,6 +31,58 @@ pub struct BlockEvidence<'a> {
     pub live: Estimate,
     pub peak: u64,
     pub history: History<'a>,
+    pub whole_heap: Option<WholeHeap>,
+}
+
+/// How the allocator's whole heap changed, blocks from before the trace included.
+#[derive(Clone)]
+pub struct WholeHeap {
+    pub period: Range<Nanos>,
+    pub growth: i64,
+    pub resident_growth: i64,
+}
+
+impl WholeHeap {
+    /// `None` unless it was measured twice, and no allocator but the measured one was used.
+    fn gather(&Source { process, .. }: &Source) -> Option<Self> {
+        let [first, .., last] = process.gauge(GaugeKind::HeapBytes) else { return None };
+        let is_measured = |it| matches!(it, Allocator::Glibc | Allocator::Musl);
+        (process.allocators().all(is_measured) && !process.has_heap_gap()).then_some(Self {
+            period: first.time..last.time,
+            growth: rise(process, GaugeKind::HeapBytes)?,
+            resident_growth: rise(process, GaugeKind::ResidentHeapBytes)?,
+        })
+    }
+}
+
+/// The heap of a process that has exited, up to its highest level in the last quarter of its life.
+pub struct WorkingLife<'a> {
+    pub history: History<'a>,
+    /// What was live then, without the excluded blocks.
+    pub rows: Vec<Row>,
+}
+
+impl<'a> WorkingLife<'a> {
+    fn gather(source: &Source<'a, '_>, whole: &History<'a>) -> Option<Self> {
+        let Source { process, exclusions, .. } = *source;
+        let late = process.started.saturating_add(whole.window / 4 * 3);
+        let levels = process.heap.levels().filter(|&(time, _)| time >= late);
+        let (end, _) = levels
+            .max_by_key(|&(_, bytes)| bytes)
+            .filter(|&(_, bytes)| bytes > process.heap.live_bytes)
+            .filter(|_| matches!(process.fate, Some(Fate::Exited(_) | Fate::Killed(_))))?;
+        let mut live = BTreeMap::<_, i64>::new();
+        for step in process.heap.history.iter().take_while(|step| step.time <= end) {
+            let sum = live.entry(step.owner).or_default();
+            *sum = sum.saturating_add(step.bytes);
+        }
+        let rows = live.into_iter().filter(|&(_, bytes)| bytes > 0).filter_map(|(owner, bytes)| {
+            let amount = process.heap.sites.get(&owner)?.allocated.part(bytes as u64);
+            Some(Row { thread: owner.0, stack: owner.1, amount, layer: Layer::Heap })
+        });
+        let rows = rows.filter(|row| !exclusions.covers(row)).collect();
+        Some(Self { history: whole.until(process, end), rows })
+    }
 }
 
 impl<'a> BlockEvidence<'a> {
@@ -57,6 +111,7 @@ impl<'a> BlockEvidence<'a> {
             cross_thread_frees,
             live: Estimate::of(live, history.sampling_mean),
             peak: peak.bytes,
+            whole_heap: WholeHeap::gather(source).filter(|_| layer == Layer::Heap),
             rows,
             history,
         }
@@ -73,6 +128,7 @@ pub struct HeapEvidence<'a> {
     pub stranded: u64,
     /// The first tick that ended with the most live bytes.
     pub highest: Option<Level>,
+    pub working_life: Option<WorkingLife<'a>>,
 }
 
 impl<'a> HeapEvidence<'a> {
@@ -85,8 +141,10 @@ impl<'a> HeapEvidence<'a> {
                 .sum::<Amount>()
                 .bytes
         };
+        let blocks = BlockEvidence::gather(source, Layer::Heap);
         Self {
-            blocks: BlockEvidence::gather(source, Layer::Heap),
+            working_life: WorkingLife::gather(source, &blocks.history),
+            blocks,
             any_suppressed: live_in(process, Layer::Heap)
                 .any(|row| exclusions.suppression(&row).is_some()),
             outlived: bytes_in(View::Outlived),

@@ -1,5 +1,7 @@
 //! How the live bytes of each stack changed over the window.
 
+use std::ops::Range;
+
 use rustc_hash::{FxHashMap, FxHashSet};
 use tracer_format::{
     ids::{Nanos, StackId},
@@ -124,6 +126,24 @@ impl<'a> History<'a> {
             late_process_growth: max_growth_since(process, start.saturating_add(window / 2)),
             ..Self::new(start, window, &process.layer_totals(layer).history)
         }
+    }
+
+    /// The part of the history up to a time, as if the process had still been running then.
+    pub fn until(&self, process: &Process, end: Nanos) -> Self {
+        let steps = &self.steps[..self.steps.partition_point(|step| step.time <= end)];
+        let window = end.saturating_sub(self.start);
+        Self {
+            sampling_mean: self.sampling_mean,
+            late_process_growth: max_growth_since(process, self.start.saturating_add(window / 2)),
+            ..Self::new(self.start, window, steps)
+        }
+    }
+
+    /// The bytes that these stacks gained from one time to another.
+    pub fn gain(&self, period: &Range<Nanos>, is_counted: impl Fn(StackId) -> bool) -> i64 {
+        let steps =
+            self.steps.iter().filter(|it| period.contains(&it.time) && is_counted(it.owner.1));
+        steps.fold(0, |sum, step| sum.saturating_add(step.bytes))
     }
 
     /// The curve of several stacks taken together.

@@ -5,6 +5,7 @@
 mod attribution;
 mod blocks;
 mod history;
+mod kernel;
 mod mappings;
 mod proof;
 mod resident;
@@ -13,16 +14,17 @@ use tracer_format::{
     amount::Amount,
     ids::Nanos,
     model::{Model, Process},
-    recording::{Fate, Layer, Memory, Origin},
+    recording::{Fate, Layer, Limit, Memory, Origin},
 };
 
 pub use self::{
     attribution::Attribution,
-    blocks::{BlockEvidence, HeapEvidence, PoolEvidence, ThreadExit},
+    blocks::{BlockEvidence, HeapEvidence, PoolEvidence, ThreadExit, WholeHeap, WorkingLife},
     history::{Curve, History, Level, SEGMENTS},
+    kernel::{CgroupEvidence, CgroupGrowth, LongestTraced, PageEvidence},
     mappings::{BackingEvidence, LanguageRuntime, MappingEvidence},
     proof::{ProofEvidence, Proved},
-    resident::{CgroupEvidence, LongestTraced, ResidentEvidence},
+    resident::ResidentEvidence,
 };
 use crate::{
     accounting::Accounting,
@@ -37,6 +39,7 @@ pub struct Evidence<'a> {
     pub pools: Vec<PoolEvidence<'a>>,
     pub mappings: MappingEvidence<'a>,
     pub resident: ResidentEvidence,
+    pub pages: PageEvidence,
     pub cgroup: Option<CgroupEvidence>,
     /// Present if the heap was inspected.
     pub proof: Option<ProofEvidence<'a>>,
@@ -57,6 +60,7 @@ impl<'a> Evidence<'a> {
             pools: process.pools.iter().map(|&pool| PoolEvidence::gather(&source, pool)).collect(),
             mappings: MappingEvidence::gather(&source),
             resident: ResidentEvidence::gather(&source),
+            pages: PageEvidence::gather(&source),
             cgroup: CgroupEvidence::gather(&source, longest_traced),
             proof: process.inspection.as_ref().map(|it| ProofEvidence::gather(&source, it)),
         }
@@ -97,6 +101,10 @@ pub struct ProcessEvidence {
     pub blind_spot: Option<BlindSpot>,
     pub data_gap: Option<DataGap>,
     pub has_caveats: bool,
+    /// It has a heap of its own, but calls `malloc` too, as a Go program does through cgo.
+    pub has_native_blocks: bool,
+    /// It wrote to a file, pipe or socket, so it was not idle.
+    pub has_written: bool,
     pub growth: MemoryGrowth,
     pub is_snapshot: bool,
     /// The trace inspected heaps, though perhaps not this one.
@@ -139,6 +147,9 @@ impl ProcessEvidence {
             is_snapshot: model.snapshot.is_some(),
             not_inspected: process.not_inspected.clone(),
             has_caveats: !process.caveats.is_empty(),
+            has_native_blocks: process.caveats.iter().any(|it| it.limit == Limit::GoHeap)
+                && model.has_allocated(process),
+            has_written: matches!(&process.readings[..], [first, .., last] if last.written > first.written),
             growth: MemoryGrowth {
                 resident: growth(|memory| memory.resident),
                 anonymous: growth(|memory| memory.anonymous),

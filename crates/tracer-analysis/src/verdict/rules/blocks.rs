@@ -3,15 +3,15 @@
 use rustc_hash::FxHashSet;
 
 use super::{
-    SIGNIFICANT_BYTES, is_confirmed,
+    SIGNIFICANT_BYTES, is_confirmed, pools,
     trend::{Growth, Trend},
 };
 use crate::{
     verdict::{
         conclusion::{Conclusion, Diagnosis},
-        evidence::{BlockEvidence, ProcessEvidence},
+        evidence::{BlockEvidence, Evidence, ProcessEvidence, WholeHeap},
     },
-    view::{Row, total, totals_by},
+    view::{Row, stacks, total, totals_by},
 };
 
 /// Blocks that do not grow are not worth a finding below this share of the live bytes.
@@ -28,6 +28,8 @@ const BARELY_FREED_DIVISOR: u64 = 10;
 /// A late step in a process that exited is a leak only if it is this share of the live bytes, since
 /// shutting down allocates too.
 const STEP_AT_EXIT_DIVISOR: u64 = 2;
+/// Blocks add to the heap if it grew by this share of what they gained.
+const NET_DIVISOR: i64 = 3;
 
 /// Whether the process freed most of its peak before it exited.
 #[derive(Clone, Copy, PartialEq)]
@@ -36,6 +38,31 @@ enum Cleanup {
     /// It freed some, but there are too few samples to tell how much.
     Uncertain,
     NotDone,
+}
+
+/// Whether blocks that pile up after an attach add to the heap. Frees of blocks from before the window
+/// are not seen, so a cache that replaces its entries looks like growth.
+#[derive(Clone, Copy, PartialEq)]
+enum Net {
+    Growth,
+    Turnover,
+    Uncertain,
+}
+
+pub fn of_heap(Evidence { process, heap, pools, .. }: &Evidence, found: &mut Vec<Conclusion>) {
+    let refills = pools::explained_refills(pools);
+    let rows = heap.blocks.rows.iter().filter(|row| !refills.contains(&row.stack));
+    let mut new = conclude(process, &heap.blocks, &Vec::from_iter(rows.copied()));
+    // What such a runtime leaves behind cannot be proved lost, and says nothing about its own heap.
+    new.retain(|it| {
+        !process.has_native_blocks
+            || matches!(
+                it.diagnosis,
+                Diagnosis::BlocksGrowing | Diagnosis::Outlived { accumulates: true }
+            )
+            || it.bytes >= SIGNIFICANT_BYTES
+    });
+    found.extend(new);
 }
 
 /// The conclusions about `rows`, which are some or all of `blocks.rows`.
@@ -54,15 +81,17 @@ pub fn conclude(
         return with_outlived(outlived, false, without_trend(process, blocks, held));
     };
     let is_harmless = |growth: &Growth| {
-        is_turnover(process, growth)
+        net(process, blocks, growth) == Net::Turnover
             || (growth.diffuse && cleanup(process, blocks) != Cleanup::NotDone)
     };
     let Some(growth) = trend.growing(rows).filter(|growth| !is_harmless(growth)) else {
-        let steps = trend.late_steps(&held).filter(|steps| !is_turnover(process, steps));
+        let steps =
+            trend.late_steps(&held).filter(|steps| net(process, blocks, steps) != Net::Turnover);
         let late = steps.and_then(|steps| late_step(process, blocks, steps.rows));
         return with_outlived(abandoned(blocks, outlived, rows), false, late);
     };
-    if let Some(process_growth) = contradicting_growth(process, &growth) {
+    if net(process, blocks, &growth) == Net::Uncertain {
+        let process_growth = process.growth.anonymous.max(process.growth.data);
         let diagnosis = Diagnosis::PossibleTurnover { process_growth };
         return Vec::from_iter(Conclusion::blaming(diagnosis, growth.rows));
     }
@@ -93,20 +122,36 @@ fn abandoned(blocks: &BlockEvidence, mut outlived: Vec<Row>, all: &[Row]) -> Vec
     if total(&outlived).bytes >= min_bytes { outlived } else { Vec::new() }
 }
 
-/// How much the process grew, if that is too little to confirm the rise. Frees of blocks from
-/// before the window are not seen, so a cache that replaces its entries looks like growth.
-fn contradicting_growth(process: &ProcessEvidence, growth: &Growth) -> Option<u64> {
+fn net(process: &ProcessEvidence, blocks: &BlockEvidence, growth: &Growth) -> Net {
     let process_growth = process.growth.anonymous.max(process.growth.data);
-    (!process.traced_from_exec && !is_confirmed(growth.rise, process_growth))
-        .then_some(process_growth)
+    if process.traced_from_exec {
+        return Net::Growth;
+    }
+    let measured = blocks.whole_heap.as_ref().map(|whole| net_by_measure(blocks, whole, growth));
+    match measured.unwrap_or(Net::Uncertain) {
+        Net::Uncertain if is_confirmed(growth.rise, process_growth) => Net::Growth,
+        // Only a large rise is certain to show in the size of the process. A leak into the heap's free
+        // space looks the same, so it is not dismissed if the inspection was left out.
+        Net::Uncertain if growth.rise >= SIGNIFICANT_BYTES && process.not_inspected.is_none() => {
+            Net::Turnover
+        }
+        net => net,
+    }
 }
 
-/// Only a large rise is certain to show in the size of the process, so only that can be dismissed. A leak
-/// into the heap's free space looks the same, so it is not dismissed if the inspection was left out.
-fn is_turnover(process: &ProcessEvidence, growth: &Growth) -> bool {
-    growth.rise >= SIGNIFICANT_BYTES
-        && process.not_inspected.is_none()
-        && contradicting_growth(process, growth).is_some()
+/// Compares what the growing stacks gained with what the heap did, apart from the other traced blocks.
+fn net_by_measure(blocks: &BlockEvidence, whole: &WholeHeap, growth: &Growth) -> Net {
+    let growing = stacks(&growth.rows);
+    let [gain, others] = [true, false].map(|is_growing| {
+        blocks.history.gain(&whole.period, |it| growing.contains(&it) == is_growing)
+    });
+    match whole.growth.saturating_sub(others) {
+        _ if gain <= 0 => Net::Uncertain,
+        net if net >= gain / NET_DIVISOR => Net::Growth,
+        net if net >= -gain => Net::Turnover,
+        // More older blocks were freed than these can have replaced, which may hide them.
+        _ => Net::Uncertain,
+    }
 }
 
 fn cleanup(process: &ProcessEvidence, blocks: &BlockEvidence) -> Cleanup {

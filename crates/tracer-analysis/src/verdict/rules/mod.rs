@@ -3,6 +3,7 @@
 //! A constant that ends in `_DIVISOR` is a share: 4 means a quarter.
 
 mod blocks;
+mod kernel;
 mod mappings;
 mod no_growth;
 mod pools;
@@ -11,6 +12,7 @@ mod resident;
 #[cfg(test)]
 mod tests;
 mod trend;
+mod working_life;
 
 use std::cmp::Reverse;
 
@@ -27,9 +29,76 @@ const SIGNIFICANT_BYTES: u64 = 1 << 20;
 /// have fitted into memory that the allocator already had.
 const CONFIRMATION_DIVISOR: u64 = 4;
 
+/// What a rule needs of the trace.
+#[derive(Clone, Copy)]
+enum Needs {
+    /// The allocator's blocks were seen.
+    Blocks,
+    /// The address space is still there, which after an `exec` it is not.
+    Memory,
+    /// Both, and the program has no heap but the allocator's.
+    WholeHeap,
+}
+
+/// It adds to the conclusions of the rules before it, or corrects them.
+type Rule = fn(&Evidence, &mut Vec<Conclusion>);
+
+const RULES: [(Needs, Rule); 14] = [
+    // Blocks that pile up, or that outlive their threads, are the usual cause and have a stack.
+    (Needs::Blocks, blocks::of_heap),
+    // Proof goes before trend: a lost block is a finding, and a held one only if such blocks pile up.
+    (Needs::Blocks, proof::of_heap),
+    // A program that tidies up for its exit hides what grew until then.
+    (Needs::Blocks, |it, found| {
+        let life = it.heap.working_life.as_ref();
+        found.extend(life.and_then(|life| working_life::freed_for_exit(life, &it.heap.blocks)))
+    }),
+    // A pool hides its users from the heap.
+    (Needs::Blocks, |it, found| {
+        found.extend(it.pools.iter().flat_map(|pool| pools::conclude(&it.process, pool)))
+    }),
+    // Free memory that the allocator keeps is resident all the same.
+    (Needs::WholeHeap, |it, found| {
+        found.extend(resident::allocator_retention(&it.process, &it.resident))
+    }),
+    // A large block grows page by page, with no allocation to show it.
+    (Needs::WholeHeap, |it, found| {
+        if found.is_empty() && !it.resident.heap_trace_ended_early {
+            found.extend(mappings::filling_blocks(&it.mappings, &it.heap.blocks.rows))
+        }
+    }),
+    // Without probes, the calls that make the allocator ask for memory are a sample of the growth.
+    (Needs::Memory, |it, found| {
+        found.extend(
+            mappings::allocator_growth(&it.mappings).filter(|_| it.resident.heap_trace_ended_early),
+        )
+    }),
+    // Thread stacks and the program's own mappings never pass through the allocator.
+    (Needs::Memory, |it, found| found.extend(mappings::thread_stacks(&it.process, &it.mappings))),
+    (Needs::Memory, |it, found| {
+        found.extend(mappings::program_mappings(&it.process, &it.mappings, &it.resident))
+    }),
+    // A copied page was resident already, so the process's size does not show it.
+    (Needs::Memory, |it, found| found.extend(kernel::copy_on_write(&it.pages))),
+    // The OOM killer counts the cgroup's tmpfs files and the kernel's memory too.
+    (Needs::Memory, |it, found| {
+        let both = |cgroup| [kernel::shared_memory(cgroup), kernel::kernel_memory(cgroup)];
+        found.extend(it.cgroup.iter().flat_map(both).flatten())
+    }),
+    // Resident growth that no rule explains forbids `no-growth`.
+    (Needs::WholeHeap, |it, found| {
+        let mappings_grow = found.iter().any(|it| it.diagnosis.kind() == Kind::MappedGrowth);
+        found.extend(resident::unexplained(&it.process, &it.resident, mappings_grow))
+    }),
+    // Such growth may lie in blocks that are older than the trace.
+    (Needs::Memory, resident::older_blocks),
+    // Pages that the kernel may take back at any time are resident, but no leak.
+    (Needs::Memory, |it, found| kernel::lazy_free(&it.pages, found)),
+];
+
 /// The conclusions about one process, the most important first. Never empty.
 pub fn conclude(evidence: &Evidence) -> Vec<Conclusion> {
-    let Evidence { process, heap, pools, mappings, resident, cgroup, proof } = evidence;
+    let Evidence { process, heap, resident, proof, .. } = evidence;
     if let Some(time) = process.cut_at {
         let live = heap.blocks.live.bytes;
         return vec![Conclusion::new(Diagnosis::RecordingCut { time, live }, 0)];
@@ -39,45 +108,22 @@ pub fn conclude(evidence: &Evidence) -> Vec<Conclusion> {
         let failed = vec![Conclusion::new(Diagnosis::NotInspected { reason }, 0)];
         return proof.as_ref().map_or(failed, |proof| proof::of_snapshot(proof, resident));
     }
-    let heap_is_seen = process.blind_spot.is_none();
     let mut found = Vec::new();
-    if heap_is_seen {
-        let refills = pools::explained_refills(pools);
-        let rows = heap.blocks.rows.iter().filter(|row| !refills.contains(&row.stack));
-        found = blocks::conclude(process, &heap.blocks, &Vec::from_iter(rows.copied()));
-        if let Some(proof) = proof {
-            found = proof::correct(found, proof, &refills);
-        } else if process.trace_has_inspections {
-            found.iter_mut().for_each(proof::excuse_uninspected);
-        }
-        found.extend(pools.iter().flat_map(|pool| pools::conclude(process, pool)));
-    }
-    // `exec` has released the whole address space.
-    if !process.replaced_by_exec {
-        if heap_is_seen {
-            found.extend(resident::allocator_retention(process, resident));
-        }
-        if heap_is_seen && found.is_empty() && !resident.heap_trace_ended_early {
-            found.extend(mappings::filling_blocks(mappings, &heap.blocks.rows));
-        }
-        if resident.heap_trace_ended_early {
-            found.extend(mappings::allocator_growth(mappings));
-        }
-        found.extend(mappings::thread_stacks(process, mappings));
-        found.extend(mappings::program_mappings(process, mappings, resident));
-        found.extend(cgroup.as_ref().and_then(resident::shared_memory));
-        if heap_is_seen {
-            let mappings_grow = found.iter().any(|it| it.diagnosis.kind() == Kind::MappedGrowth);
-            found.extend(resident::unexplained(process, resident, mappings_grow));
+    for (needs, rule) in RULES {
+        let applies = match needs {
+            Needs::Blocks => process.blind_spot.is_none() || process.has_native_blocks,
+            Needs::Memory => !process.replaced_by_exec,
+            Needs::WholeHeap => process.blind_spot.is_none() && !process.replaced_by_exec,
+        };
+        if applies {
+            rule(evidence, &mut found);
         }
     }
     weigh_address_space(&mut found);
     found.sort_by_key(|conclusion| Reverse(conclusion.bytes));
     proof::rank(&mut found, proof.as_ref().and_then(|it| proof::untraced_leak(process, it)));
     if found.is_empty() {
-        let is_proved =
-            proof.as_ref().is_some_and(|it| it.doubt.is_none() && it.lost_untraced.is_empty());
-        found.push(Conclusion::new(no_growth::diagnose(process, heap, resident, is_proved), 0));
+        found.push(Conclusion::new(no_growth::diagnose(evidence), 0));
     }
     found
 }

@@ -6,11 +6,11 @@ use std::cmp::Reverse;
 use rustc_hash::FxHashSet;
 use tracer_format::ids::StackId;
 
-use super::{SIGNIFICANT_BYTES, resident};
+use super::{SIGNIFICANT_BYTES, pools, resident, trend::MIN_WINDOW};
 use crate::{
     verdict::{
         conclusion::{Conclusion, Diagnosis, Kind},
-        evidence::{ProcessEvidence, ProofEvidence, ResidentEvidence},
+        evidence::{Evidence, ProcessEvidence, ProofEvidence, ResidentEvidence},
     },
     view::{Row, total},
 };
@@ -18,15 +18,25 @@ use crate::{
 /// The lost blocks of any further tests share one finding.
 const MAX_TESTS: usize = 20;
 
+pub fn of_heap(Evidence { process, pools, proof, .. }: &Evidence, found: &mut Vec<Conclusion>) {
+    match proof {
+        Some(proof) => correct(found, process, proof, &pools::explained_refills(pools)),
+        None if process.trace_has_inspections => found.iter_mut().for_each(excuse_uninspected),
+        None => {}
+    }
+}
+
 /// Corrects what the trend has suggested about the heap's blocks, and adds the lost blocks that it
 /// has not explained, apart from the `refills` of pools.
-pub fn correct(
-    mut found: Vec<Conclusion>,
+fn correct(
+    found: &mut Vec<Conclusion>,
+    process: &ProcessEvidence,
     proof: &ProofEvidence,
     refills: &FxHashSet<StackId>,
-) -> Vec<Conclusion> {
+) {
+    move_shared_blocks(found, proof);
     found.retain_mut(|conclusion| {
-        narrow(conclusion, proof);
+        narrow(conclusion, process, proof);
         conclusion.bytes = total(&conclusion.rows).bytes;
         !conclusion.rows.is_empty()
     });
@@ -48,11 +58,28 @@ pub fn correct(
     others.extend(in_tests.split_off(in_tests.len().min(MAX_TESTS)).concat());
     let leaks = in_tests.into_iter().chain([others]);
     found.extend(leaks.filter_map(|rows| Conclusion::blaming(Diagnosis::Leaked, rows)));
-    found
+}
+
+/// Blocks that a variable holds did not outlive their threads by mistake, as when each request's thread
+/// stores into a cache. If they pile up, that is the cache's growth.
+fn move_shared_blocks(found: &mut Vec<Conclusion>, proof: &ProofEvidence) {
+    let is_shared = |it: &Conclusion| {
+        let holders = it.rows.iter().flat_map(|row| proof.holders_of(row));
+        let held = holders
+            .filter(|it| !it.may_be_stale)
+            .fold(0u64, |sum, it| sum.saturating_add(it.bytes));
+        it.diagnosis == Diagnosis::Outlived { accumulates: true } && held > it.bytes / 2
+    };
+    let Some(shared) = found.iter().position(is_shared).map(|at| found.remove(at)) else { return };
+    match found.iter_mut().find(|it| it.diagnosis == Diagnosis::BlocksGrowing) {
+        Some(growing) => growing.rows.extend(shared.rows),
+        None => found.push(Conclusion { diagnosis: Diagnosis::BlocksGrowing, ..shared }),
+    }
 }
 
 /// Takes out the rows of a conclusion that are proved harmless, or are better reported as a leak.
-fn narrow(Conclusion { diagnosis, rows, .. }: &mut Conclusion, proof: &ProofEvidence) {
+fn narrow(conclusion: &mut Conclusion, process: &ProcessEvidence, proof: &ProofEvidence) {
+    let Conclusion { diagnosis, rows, .. } = conclusion;
     let is_held_on_purpose = |row: &Row| {
         let holders = proof.holders_of(row);
         proof.doubt.is_none() && !holders.is_empty() && holders.iter().all(|it| !it.may_be_stale)
@@ -66,6 +93,10 @@ fn narrow(Conclusion { diagnosis, rows, .. }: &mut Conclusion, proof: &ProofEvid
     };
     match diagnosis {
         Diagnosis::Outlived { accumulates: false } => rows.retain(is_suspect),
+        // Most short commands gather data until they end.
+        Diagnosis::BlocksGrowing if process.exited && process.duration < MIN_WINDOW => {
+            rows.retain(|row| lost_stacks.contains(&row.stack) || !is_held_on_purpose(row))
+        }
         Diagnosis::UnfreedAtExit | Diagnosis::TooFewSamples => {
             rows.retain(is_suspect);
             // Most programs leave a little to the kernel, and what is lost of it is found as a leak.
@@ -83,7 +114,7 @@ fn narrow(Conclusion { diagnosis, rows, .. }: &mut Conclusion, proof: &ProofEvid
 
 /// Beside processes whose leaks are proved, a short one is not accused of what most programs leave
 /// to the kernel.
-pub fn excuse_uninspected(conclusion: &mut Conclusion) {
+fn excuse_uninspected(conclusion: &mut Conclusion) {
     if conclusion.diagnosis == Diagnosis::UnfreedAtExit && conclusion.bytes < SIGNIFICANT_BYTES {
         (conclusion.diagnosis, conclusion.bytes) = (Diagnosis::ExitedUninspected, 0);
     }

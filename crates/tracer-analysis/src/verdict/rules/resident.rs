@@ -8,7 +8,7 @@ use tracer_format::{
 
 use crate::verdict::{
     conclusion::{Conclusion, Diagnosis, Retention},
-    evidence::{CgroupEvidence, ProcessEvidence, ResidentEvidence},
+    evidence::{Evidence, ProcessEvidence, ResidentEvidence},
 };
 
 /// Every allocator keeps some free memory for speed. Retention must exceed both this many bytes
@@ -25,12 +25,8 @@ const RETENTION_TIME_DIVISOR: u64 = 16;
 /// Huge pages are a likely cause if they amount to this share of the retained bytes.
 const HUGE_PAGES_DIVISOR: u64 = 4;
 
-/// Less growth of tmpfs and shared memory may be ordinary temporary files.
-const MIN_SHARED_GROWTH: u64 = 8 << 20;
-/// Unless this share of the growth came in the second half, it has stopped.
-const LATE_SHARED_DIVISOR: u64 = 5;
-/// A process that wrote this share of the growth is taken to have caused it.
-const WRITTEN_DIVISOR: u64 = 2;
+/// Less is the ordinary rounding of a heap to pages.
+const MIN_FILLED: u64 = 4 << 20;
 
 /// Stacks, page rounding and the allocator's slack explain this much resident growth, and this
 /// share of it.
@@ -86,14 +82,30 @@ pub fn free_in_snapshot(
     (retained >= min_bytes).then(|| Conclusion::new(diagnosis, retained))
 }
 
-/// A cgroup is shared, so the process must have written the data or stand for the whole cgroup.
-pub fn shared_memory(cgroup: &CgroupEvidence) -> Option<Conclusion> {
-    let CgroupEvidence { growth, late_growth, late_span, written, represents_cgroup } = *cgroup;
-    let grows = growth >= MIN_SHARED_GROWTH && late_growth >= growth / LATE_SHARED_DIVISOR;
-    let is_responsible = written >= growth / WRITTEN_DIVISOR || represents_cgroup;
-    let per_second = (late_growth as f64 * SECOND as f64 / late_span.max(1) as f64) as u64;
-    (grows && is_responsible)
-        .then(|| Conclusion::new(Diagnosis::SharedMemoryGrowing { per_second }, growth))
+/// If more of the blocks became resident than was allocated, older blocks are being filled. That
+/// explains growth which would otherwise be unexplained, or taken for the allocator's free memory.
+pub fn older_blocks(evidence: &Evidence, found: &mut Vec<Conclusion>) {
+    let Evidence { process, heap, resident, proof, .. } = evidence;
+    let Some(whole) = &heap.blocks.whole_heap else { return };
+    let filled = whole.resident_growth.saturating_sub(whole.growth.max(0)).max(0) as u64;
+    let late = resident.anonymous.iter().skip_while(|level| level.time < process.halfway);
+    let late_growth = late.clone().last().zip(late.map(|it| it.bytes).next());
+    let is_still_filling = late_growth.is_some_and(|(last, first)| {
+        last.bytes.saturating_sub(first) >= filled / UNEXPLAINED_DIVISOR
+    });
+    let is_named = found.iter().any(|it| matches!(it.diagnosis, Diagnosis::BlocksFilling { .. }));
+    if filled < MIN_FILLED || !is_still_filling || is_named {
+        return;
+    }
+    found.retain(|it| {
+        !matches!(
+            it.diagnosis,
+            Diagnosis::UnexplainedGrowth { .. } | Diagnosis::AllocatorRetention(_)
+        ) || filled < it.bytes / 2
+    });
+    let root = proof.as_ref().and_then(|it| it.largest_root).filter(|root| root.bytes >= filled);
+    let holder = root.map(|root| root.root.to_owned());
+    found.push(Conclusion::new(Diagnosis::OlderBlocksFilling { holder }, filled));
 }
 
 /// Resident growth that nothing explains. `mappings_grow` means that another conclusion has

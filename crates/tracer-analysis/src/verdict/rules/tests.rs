@@ -10,8 +10,8 @@ use super::*;
 use crate::{
     accounting::Accounting,
     verdict::evidence::{
-        BlockEvidence, CgroupEvidence, Estimate, History, Level, PoolEvidence, ProcessEvidence,
-        ResidentEvidence, ThreadExit,
+        BlockEvidence, CgroupEvidence, CgroupGrowth, Estimate, History, Level, PageEvidence,
+        PoolEvidence, ProcessEvidence, ResidentEvidence, ThreadExit,
     },
     view::Row,
 };
@@ -112,13 +112,27 @@ fn memory_that_was_only_just_freed_is_not_retention() {
 
 #[test]
 fn shared_memory_growth_needs_a_responsible_process_and_must_not_have_stopped() {
-    let growing =
-        CgroupEvidence { growth: 20 * MIB, late_growth: 10 * MIB, ..CgroupEvidence::default() };
-    let is_found = |cgroup| resident::shared_memory(&cgroup).is_some();
+    let shared = CgroupGrowth { all: 20 * MIB, late: 10 * MIB };
+    let growing = CgroupEvidence { shared, ..CgroupEvidence::default() };
+    let is_found = |cgroup| kernel::shared_memory(&cgroup).is_some();
     assert!(!is_found(growing));
     assert!(is_found(CgroupEvidence { written: 10 * MIB, ..growing }));
-    assert!(is_found(CgroupEvidence { represents_cgroup: true, ..growing }));
-    assert!(!is_found(CgroupEvidence { represents_cgroup: true, late_growth: MIB, ..growing }));
+    let alone = CgroupEvidence { represents_cgroup: true, ..growing };
+    assert!(is_found(alone));
+    assert!(!is_found(CgroupEvidence { shared: CgroupGrowth { late: MIB, ..shared }, ..alone }));
+}
+
+#[test]
+fn pages_that_stop_being_shared_at_one_stroke_were_not_copied() {
+    let copied = |steps: &[u64]| {
+        let copied = steps.iter().map(|it| it * MIB).collect();
+        kernel::copy_on_write(&PageEvidence { copied, ..Default::default() })
+            .map(|it| it.bytes / MIB)
+    };
+    assert_eq!(
+        [copied(&[4, 4, 0, 4, 4]), copied(&[1, 1, 1, 90]), copied(&[])],
+        [Some(16), None, None]
+    );
 }
 
 #[test]

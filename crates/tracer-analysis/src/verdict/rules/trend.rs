@@ -135,6 +135,16 @@ impl<'a> Trend<'a> {
     }
 }
 
+/// The smallest steady rise in the second half that a stack with `held` bytes is sure to be found by.
+pub fn smallest_rise(history: &History, curve: Option<&Curve>, held: Amount) -> u64 {
+    let held = Estimate::of(held, history.sampling_mean);
+    let fluctuation =
+        if curve.is_some_and(Curve::fell_late) { held.bytes / MIN_RISE_DIVISOR } else { 0 };
+    // The rise needs a sample in most segments.
+    let samples = (history.sampling_mean * SEGMENTS as f64) as u64;
+    MIN_RISE.max(fluctuation).max(samples).max(held.bytes - held.low)
+}
+
 /// Whether the curve rose in both quarters of the second half, and never fell.
 fn only_rises(curve: &Curve) -> bool {
     let [second, third, fourth] = [2, 3, 4].map(|quarter| curve.after_quarter(quarter));

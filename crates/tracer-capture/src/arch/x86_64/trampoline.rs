@@ -12,7 +12,8 @@ use tracer_common::{
     arch::COUNTDOWN_OFFSET,
     shm::{
         hook::{Info, TRAMPOLINE_BYTES},
-        sampled::{FILTER_BYTES, GRANULE_BITS},
+        sampled::{FILTER_BYTES, FILTER_OFFSET, GRANULE_BITS},
+        sites::{HASH_FACTOR, HASH_SHIFT, SLOTS, WEIGHT_BITS},
     },
     site::Cookie,
 };
@@ -43,9 +44,11 @@ const JNZ: [u8; 2] = [0x0f, 0x85];
 /// `r11` and the flags.
 #[derive(Clone, Copy, Default)]
 pub struct Check {
-    /// The first argument is in a granule without sampled blocks, by the set at this address.
-    pub filter: Option<u64>,
-    /// The thread's countdown has this tag, and is larger than the block. A call with both tests is a
+    /// The address of the process's [`Set`](tracer_common::shm::sampled::Set).
+    pub set: u64,
+    /// The first argument is in a granule without sampled blocks.
+    pub filter: bool,
+    /// The thread's countdown has this tag, and covers the block's cost. A call with both tests is a
     /// `realloc`, and does not pass with a null pointer.
     pub countdown: Option<u32>,
 }
@@ -170,18 +173,32 @@ impl Assembler {
         (self.bytes.len() <= offset).then(|| self.bytes.resize(offset, BREAKPOINT))
     }
 
-    /// Subtracts the block's size from the countdown, unless that runs out or has another tag. It is
+    /// Leaves one less than the block's [`cost`](tracer_common::shm::sites::Weight::cost) in `r10`. For
+    /// a site without a weight, that is more than any countdown.
+    fn cost(&mut self, weights: u64, cookie: Cookie) -> Option<()> {
+        self.emit(&[0x44, 0x69, 0x14, 0x24], HASH_FACTOR); // imul r10d, [rsp]
+        self.emit(&[0x41, 0xc1, 0xea], HASH_SHIFT as u8); // shr r10d
+        self.emit(&[0x41, 0x31, 0xe2, 0x41, 0x81, 0xe2], SLOTS as u32 - 1); // xor r10d, esp; and r10d
+        self.emit(&[0x49, 0xbb], weights); // mov r11
+        self.bytes.extend([0x4f, 0x8b, 0x14, 0xd3]); // mov r10, [r11 + 8 * r10]
+        let source = if cookie.counted() || cookie.size() == 0 { 0xfb } else { 0xf3 };
+        self.bytes.extend([0x49, 0x89, source]); // mov r11, rdi or rsi
+        if cookie.counted() {
+            self.bytes.extend([0x4c, 0x0f, 0xaf, 0xde]); // imul r11, rsi
+            self.refer_to_own(&JO, TO_GATE)?;
+        }
+        self.bytes.extend([0x49, 0x83, 0xfb, 1, 0x49, 0x83, 0xd3, 0]); // cmp r11, 1; adc r11, 0
+        self.bytes.extend([0x4d, 0x0f, 0xaf, 0xd3]); // imul r10, r11
+        self.refer_to_own(&JO, TO_GATE)?;
+        self.emit(&[0x49, 0xff, 0xca, 0x49, 0xc1, 0xea], WEIGHT_BITS as u8); // dec r10; shr r10
+        Some(())
+    }
+
+    /// Subtracts the block's cost from the countdown, unless that runs out or has another tag. It is
     /// loaded once and stored once, since reading half of a word that was just stored is slow.
-    fn count(&mut self, cookie: Cookie) -> Option<()> {
-        let [compare, subtract] = match cookie.size() {
-            _ if cookie.counted() => [[0x49, 0x83, 0xfa], [0x4d, 0x19, 0xd3]], // r10
-            0 => [[0x48, 0x83, 0xff], [0x49, 0x19, 0xfb]],                     // rdi
-            _ => [[0x48, 0x83, 0xfe], [0x49, 0x19, 0xf3]],                     // rsi
-        };
+    fn count(&mut self) -> Option<()> {
         self.emit(&[0x64, 0x4c, 0x8b, 0x1c, 0x25], COUNTDOWN_OFFSET); // mov r11, fs:[countdown]
-        // The carry makes an empty block count as one byte.
-        self.emit(&compare, 1u8); // cmp size, 1
-        self.bytes.extend(subtract); // sbb r11, size
+        self.bytes.extend([0xf9, 0x4d, 0x19, 0xd3]); // stc; sbb r11, r10
         self.refer_to_own(&JB, TO_GATE)?;
         self.bytes.extend([0x4d, 0x89, 0xda, 0x49, 0xc1, 0xea, 32]); // mov r10, r11; shr r10, 32
         self.refer_to_own(&[0x44, 0x3b, 0x15], TAG)?; // cmp r10d
@@ -190,24 +207,21 @@ impl Assembler {
         Some(())
     }
 
-    fn check(&mut self, Check { filter, countdown }: Check, cookie: Cookie) -> Option<()> {
-        if filter.is_some() && countdown.is_some() {
+    fn check(&mut self, Check { set, filter, countdown }: Check, cookie: Cookie) -> Option<()> {
+        if filter && countdown.is_some() {
             self.bytes.extend([0x48, 0x85, 0xff]); // test rdi, rdi
             self.refer_to_own(&JZ, TO_GATE)?;
         }
-        if let Some(set) = filter {
+        if filter {
             self.emit(&[0x41, 0x89, 0xfa, 0x41, 0xc1, 0xea], GRANULE_BITS as u8); // mov r10d, edi; shr
             self.emit(&[0x41, 0x81, 0xe2], FILTER_BYTES as u32 - 1); // and r10d
-            self.emit(&[0x49, 0xbb], set); // mov r11
+            self.emit(&[0x49, 0xbb], set.wrapping_add(FILTER_OFFSET)); // mov r11
             self.bytes.extend([0x43, 0x80, 0x3c, 0x13, 0x00]); // cmp byte [r11 + r10], 0
             self.refer_to_own(&JNZ, TO_GATE)?;
         }
         if countdown.is_some() {
-            if cookie.counted() {
-                self.bytes.extend([0x49, 0x89, 0xfa, 0x4c, 0x0f, 0xaf, 0xd6]); // mov r10, rdi; imul r10, rsi
-                self.refer_to_own(&JO, TO_GATE)?;
-            }
-            self.count(cookie)?;
+            self.cost(set, cookie)?;
+            self.count()?;
         }
         Some(())
     }
@@ -258,7 +272,7 @@ impl Trampoline {
         site.undo.iter().try_for_each(|&instruction| code.encode(instruction))?;
         code.alias(site.at, 0);
         let (gate, tag) = match entry {
-            Entry::Gate(gate, Check { filter: None, countdown: None }) => {
+            Entry::Gate(gate, Check { filter: false, countdown: None, .. }) => {
                 code.refer_to_own(&JUMP, TO_GATE)?;
                 (gate, None)
             }

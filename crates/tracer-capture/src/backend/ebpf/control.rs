@@ -168,7 +168,7 @@ impl Backend for EbpfBackend {
             Request::SetMean(process, bytes) => {
                 serial_of(process).into_iter().for_each(|it| self.kernel.set_mean(it, bytes));
             }
-            Request::Credit(..) => {}
+            Request::Credit(..) | Request::Share(..) => {}
             Request::Forget(process, addresses) => {
                 let Some(process) = serial_of(process).map(u64::from) else { return };
                 self.unwatched

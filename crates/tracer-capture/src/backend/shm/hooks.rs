@@ -94,7 +94,7 @@ impl Hook {
             Shape::Free if is_exact => return Entry::Exact(base + layout.free_entry),
             Shape::Leaf if is_exact => return Entry::Exact(base + layout.allocate_entry),
             Shape::Free => Check { countdown: None, ..check },
-            Shape::Leaf => Check { filter: None, ..check },
+            Shape::Leaf => Check { filter: false, ..check },
             Shape::LeafRealloc if check.countdown.is_some() => check,
             Shape::LeafRealloc | Shape::Other => Check::default(),
         };

@@ -14,6 +14,7 @@ use tracer_common::{
     sampler::Mean,
     shm::{
         Doorbell, Header, MAX_FILE_BYTES, PATCH_WORDS, offset, rule,
+        sites::Sites,
         socket::{Setup, option},
         stop,
     },
@@ -30,7 +31,7 @@ use super::{code::Code, hooks::GateFacts};
 use crate::{
     Settings,
     arch::Check,
-    ledger::{INITIAL_CREDIT, Request},
+    ledger::{INITIAL_CREDIT, Request, Share},
 };
 
 pub const NAME: &str = "tracer-rings";
@@ -43,6 +44,8 @@ pub struct ProcessFile {
     pub header: Shared<Header>,
     /// Present for a process that was attached to.
     pub own: Option<OwnParts>,
+    /// Present under `--sample auto`.
+    sites: Option<Shared<Sites>>,
     setup: Setup,
     is_dismissed: AtomicBool,
 }
@@ -86,7 +89,16 @@ impl ProcessFile {
         header.mean.store(settings.first_mean().0, Relaxed);
         let is_steered = settings.sampling == Sampling::Auto;
         header.credit.store(if is_steered { INITIAL_CREDIT } else { i64::MAX }, Relaxed);
-        Ok(Self { file, header, own: None, setup: *setup, is_dismissed: AtomicBool::new(false) })
+        let sites = is_steered.then(|| file.map(offset::SAMPLED, size_of::<Sites>() as u64));
+        let sites = sites.transpose()?;
+        Ok(Self {
+            file,
+            header,
+            own: None,
+            sites,
+            setup: *setup,
+            is_dismissed: AtomicBool::new(false),
+        })
     }
 
     /// For a gate that has started, and whose library is at `base`.
@@ -94,7 +106,8 @@ impl ProcessFile {
         let has = |option| self.setup.options & option != 0;
         let may_pass = has(option::SAMPLE) && !has(option::EVERY_FREE);
         let check = Check {
-            filter: may_pass.then(|| self.header.sampled_at.load(Relaxed)),
+            set: self.header.sampled_at.load(Relaxed),
+            filter: may_pass,
             countdown: (may_pass && code.announces_threads())
                 .then_some(self.setup.countdown_tag as u32),
         };
@@ -111,6 +124,9 @@ impl ProcessFile {
                 .header
                 .credit
                 .store(update.applied_to(self.header.credit.load(Relaxed)), Relaxed),
+            Request::Share(_, Share { samples, seed }) => {
+                self.sites.iter().for_each(|sites| sites.share_out(samples, seed))
+            }
             Request::Forget(..) => {}
         }
     }

@@ -75,6 +75,7 @@ impl Common {
             (option::MAPPINGS, settings.mappings),
             (option::ATTACHED, is_attaching),
             (option::IMPATIENT, is_attaching && settings.sampling == Sampling::Auto),
+            (option::SHARE_BY_SITE, settings.sampling == Sampling::Auto),
         ];
         let setup = Setup {
             file_bytes,

@@ -140,6 +140,9 @@ impl Writer<'_> {
             .extend(history::downsample(span, &process.censuses, |it| it.time).map(Record::from));
         records
             .extend(history::downsample(span, &process.readings, |it| it.time).map(Record::from));
+        for series in process.gauges.values() {
+            records.extend(history::downsample(span, series, |it| it.time).map(Record::from));
+        }
         records
             .extend(process.heap_ended.map(|time| recording::HeapEnd { process: id, time }.into()));
         records

@@ -42,7 +42,8 @@ pub fn check(process: Process, code: &Code, read_filters: ReadFilters) -> Result
 
 fn check_cgroup(tid: u32) -> Result<()> {
     let group = memory::membership(tid)
-        .and_then(|group| memory::read(&Hierarchies::mounted(), tid, &group, &|_| false));
+        .and_then(|group| memory::read(&Hierarchies::mounted(), tid, &group, &|_| false))
+        .map(|it| it.memory);
     let room =
         group.and_then(|it| Some(it.limit?.saturating_sub(it.usage.saturating_sub(it.file))));
     ensure!(

@@ -1,17 +1,22 @@
-//! The sentences for each conclusion. Nothing here decides anything.
+//! The sentence that says what was found. Nothing here decides anything.
+
+mod advice;
 
 use tracer_format::{
     amount::{Amount, about},
-    ids::{Nanos, SECOND},
+    ids::Nanos,
     recording::Allocator,
     units::{count, counted, duration, size},
 };
 
+use self::advice::next_step;
 use super::{
-    conclusion::{Conclusion, Diagnosis, Kind, NoGrowth, NoGrowthReason, Retention},
-    evidence::{Attribution, LanguageRuntime, Proved},
+    conclusion::{
+        Conclusion, Diagnosis, KernelUse, Kind, NoGrowth, NoGrowthReason, Retention, Sensitivity,
+    },
+    evidence::{Attribution, Proved},
 };
-use crate::describe::{describe_blind_spot, describe_data_gap, remedy_for_data_gap};
+use crate::describe::{describe_blind_spot, describe_data_gap};
 
 const MAX_THREAD_NAMES: usize = 3;
 
@@ -43,6 +48,17 @@ pub fn sentences(conclusion: &Conclusion, from: &Attribution, context: &Context)
     let mut summary = summary(conclusion, from, context);
     if conclusion.diagnosis.kind() != Kind::Leak {
         summary += &proof(&context.proved, from.amount.bytes, context.sampled);
+    }
+    if let Diagnosis::NoGrowth(no_growth) = &conclusion.diagnosis {
+        summary += &match no_growth.sensitivity {
+            Sensitivity::AnyBlock => " A leak of one block would have been seen.".into(),
+            Sensitivity::Bytes(bytes) => {
+                format!(" A leak of more than {} would have been seen.", size(bytes))
+            }
+            Sensitivity::PerSecond(bytes) => {
+                format!(" A steady leak of {} a second would have been seen.", size(bytes))
+            }
+        };
     }
     Sentences { summary, next }
 }
@@ -97,6 +113,19 @@ fn summary(conclusion: &Conclusion, from: &Attribution, context: &Context) -> St
         Diagnosis::BlocksFilling { rise } => format!(
             "It keeps writing to new pages of {held}, {share}: {} more in the second half of {window}.",
             size(*rise)
+        ),
+        Diagnosis::OlderBlocksFilling { holder } => format!(
+            "It keeps writing to new pages of blocks that are older than the trace: {} more in {window}{}.",
+            size(conclusion.bytes),
+            holder
+                .as_ref()
+                .map(|it| format!(". Most of the heap is held by {it}"))
+                .unwrap_or_default()
+        ),
+        Diagnosis::GrewUntilExit { life, per_second } => format!(
+            "The heap grew by {held} in {}, at {} a second, {share}. That was freed only as the process ended.",
+            duration(*life),
+            size(*per_second)
         ),
         Diagnosis::AllocatorGrowing => format!(
             "It was too busy for probes, but its allocator keeps taking memory{rate}: {bytes}, {share}."
@@ -183,6 +212,26 @@ fn summary(conclusion: &Conclusion, from: &Attribution, context: &Context) -> St
             size(conclusion.bytes),
             size(*per_second)
         ),
+        Diagnosis::KernelMemoryGrowing { used_for, per_second } => format!(
+            "Its cgroup grew by {} of {}, at {} a second, outside its resident memory.",
+            size(conclusion.bytes),
+            match used_for {
+                KernelUse::NegativeDentries =>
+                    "the kernel's cache of missing file names (negative dentries)",
+                KernelUse::Sockets => "socket buffers or pipe buffers",
+                KernelUse::Other => "the kernel's own memory",
+            },
+            size(*per_second)
+        ),
+        Diagnosis::CopyOnWrite { inherited } => format!(
+            "It has copied {} of the {} that it shared after a fork, by writing to those pages. Its resident size does not show that.",
+            size(conclusion.bytes),
+            size(*inherited)
+        ),
+        Diagnosis::LazilyFreed => format!(
+            "Resident memory grows, but {} of it is pages that were given up with MADV_FREE, which the kernel takes back when it needs them.",
+            size(conclusion.bytes)
+        ),
         Diagnosis::UnexplainedGrowth { resident_growth } => format!(
             "Resident memory grew by {}, and no block or growing mapping explains {} of that.",
             size(*resident_growth),
@@ -194,108 +243,6 @@ fn summary(conclusion: &Conclusion, from: &Attribution, context: &Context) -> St
             size(*heap)
         ),
     }
-}
-
-fn next_step(diagnosis: &Diagnosis, from: &Attribution, context: &Context) -> String {
-    let site = &from.site;
-    match diagnosis {
-        Diagnosis::RecordingCut { .. } => {
-            "To judge the time before the cut, give --until a moment within it.".into()
-        }
-        Diagnosis::HeapNotSeen(_) | Diagnosis::NotInspected { .. } | Diagnosis::AllLeaksSuppressed | Diagnosis::NoGrowth(NoGrowth { late_peak: None, .. }) => {
-            String::new()
-        }
-        Diagnosis::Incomplete(gap) => remedy_for_data_gap(*gap).into(),
-        Diagnosis::NoGrowth(NoGrowth { late_peak: Some(peak), .. }) => format!(
-            "It held {}{} before it tidied up. To judge the time until then, report with --until {}ms.",
-            about(context.sampled),
-            size(peak.bytes),
-            peak.time.div_ceil(SECOND / 1000)
-        ),
-        Diagnosis::BlocksGrowing | Diagnosis::UnfreedAtExit if from.may_be_untraced_pool => {
-            format!("If {site} fills a pool, add --pool ALLOC:FREE to see who keeps its blocks.")
-        }
-        Diagnosis::BlocksGrowing | Diagnosis::Outlived { accumulates: true }
-            if let Some(held) = context.proved.holder
-                && held.bytes > from.amount.bytes / 2
-                && !held.may_be_stale =>
-        {
-            format!("Bound how many of the blocks from {site} are kept by {}.", held.root)
-        }
-        Diagnosis::BlocksGrowing | Diagnosis::UnfreedAtExit
-            if context.proved.lost_bytes > from.amount.bytes / 2 =>
-        {
-            free_before_losing(site)
-        }
-        Diagnosis::Leaked => free_before_losing(site),
-        Diagnosis::LeakedUntraced if context.is_snapshot => {
-            "If it still leaks, `tracer attach` shows which code allocates such blocks.".into()
-        }
-        Diagnosis::LeakedUntraced => {
-            "Trace it while it leaks, or from its start with `tracer run`, to see the stacks.".into()
-        }
-        Diagnosis::Retained { holder, .. } => format!(
-            "If that is too much, bound what is kept by {holder}. `tracer diff` of two snapshots shows what grows."
-        ),
-        Diagnosis::BlocksGrowing | Diagnosis::UnfreedAtExit => {
-            format!("Find out why the blocks from {site} are not freed, or bound what keeps them.")
-        }
-        Diagnosis::BlocksFilling { .. } => format!("Bound the array or buffer that {site} allocates."),
-        Diagnosis::AllocatorGrowing => format!(
-            "Check first whether the blocks from {site} are freed. That call made the heap grow, but \
-             frees were not seen: --max-overhead off shows which blocks stay."
-        ),
-        Diagnosis::Outlived { .. } => format!(
-            "Free what {site} allocates before its thread ends, or hand it to a thread that will."
-        ),
-        Diagnosis::ExitedUninspected => "To see whether any is lost, add --inspect always.".into(),
-        Diagnosis::TooFewSamples => "Run it with --sample all.".into(),
-        Diagnosis::PossibleTurnover { .. } if context.was_not_inspected => {
-            "`tracer snapshot` shows whether they are leaked.".into()
-        }
-        Diagnosis::LateStep | Diagnosis::WindowTooShort | Diagnosis::PossibleTurnover { .. } => {
-            let continues = context.recording_continues;
-            if continues { "Give a later --until." } else { "Trace it for longer." }.into()
-        }
-        Diagnosis::PoolSizesAreAddresses { pool } => {
-            format!("Say where the size is, as in --pool {pool},size=arg1:...")
-        }
-        Diagnosis::Stranded => format!(
-            "Flush a thread's cache when it exits, or have {site} return blocks to a shared list."
-        ),
-        Diagnosis::PoolCacheGrowing => format!(
-            "Bound the cache that {site} fills, or let the threads that take blocks reach it."
-        ),
-        Diagnosis::MappingsGrowing { runtime: LanguageRuntime::Go, .. } => {
-            "That is Go's heap, so take a heap profile with its own pprof.".into()
-        }
-        Diagnosis::MappingsGrowing { runtime: LanguageRuntime::Python, .. } => {
-            "Python has pools of its own: run it with PYTHONMALLOC=malloc to see the blocks in them.".into()
-        }
-        Diagnosis::MappingsGrowing { runtime: LanguageRuntime::Other, .. } => format!(
-            "Unmap what {site} maps. If it is an allocator's, --event faults or --pool shows who fills it."
-        ),
-        Diagnosis::UnjoinedThreads { .. } => {
-            format!("Join or detach the threads that {site} starts.")
-        }
-        Diagnosis::ThreadsAccumulating { .. } => {
-            format!("--event off-cpu shows where the threads that {site} starts are waiting.")
-        }
-        Diagnosis::AllocatorRetention(retention) => retention_advice(retention),
-        Diagnosis::SharedMemoryGrowing { .. } => {
-            "Look for files that pile up in /dev/shm, /tmp or a memory-backed volume, deleted but open ones too.".into()
-        }
-        Diagnosis::UnexplainedGrowth { .. } => {
-            "Add --event faults to see which stacks touch new pages.".into()
-        }
-        Diagnosis::GrowthBeyondHeap { .. } => {
-            "Trace it without --no-mappings, as root or with CAP_DAC_READ_SEARCH, to see where that went.".into()
-        }
-    }
-}
-
-fn free_before_losing(site: &str) -> String {
-    format!("Free what {site} allocates before the last pointer to it is dropped.")
 }
 
 fn no_growth_summary(no_growth: &NoGrowth, context: &Context) -> String {
@@ -320,6 +267,12 @@ fn no_growth_summary(no_growth: &NoGrowth, context: &Context) -> String {
             format!("Nothing was still growing when it exited, with {held} live")
         }
         NoGrowthReason::ReachableAtExit => format!("It exited with {held} live, and lost none"),
+        NoGrowthReason::ResidentLevel { has_own_heap: false } => {
+            "It worked without allocating, and its resident memory stayed level".into()
+        }
+        NoGrowthReason::ResidentLevel { has_own_heap: true } => {
+            "Go's heap cannot be seen, but its resident memory stayed level".into()
+        }
         NoGrowthReason::LevelledOff => {
             format!("The heap levelled off, with {held} live at the end")
         }
@@ -351,33 +304,6 @@ fn retention_summary(retention: &Retention, retained: u64, context: &Context) ->
         summary += &format!(", and {} of its memory is in huge pages", size(bytes));
     }
     summary + "."
-}
-
-fn retention_advice(retention: &Retention) -> String {
-    let advice = match retention.allocator {
-        _ if retention.arena_heaps.is_some() => {
-            "Set MALLOC_ARENA_MAX=1 or 2 so that threads share, or call malloc_trim(0) after large frees."
-        }
-        Some(Allocator::Glibc) => {
-            "Call malloc_trim(0) after large frees, and keep long-lived blocks apart from short-lived ones."
-        }
-        Some(Allocator::Jemalloc) => {
-            "Set MALLOC_CONF=background_thread:true,dirty_decay_ms:1000 so that free pages go back sooner."
-        }
-        Some(Allocator::Tcmalloc) => {
-            "Raise TCMALLOC_RELEASE_RATE, or call MallocExtension_ReleaseFreeMemory() after large frees."
-        }
-        Some(Allocator::Mimalloc) => "Call mi_collect(true) after large frees.",
-        _ => {
-            "Keep long-lived blocks apart from short-lived ones, since one live block holds its whole page."
-        }
-    };
-    match retention.huge_pages {
-        Some(_) => {
-            format!("{advice} Turn transparent huge pages off for it, since each is kept whole.")
-        }
-        None => advice.into(),
-    }
 }
 
 /// The size and the number of some blocks.

@@ -1,0 +1,35 @@
+//! The rule for blocks that piled up while a program worked, and were freed as it ended.
+
+use tracer_format::ids::{Nanos, SECOND};
+
+use super::trend::Trend;
+use crate::{
+    verdict::{
+        conclusion::{Conclusion, Diagnosis},
+        evidence::{BlockEvidence, SEGMENTS, WorkingLife},
+    },
+    view::{stacks, total, totals_by},
+};
+
+/// Most short commands gather data until they end, and that is no fault.
+const MIN_LIFE: Nanos = 2 * SECOND;
+const MIN_RISE: u64 = 16 << 10;
+/// A program that works in phases grows in some of them only.
+const MIN_RISING_SEGMENTS: usize = SEGMENTS - 1;
+/// A stack of which more than this share is left was not freed, so the ordinary trend covers it.
+const LEFT_DIVISOR: u64 = 2;
+
+pub fn freed_for_exit(life: &WorkingLife, blocks: &BlockEvidence) -> Option<Conclusion> {
+    let history = Some(&life.history).filter(|history| history.window >= MIN_LIFE)?;
+    let mut rows = Trend::of(history)?.growing(&life.rows)?.rows;
+    let [held, left] =
+        [&rows, &blocks.rows].map(|it| totals_by(it.iter().copied(), |row| row.stack));
+    rows.retain(|row| {
+        left.get(&row.stack).is_none_or(|left| left.bytes < held[&row.stack].bytes / LEFT_DIVISOR)
+    });
+    let curve = history.combined(&stacks(&rows));
+    let rise = total(&rows).bytes.saturating_sub(curve.after_quarter(2));
+    let per_second = (rise as f64 * 2.0 * SECOND as f64 / history.window as f64) as u64;
+    Conclusion::blaming(Diagnosis::GrewUntilExit { life: history.window, per_second }, rows)
+        .filter(|_| rise >= MIN_RISE && curve.rising_segments().len() >= MIN_RISING_SEGMENTS)
+}
