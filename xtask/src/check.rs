@@ -8,7 +8,7 @@ use crate::{
     ebpf, gate, layers, licences, packages, programs,
     shell::{Run, cargo, workspace},
     suite::{RunOptions, Suite},
-    vm,
+    verdicts, vm,
 };
 
 pub fn everything(thorough: bool) -> Result<()> {
@@ -31,6 +31,7 @@ pub fn everything(thorough: bool) -> Result<()> {
     let in_guests = if thorough { vm::KERNEL_TESTS } else { vm::QUICK_TESTS };
     let in_guests = suite.select(in_guests)?;
     suite.run(&suite.names, RunOptions { thorough, include_ignored: false })?;
+    verdicts::quick()?;
     vm::run(&suite, None, &in_guests)
 }
 
@@ -74,7 +75,7 @@ pub fn lint_others() -> Result<()> {
     for (tool, arguments) in [
         (
             tools.join("eslint"),
-            "--config tests/page/eslint.config.js --max-warnings 0 tests/page/*.js crates/tracer-report/src/html/*.js",
+            "--config tests/page/eslint.config.js --max-warnings 0 tests/page/*.js tests/corpus/*.js crates/tracer-report/src/html/*.js",
         ),
         (tools.join("tsc"), "--project tests/page"),
         (
@@ -88,7 +89,7 @@ pub fn lint_others() -> Result<()> {
     ] {
         Command::new(tool).args(arguments.split(' ')).current_dir(workspace()).run()?;
     }
-    for entry in fs::read_dir(programs::sources())? {
+    for entry in fs::read_dir(programs::sources())?.chain(fs::read_dir(verdicts::sources())?) {
         let path = entry?.path();
         let tidy = |flags: &[&str]| {
             let mut tidy = Command::new("clang-tidy");
@@ -105,6 +106,7 @@ pub fn lint_others() -> Result<()> {
             Some("rs") => {
                 Command::new("rustfmt").args(["--edition=2024", "--check"]).arg(&path).run()?
             }
+            Some("sh") => Command::new("shellcheck").arg(&path).run()?,
             Some("py") => Command::new("pyflakes3").arg(&path).run()?,
             Some("go") => {
                 Command::new("go").arg("vet").arg(&path).run()?;

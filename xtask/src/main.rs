@@ -13,6 +13,7 @@ mod packages;
 mod programs;
 mod shell;
 mod suite;
+mod verdicts;
 mod vm;
 
 use std::{path::PathBuf, process::Command};
@@ -57,6 +58,8 @@ enum Task {
         /// Run only these parts
         parts: Vec<bench::Part>,
     },
+    /// Measure the verdicts on workloads that are known to be healthy or growing
+    Verdicts(verdicts::Options),
     /// Measure the agent while processes start and exit, with eleven times as many threads
     Soak {
         #[arg(long, default_value_t = 10_000)]
@@ -113,6 +116,7 @@ fn main() -> Result<()> {
         Task::Bench { rounds, baseline: Some(baseline), parts } => {
             bench::baseline::run(rounds, &baseline, &parts)
         }
+        Task::Verdicts(options) => verdicts::run(&options),
         Task::Soak { processes } => bench::soak::run(processes),
         Task::Fuzz { minutes, targets } => fuzz::run(minutes, &targets),
         Task::Static => build_tracer().map(|path| println!("{}", path.display())),

@@ -18,6 +18,8 @@ pub const TESTS: &str = "gcc g++ libc6-dev binutils xz-utils musl-tools golang-g
                          gdb git perl postgresql-15 \
                          gdb libpython3.11-testsuite";
 pub const LINTERS: &str = "clang-tidy shellcheck golang-go pyflakes3 tidy";
+pub const CORPUS: &str = "gcc g++ libc6-dev golang-go mawk xz-utils jq bc git perl sqlite3 redis-server postgresql-15 python3 nodejs";
+pub const CORPUS_PEERS: &str = "valgrind heaptrack";
 pub const DIST: &str = "gcc libc6-dev binutils git";
 pub const GUESTS: &str = "qemu-system-x86 busybox-static cpio";
 pub const PEERS: &str = "gcc g++ clang-14 libc6-dev heaptrack bpfcc-tools linux-perf sqlite3 python3 redis-server redis-tools libjemalloc2 util-linux";

@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// The flags of an ordinary optimised build. `-fno-builtin` keeps every `malloc` call as written.
-const FLAGS: &str =
+pub const FLAGS: &str =
     "-O2 -g -fomit-frame-pointer -fno-builtin -pthread -Wall -Wextra -Werror -Wno-unused-parameter";
 const JEMALLOC: &str = "/usr/lib/x86_64-linux-gnu/libjemalloc_pic.a";
 const JEMALLOC_API: &str = "malloc calloc realloc free aligned_alloc posix_memalign memalign valloc \

@@ -1,0 +1,61 @@
+//! The workloads that were written for the corpus. Their sources are in `tests/corpus`.
+
+use super::workload::{Workload, workload};
+
+pub const HEALTHY: &[Workload] = &[
+    workload("heavy-churn", "healthy steady 150").quick(),
+    workload("warm-up", "healthy warm_up"),
+    workload("lazy-tables", "healthy lazy_tables"),
+    workload("lru-cache", "containers lru_cache 4000"),
+    workload("ttl-cache", "containers ttl_cache 1000"),
+    workload("fast-eviction", "healthy random_eviction 200"),
+    workload("slow-eviction", "healthy random_eviction 4"),
+    workload("long-sawtooth", "healthy sawtooth 150"),
+    workload("short-sawtooth", "healthy sawtooth 40"),
+    workload("long-waves", "healthy waves 280"),
+    workload("thread-per-request", "healthy thread_per_request").quick(),
+    workload("short-waves", "healthy waves 100"),
+    workload("threads-fill-ring", "healthy threads_fill_ring"),
+    workload("fork-per-request", "healthy fork_per_request"),
+    workload("queue", "healthy queue"),
+    workload("reused-buffer", "healthy reused_buffer"),
+    workload("mapped-ring", "healthy mapped_ring"),
+    workload("reload", "healthy reload"),
+    workload("object-pool", "healthy object_pool"),
+    workload("cgo-freed", "cgo_frames free"),
+    workload("reopened-files", "healthy reopened_files"),
+    workload("light-churn", "healthy steady 2").quick(),
+];
+
+/// A rate in a name is in bytes a second.
+pub const GROWING: &[Workload] = &[
+    workload("lost-1k-light", "growing lose_in_light_churn 10").blame("copy_header"),
+    workload("lost-1k-heavy", "growing lose_in_heavy_churn 10").blame("copy_header"),
+    workload("lost-10k-heavy", "growing lose_in_heavy_churn 100").blame("copy_header"),
+    workload("lost-50k-heavy", "growing lose_in_heavy_churn 500").blame("copy_header"),
+    workload("lost-2m-light", "growing lose_in_light_churn 20000").blame("copy_header").quick(),
+    workload("lost-200k-light", "growing lose_in_light_churn 2000").blame("copy_header"),
+    workload("lost-in-bursts", "growing lose_in_bursts").blame("copy_header"),
+    workload("lost-beside-cache", "growing lose_beside_cache").blame("copy_header"),
+    workload("common-error-path", "growing error_path 20").blame("parse_message"),
+    workload("rare-error-path", "growing error_path 1000").blame("parse_message"),
+    workload("behind-wrapper", "growing behind_wrapper").blame("open_cursor"),
+    workload("many-stacks", "growing many_stacks").blame("copy_header"),
+    workload("held-list", "growing held_list 20000").blame("remember_request").quick(),
+    workload("held-vector", "containers held_vector 1000").blame("record_latency"),
+    workload("held-string", "containers held_string 5000").blame("append_history"),
+    workload("held-map", "containers held_map 10").blame("register_user"),
+    workload("reallocated", "growing reallocated 4000").blame("extend_log"),
+    workload("pointer-cycles", "containers pointer_cycles").blame("pair_peers"),
+    workload("threads-fill-cache", "growing threads_fill_cache").blame("cache_response"),
+    workload("cgo-lost", "cgo_frames lose").blame("encode_frame main.sendFrame"),
+    workload("held-list-slow", "growing held_list 300").blame("remember_request"),
+    workload("lost-mappings", "growing lost_mappings").blame("map_segment").quick(),
+    workload("unjoined-threads", "growing unjoined_threads").blame("start_job"),
+    workload("forked-worker-slow", "growing forked_worker 400").blame("copy_header"),
+    workload("freed-at-exit", "growing freed_at_exit 8000").blame("remember_request"),
+    workload("under-script", "sh {sources}/wrapper.sh {programs}/growing held_list 5000")
+        .blame("remember_request"),
+    workload("lost-1m-heavy", "growing lose_in_heavy_churn 10000").blame("copy_header"),
+    workload("forked-worker", "growing forked_worker 5000").blame("copy_header"),
+];
