@@ -48,11 +48,12 @@ static void ttl_cache(long milliseconds) {
 
 FRAME static void register_user(std::map<long, std::string> &users, long id) {
     users[id].assign(300, 'u');
+    keep(nullptr);
 }
 
 static void held_map(long per_batch) {
     std::map<long, std::string> users;
-    EACH_BATCH(batch) {
+    EACH_BATCH {
         serve_requests(LIGHT);
         for (long at = 0; at < per_batch; at++) register_user(users, batch * per_batch + at);
     }

@@ -27,7 +27,7 @@ static void lose_in_heavy_churn(long size) {
 
 /* Loses 4 MB at once, every one and a half seconds. */
 static void lose_in_bursts(long unused) {
-    EACH_BATCH(batch) {
+    EACH_BATCH {
         serve_requests(LIGHT);
         for (int at = 0; batch % 150 == 20 && at < 1000; at++) copy_header(4000);
     }
@@ -121,7 +121,7 @@ FRAME static void extend_log(size_t length, size_t more) {
 }
 
 static void reallocated(long more) {
-    EACH_BATCH(batch) {
+    EACH_BATCH {
         serve_requests(LIGHT);
         extend_log(batch * more, more);
     }
@@ -164,7 +164,7 @@ FRAME static void start_job(void) {
 }
 
 static void unjoined_threads(long unused) {
-    EACH_BATCH(batch) {
+    EACH_BATCH {
         if (batch % 5 == 0) start_job();
     }
 }

@@ -13,7 +13,7 @@ static void steady(long requests) {
 
 /* Loads 20 MiB, which it never frees. */
 static void warm_up(long unused) {
-    EACH_BATCH(batch) {
+    EACH_BATCH {
         for (int at = 0; batch < 80 && at < 64; at++) push(&entries, ALLOCATE(4096));
         serve_requests(LIGHT);
     }
@@ -47,7 +47,7 @@ static void random_eviction(long replacements) {
 
 /* Collects records, and flushes them after so many batches. */
 static void sawtooth(long period) {
-    EACH_BATCH(batch) {
+    EACH_BATCH {
         if (batch % period == 0) free_list(&entries);
         for (int at = 0; at < 50; at++) push(&entries, ALLOCATE(1000));
     }
@@ -56,7 +56,7 @@ static void sawtooth(long period) {
 /* The number of open connections rises and falls. */
 static void waves(long period) {
     long open = 0;
-    EACH_BATCH(batch) {
+    EACH_BATCH {
         long wanted = 20 * (period / 2 - labs(batch % period - period / 2));
         while (open < wanted) slots[open++] = ALLOCATE(8192);
         while (open > wanted) free(slots[--open]);
@@ -75,7 +75,7 @@ static void thread_per_request(long unused) {
 
 /* The blocks outlive their threads, but the cache is bounded. */
 static void threads_fill_ring(long unused) {
-    EACH_BATCH(batch) {
+    EACH_BATCH {
         for (long at = 4 * batch; at < 4 * batch + 4; at++) {
             free(slots[at % 256]);
             slots[at % 256] = join(start(answer, NULL));
@@ -108,7 +108,7 @@ static void queue(long unused) {
 }
 
 static void fork_per_request(long unused) {
-    EACH_BATCH(batch) {
+    EACH_BATCH {
         serve_requests(LIGHT);
         if (batch % 20 != 0) continue;
         if (fork() == 0) {
@@ -130,7 +130,7 @@ static void reused_buffer(long unused) {
 }
 
 static void mapped_ring(long unused) {
-    EACH_BATCH(batch) {
+    EACH_BATCH {
         void **slot = &slots[batch % 64];
         if (*slot) munmap(*slot, 65536);
         *slot = MAP(65536);
@@ -140,7 +140,7 @@ static void mapped_ring(long unused) {
 
 /* Builds a new configuration twice a second, and then frees the old one. */
 static void reload(long unused) {
-    EACH_BATCH(batch) {
+    EACH_BATCH {
         serve_requests(LIGHT);
         if (batch % 50 != 0) continue;
         struct node *old = entries;
@@ -152,7 +152,7 @@ static void reload(long unused) {
 
 /* Keeps released objects on a free list. */
 static void object_pool(long unused) {
-    EACH_BATCH(batch) {
+    EACH_BATCH {
         size_t count = batch == 50 ? 1000 : below(1000);
         for (size_t at = 0; at < count; at++) {
             slots[at] = entries;

@@ -13,11 +13,13 @@ static inline int running(void) {
     return poll(&input, 1, 10) <= 0;
 }
 
-#define EACH_BATCH(batch) for (long batch = 0; running(); (batch)++)
+/* A loop whose body can read the counter `batch`. */
+#define EACH_BATCH for (long batch = 0; running(); batch++)
 
 /* A repeatable pseudo-random number below the limit. */
 static inline size_t below(size_t limit) {
     static __thread unsigned long state = 1;
+    CHECK(limit > 0);
     state = state * 6364136223846793005UL + 1442695040888963407UL;
     return (state >> 33) % limit;
 }

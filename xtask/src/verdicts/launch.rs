@@ -1,4 +1,4 @@
-//! Starts a workload, alone or under a tool, keeps it loaded, and ends it gracefully.
+//! Starts a workload, alone or under a tool, keeps it loaded, and ends it.
 
 use std::{
     fs::{self, File},
@@ -12,8 +12,8 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use nix::{
-    sys::signal::{Signal, kill},
-    unistd::geteuid,
+    sys::signal::kill,
+    unistd::{Pid, geteuid},
 };
 use tempfile::TempDir;
 
@@ -109,12 +109,16 @@ impl<'a> Launch<'a> {
 
     fn start(&self, mut command: Command, log: File) -> Result<Process> {
         command.env_clear().env("PATH", "/usr/bin:/bin").env("HOME", self.folder());
+        // Without this, perl loses a few blocks when it exits.
+        command.env("PERL_DESTRUCT_LEVEL", "2");
         if let Some(fault) = self.workload.fault {
             let name = self.program.file_name().unwrap_or_default().display();
             command.env("FAULT", format!("{name} {fault}"));
             command.env("LD_PRELOAD", self.folder().join("libfault.so"));
         }
-        command.current_dir(self.folder()).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(log);
+        // grep would stop at its first match if its output were /dev/null.
+        let output = File::create(self.folder().join("stdout"))?;
+        command.current_dir(self.folder()).stdin(Stdio::piped()).stdout(output).stderr(log);
         Process::start(&mut command)
     }
 
@@ -144,20 +148,20 @@ impl<'a> Launch<'a> {
             value
         })?;
         if load.channel != Channel::Input {
-            kill(self.pid(&process), Signal::SIGTERM)?;
+            kill(self.pid(&process), self.workload.signal)?;
         }
         let status = process.wait()?;
         // A tool reports the signal that ended its command as a shell does.
         let signal = status.signal().or(status.code().map(|code| code - 128));
         ensure!(
-            status.success() || signal == Some(Signal::SIGTERM as i32),
+            status.success() || signal == Some(self.workload.signal as i32),
             "it ended with {status}"
         );
         Ok(value)
     }
 
     /// The workload's first process. valgrind runs the workload in its own.
-    fn pid(&self, process: &Process) -> nix::unistd::Pid {
+    fn pid(&self, process: &Process) -> Pid {
         let program = self.program.canonicalize().ok();
         let mut family = process.family().into_iter();
         let found = family.find(|pid| fs::read_link(format!("/proc/{pid}/exe")).ok() == program);

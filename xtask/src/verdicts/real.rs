@@ -1,6 +1,8 @@
 //! The workloads that are real programs. Most are stripped, so a function to blame is either a
 //! dynamic symbol or in the preloaded fault.
 
+use nix::sys::signal::Signal;
+
 use super::{
     load::{Channel, Load, input, requests},
     workload::{Workload, workload},
@@ -12,8 +14,8 @@ const JSON: Load = input(10, |n| format!("{{\"id\": {n}, \"tags\": [\"a\", \"b{n
 const PATHS: Load = input(2, |_| "/etc/passwd\n".into());
 const KEPT_ALIVE: Load = requests(Channel::Connection, 1, http_request);
 const RECONNECTING: Load = requests(Channel::Connections, 1, http_request);
-const REDIS_NEW_KEYS: Load = redis(|n| format!("SET key{n} {n:0500}\r\n"));
-const REDIS_SAME_KEYS: Load = redis(|n| format!("SET key{} {n:0500}\r\n", n % 1000));
+const REDIS_NEW_KEYS: Load = redis(|n| redis_command(&format!("SET key{n} {n:0500}")));
+const REDIS_SAME_KEYS: Load = redis(|n| redis_command(&format!("SET key{} {n:0500}", n % 1000)));
 const SQLITE_SAME_ROWS: Load = input(3, |n| sqlite_row(n % 200));
 const QUERIES: Load = requests(Channel::Postgres, 1, |n| {
     postgres_query(&format!("SELECT count(*) + {n} FROM pg_am WHERE amname > 'b'"))
@@ -29,7 +31,11 @@ const SQLITE: Workload = workload("sqlite-same-rows", "sqlite3 :memory: -cmd")
     .script("CREATE TABLE log (id INTEGER PRIMARY KEY, text)")
     .load(SQLITE_SAME_ROWS);
 const REDIS: Workload = workload("redis-same-keys", REDIS_LINE).load(REDIS_SAME_KEYS);
-const NGINX: Workload = workload("nginx", "nginx -e stderr -c nginx.conf -p .").load(KEPT_ALIVE);
+// nginx loses its connection table when it shuts down, so it gets a signal that it does not handle.
+const NGINX: Workload = workload("nginx", "nginx -e stderr -c nginx.conf -p . -g")
+    .script("master_process off;")
+    .load(KEPT_ALIVE)
+    .signal(Signal::SIGVTALRM);
 const POSTGRES: Workload = workload("postgres", POSTGRES_LINE).load(QUERIES);
 const PYTHON: Workload = workload("python-cache", "python3 {sources}/service.py cache").load(LINES);
 // With the compilers and a larger young generation, V8 would warm up for minutes.
@@ -50,16 +56,15 @@ pub const HEALTHY: &[Workload] = &[
     JQ.quick(),
     workload("uniq", "uniq -c").load(LINES),
     GIT,
-    // Perl's own exit drops its pointers to a few blocks.
-    workload("perl-ring", "perl -MPOSIX -e")
-        .script("while (<STDIN>) { $ring{$. % 1000} = [split] } POSIX::_exit(0)")
+    workload("perl-ring", "perl -e")
+        .script("while (<STDIN>) { $ring{$. % 1000} = [split] }")
         .load(LINES),
     workload("bash-words", "bash -c")
         .script("while read -r id user rest; do last[id % 50]=${user#user}; done")
         .load(FEW_LINES),
     SQLITE,
     REDIS,
-    workload("redis-ttl", REDIS_LINE).load(redis(|n| format!("SET key{n} {n:0500} PX 500\r\n"))),
+    workload("redis-ttl", REDIS_LINE).load(redis(|n| redis_command(&format!("SET key{n} {n:0500} PX 500")))),
     workload(
         "redis-lru",
         "redis-server --bind 127.0.0.1 --port {port} --save \"\" --maxmemory 2mb --maxmemory-policy allkeys-lru",
@@ -74,8 +79,8 @@ pub const HEALTHY: &[Workload] = &[
     TOKIO,
     named("tokio-reconnecting", TOKIO).load(RECONNECTING),
     workload("bc", "bc -l").load(input(2, |n| format!("sqrt({n}) * 3\n"))),
-    workload("perl-flushes", "perl -MPOSIX -e")
-        .script("while (<STDIN>) { push @lines, $_; @lines = () if @lines > 1500 } POSIX::_exit(0)")
+    workload("perl-flushes", "perl -e")
+        .script("while (<STDIN>) { push @lines, $_; @lines = () if @lines > 1500 }")
         .load(LINES),
     named("sqlite-queries", SQLITE).load(input(2, |n| {
         format!("SELECT sum(value) FROM json_each('[{n}, 2, 3]') GROUP BY value % 2;\n")
@@ -90,7 +95,7 @@ pub const GROWING: &[Workload] = &[
         .load(input(3, sqlite_row))
         .blame("sqlite3BtreeInsert sqlite3PcacheFetch sqlite3PagerGet"),
     named("redis-list", REDIS)
-        .load(redis(|n| format!("RPUSH jobs {n:x<300}\r\n")))
+        .load(redis(|n| redis_command(&format!("RPUSH jobs {n:x<300}"))))
         .blame("pushGenericCommand listTypePush quicklistPushTail lpAppend lpInsert"),
     workload("perl-hash", "perl -ne")
         .script("$seen{$_ x 4} = 1")
@@ -117,7 +122,9 @@ pub const GROWING: &[Workload] = &[
     named("git-extends", GIT).fault("extend_journal 4000 100"),
     named("redis-loses", REDIS).fault("lose_record 500 100"),
     named("sqlite-loses", SQLITE).fault("lose_record 64 300"),
-    named("nginx-loses", NGINX).fault("lose_record 1000 100"),
+    workload("nginx-worker-loses", "nginx -e stderr -c nginx.conf -p .")
+        .load(KEPT_ALIVE)
+        .fault("lose_record 4000 100"),
     named("python-loses", PYTHON).fault("lose_record 8000 200").quick(),
     named("nginx-keeps", NGINX).load(RECONNECTING).fault("keep_record 4000 100"),
     named("postgres-loses", POSTGRES).fault("lose_record 2000 100"),
@@ -145,6 +152,11 @@ fn line(number: u64) -> String {
 
 fn http_request(number: u64) -> String {
     format!("GET /item?id={number} HTTP/1.1\r\nHost: localhost\r\nCookie: id={number}\r\n\r\n")
+}
+
+fn redis_command(text: &str) -> String {
+    let words: Vec<_> = text.split(' ').map(|it| format!("${}\r\n{it}\r\n", it.len())).collect();
+    format!("*{}\r\n{}", words.len(), words.concat())
 }
 
 fn sqlite_row(id: u64) -> String {

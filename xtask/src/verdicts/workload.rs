@@ -1,5 +1,7 @@
 //! What a workload is, and which part of the corpus it belongs to.
 
+use nix::sys::signal::Signal;
+
 use super::{
     load::{IDLE, Load},
     real, synthetic,
@@ -13,6 +15,8 @@ pub struct Workload {
     /// A last argument, which may have spaces.
     pub script: Option<&'static str>,
     pub load: Load,
+    /// What ends a server.
+    pub signal: Signal,
     /// `FUNCTION BYTES RATE`, for the preloaded library of `tests/corpus/fault.c`.
     pub fault: Option<&'static str>,
     /// The functions, native or interpreted, that a report may blame, separated by spaces.
@@ -21,7 +25,16 @@ pub struct Workload {
 }
 
 pub const fn workload(name: &'static str, line: &'static str) -> Workload {
-    Workload { name, line, script: None, load: IDLE, fault: None, blame: "", is_quick: false }
+    Workload {
+        name,
+        line,
+        script: None,
+        load: IDLE,
+        signal: Signal::SIGTERM,
+        fault: None,
+        blame: "",
+        is_quick: false,
+    }
 }
 
 impl Workload {
@@ -31,6 +44,10 @@ impl Workload {
 
     pub const fn load(self, load: Load) -> Self {
         Self { load, ..self }
+    }
+
+    pub const fn signal(self, signal: Signal) -> Self {
+        Self { signal, ..self }
     }
 
     pub const fn fault(self, fault: &'static str) -> Self {
