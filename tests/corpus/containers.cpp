@@ -38,9 +38,8 @@ static void ttl_cache(long milliseconds) {
     while (running()) {
         const auto now = Clock::now();
         while (!entries.empty() && entries.front().first < now) entries.pop_front();
-        for (int at = 0; at < 30; at++) {
-            entries.emplace_back(now + std::chrono::milliseconds(milliseconds), std::string(900, 'v'));
-        }
+        const auto expiry = now + std::chrono::milliseconds(milliseconds);
+        for (int at = 0; at < 30; at++) entries.emplace_back(expiry, std::string(900, 'v'));
     }
 }
 
