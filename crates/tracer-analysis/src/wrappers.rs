@@ -10,6 +10,8 @@ use crate::runtime::{in_program, innermost_program_frame};
 
 /// Wrappers are rarely nested more deeply, and a caller further out says little about a block.
 const MAX_NESTING: usize = 3;
+/// In a stripped file, an exported function stands for this many unnamed ones that it calls.
+const MAX_UNNAMED: usize = 8;
 /// Two callers ask for different sizes if their mean sizes differ by this factor.
 const SIZE_FACTOR: u64 = 2;
 /// The stacks of a larger process are not all read.
@@ -29,22 +31,20 @@ impl<'a> Wrappers<'a> {
     }
 
     fn add(&mut self, places: &[&'a Place], allocated: Amount) {
-        let own = places.get(..=innermost_program_frame(places)).unwrap_or_default();
-        for pair in own.windows(2).rev().take(MAX_NESTING) {
-            *self.0.entry(pair[1]).or_default().entry(&pair[0].name).or_default() += allocated;
+        for pair in candidates(places).windows(2).take(MAX_NESTING) {
+            let (place, caller) = (places[pair[0]], places[pair[1]]);
+            *self.0.entry(place).or_default().entry(&caller.name).or_default() += allocated;
         }
     }
 
     /// The index of the innermost frame that decides what a block is for.
     pub fn blamed_frame(&self, places: &[&Place]) -> usize {
-        let innermost = innermost_program_frame(places);
-        let is_passed_over = |at: usize| {
-            at > 0
-                && in_program(places[at - 1])
-                && (self.passes_sizes_on(places[at]) || is_helper(places[at], places[at - 1]))
-        };
-        let outermost = innermost.saturating_sub(MAX_NESTING);
-        (outermost..=innermost).rfind(|&at| !is_passed_over(at)).unwrap_or(outermost)
+        let candidates = candidates(places);
+        let wrappers = candidates.windows(2).take_while(|pair| {
+            let (place, caller) = (places[pair[0]], places[pair[1]]);
+            in_program(caller) && (self.passes_sizes_on(place) || is_helper(place, caller))
+        });
+        candidates[wrappers.count()]
     }
 
     /// A line whose block size depends on its caller was given that size.
@@ -54,6 +54,19 @@ impl<'a> Wrappers<'a> {
         let extremes = sizes.clone().min().zip(sizes.max());
         extremes.is_some_and(|(smallest, largest)| largest / SIZE_FACTOR >= smallest.max(1))
     }
+}
+
+/// The indices of the frames that may be blamed, from the program's innermost outwards. Never empty.
+fn candidates(places: &[&Place]) -> Vec<usize> {
+    let named_caller = |at: usize| {
+        let module = &places.get(at)?.module;
+        let mut callers = (0..=at).rev().take_while(|&it| places[it].module == *module);
+        callers.by_ref().take(MAX_UNNAMED + 1).find(|&it| places[it].has_symbol())
+    };
+    let named = |at| named_caller(at).filter(|&it| in_program(places[it])).unwrap_or(at);
+    let innermost = named(innermost_program_frame(places));
+    let outwards = std::iter::successors(Some(innermost), |at| at.checked_sub(1).map(named));
+    outwards.take(MAX_NESTING + 1).collect()
 }
 
 /// A plain function that a header defines for other files is a helper, even if only one of them uses it.
@@ -87,6 +100,12 @@ mod tests {
         assert_eq!(blamed(&[(load, 4000), (parse, 30)]), "load");
         assert_eq!(blamed(&[(load, 30), (parse, 30)]), "grab");
         assert_eq!(blamed(&[(load, 4000)]), "grab");
+    }
+
+    #[test]
+    fn unnamed_frame_gives_way_to_a_caller_with_a_name() {
+        assert_eq!(blamed(&[(":main :insert :+0x10 :+0x20", 8)]), "insert");
+        assert_eq!(blamed(&[(":_start :+0x10 :+0x20", 8)]), "+0x20");
     }
 
     #[test]

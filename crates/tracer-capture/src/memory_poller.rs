@@ -59,6 +59,7 @@ pub struct MemoryPoller {
     /// The cgroups that have been read in this round.
     groups: FxHashMap<Membership, Option<GroupReading>>,
     last_read: FxHashMap<ProcessId, LastRead>,
+    reads_sent: FxHashMap<ProcessId, Vec<u64>>,
 }
 
 /// A process's figures when its pages were last read.
@@ -93,8 +94,8 @@ impl Allowance {
 impl MemoryPoller {
     pub fn new(controller: SharedController, outbox: Outbox, reads_pages: bool) -> Self {
         let (clock, mounted) = (outbox.clock, Hierarchies::mounted());
-        let (groups, last_read) = Default::default();
-        Self { controller, outbox, clock, reads_pages, mounted, groups, last_read }
+        let (groups, last_read, reads_sent) = Default::default();
+        Self { controller, outbox, clock, reads_pages, mounted, groups, last_read, reads_sent }
     }
 
     /// Runs until the other end of `stop` is dropped, and then reads everything once more.
@@ -122,6 +123,7 @@ impl MemoryPoller {
         self.read_totals(process, &traced, true);
         self.read_pages(process);
         self.last_read.clear();
+        self.reads_sent.clear();
     }
 
     /// Returns the processes whose pages are due to be read, the one that has changed most first.
@@ -131,6 +133,7 @@ impl MemoryPoller {
             running.iter().map(|process| (process.pid, process.id)).unzip();
         self.groups.clear();
         self.last_read.retain(|id, _| ids.contains(id));
+        self.reads_sent.retain(|id, _| ids.contains(id));
         let changes = running.into_iter().filter_map(|process| {
             let now = self.read_totals(process, &traced, false)?;
             let Some(LastRead { totals: then, faulted, .. }) = self.last_read.get(&process.id)
@@ -168,7 +171,14 @@ impl MemoryPoller {
             self.send_gauge(process, GaugeKind::NegativeDentries, procfs::negative_dentries());
         }
         let (Resident { peak, shared, .. }, group) = (resident, group.map(|it| it.memory));
-        let (written, time) = (procfs::written(pid).unwrap_or(0), self.clock.now());
+        let (read, written) = procfs::read_and_written(pid).unwrap_or_default();
+        // Two readings show that a process which writes nothing is at work all the same.
+        let sent = self.reads_sent.entry(id).or_default();
+        if sent.len() < 2 && !sent.contains(&read) {
+            sent.push(read);
+            self.send_gauge(process, GaugeKind::ReadBytes, Some(read));
+        }
+        let time = self.clock.now();
         let reading = Reading { process: id, time, peak, shared, written, last, group };
         self.send(process, Fact::ProcessRecord(id, reading.into()));
         Some(resident)

@@ -51,7 +51,9 @@ impl Judgement {
 
 fn first_finding(trial: &Trial) -> Result<(String, String)> {
     let report: Value = serde_json::from_slice(&fs::read(trial.report())?)?;
-    let finding = &report["processes"][0]["findings"][0];
+    let processes = report["processes"].as_array().context("the report has no processes")?;
+    let first = processes.iter().find(|it| it["rank"] == 1).context("no process ranks first")?;
+    let finding = &first["findings"][0];
     let text = |key| finding[key].as_str().map(String::from).context("the report has no finding");
     Ok((text("kind")?, text("summary")?))
 }

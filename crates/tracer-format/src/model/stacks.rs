@@ -40,6 +40,11 @@ impl Place {
         self.module == recording::KERNEL
     }
 
+    /// Whether a symbol has given the frame its name.
+    pub fn has_symbol(&self) -> bool {
+        !self.name.strip_prefix(&self.module).is_some_and(|rest| rest.starts_with("+0x"))
+    }
+
     /// The name, followed by the file and line if they are known.
     pub fn located(&self) -> String {
         match self.line {

@@ -136,6 +136,8 @@ stored! {
         /// All blocks of glibc's or musl's heap, traced or not, and how much of them is resident.
         HeapBytes,
         ResidentHeapBytes,
+        /// What the process has got from `read` and similar calls so far.
+        ReadBytes,
     }
 
     /// When the live blocks of a process's largest stacks were allocated. The last record counts.

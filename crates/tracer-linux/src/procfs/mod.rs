@@ -170,9 +170,9 @@ pub fn resident(task: u32) -> Option<Resident> {
     Some(Resident { anonymous: anonymous?, file: file?, shared: shared?, peak: peak? })
 }
 
-/// The number of bytes that a process has passed to `write` and similar calls.
-pub fn written(pid: u32) -> Option<u64> {
-    Some(Io::from_file(format!("/proc/{pid}/io")).ok()?.wchar)
+/// The bytes that a process has got from `read` and has passed to `write`, or to similar calls.
+pub fn read_and_written(pid: u32) -> Option<(u64, u64)> {
+    Io::from_file(format!("/proc/{pid}/io")).ok().map(|io| (io.rchar, io.wchar))
 }
 
 /// The pages that a process has got without reading a disk, in bytes. A huge page counts as a small one.

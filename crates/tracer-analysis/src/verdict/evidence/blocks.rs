@@ -1,16 +1,16 @@
 //! The live blocks of the heap and of each traced pool.
 
-use std::{collections::BTreeMap, ops::Range};
+use std::ops::Range;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use tracer_format::{
     amount::Amount,
     ids::{Nanos, StackId, ThreadId},
     model::Place,
-    recording::{Allocator, Fate, GaugeKind, Layer},
+    recording::{Allocator, GaugeKind, Layer},
 };
 
-use super::{Estimate, History, Level, Source, kernel::rise};
+use super::{Estimate, History, Level, Source, WorkingLife, kernel::rise};
 use crate::{
     runtime::innermost_program_frame,
     view::{Row, View, live_in, stacks},
@@ -52,36 +52,6 @@ impl WholeHeap {
             growth: rise(process, GaugeKind::HeapBytes)?,
             resident_growth: rise(process, GaugeKind::ResidentHeapBytes)?,
         })
-    }
-}
-
-/// The heap of a process that has exited, up to its highest level in the last quarter of its life.
-pub struct WorkingLife<'a> {
-    pub history: History<'a>,
-    /// What was live then, without the excluded blocks.
-    pub rows: Vec<Row>,
-}
-
-impl<'a> WorkingLife<'a> {
-    fn gather(source: &Source<'a, '_>, whole: &History<'a>) -> Option<Self> {
-        let Source { process, exclusions, .. } = *source;
-        let late = process.started.saturating_add(whole.window / 4 * 3);
-        let levels = process.heap.levels().filter(|&(time, _)| time >= late);
-        let (end, _) = levels
-            .max_by_key(|&(_, bytes)| bytes)
-            .filter(|&(_, bytes)| bytes > process.heap.live_bytes)
-            .filter(|_| matches!(process.fate, Some(Fate::Exited(_) | Fate::Killed(_))))?;
-        let mut live = BTreeMap::<_, i64>::new();
-        for step in process.heap.history.iter().take_while(|step| step.time <= end) {
-            let sum = live.entry(step.owner).or_default();
-            *sum = sum.saturating_add(step.bytes);
-        }
-        let rows = live.into_iter().filter(|&(_, bytes)| bytes > 0).filter_map(|(owner, bytes)| {
-            let amount = process.heap.sites.get(&owner)?.allocated.part(bytes as u64);
-            Some(Row { thread: owner.0, stack: owner.1, amount, layer: Layer::Heap })
-        });
-        let rows = rows.filter(|row| !exclusions.covers(row)).collect();
-        Some(Self { history: whole.until(process, end), rows })
     }
 }
 
@@ -143,7 +113,7 @@ impl<'a> HeapEvidence<'a> {
         };
         let blocks = BlockEvidence::gather(source, Layer::Heap);
         Self {
-            working_life: WorkingLife::gather(source, &blocks.history),
+            working_life: WorkingLife::gather(source, Layer::Heap),
             blocks,
             any_suppressed: live_in(process, Layer::Heap)
                 .any(|row| exclusions.suppression(&row).is_some()),

@@ -33,12 +33,14 @@ struct Segment {
 /// The live bytes of one or more stacks over the window.
 pub struct Curve {
     segments: [Segment; SEGMENTS],
+    /// The median gain of the ticks that gained. A minimum between two ticks can be missed by as much.
+    usual_gain: u64,
 }
 
 impl Curve {
     fn new(start: Nanos, window: Nanos, steps: &[&Step]) -> Self {
         let mut ticks = steps.chunk_by(|one, other| one.time == other.time).peekable();
-        let mut live = 0u64;
+        let (mut live, mut gains) = (0u64, Vec::new());
         let segments = std::array::from_fn(|index| {
             let end = start.saturating_add(window / SEGMENTS as u64 * (index as u64 + 1));
             let is_last = index == SEGMENTS - 1;
@@ -48,10 +50,12 @@ impl Curve {
                 live = live.saturating_add_signed(change);
                 (segment.min, segment.max) = (segment.min.min(live), segment.max.max(live));
                 segment.fell |= change < 0;
+                gains.extend((change > 0).then_some(change as u64));
             }
             Segment { end: live, ..segment }
         });
-        Self { segments }
+        gains.sort_unstable();
+        Self { segments, usual_gain: gains.get(gains.len() / 2).copied().unwrap_or(0) }
     }
 
     /// The live bytes at the end of a quarter of the window, numbered from 1 to 4.
@@ -60,13 +64,15 @@ impl Curve {
     }
 
     /// The larger of two measures: how far the end lies above the whole first half, and how far the
-    /// minimum of the last quarter lies above that of the third. Short-lived blocks raise neither.
+    /// minimum has risen in each of the last two quarters. Neither short-lived blocks nor waves raise them.
     pub fn rise(&self) -> u64 {
         let segments = &self.segments;
         let early_max = segments[..SEGMENTS / 2].iter().map(|it| it.max).max().unwrap_or(0);
         let min_in =
             |quarter: usize| segments[2 * quarter - 2].min.min(segments[2 * quarter - 1].min);
-        self.after_quarter(4).saturating_sub(early_max).max(min_in(4).saturating_sub(min_in(3)))
+        let [third, fourth] = [3, 4].map(|it| min_in(it).saturating_sub(min_in(it - 1)));
+        let of_minimum = Some(third.min(fourth)).filter(|&rise| rise > self.usual_gain);
+        self.after_quarter(4).saturating_sub(early_max).max(of_minimum.unwrap_or(0))
     }
 
     /// The indices of the segments that added bytes which were never freed again.
@@ -119,24 +125,25 @@ impl<'a> History<'a> {
     }
 
     pub(super) fn gather(model: &Model, process: &'a Process, layer: Layer) -> Self {
-        let (start, window) = (process.started, traced_duration(model, process, layer));
+        let window = traced_duration(model, process, layer);
+        let steps = &process.layer_totals(layer).history;
+        Self { process_ended: process.fate.is_some(), ..Self::of(process, layer, window, steps) }
+    }
+
+    fn of(process: &Process, layer: Layer, window: Nanos, steps: &'a [Step]) -> Self {
+        let halfway = process.started.saturating_add(window / 2);
         Self {
-            process_ended: process.fate.is_some(),
             sampling_mean: if layer == Layer::Heap { process.mean } else { 0.0 },
-            late_process_growth: max_growth_since(process, start.saturating_add(window / 2)),
-            ..Self::new(start, window, &process.layer_totals(layer).history)
+            late_process_growth: max_growth_since(process, halfway),
+            ..Self::new(process.started, window, steps)
         }
     }
 
     /// The part of the history up to a time, as if the process had still been running then.
-    pub fn until(&self, process: &Process, end: Nanos) -> Self {
-        let steps = &self.steps[..self.steps.partition_point(|step| step.time <= end)];
-        let window = end.saturating_sub(self.start);
-        Self {
-            sampling_mean: self.sampling_mean,
-            late_process_growth: max_growth_since(process, self.start.saturating_add(window / 2)),
-            ..Self::new(self.start, window, steps)
-        }
+    pub(super) fn until(process: &'a Process, layer: Layer, end: Nanos) -> Self {
+        let steps = &process.layer_totals(layer).history;
+        let steps = &steps[..steps.partition_point(|step| step.time <= end)];
+        Self::of(process, layer, end.saturating_sub(process.started), steps)
     }
 
     /// The bytes that these stacks gained from one time to another.

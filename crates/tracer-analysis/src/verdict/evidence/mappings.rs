@@ -6,7 +6,7 @@ use tracer_format::{
     recording::{Backing, Layer, Limit},
 };
 
-use super::{History, Source};
+use super::{History, Source, WorkingLife};
 use crate::{
     mapping_owner::MappingOwner,
     stack_ranking::rank_stacks,
@@ -49,6 +49,8 @@ pub struct BackingEvidence<'a> {
     /// The resident anonymous pages in the program's own mappings.
     pub resident: Vec<Row>,
     pub resident_history: History<'a>,
+    /// The resident pages of all owners before the process tidied up.
+    pub resident_life: Option<WorkingLife<'a>>,
 }
 
 impl<'a> MappingEvidence<'a> {
@@ -116,6 +118,7 @@ impl<'a> BackingEvidence<'a> {
             history: source.history(Layer::Mapped(backing)),
             resident: owned_by(source, MappingOwner::Program, Layer::Resident, backing),
             resident_history: source.history(Layer::Resident(backing)),
+            resident_life: WorkingLife::gather(source, Layer::Resident(backing)),
         }
     }
 }

@@ -9,22 +9,24 @@ mod kernel;
 mod mappings;
 mod proof;
 mod resident;
+mod working_life;
 
 use tracer_format::{
     amount::Amount,
     ids::Nanos,
     model::{Model, Process},
-    recording::{Fate, Layer, Limit, Memory, Origin},
+    recording::{Fate, GaugeKind, Layer, Limit, Memory, Origin},
 };
 
 pub use self::{
     attribution::Attribution,
-    blocks::{BlockEvidence, HeapEvidence, PoolEvidence, ThreadExit, WholeHeap, WorkingLife},
+    blocks::{BlockEvidence, HeapEvidence, PoolEvidence, ThreadExit, WholeHeap},
     history::{Curve, History, Level, SEGMENTS},
     kernel::{CgroupEvidence, CgroupGrowth, LongestTraced, PageEvidence},
     mappings::{BackingEvidence, LanguageRuntime, MappingEvidence},
     proof::{ProofEvidence, Proved},
     resident::ResidentEvidence,
+    working_life::WorkingLife,
 };
 use crate::{
     accounting::Accounting,
@@ -103,8 +105,8 @@ pub struct ProcessEvidence {
     pub has_caveats: bool,
     /// It has a heap of its own, but calls `malloc` too, as a Go program does through cgo.
     pub has_native_blocks: bool,
-    /// It wrote to a file, pipe or socket, so it was not idle.
-    pub has_written: bool,
+    /// It read or wrote a file, pipe or socket, so it was not idle.
+    pub has_done_io: bool,
     pub growth: MemoryGrowth,
     pub is_snapshot: bool,
     /// The trace inspected heaps, though perhaps not this one.
@@ -149,7 +151,8 @@ impl ProcessEvidence {
             has_caveats: !process.caveats.is_empty(),
             has_native_blocks: process.caveats.iter().any(|it| it.limit == Limit::GoHeap)
                 && model.has_allocated(process),
-            has_written: matches!(&process.readings[..], [first, .., last] if last.written > first.written),
+            has_done_io: matches!(&process.readings[..], [first, .., last] if last.written > first.written)
+                || kernel::rise(process, GaugeKind::ReadBytes).is_some_and(|bytes| bytes > 0),
             growth: MemoryGrowth {
                 resident: growth(|memory| memory.resident),
                 anonymous: growth(|memory| memory.anonymous),

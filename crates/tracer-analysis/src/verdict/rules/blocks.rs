@@ -30,6 +30,10 @@ const BARELY_FREED_DIVISOR: u64 = 10;
 const STEP_AT_EXIT_DIVISOR: u64 = 2;
 /// Blocks add to the heap if it grew by this share of what they gained.
 const NET_DIVISOR: i64 = 3;
+/// They also do if the process grew by as much, give or take this share, and by more than the steps in
+/// which allocators take memory.
+const SLACK_DIVISOR: u64 = 4;
+const MIN_MATCHED: u64 = 256 << 10;
 
 /// Whether the process freed most of its peak before it exited.
 #[derive(Clone, Copy, PartialEq)]
@@ -124,7 +128,10 @@ fn abandoned(blocks: &BlockEvidence, mut outlived: Vec<Row>, all: &[Row]) -> Vec
 
 fn net(process: &ProcessEvidence, blocks: &BlockEvidence, growth: &Growth) -> Net {
     let process_growth = process.growth.anonymous.max(process.growth.data);
-    if process.traced_from_exec {
+    // The measure of the heap can miss a block that is being resized, but the kernel's figures cannot.
+    let is_matched =
+        blocks.history.late_process_growth >= growth.rise - growth.rise / SLACK_DIVISOR;
+    if process.traced_from_exec || is_matched && growth.rise >= MIN_MATCHED {
         return Net::Growth;
     }
     let measured = blocks.whole_heap.as_ref().map(|whole| net_by_measure(blocks, whole, growth));

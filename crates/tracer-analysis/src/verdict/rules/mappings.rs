@@ -8,12 +8,15 @@ use tracer_format::{
     recording::Backing,
 };
 
-use super::{SIGNIFICANT_BYTES, is_confirmed, trend::Trend};
+use super::{SIGNIFICANT_BYTES, is_confirmed, trend::Trend, working_life};
 use crate::{
     accounting::may_be_heap,
     verdict::{
         conclusion::{Conclusion, Diagnosis},
-        evidence::{BackingEvidence, History, MappingEvidence, ProcessEvidence, ResidentEvidence},
+        evidence::{
+            BackingEvidence, HeapEvidence, History, MappingEvidence, ProcessEvidence,
+            ResidentEvidence,
+        },
     },
     view::{Row, total},
 };
@@ -27,6 +30,8 @@ const STARTUP_TIME: Nanos = 5 * SECOND;
 const STARTUP_BYTES: u64 = 4 << 20;
 /// A runtime reserves its heap at once and touches more and more of it. Less than this is warm-up.
 const MIN_TOUCHED: u64 = 4 << 20;
+/// A block that was replaced by a larger one in this many segments of the window has no fixed size.
+const MIN_ENLARGED: usize = 2;
 
 /// glibc keeps up to 40 MiB of the stacks of joined threads for reuse.
 const STACK_CACHE: u64 = 41 << 20;
@@ -106,12 +111,30 @@ pub fn allocator_growth(mappings: &MappingEvidence) -> Option<Conclusion> {
 
 /// A vector that grows is replaced ever more rarely, so the trend of live bytes misses it. But its pages
 /// become resident one after the other.
-pub fn filling_blocks(mappings: &MappingEvidence, blocks: &[Row]) -> Option<Conclusion> {
-    let growth = Trend::of(&mappings.anonymous.resident_history)?.growing(&mappings.allocator)?;
-    let has_room = |row: &&Row| row.amount.bytes / row.amount.blocks.max(1) >= growth.rise;
-    let rows = blocks.iter().filter(has_room).copied().collect();
-    Conclusion::blaming(Diagnosis::BlocksFilling { rise: growth.rise }, rows)
-        .filter(|_| growth.rise >= MIN_TOUCHED)
+pub fn filling_blocks(mappings: &MappingEvidence, heap: &HeapEvidence) -> Option<Conclusion> {
+    let anonymous = &mappings.anonymous;
+    let in_the_end = || {
+        let growth = Trend::of(&anonymous.resident_history)?.growing(&mappings.allocator)?;
+        filled(growth.rise, &heap.blocks.rows, &heap.blocks.history)
+    };
+    in_the_end().or_else(|| {
+        let (pages, blocks) = anonymous.resident_life.as_ref().zip(heap.working_life.as_ref())?;
+        let growth = working_life::growing(pages)?;
+        filled(growth.rise, &blocks.rows, &blocks.history)
+    })
+}
+
+/// Blames the blocks that are large enough to have taken `rise` more resident bytes.
+fn filled(rise: u64, blocks: &[Row], history: &History) -> Option<Conclusion> {
+    let was_enlarged = |row: &Row| {
+        history.curves.get(&row.stack).is_some_and(|it| it.rising_segments().len() >= MIN_ENLARGED)
+    };
+    let is_filling = |row: &&Row| {
+        row.amount.bytes / row.amount.blocks.max(1) >= rise
+            && rise >= if was_enlarged(row) { MIN_MAPPED } else { MIN_TOUCHED }
+    };
+    let rows = blocks.iter().filter(is_filling).copied().collect();
+    Conclusion::blaming(Diagnosis::BlocksFilling { rise }, rows)
 }
 
 pub fn thread_stacks(process: &ProcessEvidence, mappings: &MappingEvidence) -> Option<Conclusion> {

@@ -51,7 +51,7 @@ const RULES: [(Needs, Rule); 14] = [
     // A program that tidies up for its exit hides what grew until then.
     (Needs::Blocks, |it, found| {
         let life = it.heap.working_life.as_ref();
-        found.extend(life.and_then(|life| working_life::freed_for_exit(life, &it.heap.blocks)))
+        found.extend(life.and_then(|life| working_life::freed_for_exit(life, &it.heap.blocks.rows)))
     }),
     // A pool hides its users from the heap.
     (Needs::Blocks, |it, found| {
@@ -64,7 +64,7 @@ const RULES: [(Needs, Rule); 14] = [
     // A large block grows page by page, with no allocation to show it.
     (Needs::WholeHeap, |it, found| {
         if found.is_empty() && !it.resident.heap_trace_ended_early {
-            found.extend(mappings::filling_blocks(&it.mappings, &it.heap.blocks.rows))
+            found.extend(mappings::filling_blocks(&it.mappings, &it.heap))
         }
     }),
     // Without probes, the calls that make the allocator ask for memory are a sample of the growth.

@@ -88,7 +88,7 @@ fn by_resident_memory(
     blind_spot: &BlindSpot,
 ) -> Option<NoGrowth> {
     let has_own_heap = matches!(blind_spot, BlindSpot::Hidden(Caveat { limit: Limit::GoHeap, .. }));
-    let is_at_work = has_own_heap || *blind_spot == BlindSpot::NoAllocations && process.has_written;
+    let is_at_work = has_own_heap || *blind_spot == BlindSpot::NoAllocations && process.has_done_io;
     let level = if has_own_heap { LEVEL_BYTES_IF_COLLECTED } else { LEVEL_BYTES };
     let (early, late) = resident
         .anonymous

@@ -54,6 +54,26 @@ fn small_rise_must_be_steadier_than_a_large_one() {
 }
 
 #[test]
+fn sawtooth_is_growth_only_if_its_minima_rise() {
+    let grows = |period: u64, ticks: u64, kept: i64| {
+        let change = |tick: u64| match tick % period {
+            0 => kept - (period as i64 - 1) * 50_000,
+            _ => 50_000,
+        };
+        let owner = (ThreadId(1), StackId(1));
+        let step = |tick| Step { time: tick * SECOND / 20, owner, bytes: change(tick) };
+        let steps: Vec<_> = (1..=ticks).map(step).collect();
+        let row = row(steps.iter().map(|it| it.bytes).sum::<i64>() as u64);
+        let history = History::new(0, ticks * SECOND / 20, &steps);
+        trend::Trend::of(&history).unwrap().growing(&[row]).is_some()
+    };
+    for ticks in 100..200 {
+        assert!((2..50).all(|period| !grows(period, ticks, 0)), "{ticks}");
+        assert!((2..12).all(|period| grows(period, ticks, 100_000)), "{ticks}");
+    }
+}
+
+#[test]
 fn unconfirmed_rise_after_attach_is_dismissed_only_if_it_is_large() {
     let mut process = ProcessEvidence::default();
     assert_eq!(diagnose_gains(&process, [MIB; 8]), []);

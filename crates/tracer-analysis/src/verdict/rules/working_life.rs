@@ -2,13 +2,13 @@
 
 use tracer_format::ids::{Nanos, SECOND};
 
-use super::trend::Trend;
+use super::trend::{Growth, Trend};
 use crate::{
     verdict::{
         conclusion::{Conclusion, Diagnosis},
-        evidence::{BlockEvidence, SEGMENTS, WorkingLife},
+        evidence::{SEGMENTS, WorkingLife},
     },
-    view::{stacks, total, totals_by},
+    view::{Row, stacks, total, totals_by},
 };
 
 /// Most short commands gather data until they end, and that is no fault.
@@ -19,11 +19,14 @@ const MIN_RISING_SEGMENTS: usize = SEGMENTS - 1;
 /// A stack of which more than this share is left was not freed, so the ordinary trend covers it.
 const LEFT_DIVISOR: u64 = 2;
 
-pub fn freed_for_exit(life: &WorkingLife, blocks: &BlockEvidence) -> Option<Conclusion> {
-    let history = Some(&life.history).filter(|history| history.window >= MIN_LIFE)?;
-    let mut rows = Trend::of(history)?.growing(&life.rows)?.rows;
-    let [held, left] =
-        [&rows, &blocks.rows].map(|it| totals_by(it.iter().copied(), |row| row.stack));
+pub fn growing(life: &WorkingLife) -> Option<Growth> {
+    Trend::of(&life.history).filter(|_| life.history.window >= MIN_LIFE)?.growing(&life.rows)
+}
+
+/// `left` is what the process has ended with.
+pub fn freed_for_exit(life: &WorkingLife, left: &[Row]) -> Option<Conclusion> {
+    let (history, mut rows) = (&life.history, growing(life)?.rows);
+    let [held, left] = [&rows[..], left].map(|it| totals_by(it.iter().copied(), |row| row.stack));
     rows.retain(|row| {
         left.get(&row.stack).is_none_or(|left| left.bytes < held[&row.stack].bytes / LEFT_DIVISOR)
     });
