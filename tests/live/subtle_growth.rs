@@ -52,6 +52,17 @@ fn older_block_that_keeps_filling_is_growth_and_its_holder_is_named() {
 }
 
 #[test]
+fn vector_that_grows_until_its_program_ends_is_growth() {
+    let traced = run("", "subtle_growth frees_its_vector_at_the_end");
+    assert_says(&traced, "heap-growth", "all from append_to_vector");
+}
+
+#[test]
+fn lost_blocks_without_a_stack_are_matched_to_a_line_by_their_size() {
+    assert_says(&attach_to_scenario("has_lost_buffers"), "leak", "came from take_buffer");
+}
+
+#[test]
 fn cache_that_short_threads_fill_is_growth_and_not_outlived() {
     assert_says(&run("", "subtle_growth threads_fill_a_cache"), "heap-growth", "held by entries");
     assert_says(&attach_to_scenario("threads_fill_a_cache"), "heap-growth", "held by entries");

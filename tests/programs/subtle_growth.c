@@ -132,7 +132,35 @@ static void fill_a_socket(size_t number) {
 }
 IN_STEPS(never_reads_its_sockets, fill_a_socket)
 
-MAIN(SCENARIO(keeps_little_beside_churn), SCENARIO(keeps_in_holes), SCENARIO(turns_over_slowly),
+FRAME static void append_to_vector(size_t number) {
+    static size_t capacity = (size_t)16 * KIB;
+    size_t used = number * 16 * KIB;
+    if (used == capacity) capacity *= 2;
+    if (used == 0 || used == capacity / 2) entries[0] = realloc(entries[0], capacity);
+    filled((char *)entries[0] + used, (size_t)16 * KIB);
+    usleep(10000);
+}
+
+static void frees_its_vector_at_the_end(long unused) {
+    in_steps(append_to_vector);
+    free(entries[0]);
+}
+
+FRAME static void take_buffer(size_t at) { entries[at] = filled(malloc(4000), 4000); }
+
+/* All of its leaks are older than a trace that begins at its first wait. */
+static void has_lost_buffers(long unused) {
+    for (size_t at = 0; at < 1000; at++) take_buffer(0);
+    rendezvous();
+    for (size_t at = 0; at < 1000; at++) {
+        free(entries[0]);
+        take_buffer(0);
+    }
+    rendezvous();
+}
+
+MAIN(SCENARIO(frees_its_vector_at_the_end), SCENARIO(has_lost_buffers), SCENARIO(keeps_little_beside_churn),
+     SCENARIO(keeps_in_holes), SCENARIO(turns_over_slowly),
      SCENARIO(fills_an_older_block), SCENARIO(threads_fill_a_cache), SCENARIO(copies_its_parents_pages),
      SCENARIO(forks_for_each_request), SCENARIO(frees_lazily), SCENARIO(looks_for_missing_files),
      SCENARIO(never_reads_its_sockets))

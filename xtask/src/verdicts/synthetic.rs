@@ -48,7 +48,7 @@ pub const GROWING: &[Workload] = &[
     workload("reallocated", "growing reallocated 4000").blame("extend_log"),
     workload("pointer-cycles", "containers pointer_cycles").blame("pair_peers"),
     workload("threads-fill-cache", "growing threads_fill_cache").blame("cache_response"),
-    workload("cgo-lost", "cgo_frames lose").blame("encode_frame main.sendFrame"),
+    workload("cgo-lost", "cgo_frames lose").blame("encode_frame main.sendFrame").quick(),
     workload("held-list-slow", "growing held_list 300").blame("remember_request"),
     workload("lost-mappings", "growing lost_mappings").blame("map_segment").quick(),
     workload("unjoined-threads", "growing unjoined_threads").blame("start_job"),

@@ -53,6 +53,8 @@ pub struct LayerTotals {
     pub history: Vec<Step>,
     pub samples: u64,
     peaks: u64,
+    /// The live bytes at the last of those peaks.
+    peak_bytes: Option<u64>,
 }
 
 impl LayerTotals {
@@ -63,7 +65,9 @@ impl LayerTotals {
 
     /// What a site had live when the whole layer was largest.
     pub fn at_peak(&self, site: &SiteTotals) -> Amount {
-        if site.peak == self.peaks { site.at_peak } else { site.live() }
+        // A sampled peak is chosen by its lower bound, so the last estimate can lie above it.
+        let is_surpassed = self.peak_bytes.is_some_and(|bytes| bytes < self.live_bytes);
+        if site.peak == self.peaks && !is_surpassed { site.at_peak } else { site.live() }
     }
 
     /// The bytes that were live at the end of each tick in which they changed.
@@ -192,10 +196,13 @@ impl LayerTotals {
         }
         let Some(peak) = tick.peak else { return };
         self.peaks += 1;
+        let mut bytes = i128::from(self.live_bytes);
         for since in peak.since {
+            bytes += i128::from(since.removed.bytes) - i128::from(since.added.bytes);
             if let Some(site) = self.sites.get_mut(&(since.thread, since.stack)) {
                 (site.peak, site.at_peak) = (self.peaks, site.live() + since.removed - since.added);
             }
         }
+        self.peak_bytes = bytes.try_into().ok();
     }
 }

@@ -57,7 +57,8 @@ pub fn clauses(model: &Model, process: &Process, several: bool) -> Vec<String> {
     if process.overhead > 0 && !process.probed.is_empty() {
         let share = model.overhead_share(process) * 100.0;
         clauses.push(format!(
-            "the probes cost it about {} ({share:.0}% of a core)",
+            "{} cost it about {} ({share:.0}% of a core)",
+            if process.engine_name() == "gate" { "following its mappings" } else { "the probes" },
             duration(process.overhead)
         ));
     }

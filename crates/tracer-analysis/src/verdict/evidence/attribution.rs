@@ -3,6 +3,7 @@
 
 use std::collections::BTreeSet;
 
+use rustc_hash::FxHashMap;
 use tracer_format::{
     amount::Amount,
     ids::ThreadId,
@@ -19,6 +20,14 @@ use crate::{
     wrappers::Wrappers,
 };
 
+/// An allocator adds less than this to a small block.
+const MAX_ROUNDING: f64 = 24.0;
+/// The mean of fewer blocks, or one that is further from a whole number, may be that of mixed sizes.
+const MIN_BLOCKS: u64 = 100;
+const MAX_FRACTION: f64 = 0.01;
+/// The share of the blocks of one size that other places may have made.
+const OTHERS_DIVISOR: u64 = 10;
+
 /// The default value is for a conclusion without rows, whose wording names no stack.
 #[derive(Default)]
 pub struct Attribution<'a> {
@@ -28,7 +37,7 @@ pub struct Attribution<'a> {
     pub per_second: Option<i64>,
     /// The pool that the blocks belong to.
     pub pool: Option<&'a str>,
-    /// The stack that holds the most, from root to leaf.
+    /// The largest stack of the function that holds the most, from root to leaf.
     pub stack: Vec<&'a Place>,
     /// The program's innermost function in that stack that is no wrapper, and the same with its file and line.
     pub function: &'a str,
@@ -43,6 +52,8 @@ pub struct Attribution<'a> {
     pub top_thread: String,
     /// The test that made all of the blocks.
     pub test: Option<String>,
+    /// For blocks without a stack: the place that made nearly all traced blocks of their size.
+    pub likely_origin: Option<&'a Place>,
 }
 
 impl<'a> Attribution<'a> {
@@ -58,9 +69,16 @@ impl<'a> Attribution<'a> {
             ThreadId::UNKNOWN => stack.places[0],
             _ => stack.places[wrappers.blamed_frame(&stack.places)],
         };
-        let (top, layer) = (ranked.first()?, rows.first()?.layer);
+        let mut by_function: FxHashMap<&str, u64> = FxHashMap::default();
+        for stack in &ranked {
+            let sum = by_function.entry(&frame(stack).name).or_default();
+            *sum = sum.saturating_add(stack.amount.bytes);
+        }
+        let function_bytes = *by_function.values().max()?;
+        let top =
+            ranked.iter().find(|it| by_function[frame(it).name.as_str()] == function_bytes)?;
         let (place, stack) = (frame(top), model.stacks.places(top.rows[0].stack));
-        let same_function = ranked.iter().filter(|stack| frame(stack).name == place.name);
+        let layer = rows.first()?.layer;
         let threads: BTreeSet<_> = rows.iter().map(|row| row.thread).collect();
         let largest = rows.iter().max_by_key(|row| row.amount.bytes)?;
         let mut tests =
@@ -77,7 +95,10 @@ impl<'a> Attribution<'a> {
             },
             function: &place.name,
             site: place.located(),
-            function_bytes: same_function.map(|stack| stack.amount).sum::<Amount>().bytes,
+            function_bytes,
+            likely_origin: (top.threads[0] == ThreadId::UNKNOWN)
+                .then(|| origin_by_size(model, process, top.amount))
+                .flatten(),
             may_be_untraced_pool: layer == Layer::Heap
                 && process.pools.is_empty()
                 && resembles_pool(&stack),
@@ -87,4 +108,24 @@ impl<'a> Attribution<'a> {
             top_thread: model.thread(largest.thread).label(),
         })
     }
+}
+
+/// A busy line that rarely loses a block has no sample among the lost ones, but their size points to it.
+fn origin_by_size<'a>(model: &'a Model, process: &Process, lost: Amount) -> Option<&'a Place> {
+    let mean = |it: Amount| it.bytes as f64 / it.blocks.max(1) as f64;
+    let (wrappers, mut by_place) = (Wrappers::of(model, process), FxHashMap::default());
+    for (&(_, stack), site) in &process.heap.sites {
+        let size = mean(site.allocated);
+        if (0.0..MAX_ROUNDING).contains(&(mean(lost) - size.round()))
+            && (size - size.round()).abs() < MAX_FRACTION
+        {
+            let places = model.stacks.places(stack);
+            let sum: &mut Amount =
+                by_place.entry(places[wrappers.blamed_frame(&places)]).or_default();
+            *sum += site.allocated;
+        }
+    }
+    let all = by_place.values().copied().sum::<Amount>().blocks;
+    let is_enough = |blocks| blocks >= MIN_BLOCKS.max(all - all / OTHERS_DIVISOR);
+    by_place.into_iter().find(|(_, amount)| is_enough(amount.blocks)).map(|(place, _)| place)
 }

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 
 use rustc_hash::FxHashSet;
 use tracer_format::{
+    amount::Amount,
     ids::{Nanos, SECOND},
     recording::Backing,
 };
@@ -32,6 +33,8 @@ const STARTUP_BYTES: u64 = 4 << 20;
 const MIN_TOUCHED: u64 = 4 << 20;
 /// A block that was replaced by a larger one in this many segments of the window has no fixed size.
 const MIN_ENLARGED: usize = 2;
+/// More blocks would show a trend of their own.
+const MAX_VECTORS: u64 = 32;
 
 /// glibc keeps up to 40 MiB of the stacks of joined threads for reuse.
 const STACK_CACHE: u64 = 41 << 20;
@@ -130,8 +133,9 @@ fn filled(rise: u64, blocks: &[Row], history: &History) -> Option<Conclusion> {
         history.curves.get(&row.stack).is_some_and(|it| it.rising_segments().len() >= MIN_ENLARGED)
     };
     let is_filling = |row: &&Row| {
-        row.amount.bytes / row.amount.blocks.max(1) >= rise
-            && rise >= if was_enlarged(row) { MIN_MAPPED } else { MIN_TOUCHED }
+        let Amount { bytes, blocks, .. } = row.amount;
+        rise >= MIN_TOUCHED && bytes / blocks.max(1) >= rise
+            || (MIN_MAPPED..=bytes).contains(&rise) && blocks <= MAX_VECTORS && was_enlarged(row)
     };
     let rows = blocks.iter().filter(is_filling).copied().collect();
     Conclusion::blaming(Diagnosis::BlocksFilling { rise }, rows)

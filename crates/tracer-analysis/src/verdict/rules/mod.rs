@@ -63,8 +63,11 @@ const RULES: [(Needs, Rule); 14] = [
     }),
     // A large block grows page by page, with no allocation to show it.
     (Needs::WholeHeap, |it, found| {
-        if found.is_empty() && !it.resident.heap_trace_ended_early {
-            found.extend(mappings::filling_blocks(&it.mappings, &it.heap))
+        if found.iter().all(|it| it.diagnosis == Diagnosis::LateStep)
+            && !it.resident.heap_trace_ended_early
+            && let Some(filling) = mappings::filling_blocks(&it.mappings, &it.heap)
+        {
+            *found = vec![filling];
         }
     }),
     // Without probes, the calls that make the allocator ask for memory are a sample of the growth.

@@ -43,6 +43,9 @@ pub fn next_step(diagnosis: &Diagnosis, from: &Attribution, context: &Context) -
             free_before_losing(site)
         }
         Diagnosis::Leaked => free_before_losing(site),
+        Diagnosis::LeakedUntraced if let Some(origin) = from.likely_origin => {
+            format!("Check first whether every block from {} is freed.", origin.located())
+        }
         Diagnosis::LeakedUntraced if context.is_snapshot => {
             "If it still leaks, `tracer attach` shows which code allocates such blocks.".into()
         }

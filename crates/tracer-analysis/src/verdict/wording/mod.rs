@@ -49,6 +49,9 @@ pub fn sentences(conclusion: &Conclusion, from: &Attribution, context: &Context)
     if conclusion.diagnosis.kind() != Kind::Leak {
         summary += &proof(&context.proved, from.amount.bytes, context.sampled);
     }
+    if let Some(origin) = from.likely_origin {
+        summary += &format!(" In the trace, blocks of that size came from {}.", origin.name);
+    }
     if let Diagnosis::NoGrowth(no_growth) = &conclusion.diagnosis {
         summary += &match no_growth.sensitivity {
             Sensitivity::AnyBlock => " A leak of one block would have been seen.".into(),
@@ -90,6 +93,8 @@ fn proof(
 fn summary(conclusion: &Conclusion, from: &Attribution, context: &Context) -> String {
     let (held, share, rate) = (blocks(from.amount, from.sampled), share(from), rate(from));
     let (bytes, window) = (size(from.amount.bytes), duration(context.heap_window));
+    // A recording has the bytes of each moment, but the number of blocks only for its end.
+    let estimate = format!("{}{bytes}", about(from.sampled));
     let pool = from.pool.unwrap_or_default();
     let of_pool = from.pool.map(|name| format!(" of the pool {name}")).unwrap_or_default();
     let stack_sizes = |resident: u64| {
@@ -111,7 +116,7 @@ fn summary(conclusion: &Conclusion, from: &Attribution, context: &Context) -> St
             format!("{what} grew by {held} in {window}{rate}, {share}.")
         }
         Diagnosis::BlocksFilling { rise } => format!(
-            "It keeps writing to new pages of {held}, {share}: {} more in the second half of {window}.",
+            "It keeps writing to new pages of {estimate} in large blocks, {share}. That was {} more in the second half of {window}.",
             size(*rise)
         ),
         Diagnosis::OlderBlocksFilling { holder } => format!(
@@ -123,7 +128,7 @@ fn summary(conclusion: &Conclusion, from: &Attribution, context: &Context) -> St
                 .unwrap_or_default()
         ),
         Diagnosis::GrewUntilExit { life, per_second } => format!(
-            "The heap grew by {held} in {}, at {} a second, {share}. That was freed only as the process ended.",
+            "The heap grew by {estimate} in {}, at {} a second, {share}. That was freed only as the process ended.",
             duration(*life),
             size(*per_second)
         ),
