@@ -99,7 +99,10 @@ fn seccomp_filter_against_the_gate_harms_nothing_and_is_never_called_clean() {
         let cause = if line.contains("fails") { "--engine probe" } else { "seccomp" };
         let has_cause = |it: &&serde_json::Value| it["caveats"].to_string().contains(cause);
         let affected = traced.processes().iter().find(has_cause).expect(&line);
-        assert_eq!(affected["verdict"]["kind"], "unknown", "{line}");
+        // Without its socket the gate misses only the children, and still proves the process's own leak.
+        let is_traced = affected["caveats"].to_string().contains("run a program without the gate");
+        let kind = if is_traced { "leak" } else { "unknown" };
+        assert_eq!(affected["verdict"]["kind"], kind, "{line}");
     }
 }
 

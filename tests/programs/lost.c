@@ -73,7 +73,7 @@ static void pile_up(int keeps_every) {
     for (int index = 0; index < 600; index++) {
         void *block = keep(memset(malloc(8192), 1, 8192));
         if (keeps_every && index % keeps_every == 0) history[index] = block;
-        usleep(1000);
+        usleep(2000);
     }
 }
 
@@ -98,8 +98,9 @@ int main(int count, char **arguments) {
         if (fork() == 0) lose(48);
         wait(NULL);
     } else if (!strcmp(mode, "jugglers")) {
-        lose(48);
+        /* A new thread inherits vector registers, in which a stale pointer would hide the leak. */
         exit_with_threads(juggle, 4);
+        lose(48);
     } else if (!strcmp(mode, "outstaying_thread")) {
         build_list(1000000);
         exit_with_threads(outstay, 1);

@@ -64,7 +64,16 @@ pub fn diagnose(evidence: &Evidence) -> Diagnosis {
     let late_peak = late_peak(process, heap, resident);
     let is_all_seen =
         sampling_mean == 0.0 && (live.is_empty() || process.exited && nothing_is_lost);
-    let sensitivity = if is_all_seen { Sensitivity::AnyBlock } else { sensitivity(heap) };
+    // A stale word on a stack can hold a block that is lost.
+    let holders =
+        proof.iter().flat_map(|it| heap.blocks.rows.iter().flat_map(|row| it.holders_of(row)));
+    let doubtful =
+        holders.filter(|it| it.may_be_stale).map(|it| it.bytes).fold(0, u64::saturating_add);
+    let sensitivity = match doubtful {
+        _ if !is_all_seen => sensitivity(heap),
+        0 => Sensitivity::AnyBlock,
+        bytes => Sensitivity::Bytes(bytes),
+    };
     Diagnosis::NoGrowth(NoGrowth { reason, live, outlived, stranded, late_peak, sensitivity })
 }
 
