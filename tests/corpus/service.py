@@ -1,5 +1,6 @@
-"""Healthy Python workloads: `cache` reads lines, and `threads PORT` serves HTTP."""
+"""Python workloads: `threads PORT` serves HTTP, and the others read lines. `objects` and `pages` grow."""
 
+import collections
 import functools
 import json
 import signal
@@ -33,4 +34,26 @@ def threads(port):
             server.handle_request()
 
 
-{"cache": cache, "threads": threads}[sys.argv[1]](*sys.argv[2:])
+def remember(history, line):
+    history.append({word: word * 8 for word in line.split()})
+
+
+def objects(limit=None):
+    history = collections.deque(maxlen=limit and int(limit))
+    for line in sys.stdin:
+        print(len(json.dumps(line.split() * 5)))
+        remember(history, line)
+
+
+def keep_page(kept, line):
+    kept[line] = line * 20
+
+
+def pages():
+    kept = {}
+    for line in sys.stdin:
+        print(len(line * 100))
+        keep_page(kept, line)
+
+
+globals()[sys.argv[1]](*sys.argv[2:])

@@ -6,7 +6,7 @@ use crate::harness::*;
 
 #[test]
 pub fn deep_stack_without_frame_pointers_is_whole() {
-    for program in ["stacks", "stacks-static"] {
+    for program in ["stacks", "stacks-static", "stacks-debug-frame"] {
         let traced = run_exact(&format!("{program} deep 100"));
         let live = traced.view("live");
         assert!(live.ending(&format!(";main;{}leaf", "deep;".repeat(100))).starts_with("_start;"));
@@ -23,7 +23,11 @@ fn depth_keeps_the_inner_frames_and_marks_the_cut() {
 
 #[test]
 fn inlined_calls_are_frames_with_file_and_line() {
-    let traced = run_exact("stacks inlined");
+    ["stacks", "stacks-dwo", "stacks-dwp", "stacks-dwz"].into_iter().for_each(assert_inlined_calls);
+}
+
+fn assert_inlined_calls(program: &str) {
+    let traced = run_exact(&format!("{program} inlined"));
     traced.view("live").ending(";main;inlined;outer_inline;inner_inline");
     let leaf = traced.process()["stacks"][0]["frames"].as_array().unwrap().last().unwrap();
     let source = include_str!("../programs/stacks.c");
@@ -104,12 +108,11 @@ pub fn deleted_program_on_a_replaced_libc_is_traced_and_resolved() {
 
 #[test]
 fn symbols_are_found_wherever_they_were_put() {
-    for variant in ["debuglink", "checksum", "zlib", "zstd"] {
+    for variant in ["debuglink", "checksum", "zlib", "zstd", "dwo4"] {
         run_exact(&format!("stacks-{variant} inlined"))
             .view("live")
             .ending(";main;inlined;outer_inline;inner_inline");
     }
-    run_exact("stacks-dwz inlined").view("live").ending(";main;inlined;[inlined];[inlined]");
     run_exact("stacks-minidebuginfo deep 1").view("live").ending(";main;deep;leaf");
 }
 

@@ -12,6 +12,9 @@ pub const AUDIT_ARCH: u32 = 0xc000_003e;
 /// and musl have their `sysinfo` field there, which only their 32-bit x86 ports use.
 pub const COUNTDOWN_OFFSET: u32 = 0x20;
 
+/// The offsets from the thread pointer at which glibc and musl keep the thread's id.
+pub const THREAD_ID_OFFSETS: [u32; 2] = [0x2d0, 0x30];
+
 /// The flags with which the gate and the stubs map memory. The kernel ignores `MAP_EXECUTABLE`, and
 /// together with `MAP_NORESERVE` it tells the eBPF programs that the mapping is not the program's.
 pub const OWN_MAPPING_FLAGS: u64 = 0x1000 | 0x4000;

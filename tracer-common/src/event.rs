@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::state::ThreadCounters;
+use crate::{python, state::ThreadCounters};
 
 /// Values of [`Header::kind`], each with the layout that it announces.
 pub mod kind {
@@ -48,6 +48,8 @@ pub mod kind {
     pub const TAKE: u16 = 24;
     /// [`PoolBlock`](super::PoolBlock): a block is about to be released into a pool.
     pub const GIVE: u16 = 25;
+    /// [`PythonStack`](super::PythonStack): the Python frames of the thread's next stack.
+    pub const PYTHON_STACK: u16 = 26;
 }
 
 /// Bits of [`Header::flags`].
@@ -63,6 +65,8 @@ pub mod flag {
     /// The stack was captured in the middle of a function, and has the tag
     /// [`MID_FUNCTION`](super::MID_FUNCTION).
     pub const MID_FUNCTION: u16 = 16;
+    /// A [`PythonStack`](super::PythonStack) has come before this event.
+    pub const HAS_PYTHON: u16 = 32;
     /// The bits from this position up hold the number plus one of the pool that allocated the
     /// block, or zero.
     pub const POOL_SHIFT: u16 = 8;
@@ -233,6 +237,17 @@ pub struct Profile {
     pub extra: [u8; EXTRA],
     /// The kernel stack, innermost frame first.
     pub kernel: [u64; 48],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct PythonStack {
+    pub header: Header,
+    /// The [`Stack::tag`] of the native stack.
+    pub tag: u32,
+    pub count: u32,
+    /// Innermost first.
+    pub frames: [python::Frame; 64],
 }
 
 /// The maximum number of stack bytes that are copied. Frames beyond that are lost.

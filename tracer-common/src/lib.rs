@@ -8,6 +8,7 @@
 pub mod arch;
 pub mod event;
 pub mod pool;
+pub mod python;
 pub mod sample_config;
 pub mod sampler;
 pub mod seccomp;

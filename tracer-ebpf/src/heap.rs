@@ -22,6 +22,7 @@ use crate::{
     maps::{BLOCKS, LATE_FREES, config, count},
     pool,
     probe::{Probe, block_event, count_trap, current_probe},
+    python,
     ring::{QUIET, emit_block, emit_lifecycle, has_room, without_preemption},
     stack::{self, StackStart},
     threads,
@@ -312,11 +313,12 @@ fn report_alloc(thread: &mut Thread, address: u64, fp: u64) {
     let (call, started) = (&thread.call, now());
     let start =
         StackStart { ip: call.return_address, sp: call.sp + RETURN_ADDRESS_SIZE, fp, tag: 0 };
+    let python = without_preemption(|| python::record(thread, 0));
     let event = |flags| {
         let block = block_event(
             thread,
             kind::ALLOC,
-            flags | call.flags | call.enclosing_pool << flag::POOL_SHIFT,
+            flags | python | call.flags | call.enclosing_pool << flag::POOL_SHIFT,
             address,
         );
         Alloc { block, size: call.size, mean: call.mean }

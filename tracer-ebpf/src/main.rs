@@ -16,6 +16,7 @@ mod maps;
 mod pool;
 mod probe;
 mod profile;
+mod python;
 mod ring;
 mod seccomp;
 mod stack;

@@ -9,6 +9,7 @@ use aya_ebpf::{
 };
 use tracer_common::{
     pool::{MAX_SITES, PoolSite},
+    python::Interpreter,
     seccomp::FilterCopy,
     state::{BlockKey, Config, Counter, Thread},
 };
@@ -36,6 +37,10 @@ pub static MEANS: HashMap<u32, u64> = HashMap::with_max_entries(1, 0);
 /// The [`region_mode`](tracer_common::state::region_mode) of each process that has one, by serial.
 #[map]
 pub static REGION_MODES: HashMap<u32, u8> = HashMap::with_max_entries(1, 0);
+
+/// The Python interpreter of each process that has one, by serial.
+#[map]
+pub static INTERPRETERS: HashMap<u32, Interpreter> = HashMap::with_max_entries(1, 0);
 
 /// The sampled blocks that are live.
 #[map]

@@ -19,6 +19,7 @@ use crate::{
     arch::{PAGE_SIZE, Syscall},
     kernel::Task,
     maps::{EVENTS, GROUP_EVENTS, GROUP_SLOTS, PRESETS, STOPPED, config, count, lookup},
+    python,
     ring::{emit_block, has_room, header, used_bytes, wake_if_filling},
     stack::{self, StackStart},
     threads,
@@ -143,6 +144,9 @@ fn sample(
     value: u64,
     fill: impl FnOnce(&mut [u8; EXTRA]) -> i64,
 ) {
+    let has_user_frames = sample_config.has(SampleConfig::USER_FRAMES);
+    let python =
+        if has_user_frames { python::record(thread, sample_config.source() + 1) } else { 0 };
     let Some(mut entry) = has_room().then(|| EVENTS.reserve::<Profile>(0)).flatten() else {
         return count(Counter::LostSamples);
     };
@@ -158,14 +162,14 @@ fn sample(
             unsafe { helper::bpf_get_stack(context, event.kernel.as_mut_ptr().cast(), size, 0) }
                 .max(0) as u32;
     }
-    let flags = if !sample_config.has(SampleConfig::USER_FRAMES) {
+    let flags = if !has_user_frames {
         flag::NEEDS_NO_STACK
     } else if copy_stack(thread, sample_config.source()) {
         flag::HAS_STACK
     } else {
         0
     };
-    event.header = header(kind::PROFILE, flags, thread.serial);
+    event.header = header(kind::PROFILE, flags | python, thread.serial);
     entry.submit(wake_if_filling(used_bytes(&EVENTS), config!(event_ring)));
 }
 

@@ -7,7 +7,7 @@
 //! mapped without a loader, so it has no thread-local storage, and its variables start as zero.
 //!
 //! From the bottom up: `sys` makes system calls, `process` holds the state, `wait` waits for the
-//! tracer, `ring` and `walk` make records, `threads` finds the calling thread, `connect` joins a new
+//! tracer, `ring`, `walk` and `python` make records, `threads` finds the calling thread, `connect` joins a new
 //! process to the tracer, and `hooks` and `start` are what other code calls.
 #![cfg_attr(not(test), no_std)]
 #![cfg(feature = "image")]
@@ -19,6 +19,7 @@ mod environment;
 mod hooks;
 mod patch;
 mod process;
+mod python;
 mod ring;
 mod seccomp;
 mod socket;

@@ -177,6 +177,12 @@ impl Writer {
         if !is_block || OWN.stamps_all.load(Relaxed) || head.calls().is_multiple_of(64) {
             self.read_clock();
         }
+        self.publish_with_last_stamp(head);
+    }
+
+    /// For a record that is no event, and so needs no order among those of other threads.
+    #[inline(always)]
+    pub fn publish_with_last_stamp(&self, head: Head) {
         // SAFETY: room has been made for the record.
         unsafe { self.next_record().cast::<[u64; 2]>().write([head.0, self.last_stamp.get()]) };
         self.head.set(self.head.get() + head.words());

@@ -13,13 +13,14 @@ use tracer_common::{
     pool::MAX_POOLS,
     shm::{
         Header,
-        record::{Head, kind},
+        record::{Head, StackHead, kind},
     },
 };
 
 use super::{
     countdown::Countdown,
     process,
+    python::{self, Recorder},
     ring::{Room, Writer},
     walk::Walker,
 };
@@ -135,8 +136,22 @@ impl Thread {
             kind,
             #[inline(always)]
             |header| {
+                let (mut interpreter, mut python_flag) = (python::interpreter(header), 0);
                 loop {
                     let walk = self.walker.walk(header, caller);
+                    if let Some(interpreter) = interpreter.take()
+                        && self.walker.passes_through(&walk, interpreter.start..interpreter.end)
+                    {
+                        let tid = self.tid.load(Relaxed);
+                        let mut recorder = Recorder { ring: &self.ring, tid, has_moved: false };
+                        python_flag = recorder
+                            .record(interpreter, header)
+                            .map_or(0, |()| StackHead::HAS_PYTHON);
+                        if recorder.has_moved {
+                            self.walker.forget();
+                            continue;
+                        }
+                    }
                     let len = 2 + words.len() + walk.words();
                     if self.ring.make_room(len, self.tid.load(Relaxed))? == Room::NewRing {
                         self.walker.forget();
@@ -149,7 +164,7 @@ impl Thread {
                             .iter()
                             .enumerate()
                             .for_each(|(index, &word)| out.add(index).write(word));
-                        self.walker.write(&walk, out.add(words.len()));
+                        self.walker.write(&walk, python_flag, out.add(words.len()));
                     }
                     self.ring.publish(Head::new(kind, flags, len, self.calls.get()));
                     return Some(());
@@ -198,6 +213,8 @@ impl Thread {
     fn count_loss(&self, header: &Header, kind: u8) {
         let counter = match kind {
             _ if header.stopped.load(Relaxed) != 0 => return,
+            // No figure depends on these.
+            kind::OBJECT..=kind::MAPPING_STACK => return,
             kind::ALLOC | kind::RESTORE => &header.lost_allocations,
             kind::FREE | kind::RELEASE | kind::POOL_TAKE | kind::POOL_GIVE => &header.lost_frees,
             _ => &header.lost_others,

@@ -5,6 +5,7 @@
 
 use core::{
     cell::Cell,
+    ops::Range,
     sync::atomic::{
         Ordering::{Acquire, Relaxed},
         fence,
@@ -146,8 +147,8 @@ impl Walker {
             let has_room = new < self.max_frames.get();
             let place = if has_room { self.place_of(header, at.ip - 1) } else { Place::Unknown };
             let (rule, is_in_file) = match place {
+                Place::Known(Rule::GUESS_GENERATED) | Place::NoFile => (Rule::GUESS, false),
                 Place::Known(rule) => (rule, true),
-                Place::NoFile => (Rule::GUESS, false),
                 Place::Unknown => {
                     let copied = self.memory.readable_from(at.sp, MAX_COPY) as usize / 8;
                     return Walk { copied, ..ended(end::COPIED, 0, new, at) };
@@ -269,17 +270,30 @@ impl Walker {
         })
     }
 
-    /// Writes a walk's stack into a record, and remembers it for the next walk.
+    /// Whether the stack of the last walk has code from these addresses. In the part that is to be
+    /// copied, any word counts.
+    #[inline(never)]
+    pub fn passes_through(&self, walk: &Walk, code: Range<u64>) -> bool {
+        let new = (0..walk.new).map(|index| self.new_frame(index));
+        let kept = (0..walk.kept).rev().map(|index| self.remembered_frame(index));
+        // SAFETY: the walk has written or kept these frames.
+        let walked = new.chain(kept).map(|frame| unsafe { (*frame).ip } & !GUESSED);
+        let copied = (0..walk.copied as u64).map(|index| walk.registers.sp + 8 * index);
+        let copied = copied.filter_map(|address| self.memory.read(address));
+        walked.chain(copied).any(|address| code.contains(&address))
+    }
+
+    /// Writes a walk's stack into a record, with `flags` in its head, and remembers it for the next walk.
     ///
     /// # Safety
     /// `out` must have room for [`Walk::words`], and `walk` must be this walker's last.
     #[inline(always)]
-    pub unsafe fn write(&self, walk: &Walk, out: *mut u64) {
+    pub unsafe fn write(&self, walk: &Walk, flags: u64, out: *mut u64) {
         let &Walk { end, kept, new, registers: Registers { ip, sp, fp }, copied } = walk;
         // SAFETY: the caller gives the room. `kept + new` is at most `max_frames`, and the walk has
         // found the copied words readable.
         unsafe {
-            out.write(StackHead::new(end, kept, new).0);
+            out.write(StackHead::new(end, kept, new).0 | flags);
             for index in 0..new {
                 let frame = self.new_frame(index).read();
                 out.add(1 + index).write(frame.ip - 1);

@@ -15,7 +15,8 @@ use tracer_format::{
 };
 use tracer_linux::{files, procfs::open_without_links};
 
-const EXTENSIONS: &str = "c cc cpp cxx c++ h hh hpp hxx inl ipp tcc rs go zig d swift m mm f f90";
+const EXTENSIONS: &str =
+    "c cc cpp cxx c++ h hh hpp hxx inl ipp tcc rs go zig d swift m mm f f90 py js mjs cjs";
 const MAX_FILE_SIZE: u64 = 16 << 20;
 const MAX_LINE_LENGTH: usize = 200;
 

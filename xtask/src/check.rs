@@ -17,6 +17,7 @@ pub fn everything(thorough: bool) -> Result<()> {
         let others = scope.spawn(|| {
             packages::install(&[packages::TESTS, packages::LINTERS, packages::GUESTS].join(" "))?;
             vm::KERNELS.into_iter().try_for_each(|version| vm::image(version).map(drop))?;
+            packages::pythons()?;
             lint_others()
         });
         lint_rust()?;
@@ -75,7 +76,7 @@ pub fn lint_others() -> Result<()> {
     for (tool, arguments) in [
         (
             tools.join("eslint"),
-            "--config tests/page/eslint.config.js --max-warnings 0 tests/page/*.js tests/corpus/*.js crates/tracer-report/src/html/*.js",
+            "--config tests/page/eslint.config.js --max-warnings 0 tests/page/*.js tests/corpus/*.js tests/programs/*.js crates/tracer-report/src/html/*.js",
         ),
         (tools.join("tsc"), "--project tests/page"),
         (

@@ -15,10 +15,10 @@ pub const TESTS: &str = "gcc g++ libc6-dev binutils xz-utils musl-tools golang-g
                          libtcmalloc-minimal4 libmimalloc2.0 libgtest-dev catch2 gdb sqlite3 redis-server redis-tools python3 valgrind \
                          linux-perf util-linux bsdutils mount podman runc prometheus openssl \
                          systemtap-sdt-dev strace chromium fonts-dejavu-core tmux debuginfod iproute2 dwz curl \
-                         gdb git perl postgresql-15 \
-                         gdb libpython3.11-testsuite";
+                         git perl postgresql-15 libpython3.11-testsuite libpython3.11 python3-numpy python3-gunicorn \
+                         nodejs openjdk-17-jdk-headless";
 pub const LINTERS: &str = "clang-tidy shellcheck golang-go pyflakes3 tidy";
-pub const CORPUS: &str = "gcc g++ libc6-dev golang-go mawk xz-utils jq bc git perl sqlite3 redis-server postgresql-15 python3 nodejs";
+pub const CORPUS: &str = "gcc g++ libc6-dev golang-go mawk xz-utils jq bc git perl sqlite3 redis-server postgresql-15 python3 nodejs openjdk-17-jdk-headless";
 pub const CORPUS_PEERS: &str = "valgrind heaptrack";
 pub const DIST: &str = "gcc libc6-dev binutils git";
 pub const GUESTS: &str = "qemu-system-x86 busybox-static cpio";
@@ -100,6 +100,16 @@ pub fn from_conda(name: &str, packages: &str) -> Result<PathBuf> {
         create.args(packages.split_whitespace()).run()?;
     }
     Ok(prefix.join("bin"))
+}
+
+/// Installs each Python that Debian 12 lacks and tracer knows, and one that is too old. Returns their
+/// versions and programs.
+pub fn pythons() -> Result<Vec<(&'static str, PathBuf)>> {
+    let install = |version| {
+        let folder = from_conda(&format!("python{version}"), &format!("python={version}"))?;
+        Ok((version, folder.join("python3")))
+    };
+    ["3.8", "3.9", "3.10", "3.12", "3.13", "3.14"].into_iter().map(install).collect()
 }
 
 /// Installs the tools that check the HTML report, and returns the folder of their programs.

@@ -18,6 +18,7 @@ use crate::{
 /// The flags of an ordinary optimised build. `-fno-builtin` keeps every `malloc` call as written.
 pub const FLAGS: &str =
     "-O2 -g -fomit-frame-pointer -fno-builtin -pthread -Wall -Wextra -Werror -Wno-unused-parameter";
+pub const JAVAC: &str = "javac -Xlint:all -Werror -d .";
 const JEMALLOC: &str = "/usr/lib/x86_64-linux-gnu/libjemalloc_pic.a";
 const JEMALLOC_API: &str = "malloc calloc realloc free aligned_alloc posix_memalign memalign valloc \
                             mallocx rallocx xallocx dallocx sdallocx";
@@ -53,6 +54,16 @@ const BUILDS: &[(&str, &str, &str, &str)] = &[
     ("stacks-other-build", "gcc", "stacks.c", "-O1 -no-pie"),
     ("stacks-no-build-id", "gcc", "stacks.c", "-Wl,--build-id=none"),
     ("stacks-static", "gcc", "stacks.c", "-static -Wl,--no-warnings"),
+    (
+        "stacks-debug-frame",
+        "gcc",
+        "stacks.c",
+        "-static -Wl,--no-warnings -fno-asynchronous-unwind-tables",
+    ),
+    ("stacks-dwo", "gcc", "stacks.c", "-gsplit-dwarf"),
+    ("stacks-dwo4", "gcc", "stacks.c", "-gsplit-dwarf -gdwarf-4"),
+    ("stacks-dwp", "gcc", "stacks.c", "-gsplit-dwarf -gdwarf-4"),
+    ("python_shared", "gcc", "python_shared.c", "-l:libpython3.11.so.1.0"),
     ("libplugin_a.so", "gcc", "plugin.c", "-shared -fPIC -DNAME=plugin_a -DSIZE=11"),
     ("libplugin_b.so", "gcc", "plugin.c", "-shared -fPIC -DNAME=plugin_b -DSIZE=22"),
     ("undisturbed", "gcc", "undisturbed.c", "-Wl,-rpath,$ORIGIN"),
@@ -144,7 +155,13 @@ pub fn build_all() -> Result<PathBuf> {
         .arg(sources().join("go_app.go"))
         .env("GOCACHE", target_dir().join("go"))
         .run()?;
-    fs::copy(sources().join("workload.sql"), folder.join("workload.sql"))?;
+    for script in ["workload.sql", "python_frames.py", "python_service.py", "node_service.js"] {
+        fs::copy(sources().join(script), folder.join(script))?;
+    }
+    tool(JAVAC)?.arg(sources().join("JavaService.java")).run()?;
+    for (version, python) in packages::pythons()? {
+        tool("ln --symbolic --force")?.arg(python).arg(format!("conda-python{version}")).run()?;
+    }
     // Installing the package would start a server.
     let nginx = packages::unpacked("nginx", &["^nginx$"])?.join("usr/sbin/nginx");
     fs::copy(nginx, folder.join("nginx"))?;
@@ -166,6 +183,8 @@ fn strip_variants(folder: &Path) -> Result<()> {
         "cp stacks stacks-dwz",
         "cp stacks stacks-dwz-twin",
         "dwz --multifile stacks.dwz stacks-dwz stacks-dwz-twin",
+        "dwp -e stacks-dwp",
+        "rm stacks-dwp-stacks.dwo",
         "objcopy --strip-debug stacks.debug stacks.mini",
         "xz --force stacks.mini",
         "objcopy --add-section=.gnu_debugdata=stacks.mini.xz stacks-stripped stacks-minidebuginfo",

@@ -8,7 +8,10 @@ use tracer_format::{
     units::{duration, size},
 };
 
-use crate::coverage::{BlindSpot, DataGap};
+use crate::{
+    coverage::{BlindSpot, DataGap},
+    languages::missing_frames,
+};
 
 /// A recording has Linux's signal numbers, whichever system reads it.
 fn signal_name(number: u8) -> Option<&'static str> {
@@ -80,15 +83,17 @@ pub fn describe_caveat(caveat: &Caveat) -> String {
     describe_limit(&caveat.limit, caveat.time)
 }
 
-/// As [`describe_caveat`], for a limit that has applied from the time `since`.
 /// What a process's figures do not cover.
 pub fn describe_caveats(model: &Model, process: &Process) -> Vec<String> {
     const THINNED: &str = "the command had more live blocks than --max-tracked, so only a random \
                            part of them was kept, and the figures are estimates (raise it for exact ones)";
     let is_thinned = model.start.sampling == Sampling::All && process.is_sampled();
-    process.caveats.iter().map(describe_caveat).chain(is_thinned.then(|| THINNED.into())).collect()
+    let others =
+        is_thinned.then(|| THINNED.into()).into_iter().chain(missing_frames(model, process));
+    process.caveats.iter().map(describe_caveat).chain(others).collect()
 }
 
+/// As [`describe_caveat`], for a limit that has applied from the time `since`.
 pub fn describe_limit(limit: &Limit, since: Nanos) -> String {
     match limit {
         Limit::ProbedLate => "it ran for a moment before its allocator was traced, so its first \

@@ -14,6 +14,7 @@ mod event_view;
 mod exclusions;
 mod growth_rate;
 pub mod heap_diff;
+mod languages;
 mod mapping_owner;
 mod process_ranking;
 mod runtime;
@@ -36,6 +37,7 @@ pub use self::{
     event_view::EventView,
     exclusions::Exclusions,
     growth_rate::{GrowthRates, ages},
+    languages::is_native_runtime,
     mapping_owner::MappingOwner,
     process_ranking::{Assessed, rank_processes},
     runtime::{in_runtime, innermost_program_frame},
@@ -44,4 +46,5 @@ pub use self::{
     test_name::{is_catch2_test, test_name},
     verdict::{Assessment, Finding, Kind},
     view::{Row, Unit, View, layer_of},
+    wrappers::headline_frame,
 };

@@ -4,7 +4,10 @@ use std::sync::LazyLock;
 
 use tracer_format::{allocator_names, model::Place, recording::Backing};
 
-use crate::runtime::{ALLOCATOR_MODULES, is_libc};
+use crate::{
+    languages::is_of_objects,
+    runtime::{ALLOCATOR_MODULES, is_libc},
+};
 
 const ALLOCATOR_NAMES: [&str; 12] = [
     "je_",
@@ -37,7 +40,11 @@ pub enum MappingOwner {
 
 impl MappingOwner {
     pub fn of(places: &[&Place], backing: Backing) -> Self {
-        let by_name = places.iter().rev().find_map(|place| {
+        if is_of_objects(places) {
+            return Self::Program;
+        }
+        let mut native = places.iter().rev().filter(|place| place.language().is_none());
+        let by_name = native.find_map(|place| {
             let in_allocator = allocator_names::look_up(&place.name).is_some()
                 || ALLOCATOR_NAMES.iter().any(|it| place.name.starts_with(it))
                 || ALLOCATOR_MODULES.iter().any(|it| place.module.starts_with(it));

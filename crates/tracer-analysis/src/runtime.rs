@@ -2,6 +2,8 @@
 
 use tracer_format::{model::Place, recording::KERNEL};
 
+use crate::languages::is_native_runtime;
+
 const RUNTIME_MODULES: &[&str] = &[
     KERNEL,
     "[vdso]",
@@ -130,6 +132,9 @@ pub fn is_libc(place: &Place) -> bool {
 
 /// Whether the frame is in the kernel, an allocator or a standard library.
 pub fn in_runtime(place: &Place) -> bool {
+    if place.language().is_some() {
+        return false;
+    }
     let name = function_path(&place.name);
     RUNTIME_MODULES.iter().chain(ALLOCATOR_MODULES).any(|module| place.module.starts_with(module))
         || RUNTIME_NAMES.iter().chain(WRAPPERS).any(|prefix| name.starts_with(prefix))
@@ -159,9 +164,11 @@ pub fn in_program(place: &Place) -> bool {
     !in_runtime(place) && !place.name.starts_with('[') && place.name != "_start"
 }
 
-/// The index of the innermost frame outside the allocator and the standard library, else the leaf's.
+/// The index of the innermost frame outside the allocator, the standard library and any interpreter,
+/// else the leaf's.
 pub fn innermost_program_frame(places: &[&Place]) -> usize {
-    let own = places.iter().rposition(|place| in_program(place));
+    let is_native = places.iter().all(|place| place.language().is_none());
+    let own = places.iter().rposition(|it| in_program(it) && (is_native || !is_native_runtime(it)));
     let outside_kernel = || places.iter().rposition(|place| !place.in_kernel());
     own.or_else(outside_kernel).unwrap_or(places.len().saturating_sub(1))
 }

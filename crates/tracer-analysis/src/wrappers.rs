@@ -6,7 +6,10 @@ use tracer_format::{
     model::{Model, Place, Process},
 };
 
-use crate::runtime::{in_program, innermost_program_frame};
+use crate::{
+    languages::{is_extension, own_frame},
+    runtime::{in_program, innermost_program_frame},
+};
 
 /// Wrappers are rarely nested more deeply, and a caller further out says little about a block.
 const MAX_NESTING: usize = 3;
@@ -37,8 +40,32 @@ impl<'a> Wrappers<'a> {
         }
     }
 
-    /// The index of the innermost frame that decides what a block is for.
+    /// The index of the innermost frame that decides what a block is for. An extension module makes
+    /// objects for its caller, but a plain library with lines is the program's own or can be looked into.
     pub fn blamed_frame(&self, places: &[&Place]) -> usize {
+        self.either_frame(places, |native| native.line > 0 && !is_extension(native))
+    }
+
+    /// The same for a lost block, which only native code can lose.
+    pub fn frame_that_lost(&self, places: &[&Place]) -> usize {
+        self.either_frame(places, |_| true)
+    }
+
+    /// `is_to_blame` decides on the innermost native frame inside a stack's Python, JavaScript or Java.
+    fn either_frame(&self, places: &[&Place], is_to_blame: impl Fn(&Place) -> bool) -> usize {
+        let Some(own) = own_frame(places) else { return self.native_frame(places) };
+        let innermost = innermost_program_frame(places);
+        let first =
+            places.iter().rposition(|it| it.language().is_some() && !it.name.starts_with('['));
+        match first.map(|caller| caller + 1) {
+            Some(first) if first <= innermost && is_to_blame(places[innermost]) => {
+                first + self.native_frame(&places[first..=innermost])
+            }
+            _ => own,
+        }
+    }
+
+    fn native_frame(&self, places: &[&Place]) -> usize {
         let candidates = candidates(places);
         let wrappers = candidates.windows(2).take_while(|pair| {
             let (place, caller) = (places[pair[0]], places[pair[1]]);
@@ -53,6 +80,14 @@ impl<'a> Wrappers<'a> {
         let sizes = callers.filter_map(|amount| amount.bytes.checked_div(amount.blocks));
         let extremes = sizes.clone().min().zip(sizes.max());
         extremes.is_some_and(|(smallest, largest)| largest / SIZE_FACTOR >= smallest.max(1))
+    }
+}
+
+/// The index of the frame by which a report names a stack.
+pub fn headline_frame(places: &[&Place]) -> usize {
+    match own_frame(places) {
+        Some(_) => Wrappers::default().blamed_frame(places),
+        None => innermost_program_frame(places),
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::{ops::Range, sync::Arc};
 
+use tracer_common::python;
 use tracer_format::{
     ids::{Nanos, ProcessId, StackId, ThreadId},
     recording::{Backing, Fate, Record},
@@ -313,6 +314,8 @@ pub struct StackCopy<'a> {
     /// The address of `bytes[0]`.
     pub base: u64,
     pub bytes: &'a [u8],
+    /// Innermost first.
+    pub python: &'a [python::Frame],
 }
 
 /// A return address that a return probe may have overwritten on the stack.

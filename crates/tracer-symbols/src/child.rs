@@ -12,17 +12,17 @@ use std::{
 
 use blazesym::symbolize::{self as blaze, CodeInfo, Input, Sym, Symbolized, source};
 use rustc_hash::FxHashMap;
-use tracer_format::{escape, recording::Symbol};
-use tracer_linux::{binary::demangle, sys::sandbox};
+use tracer_format::recording::Symbol;
+use tracer_linux::sys::sandbox;
 
 use crate::{
     layouts,
-    protocol::{Lookup, Query, Request, receive, send, truncate_name},
+    linked_dwarf::LinkedDwarf,
+    protocol::{self, LinkedLookup, Lookup, MAX_INLINED, Query, Request, receive, send},
 };
 
 /// The tracer executable runs as the symbolizer process when `argv[0]` is this name.
 pub const NAME: &str = "tracer-symbols";
-const MAX_INLINED: usize = 256;
 
 static CAN_SERVE: AtomicBool = AtomicBool::new(false);
 
@@ -46,10 +46,20 @@ pub fn serve() -> io::Result<()> {
     let socket = sandbox::enter()?;
     // One symbolizer for each file. blazesym caches by path, and a binary could name a path that
     // belongs to another binary.
-    let mut symbolizers = FxHashMap::default();
+    let (mut symbolizers, mut linked) = (FxHashMap::default(), FxHashMap::default());
     while sandbox::receive_files(&socket)? {
         let Request { file, dwarf, addresses } = match receive(&socket)? {
             Query::Symbols(request) => request,
+            Query::LinkedSymbols(Request { file, addresses, .. }, second) => {
+                let dwarf =
+                    linked.entry(file).or_insert_with(|| LinkedDwarf::open(&second).ok()?);
+                let lookups = dwarf.iter().flat_map(|dwarf| {
+                    let lookups = addresses.iter().map(|&it| dwarf.look_up(it, &second));
+                    lookups.map(|it| it.unwrap_or(LinkedLookup::Found(Vec::new())))
+                });
+                send(&socket, &Vec::from_iter(lookups))?;
+                continue;
+            }
             Query::Layouts(wanted) => {
                 send(&socket, &layouts::describe(&wanted).map_err(io::Error::other)?)?;
                 continue;
@@ -81,17 +91,9 @@ fn is_certain(symbol: &Sym) -> bool {
 fn to_symbols(symbol: &Sym) -> Vec<Symbol> {
     let inlined = symbol.inlined.iter().map(|inlined| (&inlined.name, inlined.code_info.as_ref()));
     let all = [(&symbol.name, symbol.code_info.as_deref())].into_iter().chain(inlined);
-    let symbols = all.take(MAX_INLINED).map(|(name, code): (_, Option<&CodeInfo>)| Symbol {
-        // glibc's debug data names functions by their internal aliases.
-        name: match name.strip_prefix("__GI_").unwrap_or(name) {
-            // blazesym does not follow a reference into the dwz supplementary file.
-            "" => "[inlined]".into(),
-            name => truncate_name(demangle(name)),
-        },
-        file: code
-            .map(|code| truncate_name(escape::bytes(code.to_path().as_os_str().as_bytes())))
-            .unwrap_or_default(),
-        line: code.and_then(|code| code.line).unwrap_or(0),
+    let symbols = all.take(MAX_INLINED).map(|(name, code): (_, Option<&CodeInfo>)| {
+        let file = code.map(CodeInfo::to_path).unwrap_or_default();
+        protocol::symbol(name, file.as_os_str().as_bytes(), code.and_then(|code| code.line))
     });
     symbols.collect()
 }

@@ -3,18 +3,21 @@
 //! [`Symbolizer`] does this during a trace, and [`OfflineSymbolizer`] does it for a finished
 //! recording, from debug folders and debuginfod. Both leave the parsing of a target's DWARF to a
 //! sandboxed child process, whose entry point is [`child::serve`]. Names of JIT-compiled code come
-//! from perf maps, and names of kernel functions from kallsyms. [`LayoutReader`] has the same child
+//! from perf maps and jitdump files, and names of kernel functions from kallsyms. [`LayoutReader`] has the same child
 //! describe types, for the inspection of a heap.
 
 pub mod child;
 mod debuginfod;
+mod generated;
 pub mod http;
 mod layouts;
+mod linked_dwarf;
+mod linked_files;
 mod offline;
-mod perf_map;
 mod process;
 mod protocol;
 mod resolver;
+mod sections;
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -22,21 +25,21 @@ use blazesym::symbolize::{self as blaze, Input, Symbolized, source};
 use rustc_hash::FxHashMap;
 use tracer_format::{
     escape,
-    ids::{ModuleId, ProcessId},
-    recording::{Frame, KERNEL, Module, Placement, Record, Symbol},
+    ids::{FrameId, ModuleId, ProcessId},
+    recording::{Frame, KERNEL, Language, LateFrame, Module, Placement, Record, Symbol},
 };
 use tracer_linux::{
     binary::{Binary, CodeLocation, Elf},
     procfs::Root,
 };
 
+use self::{
+    generated::{GeneratedCode, Name},
+    resolver::{RegisteredBinary, Resolver},
+};
 pub use self::{
     layouts::{Layout, LayoutReader, Location, Pointer, Wanted},
     offline::OfflineSymbolizer,
-};
-use self::{
-    perf_map::PerfMaps,
-    resolver::{RegisteredBinary, Resolver},
 };
 
 const MAX_KERNEL_FUNCTION_BYTES: usize = 128 << 10;
@@ -68,8 +71,11 @@ pub struct Symbolizer {
     modules: FxHashMap<usize, KnownModule>,
     /// Used only for the kernel. A target cannot forge kernel symbols, so they need no sandbox.
     blaze: blaze::Symbolizer,
-    kernel: Option<ModuleId>,
-    perf_maps: PerfMaps,
+    /// The modules that are no files: the kernel, and each language.
+    without_files: FxHashMap<&'static str, ModuleId>,
+    generated: GeneratedCode,
+    /// How many frames have been named.
+    frames: u32,
 }
 
 impl Symbolizer {
@@ -96,6 +102,9 @@ impl Symbolizer {
                     }
                 }
                 CodeLocation::Kernel(address) => self.in_kernel(address, &mut records),
+                CodeLocation::Python(symbol) => {
+                    self.with_name((Some(Language::Python), symbol), &mut records)
+                }
                 // The address is left out of the record: it means nothing outside the process.
                 CodeLocation::Generated(process, address) => {
                     generated.entry(process).or_default().push(at, address);
@@ -114,18 +123,39 @@ impl Symbolizer {
         }
         for (process, batch) in generated {
             let Some(root) = roots.get(&process) else { continue };
-            let map = self.perf_maps.of(process, root);
-            for (at, address) in batch.frames.into_iter().zip(batch.addresses) {
-                frames[at].symbols.extend(map.find(address).map(Symbol::named));
+            let ids = batch.frames.iter().map(|&at| FrameId(self.frames + at as u32));
+            let names = self.generated.name(process, root, ids.zip(batch.addresses));
+            for (at, name) in batch.frames.into_iter().zip(names) {
+                name.into_iter().for_each(|name| frames[at] = self.with_name(name, &mut records));
             }
         }
+        self.frames += frames.len() as u32;
         records.extend(frames.into_iter().map(Record::from));
         records
     }
 
-    /// Frees the perf map of a process that has ended.
-    pub fn forget(&mut self, process: ProcessId) {
-        self.perf_maps.forget(process);
+    /// For a process that has ended, or for all at the end of the trace. Returns records for the
+    /// generated code whose names have come late.
+    pub fn finish(&mut self, only: Option<ProcessId>) -> Vec<Record> {
+        let mut records = Vec::new();
+        for (id, name) in self.generated.finish(only) {
+            let frame = self.with_name(name, &mut records);
+            records.push(LateFrame { id, frame }.into());
+        }
+        records
+    }
+
+    fn with_name(&mut self, (language, symbol): Name, records: &mut Vec<Record>) -> Frame {
+        let module = language.map(|it| self.module_without_file(it.module(), records));
+        Frame { module, offset: 0, symbols: vec![symbol] }
+    }
+
+    fn module_without_file(&mut self, path: &'static str, records: &mut Vec<Record>) -> ModuleId {
+        let id = self.next_module();
+        *self.without_files.entry(path).or_insert_with(|| {
+            records.push(Module { path: path.into(), build_id: Vec::new() }.into());
+            id
+        })
     }
 
     /// Warnings about the files that could not be read since the last call.
@@ -147,15 +177,12 @@ impl Symbolizer {
     }
 
     fn next_module(&self) -> ModuleId {
-        ModuleId(self.modules.len() as u32 + u32::from(self.kernel.is_some()))
+        ModuleId((self.modules.len() + self.without_files.len()) as u32)
     }
 
     /// Kernel frames get the suffix `_[k]`, which flame graph tools recognise.
     fn in_kernel(&mut self, address: u64, records: &mut Vec<Record>) -> Frame {
-        if self.kernel.is_none() {
-            self.kernel = Some(self.next_module());
-            records.push(Module { path: KERNEL.into(), build_id: Vec::new() }.into());
-        }
+        let module = Some(self.module_without_file(KERNEL, records));
         let source = source::Kernel { vmlinux: blazesym::MaybeDefault::None, ..Default::default() };
         let name = match self.blaze.symbolize_single(&source.into(), Input::AbsAddr(address)) {
             // kallsyms has no sizes, so unlisted code would otherwise get the nearest name before
@@ -165,6 +192,6 @@ impl Symbolizer {
             }
             _ => KERNEL.into(),
         };
-        Frame { module: self.kernel, offset: 0, symbols: vec![Symbol::named(name)] }
+        Frame { module, offset: 0, symbols: vec![Symbol::named(name)] }
     }
 }

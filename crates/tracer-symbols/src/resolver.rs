@@ -6,6 +6,7 @@ use tracer_format::{escape, recording::Symbol};
 use tracer_linux::binary::{Binary, Function};
 
 use crate::{
+    linked_files::LinkedFiles,
     process::SymbolizerProcess,
     protocol::{Lookup, Query, Request, truncate_name},
 };
@@ -41,6 +42,7 @@ pub struct RegisteredBinary {
     number: u64,
     /// The number of failures of each of [`SOURCES`].
     failures: [u32; SOURCES.len()],
+    may_have_linked_files: bool,
     /// The functions whose names are not UTF-8, which blazesym refuses.
     non_utf8_names: OnceCell<Vec<(Function, String)>>,
 }
@@ -82,6 +84,7 @@ impl Resolver {
             binary,
             number: self.registered,
             failures: [0; _],
+            may_have_linked_files: true,
             non_utf8_names: OnceCell::new(),
         }
     }
@@ -98,6 +101,16 @@ impl Resolver {
         for (addresses, names) in batches {
             (0..SOURCES.len())
                 .for_each(|source| self.resolve_from(entry, source, addresses, names));
+            if entry.may_have_linked_files && self.symbol_bytes <= MAX_SYMBOL_BYTES {
+                let (process, binary) = (&mut self.process, &*entry.binary);
+                let file = entry.number * 2 + u64::from(debug.is_some());
+                let entries = addresses.iter().copied().zip(&mut *names).collect();
+                entry.may_have_linked_files =
+                    LinkedFiles { process, binary, file }.improve(entries).is_some();
+            }
+            self.symbol_bytes += (names.iter().flatten())
+                .map(|symbol| size_of::<Symbol>() + symbol.name.len() + symbol.file.len())
+                .sum::<usize>();
         }
         names
     }
@@ -152,10 +165,6 @@ impl Resolver {
                     entry.failures[source] += 1;
                 }
             }
-            self.symbol_bytes += name
-                .iter()
-                .map(|symbol| size_of::<Symbol>() + symbol.name.len() + symbol.file.len())
-                .sum::<usize>();
         }
     }
 }

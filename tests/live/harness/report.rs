@@ -48,6 +48,14 @@ impl Traced {
         traced
     }
 
+    /// Checks the kind of the first finding, and that its advice names `site`.
+    #[track_caller]
+    pub fn assert_advice(self, kind: &str, site: &str) -> Self {
+        let next = self.process()["verdict"]["next"].as_str().unwrap_or_default();
+        assert!(self.verdict() == kind && next.contains(site), "{site}: {}", self.report(""));
+        self
+    }
+
     /// Checks the verdict, that it comes with advice, and that 90% of the growth is explained.
     #[track_caller]
     pub fn assert_verdict(self, kind: &str) -> Self {

@@ -17,6 +17,7 @@
 pub mod hook;
 pub mod mailbox;
 pub mod park;
+pub mod python;
 pub mod record;
 pub mod rule;
 pub mod sampled;
@@ -128,6 +129,7 @@ pub struct Header {
     /// How many more samples the gate may take before it raises the mean by itself. This bounds the
     /// cost while the tracer has not yet noticed a burst of allocations, or is gone.
     pub credit: AtomicI64,
+    pub python: python::Shared,
     /// Sorted by address.
     pub modules: [Module; MAX_MODULES],
     /// The changes to make to the process's code, as part of the last answer.

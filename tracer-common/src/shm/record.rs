@@ -70,9 +70,19 @@ pub mod kind {
     /// The exit status, the program's stack pointer and its callee-saved registers. If the flags are
     /// nonzero, the thread waits for the tracer's answer.
     pub const EXITING: u8 = 17;
+    /// The Python [`Frame`](crate::python::Frame)s of the thread's next stack, innermost first.
+    pub const PYTHON_FRAMES: u8 = 18;
+    /// A [`CodeHead`](crate::python::CodeHead) and its parts.
+    pub const PYTHON_CODE: u8 = 19;
+    /// The address of a sampled small object of Python, and a stack.
+    pub const OBJECT: u8 = 20;
+    /// The address of such an object.
+    pub const OBJECT_FREE: u8 = 21;
+    /// The length of a mapping that Python is about to make, the function's address and a stack.
+    pub const MAPPING_STACK: u8 = 22;
 }
 
-/// Bits of the flags of an [`kind::ALLOC`].
+/// Bits of a record's flags, of an [`kind::ALLOC`] unless said otherwise.
 pub mod flag {
     /// The call was a `realloc`, and has freed the released block.
     pub const COMMITS: u8 = 1;
@@ -80,6 +90,9 @@ pub mod flag {
     pub const POOL_SHIFT: u8 = 1;
     /// At an exit: the gate handles [`SIGNAL`](crate::shm::park::SIGNAL).
     pub const CAN_PARK: u8 = 2;
+    /// Before a mapping: it is an arena of small objects, and the sampling of those begins anew.
+    pub const IS_ARENA: u8 = 1;
+    pub const BEGINS_SAMPLING: u8 = 2;
 }
 
 /// Describes a stack by its difference from the ring's previous one.
@@ -92,6 +105,8 @@ pub struct StackHead(pub u64);
 pub const GUESSED: u64 = 1 << 63;
 
 impl StackHead {
+    pub const HAS_PYTHON: u64 = 1 << 8;
+
     /// `kept` is how many outer frames of the previous stack come after the new ones.
     #[inline(always)]
     pub const fn new(end: u8, kept: usize, new: usize) -> Self {
@@ -100,6 +115,11 @@ impl StackHead {
     #[inline(always)]
     pub const fn end(self) -> u8 {
         self.0 as u8
+    }
+    /// The stack has the frames of the last [`kind::PYTHON_FRAMES`].
+    #[inline(always)]
+    pub const fn has_python(self) -> bool {
+        self.0 & Self::HAS_PYTHON != 0
     }
     #[inline(always)]
     pub const fn kept(self) -> usize {

@@ -33,6 +33,8 @@ impl Rule {
     pub const ROOT: Self = Self(2);
     /// There is no usable unwind entry, so the code is assumed to keep a frame pointer.
     pub const GUESS: Self = Self(3);
+    /// The same for code that generated code may call.
+    pub const GUESS_GENERATED: Self = Self(7);
 
     /// The caller's stack pointer is `frame_bytes` above the stack pointer, or above the frame pointer
     /// if `from_frame_pointer`. The caller's frame pointer is saved `saved_at` bytes below that, or

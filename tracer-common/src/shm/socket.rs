@@ -102,4 +102,6 @@ pub mod option {
     pub const IMPATIENT: u32 = 32;
     /// Each call site gets a share of the samples.
     pub const SHARE_BY_SITE: u32 = 64;
+    /// eBPF records the changes of the address space, and the gate adds the stacks of Python's.
+    pub const MAPPING_STACKS: u32 = 128;
 }

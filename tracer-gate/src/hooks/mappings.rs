@@ -4,15 +4,21 @@ use core::sync::atomic::Ordering::{Acquire, Release};
 
 use tracer_common::{
     event::call as region,
-    shm::{hook::kind, record, socket::option},
+    python::Interpreter,
+    shm::{
+        Header,
+        hook::kind,
+        record::{self, flag},
+        socket::option,
+    },
 };
 
-use super::{Arguments, Next};
+use super::{Arguments, Next, objects};
 use crate::{
     arch::Call,
     patch,
     process::{self, OWN},
-    ring, sys, threads, wait,
+    python, ring, sys, threads, wait,
 };
 
 /// `MADV_DONTNEED`, `MADV_FREE`, `MADV_REMOVE` and `MADV_DONTNEED_LOCKED`, as bits.
@@ -21,7 +27,7 @@ const MAP_ANONYMOUS: u64 = 0x20;
 
 pub fn change(call: &mut Call, kind: u32, arguments: Arguments) -> Option<Next> {
     let mut words: [u64; 7] = core::array::from_fn(|index| arguments.get(call, index % 4));
-    let [address, _, third, flags, ..] = words;
+    let [address, len, third, flags, ..] = words;
     let maps_code = kind == kind::MMAP && third & sys::EXECUTE != 0 && flags & MAP_ANONYMOUS == 0;
     let what = match kind {
         kind::MMAP => region::MMAP,
@@ -31,6 +37,11 @@ pub fn change(call: &mut Call, kind: u32, arguments: Arguments) -> Option<Next> 
         kind::MADVISE if RELEASING_ADVICE.unbounded_shr(third as u32) & 1 != 0 => region::MADVISE,
         _ => return Some(Next::Continue),
     };
+    if let Some(header) = process::header()
+        && let Some(interpreter) = python::interpreter(header)
+    {
+        before_change_in_python(call, kind, [address, len, third, flags], interpreter, header);
+    }
     let is_recorded = process::has_option(option::MAPPINGS);
     if !is_recorded && !maps_code {
         return Some(Next::Continue);
@@ -61,10 +72,46 @@ pub fn change(call: &mut Call, kind: u32, arguments: Arguments) -> Option<Next> 
     Some(Next::Return)
 }
 
+#[inline(never)]
+fn before_change_in_python(
+    call: &Call,
+    kind: u32,
+    [address, len, third, flags]: [u64; 4],
+    interpreter: &Interpreter,
+    header: &Header,
+) -> Option<()> {
+    match kind {
+        kind::BRK => {
+            python::forget_pages(header, address, sys::program_break().saturating_sub(address))
+        }
+        kind::MMAP..=kind::MREMAP if address != 0 => python::forget_pages(header, address, len),
+        _ => {}
+    }
+    let is_arena = kind == kind::MMAP
+        && (len, flags as u32) == (interpreter.arena_bytes(), sys::MAP_PRIVATE_ANONYMOUS as u32)
+        && interpreter.contains(call.caller().ip);
+    let is_wanted = process::has_option(option::MAPPING_STACKS)
+        || is_arena && process::has_option(option::MAPPINGS);
+    let thread =
+        (matches!(kind, kind::MMAP | kind::MREMAP) && is_wanted).then(threads::current)??;
+    let flags = match is_arena {
+        true if objects::begin(interpreter) => flag::IS_ARENA | flag::BEGINS_SAMPLING,
+        true => flag::IS_ARENA,
+        false => 0,
+    };
+    let words = [if kind == kind::MMAP { len } else { third }, call.hook.function];
+    thread.record_with_stack(record::kind::MAPPING_STACK, flags, &words, call.caller());
+    Some(())
+}
+
 /// Waits for the tracer to read the process's mappings, and patches any new allocator. The loader
 /// comes here before a new library's code has run.
 pub fn code_changed() -> Option<Next> {
     let (thread, header) = (threads::current()?, process::header()?);
+    // The loader unmaps without libc's functions.
+    if python::interpreter(header).is_some() {
+        python::forget_pages(header, 0, u64::MAX);
+    }
     if process::has_option(option::ATTACHED) {
         // Stacks are copied until the tracer has described the code anew.
         header.code_version.fetch_or(1, Release);

@@ -5,6 +5,7 @@ mod exec;
 pub mod exit;
 mod heap;
 mod mappings;
+pub mod objects;
 mod tasks;
 
 use core::sync::atomic::Ordering::Relaxed;

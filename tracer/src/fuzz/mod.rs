@@ -143,6 +143,7 @@ pub fn sites(input: &[u8]) {
             top: 0,
             base,
             bytes: input,
+            python: &[],
         };
         unwinder.unwind(process, Some(&stack), &[]);
     }

@@ -50,6 +50,8 @@ impl IdMap {
                 let module = frame.module.map(|module| self.modules[module.0 as usize]);
                 self.frames.push(self.interner.frame(Frame { module, ..frame }));
             }
+            // All frames without a name are one frame here.
+            Record::LateFrame(_) => {}
             Record::Stacks(stacks) => {
                 for (back, frame) in stacks.nodes {
                     let parent =

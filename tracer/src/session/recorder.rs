@@ -94,11 +94,12 @@ impl Recorder {
                         .for_each(|warning| self.board.alert(warning));
                 }
                 Job::Records(records) => {
-                    for record in &records {
-                        if let Record::ProcessEnd(end) = record {
-                            symbolizer.forget(end.id);
-                        }
-                    }
+                    let late = records.iter().flat_map(|record| match record {
+                        Record::ProcessEnd(end) => symbolizer.finish(Some(end.id)),
+                        Record::End(_) => symbolizer.finish(None),
+                        _ => Vec::new(),
+                    });
+                    self.apply_all(late.collect())?;
                     self.apply_all(records)?
                 }
                 Job::Answer(now) => {

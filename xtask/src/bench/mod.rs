@@ -11,6 +11,7 @@ mod kills;
 mod lifecycle;
 mod page;
 mod profilers;
+mod python;
 mod reading;
 mod real;
 mod scale;
@@ -56,6 +57,7 @@ impl Spread {
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Part {
     Exact,
+    Python,
     Attach,
     Gate,
     Loops,
@@ -76,6 +78,9 @@ pub fn run(rounds: u32, parts: &[Part]) -> Result<()> {
     let (harness, wanted) = (Harness::new()?, |part| parts.is_empty() || parts.contains(&part));
     if wanted(Part::Exact) {
         exact::run(&harness, rounds)?;
+    }
+    if wanted(Part::Python) {
+        python::run(&harness, rounds)?;
     }
     if wanted(Part::Attach) {
         attach::run(&harness, rounds)?;

@@ -138,6 +138,7 @@ impl<'a> Launch<'a> {
                 channel => Sink::connect(channel, self.port).ok(),
             })
         })?;
+        let pid = self.pid(&process);
         let value = thread::scope(|scope| {
             let driver = scope.spawn(|| load.drive(sink, &stop));
             let value = meanwhile(&process);
@@ -148,9 +149,10 @@ impl<'a> Launch<'a> {
             value
         })?;
         if load.channel != Channel::Input {
-            kill(self.pid(&process), self.workload.signal)?;
+            kill(pid, self.workload.signal)?;
         }
         let status = process.wait()?;
+        let _ = fs::remove_file(format!("/tmp/perf-{pid}.map"));
         // A tool reports the signal that ended its command as a shell does.
         let signal = status.signal().or(status.code().map(|code| code - 128));
         ensure!(

@@ -14,7 +14,7 @@ use tempfile::TempDir;
 use super::{load::Channel, workload::Entry};
 use crate::{
     packages,
-    programs::FLAGS,
+    programs::{FLAGS, JAVAC},
     shell::{Run, cargo, target_dir, tool, workspace},
 };
 
@@ -59,6 +59,9 @@ impl Programs {
             go.arg(sources().join("cgo_frames.go"))
                 .env("GOCACHE", target_dir().join("go"))
                 .run()?;
+        }
+        if is_needed("java") {
+            tool(JAVAC, folder).arg(sources().join("Service.java")).run()?;
         }
         if is_needed("tokio_server") {
             cargo("build --release --locked --package tracer-tests --bin tokio_server").run()?;

@@ -42,6 +42,10 @@ const PYTHON: Workload = workload("python-cache", "python3 {sources}/service.py 
 const NODE: Workload =
     workload("node", "node --jitless --max-semi-space-size=1 {sources}/service.js {port}")
         .load(requests(Channel::Connection, 40, http_request));
+const PYTHON_OBJECTS: &str = "python3 {sources}/service.py objects";
+const JAVA: Workload =
+    workload("java", "java -XX:+PreserveFramePointer -Xmx32m -cp {programs} Service")
+        .load(input(10, line));
 const TOKIO: Workload = workload("tokio", "tokio_server {port}").load(KEPT_ALIVE);
 
 const REDIS_LINE: &str = "redis-server --bind 127.0.0.1 --port {port} --save \"\"";
@@ -85,6 +89,9 @@ pub const HEALTHY: &[Workload] = &[
     named("sqlite-queries", SQLITE).load(input(2, |n| {
         format!("SELECT sum(value) FROM json_each('[{n}, 2, 3]') GROUP BY value % 2;\n")
     })),
+    workload("python-history", PYTHON_OBJECTS).script("1000").load(LINES),
+    named("java-closes", JAVA).script("closes"),
+    named("java-counts", JAVA).script("counts"),
 ];
 
 pub const GROWING: &[Workload] = &[
@@ -134,6 +141,16 @@ pub const GROWING: &[Workload] = &[
     named("python-keeps", PYTHON).fault("keep_record 500 100"),
     named("node-keeps", NODE).fault("keep_record 10000 100"),
     named("tokio-loses", TOKIO).load(RECONNECTING).fault("lose_record 50 40"),
+    workload("python-pages", "python3 {sources}/service.py pages").load(LINES).blame("keep_page"),
+    named("java-buffers", JAVA).script("buffers").blame("Service.keepBuffer"),
+    workload("python-objects", PYTHON_OBJECTS).load(LINES).blame("remember"),
+    named("java-inflaters", JAVA).script("inflaters").blame("Service.openInflater"),
+    workload(
+        "node-buffers",
+        "node --perf-basic-prof --interpreted-frames-native-stack {sources}/service.js {port} keep",
+    )
+    .load(KEPT_ALIVE)
+    .blame("keepBuffer"),
 ];
 
 const fn named(name: &'static str, mut workload: Workload) -> Workload {

@@ -2,9 +2,10 @@
 
 use tracer_format::{amount::Amount, ids::Nanos, recording::Allocator};
 
-use super::evidence::{LanguageRuntime, Level};
+use super::evidence::Level;
 use crate::{
     coverage::{BlindSpot, DataGap},
+    languages::RuntimeMemory,
     view::{Row, View, total},
 };
 
@@ -148,7 +149,14 @@ pub enum Diagnosis {
     /// `resident` is known only if the process's pages were counted.
     MappingsGrowing {
         resident: Option<u64>,
-        runtime: LanguageRuntime,
+        /// Present if they are a language runtime's.
+        purpose: Option<RuntimeMemory>,
+    },
+    /// They accumulated for this long, and were unmapped as the process ended.
+    MappedUntilExit {
+        life: Nanos,
+        per_second: u64,
+        purpose: Option<RuntimeMemory>,
     },
     UnjoinedThreads {
         threads: u64,
@@ -221,7 +229,7 @@ impl Diagnosis {
             | Self::PoolCacheGrowing => Kind::HeapGrowth,
             Self::Outlived { .. } => Kind::Outlived,
             Self::Stranded => Kind::Stranded,
-            Self::MappingsGrowing { .. } => Kind::MappedGrowth,
+            Self::MappingsGrowing { .. } | Self::MappedUntilExit { .. } => Kind::MappedGrowth,
             Self::UnjoinedThreads { .. } | Self::ThreadsAccumulating { .. } => Kind::ThreadStacks,
             Self::AllocatorRetention(_) | Self::LazilyFreed => Kind::AllocatorRetention,
             Self::SharedMemoryGrowing { .. } | Self::KernelMemoryGrowing { .. } => {

@@ -24,13 +24,21 @@ use self::{
     evidence::{Attribution, Evidence, LongestTraced, ProofEvidence, Proved},
     wording::{Context, Sentences},
 };
-use crate::{accounting::Accounting, exclusions::Exclusions, suppress::Suppression, view::View};
+use crate::{
+    accounting::Accounting,
+    exclusions::Exclusions,
+    languages::missing_frames,
+    suppress::Suppression,
+    view::{Row, View},
+};
 
 /// One conclusion about a process, ready to be reported.
 pub struct Finding<'a> {
     pub kind: Kind,
     /// The view that shows its stacks, if that is not `live`.
     pub view: Option<View>,
+    /// Its mappings if they were unmapped as the process ended, so that no view has them.
+    pub unmapped: Vec<Row>,
     /// How much memory the finding explains.
     pub bytes: u64,
     /// What was found, as a sentence.
@@ -54,7 +62,9 @@ impl<'a> Finding<'a> {
         conclusion: &Conclusion,
         evidence: &Evidence<'a>,
     ) -> Self {
-        let attribution = Attribution::of(model, process, &conclusion.rows).unwrap_or_default();
+        let are_lost = conclusion.diagnosis.kind() == Kind::Leak;
+        let attribution =
+            Attribution::of(model, process, &conclusion.rows, are_lost).unwrap_or_default();
         let proved = evidence.proof.as_ref().map(|proof| proved(conclusion, evidence, proof));
         let leaked = proved.as_ref().map(|proved| proved.lost_bytes);
         let context = Context {
@@ -64,11 +74,15 @@ impl<'a> Finding<'a> {
             sampled: process.is_sampled(),
             heap_window: model.heap_window(process),
             recording_continues: model.ends_at_until,
+            runtime: evidence.process.runtime,
+            pid: process.pid,
+            missing_frames: missing_frames(model, process),
         };
         let Sentences { summary, next } = wording::sentences(conclusion, &attribution, &context);
         let per_second = match conclusion.diagnosis {
             Diagnosis::SharedMemoryGrowing { per_second }
             | Diagnosis::KernelMemoryGrowing { per_second, .. }
+            | Diagnosis::MappedUntilExit { per_second, .. }
             | Diagnosis::GrewUntilExit { per_second, .. } => Some(per_second as i64),
             // These stacks are from the heap's peak, so their present rate says nothing.
             Diagnosis::AllocatorRetention(_) => None,
@@ -79,6 +93,10 @@ impl<'a> Finding<'a> {
         Self {
             kind,
             view: conclusion.diagnosis.view(),
+            unmapped: match conclusion.diagnosis {
+                Diagnosis::MappedUntilExit { .. } => conclusion.rows.clone(),
+                _ => Vec::new(),
+            },
             bytes,
             summary,
             next,

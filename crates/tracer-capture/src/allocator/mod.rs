@@ -180,6 +180,10 @@ fn find(binary: &Binary) -> Vec<AllocatorFunction> {
             named.push((name.to_owned(), function, signature, owner));
         }
     });
+    // CPython has a copy of mimalloc, which it uses only on request, and through inlined code.
+    if binary.python().is_some() {
+        present.remove(&Allocator::Mimalloc);
+    }
     // glibc's loader has a small private allocator that it uses until libc is ready, and the gate's
     // functions only forward. Neither is traced.
     if loader || binary.is_gate() {

@@ -10,7 +10,7 @@ pub use self::x86_64::probe_site::check_entry_site;
 pub use self::x86_64::{
     ARGUMENT_REGISTERS, MAX_USER_ADDRESS, operand,
     patch_site::{JUMP_BYTES, Needs, PatchSite},
-    probe_site::{ExitSite, entry_site, exit_sites, function_code},
+    probe_site::{ExitSite, entry_site, exit_sites, function_code, function_parts},
     trampoline::{
         BREAKPOINT, Check, Detour, Entry, PLACEMENT_STRIDE, Trampoline, TrampolineSpec,
         is_same_trampoline, jump_target,

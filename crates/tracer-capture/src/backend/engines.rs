@@ -59,8 +59,7 @@ impl Prepared for WithGate {
 
     fn connect(self: Box<Self>, context: Context) -> Result<Connected> {
         let Self { inner, settings, without_probes } = *self;
-        let mappings = settings.mappings && without_probes.is_some();
-        let (gates, reader) = Gates::new(&Settings { mappings, ..settings.clone() }, &context)?;
+        let (gates, reader) = Gates::new(&settings, without_probes.is_none(), &context)?;
         let outbox = context.outbox.clone();
         let Connected { backend: inner, mut events } = inner.connect(context)?;
         events.push(reader);
@@ -143,6 +142,9 @@ impl Backend for Engines {
         let choice = self.choose(code, before.unwrap_or(Choice::Open(Vec::new())))?;
         let Choice::Probes(reason) = self.choices.entry(process).insert_entry(choice).into_mut()
         else {
+            if !self.settings.events.events.is_empty() {
+                self.inner.find_interpreter(code);
+            }
             return Ok(Instrumented::Done);
         };
         let outcome = self.inner.instrument(code)?;

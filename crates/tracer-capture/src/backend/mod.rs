@@ -204,6 +204,9 @@ pub trait Backend: Send {
         Ok(Instrumented::Done)
     }
 
+    /// Prepares to read Python frames for perf events, in a process that is not instrumented.
+    fn find_interpreter(&mut self, _code: &MappedCode) {}
+
     /// Each distinct filter that any thread of a process has, read without stopping the process,
     /// which need not be traced. Strict mode is an error, and so is a filter that cannot be read.
     fn seccomp_filters(&mut self, _pid: u32) -> Result<Vec<SeccompFilter>> {

@@ -1,16 +1,22 @@
 //! The first stage, on the merge thread: follows mappings, and turns each stack copy into an id.
 //! Stack bytes go no further than this.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicUsize, Ordering::Relaxed},
-    mpsc::Sender,
+use std::{
+    collections::hash_map::Entry,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+        mpsc::Sender,
+    },
 };
 
 use rustc_hash::FxHashMap;
-use tracer_format::ids::{Nanos, ProcessId};
+use tracer_format::{
+    ids::{Nanos, ProcessId},
+    recording::Runtime,
+};
 use tracer_linux::{
-    binary::{CodeLocation, Library, MAX_MAPPED},
+    binary::{CodeLocation, Library, MAX_MAPPED, Python},
     procfs::{Mapping, Root},
 };
 
@@ -18,8 +24,8 @@ use super::NewStacks;
 use crate::{
     Sink,
     event::{
-        BlockEvents, BlockedThread, Detail, Event, Fact, Input, Kind, PerfSample, ReplacedReturn,
-        StackCopy,
+        BlockEvents, BlockedThread, Detail, Event, Fact, Input, Kind, PerfSample, RegionEvent,
+        ReplacedReturn, StackCopy,
     },
     recently_ended::RecentlyEnded,
     unwind::{NewlyInterned, Unwinder, Unwound},
@@ -62,6 +68,7 @@ pub struct UnwindStage {
     unwinder: Unwinder,
     library: Arc<Library>,
     roots: FxHashMap<ProcessId, Arc<Root>>,
+    runtimes: FxHashMap<ProcessId, Runtime>,
     ended: RecentlyEnded<ProcessId>,
     new_stacks: Vec<NewStacks>,
     steps: Vec<Step>,
@@ -72,8 +79,8 @@ pub struct UnwindStage {
 impl UnwindStage {
     pub fn new(depth: u32, library: Arc<Library>, batches: Sender<Batch>) -> Self {
         let unwinder = Unwinder::new(depth as usize);
-        let (roots, ended, new_stacks, steps, backlog) = Default::default();
-        Self { unwinder, library, roots, ended, new_stacks, steps, backlog, batches }
+        let (roots, runtimes, ended, new_stacks, steps, backlog) = Default::default();
+        Self { unwinder, library, roots, runtimes, ended, new_stacks, steps, backlog, batches }
     }
 
     /// Returns whether the file was found.
@@ -83,9 +90,24 @@ impl UnwindStage {
         }
         let Ok(binary) = self.library.open(root, mapping) else { return false };
         if let Some(binary) = binary {
+            if let Some(language) = binary.language() {
+                let obstacle = binary.python().and_then(Result::err).cloned();
+                self.note_runtime(Runtime { process, language, obstacle });
+            }
+            if let Some(interpreter) = Python::loaded(&binary, mapping) {
+                self.unwinder.set_interpreter(process, interpreter);
+            }
             self.unwinder.map(process, mapping.range.clone(), mapping.offset, binary);
         }
         true
+    }
+
+    /// Only a process's first runtime is recorded.
+    fn note_runtime(&mut self, runtime: Runtime) {
+        if let Entry::Vacant(entry) = self.runtimes.entry(runtime.process) {
+            let record = entry.insert(runtime.clone()).clone().into();
+            self.steps.push(Step::Fact(Fact::ProcessRecord(runtime.process, record)));
+        }
     }
 
     /// A new process uses its parent's root folder until its own is known. If it ends at once, its
@@ -101,6 +123,7 @@ impl UnwindStage {
         self.publish();
         self.unwinder.forget(process);
         self.roots.remove(&process);
+        self.runtimes.remove(&process);
         self.ended.insert(process);
     }
 
@@ -113,7 +136,7 @@ impl UnwindStage {
             CodeLocation::Generated(process, _) => {
                 Some((*process, self.roots.get(process)?.clone()))
             }
-            CodeLocation::InFile(..) | CodeLocation::Kernel(_) => None,
+            _ => None,
         });
         self.new_stacks.push(NewStacks { roots: roots.collect(), frames, stacks });
     }
@@ -134,6 +157,7 @@ impl Sink for UnwindStage {
                     top: 0,
                     base: *sp,
                     bytes,
+                    python: &self.unwinder.python_frames_of(process, thread.pid, thread.tid),
                 };
                 let unwound = self.unwinder.unwind(process, Some(&copy), &[]);
                 thread.stack = Vec::new();
@@ -147,7 +171,12 @@ impl Sink for UnwindStage {
                 self.flush(None);
                 return self.unwinder.reset();
             }
-            Input::Fact(fact) => return self.steps.push(Step::Fact(fact)),
+            Input::Fact(fact) => {
+                if let Fact::Attached { process, pid, .. } = fact {
+                    self.unwinder.set_pid(process, pid);
+                }
+                return self.steps.push(Step::Fact(fact));
+            }
         };
         if self.ended.contains(process) {
             return;
@@ -163,13 +192,20 @@ impl Sink for UnwindStage {
     fn event(&mut self, event: Event, stack: Option<StackCopy>) {
         let process = event.process;
         match &event.kind {
-            Kind::Fork { parent, .. } => {
+            Kind::Fork { parent, pid, .. } => {
                 self.unwinder.fork(*parent, process);
+                self.unwinder.set_pid(process, *pid);
                 self.inherit_root(*parent, process);
+                if let Some(runtime) = self.runtimes.get(parent).cloned() {
+                    self.note_runtime(Runtime { process, ..runtime });
+                }
             }
-            Kind::Exec { replaced: Some(old), .. } => {
-                self.inherit_root(*old, process);
-                self.forget(*old);
+            Kind::Exec { replaced, pid, .. } => {
+                self.unwinder.set_pid(process, *pid);
+                if let Some(old) = *replaced {
+                    self.inherit_root(old, process);
+                    self.forget(old);
+                }
             }
             Kind::ProcessEnd { .. } => self.forget(process),
             Kind::Map { pid, mapping, .. } => {
@@ -191,6 +227,12 @@ impl Sink for UnwindStage {
         let unwound = match &event.kind {
             Kind::PerfSample(hit) if stack.is_some() || !hit.user => {
                 self.unwinder.unwind(process, stack.as_ref(), &hit.kernel)
+            }
+            Kind::Region(_, RegionEvent::Map(range, _) | RegionEvent::Move { to: range, .. })
+                if let Some(announced) =
+                    self.unwinder.take_announced(process, range.end - range.start) =>
+            {
+                announced
             }
             _ => stack
                 .map_or(Unwound::LOST, |stack| self.unwinder.unwind(process, Some(&stack), &[])),

@@ -2,7 +2,9 @@
 //! every distinct frame and stack an id.
 
 mod call_cache;
+mod code_index;
 mod code_map;
+mod python;
 mod stack_tree;
 mod walked;
 
@@ -13,7 +15,7 @@ use std::{
 };
 
 use rustc_hash::FxHashMap;
-use tracer_common::shm::record::NEAR_TOP;
+use tracer_common::{python::Interpreter, shm::record::NEAR_TOP};
 use tracer_format::{
     ids::{FrameId, ProcessId, StackId},
     recording::Stacks,
@@ -23,16 +25,15 @@ use tracer_linux::binary::{Binary, CodeLocation, Rule};
 pub use self::walked::StackPath;
 use self::{
     call_cache::CallCache,
-    code_map::{CodeMap, FileOffset},
+    code_index::{CodeIndex, CodePoint},
+    code_map::CodeMap,
+    python::PythonProcess,
     stack_tree::StackTree,
 };
 use crate::{
-    arch::{self, CfiUnwinder, Frame},
+    arch::Frame,
     event::{CodeAlias, StackCopy},
 };
-
-/// The limit on distinct code addresses. A stack is lost from the first frame that would exceed it.
-const MAX_CODE_POINTS: u32 = 1 << 21;
 
 /// The result of unwinding one stack.
 #[derive(Clone, Copy)]
@@ -46,24 +47,6 @@ impl Unwound {
     pub const LOST: Self = Self { stack: StackId::LOST, root: StackId::LOST };
 }
 
-/// The cached facts about one code address.
-#[derive(Clone, Copy)]
-struct CodePoint {
-    /// `None` for an address in the gate, whose frames are left out of stacks.
-    frame: Option<FrameId>,
-    /// `None` where there is no unwind entry.
-    rule: Option<Rule>,
-    /// `None` for generated code, and for a file offset that is in no segment.
-    in_file: Option<FileAddress>,
-}
-
-/// An address in a module's own address space, as its ELF headers and unwind tables use it.
-#[derive(Clone, Copy)]
-struct FileAddress {
-    module: usize,
-    address: u64,
-}
-
 #[derive(Default)]
 struct Process {
     code_map: CodeMap,
@@ -71,105 +54,8 @@ struct Process {
     points: FxHashMap<u64, CodePoint>,
     /// The code in the gate's trampolines, keyed by start address.
     aliases: BTreeMap<u64, CodeAlias>,
-}
-
-struct Module {
-    binary: Arc<Binary>,
-    unwinder: Option<CfiUnwinder>,
-    /// Keyed by file offset.
-    points: FxHashMap<u64, CodePoint>,
-}
-
-/// All code addresses seen so far, in all processes.
-#[derive(Default)]
-struct CodeIndex {
-    modules: Vec<Module>,
-    by_binary: FxHashMap<usize, usize>,
-    generated: FxHashMap<(ProcessId, u64), CodePoint>,
-    kernel: FxHashMap<u64, FrameId>,
-    /// How many frame ids have been assigned.
-    frames: u32,
-    /// How many code addresses are cached, including those in the gate.
-    points: u32,
-    /// The frames that have been given an id but not yet handed to the caller.
-    new_frames: Vec<CodeLocation>,
-}
-
-impl CodeIndex {
-    fn module(&mut self, binary: Arc<Binary>) -> usize {
-        *self.by_binary.entry(binary.number).or_insert_with(|| {
-            self.modules.push(Module { binary, unwinder: None, points: FxHashMap::default() });
-            self.modules.len() - 1
-        })
-    }
-
-    /// Looks up or classifies an address. Returns `None` for a new address once [`MAX_CODE_POINTS`]
-    /// is reached.
-    fn point(&mut self, process: ProcessId, code_map: &CodeMap, address: u64) -> Option<CodePoint> {
-        let found = code_map.find(address);
-        let known = match found {
-            Some(FileOffset { module, offset }) => self.modules[module].points.get(&offset),
-            None => self.generated.get(&(process, address)),
-        };
-        if known.is_some() || self.points >= MAX_CODE_POINTS {
-            return known.copied();
-        }
-        self.points += 1;
-        let Some(FileOffset { module, offset }) = found else {
-            let frame = Some(self.add_frame(CodeLocation::Generated(process, address)));
-            let point = CodePoint { frame, rule: None, in_file: None };
-            self.generated.insert((process, address), point);
-            return Some(point);
-        };
-        let binary = self.modules[module].binary.clone();
-        let address = binary.elf.address_of(offset);
-        let after = address
-            .and_then(|it| binary.elf.loaded(it.checked_add(1)?, arch::SIGNAL_RETURN.len() as u64));
-        // A signal handler returns to the first byte of this code, which follows no call. The
-        // frame's address is one less than a return address, so the code starts at the next byte.
-        let signal = after.as_deref() == Some(arch::SIGNAL_RETURN);
-        let rule = if signal {
-            Some(Rule::Signal)
-        } else {
-            address.and_then(|it| binary.cfi().at(it).map(|(_, rule)| rule))
-        };
-        let frame = CodeLocation::InFile(binary.clone(), offset.wrapping_add(signal.into()));
-        let frame = (!binary.is_gate()).then(|| self.add_frame(frame));
-        let point = CodePoint {
-            frame,
-            rule,
-            in_file: address.map(|address| FileAddress { module, address }),
-        };
-        self.modules[module].points.insert(offset, point);
-        Some(point)
-    }
-
-    fn add_frame(&mut self, frame: CodeLocation) -> FrameId {
-        self.new_frames.push(frame);
-        self.frames += 1;
-        FrameId(self.frames - 1)
-    }
-
-    fn kernel_frame(&mut self, address: u64) -> FrameId {
-        self.kernel.get(&address).copied().unwrap_or_else(|| {
-            let frame = self.add_frame(CodeLocation::Kernel(address));
-            *self.kernel.entry(address).or_insert(frame)
-        })
-    }
-
-    /// Unwinds one frame, by the method that suits its address.
-    fn caller(&mut self, point: CodePoint, frame: &Frame, stack: &StackCopy) -> Option<Frame> {
-        match (point.rule, point.in_file) {
-            (Some(Rule::Plain { .. }), Some(FileAddress { module, address })) => {
-                let Module { binary, unwinder, .. } = &mut self.modules[module];
-                unwinder
-                    .get_or_insert_with(|| CfiUnwinder::new(binary))
-                    .caller(frame, address, stack)
-            }
-            (Some(Rule::Signal), _) => arch::interrupted_frame(frame, stack),
-            _ => arch::caller_by_frame_pointer(frame, stack),
-        }
-    }
+    pid: u32,
+    python: Option<Box<PythonProcess>>,
 }
 
 pub struct Unwinder {
@@ -213,6 +99,17 @@ impl Unwinder {
         }
     }
 
+    pub fn set_pid(&mut self, process: ProcessId, pid: u32) {
+        self.processes.entry(process).or_default().pid = pid;
+    }
+
+    pub fn set_interpreter(&mut self, process: ProcessId, interpreter: Interpreter) {
+        let python = &mut self.processes.entry(process).or_default().python;
+        if python.as_ref().is_none_or(|known| known.interpreter != interpreter) {
+            *python = Some(Box::new(PythonProcess::new(interpreter)));
+        }
+    }
+
     /// The number of code mappings that the process has.
     pub fn mapping_count(&self, process: ProcessId) -> usize {
         self.processes.get(&process).map_or(0, |process| process.code_map.len())
@@ -239,6 +136,9 @@ impl Unwinder {
     pub fn fork(&mut self, parent: ProcessId, child: ProcessId) {
         let Some(parent) = self.processes.get(&parent) else { return };
         let (code_map, mut aliases) = (parent.code_map.clone(), parent.aliases.clone());
+        if let Some(python) = &parent.python {
+            self.set_interpreter(child, python.interpreter);
+        }
         let child = self.processes.entry(child).or_default();
         child.code_map.overlay(&code_map);
         child.aliases.append(&mut aliases);
@@ -258,6 +158,7 @@ impl Unwinder {
         self.resets += 1;
         for process in self.processes.values_mut() {
             process.points = FxHashMap::default();
+            process.python.iter_mut().for_each(|python| python.ids = Default::default());
             process.code_map.renumber(|module| self.code.module(old[module].binary.clone()));
         }
     }
@@ -270,7 +171,8 @@ impl Unwinder {
             self.frames.push(self.code.kernel_frame(address.wrapping_sub(u64::from(depth > 0))));
         }
         let root = stack.map_or(StackId::WHOLE, |stack| self.walk(id, stack));
-        self.intern(root)
+        let native = self.intern(root);
+        self.with_python(id, native, stack.map_or(&[], |stack| stack.python))
     }
 
     /// Represents a taken branch as a stack of two frames.
@@ -298,7 +200,7 @@ impl Unwinder {
     /// Appends the user-space frames to `self.frames`, and returns the root that describes how the
     /// walk ended.
     fn walk(&mut self, id: ProcessId, stack: &StackCopy) -> StackId {
-        let Process { code_map, points, aliases } = self.processes.entry(id).or_default();
+        let Process { code_map, points, aliases, .. } = self.processes.entry(id).or_default();
         let mut frame =
             Frame { ip: stack.ip, sp: stack.sp, fp: stack.fp, interrupted: stack.interrupted };
         let mut root = StackId::WHOLE;
@@ -343,14 +245,14 @@ impl Unwinder {
                 // A guess may lead to an address outside all files only if it starts in generated
                 // code.
                 let plausible =
-                    !guess || point.in_file.is_none() || code_map.find(caller.address()).is_some();
+                    !guess || point.is_generated || code_map.find(caller.address()).is_some();
                 plausible && caller.ip != 0 && (caller.sp > frame.sp || caller.interrupted)
             });
             match caller {
                 Some(caller) => frame = caller,
                 None if guess
                     && stack.top.wrapping_sub(frame.sp) <= NEAR_TOP
-                    && point.in_file.is_some() =>
+                    && !point.is_generated =>
                 {
                     break root;
                 }

@@ -19,9 +19,10 @@ struct Node {
 #[derive(Default)]
 pub struct StackTree {
     nodes: FxHashMap<(StackId, FrameId), StackId>,
-    /// The nodes not yet recorded, as in [`Stacks`]: the distance to the parent's id, and the
-    /// frame.
-    new_nodes: Vec<(u32, FrameId)>,
+    /// The parent and the frame of each node, in the order of their ids.
+    links: Vec<(StackId, FrameId)>,
+    /// How many of those have been recorded.
+    recorded: usize,
     /// The node at each depth of recent stacks. The next stack usually shares most of them, which
     /// saves hash lookups.
     recent: Vec<Node>,
@@ -54,17 +55,28 @@ impl StackTree {
         }
         let next = StackId::ROOTS + self.nodes.len() as u32;
         Some(*self.nodes.entry((parent, frame)).or_insert_with(|| {
-            self.new_nodes.push((next - parent.0, frame));
+            self.links.push((parent, frame));
             StackId(next)
         }))
     }
 
+    /// The frames of a stack, innermost first.
+    pub fn frames(&self, stack: StackId) -> impl Iterator<Item = FrameId> {
+        let link = |stack: StackId| self.links.get(stack.0.checked_sub(StackId::ROOTS)? as usize);
+        std::iter::successors(link(stack), move |(parent, _)| link(*parent))
+            .map(|&(_, frame)| frame)
+    }
+
     /// The nodes added since the last call, in records of a bounded size.
     pub fn take_new(&mut self) -> Vec<Stacks> {
-        std::mem::take(&mut self.new_nodes)
-            .chunks(1 << 16)
-            .map(|nodes| Stacks { nodes: nodes.to_vec() })
-            .collect()
+        let first = std::mem::replace(&mut self.recorded, self.links.len());
+        let mut ids = StackId::ROOTS + first as u32..;
+        let records = self.links[first..].chunks(1 << 16).map(|links| {
+            let nodes =
+                links.iter().zip(&mut ids).map(|(&(parent, frame), id)| (id - parent.0, frame));
+            Stacks { nodes: nodes.collect() }
+        });
+        records.collect()
     }
 }
 

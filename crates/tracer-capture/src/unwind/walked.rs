@@ -212,6 +212,7 @@ impl Unwinder {
         let rule = match point.rule {
             Some(Rule::Plain { for_gate, .. }) => for_gate?,
             Some(Rule::Root) => rule::Rule::ROOT,
+            None if point.is_generated => rule::Rule::GUESS_GENERATED,
             None | Some(Rule::Unsupported) if point.frame.is_some() => rule::Rule::GUESS,
             // Only the tracer can unwind a signal's frame or a trampoline.
             _ => return None,

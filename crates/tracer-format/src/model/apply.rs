@@ -61,6 +61,7 @@ impl Model {
             Record::Module(module) => self.stacks.add_module(module),
             Record::Placement(it) => drop(self.stacks.placements.insert(it.build_id.clone(), it)),
             Record::Frame(frame) => self.stacks.add_frame(frame)?,
+            Record::LateFrame(frame) => self.stacks.replace_frame(frame)?,
             Record::Stacks(stacks) => self.stacks.add_nodes(stacks)?,
             Record::Tick(tick) => self.tick(Layer::Heap, tick)?,
             Record::LayerTick(it) => self.tick(it.layer, it.tick)?,
@@ -120,6 +121,10 @@ impl Model {
             Record::Engine(it) => {
                 let (process, reason) = (it.process, escape::text(&it.reason));
                 self.process_at(process, 0)?.engine = Some(recording::Engine { reason, ..it });
+            }
+            Record::Runtime(it) => {
+                let (process, obstacle) = (it.process, it.obstacle.as_ref().map(escape::text));
+                self.process_at(process, 0)?.runtime = Some(recording::Runtime { obstacle, ..it });
             }
             Record::Halted(it) => {
                 let process = self.process_at(it.process, 0)?;

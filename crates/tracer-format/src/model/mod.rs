@@ -153,6 +153,7 @@ impl Model {
             Record::Memory(it) => it.process,
             Record::Probed(it) => it.process,
             Record::Engine(it) => it.process,
+            Record::Runtime(it) => it.process,
             Record::Halted(it) => it.process,
             Record::Caveat(it) => it.process,
             Record::HeapEnd(it) => it.process,

@@ -54,6 +54,7 @@ pub struct Process {
     pub mean: f64,
     pub probed: BTreeSet<Allocator>,
     pub engine: Option<recording::Engine>,
+    pub runtime: Option<recording::Runtime>,
     /// The longest time for which the process was stopped while its code was patched.
     pub longest_stop: Nanos,
     pub caveats: Vec<Caveat>,
@@ -98,6 +99,7 @@ impl Process {
             mean,
             probed: BTreeSet::new(),
             engine: None,
+            runtime: None,
             longest_stop: 0,
             caveats: Vec::new(),
             overhead: 0,

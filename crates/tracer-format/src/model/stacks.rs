@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use crate::{
     escape,
     ids::{FrameId, ModuleId, StackId},
-    recording::{self, Frame, Module, Symbol},
+    recording::{self, Frame, Language, LateFrame, Module, Symbol},
 };
 
 /// Linux's limits, times four for escaped bytes. Every frame repeats its module's name, so the
@@ -38,6 +38,11 @@ pub struct Place {
 impl Place {
     pub fn in_kernel(&self) -> bool {
         self.module == recording::KERNEL
+    }
+
+    /// `None` for native code.
+    pub fn language(&self) -> Option<Language> {
+        Language::of_module(&self.module)
     }
 
     /// Whether a symbol has given the frame its name.
@@ -130,6 +135,19 @@ impl Stacks {
     }
 
     pub(super) fn add_frame(&mut self, frame: Frame) -> Result<()> {
+        let stored = self.store(frame)?;
+        self.frames.push(stored);
+        Ok(())
+    }
+
+    pub(super) fn replace_frame(&mut self, LateFrame { id, frame }: LateFrame) -> Result<()> {
+        let stored = self.store(frame)?;
+        let old = self.frames.get_mut(id.0 as usize).context("a name is for an unknown frame")?;
+        self.unresolved_frames -= u64::from(!std::mem::replace(old, stored).resolved);
+        Ok(())
+    }
+
+    fn store(&mut self, frame: Frame) -> Result<StoredFrame> {
         let Frame { module: id, offset, mut symbols } = frame;
         let module =
             id.map(|id| self.modules.get(id.0 as usize).context("a frame names an unknown module"));
@@ -151,9 +169,7 @@ impl Stacks {
                 module,
             })
         });
-        let places = places.collect();
-        self.frames.push(StoredFrame { module: id, offset, resolved, places });
-        Ok(())
+        Ok(StoredFrame { module: id, offset, resolved, places: places.collect() })
     }
 
     fn add_place(&mut self, place: Place) -> usize {

@@ -67,6 +67,7 @@ impl TimeRange {
             Record::Module(_)
             | Record::Placement(_)
             | Record::Frame(_)
+            | Record::LateFrame(_)
             | Record::Stacks(_)
             | Record::SummaryEnd(_) => model.apply(record),
             Record::Tick(tick) | Record::LayerTick(LayerTick { tick, .. }) if late => {
@@ -77,6 +78,7 @@ impl TimeRange {
             // These records can be written a tick after the fact that they describe.
             Record::Probed(_)
             | Record::Engine(_)
+            | Record::Runtime(_)
             | Record::PoolProbed(_)
             | Record::Container(_)
                 if !model.refers_to_omitted(&record) =>

@@ -84,6 +84,8 @@ records! {
     41 => Inspection,
     42 => NotInspected,
     43 => Gauge,
+    44 => Runtime,
+    45 => LateFrame,
 }
 
 stored! {
@@ -228,6 +230,14 @@ stored! {
         pub process: ProcessId,
         pub gate: bool,
         pub reason: String,
+    }
+
+    /// A process has loaded the runtime of a language.
+    pub struct Runtime {
+        pub process: ProcessId,
+        pub language: Language,
+        /// Why the language's frames cannot be read.
+        pub obstacle: Option<String>,
     }
 
     /// The threads of a process were stopped while its code was patched. `time` is the duration.

@@ -8,6 +8,9 @@ use crate::ids::{FrameId, ModuleId};
 /// reveal the kernel's address.
 pub const KERNEL: &str = "[kernel]";
 
+/// The name of the innermost frame of Python's arenas, which hold its small objects.
+pub const PYTHON_OBJECTS: &str = "[Python objects]";
+
 stored! {
     #[derive(Eq, Hash)]
     pub struct Module {
@@ -38,6 +41,19 @@ stored! {
         pub symbols: Vec<Symbol>,
     }
 
+    /// Replaces a frame of generated code whose name has become known.
+    pub struct LateFrame {
+        pub id: FrameId,
+        pub frame: Frame,
+    }
+
+    #[derive(Copy, Eq, Hash)]
+    pub enum Language {
+        Python,
+        JavaScript,
+        Java,
+    }
+
     #[derive(Eq, Hash)]
     pub struct Symbol {
         pub name: String,
@@ -51,6 +67,21 @@ stored! {
     pub struct Stacks {
         /// For each node, its id minus its parent's id, and its frame.
         pub nodes: Vec<(u32, FrameId)>,
+    }
+}
+
+impl Language {
+    /// The path of the [`Module`] that the language's frames are in.
+    pub fn module(self) -> &'static str {
+        match self {
+            Self::Python => "[python]",
+            Self::JavaScript => "[javascript]",
+            Self::Java => "[java]",
+        }
+    }
+
+    pub fn of_module(path: &str) -> Option<Self> {
+        [Self::Python, Self::JavaScript, Self::Java].into_iter().find(|it| it.module() == path)
     }
 }
 

@@ -51,14 +51,19 @@ pub type Table = (u64, Arc<[u8]>);
 
 #[derive(Default)]
 pub struct Cfi {
+    /// `.eh_frame`, and then `.debug_frame`, which covers code that was built without unwind tables.
+    pub tables: [FrameTable; 2],
+    _reservation: Reservation,
+}
+
+/// It has either `eh_frame` or `debug_frame`.
+#[derive(Default)]
+pub struct FrameTable {
     pub eh_frame: Option<Table>,
     pub eh_frame_hdr: Option<Table>,
-    /// Present only if `.eh_frame` is absent or covers less, as in code built without unwind
-    /// tables.
     pub debug_frame: Option<Arc<[u8]>>,
     /// The FDEs in address order. Built only if there is no usable `.eh_frame_hdr`.
     index: Vec<IndexEntry>,
-    _reservation: Reservation,
 }
 
 /// The first address that an FDE covers, and the FDE's offset in its section.
@@ -84,15 +89,33 @@ impl Cfi {
     }
 
     pub(super) fn read(elf: &Elf, debug: Option<&Elf>) -> Self {
-        let cfi = Self::read_tables(elf, debug);
-        let tables = cfi.eh_frame.iter().chain(&cfi.eh_frame_hdr).map(|(_, bytes)| bytes);
-        let bytes = tables.chain(&cfi.debug_frame).map(|bytes| bytes.len()).sum::<usize>();
-        let bytes = bytes + size_of_val(&cfi.index[..]);
+        let tables = [Some(FrameTable::of_eh_frame(elf)), FrameTable::of_debug_frame(elf, debug)];
+        let tables = tables.map(Option::unwrap_or_default);
+        let bytes = tables.iter().map(FrameTable::bytes).sum();
         TABLE_BYTES.fetch_add(bytes, Relaxed);
-        Self { _reservation: Reservation(bytes), ..cfi }
+        Self { tables, _reservation: Reservation(bytes) }
     }
 
-    fn read_tables(elf: &Elf, debug: Option<&Elf>) -> Self {
+    /// The function that covers `address`, and the rule there.
+    pub fn at(&self, address: u64) -> Option<(Range<u64>, Rule)> {
+        self.tables.iter().find_map(|table| table.at(address))
+    }
+}
+
+impl FrameTable {
+    fn bytes(&self) -> usize {
+        let tables = self.eh_frame.iter().chain(&self.eh_frame_hdr).map(|(_, bytes)| bytes);
+        let bytes = tables.chain(&self.debug_frame).map(|bytes| bytes.len()).sum::<usize>();
+        bytes + size_of_val(&self.index[..])
+    }
+
+    fn of_debug_frame(elf: &Elf, debug: Option<&Elf>) -> Option<Self> {
+        let (_, bytes) = elf.section(".debug_frame").or_else(|| debug?.section(".debug_frame"))?;
+        let index = index(&debug_section(&bytes), &Self::default().bases())?;
+        Some(Self { index, debug_frame: Some(bytes.into()), ..Self::default() })
+    }
+
+    fn of_eh_frame(elf: &Elf) -> Self {
         let table = |(address, bytes): (u64, Vec<u8>)| (address, Arc::from(bytes));
         let hdr =
             elf.eh_frame_hdr.and_then(|(address, len)| Some((address, elf.loaded(address, len)?)));
@@ -105,13 +128,7 @@ impl Cfi {
         if !cfi.has_sound_header() {
             cfi.eh_frame_hdr = None;
         }
-        let debug_frame = elf.section(".debug_frame").or_else(|| debug?.section(".debug_frame"));
-        let eh_len = cfi.eh_frame.as_ref().map_or(0, |(_, bytes)| bytes.len());
-        if let Some((_, bytes)) = debug_frame.filter(|(_, bytes)| bytes.len() > eh_len) {
-            let index = index(&debug_section(&bytes), &Self::default().bases());
-            let tables = |index| Self { index, debug_frame: Some(bytes.into()), ..Self::default() };
-            cfi = index.map(tables).unwrap_or_default();
-        } else if let Some((_, bytes)) = &cfi.eh_frame
+        if let Some((_, bytes)) = &cfi.eh_frame
             && cfi.eh_frame_hdr.is_none()
         {
             let index = index(&EhFrame::new(bytes, LittleEndian), &cfi.bases());
@@ -149,7 +166,7 @@ impl Cfi {
             .ok()
     }
 
-    /// The function that covers `address`, and the rule there.
+    /// As [`Cfi::at`].
     pub fn at(&self, address: u64) -> Option<(Range<u64>, Rule)> {
         let bases = self.bases();
         let offset = match self.header() {

@@ -7,21 +7,26 @@ mod demangle;
 mod elf;
 pub mod gate;
 mod headers;
+mod python;
 
 use std::{
     io,
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::{Arc, LazyLock, Mutex, MutexGuard, OnceLock, PoisonError},
 };
 
 use nix::sys::resource::{Resource, getrlimit};
 use rustc_hash::FxHashMap;
-use tracer_format::ids::ProcessId;
+use tracer_format::{
+    ids::ProcessId,
+    recording::{Language, Symbol},
+};
 
 pub use self::{
-    cfi::{Cfi, Rule},
+    cfi::{Cfi, FrameTable, Rule},
     demangle::demangle,
     elf::{Elf, Function, Slot, Variable},
+    python::Python,
 };
 use crate::procfs::{FileKey, Mapping, Root, RootId, in_memory};
 
@@ -37,6 +42,8 @@ pub enum CodeLocation {
     /// An address in code that no file backs, such as a JIT compiler's output.
     Generated(ProcessId, u64),
     Kernel(u64),
+    /// A line of Python, which the interpreter has named.
+    Python(Symbol),
 }
 
 pub struct Binary {
@@ -49,7 +56,10 @@ pub struct Binary {
     pub debug: Option<Elf>,
     /// The dwz supplementary file, which has debug data shared with other binaries.
     pub supplement: Option<Elf>,
+    /// Where its split DWARF is looked for, if it may have any.
+    root: Option<Root>,
     cfi: OnceLock<Cfi>,
+    python: OnceLock<Option<Result<Python, String>>>,
     /// One clone of the [`Library`]'s token for each open file. The reference count is the number
     /// of open files.
     _open_file_tokens: Vec<Arc<()>>,
@@ -60,13 +70,31 @@ impl Binary {
     pub fn standalone(path: PathBuf, elf: Elf, supplement: Option<Elf>) -> Self {
         let supplement =
             supplement.or_else(|| Some(debug_file::supplement(&elf, &path, None)?.elf));
-        let (cfi, _open_file_tokens) = Default::default();
-        Self { number: 0, path, elf, debug: None, supplement, cfi, _open_file_tokens }
+        let (root, cfi, python, _open_file_tokens) = Default::default();
+        Self { number: 0, path, elf, debug: None, supplement, root, cfi, python, _open_file_tokens }
     }
 
     /// As [`Elf::symbols`], with those of the debug file.
     pub fn symbols(&self, mut visit: impl FnMut(&[u8], Option<Function>)) {
         self.debug.iter().chain([&self.elf]).for_each(|elf| elf.symbols(&mut visit));
+    }
+
+    /// The file that has the binary's DWARF, if any has.
+    pub fn with_dwarf(&self) -> &Elf {
+        self.debug.as_ref().unwrap_or(&self.elf)
+    }
+
+    /// The `.dwp` file beside the binary.
+    pub fn split_package(&self) -> Option<Elf> {
+        let root = self.root.as_ref()?;
+        Elf::new(root.open(&root.within(&self.path).with_added_extension("dwp")).ok()?)
+    }
+
+    /// The `.dwo` file that the compiler has written to `path`, or else one beside the binary.
+    pub fn split_unit(&self, path: &Path) -> Option<Elf> {
+        let root = self.root.as_ref()?;
+        let beside = root.within(&self.path).with_file_name(path.file_name()?);
+        Elf::new(root.open(path).or_else(|_| root.open(&beside)).ok()?)
     }
 
     /// Whether this is glibc's dynamic loader.
@@ -76,6 +104,20 @@ impl Binary {
 
     pub fn is_gate(&self) -> bool {
         self.elf.has_section(tracer_common::shm::SECTION)
+    }
+
+    /// The CPython in this file, or a clause that says why its frames cannot be read.
+    pub fn python(&self) -> Option<Result<&Python, &String>> {
+        self.python.get_or_init(|| Python::find(&self.elf, &self.path)).as_ref().map(Result::as_ref)
+    }
+
+    /// The language whose runtime is in this file.
+    pub fn language(&self) -> Option<Language> {
+        match self.path.file_name()?.as_encoded_bytes().split(|&byte| byte == b'.').next()? {
+            b"node" | b"nodejs" | b"libnode" => Some(Language::JavaScript),
+            b"libjvm" => Some(Language::Java),
+            _ => self.python().map(|_| Language::Python),
+        }
     }
 
     /// The call frame information. It is empty while other binaries' tables use up the memory
@@ -128,6 +170,8 @@ impl Library {
         let (with_dwarf, path) =
             debug.as_ref().map_or((&elf, &path), |found| (&found.elf, &found.path));
         let supplement = debug_file::supplement(with_dwarf, path, Some(root));
+        let own_root =
+            with_dwarf.has_section(".debug_addr").then(|| root.try_clone()).transpose()?;
         let root_id =
             root.id.filter(|_| debug.iter().chain(&supplement).any(|found| found.is_from_target));
         let cache = &mut *self.cache();
@@ -136,12 +180,22 @@ impl Library {
             return Ok(now);
         }
         cache.opened += 1;
-        let (number, path, cfi) = (cache.opened, mapping.path.clone(), OnceLock::new());
+        let (number, path, (cfi, python)) =
+            (cache.opened, mapping.path.clone(), Default::default());
         let [debug, supplement] = [debug, supplement].map(|found| Some(found?.elf));
-        let _open_file_tokens =
-            vec![cache.open_file_token.clone(); 1 + debug.iter().chain(&supplement).count()];
-        let binary =
-            Arc::new(Binary { number, path, elf, debug, supplement, cfi, _open_file_tokens });
+        let files = 1 + debug.iter().chain(&supplement).count() + own_root.iter().count();
+        let _open_file_tokens = vec![cache.open_file_token.clone(); files];
+        let binary = Arc::new(Binary {
+            number,
+            path,
+            elf,
+            debug,
+            supplement,
+            root: own_root,
+            cfi,
+            python,
+            _open_file_tokens,
+        });
         cache.binaries.remove(&(key, root.id));
         cache.binaries.insert((key, root_id), binary.clone());
         Ok(Some(binary))

@@ -90,6 +90,10 @@ impl Root {
         })
     }
 
+    pub(crate) fn try_clone(&self) -> io::Result<Self> {
+        Ok(Self { folder: self.folder.try_clone()?, host_path: self.host_path.clone(), ..*self })
+    }
+
     /// Turns the path of a mapping into a path from this root.
     pub(crate) fn within(&self, path: &Path) -> PathBuf {
         let inner = self.host_path.as_ref().and_then(|root| path.strip_prefix(root).ok());
@@ -108,6 +112,13 @@ impl Root {
         let (metadata, owners) = (file.metadata()?, [Some(0), self.fs_uid, fs_uid(self.task)]);
         let is_own = metadata.nlink() == 1 && owners.contains(&Some(metadata.uid()));
         is_own.then_some(file).ok_or(io::ErrorKind::PermissionDenied.into())
+    }
+
+    /// The jitdump file, which a JIT compiler maps as code so that profilers find it.
+    pub fn open_jitdump(&self) -> Option<File> {
+        let name = format!("jit-{}.dump", self.inner_pid);
+        let mapping = mappings(self.task).ok()?.into_iter().find(|it| it.path.ends_with(&name))?;
+        self.open_mapped(&mapping).ok()
     }
 
     fn open_with(&self, path: &Path, flags: OFlag) -> io::Result<File> {

@@ -12,7 +12,7 @@ use tracer_format::{
     units::{count, counted, size},
 };
 
-use super::{heap::describe_stack, layout::paragraph};
+use super::{layout::paragraph, stack::describe_stack};
 use crate::Options;
 
 /// How many failing processes are listed for each budget. The rest are counted.

@@ -9,17 +9,17 @@ use tracer_analysis::{Assessment, GrowthRates, RankedStack, View, layer_of, test
 use tracer_format::{
     amount::{Amount, about},
     ids::{SECOND, ThreadId},
-    model::{LayerTotals, Model, Place, Process},
+    model::{LayerTotals, Model, Process},
     units::{count, counted, duration, size},
 };
 
 use super::{
     inspection::{self, InspectionSection},
-    layout::{WIDTH, paragraph, shorten, table},
+    layout::{paragraph, table},
+    stack::describe_stack,
 };
 use crate::Options;
 
-const MAX_CALLERS: usize = 2;
 /// How many stacks are shown with their line of source code.
 const MAX_QUOTED: usize = 3;
 const MAX_THREADS: usize = 5;
@@ -133,8 +133,19 @@ impl HeapSection<'_> {
 
     fn stacks(&self, view: View, out: &mut dyn Write) -> io::Result<()> {
         let &Options { unit, per_thread, top, .. } = self.options;
-        let rows = self.assessment.exclusions.included(view, self.model, self.process, self.pool());
-        let ranked = tracer_analysis::rank_stacks(self.model, rows, unit, per_thread);
+        let unmapped = &self.assessment.verdict().unmapped;
+        let is_before_exit = self.options.overview && !unmapped.is_empty();
+        let (heading, rows) = match is_before_exit {
+            true => ("Mapped before it ended", unmapped.clone()),
+            false => {
+                let exclusions = &self.assessment.exclusions;
+                (
+                    view.heading(),
+                    exclusions.included(view, self.model, self.process, self.pool()).collect(),
+                )
+            }
+        };
+        let ranked = tracer_analysis::rank_stacks(self.model, rows.into_iter(), unit, per_thread);
         if ranked.is_empty() {
             let nothing = match view == View::Stranded && self.process.pools.is_empty() {
                 true => "not known, since no pool was traced; add --pool ALLOC:FREE",
@@ -142,7 +153,7 @@ impl HeapSection<'_> {
             };
             return writeln!(out, "{}: {nothing}.\n", view.heading());
         }
-        writeln!(out, "{}, by {} stack", view.heading(), view.stack_kind())?;
+        writeln!(out, "{heading}, by {} stack", view.stack_kind())?;
         // When the verdict chose the view, hide small stacks such as the loader's mappings.
         let min_bytes = if view != self.options.view { ranked[0].amount.bytes / 50 } else { 0 };
         let (shown, rest) = ranked.split_at(
@@ -153,7 +164,7 @@ impl HeapSection<'_> {
             let quoted = number <= MAX_QUOTED;
             let head = ranked_stack
                 .places
-                .get(tracer_analysis::innermost_program_frame(&ranked_stack.places))
+                .get(tracer_analysis::headline_frame(&ranked_stack.places))
                 .filter(|_| quoted);
             describe_stack(
                 number,
@@ -162,7 +173,9 @@ impl HeapSection<'_> {
                 out,
             )?;
             self.figures(view, ranked_stack, out)?;
-            self.growth_and_age(view, ranked_stack, &mut rates, out)?;
+            if !is_before_exit {
+                self.growth_and_age(view, ranked_stack, &mut rates, out)?;
+            }
         }
         if !rest.is_empty() {
             let amount =
@@ -303,50 +316,4 @@ impl HeapSection<'_> {
         table(out, &rows.collect::<Vec<_>>())?;
         writeln!(out)
     }
-}
-
-/// Writes the program's innermost function and its nearest callers.
-pub fn describe_stack(
-    number: usize,
-    places: &[&Place],
-    source: Option<String>,
-    out: &mut dyn Write,
-) -> io::Result<()> {
-    let marker = places
-        .first()
-        .filter(|it| it.module.is_empty() && places.len() > 1 && it.name.starts_with('['));
-    let marker = marker.map(|it| format!(" {}", it.name)).unwrap_or_default();
-    let mut places = places.iter().take(tracer_analysis::innermost_program_frame(places) + 1).rev();
-    if let Some(head) = places.next() {
-        writeln!(
-            out,
-            "{number:>2}. {}{marker}",
-            locate(head, (WIDTH - 4).saturating_sub(marker.len()))
-        )?;
-    }
-    if let Some(line) = source {
-        writeln!(out, "    | {}", shorten(&line, WIDTH - 6))?;
-    }
-    let callers = places.filter(|it| {
-        !tracer_analysis::in_runtime(it) && it.name != "_start" && !it.name.starts_with('[')
-    });
-    let callers: Vec<_> = callers.take(MAX_CALLERS).collect();
-    let max_width = (WIDTH - 16) / callers.len().max(1) - 3;
-    let callers: Vec<_> = callers.iter().map(|place| locate(place, max_width)).collect();
-    if callers.is_empty() {
-        Ok(())
-    } else {
-        writeln!(out, "    called from {}", callers.join(" < "))
-    }
-}
-
-/// A function and its file and line, in at most `max_width` columns.
-fn locate(place: &Place, max_width: usize) -> String {
-    let file = shorten(place.file_name(), max_width / 2);
-    let source = match place.line {
-        _ if file.is_empty() => String::new(),
-        0 => format!(" ({file})"),
-        line => format!(" ({file}:{line})"),
-    };
-    shorten(&place.name, max_width.saturating_sub(source.chars().count())) + &source
 }

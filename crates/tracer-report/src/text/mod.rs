@@ -6,6 +6,7 @@ mod inspection;
 pub(super) mod layout;
 mod memory;
 mod profile;
+mod stack;
 pub(super) mod trust;
 
 use std::{

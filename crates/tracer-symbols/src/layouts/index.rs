@@ -1,15 +1,15 @@
 //! Loads a file's DWARF, and finds its variables and the qualified names of its types in one pass.
 
-use std::{borrow::Cow, fs::File, io::Read, rc::Rc};
+use std::{borrow::Cow, fs::File, rc::Rc};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use gimli::{AttributeValue as Value, DwAt, EndianSlice, LittleEndian, UnitOffset};
-use object::{CompressionFormat, Object, ObjectSection, ReadCache, read::elf::ElfFile64};
+use object::ReadCache;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Location;
+use crate::sections;
 
-const MAX_SECTION_BYTES: u64 = 2 << 30;
 const MAX_NAME_LEN: usize = 1024;
 
 type Reader<'a> = EndianSlice<'a, LittleEndian>;
@@ -19,7 +19,7 @@ pub type Sections<'a> = gimli::DwarfSections<Cow<'a, [u8]>>;
 /// Only the sections that describe types are read.
 pub fn load(file: &ReadCache<File>) -> Result<Sections<'_>> {
     use gimli::SectionId::*;
-    let elf = ElfFile64::<object::LittleEndian, _>::parse(file)?;
+    let elf = sections::Elf::parse(file)?;
     Sections::load(|id| {
         let is_needed = matches!(
             id,
@@ -31,20 +31,7 @@ pub fn load(file: &ReadCache<File>) -> Result<Sections<'_>> {
                 | DebugLine
                 | DebugLineStr
         );
-        let Some(section) = elf.section_by_name(id.name()).filter(|_| is_needed) else {
-            return Ok(Cow::default());
-        };
-        let len = section.compressed_file_range()?.uncompressed_size;
-        ensure!(len <= MAX_SECTION_BYTES, "a section is too large");
-        let (stored, mut bytes) = (section.compressed_data()?, Vec::new());
-        match stored.format {
-            CompressionFormat::None => return Ok(stored.data.into()),
-            CompressionFormat::Zstandard => {
-                zstd::Decoder::new(stored.data)?.take(len).read_to_end(&mut bytes)?
-            }
-            _ => flate2::read::ZlibDecoder::new(stored.data).take(len).read_to_end(&mut bytes)?,
-        };
-        Ok(bytes.into())
+        sections::read(&elf, is_needed.then_some(id.name()))
     })
 }
 

@@ -2,14 +2,14 @@
 //! the compiler expects of a libc.
 
 use core::{
-    arch::{global_asm, naked_asm},
+    arch::{asm, global_asm, naked_asm},
     mem::offset_of,
 };
 
 use tracer_common::shm::hook::{TRAMPOLINE_BYTES, TRAMPOLINES};
 
 use crate::{
-    hooks::{self, exact},
+    hooks::{self, exact, objects},
     process::{OWN, Own},
     start,
 };
@@ -61,6 +61,31 @@ extern "C" fn allocate_entry() {
 #[unsafe(naked)]
 extern "C" fn free_entry() {
     naked_asm!(".cfi_startproc; mov rcx, r11; jmp {free}; .cfi_endproc", free = sym exact::free)
+}
+
+// SAFETY: the code jumps on with the stack unchanged.
+#[unsafe(naked)]
+extern "C" fn object_entry<const FUNCTION: usize>() {
+    naked_asm!(
+        ".cfi_startproc; mov rcx, [rsp]; lea r8, [rsp + 8]; mov r9, rbp",
+        "jmp {allocate}; .cfi_endproc",
+        allocate = sym objects::allocate::<FUNCTION>,
+    )
+}
+
+/// The `PyMemAllocatorEx` that samples. The addresses are computed, since a table would need relocations.
+pub fn object_allocator() -> [u64; 5] {
+    let (malloc, calloc, realloc, free);
+    // SAFETY: the instructions only compute addresses.
+    unsafe {
+        asm!(
+            "lea {}, [rip + {}]; lea {}, [rip + {}]; lea {}, [rip + {}]; lea {}, [rip + {}]",
+            out(reg) malloc, sym object_entry::<1>, out(reg) calloc, sym object_entry::<2>,
+            out(reg) realloc, sym object_entry::<3>, out(reg) free, sym objects::free,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    [0, malloc, calloc, realloc, free]
 }
 
 /// The tracer starts a static program here, with the socket in `rdi` and the program's own entry point

@@ -12,7 +12,10 @@ use tracer_common::{
     shm::{hook::Info, rule::Rule},
 };
 
-pub use self::exit::{ExitCall, exit_entry, set_signal_handler};
+pub use self::{
+    entry_points::object_allocator,
+    exit::{ExitCall, exit_entry, set_signal_handler},
+};
 
 pub const RETURN_ADDRESS_BYTES: u64 = 8;
 /// What a function that keeps a frame pointer has on the stack.

@@ -8,11 +8,12 @@ use tracer_format::{
     amount::Amount,
     ids::ThreadId,
     model::{Model, Place, Process},
-    recording::Layer,
+    recording::{Language, Layer},
 };
 
 use crate::{
     growth_rate::GrowthRates,
+    languages::is_standard_library,
     runtime::resembles_pool,
     stack_ranking::{RankedStack, rank_stacks},
     test_name::test_name,
@@ -42,6 +43,10 @@ pub struct Attribution<'a> {
     /// The program's innermost function in that stack that is no wrapper, and the same with its file and line.
     pub function: &'a str,
     pub site: String,
+    /// Absent if that function is native.
+    pub language: Option<Language>,
+    /// It belongs to the language's standard library, since no other frame has a name.
+    pub is_standard_library: bool,
     /// The bytes of all stacks that have that function.
     pub function_bytes: u64,
     /// The stack looks like that of a custom allocator, and no pool is traced.
@@ -58,7 +63,12 @@ pub struct Attribution<'a> {
 
 impl<'a> Attribution<'a> {
     /// `None` if there are no rows.
-    pub fn of(model: &'a Model, process: &'a Process, rows: &[Row]) -> Option<Self> {
+    pub fn of(
+        model: &'a Model,
+        process: &'a Process,
+        rows: &[Row],
+        are_lost: bool,
+    ) -> Option<Self> {
         let ranked = rank_stacks(model, rows.iter().copied(), Unit::Bytes, false);
         let wrappers = match rows.first()?.layer {
             Layer::Heap => Wrappers::of(model, process),
@@ -67,6 +77,7 @@ impl<'a> Attribution<'a> {
         // Untraced blocks have types in place of a stack, and the first is the head's.
         let frame = |stack: &RankedStack<'a>| match stack.threads[0] {
             ThreadId::UNKNOWN => stack.places[0],
+            _ if are_lost => stack.places[wrappers.frame_that_lost(&stack.places)],
             _ => stack.places[wrappers.blamed_frame(&stack.places)],
         };
         let mut by_function: FxHashMap<&str, u64> = FxHashMap::default();
@@ -101,7 +112,10 @@ impl<'a> Attribution<'a> {
                 .flatten(),
             may_be_untraced_pool: layer == Layer::Heap
                 && process.pools.is_empty()
+                && place.language().is_none()
                 && resembles_pool(&stack),
+            language: place.language(),
+            is_standard_library: is_standard_library(place),
             stack,
             thread_names: threads.iter().map(|&id| model.thread(id).name.as_str()).collect(),
             thread_count: model.count_threads(threads),

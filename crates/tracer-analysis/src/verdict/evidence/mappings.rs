@@ -3,23 +3,16 @@
 use rustc_hash::FxHashMap;
 use tracer_format::{
     ids::StackId,
-    recording::{Backing, Layer, Limit},
+    recording::{Backing, Layer},
 };
 
 use super::{History, Source, WorkingLife};
 use crate::{
+    languages::{LanguageRuntime, RuntimeMemory},
     mapping_owner::MappingOwner,
     stack_ranking::rank_stacks,
     view::{BACKINGS, Row, Unit, live_in, stacks, total},
 };
-
-/// A language runtime that maps memory for a heap of its own.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum LanguageRuntime {
-    Go,
-    Python,
-    Other,
-}
 
 pub struct MappingEvidence<'a> {
     pub anonymous: BackingEvidence<'a>,
@@ -31,7 +24,10 @@ pub struct MappingEvidence<'a> {
     pub allocator: Vec<Row>,
     /// Without the main thread, whose stack is not among `thread_stacks`.
     pub running_threads: u64,
-    pub runtime: LanguageRuntime,
+    /// The program's own anonymous mappings before the process tidied up.
+    pub working_life: Option<WorkingLife<'a>>,
+    /// The stacks that map memory for a language's runtime.
+    pub purposes: FxHashMap<StackId, RuntimeMemory>,
     /// The resident anonymous pages, by the stack that mapped them.
     resident_by_stack: FxHashMap<StackId, u64>,
     /// The growth in resident file and shared pages, which are not known by stack.
@@ -62,13 +58,16 @@ impl<'a> MappingEvidence<'a> {
             *sum = sum.saturating_add(row.amount.bytes);
         }
         let running = model.threads(process).filter(|it| !it.exited() && it.tid != process.pid);
-        let runtime = if process.caveats.iter().any(|caveat| caveat.limit == Limit::GoHeap) {
-            LanguageRuntime::Go
-        } else if process.name.starts_with("python") {
-            LanguageRuntime::Python
-        } else {
-            LanguageRuntime::Other
-        };
+        let mut working_life = WorkingLife::gather(source, Layer::Mapped(Backing::Anonymous));
+        if let Some(life) = &mut working_life {
+            life.rows
+                .retain(|row| owner_of(source, row, Backing::Anonymous) == MappingOwner::Program);
+        }
+        let runtime = LanguageRuntime::of(process);
+        let mapped = process.layer_totals(Layer::Mapped(Backing::Anonymous)).sites.keys();
+        let purposes = mapped.filter_map(|&(_, stack)| {
+            Some((stack, runtime?.purpose_of(&model.stacks.places(stack))?))
+        });
         Self {
             anonymous: BackingEvidence::gather(source, Backing::Anonymous),
             file: BackingEvidence::gather(source, Backing::File),
@@ -86,7 +85,8 @@ impl<'a> MappingEvidence<'a> {
                 Backing::Anonymous,
             ),
             running_threads: running.count() as u64,
-            runtime,
+            purposes: purposes.collect(),
+            working_life,
             resident_by_stack,
             resident_backed: accounting.map_or(0, |it| (it.files + it.shared).max(0) as u64),
         }
@@ -130,6 +130,10 @@ fn owned_by(
     backing: Backing,
 ) -> Vec<Row> {
     let mut rows = source.live(layer(backing));
-    rows.retain(|row| MappingOwner::of(&source.model.stacks.places(row.stack), backing) == owner);
+    rows.retain(|row| owner_of(source, row, backing) == owner);
     rows
+}
+
+fn owner_of(source: &Source, row: &Row, backing: Backing) -> MappingOwner {
+    MappingOwner::of(&source.model.stacks.places(row.stack), backing)
 }

@@ -23,7 +23,7 @@ pub use self::{
     blocks::{BlockEvidence, HeapEvidence, PoolEvidence, ThreadExit, WholeHeap},
     history::{Curve, History, Level, SEGMENTS},
     kernel::{CgroupEvidence, CgroupGrowth, LongestTraced, PageEvidence},
-    mappings::{BackingEvidence, LanguageRuntime, MappingEvidence},
+    mappings::{BackingEvidence, MappingEvidence},
     proof::{ProofEvidence, Proved},
     resident::ResidentEvidence,
     working_life::WorkingLife,
@@ -32,6 +32,7 @@ use crate::{
     accounting::Accounting,
     coverage::{BlindSpot, DataGap},
     exclusions::Exclusions,
+    languages::LanguageRuntime,
     view::{Row, live_in},
 };
 
@@ -103,6 +104,7 @@ pub struct ProcessEvidence {
     pub blind_spot: Option<BlindSpot>,
     pub data_gap: Option<DataGap>,
     pub has_caveats: bool,
+    pub runtime: Option<LanguageRuntime>,
     /// It has a heap of its own, but calls `malloc` too, as a Go program does through cgo.
     pub has_native_blocks: bool,
     /// It read or wrote a file, pipe or socket, so it was not idle.
@@ -148,6 +150,7 @@ impl ProcessEvidence {
             trace_has_inspections: model.has_inspections,
             is_snapshot: model.snapshot.is_some(),
             not_inspected: process.not_inspected.clone(),
+            runtime: LanguageRuntime::of(process),
             has_caveats: !process.caveats.is_empty(),
             has_native_blocks: process.caveats.iter().any(|it| it.limit == Limit::GoHeap)
                 && model.has_allocated(process),

@@ -7,6 +7,7 @@ use super::{
     trend::{Growth, Trend},
 };
 use crate::{
+    languages::LanguageRuntime,
     verdict::{
         conclusion::{Conclusion, Diagnosis},
         evidence::{BlockEvidence, Evidence, ProcessEvidence, WholeHeap},
@@ -75,7 +76,9 @@ pub fn conclude(
     blocks: &BlockEvidence,
     rows: &[Row],
 ) -> Vec<Conclusion> {
-    let is_outlived = |row: &Row| blocks.exited_threads.contains(&row.thread);
+    // A collector frees an object's native memory, whichever thread has made it.
+    let is_collected = process.runtime.is_some_and(|it| it != LanguageRuntime::Go);
+    let is_outlived = |row: &Row| !is_collected && blocks.exited_threads.contains(&row.thread);
     let (outlived, held): (Vec<_>, Vec<_>) = rows.iter().copied().partition(is_outlived);
     let with_outlived = |outlived, accumulates, other: Option<Conclusion>| {
         let outlived = Conclusion::blaming(Diagnosis::Outlived { accumulates }, outlived);

@@ -12,6 +12,7 @@ use tracer_format::{
 use super::{SIGNIFICANT_BYTES, is_confirmed, trend::Trend, working_life};
 use crate::{
     accounting::may_be_heap,
+    languages::RuntimeMemory,
     verdict::{
         conclusion::{Conclusion, Diagnosis},
         evidence::{
@@ -49,16 +50,34 @@ pub fn program_mappings(
     process: &ProcessEvidence,
     mappings: &MappingEvidence,
     resident: &ResidentEvidence,
-) -> Option<Conclusion> {
+) -> Vec<Conclusion> {
     let mut rows: Vec<_> = [&mappings.anonymous, &mappings.file, &mappings.shared]
         .into_iter()
         .flat_map(|backing| leaked(process, backing, resident.peak_heap.bytes))
         .collect();
     rows.sort_by_key(|row| Reverse(row.amount.bytes));
-    let bytes = mappings.resident_in(&rows);
-    let resident = resident.accounting.map(|_| bytes);
-    let diagnosis = Diagnosis::MappingsGrowing { resident, runtime: mappings.runtime };
-    Some(Conclusion { bytes, ..Conclusion::blaming(diagnosis, rows)? })
+    let purposes = [None, Some(RuntimeMemory::Objects), Some(RuntimeMemory::Code)].into_iter();
+    let conclusions = purposes.filter_map(|purpose| {
+        let mut rows = rows.clone();
+        rows.retain(|row| mappings.purposes.get(&row.stack).copied() == purpose);
+        let bytes = mappings.resident_in(&rows);
+        let diagnosis =
+            Diagnosis::MappingsGrowing { resident: resident.accounting.map(|_| bytes), purpose };
+        Some(Conclusion { bytes, ..Conclusion::blaming(diagnosis, rows)? })
+    });
+    conclusions.collect()
+}
+
+/// A runtime unmaps its heap as it ends. `found` are the conclusions about what stayed mapped.
+pub fn unmapped_for_exit(mappings: &MappingEvidence, found: &[Conclusion]) -> Option<Conclusion> {
+    let life = mappings.working_life.as_ref()?;
+    let left = Vec::from_iter(found.iter().flat_map(|it| &it.rows).copied());
+    let (mut rows, per_second) = working_life::freed_rows(life, &left)?;
+    let purpose_of = |row: &Row| mappings.purposes.get(&row.stack).copied();
+    let purpose = purpose_of(rows.iter().max_by_key(|row| row.amount.bytes)?);
+    rows.retain(|row| purpose_of(row) == purpose);
+    let diagnosis = Diagnosis::MappedUntilExit { life: life.history.window, per_second, purpose };
+    Conclusion::blaming(diagnosis, rows).filter(|it| it.bytes >= STARTUP_BYTES)
 }
 
 fn leaked(process: &ProcessEvidence, mappings: &BackingEvidence, peak_heap: u64) -> Vec<Row> {

@@ -43,7 +43,7 @@ enum Needs {
 /// It adds to the conclusions of the rules before it, or corrects them.
 type Rule = fn(&Evidence, &mut Vec<Conclusion>);
 
-const RULES: [(Needs, Rule); 14] = [
+const RULES: [(Needs, Rule); 15] = [
     // Blocks that pile up, or that outlive their threads, are the usual cause and have a stack.
     (Needs::Blocks, blocks::of_heap),
     // Proof goes before trend: a lost block is a finding, and a held one only if such blocks pile up.
@@ -81,6 +81,7 @@ const RULES: [(Needs, Rule); 14] = [
     (Needs::Memory, |it, found| {
         found.extend(mappings::program_mappings(&it.process, &it.mappings, &it.resident))
     }),
+    (Needs::Memory, |it, found| found.extend(mappings::unmapped_for_exit(&it.mappings, found))),
     // A copied page was resident already, so the process's size does not show it.
     (Needs::Memory, |it, found| found.extend(kernel::copy_on_write(&it.pages))),
     // The OOM killer counts the cgroup's tmpfs files and the kernel's memory too.

@@ -23,6 +23,8 @@ use crate::{
 /// fluctuates more.
 const LEVEL_BYTES: u64 = 16 << 10;
 const LEVEL_BYTES_IF_COLLECTED: u64 = 1 << 20;
+/// A runtime maps up to 1 MiB at a time, and a trend needs a step in most segments of the window.
+const MIN_OBJECT_BYTES: u64 = 8 << 20;
 /// A smaller peak is not worth a second report.
 const MIN_PEAK: u64 = 8 << 20;
 /// A sampled peak of more than this many times the resident memory is sampling error.
@@ -70,6 +72,9 @@ pub fn diagnose(evidence: &Evidence) -> Diagnosis {
     let doubtful =
         holders.filter(|it| it.may_be_stale).map(|it| it.bytes).fold(0, u64::saturating_add);
     let sensitivity = match doubtful {
+        _ if process.runtime.is_some() && !process.replaced_by_exec => {
+            beside_objects(process, heap)
+        }
         _ if !is_all_seen => sensitivity(heap),
         0 => Sensitivity::AnyBlock,
         bytes => Sensitivity::Bytes(bytes),
@@ -88,6 +93,18 @@ fn sensitivity(HeapEvidence { blocks, .. }: &HeapEvidence) -> Sensitivity {
         held.iter().map(|(stack, &it)| smallest_rise(history, history.curves.get(stack), it));
     let rise = rises.fold(smallest_rise(history, None, Amount::default()), u64::max);
     Sensitivity::PerSecond((rise as f64 * 2.0 * SECOND as f64 / history.window as f64) as u64)
+}
+
+/// A runtime's own objects show only in the mappings that hold them.
+fn beside_objects(process: &ProcessEvidence, heap: &HeapEvidence) -> Sensitivity {
+    let per_second =
+        (MIN_OBJECT_BYTES as f64 * SECOND as f64 / process.duration.max(1) as f64) as u64;
+    match sensitivity(heap) {
+        Sensitivity::PerSecond(native) => Sensitivity::PerSecond(native.max(per_second)),
+        _ => Sensitivity::Bytes(
+            heap.blocks.live.high.max(process.growth.resident).max(MIN_OBJECT_BYTES),
+        ),
+    }
 }
 
 /// For a process that works without calling `malloc`, or that has a heap of its own.

@@ -25,6 +25,12 @@ pub fn growing(life: &WorkingLife) -> Option<Growth> {
 
 /// `left` is what the process has ended with.
 pub fn freed_for_exit(life: &WorkingLife, left: &[Row]) -> Option<Conclusion> {
+    let (rows, per_second) = freed_rows(life, left)?;
+    Conclusion::blaming(Diagnosis::GrewUntilExit { life: life.history.window, per_second }, rows)
+}
+
+/// The rows that grew steadily and are not among those `left`, and their bytes a second.
+pub fn freed_rows(life: &WorkingLife, left: &[Row]) -> Option<(Vec<Row>, u64)> {
     let (history, mut rows) = (&life.history, growing(life)?.rows);
     let [held, left] = [&rows[..], left].map(|it| totals_by(it.iter().copied(), |row| row.stack));
     rows.retain(|row| {
@@ -33,6 +39,6 @@ pub fn freed_for_exit(life: &WorkingLife, left: &[Row]) -> Option<Conclusion> {
     let curve = history.combined(&stacks(&rows));
     let rise = total(&rows).bytes.saturating_sub(curve.after_quarter(2));
     let per_second = (rise as f64 * 2.0 * SECOND as f64 / history.window as f64) as u64;
-    Conclusion::blaming(Diagnosis::GrewUntilExit { life: history.window, per_second }, rows)
-        .filter(|_| rise >= MIN_RISE && curve.rising_segments().len() >= MIN_RISING_SEGMENTS)
+    (rise >= MIN_RISE && curve.rising_segments().len() >= MIN_RISING_SEGMENTS)
+        .then_some((rows, per_second))
 }

@@ -7,7 +7,7 @@ use crate::{
     describe::remedy_for_data_gap,
     verdict::{
         conclusion::{Diagnosis, KernelUse, NoGrowth, Retention},
-        evidence::{Attribution, LanguageRuntime},
+        evidence::Attribution,
     },
 };
 
@@ -104,13 +104,7 @@ pub fn next_step(diagnosis: &Diagnosis, from: &Attribution, context: &Context) -
         Diagnosis::PoolCacheGrowing => format!(
             "Bound the cache that {site} fills, or let the threads that take blocks reach it."
         ),
-        Diagnosis::MappingsGrowing { runtime: LanguageRuntime::Go, .. } => {
-            "That is Go's heap, so take a heap profile with its own pprof.".into()
-        }
-        Diagnosis::MappingsGrowing { runtime: LanguageRuntime::Python, .. } => {
-            "Python has pools of its own: run it with PYTHONMALLOC=malloc to see the blocks in them.".into()
-        }
-        Diagnosis::MappingsGrowing { runtime: LanguageRuntime::Other, .. } => format!(
+        Diagnosis::MappingsGrowing { .. } | Diagnosis::MappedUntilExit { .. } => format!(
             "Unmap what {site} maps. If it is an allocator's, --event faults or --pool shows who fills it."
         ),
         Diagnosis::UnjoinedThreads { .. } => {

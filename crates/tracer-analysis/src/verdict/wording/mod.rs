@@ -1,6 +1,7 @@
 //! The sentence that says what was found. Nothing here decides anything.
 
 mod advice;
+mod languages;
 
 use tracer_format::{
     amount::{Amount, about},
@@ -16,7 +17,10 @@ use super::{
     },
     evidence::{Attribution, Proved},
 };
-use crate::describe::{describe_blind_spot, describe_data_gap};
+use crate::{
+    describe::{describe_blind_spot, describe_data_gap},
+    languages::LanguageRuntime,
+};
 
 const MAX_THREAD_NAMES: usize = 3;
 
@@ -33,6 +37,10 @@ pub struct Context<'a> {
     pub heap_window: Nanos,
     /// The report ends at `--until`, before the end of the recording.
     pub recording_continues: bool,
+    pub runtime: Option<LanguageRuntime>,
+    pub pid: u32,
+    /// Why the stacks lack the frames of the runtime's language.
+    pub missing_frames: Option<String>,
 }
 
 pub struct Sentences {
@@ -41,7 +49,9 @@ pub struct Sentences {
 }
 
 pub fn sentences(conclusion: &Conclusion, from: &Attribution, context: &Context) -> Sentences {
-    let mut next = next_step(&conclusion.diagnosis, from, context);
+    let diagnosis = &conclusion.diagnosis;
+    let mut next = languages::next_step(diagnosis, from, context)
+        .unwrap_or_else(|| next_step(diagnosis, from, context));
     if conclusion.pool_saw_no_release {
         next += " No block at all was seen to go back, so check FREE and its ptr= in --pool first.";
     }
@@ -192,12 +202,25 @@ fn summary(conclusion: &Conclusion, from: &Attribution, context: &Context) -> St
             "The pool {pool} keeps growing{rate}: {bytes} that were released into it are unused, most of them by {}, {share}.",
             from.top_thread
         ),
+        Diagnosis::MappingsGrowing { resident, purpose: purpose @ Some(_) } => format!(
+            "{} grew to {}{rate}{}.",
+            languages::subject(*purpose, context),
+            resident.map_or(bytes, |it| format!("{} of resident memory", size(it))),
+            languages::origin(*purpose, from, context)
+        ),
         Diagnosis::MappingsGrowing { resident, .. } => format!(
             "Its own mappings keep growing{rate}: {bytes} in {} are mapped, {share}{}.",
             counted(from.amount.blocks, "piece"),
             resident
                 .map(|it| format!(", and {} of that is resident", size(it)))
                 .unwrap_or_default()
+        ),
+        Diagnosis::MappedUntilExit { life, per_second, purpose } => format!(
+            "{} grew to {bytes} in {}, at {} a second{}. That was freed only as the process ended.",
+            languages::subject(*purpose, context),
+            duration(*life),
+            size(*per_second),
+            languages::origin(*purpose, from, context)
         ),
         Diagnosis::UnjoinedThreads { threads, resident } => format!(
             "The stacks of {} threads that exited and were never joined take {}.",

@@ -3,7 +3,10 @@
 //! The kernel emulates `push`, `jmp`, conditional jumps, `call` and `nop` under a uprobe. It
 //! single-steps any other instruction, which in a virtual machine costs ten times as much.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+};
 
 use iced_x86::{
     Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, OpAccess,
@@ -47,6 +50,26 @@ pub struct EntrySite {
 /// The machine code of a function, read from its file.
 pub fn function_code(binary: &Binary, function: Function) -> Option<Vec<u8>> {
     binary.elf.loaded(function.address, function.size.min(MAX_FUNCTION_BYTES))
+}
+
+/// The addresses of a function, and of the rarely used parts that the compiler has moved elsewhere. A
+/// jump leads to such a part, and not to another function, if the stack has a frame there.
+pub fn function_parts(binary: &Binary, function: Function) -> Vec<Range<u64>> {
+    const MAX_PARTS: usize = 16;
+    let mut parts =
+        Vec::from_iter(Some(function.address..function.address.saturating_add(function.size)));
+    let code = function_code(binary, function).unwrap_or_default();
+    for instruction in Decoder::with_ip(64, &code, function.address, DecoderOptions::NONE) {
+        let target = instruction.near_branch_target();
+        if (instruction.is_jmp_near() || instruction.is_jcc_near())
+            && parts.len() < MAX_PARTS
+            && !parts.iter().any(|part| part.contains(&target))
+            && let Some((part, Rule::Plain { bare: false, .. })) = binary.cfi().at(target)
+        {
+            parts.push(part);
+        }
+    }
+    parts
 }
 
 /// Mirrors `branch_setup_xol_ops` and `push_setup_xol_ops` in the kernel's

@@ -6,7 +6,7 @@ use framehop::{
     ExplicitModuleSectionInfo, FrameAddress, Module, Unwinder,
     x86_64::{CacheX86_64, UnwindRegsX86_64, UnwinderX86_64},
 };
-use tracer_linux::{arch::PAGE_SIZE, binary::Binary};
+use tracer_linux::{arch::PAGE_SIZE, binary::FrameTable};
 
 use crate::event::StackCopy;
 
@@ -48,7 +48,7 @@ fn read_word(stack: &StackCopy, address: u64) -> Option<u64> {
     })
 }
 
-/// Unwinds by a binary's call frame information. It works with the file's own addresses, so all
+/// Unwinds by one table of a binary's call frame information. It works with the file's own addresses, so all
 /// processes share one instance.
 pub struct CfiUnwinder {
     unwinder: UnwinderX86_64<Arc<[u8]>>,
@@ -56,8 +56,7 @@ pub struct CfiUnwinder {
 }
 
 impl CfiUnwinder {
-    pub fn new(binary: &Binary) -> Self {
-        let cfi = binary.cfi();
+    pub fn new(cfi: &FrameTable) -> Self {
         let range = |table: &Option<(u64, Arc<[u8]>)>| {
             table.as_ref().map(|(start, bytes)| *start..start.saturating_add(bytes.len() as u64))
         };

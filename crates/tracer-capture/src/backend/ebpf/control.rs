@@ -1,6 +1,6 @@
 //! The [`Backend`] half of the eBPF backend.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, sync::Arc};
 
 use anyhow::{Result, ensure};
 use tracer_common::state::{BlockKey, command, region_mode};
@@ -8,7 +8,10 @@ use tracer_format::{
     ids::{Nanos, ProcessId},
     recording::{Limit, SampleLosses},
 };
-use tracer_linux::procfs;
+use tracer_linux::{
+    binary::{Library, MAX_MAPPED, Python},
+    procfs,
+};
 
 use super::{
     blocked_threads, decode,
@@ -42,6 +45,7 @@ pub struct EbpfBackend {
     pub unwatched: VecDeque<BlockKey>,
     /// Closing a perf probe holds up the attaching of others, so these are closed after that.
     pub detection_links: Vec<Link>,
+    pub library: Arc<Library>,
     pub outbox: Outbox,
 }
 
@@ -85,7 +89,7 @@ impl Backend for EbpfBackend {
     fn stop(&mut self, process: ProcessId) {
         self.heap.remove(process);
         let serial = self.serials.lock().serial_of(process);
-        serial.into_iter().for_each(|serial| self.kernel.reset_region_mode(serial));
+        serial.into_iter().for_each(|serial| self.kernel.forget_process(serial));
         self.serials.lock().process_ended(process);
     }
 
@@ -126,7 +130,18 @@ impl Backend for EbpfBackend {
     }
 
     fn instrument(&mut self, code: &MappedCode) -> Result<Instrumented> {
+        self.find_interpreter(code);
         self.heap.instrument(&mut self.kernel.programs, code)
+    }
+
+    fn find_interpreter(&mut self, code: &MappedCode) {
+        let interpreter = code.mappings.iter().take(MAX_MAPPED).find_map(|mapping| {
+            Python::loaded(&*self.library.open(code.root, mapping).ok()??, mapping)
+        });
+        let serial = self.serials.lock().serial_of(code.process.id);
+        if let Some((serial, interpreter)) = serial.zip(interpreter) {
+            self.kernel.set_interpreter(serial, interpreter);
+        }
     }
 
     fn seccomp_filters(&mut self, pid: u32) -> Result<Vec<SeccompFilter>> {

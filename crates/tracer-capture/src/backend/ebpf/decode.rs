@@ -5,6 +5,7 @@ use std::{ffi::OsStr, os::unix::ffi::OsStrExt, path::PathBuf};
 use bytemuck::Pod;
 use tracer_common::{
     event::{self as raw, flag, kind},
+    python,
     sampler::Mean,
     state::ThreadCounters,
 };
@@ -23,7 +24,7 @@ pub fn read<T: Pod>(bytes: &[u8]) -> Option<T> {
 }
 
 /// Pairs a stack copy with its event.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct StackTag {
     thread_serial: u32,
     tag: u64,
@@ -33,6 +34,15 @@ pub struct Decoded {
     pub event: Event,
     /// Present if the event has a copy in the stack ring.
     pub stack: Option<StackTag>,
+    /// Present if Python frames have come before the event.
+    pub python: Option<StackTag>,
+}
+
+pub fn python_stack(record: &[u8]) -> Option<(StackTag, Vec<python::Frame>)> {
+    read(record).filter(|header: &raw::Header| header.kind == kind::PYTHON_STACK)?;
+    let raw::PythonStack { header, tag, count, frames } = read(record)?;
+    let tag = StackTag { thread_serial: header.thread, tag: tag.into() };
+    Some((tag, frames.get(..count as usize)?.to_vec()))
 }
 
 pub fn stack_tag(record: &[u8]) -> Option<StackTag> {
@@ -90,6 +100,7 @@ pub fn event(bytes: &[u8], epoch: u64, plan: &PerfPlan, serials: &mut Serials) -
     Some(Decoded {
         event: Event { time: header.time.saturating_sub(epoch), process, kind },
         stack: (header.flags & flag::HAS_STACK != 0).then_some(tag),
+        python: (header.flags & flag::HAS_PYTHON != 0).then_some(tag),
     })
 }
 
@@ -132,6 +143,7 @@ pub fn stack(record: &[u8]) -> Option<StackCopy<'_>> {
         top,
         base,
         bytes,
+        python: &[],
     })
 }
 

@@ -22,7 +22,7 @@ pub fn feed<'a>(mut records: impl Iterator<Item = &'a [u8]>, sink: &mut dyn Sink
     while let Some(record) = records.next() {
         decode::untraced_exec(record);
         let decoded = decode::event(&whole(record), 0, &plan, &mut serials);
-        let Some(Decoded { mut event, stack }) = decoded else { continue };
+        let Some(Decoded { mut event, stack, .. }) = decoded else { continue };
         // Keep times within what a real clock gives, and keep the stages from reading real
         // processes.
         event.time %= 1 << 60;

@@ -15,6 +15,7 @@ use aya::{
 use aya_log::EbpfLogger;
 use tracer_common::{
     pool::PoolSite,
+    python::Interpreter,
     sample_config::GROUP_SIZE,
     sampler::Mean,
     state::{BlockKey, Config, Counter, Thread, command},
@@ -40,6 +41,8 @@ const TRACEPOINTS: [&str; 7] = [
     "mmap_lock_acquire_returned",
 ];
 
+const MAX_INTERPRETERS: u32 = 4096;
+
 const NO_PRIVILEGE: &str = "tracing with eBPF needs root or CAP_SYS_ADMIN; run it with sudo";
 
 /// aya's maps need values that implement its own `Pod`, as arrays of words do.
@@ -59,6 +62,7 @@ pub struct Kernel {
     pub seccomp: SeccompReader,
     tracepoints: Vec<&'static str>,
     region_modes: maps::HashMap<MapData, u32, u8>,
+    interpreters: maps::HashMap<MapData, u32, Words<{ Interpreter::WORDS }>>,
     processes: maps::HashMap<MapData, u32, u32>,
     threads: maps::HashMap<MapData, u64, ThreadWords>,
     means: maps::HashMap<MapData, u32, u64>,
@@ -147,6 +151,7 @@ impl Kernel {
             .map_max_entries("PROCESSES", settings.max_threads)
             .map_max_entries("THREADS", settings.max_threads)
             .map_max_entries("REGION_MODES", settings.max_threads)
+            .map_max_entries("INTERPRETERS", settings.max_threads.min(MAX_INTERPRETERS))
             .map_max_entries("MEANS", settings.max_threads)
             .map_max_entries("PRESETS", plan.off_cpu.map_or(1, |_| settings.max_threads))
             .map_max_entries("GROUP_SLOTS", slots)
@@ -173,6 +178,7 @@ impl Kernel {
             seccomp: SeccompReader::new(take("FILTER_COPY")?, iterator)?,
             tracepoints: TRACEPOINTS.into_iter().chain(optional.into_iter().flatten()).collect(),
             region_modes: take("REGION_MODES")?.try_into()?,
+            interpreters: take("INTERPRETERS")?.try_into()?,
             presets: take("PRESETS")?.try_into()?,
             group_slots: take("GROUP_SLOTS")?.try_into()?,
             group_events,
@@ -285,7 +291,14 @@ impl Kernel {
         Ok(self.region_modes.insert(process_serial, mode, 0)?)
     }
 
-    pub fn reset_region_mode(&mut self, process_serial: u32) {
+    /// A process that finds the map full has native stacks.
+    pub fn set_interpreter(&mut self, process_serial: u32, interpreter: Interpreter) {
+        let words: Words<{ Interpreter::WORDS }> = bytemuck::must_cast(interpreter);
+        let _ = self.interpreters.insert(process_serial, words, 0);
+    }
+
+    pub fn forget_process(&mut self, process_serial: u32) {
+        let _ = self.interpreters.remove(&process_serial);
         let _ = self.region_modes.remove(&process_serial);
     }
 

@@ -93,7 +93,7 @@ impl Prepared for Loaded {
             pool_sites,
         );
         let backend = EbpfBackend {
-            heap: instrument::Instrumenter::new(&settings, prober, library, outbox.clone()),
+            heap: instrument::Instrumenter::new(&settings, prober, library.clone(), outbox.clone()),
             kernel,
             perf_events: self.perf_events,
             plan,
@@ -101,6 +101,7 @@ impl Prepared for Loaded {
             losses: losses::LossCounters::default(),
             unwatched: Default::default(),
             detection_links: self.detection_links,
+            library,
             outbox,
         };
         Ok(Connected { backend: Box::new(backend), events: vec![Box::new(reader)] })

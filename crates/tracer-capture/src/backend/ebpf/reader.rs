@@ -11,6 +11,8 @@ use nix::{
     poll::{PollFd, PollFlags, PollTimeout, poll},
     sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout},
 };
+use rustc_hash::FxHashMap;
+use tracer_common::python::Frame;
 use tracer_format::ids::Nanos;
 
 use super::{
@@ -23,12 +25,18 @@ use crate::{
     Sink,
     backend::{EventSource, Notice, Polled},
     clock::Clock,
-    event::Event,
+    event::{Event, StackCopy},
 };
 
 const EVENTS_PER_POLL: usize = 4096;
 /// The most events that may wait behind one whose stack copy has not arrived.
 const MAX_WAITING: usize = 64 * EVENTS_PER_POLL;
+
+struct Waiting {
+    event: Event,
+    stack: Option<StackTag>,
+    python: Vec<Frame>,
+}
 
 pub struct RingReader {
     rings: Rings,
@@ -37,7 +45,9 @@ pub struct RingReader {
     plan: PerfPlan,
     serials: SharedSerials,
     /// Events that have been read but not delivered.
-    waiting: VecDeque<Decoded>,
+    waiting: VecDeque<Waiting>,
+    /// The Python frames whose events have not been read.
+    python: FxHashMap<StackTag, Vec<Frame>>,
     /// Stack records that overtook those of earlier events. There is about one for each CPU.
     early_stacks: Vec<Bytes>,
     /// The event ring has nothing left from before this time.
@@ -56,8 +66,18 @@ impl RingReader {
         for ring in [&rings.events, &rings.stacks] {
             wakeups.add(ring, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0))?;
         }
-        let (waiting, early_stacks) = Default::default();
-        Ok(Self { rings, wakeups, clock, plan, serials, waiting, early_stacks, read_until: 0 })
+        let (waiting, python, early_stacks) = Default::default();
+        Ok(Self {
+            rings,
+            wakeups,
+            clock,
+            plan,
+            serials,
+            waiting,
+            python,
+            early_stacks,
+            read_until: 0,
+        })
     }
 
     /// Returns how many records it has read.
@@ -67,12 +87,15 @@ impl RingReader {
             let Some(record) = self.rings.events.next() else { return count };
             if let Some(exec) = decode::untraced_exec(&record) {
                 notify(Notice::UntracedExec(exec));
-            } else if let Some(decoded) =
+            } else if let Some((tag, frames)) = decode::python_stack(&record) {
+                self.python.insert(tag, frames);
+            } else if let Some(Decoded { event, stack, python }) =
                 decode::event(&record, self.clock.epoch(), &self.plan, &mut serials)
             {
-                notify(Notice::Event(&decoded.event));
-                self.read_until = self.read_until.max(decoded.event.time);
-                self.waiting.push_back(decoded);
+                notify(Notice::Event(&event));
+                self.read_until = self.read_until.max(event.time);
+                let python = python.and_then(|tag| self.python.remove(&tag)).unwrap_or_default();
+                self.waiting.push_back(Waiting { event, stack, python });
             }
         }
         EVENTS_PER_POLL
@@ -90,16 +113,18 @@ impl RingReader {
         &mut self,
         event: Event,
         tag: StackTag,
+        python: &[Frame],
         sink: &mut dyn Sink,
     ) -> Option<Event> {
         let has_tag = |record: &[u8]| decode::stack_tag(record) == Some(tag);
         if let Some(index) = self.early_stacks.iter().position(|record| has_tag(record)) {
-            sink.event(event, decode::stack(&self.early_stacks.remove(index)));
+            let record = self.early_stacks.remove(index);
+            sink.event(event, decode::stack(&record).map(|it| StackCopy { python, ..it }));
             return None;
         }
         while let Some(record) = self.rings.stacks.next() {
             if has_tag(&record) {
-                sink.event(event, decode::stack(&record));
+                sink.event(event, decode::stack(&record).map(|it| StackCopy { python, ..it }));
                 return None;
             }
             self.early_stacks.push(Bytes::copy_from_slice(&record));
@@ -148,10 +173,10 @@ impl EventSource for RingReader {
                 sink.event(first.event, None);
                 continue;
             };
-            match self.deliver_with_stack(first.event, tag, sink) {
+            match self.deliver_with_stack(first.event, tag, &first.python, sink) {
                 Some(event) if self.is_closed() => sink.event(event, None),
                 Some(event) => {
-                    self.waiting.push_front(Decoded { event, stack: Some(tag) });
+                    self.waiting.push_front(Waiting { event, ..first });
                     break;
                 }
                 None => {}

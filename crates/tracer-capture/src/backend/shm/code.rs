@@ -7,13 +7,16 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use rustc_hash::FxHashMap;
-use tracer_common::shm::{hook::kind, rule};
+use tracer_common::{
+    python::Interpreter,
+    shm::{hook::kind, rule},
+};
 use tracer_format::{
     ids::ProcessId,
     recording::{Limit, PoolProbed, Probed},
 };
 use tracer_linux::{
-    binary::{Binary, Library, MAX_MAPPED, gate::Layout},
+    binary::{Binary, Library, MAX_MAPPED, Python, gate::Layout},
     procfs::{self, Mapping, MapsEntry, Root},
 };
 
@@ -95,6 +98,10 @@ impl Code {
     pub fn announces_threads(&self) -> bool {
         let mut libcs = self.files.iter().filter(|file| file.hooks.is_libc);
         libcs.all(|file| file.hooks.has(kind::THREAD_START))
+    }
+
+    pub fn interpreter(&self) -> Option<Interpreter> {
+        self.files.iter().find_map(|file| Python::loaded(&file.binary, &file.mapping))
     }
 
     /// Makes the gate copy any stack that passes through this code, which has no rules.

@@ -45,6 +45,10 @@ const RUNTIME_FUNCTIONS: [(u32, &[&str]); 18] = [
 /// The hooks that a process which was running already can do without.
 const OF_COMMANDS_ONLY: [u32; 3] = [kind::EXECVE, kind::EXECVEAT, kind::FEXECVE];
 
+pub fn is_for_mappings(kind: u32) -> bool {
+    matches!(kind, kind::MMAP..=kind::BRK)
+}
+
 pub struct Hook {
     /// With the function's address in its file.
     pub info: Info,
@@ -178,12 +182,14 @@ impl FileHooks {
         }
         let (runtime, is_libc) = runtime_functions(binary);
         file.is_libc = is_libc;
-        let is_needed = |wanted: &Wanted| match wanted.kind {
-            kind::MMAP..=kind::BRK => settings.mappings || !is_attaching,
-            kind => !(is_attaching && OF_COMMANDS_ONLY.contains(&kind)),
-        };
+        let is_needed = |it: &Wanted| !(is_attaching && OF_COMMANDS_ONLY.contains(&it.kind));
         for wanted in runtime.into_iter().filter(is_needed) {
+            let is_optional = is_attaching && !settings.mappings && is_for_mappings(wanted.kind);
+            let limits = file.limits.len();
             file.add_all(binary, [Ok(wanted)].into_iter(), is_attaching);
+            if is_optional {
+                file.limits.truncate(limits);
+            }
         }
         // Without this hook, the thread that ends a process would seem to exit before the others.
         if !file.has(kind::BEGIN_EXIT) && file.is_libc {

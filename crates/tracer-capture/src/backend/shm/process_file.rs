@@ -11,6 +11,7 @@ use std::{
 };
 
 use tracer_common::{
+    python::Interpreter,
     sampler::Mean,
     shm::{
         Doorbell, Header, MAX_FILE_BYTES, PATCH_WORDS, offset, rule,
@@ -162,6 +163,11 @@ impl ProcessFile {
             shared.key_offset.store(module.key_offset, Relaxed);
         }
         header.module_count.store(code.modules.len() as u64, Relaxed);
+        let interpreter = code.interpreter();
+        let words =
+            interpreter.iter().flat_map(bytemuck::must_cast_ref::<_, [u64; Interpreter::WORDS]>);
+        header.python.interpreter.iter().zip(words).for_each(|(to, &word)| to.store(word, Relaxed));
+        header.python.checksum.store(interpreter.map_or(0, Interpreter::checksum), Release);
         header.code_id.store(code.id, Relaxed);
         header.code_version.store(version.wrapping_add(1), Release);
     }

@@ -127,6 +127,7 @@ impl Writer<'_> {
                 .map(|&allocator| recording::Probed { process: id, allocator }.into()),
         );
         records.extend(process.engine.clone().map(Record::from));
+        records.extend(process.runtime.clone().map(Record::from));
         records.push(recording::Halted { process: id, time: process.longest_stop }.into());
         records.extend(process.caveats.iter().cloned().map(Record::from));
         records.push(recording::Mean { process: id, bytes: process.mean }.into());

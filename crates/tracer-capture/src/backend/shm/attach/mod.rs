@@ -19,6 +19,7 @@ use std::{
 
 use anyhow::{Context as _, Result};
 use rustc_hash::FxHashMap;
+use tracer_common::shm::socket::option;
 use tracer_format::{ids::ProcessId, recording::Limit};
 use tracer_linux::{procfs::AddedMemory, sys::process::raise_priority};
 
@@ -77,9 +78,17 @@ pub fn check(process: Process, settings: &Settings, read_filters: ReadFilters) -
 }
 
 impl Gates {
-    /// Also returns the source of the gates' events.
-    pub fn new(settings: &Settings, context: &Context) -> Result<(Self, Box<dyn EventSource>)> {
-        let common = Arc::new(Common::new(settings, Stamper::new(context.outbox.clock), true)?);
+    /// Also returns the source of the gates' events. With eBPF, that reports the mappings.
+    pub fn new(
+        settings: &Settings,
+        has_ebpf: bool,
+        context: &Context,
+    ) -> Result<(Self, Box<dyn EventSource>)> {
+        let stacks_only = if settings.mappings && has_ebpf { option::MAPPING_STACKS } else { 0 };
+        let settings = &Settings { mappings: settings.mappings && !has_ebpf, ..settings.clone() };
+        let mut common = Common::new(settings, Stamper::new(context.outbox.clock), true)?;
+        common.setup.options |= stacks_only;
+        let common = Arc::new(common);
         let (updates, update_queue) = mpsc::channel();
         let reader = Reader::new(settings, common.clone(), context, update_queue, None);
         let planner = Planner::new(settings.clone(), context.library.clone(), common.clone())?;

@@ -33,6 +33,7 @@ use crate::{
         Outbox,
         shm::{
             code::Code,
+            hooks::is_for_mappings,
             process_file::{self, ProcessFile},
             shared::{Change, Common, Update},
             tables::free_addresses_near,
@@ -184,10 +185,17 @@ impl Target {
             code.files.iter().any(|file| file.is_same(&site.file))
                 && !reloaded.iter().any(|file| file.is_same(&site.file))
         });
-        let new =
-            code.files.iter().filter(|file| !sites.iter().any(|site| site.file.is_same(file)));
         let mut is_extended = false;
-        for mut site in new.flat_map(Site::all_of).collect::<Vec<_>>() {
+        // The gate reads Python's memory, so it must know what is unmapped there.
+        let needs_mappings = self.shared.settings.mappings || code.interpreter().is_some();
+        let is_new = |site: &Site| {
+            (needs_mappings || !is_for_mappings(site.hook().info.kind))
+                && !sites
+                    .iter()
+                    .any(|it| it.file.is_same(&site.file) && it.address() == site.address())
+        };
+        for mut site in code.files.iter().flat_map(Site::all_of).filter(is_new).collect::<Vec<_>>()
+        {
             let Some(now) = site.read(&self.memory) else { continue };
             let is_ours = arch::jump_target(site.address(), &now).is_some_and(|target| {
                 self.caves.iter().any(|cave| cave.contains(target))

@@ -1,42 +1,38 @@
 //! Turns the records of one process into events.
 
-use std::{
-    collections::VecDeque,
-    sync::{Arc, atomic::Ordering::Relaxed},
-};
+use std::{collections::VecDeque, sync::Arc};
 
 use rustc_hash::FxHashMap;
 use tracer_common::{
     pool::MAX_POOLS,
+    python,
     sampler::Mean,
-    shm::{
-        record::{SPARE_FRAMES, StackHead, end, flag, kind},
-        rule,
-    },
+    shm::record::{flag, kind},
 };
 use tracer_format::{
     escape,
     ids::{Nanos, ProcessId, StackId, ThreadId},
 };
-
 use tracer_linux::procfs;
 
-use super::ring::{Corrupt, Record};
+use super::{
+    pass::Pass,
+    ring::{Corrupt, Record},
+    stacks::StackReader,
+};
 use crate::{
-    Sink,
     backend::{
         region,
         shm::{
             process_file::ProcessFile,
             shared::{Wait, WaitReason},
-            stamp::{Interval, Moment},
+            stamp::Moment,
         },
     },
     event::{
-        BlockEvent, BlockEvents, BlockOp, Caller, Counts, Event, HeapEvent, Input, Kind, PoolEvent,
-        RegionEvent, ReplacedReturn, Sample, StackCopy,
+        BlockEvent, BlockOp, Caller, Counts, Event, HeapEvent, Input, Kind, PoolEvent, RegionEvent,
+        Sample,
     },
-    process_table::IdAllocator,
     unwind::{StackPath, Unwound},
 };
 
@@ -46,25 +42,6 @@ const MAX_RECENT_MAPPINGS: usize = 256;
 /// How many block events are passed on together.
 const MAX_BLOCK_EVENTS: usize = 4096;
 
-/// What decoding needs of the trace and of the current poll.
-pub struct Pass<'a> {
-    pub sink: &'a mut dyn Sink,
-    /// The table of the processes that have none of their own.
-    pub rules: rule::Table<'a>,
-    pub ids: &'a IdAllocator,
-    pub interval: Interval,
-    pub is_sampled: bool,
-    pub depth: usize,
-    pub pool_count: usize,
-    /// Collects the requests of threads that wait, and the events that the control loop must see.
-    pub waits: &'a mut Vec<Wait>,
-    pub notices: &'a mut Vec<Event>,
-    /// Of the process that is being read, and not passed on yet.
-    pub blocks: BlockEvents,
-    /// A gate has lacked a rule, and is likely to lack others soon.
-    pub has_copied: bool,
-}
-
 pub struct Thread {
     pub id: ThreadId,
     /// In the process's own pid namespace. It is zero for a main thread that has recorded nothing.
@@ -72,6 +49,8 @@ pub struct Thread {
     tid: u32,
     pub counts: Counts,
     has_exited: bool,
+    /// The Python frames of its next stack, which may come in another ring.
+    python: Vec<python::Frame>,
 }
 
 /// What a ring's next record is relative to.
@@ -188,7 +167,7 @@ impl Decoder {
                 }
                 thread.counts.calls += 1;
                 thread.counts.bytes = thread.counts.bytes.saturating_add(size);
-                let unwound = self.stack(record, None, &mut ring.path, pass)?;
+                let unwound = self.stacks(&mut ring.path, thread).read(record, None, pass)?;
                 if head.flags() & flag::COMMITS != 0 {
                     self.add_block(block(BlockOp::Commit, 0), pass);
                 }
@@ -211,9 +190,18 @@ impl Decoder {
             kind::FREE => self.add_block(block(BlockOp::Free, record.take::<1>()?[0]), pass),
             kind::RELEASE => self.add_block(block(BlockOp::Release, record.take::<1>()?[0]), pass),
             kind::COMMIT => self.add_block(block(BlockOp::Commit, 0), pass),
+            kind::PYTHON_FRAMES..=kind::MAPPING_STACK => {
+                self.stacks(&mut ring.path, thread).read_python(record, pass)?
+            }
             _ => return self.decode_rare(record, ring, time, pass),
         }
         Ok(())
+    }
+
+    #[inline]
+    fn stacks<'a>(&'a self, path: &'a mut StackPath, thread: &'a mut Thread) -> StackReader<'a> {
+        let (process, attached) = (self.id, self.attached.as_deref());
+        StackReader { process, attached, path, python: &mut thread.python }
     }
 
     /// For the record by which a thread begins to use a ring.
@@ -262,7 +250,8 @@ impl Decoder {
             Unwound::LOST,
             pass,
         );
-        Thread { id, inner_tid, tid, counts: Counts::default(), has_exited: false }
+        let (counts, python) = Default::default();
+        Thread { id, inner_tid, tid, counts, has_exited: false, python }
     }
 
     fn exit_thread(&self, thread: &mut Thread, time: Nanos, pass: &mut Pass) {
@@ -310,7 +299,7 @@ impl Decoder {
                     address,
                     size,
                 };
-                let stack = self.stack(record, None, &mut ring.path, pass)?;
+                let stack = self.stacks(&mut ring.path, thread).read(record, None, pass)?;
                 self.send(time, Kind::Pool(event), stack, pass);
             }
             kind::REGION => {
@@ -323,7 +312,12 @@ impl Decoder {
                 } else {
                     time
                 };
-                let stack = self.stack(record, Some(function), &mut ring.path, pass)?;
+                let mut stack =
+                    self.stacks(&mut ring.path, thread).read(record, Some(function), pass)?;
+                if let RegionEvent::Map(range, _) = &event {
+                    let len = range.end - range.start;
+                    stack = pass.sink.unwinder().take_announced(self.id, len).unwrap_or(stack);
+                }
                 self.send(time, Kind::Region(thread.id, event), stack, pass);
             }
             kind::THREAD_NAME => {
@@ -371,45 +365,6 @@ impl Decoder {
     fn time_before(&self, stamp: u64) -> Nanos {
         let later = self.recent_mappings.iter().rev().take_while(|mapping| mapping.stamp > stamp);
         later.last().map_or(Nanos::MAX, |first| first.time.saturating_sub(1))
-    }
-
-    /// Reads the stack that ends a record. `function` is a frame to add inside it.
-    #[inline]
-    fn stack(
-        &self,
-        mut record: Record,
-        function: Option<u64>,
-        path: &mut StackPath,
-        pass: &mut Pass,
-    ) -> Result<Unwound, Corrupt> {
-        let head = StackHead(record.take::<1>()?[0]);
-        let (new, unwinder) = (record.take_many(head.new_frames())?, pass.sink.unwinder());
-        match head.end() {
-            end::KEPT => path.keep(head.kept()).ok_or(Corrupt)?,
-            other => path.restart(other == end::TRUNCATED),
-        }
-        unwinder.renew(self.id, path);
-        let count = path.frame_count() + new.len();
-        if count > pass.depth + SPARE_FRAMES {
-            return Err(Corrupt);
-        }
-        let addresses = new.iter().rev().map(|address| address.load(Relaxed));
-        unwinder.push_frames(self.id, path, addresses.chain(function));
-        if head.end() != end::COPIED {
-            let stack = unwinder.stack_of(path);
-            path.keep(count);
-            return Ok(stack);
-        }
-        let [ip, sp, fp, top] = record.take()?;
-        let words: Vec<u64> = record.body.iter().map(|word| word.load(Relaxed)).collect();
-        let (bytes, replaced) = (bytemuck::cast_slice(&words), ReplacedReturn::default());
-        let copy = StackCopy { ip, interrupted: false, replaced, sp, fp, top, base: sp, bytes };
-        let own = self.attached.as_ref().and_then(|file| file.own.as_ref());
-        let rules = own.map_or(pass.rules, |own| rule::Table::new(own.rules.words()));
-        let stack = unwinder.stack_with_copy(self.id, path, &copy, rules);
-        pass.has_copied = true;
-        path.restart(false);
-        Ok(stack)
     }
 }
 

@@ -1,8 +1,10 @@
 //! The [`EventSource`] half of the shared-memory backend.
 
 pub mod decode;
-pub mod process;
+pub mod pass;
+mod process;
 mod ring;
+mod stacks;
 
 use std::{
     cmp::Reverse,
@@ -23,7 +25,8 @@ use tracer_format::{
 use tracer_linux::sys::shared_memory::futex_wait;
 
 use self::{
-    decode::{Decoder, Pass},
+    decode::Decoder,
+    pass::Pass,
     process::{Limits, ProcessReader},
 };
 use super::{

@@ -16,7 +16,8 @@ use tracer_format::{
 };
 
 use super::{
-    decode::{Decoder, Pass, RingState, Thread},
+    decode::{Decoder, RingState, Thread},
+    pass::Pass,
     ring::{Corrupt, RingReader},
 };
 use crate::{

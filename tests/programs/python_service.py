@@ -1,0 +1,63 @@
+"""`MODE SECONDS` serves made-up requests, and keeps something of each. gunicorn runs `application`."""
+
+import asyncio
+import sys
+import threading
+import time
+
+seen = []
+
+
+def remember(number):
+    seen.append({"id": number, "path": "/item/%d" % number})
+
+
+def handle(number):
+    scratch = [str(index) for index in range(20)]
+    remember(number)
+    return len(scratch)
+
+
+def plain(end):
+    while time.time() < end:
+        for _ in range(200):
+            handle(len(seen))
+        time.sleep(0.01)
+
+
+async def task(end):
+    while time.time() < end:
+        for _ in range(200):
+            handle(len(seen))
+        await asyncio.sleep(0.01)
+
+
+def in_task(end):
+    thread = threading.Thread(target=lambda: asyncio.run(task(end)))
+    thread.start()
+    thread.join()
+
+
+def keep_array(numpy):
+    seen.append(numpy.ones(4096))
+
+
+def arrays(end):
+    import numpy
+
+    while time.time() < end:
+        numpy.arange(20_000).sum()
+        keep_array(numpy)
+        time.sleep(0.005)
+
+
+def application(environment, start_response):
+    for _ in range(200):
+        handle(len(seen))
+    start_response("200 OK", [])
+    return [b"done"]
+
+
+if __name__ == "__main__":
+    print("ready", flush=True)
+    globals()[sys.argv[1]](time.time() + float(sys.argv[2]))
