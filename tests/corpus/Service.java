@@ -10,7 +10,7 @@ import javax.management.ObjectName;
 /** Handles each line of its input. `closes` and `counts` are healthy, and `inflaters` and `buffers` grow. */
 public final class Service {
     private static final List<Object> KEPT = new ArrayList<>();
-    private static final int LINES_BEFORE_MAP = 1500;
+    private static final int LINES_BETWEEN_MAPS = 1500;
 
     private Service() {}
 
@@ -37,7 +37,7 @@ public final class Service {
                 case "closes" -> new Inflater().end();
                 default -> System.out.println(line.split(" ").length);
             }
-            if (KEPT.size() == LINES_BEFORE_MAP) {
+            if (KEPT.size() % LINES_BETWEEN_MAPS == LINES_BETWEEN_MAPS - 1) {
                 writePerfMap();
             }
         }

@@ -50,6 +50,11 @@ impl LanguageRuntime {
         other.or(is_go.then_some(Self::Go))
     }
 
+    /// Whether it compiles code as it runs, and has a heap that grows in large steps.
+    pub fn is_virtual_machine(self) -> bool {
+        matches!(self, Self::Node | Self::Java)
+    }
+
     /// `None` if the stack has mapped native memory.
     pub fn purpose_of(self, places: &[&Place]) -> Option<RuntimeMemory> {
         let mut native = places.iter().rev().take_while(|place| place.language().is_none());

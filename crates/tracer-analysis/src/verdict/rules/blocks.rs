@@ -88,8 +88,11 @@ pub fn conclude(
         return with_outlived(outlived, false, without_trend(process, blocks, held));
     };
     let is_harmless = |growth: &Growth| {
+        // A virtual machine keeps a little for each method that it compiles.
+        let is_warm_up = process.runtime.is_some_and(LanguageRuntime::is_virtual_machine)
+            && growth.rise < SIGNIFICANT_BYTES;
         net(process, blocks, growth) == Net::Turnover
-            || (growth.diffuse && cleanup(process, blocks) != Cleanup::NotDone)
+            || growth.diffuse && (is_warm_up || cleanup(process, blocks) != Cleanup::NotDone)
     };
     let Some(growth) = trend.growing(rows).filter(|growth| !is_harmless(growth)) else {
         let steps =

@@ -12,7 +12,7 @@ use tracer_format::{
 use super::{SIGNIFICANT_BYTES, is_confirmed, trend::Trend, working_life};
 use crate::{
     accounting::may_be_heap,
-    languages::RuntimeMemory,
+    languages::{LanguageRuntime, RuntimeMemory},
     verdict::{
         conclusion::{Conclusion, Diagnosis},
         evidence::{
@@ -69,10 +69,17 @@ pub fn program_mappings(
 }
 
 /// A runtime unmaps its heap as it ends. `found` are the conclusions about what stayed mapped.
-pub fn unmapped_for_exit(mappings: &MappingEvidence, found: &[Conclusion]) -> Option<Conclusion> {
+pub fn unmapped_for_exit(
+    process: &ProcessEvidence,
+    mappings: &MappingEvidence,
+    found: &[Conclusion],
+) -> Option<Conclusion> {
     let life = mappings.working_life.as_ref()?;
     let left = Vec::from_iter(found.iter().flat_map(|it| &it.rows).copied());
-    let (mut rows, per_second) = working_life::freed_rows(life, &left)?;
+    // A collected heap grows only at its collections.
+    let has_steps = process.runtime.is_some_and(LanguageRuntime::is_virtual_machine);
+    let min_segments = if has_steps { 0 } else { working_life::MIN_RISING_SEGMENTS };
+    let (mut rows, per_second) = working_life::freed_rows(life, &left, min_segments)?;
     let purpose_of = |row: &Row| mappings.purposes.get(&row.stack).copied();
     let purpose = purpose_of(rows.iter().max_by_key(|row| row.amount.bytes)?);
     rows.retain(|row| purpose_of(row) == purpose);

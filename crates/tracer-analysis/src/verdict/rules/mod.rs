@@ -81,7 +81,9 @@ const RULES: [(Needs, Rule); 15] = [
     (Needs::Memory, |it, found| {
         found.extend(mappings::program_mappings(&it.process, &it.mappings, &it.resident))
     }),
-    (Needs::Memory, |it, found| found.extend(mappings::unmapped_for_exit(&it.mappings, found))),
+    (Needs::Memory, |it, found| {
+        found.extend(mappings::unmapped_for_exit(&it.process, &it.mappings, found))
+    }),
     // A copied page was resident already, so the process's size does not show it.
     (Needs::Memory, |it, found| found.extend(kernel::copy_on_write(&it.pages))),
     // The OOM killer counts the cgroup's tmpfs files and the kernel's memory too.

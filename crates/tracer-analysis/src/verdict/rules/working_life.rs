@@ -15,7 +15,7 @@ use crate::{
 const MIN_LIFE: Nanos = 2 * SECOND;
 const MIN_RISE: u64 = 16 << 10;
 /// A program that works in phases grows in some of them only.
-const MIN_RISING_SEGMENTS: usize = SEGMENTS - 1;
+pub const MIN_RISING_SEGMENTS: usize = SEGMENTS - 1;
 /// A stack of which more than this share is left was not freed, so the ordinary trend covers it.
 const LEFT_DIVISOR: u64 = 2;
 
@@ -25,12 +25,16 @@ pub fn growing(life: &WorkingLife) -> Option<Growth> {
 
 /// `left` is what the process has ended with.
 pub fn freed_for_exit(life: &WorkingLife, left: &[Row]) -> Option<Conclusion> {
-    let (rows, per_second) = freed_rows(life, left)?;
+    let (rows, per_second) = freed_rows(life, left, MIN_RISING_SEGMENTS)?;
     Conclusion::blaming(Diagnosis::GrewUntilExit { life: life.history.window, per_second }, rows)
 }
 
 /// The rows that grew steadily and are not among those `left`, and their bytes a second.
-pub fn freed_rows(life: &WorkingLife, left: &[Row]) -> Option<(Vec<Row>, u64)> {
+pub fn freed_rows(
+    life: &WorkingLife,
+    left: &[Row],
+    min_segments: usize,
+) -> Option<(Vec<Row>, u64)> {
     let (history, mut rows) = (&life.history, growing(life)?.rows);
     let [held, left] = [&rows[..], left].map(|it| totals_by(it.iter().copied(), |row| row.stack));
     rows.retain(|row| {
@@ -39,6 +43,6 @@ pub fn freed_rows(life: &WorkingLife, left: &[Row]) -> Option<(Vec<Row>, u64)> {
     let curve = history.combined(&stacks(&rows));
     let rise = total(&rows).bytes.saturating_sub(curve.after_quarter(2));
     let per_second = (rise as f64 * 2.0 * SECOND as f64 / history.window as f64) as u64;
-    (rise >= MIN_RISE && curve.rising_segments().len() >= MIN_RISING_SEGMENTS)
+    (rise >= MIN_RISE && curve.rising_segments().len() >= min_segments)
         .then_some((rows, per_second))
 }
