@@ -15,6 +15,16 @@ pub trait Memory {
         let address = object.wrapping_add(offset.into());
         self.word(address & !7) >> (address % 8 * 8)
     }
+
+    /// Several fields of one object. The bytes beyond each field's own are undefined.
+    #[inline(always)]
+    fn fields<const N: usize>(&self, object: u64, offsets: [u32; N]) -> [u64; N] {
+        let mut values = [0; N];
+        for (value, offset) in values.iter_mut().zip(offsets) {
+            *value = self.field(object, offset);
+        }
+        values
+    }
 }
 
 /// These offsets are the same in all supported versions.
@@ -156,11 +166,16 @@ impl CodeHead {
     }
 }
 
+/// Each word has a factor of its own, so that no product has to wait for another.
 #[inline(always)]
-fn mix(words: impl IntoIterator<Item = u64>) -> u64 {
-    let add =
-        |hash: u64, word: u64| (hash.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    words.into_iter().fold(0, add)
+fn mix<const N: usize>(words: [u64; N]) -> u64 {
+    const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
+    let (mut sum, mut factor) = (0u64, GOLDEN_RATIO);
+    for word in words {
+        sum = sum.wrapping_add(word.wrapping_mul(factor));
+        factor = factor.wrapping_mul(GOLDEN_RATIO);
+    }
+    sum
 }
 
 impl Interpreter {
@@ -232,16 +247,17 @@ impl Layout {
             if frame == 0 {
                 return count;
             }
+            let [code, mark, position, caller] =
+                memory.fields(frame, [self.code, self.mark, self.position, self.caller]);
             // The low bits of the pointer are tags, from 3.14 on.
-            let code = memory.field(frame, self.code) & 0x00ff_ffff_ffff_fff8;
-            let mark = memory.field(frame, self.mark) as u8;
+            let (code, mark) = (code & 0x00ff_ffff_ffff_fff8, mark as u8);
             let has_code = u32::from(mark) < self.codeless_mark;
             *slot = Frame {
                 code_and_mark: code | u64::from(mark) << 56,
                 fingerprint: if has_code { self.fingerprint(memory, code) } else { 0 },
-                position: memory.field(frame, self.position) as u32,
+                position: position as u32,
             };
-            frame = memory.field(frame, self.caller);
+            frame = caller;
         }
         if let Some(last) = out.last_mut().filter(|_| frame != 0) {
             *last = Frame::MORE;
@@ -253,13 +269,12 @@ impl Layout {
     /// a little of the contents counts too.
     #[inline(always)]
     fn fingerprint(&self, memory: &impl Memory, code: u64) -> u32 {
-        let (file, table) = (memory.field(code, self.file), memory.field(code, self.line_table));
-        let hash = mix([file ^ table.rotate_left(32), memory.field(code, self.name)]);
-        let hash = mix([hash, memory.field(code, self.first_line) & 0xffff_ffff]);
-        let hash = mix([hash, memory.field(file, OBJECT_LENGTH)]);
-        let hash = mix([hash, memory.field(file, STRING_HASH)]);
-        let hash = mix([hash, memory.field(table, OBJECT_LENGTH)]);
-        (mix([hash, memory.field(table, BYTES_DATA)]) >> 32) as u32
+        let [file, name, table, line] =
+            memory.fields(code, [self.file, self.name, self.line_table, self.first_line]);
+        let [file_length, file_hash] = memory.fields(file, [OBJECT_LENGTH, STRING_HASH]);
+        let [table_length, lines] = memory.fields(table, [OBJECT_LENGTH, BYTES_DATA]);
+        let line = line & 0xffff_ffff;
+        (mix([file, name, table, line, file_length, file_hash, table_length, lines]) >> 32) as u32
     }
 
     /// `None` unless the frame's code object is still there, and has fields of the right types.

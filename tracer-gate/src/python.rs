@@ -74,29 +74,45 @@ fn adopt(shared: &Shared, checksum: u64) -> Option<()> {
 /// matters only where the interpreter's memory is corrupt.
 struct Checked<'a>(&'a Shared);
 
-#[inline(always)]
-fn slot<const N: usize>(cache: &[AtomicU64; N], number: u64) -> &AtomicU64 {
-    &cache[number as usize % N]
-}
-
 impl Memory for Checked<'_> {
     #[inline(always)]
     fn word(&self, address: u64) -> u64 {
         let page = address / PAGE_SIZE;
-        if slot(&self.0.readable, page).load(Relaxed) != !page && !self.try_page(page) {
+        if !self.0.readable.contains(page) && !self.try_page(page) {
             return 0;
         }
         // SAFETY: the word is aligned, and in a page that can be read.
         unsafe { (address as *const u64).read_volatile() }
     }
+
+    /// One check will do for an object that is far from the end of a known page.
+    #[inline(always)]
+    fn fields<const N: usize>(&self, object: u64, offsets: [u32; N]) -> [u64; N] {
+        const MAX_OFFSET: u32 = 255;
+        let page = object / PAGE_SIZE;
+        if !self.0.readable.contains(page)
+            || object % PAGE_SIZE + u64::from(MAX_OFFSET) + 8 > PAGE_SIZE
+        {
+            return offsets.map(|offset| self.field_slowly(object, offset));
+        }
+        // SAFETY: the word is in a page that can be read. No field lies beyond `MAX_OFFSET`.
+        offsets.map(|it| unsafe {
+            ((object + u64::from(it & MAX_OFFSET)) as *const u64).read_unaligned()
+        })
+    }
 }
 
 impl Checked<'_> {
+    #[inline(never)]
+    fn field_slowly(&self, object: u64, offset: u32) -> u64 {
+        self.field(object, offset)
+    }
+
     #[cold]
     fn try_page(&self, page: u64) -> bool {
         let is_readable = sys::is_readable(page * PAGE_SIZE);
         if is_readable {
-            slot(&self.0.readable, page).store(!page, Relaxed);
+            self.0.readable.insert(page);
         }
         is_readable
     }
@@ -104,10 +120,7 @@ impl Checked<'_> {
 
 /// For memory that may be about to be unmapped.
 pub fn forget_pages(header: &Header, start: u64, len: u64) {
-    let readable = &header.python.readable;
-    for index in 0..len.div_ceil(PAGE_SIZE).min(readable.len() as u64) {
-        slot(readable, start / PAGE_SIZE + index).store(0, Relaxed);
-    }
+    header.python.readable.forget(start / PAGE_SIZE, len.div_ceil(PAGE_SIZE));
 }
 
 /// Writes the records that precede one stack.
@@ -122,7 +135,7 @@ impl Recorder<'_> {
     /// Returns `None` if there are no frames. The interpreter's code must be on the thread's stack.
     #[inline(never)]
     pub fn record(&mut self, interpreter: &Interpreter, header: &Header) -> Option<()> {
-        let (memory, layout) = (Checked(&header.python), &interpreter.layout);
+        let (memory, layout) = (Checked(&header.python), interpreter.layout);
         // Another library may have taken the place of one that was unloaded.
         let is_running = memory.word(interpreter.this_thread & !7) == interpreter.this_thread_code
             && interpreter.first_interpreter(&memory) != 0;
@@ -132,12 +145,11 @@ impl Recorder<'_> {
         let thread = is_running.then(this_thread).filter(|&thread| thread != 0)?;
         let innermost = Some(layout.innermost_frame(&memory, thread)).filter(|&it| it != 0)?;
         let is_new = |frame: &&Frame| {
-            let key = key_of(**frame);
             frame.mark() < layout.codeless_mark
-                && slot(&header.python.described, key >> 32).load(Relaxed) != key
+                && !header.python.described.contains(key_of(**frame))
         };
-        // A description takes the place of the frames in the ring, which are then read again. Two code
-        // objects can share a slot of the cache, so each frame gets only one turn.
+        // A description takes the place of the frames in the ring, which are then read again. The cache
+        // may forget meanwhile, so each frame gets only one turn.
         let mut done = 0;
         loop {
             let out = self.room_for(MAX_FRAMES * size_of::<Frame>() / 8)?;
@@ -158,7 +170,7 @@ impl Recorder<'_> {
                 }
                 self.publish(kind::PYTHON_CODE, head.words());
             }
-            slot(&header.python.described, key_of(frame) >> 32).store(key_of(frame), Relaxed);
+            header.python.described.insert(key_of(frame));
         }
     }
 

@@ -56,6 +56,8 @@ pub struct Walker {
     remembered: Cell<usize>,
     code_version: Cell<u64>,
     module: Cell<CachedModule>,
+    /// The one before, since stacks often go back and forth between a program and one library.
+    other_module: Cell<CachedModule>,
 }
 
 /// The result of a walk. Its frames are in the [`Walker`] until the next one.
@@ -103,6 +105,7 @@ impl Walker {
     pub fn forget(&self) {
         self.remembered.set(0);
         self.module.set(CachedModule { start: 0, len: 0, key_offset: 0 });
+        self.other_module.set(self.module.get());
     }
 
     #[inline(always)]
@@ -209,7 +212,8 @@ impl Walker {
         // The other frames lie between these two.
         let is_all_own = self.memory.is_own(slot_of(outermost))
             && self.memory.is_own(at.sp - arch::RETURN_ADDRESS_BYTES);
-        (0..count).rev().find(|&index| {
+        // The compiler does not inline an iterator's `find` here, and this is a hot loop.
+        for index in (0..count).rev() {
             // SAFETY: the frame was written by an earlier walk, and nothing else refers to it.
             let frame = unsafe { &mut *self.remembered_frame(index) };
             let returns_to = match is_all_own {
@@ -217,10 +221,8 @@ impl Walker {
                 true => unsafe { (slot_of(frame) as *const u64).read_unaligned() },
                 false => self.memory.read(slot_of(frame)).unwrap_or(0),
             };
-            if (returns_to ^ frame.ip) << 1 != 0 {
-                return true;
-            }
-            match frame.fp_saved_at {
+            let has_changed = match frame.fp_saved_at {
+                _ if (returns_to ^ frame.ip) << 1 != 0 => true,
                 UNUSED => false,
                 saved_at if saved_at >= at.sp => {
                     self.memory.read(saved_at) != Some(!frame.inverted_fp)
@@ -230,13 +232,21 @@ impl Walker {
                     frame.fp_saved_at = fp_saved_at;
                     frame.inverted_fp != !at.fp
                 }
+            };
+            if has_changed {
+                return Some(index);
             }
-        })
+        }
+        None
     }
 
     #[inline(always)]
     fn place_of(&self, header: &Header, address: u64) -> Place {
         let mut module = self.module.get();
+        if address.wrapping_sub(module.start) >= module.len {
+            module = self.other_module.replace(module);
+            self.module.set(module);
+        }
         if address.wrapping_sub(module.start) >= module.len {
             match self.find_module(header, address) {
                 Ok(found) => module = found,
