@@ -40,6 +40,12 @@ fn node_buffers_are_blamed_through_a_jitdump() {
 }
 
 #[test]
+fn node_buffers_that_move_from_tier_to_tier_are_one_finding() {
+    let traced = run("", &format!("{NODE} --perf-basic-prof node_service.js small 6"));
+    without_perf_map(traced).assert_advice("heap-growth", "node_service.js");
+}
+
+#[test]
 fn node_without_names_is_told_its_flags() {
     run("", "/usr/bin/node node_service.js buffers 3")
         .assert_advice("heap-growth", "--perf-basic-prof --interpreted-frames-native-stack");
@@ -48,7 +54,7 @@ fn node_without_names_is_told_its_flags() {
 #[test]
 fn javascript_objects_are_left_to_a_heap_snapshot() {
     run("", "/usr/bin/node node_service.js objects 3")
-        .assert_advice("mapped-growth", "--heapsnapshot-signal");
+        .assert_advice("unknown", "--heapsnapshot-signal");
 }
 
 #[test]
@@ -72,5 +78,5 @@ fn inflaters_are_blamed_through_a_map_that_jcmd_rewrites() {
 
 #[test]
 fn java_arrays_are_left_to_a_class_histogram() {
-    run("", &java("-Xms8m", "arrays 4")).assert_advice("mapped-growth", "GC.class_histogram");
+    run("", &java("-Xms8m", "arrays 4")).assert_advice("unknown", "GC.class_histogram");
 }

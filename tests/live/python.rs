@@ -20,7 +20,7 @@ const PYTHONS: [&str; 7] = [
     "conda-python3.13",
     "conda-python3.14",
 ];
-const REMEMBER: &str = "remember (python_service.py:12)";
+const REMEMBER: &str = "remember (python_service.py:13)";
 
 /// Each block's size, and its Python frames outside `mark` as `file:name:line`.
 fn marked_stacks(traced: &Traced) -> Vec<(u64, String)> {
@@ -96,6 +96,19 @@ fn small_objects_are_blamed_on_their_line_under_attach() {
 }
 
 #[test]
+fn cache_that_turns_over_is_not_blamed_for_a_smaller_leak() {
+    let service = Running::ready("/usr/bin/python3 python_service.py beside_cache 600");
+    attach("--duration 8s", service.pid()).wait().assert_advice("mapped-growth", REMEMBER);
+}
+
+#[test]
+fn block_that_a_native_call_loses_is_to_be_freed() {
+    let script = "import ctypes, time\nfor _ in range(1500): ctypes.CDLL(None).malloc(9000); time.sleep(.001)";
+    let traced = TestDir::new().run_with("", "/usr/bin/python3 -c", |it| it.arg(script));
+    traced.assert_advice("heap-growth", "Free what <module> (<string>:2) allocates");
+}
+
+#[test]
 fn task_on_a_second_thread_is_blamed_without_root() {
     let dir = TestDir::of_nobody();
     let mut line = dir.command("/usr/bin/python3 python_service.py in_task 600");
@@ -159,12 +172,12 @@ fn cpu_and_waiting_samples_have_python_frames() {
 }
 
 #[test]
-fn allocator_is_put_back_around_tracemalloc_and_after_the_tracer_is_killed() {
+fn allocator_is_put_back_around_tracemalloc_and_after_the_trace() {
     for python in ["/usr/bin/python3", "conda-python3.13"] {
         let mut target = Running::ready(&format!("{python} python_frames.py wrapped"));
         let attached = attach("", target.pid());
         target.step();
-        drop(attached);
+        attached.stop(Signal::SIGINT);
         assert_unharmed(target);
     }
 }

@@ -92,13 +92,13 @@ def allocator():
     return list(struct)
 
 
-def grow_until_wrapped(original):
-    while allocator() == original:
+def grow_until_sampled(original):
+    while allocator()[1] == original[1]:
         kept.append([str(number) for number in range(1000)])
 
 
-def churn_until(original):
-    while allocator() != original:
+def churn_until(is_done):
+    while not is_done():
         [str(number) for number in range(1000)]
 
 
@@ -107,16 +107,16 @@ def wrapped():
     original = allocator()
     print("ready", flush=True)
     input()
-    grow_until_wrapped(original)
+    grow_until_sampled(original)
     tracemalloc.start()
     for _ in range(700):
         [str(number) for number in range(1000)]
     tracemalloc.stop()
-    churn_until(original)
-    grow_until_wrapped(original)
+    churn_until(lambda: allocator()[1] == original[1])
+    grow_until_sampled(original)
     print("ready", flush=True)
     sys.stdin.read()
-    churn_until(original)
+    churn_until(lambda: allocator() == original)
     print("unharmed")
 
 

@@ -1,6 +1,7 @@
 """`MODE SECONDS` serves made-up requests, and keeps something of each. gunicorn runs `application`."""
 
 import asyncio
+import itertools
 import sys
 import threading
 import time
@@ -49,6 +50,18 @@ def arrays(end):
         numpy.arange(20_000).sum()
         keep_array(numpy)
         time.sleep(0.005)
+
+
+def beside_cache(end):
+    cache = {}
+    for number in itertools.count():
+        cache[number % 10_000] = [f"{number} {part}" * 5 for part in range(5)]
+        if number % 2:
+            remember(number)
+        if number % 200 == 0:
+            time.sleep(0.01)
+        if time.time() > end:
+            break
 
 
 def application(environment, start_response):

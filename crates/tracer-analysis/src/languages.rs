@@ -113,6 +113,13 @@ fn author(place: &Place) -> Option<Author> {
     })
 }
 
+/// The innermost frame of an installed package, if the program's own frame has called one. That
+/// frame may be no more than the script that starts the package.
+pub fn called_package<'a>(places: &[&'a Place]) -> Option<&'a Place> {
+    let inner = &places[own_frame(places)? + 1..];
+    inner.iter().copied().rfind(|place| author(place) == Some(Author::Package))
+}
+
 pub fn is_standard_library(place: &Place) -> bool {
     author(place) == Some(Author::Runtime)
 }

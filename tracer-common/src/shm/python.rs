@@ -6,8 +6,15 @@ use crate::python::Interpreter;
 
 /// The most Python frames in one stack.
 pub const MAX_FRAMES: usize = 256;
-/// The mean number of bytes between the samples of Python's small objects.
-pub const OBJECT_MEAN_BYTES: u64 = 32 << 10;
+/// The size of the gate's table of sampled objects.
+pub const WATCH_SLOTS: usize = 4096;
+/// Each round of samples makes room by forgetting the objects in one of this many parts of the table.
+pub const WATCH_PARTS: usize = 64;
+
+#[inline(always)]
+pub fn watch_slot(address: u64) -> usize {
+    (address >> 4 ^ address >> 16) as usize % WATCH_SLOTS
+}
 
 /// A part of the [`Header`](super::Header). Only the tracer writes the first two fields.
 #[repr(C)]
@@ -15,6 +22,8 @@ pub struct Shared {
     /// The [`Interpreter::checksum`], or zero if there is no interpreter.
     pub checksum: AtomicU64,
     pub interpreter: [AtomicU64; Interpreter::WORDS],
+    /// By how many arenas the process is below the most that it has had in this trace.
+    pub arenas_below_peak: AtomicU64,
     /// The numbers of pages that can be read.
     pub readable: Cache<256>,
     /// The code objects that have been described to the tracer.

@@ -78,8 +78,10 @@ pub mod kind {
     pub const OBJECT: u8 = 20;
     /// The address of such an object.
     pub const OBJECT_FREE: u8 = 21;
+    /// The start and end of the [slots](crate::shm::python::watch_slot) whose objects are forgotten.
+    pub const OBJECTS_FORGOTTEN: u8 = 22;
     /// The length of a mapping that Python is about to make, the function's address and a stack.
-    pub const MAPPING_STACK: u8 = 22;
+    pub const MAPPING_STACK: u8 = 23;
 }
 
 /// Bits of a record's flags, of an [`kind::ALLOC`] unless said otherwise.
@@ -90,9 +92,8 @@ pub mod flag {
     pub const POOL_SHIFT: u8 = 1;
     /// At an exit: the gate handles [`SIGNAL`](crate::shm::park::SIGNAL).
     pub const CAN_PARK: u8 = 2;
-    /// Before a mapping: it is an arena of small objects, and the sampling of those begins anew.
+    /// Before a mapping: it is an arena of small objects.
     pub const IS_ARENA: u8 = 1;
-    pub const BEGINS_SAMPLING: u8 = 2;
 }
 
 /// Describes a stack by its difference from the ring's previous one.

@@ -1,6 +1,6 @@
 //! The hooks on the functions that change the address space, and on the loader.
 
-use core::sync::atomic::Ordering::{Acquire, Release};
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use tracer_common::{
     event::call as region,
@@ -24,6 +24,8 @@ use crate::{
 /// `MADV_DONTNEED`, `MADV_FREE`, `MADV_REMOVE` and `MADV_DONTNEED_LOCKED`, as bits.
 const RELEASING_ADVICE: u64 = 1 << 4 | 1 << 8 | 1 << 9 | 1 << 24;
 const MAP_ANONYMOUS: u64 = 0x20;
+/// A process that has given back more arenas than this may grow for long before it is at its peak again.
+const MAX_BELOW_PEAK: u64 = 64;
 
 pub fn change(call: &mut Call, kind: u32, arguments: Arguments) -> Option<Next> {
     let mut words: [u64; 7] = core::array::from_fn(|index| arguments.get(call, index % 4));
@@ -87,21 +89,23 @@ fn before_change_in_python(
         kind::MMAP..=kind::MREMAP if address != 0 => python::forget_pages(header, address, len),
         _ => {}
     }
-    let is_arena = kind == kind::MMAP
-        && (len, flags as u32) == (interpreter.arena_bytes(), sys::MAP_PRIVATE_ANONYMOUS as u32)
-        && interpreter.contains(call.caller().ip);
+    let has_arena_size = len == interpreter.arena_bytes() && interpreter.contains(call.caller().ip);
+    let below_peak = &header.python.arenas_below_peak;
+    if kind == kind::MUNMAP && has_arena_size {
+        below_peak.store(below_peak.load(Relaxed).min(MAX_BELOW_PEAK) + 1, Relaxed);
+    }
+    let is_arena =
+        kind == kind::MMAP && has_arena_size && flags as u32 == sys::MAP_PRIVATE_ANONYMOUS as u32;
     let is_wanted = process::has_option(option::MAPPING_STACKS)
         || is_arena && process::has_option(option::MAPPINGS);
     let thread =
         (matches!(kind, kind::MMAP | kind::MREMAP) && is_wanted).then(threads::current)??;
-    let flags = match is_arena {
-        true if objects::begin(interpreter) => flag::IS_ARENA | flag::BEGINS_SAMPLING,
-        true => flag::IS_ARENA,
-        false => 0,
-    };
+    let flags = if is_arena { flag::IS_ARENA } else { 0 };
     let words = [if kind == kind::MMAP { len } else { third }, call.hook.function];
     thread.record_with_stack(record::kind::MAPPING_STACK, flags, &words, call.caller());
-    Some(())
+    let missing = is_arena.then(|| below_peak.load(Relaxed))?;
+    below_peak.store(missing.saturating_sub(1), Relaxed);
+    objects::after_arena(thread, missing == 0)
 }
 
 /// Waits for the tracer to read the process's mappings, and patches any new allocator. The loader

@@ -158,6 +158,8 @@ pub enum Diagnosis {
         per_second: u64,
         purpose: Option<RuntimeMemory>,
     },
+    /// A collected heap grows, but no longer or further than that of a healthy program does.
+    MayBeGarbage,
     UnjoinedThreads {
         threads: u64,
         resident: u64,
@@ -243,6 +245,7 @@ impl Diagnosis {
             | Self::TooFewSamples
             | Self::ExitedUninspected
             | Self::LateStep
+            | Self::MayBeGarbage
             | Self::WindowTooShort
             | Self::PossibleTurnover { .. }
             | Self::PoolSizesAreAddresses { .. }

@@ -1,7 +1,7 @@
 //! Where the blocks or mappings of a conclusion come from. This is gathered after the rules have
 //! chosen the rows.
 
-use std::collections::BTreeSet;
+use std::{cmp::Reverse, collections::BTreeSet};
 
 use rustc_hash::FxHashMap;
 use tracer_format::{
@@ -13,7 +13,7 @@ use tracer_format::{
 
 use crate::{
     growth_rate::GrowthRates,
-    languages::is_standard_library,
+    languages::{called_package, is_standard_library},
     runtime::resembles_pool,
     stack_ranking::{RankedStack, rank_stacks},
     test_name::test_name,
@@ -38,7 +38,7 @@ pub struct Attribution<'a> {
     pub per_second: Option<i64>,
     /// The pool that the blocks belong to.
     pub pool: Option<&'a str>,
-    /// The largest stack of the function that holds the most, from root to leaf.
+    /// The largest stack of the line that holds the most, in the function that does, from root to leaf.
     pub stack: Vec<&'a Place>,
     /// The program's innermost function in that stack that is no wrapper, and the same with its file and line.
     pub function: &'a str,
@@ -47,6 +47,8 @@ pub struct Attribution<'a> {
     pub language: Option<Language>,
     /// It belongs to the language's standard library, since no other frame has a name.
     pub is_standard_library: bool,
+    /// The installed package through which it allocates.
+    pub package: Option<&'a Place>,
     /// The bytes of all stacks that have that function.
     pub function_bytes: u64,
     /// The stack looks like that of a custom allocator, and no pool is traced.
@@ -86,8 +88,14 @@ impl<'a> Attribution<'a> {
             *sum = sum.saturating_add(stack.amount.bytes);
         }
         let function_bytes = *by_function.values().max()?;
-        let top =
-            ranked.iter().find(|it| by_function[frame(it).name.as_str()] == function_bytes)?;
+        let in_function =
+            ranked.iter().filter(|it| by_function[frame(it).name.as_str()] == function_bytes);
+        let mut by_line: FxHashMap<&Place, u64> = FxHashMap::default();
+        for stack in in_function.clone() {
+            let sum = by_line.entry(frame(stack)).or_default();
+            *sum = sum.saturating_add(stack.amount.bytes);
+        }
+        let top = in_function.min_by_key(|it| Reverse(by_line[frame(it)]))?;
         let (place, stack) = (frame(top), model.stacks.places(top.rows[0].stack));
         let layer = rows.first()?.layer;
         let threads: BTreeSet<_> = rows.iter().map(|row| row.thread).collect();
@@ -116,6 +124,7 @@ impl<'a> Attribution<'a> {
                 && resembles_pool(&stack),
             language: place.language(),
             is_standard_library: is_standard_library(place),
+            package: called_package(&stack),
             stack,
             thread_names: threads.iter().map(|&id| model.thread(id).name.as_str()).collect(),
             thread_count: model.count_threads(threads),

@@ -37,6 +37,10 @@ const MIN_ENLARGED: usize = 2;
 /// More blocks would show a trend of their own.
 const MAX_VECTORS: u64 = 32;
 
+/// V8 and the JVM enlarge the heap of a healthy program for about this long, and up to this size.
+const COLLECTOR_WARM_UP: Nanos = 60 * SECOND;
+const MAX_GARBAGE: u64 = 1 << 30;
+
 /// glibc keeps up to 40 MiB of the stacks of joined threads for reuse.
 const STACK_CACHE: u64 = 41 << 20;
 /// Fewer stacks of exited threads may be waiting to be joined.
@@ -76,15 +80,28 @@ pub fn unmapped_for_exit(
 ) -> Option<Conclusion> {
     let life = mappings.working_life.as_ref()?;
     let left = Vec::from_iter(found.iter().flat_map(|it| &it.rows).copied());
-    // A collected heap grows only at its collections.
-    let has_steps = process.runtime.is_some_and(LanguageRuntime::is_virtual_machine);
-    let min_segments = if has_steps { 0 } else { working_life::MIN_RISING_SEGMENTS };
-    let (mut rows, per_second) = working_life::freed_rows(life, &left, min_segments)?;
+    // A runtime's heap grows in a few large steps.
+    let min_segments =
+        if process.runtime.is_some() { 0 } else { working_life::MIN_RISING_SEGMENTS };
+    let (mut rows, per_second) = working_life::freed_rows(process, life, &left, min_segments)?;
     let purpose_of = |row: &Row| mappings.purposes.get(&row.stack).copied();
     let purpose = purpose_of(rows.iter().max_by_key(|row| row.amount.bytes)?);
     rows.retain(|row| purpose_of(row) == purpose);
     let diagnosis = Diagnosis::MappedUntilExit { life: life.history.window, per_second, purpose };
     Conclusion::blaming(diagnosis, rows).filter(|it| it.bytes >= STARTUP_BYTES)
+}
+
+pub fn excuse_garbage(process: &ProcessEvidence, found: &mut [Conclusion]) {
+    let is_warming_up = process.runtime.is_some_and(LanguageRuntime::is_virtual_machine)
+        && process.duration < COLLECTOR_WARM_UP;
+    for conclusion in found.iter_mut().filter(|it| is_warming_up && it.bytes < MAX_GARBAGE) {
+        if let Diagnosis::MappingsGrowing { purpose, .. }
+        | Diagnosis::MappedUntilExit { purpose, .. } = conclusion.diagnosis
+            && purpose == Some(RuntimeMemory::Objects)
+        {
+            conclusion.diagnosis = Diagnosis::MayBeGarbage;
+        }
+    }
 }
 
 fn leaked(process: &ProcessEvidence, mappings: &BackingEvidence, peak_heap: u64) -> Vec<Row> {

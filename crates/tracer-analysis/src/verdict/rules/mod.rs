@@ -43,7 +43,7 @@ enum Needs {
 /// It adds to the conclusions of the rules before it, or corrects them.
 type Rule = fn(&Evidence, &mut Vec<Conclusion>);
 
-const RULES: [(Needs, Rule); 15] = [
+const RULES: [(Needs, Rule); 16] = [
     // Blocks that pile up, or that outlive their threads, are the usual cause and have a stack.
     (Needs::Blocks, blocks::of_heap),
     // Proof goes before trend: a lost block is a finding, and a held one only if such blocks pile up.
@@ -51,7 +51,11 @@ const RULES: [(Needs, Rule); 15] = [
     // A program that tidies up for its exit hides what grew until then.
     (Needs::Blocks, |it, found| {
         let life = it.heap.working_life.as_ref();
-        found.extend(life.and_then(|life| working_life::freed_for_exit(life, &it.heap.blocks.rows)))
+        found.extend(
+            life.and_then(|life| {
+                working_life::freed_for_exit(&it.process, life, &it.heap.blocks.rows)
+            }),
+        )
     }),
     // A pool hides its users from the heap.
     (Needs::Blocks, |it, found| {
@@ -84,6 +88,8 @@ const RULES: [(Needs, Rule); 15] = [
     (Needs::Memory, |it, found| {
         found.extend(mappings::unmapped_for_exit(&it.process, &it.mappings, found))
     }),
+    // A collector lets its heap grow for a while, however little is alive.
+    (Needs::Memory, |it, found| mappings::excuse_garbage(&it.process, found)),
     // A copied page was resident already, so the process's size does not show it.
     (Needs::Memory, |it, found| found.extend(kernel::copy_on_write(&it.pages))),
     // The OOM killer counts the cgroup's tmpfs files and the kernel's memory too.
@@ -93,7 +99,9 @@ const RULES: [(Needs, Rule); 15] = [
     }),
     // Resident growth that no rule explains forbids `no-growth`.
     (Needs::WholeHeap, |it, found| {
-        let mappings_grow = found.iter().any(|it| it.diagnosis.kind() == Kind::MappedGrowth);
+        let mappings_grow = (found.iter()).any(|it| {
+            it.diagnosis.kind() == Kind::MappedGrowth || it.diagnosis == Diagnosis::MayBeGarbage
+        });
         found.extend(resident::unexplained(&it.process, &it.resident, mappings_grow))
     }),
     // Such growth may lie in blocks that are older than the trace.

@@ -2,11 +2,14 @@
 
 use tracer_format::ids::{Nanos, SECOND};
 
-use super::trend::{Growth, Trend};
+use super::{
+    SIGNIFICANT_BYTES,
+    trend::{Growth, Trend},
+};
 use crate::{
     verdict::{
         conclusion::{Conclusion, Diagnosis},
-        evidence::{SEGMENTS, WorkingLife},
+        evidence::{Curve, ProcessEvidence, SEGMENTS, WorkingLife},
     },
     view::{Row, stacks, total, totals_by},
 };
@@ -24,18 +27,31 @@ pub fn growing(life: &WorkingLife) -> Option<Growth> {
 }
 
 /// `left` is what the process has ended with.
-pub fn freed_for_exit(life: &WorkingLife, left: &[Row]) -> Option<Conclusion> {
-    let (rows, per_second) = freed_rows(life, left, MIN_RISING_SEGMENTS)?;
+pub fn freed_for_exit(
+    process: &ProcessEvidence,
+    life: &WorkingLife,
+    left: &[Row],
+) -> Option<Conclusion> {
+    let (rows, per_second) = freed_rows(process, life, left, MIN_RISING_SEGMENTS)?;
     Conclusion::blaming(Diagnosis::GrewUntilExit { life: life.history.window, per_second }, rows)
 }
 
-/// The rows that grew steadily and are not among those `left`, and their bytes a second.
+/// The rows that rose in `min_segments` or more and are not among those `left`, and their bytes a second.
 pub fn freed_rows(
+    process: &ProcessEvidence,
     life: &WorkingLife,
     left: &[Row],
     min_segments: usize,
 ) -> Option<(Vec<Row>, u64)> {
-    let (history, mut rows) = (&life.history, growing(life)?.rows);
+    let (history, Growth { mut rows, rise, .. }) = (&life.history, growing(life)?);
+    // One line's growth moves from stack to stack as it is compiled anew, or as arenas are dealt out.
+    if process.runtime.is_some() && rise >= SIGNIFICANT_BYTES {
+        let has_grown = |row: &&Row| {
+            let rising = history.curves.get(&row.stack).map(Curve::rising_segments);
+            rising.is_some_and(|segments| segments.last() > Some(&0))
+        };
+        rows = life.rows.iter().filter(has_grown).copied().collect();
+    }
     let [held, left] = [&rows[..], left].map(|it| totals_by(it.iter().copied(), |row| row.stack));
     rows.retain(|row| {
         left.get(&row.stack).is_none_or(|left| left.bytes < held[&row.stack].bytes / LEFT_DIVISOR)

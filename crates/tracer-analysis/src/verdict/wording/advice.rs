@@ -91,7 +91,7 @@ pub fn next_step(diagnosis: &Diagnosis, from: &Attribution, context: &Context) -
         Diagnosis::PossibleTurnover { .. } if context.was_not_inspected => {
             "`tracer snapshot` shows whether they are leaked.".into()
         }
-        Diagnosis::LateStep | Diagnosis::WindowTooShort | Diagnosis::PossibleTurnover { .. } => {
+        Diagnosis::LateStep | Diagnosis::MayBeGarbage | Diagnosis::WindowTooShort | Diagnosis::PossibleTurnover { .. } => {
             let continues = context.recording_continues;
             if continues { "Give a later --until." } else { "Trace it for longer." }.into()
         }

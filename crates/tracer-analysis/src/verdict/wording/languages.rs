@@ -33,6 +33,7 @@ pub fn origin(purpose: Option<RuntimeMemory>, from: &Attribution, context: &Cont
 /// `None` where the advice for any program will do.
 pub fn next_step(diagnosis: &Diagnosis, from: &Attribution, context: &Context) -> Option<String> {
     let (runtime, site, pid) = (context.runtime?, &from.site, context.pid);
+    let through = from.package.map(|it| format!(" through {}", it.located())).unwrap_or_default();
     let heap_tool = match runtime {
         LanguageRuntime::Go => "take a heap profile with its own pprof".into(),
         LanguageRuntime::Python => "trace it for longer, or run it with PYTHONMALLOC=malloc".into(),
@@ -53,22 +54,26 @@ pub fn next_step(diagnosis: &Diagnosis, from: &Attribution, context: &Context) -
     };
     let is_of_objects = purpose == Some(RuntimeMemory::Objects);
     Some(match (diagnosis, from.language) {
+        _ if context.proved.lost_bytes > from.amount.bytes / 2 => return None,
+        (Diagnosis::MayBeGarbage, _) => {
+            format!("Trace it for a minute or more. To see which objects stay, {heap_tool}.")
+        }
         (_, Some(Language::Python))
             if (is_native || is_of_objects) && !from.function.starts_with('[') =>
         {
             format!(
-                "Find what still refers to the objects that {site} makes, and bound that list, dict or cache."
+                "Find what still refers to the objects that {site} makes{through}, and bound that list, dict or cache."
             )
         }
         (_, Some(Language::JavaScript)) if is_native => format!(
-            "That is native memory, such as Buffers, outside the JavaScript heap. Release or bound what {site} makes."
+            "That is native memory, such as Buffers, outside the JavaScript heap. Release or bound what {site} makes{through}."
         ),
         (_, Some(Language::Java)) if is_native && from.is_standard_library => format!(
             "That is native memory, which -Xmx does not limit. To see who calls {site}, {}.",
             how_to_name_java(pid)
         ),
         (_, Some(Language::Java)) if is_native => format!(
-            "That is native memory, such as direct buffers or Inflaters, which -Xmx does not limit. Close or bound what {site} makes."
+            "That is native memory, such as direct buffers or Inflaters, which -Xmx does not limit. Close or bound what {site} makes{through}."
         ),
         _ if is_native && let Some(missing) = &context.missing_frames => {
             format!("That is outside the language's own heap, and {missing}.")

@@ -222,6 +222,10 @@ fn summary(conclusion: &Conclusion, from: &Attribution, context: &Context) -> St
             size(*per_second),
             languages::origin(*purpose, from, context)
         ),
+        Diagnosis::MayBeGarbage => format!(
+            "Its garbage-collected heap grew to {}, but {window} is too short to tell a leak from garbage that is not collected yet.",
+            size(conclusion.bytes)
+        ),
         Diagnosis::UnjoinedThreads { threads, resident } => format!(
             "The stacks of {} threads that exited and were never joined take {}.",
             count(*threads),

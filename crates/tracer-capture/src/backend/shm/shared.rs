@@ -43,6 +43,8 @@ pub struct Common {
     pub stamper: Stamper,
     /// The targets are running processes, and not a command.
     pub is_attaching: bool,
+    /// eBPF reports what code is mapped, in order with the events.
+    pub has_ebpf: bool,
     /// Wakes the server.
     pub server_wakeup: EventFd,
     /// When the trace ended. The doorbell says so too, but a process can overwrite it there.
@@ -100,6 +102,7 @@ impl Common {
             setup,
             stamper,
             is_attaching,
+            has_ebpf: false,
             server_wakeup: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?,
             stopped_at: OnceLock::new(),
             running: Mutex::default(),

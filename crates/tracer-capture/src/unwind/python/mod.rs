@@ -17,8 +17,8 @@ use tracer_format::{
 };
 use tracer_linux::{arch::PAGE_SIZE, procfs};
 
-use self::code::Code;
 pub use self::process::PythonProcess;
+use self::{arenas::Arenas, code::Code};
 use super::{Process, Unwinder, Unwound, code_index::Role};
 
 /// The caches of one process are dropped when they have this many entries.
@@ -167,23 +167,19 @@ impl Unwinder {
         }
     }
 
-    pub fn free_object(&mut self, process: ProcessId, address: u64) {
-        self.python(process).into_iter().for_each(|python| python.ids.arenas.free(address));
+    pub fn arenas(&mut self, process: ProcessId) -> Option<&mut Arenas> {
+        Some(&mut self.python(process)?.ids.arenas)
     }
 
     /// The stack that a new arena counts for, given the one that needs it.
     pub fn arena_owner(
         &mut self,
         process: ProcessId,
-        (native, frames): (Unwound, &[Frame]),
-        begins_sampling: bool,
+        native: Unwound,
+        frames: &[Frame],
     ) -> Option<Unwound> {
         let trigger = self.merged(process, native, frames, Kind::Objects)?;
-        let arenas = &mut self.python(process)?.ids.arenas;
-        let owner = arenas.owner(trigger);
-        if begins_sampling {
-            arenas.begin_round();
-        }
+        let owner = self.arenas(process)?.owner(trigger);
         let nobody = Unwound { stack: StackId::WHOLE, root: StackId::WHOLE };
         owner.or_else(|| self.merged(process, nobody, &[], Kind::Objects))
     }

@@ -88,6 +88,7 @@ impl Gates {
         let settings = &Settings { mappings: settings.mappings && !has_ebpf, ..settings.clone() };
         let mut common = Common::new(settings, Stamper::new(context.outbox.clock), true)?;
         common.setup.options |= stacks_only;
+        common.has_ebpf = has_ebpf;
         let common = Arc::new(common);
         let (updates, update_queue) = mpsc::channel();
         let reader = Reader::new(settings, common.clone(), context, update_queue, None);

@@ -85,6 +85,7 @@ impl Due {
 struct Processes {
     by_id: BTreeMap<ProcessId, ProcessReader>,
     limits: Limits,
+    has_ebpf: bool,
     next_counts: Nanos,
     untraced_forks: u32,
 }
@@ -100,6 +101,7 @@ impl Reader {
         let (stamper, now) = (common.stamper, common.stamper.now());
         let limits =
             Limits { stamper, max_threads: settings.max_threads as usize, is_stopped: false };
+        let has_ebpf = common.has_ebpf;
         Self {
             common,
             settings: settings.clone(),
@@ -109,6 +111,7 @@ impl Reader {
             processes: Processes {
                 by_id: BTreeMap::new(),
                 limits,
+                has_ebpf,
                 next_counts: COUNT_INTERVAL,
                 untraced_forks: 0,
             },
@@ -268,7 +271,10 @@ impl Processes {
                 let Some(reader) = self.by_id.get_mut(&process) else { return };
                 reader.read(stamp, &self.limits, pass);
                 let unwinder = pass.sink.unwinder();
-                unwinder.unmap(process, &(0..u64::MAX));
+                // The list was read a while ago, so a library that eBPF has reported since may not be in it.
+                if !self.has_ebpf {
+                    unwinder.unmap(process, &(0..u64::MAX));
+                }
                 unwinder.add_aliases(process, code.aliases.clone());
                 pass.sink.input(Input::Mappings {
                     process,

@@ -70,15 +70,25 @@ impl StackReader<'_> {
                 let ([address], native) = (record.take()?, self.native(record, None, pass)?);
                 pass.sink.unwinder().add_object(process, address, native, self.python);
             }
-            kind::OBJECT_FREE => pass.sink.unwinder().free_object(process, record.take::<1>()?[0]),
+            kind::OBJECT_FREE => {
+                let [address] = record.take()?;
+                pass.sink.unwinder().arenas(process).into_iter().for_each(|it| it.free(address));
+            }
+            kind::OBJECTS_FORGOTTEN => {
+                let [start, end] = record.take()?;
+                pass.sink
+                    .unwinder()
+                    .arenas(process)
+                    .into_iter()
+                    .for_each(|it| it.forget(start..end));
+            }
             _ => {
                 let [len, function] = record.take()?;
                 let stack = if head.flags() & flag::IS_ARENA == 0 {
                     Some(self.read(record, Some(function), pass)?)
                 } else {
-                    let stack = (self.native(record, None, pass)?, &self.python[..]);
-                    let begins_sampling = head.flags() & flag::BEGINS_SAMPLING != 0;
-                    pass.sink.unwinder().arena_owner(process, stack, begins_sampling)
+                    let native = self.native(record, None, pass)?;
+                    pass.sink.unwinder().arena_owner(process, native, self.python)
                 };
                 if let Some(stack) = stack {
                     pass.sink.unwinder().announce_mapping(process, len, stack);
