@@ -206,12 +206,19 @@ pub fn process_whose_main_thread_is_gone_can_be_attached_to() {
 pub fn trace_outlasts_the_main_thread_and_another_tracers_leaving() {
     let mut target = Running::ready("threads main_exits_later");
     let attached = attach("--sample all", target.pid());
+    let changed = |task| changed_bytes(task).into_iter().map(|(_, count)| count).sum::<usize>();
+    let at_first = changed(target.pid());
     target.resume();
     target.expect("ready");
     eventually("the exit is recorded", || {
         attached.report_so_far()["processes"][0]["threads"][0]["exited"] == true
     });
     run("", "threads one_thread 1");
+    // Probes are kept in place by a perf event, which waits while any other tracer closes its own.
+    let threads = std::fs::read_dir(format!("/proc/{}/task", target.pid())).unwrap().flatten();
+    let mut threads = threads.map(|it| it.file_name().to_str().unwrap().parse().unwrap());
+    let tid = threads.find(|&tid| tid != target.pid()).unwrap();
+    eventually("the probes are in place", || changed(tid) >= at_first);
     target.finish();
     assert_eq!(attached.wait().view("live").of("make_blocks"), (100, 100_000));
 }

@@ -21,7 +21,8 @@ const HEAP_FUNCTIONS: [&str; 9] = [
     "ZPhysicalMemory",
     "Universe::",
 ];
-const CODE_FUNCTIONS: [&str; 4] = ["CodeHeap", "CodeCache", "Metaspace", "metaspace::"];
+const CODE_FUNCTIONS: [&str; 5] =
+    ["CodeRange", "CodeHeap", "CodeCache", "Metaspace", "metaspace::"];
 
 /// A runtime that keeps objects in a heap of its own.
 #[derive(Clone, Copy, Debug, PartialEq)]

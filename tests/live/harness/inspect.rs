@@ -20,6 +20,11 @@ pub fn open_files(pid: u32) -> usize {
 /// The files whose code in the process is not what they hold, apart from the gate's own library.
 /// Only sections count: the stub that maps the gate stays in the unused bytes after them.
 pub fn changed_files(pid: u32) -> Vec<String> {
+    changed_bytes(pid).into_iter().map(|(path, _)| path).collect()
+}
+
+/// The same, each with the number of bytes that differ.
+pub fn changed_bytes(pid: u32) -> Vec<(String, usize)> {
     let memory = fs::File::open(format!("/proc/{pid}/mem")).unwrap();
     let changed = |line: &str| {
         let path = &line[line.find('/')?..];
@@ -32,11 +37,18 @@ pub fn changed_files(pid: u32) -> Vec<String> {
         memory.read_exact_at(&mut now, start).unwrap();
         let bytes = fs::read(path).unwrap();
         let file = object::File::parse(&*bytes).unwrap();
-        let differs = file.sections().filter(|it| it.kind() == SectionKind::Text).any(|section| {
-            let at = section.file_range().unwrap().0 - offset;
-            !now[at as usize..].starts_with(section.data().unwrap())
-        });
-        differs.then(|| path.to_owned())
+        let differences =
+            file.sections().filter(|it| it.kind() == SectionKind::Text).map(|section| {
+                let (at, before) =
+                    (section.file_range().unwrap().0 - offset, section.data().unwrap());
+                let pieces = now[at as usize..][..before.len()].chunks(256).zip(before.chunks(256));
+                let changed = pieces.filter(|(now, before)| now != before);
+                changed
+                    .flat_map(|(now, before)| now.iter().zip(before))
+                    .filter(|(now, before)| now != before)
+                    .count()
+            });
+        Some((path.to_owned(), differences.sum())).filter(|&(_, count)| count > 0)
     };
     maps(pid).lines().filter_map(changed).collect()
 }

@@ -7,6 +7,7 @@ use super::{
     trend::{Growth, Trend},
 };
 use crate::{
+    languages::LanguageRuntime,
     verdict::{
         conclusion::{Conclusion, Diagnosis},
         evidence::{Curve, ProcessEvidence, SEGMENTS, WorkingLife},
@@ -21,6 +22,8 @@ const MIN_RISE: u64 = 16 << 10;
 pub const MIN_RISING_SEGMENTS: usize = SEGMENTS - 1;
 /// A stack of which more than this share is left was not freed, so the ordinary trend covers it.
 const LEFT_DIVISOR: u64 = 2;
+/// A stack that grows steadily gains half of its bytes in the second half, and surely this share.
+const LATE_DIVISOR: u64 = 5;
 
 pub fn growing(life: &WorkingLife) -> Option<Growth> {
     Trend::of(&life.history).filter(|_| life.history.window >= MIN_LIFE)?.growing(&life.rows)
@@ -44,21 +47,26 @@ pub fn freed_rows(
     min_segments: usize,
 ) -> Option<(Vec<Row>, u64)> {
     let (history, Growth { mut rows, rise, .. }) = (&life.history, growing(life)?);
+    let rising =
+        |row: &Row| history.curves.get(&row.stack).map(Curve::rising_segments).unwrap_or_default();
     // One line's growth moves from stack to stack as it is compiled anew, or as arenas are dealt out.
     if process.runtime.is_some() && rise >= SIGNIFICANT_BYTES {
-        let has_grown = |row: &&Row| {
-            let rising = history.curves.get(&row.stack).map(Curve::rising_segments);
-            rising.is_some_and(|segments| segments.last() > Some(&0))
-        };
-        rows = life.rows.iter().filter(has_grown).copied().collect();
+        rows = life.rows.iter().filter(|row| rising(row).len() > 1).copied().collect();
     }
     let [held, left] = [&rows[..], left].map(|it| totals_by(it.iter().copied(), |row| row.stack));
     rows.retain(|row| {
         left.get(&row.stack).is_none_or(|left| left.bytes < held[&row.stack].bytes / LEFT_DIVISOR)
     });
+    let segments = history.combined(&stacks(&rows)).rising_segments().len();
+    // Python's stacks stay the same, so one that has all but stopped growing is a cache that has filled.
+    if process.runtime == Some(LanguageRuntime::Python) {
+        rows.retain(|row| {
+            let (held, curve) = (held[&row.stack].bytes, history.curves.get(&row.stack));
+            curve.is_some_and(|it| held.saturating_sub(it.after_quarter(2)) >= held / LATE_DIVISOR)
+        });
+    }
     let curve = history.combined(&stacks(&rows));
     let rise = total(&rows).bytes.saturating_sub(curve.after_quarter(2));
     let per_second = (rise as f64 * 2.0 * SECOND as f64 / history.window as f64) as u64;
-    (rise >= MIN_RISE && curve.rising_segments().len() >= min_segments)
-        .then_some((rows, per_second))
+    (rise >= MIN_RISE && segments >= min_segments).then_some((rows, per_second))
 }

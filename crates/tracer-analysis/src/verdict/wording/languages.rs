@@ -79,6 +79,9 @@ pub fn next_step(diagnosis: &Diagnosis, from: &Attribution, context: &Context) -
             format!("That is outside the language's own heap, and {missing}.")
         }
         _ if is_of_objects => format!("To see which objects stay, {heap_tool}."),
+        _ if purpose == Some(RuntimeMemory::Code) && runtime == LanguageRuntime::Node => {
+            "Look for code that is generated without end, as by eval or new Function.".into()
+        }
         _ if purpose == Some(RuntimeMemory::Code) => format!(
             "Look for classes that are generated without end: `jcmd {pid} VM.classloader_stats` counts them."
         ),
