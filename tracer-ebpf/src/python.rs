@@ -34,7 +34,7 @@ impl Memory for User {
 #[inline(never)]
 pub fn record(thread: &Thread, tag: u32) -> u16 {
     // SAFETY: an element's memory stays valid while the program runs, even if it is deleted.
-    let Some(interpreter) = (unsafe { INTERPRETERS.get(&thread.process) }) else { return 0 };
+    let Some(interpreter) = (unsafe { INTERPRETERS.get(thread.process) }) else { return 0 };
     let pointer: u64 = read(Task::current().0, config!(offsets.task_thread_pointer));
     let frame = interpreter.find_frame(&User, MAX_THREADS, |id| id == pointer);
     if frame == 0 || !has_room() {

@@ -209,7 +209,7 @@ pub struct Caller {
 #[derive(Clone, Copy, Debug)]
 pub enum HeapEvent {
     Free(Caller, u64),
-    /// The block entered `realloc`. Unless `Restore` follows, it is freed.
+    /// The block entered `realloc`. It is live until `Commit` or `Restore` tells the outcome.
     Release(Caller, u64),
     Commit(ThreadId),
     Restore(ThreadId, u64),

@@ -43,9 +43,11 @@ const NODE: Workload =
     workload("node", "node --jitless --max-semi-space-size=1 {sources}/service.js {port}")
         .load(requests(Channel::Connection, 40, http_request));
 const PYTHON_OBJECTS: &str = "python3 {sources}/service.py objects";
-const JAVA: Workload =
-    workload("java", "java -XX:+PreserveFramePointer -Xmx32m -cp {programs} Service")
-        .load(input(10, line));
+const JAVA: Workload = workload(
+    "java",
+    "java -XX:+PreserveFramePointer -Xmx32m -XX:MaxDirectMemorySize=1g -cp {programs} Service",
+)
+.load(input(10, line));
 const TOKIO: Workload = workload("tokio", "tokio_server {port}").load(KEPT_ALIVE);
 
 const REDIS_LINE: &str = "redis-server --bind 127.0.0.1 --port {port} --save \"\"";

@@ -237,7 +237,9 @@ impl Heap {
     }
 
     pub fn ages(&self, process: ProcessId, time: Nanos) -> Ages {
-        let blocks = self.blocks.iter().map(|(_, block)| LiveBlock {
+        let in_realloc = self.released.values().map(|released| &released.block);
+        let blocks = self.blocks.iter().map(|(_, block)| block).chain(in_realloc);
+        let blocks = blocks.map(|block| LiveBlock {
             stack: block.owner.stack,
             allocated_at: block.allocated_at,
             bytes: block.amount().bytes,

@@ -83,10 +83,11 @@ impl ProcessState {
         self.pools.tick(process, time, records);
     }
 
+    /// A block that is inside `realloc` stays live, since the block that replaces it will not be seen.
     fn record_end(&mut self, process: ProcessId, time: Nanos, records: &mut Vec<Record>) {
-        self.heap.commit_all();
         self.tick(process, time, records);
-        records.extend((self.heap.len() > 0).then(|| self.heap.ages(process, time).into()));
+        let has_blocks = self.heap.len() > 0 || self.heap.has_pending_realloc();
+        records.extend(has_blocks.then(|| self.heap.ages(process, time).into()));
     }
 }
 
@@ -221,7 +222,7 @@ impl Ledger {
             _ => {}
         }
         match event {
-            HeapEvent::Free(..) | HeapEvent::Release(..) if *frozen => {}
+            HeapEvent::Free(..) | HeapEvent::Release(..) | HeapEvent::Commit(_) if *frozen => {}
             HeapEvent::Free(by, address) => heap.free(by, address),
             HeapEvent::Release(by, address) => heap.release(by, address),
             HeapEvent::Commit(thread) => heap.commit(thread),

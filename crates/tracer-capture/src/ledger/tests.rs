@@ -328,6 +328,23 @@ fn late_free_spares_a_newer_block_at_its_address() {
     assert_eq!(harness.process().heap.live_bytes, 5);
 }
 
+#[test]
+fn block_inside_realloc_when_the_trace_ends_is_live() {
+    for returns_after_the_end in [false, true] {
+        let mut harness = Harness::new(Sampling::All, 0, 0);
+        let by = Caller { thread: ThreadId(0), calls: 1 };
+        let sample = Sample { by, address: 8, size: 5, mean: 0.0, refills: None, gated: false };
+        harness.ledger.alloc(PROCESS, 10, sample, StackId::LOST);
+        harness.ledger.apply(PROCESS, 11, HeapEvent::Release(by, 8));
+        harness.ledger.freeze(PROCESS);
+        if returns_after_the_end {
+            harness.ledger.apply(PROCESS, 12, HeapEvent::Commit(by.thread));
+        }
+        harness.close();
+        assert_eq!(harness.process().heap.live_bytes, 5);
+    }
+}
+
 fn exact_sample(gated: bool) -> Sample {
     let by = Caller { thread: ThreadId(1), calls: 0 };
     Sample { by, address: 8, size: 64, mean: 0.0, refills: None, gated }

@@ -54,6 +54,21 @@ fn small_rise_must_be_steadier_than_a_large_one() {
 }
 
 #[test]
+fn buffer_that_two_stacks_extend_in_turn_is_growth() {
+    let owner = |tick: u64| (ThreadId(1), StackId(if tick.is_multiple_of(30) { 2 } else { 1 }));
+    let steps: Vec<_> = (1..=100)
+        .flat_map(|tick| {
+            let (time, bytes) = (tick * SECOND / 20, 20_000 * tick as i64);
+            let freed = Step { time, owner: owner(tick - 1), bytes: 20_000 - bytes };
+            [freed, Step { time, owner: owner(tick), bytes }]
+        })
+        .collect();
+    let history = History::new(0, 5 * SECOND, &steps);
+    let growth = trend::Trend::of(&history).unwrap().growing(&[row(2_000_000)]).unwrap();
+    assert_eq!((growth.rows.len(), growth.rise), (1, 1_000_000));
+}
+
+#[test]
 fn sawtooth_is_growth_only_if_its_minima_rise() {
     let grows = |period: u64, ticks: u64, kept: i64| {
         let change = |tick: u64| match tick % period {

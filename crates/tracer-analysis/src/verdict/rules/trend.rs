@@ -89,7 +89,15 @@ impl<'a> Trend<'a> {
     }
 
     fn growing_together(self, rows: &[Row]) -> Option<Growth> {
-        let rise = self.steady_rise(&self.history.combined(&stacks(rows)), total(rows))?;
+        let rise_of = |stacks: &_| self.steady_rise(&self.history.combined(stacks), total(rows));
+        let mut stacks = stacks(rows);
+        let rise = rise_of(&stacks).or_else(|| {
+            // A buffer that several callers extend belongs to the last of them, so the stacks that
+            // hold nothing at the end have a part of its history.
+            let emptied = self.history.curves.iter().filter(|(_, it)| it.after_quarter(4) == 0);
+            stacks.extend(emptied.map(|(&stack, _)| stack));
+            rise_of(&stacks)
+        })?;
         let contributors = self.select(rows, |curve, _| {
             (curve.after_quarter(4) > curve.after_quarter(2)).then_some(0)
         })?;
