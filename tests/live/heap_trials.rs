@@ -141,7 +141,13 @@ const SYSTEM_PROGRAMS: [&str; 20] = [
 ];
 
 #[test]
+#[expect(unsafe_code, reason = "turns off address randomization")]
 fn leaked_bytes_are_at_most_valgrinds_and_at_least_four_fifths_of_them() {
+    // With random addresses, a stale word points into one of perl's lost blocks in about one run
+    // of 15. Valgrind's addresses are not random either.
+    // SAFETY: the call takes no pointer, and affects only this thread and its children.
+    let previous = unsafe { nix::libc::personality(nix::libc::ADDR_NO_RANDOMIZE as _) };
+    assert!(previous >= 0, "address randomization cannot be turned off here");
     let mut wrong = Vec::new();
     for line in &SYSTEM_PROGRAMS[..if is_thorough() { 20 } else { 3 }] {
         let folders = [(); 2].map(|()| TestDir::new());
