@@ -224,7 +224,7 @@ fn since_and_until_cut_a_recording() {
 #[test]
 fn growth_that_is_freed_on_the_way_out_is_growth() {
     let traced = run("", "growth grows_and_tidies_up").assert_finding("heap-growth", "add_entry");
-    assert_within(5, number(&traced.process()["findings"][0]["bytes"]), 30_000_000);
+    assert_within(2, number(&traced.process()["findings"][0]["bytes"]), 30_000_000);
     assert!(traced.prose().contains("freed only as the process ended"));
 }
 

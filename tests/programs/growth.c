@@ -212,10 +212,11 @@ static void never_closes(long files) {
     }
 }
 
+/* A recording has the level of the heap only at its ticks, so the last hundredth comes slowly. */
 static void grows_and_tidies_up(long unused) {
     for (size_t at = 0; at < 30000; at++) {
         add_entry(at, 1000);
-        if (at % 100 == 0) usleep(8000);
+        if (at % (at < 29700 ? 100 : 10) == 0) usleep(8000);
     }
     for (size_t at = 0; at < 30000; at++) free(entries[at]);
 }

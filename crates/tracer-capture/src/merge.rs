@@ -36,8 +36,8 @@ impl Listeners {
     fn notify(&self, notice: Notice) {
         match notice {
             Notice::Event(event) => Order::after(event, |order| drop(self.control.send(order))),
-            Notice::CodeChanged { pid, time } => {
-                drop(self.control.send(Order::Reexamine { pid, time }))
+            Notice::CodeChanged { process, time } => {
+                drop(self.control.send(Order::Reexamine { process, time }))
             }
             // If the queue is full, the next scan finds the process.
             Notice::UntracedExec(exec) => drop(self.discovery.try_send(exec)),

@@ -105,7 +105,9 @@ impl ProcessTable {
         &self.ids
     }
 
+    /// Cancels the examinations that were scheduled for an earlier program of the pid.
     pub(crate) fn add(&mut self, process: Process) {
+        self.scheduled.retain(|it| it.pid != process.pid);
         self.by_live_thread.insert(process.live_thread, process);
         let entry = Entry {
             process,

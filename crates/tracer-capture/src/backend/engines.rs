@@ -104,8 +104,13 @@ impl Engines {
             (Choice::Gate, Some(failure)) if failure.had_started => return Err(failure.error),
             (Choice::Gate, Some(failure)) => return self.fall_back(code, failure.error),
             (Choice::Gate, None) => match self.try_gate(code) {
-                // The thread has ended meanwhile, and the gate is as it was.
-                Err(_) if procfs::usage(code.process.live_thread).is_none() => Coverage::Unchanged,
+                // The thread or the program has ended meanwhile, and the gate is as it was.
+                Err(_)
+                    if procfs::usage(code.process.live_thread).is_none()
+                        || self.gates.has_ended(process) =>
+                {
+                    Coverage::Unchanged
+                }
                 covered => covered?,
             },
             (Choice::Open(known), _) => match self.try_gate(code) {
@@ -186,6 +191,10 @@ impl Backend for Engines {
 
     fn has_gate(&self, process: ProcessId) -> bool {
         matches!(self.choices.get(&process), Some(Choice::Gate))
+    }
+
+    fn has_lost_its_memory(&self, process: ProcessId) -> bool {
+        self.gates.has_ended(process)
     }
 
     fn added_memory(&self, process: ProcessId) -> AddedMemory {

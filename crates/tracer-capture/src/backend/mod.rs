@@ -171,6 +171,12 @@ pub trait Backend: Send {
         false
     }
 
+    /// Whether the process is known to be in an `exec` or an exit that has no event yet. `/proc` may
+    /// already show the next program.
+    fn has_lost_its_memory(&self, _process: ProcessId) -> bool {
+        false
+    }
+
     /// Stops tracing the heap of a process because that costs the process too much.
     fn pause_heap(&mut self, process: ProcessId) -> Pause {
         self.stop_heap(process);
@@ -295,9 +301,9 @@ pub trait LaunchHost {
 pub enum Notice<'a> {
     Event(&'a Event),
     UntracedExec(UntracedExec),
-    /// This pid may have mapped or unmapped code before `time`.
+    /// This process may have mapped or unmapped code before `time`.
     CodeChanged {
-        pid: u32,
+        process: ProcessId,
         time: Nanos,
     },
 }

@@ -193,10 +193,10 @@ impl EventSource for Scanner {
         let mut all = processes.lock();
         self.find_children(&mut all, now);
         all.retain(|&pid, watched| self.check(pid, watched, now));
-        for (&pid, watched) in all.iter_mut().filter(|(_, watched)| watched.next_examination <= now)
+        for watched in all.values_mut().filter(|watched| watched.next_examination <= now)
         {
             watched.next_examination = now + (now - watched.since).min(MAX_EXAMINE_INTERVAL);
-            notify(Notice::CodeChanged { pid, time: now });
+            notify(Notice::CodeChanged { process: watched.id, time: now });
         }
         self.events.range(before..).for_each(|event| notify(Notice::Event(event)));
         if self.events.len() > before { Polled::Some } else { Polled::Nothing }

@@ -37,7 +37,7 @@ pub fn run_control_loop(shared: SharedController, clock: Clock, orders: Receiver
         let controller = &mut *shared.lock();
         match order {
             Ok(Order::CodeChanged { pid, time }) => controller.code_changed(pid, time),
-            Ok(Order::Reexamine { pid, time }) => controller.reexamine(pid, time),
+            Ok(Order::Reexamine { process, time }) => controller.reexamine(process, time),
             Ok(Order::Executed(pid)) => controller.executed(pid, Timing::Late),
             Ok(Order::ThreadStarted(tid)) => {
                 controller.backend.notify(Change::ThreadStarted { tid, timing: Timing::Late })

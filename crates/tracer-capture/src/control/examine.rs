@@ -31,12 +31,16 @@ impl Controller {
         if let Err(error) = self.try_examine(pid, id, timing) {
             log::debug!("process {pid}: {error:#}");
             let examined = self.table.get(pid).map(|entry| entry.process.live_thread);
-            // A gate goes on working if the thread that we looked through has just ended.
+            let is_gone = procfs::live_thread(pid, |_| false).is_none()
+                || self.backend.current_process(pid) != Some(id)
+                || self.backend.has_lost_its_memory(id);
+            // A gate has worked to the end, or goes on if the thread that we looked through has ended.
+            if self.backend.has_gate(id) && is_gone {
+                return;
+            }
             if self.backend.has_gate(id) && examined.is_some_and(|it| procfs::usage(it).is_none()) {
                 return self.table.schedule(pid, self.outbox.clock.now() + GRACE);
             }
-            let is_gone = procfs::live_thread(pid, |_| false).is_none()
-                || self.backend.current_process(pid) != Some(id);
             let limit =
                 if is_gone { Limit::ProbedLate } else { Limit::NotProbed(format!("{error:#}")) };
             self.outbox.caveat(id, limit);
@@ -59,9 +63,10 @@ impl Controller {
         }
     }
 
-    pub(super) fn reexamine(&mut self, pid: u32, time: Nanos) {
-        if self.table.get(pid).is_some_and(|entry| self.is_current(entry.process)) {
-            self.code_changed(pid, time);
+    pub(super) fn reexamine(&mut self, id: ProcessId, time: Nanos) {
+        let due = self.table.find_mut(id).filter(|entry| entry.examined_at <= time);
+        if let Some(process) = due.map(|entry| entry.process).filter(|&it| self.is_current(it)) {
+            self.examine(process.pid, Timing::Late);
         }
     }
 
@@ -97,7 +102,8 @@ impl Controller {
         entry.examined_at = self.outbox.clock.now();
         let process = entry.process;
         let (root, mappings) = procfs::root_and_mappings(process.live_thread)?;
-        ensure!(self.is_current(process) && !mappings.is_empty(), "it has exited");
+        let is_running = self.is_current(process) && !self.backend.has_lost_its_memory(id);
+        ensure!(is_running && !mappings.is_empty(), "it has exited");
         self.outbox.send(Input::Mappings {
             process: id,
             root: root.clone(),

@@ -15,7 +15,7 @@ pub enum Order {
     },
     /// The same for a process that is known. It says nothing about a later program of its pid.
     Reexamine {
-        pid: u32,
+        process: ProcessId,
         time: Nanos,
     },
     /// This pid runs a new program.

@@ -40,6 +40,10 @@ impl Memory {
         !matches!(self.0.try_lock(), Err(std::fs::TryLockError::WouldBlock))
     }
 
+    pub fn unlock(&self) {
+        drop(self.0.unlock());
+    }
+
     pub fn get<T: Pod>(&self, address: u64) -> io::Result<T> {
         Ok(bytemuck::pod_read_unaligned(&self.read(address, size_of::<T>())?))
     }

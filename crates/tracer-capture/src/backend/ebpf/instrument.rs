@@ -220,7 +220,8 @@ impl Instrumenter {
             })
         };
         let has_failed = next.map(move_to).is_some_and(|moved| moved != Some(true));
-        if self.probes_end_with_thread() && (timing == Timing::Late || has_failed) {
+        let has_probes = self.targets.get(&process).is_some_and(|target| !target.hooks.is_empty());
+        if has_probes && self.probes_end_with_thread() && (timing == Timing::Late || has_failed) {
             self.outbox.event(process, Kind::WriteOff { all: false });
             self.outbox.caveat(process, Limit::ProbesMoved);
         }

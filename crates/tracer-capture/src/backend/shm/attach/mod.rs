@@ -177,6 +177,11 @@ impl Gates {
         }
     }
 
+    /// Whether the process has the gate, and has exited or called `exec`.
+    pub fn has_ended(&self, process: ProcessId) -> bool {
+        self.target(process).is_some_and(|target| locked(&target).has_ended())
+    }
+
     pub fn has_released(&self, process: ProcessId) -> bool {
         self.released.contains(process)
     }

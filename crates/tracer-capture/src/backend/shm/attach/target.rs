@@ -145,6 +145,10 @@ impl Target {
         self.armed_at.is_some()
     }
 
+    pub fn has_ended(&self) -> bool {
+        self.memory.is_gone()
+    }
+
     pub fn added_memory(&self) -> AddedMemory {
         let Some(file) = &self.file else { return AddedMemory::default() };
         let added = file.added_memory();
@@ -453,5 +457,7 @@ impl Target {
                 .filter(|it| pid != self.process.pid && it.try_lock())
                 .for_each(restore_in);
         }
+        // The pid's next program needs the lock, and the installer thread may keep us for a while.
+        self.memory.unlock();
     }
 }

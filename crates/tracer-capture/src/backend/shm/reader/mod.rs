@@ -57,9 +57,9 @@ pub struct Reader {
     due: Due,
     last_poll: Polled,
     is_closed: bool,
-    /// Delivered events that the control loop has yet to hear of, and the pids whose code has changed.
+    /// Delivered events that the control loop has yet to hear of, and the processes whose code has changed.
     notices: Vec<Event>,
-    changed: Vec<u32>,
+    changed: Vec<ProcessId>,
 }
 
 /// What the last poll has found to deliver.
@@ -142,7 +142,9 @@ impl EventSource for Reader {
         self.common.doorbell.sleeping.store(1, SeqCst);
         // The clock is read first. Hooks come off after the stop, and frees would be missed from then.
         let (now, stopped_at) = (self.common.stamper.now(), self.common.stopped_at.get().copied());
-        self.changed.drain(..).for_each(|pid| notify(Notice::CodeChanged { pid, time: now.time }));
+        for process in self.changed.drain(..) {
+ notify(Notice::CodeChanged { process, time: now.time });
+}
         let Processes { by_id, limits, .. } = &mut self.processes;
         if !std::mem::replace(&mut limits.is_stopped, stopped_at.is_some()) {
             let due = &mut self.due;
@@ -218,7 +220,7 @@ impl EventSource for Reader {
         });
         match &self.waits {
             _ if waits.is_empty() => {}
-            None => self.changed.extend(waits.into_iter().map(|wait| wait.pid)),
+            None => self.changed.extend(waits.into_iter().map(|wait| wait.process)),
             Some(server) => {
                 waits.into_iter().for_each(|wait| drop(server.send(wait)));
                 let _ = self.common.server_wakeup.write(1);
