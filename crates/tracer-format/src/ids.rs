@@ -36,7 +36,7 @@ impl StackId {
     pub const GUESSED: Self = Self(2);
     /// The stack of a block whose stack copy was dropped.
     pub const LOST: Self = Self(3);
-    /// The stack of CPU time that ended too soon for a sample.
+    /// The stack of CPU time that ended too soon for a sample, and of a new thread's wait for a CPU.
     pub const UNSAMPLED: Self = Self(4);
     /// Nodes with a frame are numbered from here.
     pub const ROOTS: u32 = 5;

@@ -44,6 +44,10 @@ const DOMAINS: [u64; 2] = [1, 2];
 
 /// A `PyMemAllocatorEx`: a context, and then `malloc`, `calloc`, `realloc` and `free`.
 type Allocator = [u64; 5];
+pub const MALLOC: usize = 1;
+pub const CALLOC: usize = 2;
+pub const REALLOC: usize = 3;
+const FREE: usize = 4;
 
 const OFF: u8 = 0;
 const SWITCHING: u8 = 1;
@@ -85,7 +89,7 @@ fn allocator_in(state: u8) -> Allocator {
         (OBJECTS.original.each_ref().map(|word| word.load(Relaxed)), arch::object_allocator());
     match state {
         OFF => original,
-        WATCHING => [0, original[1], original[2], ours[3], ours[4]],
+        WATCHING => [0, original[MALLOC], original[CALLOC], ours[REALLOC], ours[FREE]],
         _ => ours,
     }
 }
@@ -182,11 +186,11 @@ pub extern "C" fn allocate<const FUNCTION: usize>(
     fp: u64,
 ) -> u64 {
     let size = match FUNCTION {
-        1 => first,
-        2 => first.saturating_mul(second),
+        MALLOC => first,
+        CALLOC => first.saturating_mul(second),
         _ => second,
     };
-    if FUNCTION == 3 && is_watched(first) {
+    if FUNCTION == REALLOC && is_watched(first) {
         record_free(first);
     }
     if size <= MAX_SMALL_BYTES {
@@ -236,7 +240,7 @@ pub extern "C" fn free(_context: u64, address: u64) -> u64 {
     if is_watched(address) | (left < 0) {
         return free_slowly(address);
     }
-    forward::<4>(address, 0)
+    forward::<FREE>(address, 0)
 }
 
 #[cold]
@@ -247,5 +251,5 @@ extern "C" fn free_slowly(address: u64) -> u64 {
     } else {
         check_time();
     }
-    forward::<4>(address, 0)
+    forward::<FREE>(address, 0)
 }

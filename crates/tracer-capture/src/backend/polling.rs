@@ -193,8 +193,7 @@ impl EventSource for Scanner {
         let mut all = processes.lock();
         self.find_children(&mut all, now);
         all.retain(|&pid, watched| self.check(pid, watched, now));
-        for watched in all.values_mut().filter(|watched| watched.next_examination <= now)
-        {
+        for watched in all.values_mut().filter(|watched| watched.next_examination <= now) {
             watched.next_examination = now + (now - watched.since).min(MAX_EXAMINE_INTERVAL);
             notify(Notice::CodeChanged { process: watched.id, time: now });
         }

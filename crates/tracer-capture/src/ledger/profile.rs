@@ -42,6 +42,9 @@ pub struct Profile {
     sums: FxHashMap<Key, u64>,
     /// The threads that are off the CPU.
     waiting: FxHashMap<ThreadId, Wait>,
+    /// The threads that have not been seen to run. Such a wait counts only if a resume ends it,
+    /// since a thread that reports its own start is running already.
+    starting: FxHashMap<ThreadId, Wait>,
     /// Each thread's latest counts of the perf event group.
     readings: FxHashMap<ThreadId, Vec<u64>>,
     /// The final counts of each process's most recently ended thread. After an `exec`, the group
@@ -66,9 +69,18 @@ impl Profile {
         Self { sources, whole_cpu, ..Self::default() }
     }
 
+    /// A new thread waits for a CPU before it first runs, and has no stack then.
+    pub fn thread_start(&mut self, process: ProcessId, thread: ThreadId, time: Nanos) {
+        if let Some(source) = self.sources.iter().position(|it| it.measure == Measure::OffCpu) {
+            let key = Key { process, source: source as u32, thread, stack: StackId::UNSAMPLED };
+            self.starting.insert(thread, Wait { key, since: time });
+        }
+    }
+
     pub fn hit(&mut self, process: ProcessId, time: Nanos, hit: PerfSample, stack: StackId) {
         let PerfSample { thread, source, value, detail, .. } = hit;
         let key = Key { process, source, thread, stack };
+        self.starting.remove(&thread);
         if self.sources.get(source as usize).is_some_and(|source| source.measure == Measure::OffCpu)
         {
             // This replaces any earlier wait, whose length is unknown because its resume event was
@@ -111,7 +123,8 @@ impl Profile {
     }
 
     pub fn resume(&mut self, thread: ThreadId, time: Nanos) {
-        if let Some(Wait { key, since }) = self.waiting.remove(&thread) {
+        let wait = self.waiting.remove(&thread).or_else(|| self.starting.remove(&thread));
+        if let Some(Wait { key, since }) = wait {
             self.add(key, time.saturating_sub(since));
         }
     }
@@ -126,6 +139,7 @@ impl Profile {
         time: Nanos,
         run_time: Nanos,
     ) {
+        self.starting.remove(&thread);
         self.resume(thread, time);
         self.last_readings
             .extend(self.readings.remove(&thread).map(|readings| (process, readings)));
@@ -154,6 +168,7 @@ impl Profile {
         self.fields.retain(|key, _| key.process != process);
         for thread in threads {
             self.waiting.remove(thread);
+            self.starting.remove(thread);
             self.readings.remove(thread);
             self.sampled.remove(thread);
         }
@@ -204,5 +219,42 @@ impl Profile {
             },
         );
         samples.chain(fields).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PROCESS: ProcessId = ProcessId(1);
+    const THREAD: ThreadId = ThreadId(2);
+
+    /// The waits of a thread that starts at time 10 and ends at 100.
+    fn waits(happens: impl FnOnce(&mut Profile)) -> Vec<(StackId, u64)> {
+        let source = Source {
+            name: "off-cpu".into(),
+            measure: Measure::OffCpu,
+            kernel_frames_denied: false,
+        };
+        let mut profile = Profile::new(vec![source], None);
+        profile.thread_start(PROCESS, THREAD, 10);
+        happens(&mut profile);
+        profile.thread_end(PROCESS, THREAD, 100, 0);
+        profile.sums.iter().map(|(key, &value)| (key.stack, value)).collect()
+    }
+
+    #[test]
+    fn wait_for_the_first_turn_on_a_cpu_counts() {
+        assert_eq!(waits(|profile| profile.resume(THREAD, 40)), [(StackId::UNSAMPLED, 30)]);
+    }
+
+    #[test]
+    fn thread_that_is_running_at_its_start_has_no_such_wait() {
+        assert_eq!(waits(|_| {}), []);
+        let sleeps = |profile: &mut Profile| {
+            profile.hit(PROCESS, 30, PerfSample::plain(THREAD, 0, 0), StackId::LOST);
+            profile.resume(THREAD, 35);
+        };
+        assert_eq!(waits(sleeps), [(StackId::LOST, 5)]);
     }
 }

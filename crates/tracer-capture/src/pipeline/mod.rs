@@ -292,6 +292,7 @@ impl Pipeline {
         // The event of the process's own start may have been lost.
         self.process_start(process, time, pid, thread.name.clone(), Origin::Attached);
         self.output.push(thread);
+        self.accounts.profile.thread_start(process, id, time);
         if let Some(counts) = self.tasks.early_counts.remove(&id) {
             self.count(process, id, counts, false);
         }

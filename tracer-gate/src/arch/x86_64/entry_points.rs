@@ -80,8 +80,10 @@ pub fn object_allocator() -> [u64; 5] {
     unsafe {
         asm!(
             "lea {}, [rip + {}]; lea {}, [rip + {}]; lea {}, [rip + {}]; lea {}, [rip + {}]",
-            out(reg) malloc, sym object_entry::<1>, out(reg) calloc, sym object_entry::<2>,
-            out(reg) realloc, sym object_entry::<3>, out(reg) free, sym objects::free,
+            out(reg) malloc, sym object_entry::<{ objects::MALLOC }>,
+            out(reg) calloc, sym object_entry::<{ objects::CALLOC }>,
+            out(reg) realloc, sym object_entry::<{ objects::REALLOC }>,
+            out(reg) free, sym objects::free,
             options(pure, nomem, nostack, preserves_flags),
         );
     }

@@ -132,12 +132,14 @@ impl Unwinder {
         for &frame in frames.iter().take_while(|frame| frame.code() != 0 || frame.mark() != 0) {
             let id = match python.ids.frames.get(&frame) {
                 Some(&known) => known,
-                None => match python.symbol(*pid, frame) {
-                    Some(symbol) => Some(self.code.python_frame(symbol)?),
-                    None => None,
-                },
+                None => {
+                    let id = match python.symbol(*pid, frame) {
+                        Some(symbol) => Some(self.code.python_frame(symbol)?),
+                        None => None,
+                    };
+                    *python.ids.frames.entry(frame).or_insert(id)
+                }
             };
-            python.ids.frames.insert(frame, id);
             named.push(Named { id, is_entry: is_entry(&python.interpreter.layout, frame) });
         }
         let is_whole = matches!(native.root, StackId::WHOLE | StackId::GUESSED);

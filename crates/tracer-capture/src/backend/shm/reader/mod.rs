@@ -143,8 +143,8 @@ impl EventSource for Reader {
         // The clock is read first. Hooks come off after the stop, and frees would be missed from then.
         let (now, stopped_at) = (self.common.stamper.now(), self.common.stopped_at.get().copied());
         for process in self.changed.drain(..) {
- notify(Notice::CodeChanged { process, time: now.time });
-}
+            notify(Notice::CodeChanged { process, time: now.time });
+        }
         let Processes { by_id, limits, .. } = &mut self.processes;
         if !std::mem::replace(&mut limits.is_stopped, stopped_at.is_some()) {
             let due = &mut self.due;
