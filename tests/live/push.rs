@@ -5,6 +5,7 @@ use std::{
     io::{BufRead, BufReader, Read, Write},
     net::TcpListener,
     sync::{Arc, mpsc},
+    time::SystemTime,
 };
 
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
@@ -14,7 +15,9 @@ use crate::harness::*;
 /// The request's header, in lower case except for the credentials, and its body.
 type Request = (String, Vec<u8>);
 
-fn take(stream: &mut (impl Read + Write), status: &str) -> Option<Request> {
+/// `answer` is a status, and may have a text after a bar. Returns `None` for a profile that is beyond
+/// Pyroscope's limits, which gets a refusal instead.
+fn take(stream: &mut (impl Read + Write), answer: &str) -> Option<Request> {
     let (mut reader, mut head) = (BufReader::new(&mut *stream), String::new());
     while !head.ends_with("\r\n\r\n") {
         reader.read_line(&mut head).ok().filter(|&read| read > 0)?;
@@ -22,8 +25,16 @@ fn take(stream: &mut (impl Read + Write), status: &str) -> Option<Request> {
     let length = head.split_once("content-length: ")?.1.split_whitespace().next()?;
     let mut body = vec![0; length.parse().ok()?];
     reader.read_exact(&mut body).ok()?;
-    write!(stream, "HTTP/1.1 {status}\r\nContent-Length: 0\r\nConnection: close\r\n\r\n").ok()?;
-    stream.flush().ok().map(|()| (head, body))
+    let refusal = pyroscope_refusal(&body);
+    let answer = answer.split_once('|').unwrap_or((answer, ""));
+    let (status, text) = refusal.map_or(answer, |text| ("422 Unprocessable", text));
+    let length = text.len();
+    write!(
+        stream,
+        "HTTP/1.1 {status}\r\nContent-Length: {length}\r\nConnection: close\r\n\r\n{text}"
+    )
+    .ok()?;
+    stream.flush().ok().filter(|()| refusal.is_none()).map(|()| (head, body))
 }
 
 /// Answers the requests with these statuses, and all further ones with the last.
@@ -113,7 +124,7 @@ fn tracing_goes_on_and_drops_are_counted_when_the_server_fails() {
     let slow = TcpListener::bind("127.0.0.1:0").unwrap();
     let down = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
     let (limiting, _) = server(&["429 Too Many Requests"], None);
-    let (refusing, _) = server(&["422 Unprocessable"], None);
+    let (refusing, _) = server(&["422 Unprocessable|invalid_argument: bad label"], None);
     let (untrusted, unread) = server(&["200 OK"], Some(self_signed_config(&TestDir::new())));
     for (url, reason) in [
         (format!("http://{down}"), "queue_full"),
@@ -137,12 +148,62 @@ fn tracing_goes_on_and_drops_are_counted_when_the_server_fails() {
 }
 
 #[test]
-fn profile_is_sent_again_after_a_429() {
+fn profile_is_sent_again_if_the_server_is_busy_or_its_back_end_is_down() {
+    const BUSY: &[&str] = &["429 Too Many Requests\r\nRetry-After: 1", "200 OK"];
+    const DOWN: &[&str] = &["422 Unprocessable|unavailable: no ingester", "200 OK"];
+    [BUSY, DOWN].into_iter().for_each(assert_sent_again);
+}
+
+fn assert_sent_again(answers: &'static [&str]) {
     let target = Running::ready("service leaks 1");
-    let (port, requests) = server(&["429 Too Many Requests\r\nRetry-After: 1", "200 OK"], None);
+    let (port, requests) = server(answers, None);
     let mut agent = pushing_to(&format!("http://127.0.0.1:{port}"), &target);
     assert_eq!(requests.recv().unwrap(), requests.recv().unwrap());
-    agent.tracer.expect("it answers 429");
+    agent.tracer.expect(&format!("it answers {}", &answers[0][..3]));
     agent.tracer.expect("pushing works again");
     assert_eq!(agent.metric("tracer_push_failures_total"), 1.0);
+}
+
+#[test]
+fn systems_certificate_authorities_are_trusted() {
+    let (target, dir) = (Running::ready("service leaks 1"), TestDir::new());
+    let (port, _requests) = server(&["200 OK"], Some(self_signed_config(&dir)));
+    let options = format!(
+        "-p {} --no-cpu --push https://127.0.0.1:{port} --push-interval 50ms",
+        target.pid()
+    );
+    let agent = dir.agent(&options, |it| it.env("SSL_CERT_FILE", "cert.pem"));
+    eventually("a profile is sent", || agent.metric("tracer_push_sent_total") > 0.0);
+}
+
+#[test]
+fn fifty_thousand_stacks_are_scraped_whole_and_pushed_within_the_limits() {
+    const BYTES: u64 = 50_000 * 24;
+    let mut target = Running::ready("service leaks_from_many_stacks 50000");
+    let (port, requests) = server(&["200 OK"], None);
+    let push = format!("--push http://127.0.0.1:{port} --push-interval 3s");
+    let mut agent = agent(&format!("-p {} --no-cpu --sample all {push}", target.pid()));
+    target.resume();
+    target.expect("ready");
+    eventually("the leaks are in", || agent.metric("tracer_heap_live_bytes") == BYTES as f64);
+    let totals = |dir: &TestDir, profile: &[u8]| {
+        fs::write(dir.path("profile"), profile).unwrap();
+        ["alloc_space", "inuse_space"].map(|kind| pprof(dir, "profile", kind).total)
+    };
+
+    let (before, scraped) = (SystemTime::now(), agent.bytes("/debug/pprof/heap"));
+    let head = PprofHead::of(&scraped);
+    assert!((before..SystemTime::now()).contains(&head.time()), "{}", head.time_nanos);
+    assert_eq!((head.samples.len(), head.duration_nanos), (50_000, 0));
+
+    let mut allocated = 0;
+    while allocated < BYTES {
+        let [new, live] = totals(&agent.dir, &requests.recv_timeout(PATIENCE).unwrap().1);
+        allocated += new;
+        assert_eq!(live, allocated);
+    }
+    assert_eq!((allocated, agent.metric("tracer_push_failures_total")), (BYTES, 0.0));
+    assert!(PprofHead::of(&agent.bytes("/debug/pprof/heap?seconds=1")).duration_nanos > 0);
+    agent.stop();
+    assert_eq!(totals(&agent.dir, &scraped), [BYTES; 2]);
 }

@@ -8,6 +8,38 @@ FRAME static void leak_session(size_t bytes) {
     keep(memset(keep(malloc(bytes)), 1, bytes));
 }
 
+/* Each bit of `path` chooses between two calls, so each path has a stack of its own. */
+FRAME static void descend(long path, int bits, void (*leaf)(size_t)) {
+    if (bits == 0) {
+        leaf(24);
+    } else if (path & 1) {
+        descend(path >> 1, bits - 1, leaf);
+        keep(&path);
+    } else {
+        descend(path >> 1, bits - 1, leaf);
+        keep(&bits);
+    }
+    keep(NULL);
+}
+
+static void leaks_from_many_stacks(long count) {
+    rendezvous();
+    for (long path = 0; path < count; path++) descend(path, 16, leak_session);
+    rendezvous();
+}
+
+static void use_briefly(size_t bytes) {
+    free(keep(malloc(bytes << 12)));
+}
+
+static void leaks_and_then_churns(long count) {
+    rendezvous();
+    leak_session(1 << 20);
+    rendezvous();
+    for (long path = 0; path < count; path++) descend(path, 60, use_briefly);
+    rendezvous();
+}
+
 /* Frees everything that it allocates. */
 static void serves(long unused) {
     say("ready\n");
@@ -83,4 +115,5 @@ static void spawns(long children) {
 }
 
 MAIN(SCENARIO(serves), SCENARIO(leaks), SCENARIO(leaks_on_cue), SCENARIO(leaks_in_threads), SCENARIO(computes),
-     SCENARIO(ends_at_once), SCENARIO(short_lived), SCENARIO(spawns))
+     SCENARIO(ends_at_once), SCENARIO(short_lived), SCENARIO(spawns), SCENARIO(leaks_from_many_stacks),
+     SCENARIO(leaks_and_then_churns))

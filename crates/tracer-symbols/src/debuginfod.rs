@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use tracer_format::{recording::Module, units::size};
 use tracer_linux::{binary::Elf, procfs::open_regular};
-use ureq::{http::Uri, tls::RootCerts};
+use ureq::http::Uri;
 
 use crate::http;
 
@@ -29,10 +29,26 @@ pub struct Servers<'a> {
     pub warnings: Vec<String>,
 }
 
+/// Returns the servers to ask, and a warning for each other one. A word such as `ima:enforcing` says
+/// whether the files of the servers after it must have a signature, which we cannot check.
+fn parse_urls(words: &str) -> (Vec<String>, Vec<String>) {
+    let (mut urls, mut warnings, mut needs_signature) = (Vec::new(), Vec::new(), false);
+    for word in words.split_whitespace().map(|url| url.trim_end_matches('/')) {
+        match word.strip_prefix("ima:") {
+            Some(policy) => needs_signature = policy == "enforcing",
+            None if needs_signature => warnings.push(format!(
+                "debuginfod at {word} is skipped: tracer cannot check IMA signatures; \
+                 to use it without them, leave ima:enforcing out of DEBUGINFOD_URLS"
+            )),
+            None => urls.push(word.into()),
+        }
+    }
+    (urls, warnings)
+}
+
 impl<'a> Servers<'a> {
     pub fn new(on_progress: &'a dyn Fn(String)) -> Self {
-        let urls = env::var("DEBUGINFOD_URLS").unwrap_or_default();
-        let urls = urls.split_whitespace().map(|url| url.trim_end_matches('/').into()).collect();
+        let (urls, warnings) = parse_urls(&env::var("DEBUGINFOD_URLS").unwrap_or_default());
         let folder = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
         let caches = folder("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
         let cache = folder("DEBUGINFOD_CACHE_PATH")
@@ -41,7 +57,7 @@ impl<'a> Servers<'a> {
             urls,
             cache: cache.unwrap_or_else(|| "debuginfod_client".into()),
             on_progress,
-            warnings: Vec::new(),
+            warnings,
         }
     }
 
@@ -74,7 +90,7 @@ impl<'a> Servers<'a> {
         let (url, name): (Uri, _) =
             (url.parse()?, module.path.rsplit('/').next().unwrap_or_default());
         (self.on_progress)(format!("asking for the symbols of {name}"));
-        let config = http::config(&url, RootCerts::WebPki)
+        let config = http::config(&url, http::default_roots())
             .timeout_connect(Some(CONNECT_TIMEOUT))
             .timeout_recv_response(Some(RESPONSE_TIMEOUT))
             .timeout_recv_body(Some(DOWNLOAD_TIMEOUT));
@@ -101,5 +117,18 @@ impl<'a> Servers<'a> {
         let is_right = Elf::new(file.reopen()?).is_some_and(|elf| elf.build_id == module.build_id);
         ensure!(is_right, "its file for {name} is of another build");
         Ok(file.persist(to).map(drop)?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ima_words_are_no_servers_and_a_server_that_needs_signatures_is_skipped() {
+        let (urls, warnings) =
+            parse_urls("http://a/ ima:enforcing https://b/ ima:ignore\nhttp://c ");
+        assert_eq!(urls, ["http://a", "http://c"]);
+        assert!(matches!(&warnings[..], [only] if only.contains("https://b is skipped")));
     }
 }

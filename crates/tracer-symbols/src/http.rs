@@ -6,9 +6,17 @@ use ureq::{
     Agent,
     config::ConfigBuilder,
     http::Uri,
-    tls::{RootCerts, TlsConfig},
+    tls::{Certificate, RootCerts, TlsConfig},
     typestate::AgentScope,
 };
+
+/// The system's certificate authorities, which may include private ones, and Mozilla's, since a
+/// container image may have none.
+pub fn default_roots() -> RootCerts {
+    let system = rustls_native_certs::load_native_certs().certs;
+    let all = system.iter().chain(webpki_root_certs::TLS_SERVER_ROOT_CERTS);
+    all.map(|der| Certificate::from_der(der).to_owned()).into()
+}
 
 /// HTTP error statuses are returned as responses, and requests to this machine bypass any proxy.
 pub fn config(url: &Uri, roots: RootCerts) -> ConfigBuilder<AgentScope> {

@@ -5,6 +5,7 @@ mod cgroup;
 mod engine;
 mod inspect;
 mod process;
+mod pyroscope;
 mod redis;
 mod report;
 mod tracer;
@@ -22,8 +23,12 @@ use nix::{
 };
 
 pub use self::{
-    agent::*, cgroup::Cgroup, engine::*, inspect::*, process::*, redis::Redis, report::*, tracer::*,
+    agent::*, cgroup::Cgroup, engine::*, inspect::*, process::*, pyroscope::*, redis::Redis,
+    report::*, tracer::*,
 };
+
+/// How long a test waits for something that must happen.
+pub const PATIENCE: Duration = Duration::from_secs(120);
 
 fn setting(name: &str) -> PathBuf {
     env::var_os(name).unwrap_or_else(|| panic!("{name} is not set; run `cargo xtask test`")).into()
@@ -78,7 +83,7 @@ pub fn signal(pid: u32, signal: Signal) {
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let start = Instant::now();
     while !holds() {
-        assert!(start.elapsed() < Duration::from_secs(120), "timed out waiting until {what}");
+        assert!(start.elapsed() < PATIENCE, "timed out waiting until {what}");
         std::thread::sleep(Duration::from_millis(10));
     }
 }

@@ -13,6 +13,7 @@ use tracer_format::{
     model::{Model, Process},
     recording::Fate,
 };
+use tracer_report::pprof::CONTAINER_LABEL;
 
 use crate::session::ProcessExit;
 
@@ -106,7 +107,7 @@ fn resident(process: &Process) -> u64 {
 
 /// The running processes that have the same name and container.
 struct Group<'a> {
-    /// The values of the `process` and `container` labels.
+    /// The values of the labels for the process and the container.
     labels: [String; 2],
     processes: Vec<&'a Process>,
 }
@@ -214,7 +215,7 @@ pub fn write(
     };
     let groups = groups(model);
     for GroupGauge { name, help, value } in GROUP_GAUGES {
-        let gauge = gauges(name, help, &["process", "container"])?;
+        let gauge = gauges(name, help, &["process", CONTAINER_LABEL])?;
         for Group { labels, processes } in &groups {
             for part in processes.iter().filter_map(|process| value(model, process)) {
                 gauge.with_label_values(labels).add(part as f64);
@@ -222,7 +223,7 @@ pub fn write(
         }
     }
     let help = "Bytes of growth explained by verdicts of this kind.";
-    let verdicts = gauges("verdict_bytes", help, &["process", "container", "kind"])?;
+    let verdicts = gauges("verdict_bytes", help, &["process", CONTAINER_LABEL, "kind"])?;
     for Group { labels: [name, container], processes } in &groups {
         for assessment in processes
             .iter()

@@ -32,7 +32,9 @@ use super::{
     push,
     recording_store::Folder,
 };
-use crate::session::{DeltaId, DeltaKind, DeltaProfile, QueryState, RecorderHandle};
+use crate::session::{
+    DeltaId, DeltaKind, DeltaProfile, QueryState, RecorderHandle, span_until_now,
+};
 
 pub const MAX_PROFILE_SECONDS: u64 = 300;
 const DEFAULT_PROFILE_SECONDS: u64 = 30;
@@ -243,12 +245,14 @@ async fn heap(
     let id = guard.as_ref().map(|guard| guard.id);
     let write = move |state: &mut QueryState, out: &mut Vec<u8>| {
         let delta = id.and_then(|id| state.finish_delta(id));
-        let DeltaProfile { mut profile, since } =
-            delta.unwrap_or(DeltaProfile { profile: Profile::of_heap(), since: 0 });
+        let DeltaProfile { mut profile, span } = delta.unwrap_or_else(|| DeltaProfile {
+            profile: Profile::of_heap(),
+            span: span_until_now(Duration::ZERO),
+        });
         profile.add_heaps(&state.model, id.is_none());
         profile.prefer(default_sample_type);
         profile.note_warnings(&state.model);
-        profile.write(&state.model, since, out)
+        profile.write(span, out)
     };
     shared.respond(&shared.reports, BINARY, write).await
 }
@@ -264,9 +268,9 @@ async fn cpu(State(shared): State<Arc<Shared>>, Query(parameters): Parameters) -
     let guard = DeltaGuard::collect_for(&shared, DeltaKind::Cpu, seconds).await?;
     let id = guard.id;
     let write = move |state: &mut QueryState, out: &mut Vec<u8>| {
-        let DeltaProfile { profile, since } =
+        let DeltaProfile { profile, span } =
             state.finish_delta(id).ok_or(io::ErrorKind::NotFound)?;
-        profile.write(&state.model, since, out)
+        profile.write(span, out)
     };
     shared.respond(&shared.reports, BINARY, write).await
 }

@@ -39,7 +39,7 @@ use self::recorder::{Inbox, Query, Recorder};
 #[cfg(any(test, feature = "fuzzing"))]
 pub use self::replay::replay;
 pub use self::{
-    query_state::{DeltaId, DeltaKind, DeltaProfile, QueryState},
+    query_state::{DeltaId, DeltaKind, DeltaProfile, QueryState, span_until_now},
     recorder::{NextRecording, Sink},
     status::{ProcessExit, Status, StatusBoard},
 };

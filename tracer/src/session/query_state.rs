@@ -1,5 +1,7 @@
 //! The part of the recorder's state that queries can use during a live trace.
 
+use std::time::{Duration, SystemTime};
+
 use rustc_hash::FxHashMap;
 use tracer_analysis::EventView;
 use tracer_format::{
@@ -8,7 +10,7 @@ use tracer_format::{
     model::Model,
     recording::{Measure, Record},
 };
-use tracer_report::pprof::Profile;
+use tracer_report::pprof::{Profile, Span};
 
 pub struct QueryState {
     pub model: Model,
@@ -34,10 +36,16 @@ struct DeltaCollector {
     profile: Profile,
 }
 
-/// The events between `since` and the end of the collection.
 pub struct DeltaProfile {
     pub profile: Profile,
-    pub since: Nanos,
+    pub span: Span,
+}
+
+/// It is dated by the wall clock, from which the trace's clock can drift away. Servers refuse a
+/// profile that seems to be old.
+pub fn span_until_now(length: Duration) -> Span {
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    Span { start: now.saturating_sub(length), length }
 }
 
 impl DeltaCollector {
@@ -72,7 +80,8 @@ impl QueryState {
     pub fn finish_delta(&mut self, id: DeltaId) -> Option<DeltaProfile> {
         let mut delta = self.deltas.remove(&id)?;
         delta.resolve_names(&self.model);
-        Some(DeltaProfile { profile: delta.profile, since: delta.since })
+        let length = Duration::from_nanos(self.model.now.saturating_sub(delta.since));
+        Some(DeltaProfile { profile: delta.profile, span: span_until_now(length) })
     }
 
     pub(super) fn replace_model(&mut self, model: Model) {

@@ -24,7 +24,7 @@ pub use self::{
     layer_totals::{LayerTotals, Owner},
     process::Process,
     stacks::{Place, Stacks},
-    summary::Summary,
+    summary::{OTHER_STACKS, Summary},
     thread::Thread,
     time_range::TimeRange,
 };

@@ -1,11 +1,13 @@
 //! Profiles for pprof, Parca and Pyroscope: gzipped protocol buffers, with every frame named.
 
+mod fold;
 mod message;
 
 use std::{
     collections::BTreeMap,
     hash::BuildHasher,
     io::{self, Write},
+    time::Duration,
 };
 
 use flate2::{Compression, write::GzEncoder};
@@ -13,10 +15,11 @@ use prost::Message;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use tracer_format::{
     amount::Amount,
-    ids::{Nanos, SECOND},
+    ids::SECOND,
     model::{Model, Place, Process, Thread},
 };
 
+pub use self::fold::Limits;
 use self::message::{Function, Label, Line, Location, Mapping, Sample, ValueType};
 use super::{
     Options,
@@ -32,6 +35,8 @@ const HEAP: [(&str, &str); 4] = [
 ];
 /// Each module's synthetic addresses lie in a range of this many bits.
 const ADDRESS_BITS: u32 = 44;
+/// A scraper in Kubernetes adds a label `container` of its own, for the agent's container.
+pub const CONTAINER_LABEL: &str = "traced_container";
 
 /// Writes one view, using Go's name for its sample type where Go has one.
 pub(crate) fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Result<()> {
@@ -54,7 +59,20 @@ pub(crate) fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io
         }
     }
     profile.note_warnings(model);
-    profile.write(model, model.since, out)
+    let start = (model.start.unix_seconds.max(0) as u64).saturating_mul(SECOND);
+    let [start, length] =
+        [start.saturating_add(model.since), model.now.saturating_sub(model.since)]
+            .map(Duration::from_nanos);
+    profile.write(Span { start, length }, out)
+}
+
+/// The time that a profile covers.
+#[derive(Clone, Copy)]
+pub struct Span {
+    /// Since the Unix epoch.
+    pub start: Duration,
+    /// Zero for the state at one moment. Parca takes any other profile for a difference.
+    pub length: Duration,
 }
 
 /// Builds a pprof profile.
@@ -134,18 +152,27 @@ impl Profile {
         for (key, text) in [
             ("process", Some(&process.name)),
             ("thread", Some(&thread.name)),
-            ("container", container.as_ref()),
+            (CONTAINER_LABEL, container.as_ref()),
         ] {
             if let Some(text) = text.filter(|text| !text.is_empty()) {
                 labels.push(Label { key: self.string(key), text: self.string(text), number: 0 });
             }
         }
         let locations = places.iter().rev().map(|place| self.location(place)).collect();
+        self.add_sample(locations, labels, values.iter().copied());
+    }
+
+    fn add_sample(
+        &mut self,
+        locations: Vec<u64>,
+        labels: Vec<Label>,
+        values: impl Iterator<Item = u64>,
+    ) {
         let zeros = || vec![0; self.message.sample_types.len()];
         let sums = self.samples.entry((locations, labels)).or_insert_with(zeros);
         sums.iter_mut()
             .zip(values)
-            .for_each(|(sum, &value)| *sum = sum.saturating_add_unsigned(value));
+            .for_each(|(sum, value)| *sum = sum.saturating_add_unsigned(value));
     }
 
     fn string(&mut self, text: &str) -> i64 {
@@ -192,15 +219,18 @@ impl Profile {
         *self.locations.entry(place.clone()).or_insert(id)
     }
 
-    /// Writes the profile, which covers the time from `since` to the model's latest time.
-    pub fn write(mut self, model: &Model, since: Nanos, out: &mut dyn Write) -> io::Result<()> {
-        let start = model.start.unix_seconds.saturating_mul(SECOND as i64);
-        self.message.time_nanos = start.saturating_add_unsigned(since);
-        self.message.duration_nanos = 0i64.saturating_add_unsigned(model.now.saturating_sub(since));
-        let samples = self.samples.into_iter();
-        self.message.samples = samples
-            .map(|((locations, labels), values)| Sample { locations, values, labels })
-            .collect();
+    fn samples(&self) -> impl Iterator<Item = Sample> {
+        self.samples.iter().map(|((locations, labels), values)| Sample {
+            locations: locations.clone(),
+            values: values.clone(),
+            labels: labels.clone(),
+        })
+    }
+
+    pub fn write(mut self, span: Span, out: &mut dyn Write) -> io::Result<()> {
+        [self.message.time_nanos, self.message.duration_nanos] =
+            [span.start, span.length].map(|it| it.as_nanos().try_into().unwrap_or(i64::MAX));
+        self.message.samples = self.samples().collect();
         let mut out = GzEncoder::new(out, Compression::fast());
         out.write_all(&self.message.encode_to_vec())?;
         out.try_finish()

@@ -84,8 +84,8 @@ pub struct Settings {
 
 /// A profile, and the Unix seconds that it covers.
 pub struct Upload {
-    pub from: i64,
-    pub until: i64,
+    pub from: u64,
+    pub until: u64,
     pub body: Vec<u8>,
 }
 
@@ -115,11 +115,14 @@ fn read_root_certificates(path: &Path) -> Result<RootCerts> {
 
 impl Client {
     pub fn new(settings: Settings, ca_file: Option<&Path>) -> Result<Self> {
-        let roots = ca_file.map_or(Ok(RootCerts::WebPki), |path| {
-            read_root_certificates(path).map_err(|error| {
-                anyhow!("cannot use {}: {error}; give --push-ca a PEM file", path.display())
-            })
-        })?;
+        let roots = ca_file.map_or_else(
+            || Ok(http::default_roots()),
+            |path| {
+                read_root_certificates(path).map_err(|error| {
+                    anyhow!("cannot use {}: {error}; give --push-ca a PEM file", path.display())
+                })
+            },
+        )?;
         // Following a redirect would send the profile to a server that the user did not name.
         let config =
             http::config(&settings.url.uri, roots).timeout_global(Some(TIMEOUT)).max_redirects(0);
@@ -173,11 +176,13 @@ impl Client {
             .get(header::RETRY_AFTER)
             .and_then(|value| value.to_str().ok()?.parse().ok());
         let busy = matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::REQUEST_TIMEOUT);
+        let error = String::from_utf8_lossy(&error_body);
+        // Pyroscope answers 422 whatever has failed, even its own back end. Only the text tells.
+        let may_pass =
+            status == StatusCode::UNPROCESSABLE_ENTITY && !error.contains("invalid_argument");
         Err(Failure {
-            message: format!("it answers {status} {}", String::from_utf8_lossy(&error_body))
-                .trim()
-                .into(),
-            is_retryable: busy || status.is_server_error(),
+            message: format!("it answers {status} {error}").trim().into(),
+            is_retryable: busy || may_pass || status.is_server_error(),
             retry_after: retry_after.map(Duration::from_secs),
         })
     }

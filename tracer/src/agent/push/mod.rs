@@ -12,7 +12,7 @@ use std::{
 
 use anyhow::Result;
 use tokio::{sync::oneshot, task::JoinHandle};
-use tracer_format::ids::SECOND;
+use tracer_report::pprof::Limits;
 
 pub use self::client::{
     Client, Settings, Url, default_service_name, parse_label, parse_service, parse_url,
@@ -26,6 +26,8 @@ pub const RESERVED_DELTA_IDS: DeltaId = 2;
 const DELTAS: [(DeltaId, DeltaKind); RESERVED_DELTA_IDS as usize] =
     [(0, DeltaKind::Allocations), (1, DeltaKind::Cpu)];
 
+/// By default Pyroscope refuses more than 16,000 samples, 4 MiB in a profile, or a burst of 2 MB.
+const LIMITS: Limits = Limits { samples: 16_000, bytes: 1_500_000 };
 const MAX_QUEUED: usize = 16;
 const MAX_TRIES: u32 = 6;
 const MIN_BACKOFF: Duration = Duration::from_millis(500);
@@ -67,15 +69,14 @@ impl Queue {
         for (id, kind) in DELTAS {
             let finished = state.finish_delta(id);
             state.start_delta(id, kind);
-            let Some(DeltaProfile { mut profile, since }) = finished else { continue };
-            let model = &state.model;
+            let Some(DeltaProfile { mut profile, span }) = finished else { continue };
             if kind == DeltaKind::Allocations {
-                profile.add_heaps(model, false);
+                profile.add_heaps(&state.model, false);
             }
             let mut body = Vec::new();
-            if !profile.is_empty() && profile.write(model, since, &mut body).is_ok() {
-                let unix = |time| model.start.unix_seconds.saturating_add_unsigned(time / SECOND);
-                self.push(Upload { from: unix(since), until: unix(model.now), body });
+            if !profile.is_empty() && profile.within(LIMITS).write(span, &mut body).is_ok() {
+                let [from, until] = [span.start, span.start + span.length].map(|it| it.as_secs());
+                self.push(Upload { from, until, body });
             }
         }
     }

@@ -27,7 +27,7 @@ const MAX_ENDED: usize = 10;
 /// limit is shared by all processes.
 const MAX_INACTIVE_SITES: usize = 10_000;
 const MAX_ENTRIES_PER_RECORD: usize = 1 << 14;
-const OTHER_STACKS: &str = "[other stacks]";
+pub const OTHER_STACKS: &str = "[other stacks]";
 
 /// What decides whether a site keeps its stack.
 struct SiteSize {
