@@ -12,7 +12,8 @@ use serde_json::{Value, json};
 use tracer_capture::{
     Sink,
     backend::{
-        Backend, Connected, Context, EventSource, Lifecycle, Notice, Outbox, Polled, Prepared,
+        Backend, Connected, Context, EventSource, Lifecycle, MappedCode, Notice, Outbox, Polled,
+        Prepared,
     },
     event::{Caller, Event, Fact, HeapEvent, Kind, Sample},
     process_table::IdAllocator,
@@ -53,8 +54,8 @@ impl Prepared for Fake {
 }
 
 impl Backend for Fake {
-    fn start(&mut self, process: ProcessId, pid: u32, _: Nanos) -> Result<()> {
-        self.0.lock().unwrap().attached = Some((pid, process));
+    fn start(&mut self, code: &MappedCode, _: Nanos) -> Result<()> {
+        self.0.lock().unwrap().attached = Some((code.process.pid, code.process.id));
         Ok(())
     }
 

@@ -212,8 +212,8 @@ impl Backend for Engines {
 
     // The rest is the other backend's business.
 
-    fn start(&mut self, process: ProcessId, pid: u32, time: Nanos) -> Result<()> {
-        self.inner.start(process, pid, time)
+    fn start(&mut self, code: &MappedCode, time: Nanos) -> Result<()> {
+        self.inner.start(code, time)
     }
 
     fn start_at_exec(&mut self, pid: u32) -> Result<()> {

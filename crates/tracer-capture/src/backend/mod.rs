@@ -148,7 +148,7 @@ pub type SeccompFilter = Vec<Instruction>;
 /// The half of a backend that is told what to trace. The methods with a default are optional.
 pub trait Backend: Send {
     /// Starts on a running process, and on the processes that it creates from now on.
-    fn start(&mut self, process: ProcessId, pid: u32, time: Nanos) -> Result<()>;
+    fn start(&mut self, code: &MappedCode, time: Nanos) -> Result<()>;
 
     /// For a backend that starts a command itself. Any other gets [`Self::start_at_exec`], from a ptracer.
     fn take_launcher(&mut self) -> Option<Box<dyn Launcher>> {

@@ -16,7 +16,9 @@ use tracer_linux::{
     sys::{kcmp, pidfd::Pidfd},
 };
 
-use super::{Backend, Connected, Context, EventSource, Notice, Polled, Prepared, SeccompFilter};
+use super::{
+    Backend, Connected, Context, EventSource, MappedCode, Notice, Polled, Prepared, SeccompFilter,
+};
 use crate::{
     Sink,
     event::{self, Event, Kind},
@@ -101,7 +103,8 @@ impl Prepared for Polling {
 }
 
 impl Backend for PollingBackend {
-    fn start(&mut self, process: ProcessId, pid: u32, time: Nanos) -> Result<()> {
+    fn start(&mut self, code: &MappedCode, time: Nanos) -> Result<()> {
+        let (process, pid) = (code.process.id, code.process.pid);
         let watched = Watched::new(process, pid, time).context("it has exited")?;
         self.processes.lock().insert(pid, watched);
         Ok(())

@@ -16,7 +16,7 @@ use tracer_linux::{container::Containers, procfs};
 
 pub use self::{control_loop::run_control_loop, order::Order};
 use crate::{
-    backend::{Backend, Change, Lifecycle, Outbox, Timing},
+    backend::{Backend, Change, Lifecycle, MappedCode, Outbox, Timing},
     event::{Fact, Input, Kind},
     process_table::{Process, ProcessTable},
 };
@@ -91,10 +91,19 @@ impl Controller {
         let (root, mappings) = procfs::root_and_mappings(tid)?;
         let (process, time) = (self.table.ids().process(), self.outbox.clock.now());
         self.outbox.send(Fact::Attached { process, time, pid, name: procfs::name(pid) });
-        self.outbox.send(Input::Mappings { process, root, mappings });
-        self.backend
-            .start(process, pid, time)
-            .inspect_err(|_| self.table.mark_vanished(process))?;
+        self.outbox.send(Input::Mappings {
+            process,
+            root: root.clone(),
+            mappings: mappings.clone(),
+        });
+        let known = Process { id: process, pid, live_thread: tid };
+        let code = MappedCode {
+            process: known,
+            root: &root,
+            mappings: &mappings,
+            timing: Timing::AtAttach,
+        };
+        self.backend.start(&code, time).inspect_err(|_| self.table.mark_vanished(process))?;
         if self.table.get(pid).is_none() && procfs::has_ended(pid) {
             self.backend.withdraw(pid);
             self.table.mark_vanished(process);

@@ -17,6 +17,8 @@ use crate::{Request, arch::RED_ZONE, image::Thread};
 /// Long enough for a computing thread to be charged a clock tick.
 const WATCH_TIME: Duration = Duration::from_millis(30);
 const MAX_WATCH_TIME: Duration = Duration::from_millis(100);
+/// On a busy machine, a thread that is ready to run may need this long to be charged one.
+const MAX_STARVED_TIME: Duration = Duration::from_millis(500);
 /// A call that takes a tenth of a thread's time escapes so many looks once in 150 watches.
 const MIN_LOOKS: u32 = 48;
 const WATCH_INTERVAL: Duration = Duration::from_micros(200);
@@ -113,7 +115,12 @@ impl Habits {
         let (mut looks, mut last) = (vec![0; tasks.len()], vec![None; tasks.len()]);
         // A busy machine may leave a thread, or us, without a CPU for most of the time.
         let is_learning = |looks: &[u32]| looks.iter().any(|looks| (2..MIN_LOOKS).contains(looks));
-        while start.elapsed() < if is_learning(&looks) { MAX_WATCH_TIME } else { WATCH_TIME } {
+        let is_starved = |(task, before): (&u32, &Option<_>)| {
+            before.is_some() && *before == counters(task) && procfs::wait_of(*task).is_none()
+        };
+        while start.elapsed() < if is_learning(&looks) { MAX_WATCH_TIME } else { WATCH_TIME }
+            || start.elapsed() < MAX_STARVED_TIME && tasks.iter().zip(&before).any(is_starved)
+        {
             for ((&task, looks), last) in tasks.iter().zip(&mut looks).zip(&mut last) {
                 let waits = procfs::switches(task).map(|it| it.voluntary);
                 *looks += u32::from(std::mem::replace(last, waits) != waits);

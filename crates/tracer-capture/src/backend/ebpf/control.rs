@@ -59,9 +59,14 @@ impl EbpfBackend {
 }
 
 impl Backend for EbpfBackend {
-    fn start(&mut self, process: ProcessId, pid: u32, time: Nanos) -> Result<()> {
+    fn start(&mut self, code: &MappedCode, time: Nanos) -> Result<()> {
+        let (process, pid) = (code.process.id, code.process.pid);
         let serial = self.kernel.command([command::SERIAL]);
         self.serials.lock().bind(serial, process);
+        // The first sample must have its Python frames too.
+        if !self.plan.sources.is_empty() {
+            self.find_interpreter(code);
+        }
         // Off-CPU time needs ids for the threads that are blocked already.
         let mut threads = Vec::new();
         for tid in self.plan.off_cpu.iter().flat_map(|_| procfs::threads(pid)) {

@@ -8,7 +8,7 @@ use tracer_linux::{procfs::AddedMemory, sys::shared_memory::futex_wake};
 
 use super::{server::ServerSeed, shared::Common};
 use crate::{
-    backend::{Backend, Launcher},
+    backend::{Backend, Launcher, MappedCode},
     ledger::Request,
 };
 
@@ -18,7 +18,7 @@ pub struct ShmBackend {
 }
 
 impl Backend for ShmBackend {
-    fn start(&mut self, _: ProcessId, _: u32, _: Nanos) -> Result<()> {
+    fn start(&mut self, _: &MappedCode, _: Nanos) -> Result<()> {
         bail!("the shared-memory backend traces only a command that it starts")
     }
 
