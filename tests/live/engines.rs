@@ -32,6 +32,8 @@ rerun! {
     allocators::allocator_with_only_malloc_and_free_is_traced
     allocators::unfamiliar_allocators_own_new_is_traced
     allocators::allocator_that_arrives_by_dlopen_is_traced_beside_the_first
+    entry_points::sized_frees_and_the_new_of_googles_tcmalloc_are_exact
+    entry_points::newer_functions_of_mimalloc_are_exact_under_run_and_attach
     commands::run_passes_a_signal_on_and_reports
     commands::job_control_stops_and_continues_a_command
     harm::exceptions_jumps_and_stack_switches_work_as_untraced
@@ -92,6 +94,8 @@ rerun! {
     allocators::jemallocs_own_calls_are_exact
     allocators::each_new_and_delete_counts_once_under_its_caller
     allocators::allocator_that_arrives_by_dlopen_is_traced_beside_the_first
+    entry_points::sized_frees_and_the_new_of_googles_tcmalloc_are_exact
+    entry_points::newer_functions_of_mimalloc_are_exact_under_run_and_attach
     processes::children_and_new_programs_have_heaps_of_their_own
     processes::daemon_is_followed_after_the_command_has_ended
     processes::shell_wrapper_does_not_hide_its_programs

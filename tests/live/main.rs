@@ -13,6 +13,7 @@ mod containers;
 mod descendants;
 mod diffs;
 mod engines;
+mod entry_points;
 mod events;
 mod filters;
 mod formats;

@@ -73,3 +73,17 @@ pub fn full_tracked_set_is_thinned_or_counted() {
     assert!(number(&traced.process()["samples"]) > 8000, "{:#}", traced.json);
     assert!(width > 0 && amount(live).bytes.abs_diff(truth) < 2 * width, "{live} for {truth}");
 }
+
+#[test]
+fn gate_drops_allocations_before_frees_so_that_earlier_blocks_stay_known() {
+    let mut target = Running::ready("service leaks_and_then_churns 50000");
+    let attached = attach("", target.pid());
+    target.step();
+    signal(attached.tracer.pid(), Signal::SIGSTOP);
+    target.step();
+    signal(attached.tracer.pid(), Signal::SIGCONT);
+    let traced = attached.stop(Signal::SIGINT);
+    assert!(lost(&traced, "allocations") > 0, "{}", traced.report(""));
+    assert_eq!([lost(&traced, "frees"), lost(&traced, "written_off")], [0, 0]);
+    assert_eq!(traced.view("live").of("leak_session"), (1, 1 << 20));
+}

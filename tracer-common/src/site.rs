@@ -18,6 +18,8 @@ pub enum Op {
     Resize,
     /// A return instruction instead of a function entry. The result is in `pointer`.
     Return,
+    /// Returns a copy of a string, or null. Only the copy tells the block's size.
+    CopyString,
 }
 
 /// An index into the architecture's list of argument and scratch registers.
@@ -135,7 +137,7 @@ impl Cookie {
     /// Whether the call may free the block at its `pointer` argument.
     #[inline(always)]
     pub const fn replaces(self) -> bool {
-        !self.is(Op::Alloc) && !self.is(Op::AllocInto)
+        !self.is(Op::Alloc) && !self.is(Op::AllocInto) && !self.is(Op::CopyString)
     }
 
     /// The address of the block that a call allocated, or zero. `stored` reads the word at

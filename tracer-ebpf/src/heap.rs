@@ -19,7 +19,7 @@ use tracer_common::{
 use crate::{
     arch::{PAGE_SIZE, RETURN_ADDRESS_SIZE, Registers},
     kernel::{now, read_user},
-    maps::{BLOCKS, LATE_FREES, config, count},
+    maps::{BLOCKS, LATE_FREES, MAX_STRING, STRING_COPY, config, count},
     pool,
     probe::{Probe, block_event, count_trap, current_probe},
     python,
@@ -132,6 +132,9 @@ fn on_entry(thread: &mut Thread, cookie: Cookie, registers: Registers, may_skip:
     let mut size = arguments[cookie.size()];
     if cookie.counted() {
         size = saturating_product(size, arguments[cookie.count()]);
+    }
+    if cookie.is(Op::CopyString) {
+        size = 0;
     }
     let Decision { sample, enclosing_pool } = decide_sampling(thread, size, sp);
     if may_skip && cookie.leaf() && sample.is_none() {
@@ -267,10 +270,29 @@ fn on_exit(thread: &mut Thread, entry_sp: u64, result: u64, fp: u64) {
     let cookie = Cookie(thread.call.cookie);
     let (pointer, size) = (thread.call.pointer, thread.call.size);
     let address = cookie.block(result, pointer, size, || read_user(pointer));
+    if cookie.is(Op::CopyString) && address != 0 {
+        measure_string(thread, address);
+    }
     if thread.call.released != 0 {
         report_realloc_outcome(thread, cookie.has_freed(address, size));
     }
     finish(thread, address, fp);
+}
+
+/// Gives the pending call the size of the string that it has made, and decides anew whether to sample it.
+#[inline(never)]
+fn measure_string(thread: &mut Thread, address: u64) {
+    let Some(room) = STRING_COPY.get_ptr_mut(0) else { return };
+    // SAFETY: the helper checks the source, and writes at most the size that it is given.
+    let size =
+        unsafe { helper::bpf_probe_read_user_str(room.cast(), MAX_STRING as u32, address as _) };
+    thread.call.size = size.max(1) as u64;
+    if thread.call.enclosing_pool == 0 {
+        let process = thread.process;
+        let sample = thread.sampler.sample(thread.call.size, || threads::mean_of(process));
+        (thread.call.sampled, thread.call.mean) =
+            (sample.is_some().into(), sample.map_or(0, |it| it.0));
+    }
 }
 
 /// Completes the pending call. `address` is the block that the call allocated, or zero.

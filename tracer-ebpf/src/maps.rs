@@ -72,6 +72,11 @@ pub static POOL_SITES: Array<PoolSite> = Array::with_max_entries(MAX_SITES, 0);
 #[map]
 pub static FILTER_COPY: Array<FilterCopy> = Array::with_max_entries(1, 0);
 
+/// eBPF can measure a string only by copying it. Nobody reads the copy, so all CPUs share it.
+#[map]
+pub static STRING_COPY: Array<[u8; MAX_STRING]> = Array::with_max_entries(1, 0);
+pub const MAX_STRING: usize = 1 << 20;
+
 #[map]
 static COUNTERS: Array<u64> = Array::with_max_entries(Counter::COUNT, 0);
 

@@ -14,6 +14,7 @@ use tracer_common::{
     shm::{
         Header,
         record::{Head, StackHead, kind},
+        socket::option,
     },
 };
 
@@ -24,6 +25,10 @@ use super::{
     ring::{Room, Writer},
     walk::Walker,
 };
+
+/// Where records may be dropped, an allocation leaves this much of a ring to frees. A lost allocation
+/// costs one sample, but after a lost free no block can be trusted to be live.
+const WORDS_FOR_FREES: usize = 384;
 use crate::arch::{self, Registers};
 
 /// A hooked call that is under way, which calls inside it can recognize.
@@ -129,9 +134,9 @@ impl Thread {
         )
     }
 
-    /// Writes a record that ends with the stack from `caller` outwards.
+    /// Writes a record that ends with the stack from `caller` outwards. Returns whether it was written.
     #[inline(always)]
-    pub fn record_with_stack(&self, kind: u8, flags: u8, words: &[u64], caller: Registers) {
+    pub fn record_with_stack(&self, kind: u8, flags: u8, words: &[u64], caller: Registers) -> bool {
         self.exclusively(
             kind,
             #[inline(always)]
@@ -153,7 +158,9 @@ impl Thread {
                         }
                     }
                     let len = 2 + words.len() + walk.words();
-                    if self.ring.make_room(len, self.tid.load(Relaxed))? == Room::NewRing {
+                    let spare =
+                        if process::has_option(option::IMPATIENT) { WORDS_FOR_FREES } else { 0 };
+                    if self.ring.make_room(len + spare, self.tid.load(Relaxed))? == Room::NewRing {
                         self.walker.forget();
                         continue;
                     }
@@ -170,7 +177,7 @@ impl Thread {
                     return Some(());
                 }
             },
-        );
+        )
     }
 
     /// Runs `write`, unless this is a signal handler that has interrupted another record. A record

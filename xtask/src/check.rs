@@ -18,6 +18,7 @@ pub fn everything(thorough: bool) -> Result<()> {
             packages::install(&[packages::TESTS, packages::LINTERS, packages::GUESTS].join(" "))?;
             vm::KERNELS.into_iter().try_for_each(|version| vm::image(version).map(drop))?;
             packages::pythons()?;
+            packages::newer_allocators()?;
             lint_others()
         });
         lint_rust()?;

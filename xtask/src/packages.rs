@@ -112,6 +112,11 @@ pub fn pythons() -> Result<Vec<(&'static str, PathBuf)>> {
     ["3.8", "3.9", "3.10", "3.12", "3.13", "3.14"].into_iter().map(install).collect()
 }
 
+/// Installs allocators that are newer than Debian 12's, and returns the folder of their libraries.
+pub fn newer_allocators() -> Result<PathBuf> {
+    Ok(from_conda("allocators", "mimalloc=3.4 gperftools=2.18")?.with_file_name("lib"))
+}
+
 /// Installs the tools that check the HTML report, and returns the folder of their programs.
 pub fn for_the_page() -> Result<PathBuf> {
     if !on_path("npm") {

@@ -89,6 +89,8 @@ const BUILDS: &[(&str, &str, &str, &str)] = &[
     ("calls-musl-static", "musl-gcc", "calls.c", "-static"),
     ("calls-je_", "gcc", "calls.c", "-DPREFIX=je_ libje_.a -lm"),
     ("calls-_rjem_", "gcc", "calls.c", "-DPREFIX=_rjem_ lib_rjem_.a -lm -static"),
+    ("newer_calls", "gcc", "newer_calls.c", "-Wl,-rpath,$ORIGIN"),
+    ("newer_calls-own", "gcc", "newer_calls.c", "-DOWN_ALLOCATOR"),
     ("operators", "g++", "operators.cpp", "-std=c++17"),
     ("operators-static", "g++", "operators.cpp", "-std=c++17 -static"),
 ];
@@ -161,6 +163,10 @@ pub fn build_all() -> Result<PathBuf> {
     tool(JAVAC)?.arg(sources().join("JavaService.java")).run()?;
     for (version, python) in packages::pythons()? {
         tool("ln --symbolic --force")?.arg(python).arg(format!("conda-python{version}")).run()?;
+    }
+    let newer = packages::newer_allocators()?;
+    for name in ["mimalloc", "tcmalloc_minimal"] {
+        fs::copy(newer.join(format!("lib{name}.so")), folder.join(format!("lib{name}-conda.so")))?;
     }
     // Installing the package would start a server.
     let nginx = packages::unpacked("nginx", &["^nginx$"])?.join("usr/sbin/nginx");

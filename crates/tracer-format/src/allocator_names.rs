@@ -40,6 +40,8 @@ fn standard(name: &str) -> Option<Signature> {
         "reallocarray" => REALLOCARRAY,
         "reallocf" => Signature { op: Op::ReallocOrFree, ..REALLOC },
         "free" | "cfree" | "vfree" | "free_sized" | "free_aligned_sized" => FREE,
+        // Google's tcmalloc has this one of jemalloc's functions too.
+        "sdallocx" => FREE,
         _ => return None,
     })
 }
@@ -49,7 +51,7 @@ fn jemalloc(name: &str) -> Option<Signature> {
         "mallocx" => MALLOC,
         "rallocx" => REALLOC,
         "xallocx" => Signature { op: Op::Resize, ..REALLOC },
-        "dallocx" | "sdallocx" => FREE,
+        "dallocx" => FREE,
         _ => return None,
     })
 }
@@ -69,11 +71,15 @@ fn mimalloc(name: &str) -> Option<Signature> {
     let name = name.strip_suffix("_at").unwrap_or(name);
     Some(match name.strip_suffix("_aligned").unwrap_or(name) {
         "malloc" | "zalloc" | "malloc_small" | "zalloc_small" => MALLOC,
-        "calloc" | "mallocn" => CALLOC,
-        "realloc" | "rezalloc" => REALLOC,
+        "umalloc" | "uzalloc" | "umalloc_small" | "uzalloc_small" => MALLOC,
+        "calloc" | "mallocn" | "ucalloc" => CALLOC,
+        "realloc" | "rezalloc" | "urealloc" => REALLOC,
         "reallocn" | "recalloc" => REALLOCARRAY,
-        "free" | "free_size" => FREE,
-        "new" | "new_nothrow" | "new_aligned_nothrow" => NEW,
+        "free" | "free_size" | "free_small" | "ufree" => FREE,
+        "strdup" | "strndup" => signature(Op::CopyString, None, None),
+        "new" => NEW,
+        // These are `noexcept`, so an exception from the new-handler ends the program anyway.
+        "new_nothrow" | "new_aligned_nothrow" => MALLOC,
         "new_n" => Signature { throws: true, ..CALLOC },
         "new_realloc" => Signature { throws: true, ..REALLOC },
         "new_reallocn" => Signature { throws: true, ..REALLOCARRAY },
@@ -81,8 +87,22 @@ fn mimalloc(name: &str) -> Option<Signature> {
     })
 }
 
-/// The global `operator new` and `operator delete`, without the placement forms.
+fn returns_size(name: &str) -> bool {
+    let prefixes = ["__size_returning_new", "tcmalloc_size_returning_operator_new"];
+    let forms = prefixes.iter().find_map(|prefix| name.strip_prefix(prefix));
+    forms.is_some_and(|it| {
+        it.split('_').all(|it| matches!(it, "" | "aligned" | "hot" | "cold" | "nothrow"))
+    })
+}
+
+/// The global `operator new` and `operator delete`, without the placement forms. Those of Google's
+/// tcmalloc may take a hint of how hot the block is, and may return its size beside its address.
 fn operator(name: &str) -> Option<Signature> {
+    if returns_size(name) {
+        return Some(NEW);
+    }
+    let hints = ["12__hot_cold_t", "N8tcmalloc10hot_cold_tE"];
+    let name = hints.iter().find_map(|hint| name.strip_suffix(hint)).unwrap_or(name);
     let (signature, rest) = match name.split_at_checked(4)? {
         ("_Znw" | "_Zna", rest) => (NEW, rest.strip_prefix('m')?),
         ("_Zdl" | "_Zda", rest) => {
@@ -96,14 +116,18 @@ fn operator(name: &str) -> Option<Signature> {
 
 /// The non-throwing function of the same allocator that can serve a call of the throwing function
 /// `name`, and whether that function takes an alignment as its first argument.
-pub fn non_throwing_variant(name: &str, signature: Signature) -> (&'static str, bool) {
-    match (signature.op, signature.count) {
+pub fn non_throwing_variant(name: &str, signature: Signature) -> Option<(&'static str, bool)> {
+    Some(match (signature.op, signature.count) {
+        _ if returns_size(name) => return None,
         (Op::Realloc, None) => ("mi_realloc", false),
         (Op::Realloc, Some(_)) => ("mi_reallocn", false),
         (_, Some(_)) => ("mi_mallocn", false),
+        // mimalloc can be built without the standard names.
+        _ if name == "mi_new" => ("mi_malloc", false),
+        _ if name == "mi_new_aligned" => ("mi_memalign", true),
         _ if name.contains("align") => ("memalign", true),
         _ => ("malloc", false),
-    }
+    })
 }
 
 /// Which allocator a function belongs to, as far as its name tells.

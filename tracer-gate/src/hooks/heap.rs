@@ -1,5 +1,7 @@
 //! The hooks on allocators and on pools.
 
+use core::ffi::CStr;
+
 use tracer_common::{
     sampler::Mean,
     shm::{
@@ -87,7 +89,7 @@ fn call_allocator(call: &mut Call, thread: &Thread, cookie: Cookie, size: u64) {
     thread.countdown.has_moved();
     thread.allocator_call.set(if defers { Mark::NONE } else { Mark::of(caller) });
     // SAFETY: the tracer has found this to be an allocator function, which takes these arguments.
-    call.result = unsafe { call.forward() };
+    unsafe { call.forward_and_keep_result() };
     // A signal handler or a new-handler may have forked, which leaves the child without this state.
     let Some(thread) = threads::current() else { return };
     thread.allocator_call.set(Mark::NONE);
@@ -100,6 +102,11 @@ fn call_allocator(call: &mut Call, thread: &Thread, cookie: Cookie, size: u64) {
     }
     // SAFETY: this runs only after the allocator has stored a result through the pointer.
     let address = cookie.block(call.result, pointer, size, || unsafe { *(pointer as *const u64) });
+    let size = match cookie.is(Op::CopyString) && address != 0 {
+        // SAFETY: the allocator has just written the string, and nobody else has its address.
+        true => unsafe { CStr::from_ptr(address as *const _) }.count_bytes() as u64 + 1,
+        false => size,
+    };
     let is_freed = is_released && cookie.has_freed(address, size);
     if is_released && !is_freed {
         watch(pointer);
@@ -112,7 +119,9 @@ fn call_allocator(call: &mut Call, thread: &Thread, cookie: Cookie, size: u64) {
             let flags = if is_freed { flag::COMMITS } else { 0 } | pool << flag::POOL_SHIFT;
             let words = [address, size, mean.0];
             let len = if has_option(option::SAMPLE) { 3 } else { 2 };
-            thread.record_with_stack(kind::ALLOC, flags, &words[..len], caller);
+            if !thread.record_with_stack(kind::ALLOC, flags, &words[..len], caller) {
+                unwatch(address);
+            }
         }
         None if is_freed => _ = thread.record(kind::COMMIT, 0, []),
         None => {}
@@ -147,6 +156,13 @@ fn count_block(thread: &Thread, call: &Call, cookie: Cookie, size: u64) -> Optio
 fn watch(address: u64) {
     if has_option(option::SAMPLE) {
         process::sampled().insert(address);
+    }
+}
+
+#[cold]
+fn unwatch(address: u64) {
+    if has_option(option::SAMPLE) {
+        process::sampled().remove(address);
     }
 }
 

@@ -117,7 +117,7 @@ impl AllocatorFunction {
 
     /// For a function that may throw, finds the equivalent in `all` that returns null instead.
     pub fn nothrow_variant<'a>(&self, all: &'a [Self]) -> Option<NothrowVariant<'a>> {
-        let (name, swapped) = allocator_names::non_throwing_variant(&self.name, self.signature);
+        let (name, swapped) = allocator_names::non_throwing_variant(&self.name, self.signature)?;
         let fits = |it: &&Self| it.names.iter().any(|it| it == name) && !it.signature.throws;
         Some(NothrowVariant { found: all.iter().find(fits)?, swapped })
     }
@@ -128,9 +128,7 @@ impl AllocatorFunction {
 pub fn plan(binary: &Binary, return_probes: bool) -> Plan {
     let (mut plan, mut found, deadline) = (Plan::default(), find(binary), Deadline::new());
     // Functions that free are attached first, then `realloc`, then those that only allocate.
-    found.sort_by_key(|it| {
-        (it.signature.op != Op::Free, matches!(it.signature.op, Op::Alloc | Op::AllocInto))
-    });
+    found.sort_by_key(|it| (it.signature.op != Op::Free, !it.site().cookie(0).replaces()));
     for function in &found {
         if !deadline.has_passed()
             && add_probes(&mut plan, binary, function, return_probes, deadline).is_some()

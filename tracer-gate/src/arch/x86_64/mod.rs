@@ -151,6 +151,21 @@ impl Call {
         function(first, second, third, fourth, fifth, sixth)
     }
 
+    /// Like [`Self::forward`], but keeps a result of one or two words for the caller.
+    ///
+    /// # Safety
+    /// The function must take only integer arguments in registers.
+    #[inline(always)]
+    pub unsafe fn forward_and_keep_result(&mut self) {
+        #[repr(C)]
+        struct Pair(u64, u64);
+        type Function = extern "C" fn(u64, u64, u64, u64, u64, u64) -> Pair;
+        // SAFETY: the caller guarantees the function's signature.
+        let function = unsafe { core::mem::transmute::<u64, Function>(self.hook.original) };
+        let [first, second, third, fourth, fifth, sixth] = self.arguments;
+        Pair(self.result, self.arguments[2]) = function(first, second, third, fourth, fifth, sixth);
+    }
+
     /// Calls the unpatched function with every register and a copy of its stack arguments, and keeps
     /// both registers of its result. The gate leaves vector registers alone, so those pass too.
     ///

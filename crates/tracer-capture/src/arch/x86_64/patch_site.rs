@@ -178,6 +178,8 @@ fn displace(
             FlowControl::ConditionalBranch => instruction.is_jcc_short_or_near(),
             // An exception could not unwind through the trampoline, which has no unwind entry.
             FlowControl::Call => instruction.is_call_near() && !throws,
+            // Code that is built with `-fno-plt` calls other files' functions this way.
+            FlowControl::IndirectCall => instruction.is_ip_rel_memory_operand() && !throws,
             FlowControl::UnconditionalBranch
             | FlowControl::IndirectBranch
             | FlowControl::Return => {

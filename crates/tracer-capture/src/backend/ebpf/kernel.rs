@@ -83,10 +83,23 @@ pub fn check_privilege() -> Result<()> {
     Ok(())
 }
 
+/// In that mode the verifier denies knowing the helper. Its words changed in Linux 6.10.
+fn is_locked_down(verifier_log: &str) -> bool {
+    ["unknown func", "cannot use helper"]
+        .iter()
+        .any(|words| verifier_log.contains(&format!("{words} bpf_probe_read_kernel")))
+}
+
 /// Explains in one line why the kernel refused `what`. The verifier's log is shown only under `-v`.
 pub fn refusal(what: &str, error: impl Into<anyhow::Error>) -> anyhow::Error {
     let error = error.into();
     log::debug!("{error:?}");
+    if is_locked_down(&format!("{error:#}")) {
+        return anyhow!(
+            "the kernel's lockdown is in confidentiality mode, which forbids eBPF to read kernel memory; \
+             boot with lockdown=integrity, or use the gate without --event and --all"
+        );
+    }
     let cause = error.root_cause();
     match cause.downcast_ref::<io::Error>().and_then(io::Error::raw_os_error) {
         Some(libc::EPERM) => anyhow!(
