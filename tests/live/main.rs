@@ -50,3 +50,4 @@ mod threads;
 mod top;
 mod users;
 mod verdicts;
+mod with_lockdown;

@@ -30,11 +30,13 @@ pub fn everything(thorough: bool) -> Result<()> {
     let suite = Suite::build()?;
     // A stale name in a list of guest tests should fail the check before the long run starts.
     suite.select(vm::KERNEL_TESTS)?;
+    let without_ebpf = suite.select(vm::TESTS_WITHOUT_EBPF)?;
     let in_guests = if thorough { vm::KERNEL_TESTS } else { vm::QUICK_TESTS };
     let in_guests = suite.select(in_guests)?;
     suite.run(&suite.names, RunOptions { thorough, include_ignored: false })?;
     verdicts::quick()?;
-    vm::run(&suite, None, &in_guests)
+    vm::run(&suite, &vm::KERNELS, &in_guests)?;
+    if thorough { vm::run(&suite, &[vm::OLD_KERNEL], &without_ebpf) } else { Ok(()) }
 }
 
 fn unit_tests() -> Result<()> {

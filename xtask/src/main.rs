@@ -43,7 +43,7 @@ enum Task {
     /// Run the live tests in QEMU on Debian's 6.1 and 6.12 kernels
     Vm {
         /// Boot only this kernel
-        #[arg(long, value_parser = vm::KERNELS)]
+        #[arg(long, value_parser = [vm::OLD_KERNEL, vm::KERNELS[0], vm::KERNELS[1]])]
         kernel: Option<String>,
         /// Run only these live tests or modules of them
         names: Vec<String>,
@@ -105,12 +105,12 @@ fn main() -> Result<()> {
         Task::Lint => check::lint_rust().and_then(|()| check::lint_others()),
         Task::Vm { kernel, names } => {
             let suite = Suite::build()?;
-            let tests = if names.is_empty() {
-                suite.select(vm::KERNEL_TESTS)
-            } else {
-                suite.select(&names)
+            let tests = match kernel.as_deref() {
+                _ if !names.is_empty() => suite.select(&names),
+                Some(vm::OLD_KERNEL) => suite.select(vm::TESTS_WITHOUT_EBPF),
+                _ => suite.select(vm::KERNEL_TESTS),
             };
-            vm::run(&suite, kernel.as_deref(), &tests?)
+            vm::run(&suite, &kernel.as_deref().map_or(vm::KERNELS.into(), |it| vec![it]), &tests?)
         }
         Task::Bench { rounds, baseline: None, parts } => bench::run(rounds, &parts),
         Task::Bench { rounds, baseline: Some(baseline), parts } => {

@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::{Command, Stdio},
 };
 
@@ -58,16 +58,40 @@ pub fn install(packages: &str) -> Result<()> {
 
 /// Unpacks the newest package that matches each pattern into one folder, without installing it.
 pub fn unpacked(name: &str, patterns: &[&str]) -> Result<PathBuf> {
+    unpacked_from(None, name, patterns)
+}
+
+/// The options with which apt reads another release of Debian, and keeps its lists in `folder`.
+fn options_for(release: &str, folder: &Path) -> Result<Vec<String>> {
+    fs::create_dir_all(folder.join("lists/partial"))?;
+    let source = format!("deb http://deb.debian.org/debian {release} main");
+    fs::write(folder.join("release.list"), source)?;
+    let folder = folder.display();
+    Ok(vec![
+        format!("-oDir::Etc::SourceList={folder}/release.list"),
+        format!("-oDir::State::Lists={folder}/lists"),
+        "-oDir::Etc::SourceParts=/dev/null".into(),
+        format!("-oDir::Cache={folder}"),
+    ])
+}
+
+/// Like [`unpacked`], but from `release` instead of this machine's own, if that is given.
+pub fn unpacked_from(release: Option<&str>, name: &str, patterns: &[&str]) -> Result<PathBuf> {
     let folder = cache_dir(name)?;
     if folder.exists() {
         return Ok(folder);
     }
     ensure!(on_path("apt-get"), "this task needs Debian 12's packages; run it there");
-    apt("update").run()?;
+    let lists = tempfile::tempdir()?;
+    let options = release.map_or(Ok(Vec::new()), |it| options_for(it, lists.path()))?;
+    apt("-oAPT::Sandbox::User=root update").args(&options).run()?;
     fs::create_dir_all(cache_dir("")?)?;
     let scratch = tempfile::tempdir_in(cache_dir("")?)?;
     for pattern in patterns {
-        let found = Command::new("apt-cache").args(["search", "--names-only", pattern]).read()?;
+        let found = Command::new("apt-cache")
+            .args(&options)
+            .args(["search", "--names-only", pattern])
+            .read()?;
         let numbers = |name: &&str| -> Vec<u32> {
             name.split(|letter: char| !letter.is_ascii_digit())
                 .filter_map(|it| it.parse().ok())
@@ -78,6 +102,7 @@ pub fn unpacked(name: &str, patterns: &[&str]) -> Result<PathBuf> {
         eprintln!("downloading {package}");
         let mut download = Command::new("apt-get");
         download
+            .args(&options)
             .args(["-qq", "-o", "APT::Sandbox::User=root", "download", package])
             .current_dir(&scratch)
             .run()?;

@@ -16,6 +16,22 @@ use crate::{
 };
 
 pub const KERNELS: [&str; 2] = ["6.1", "6.12"];
+/// Debian 11's kernel. It is too old for tracer's eBPF programs, so it runs [`TESTS_WITHOUT_EBPF`].
+pub const OLD_KERNEL: &str = "5.10";
+
+pub const TESTS_WITHOUT_EBPF: &[&str] = &[
+    "allocators::glibc_calls_are_exact",
+    "allocators::static_musl_calls_are_exact",
+    "engines::sampling_gate::jemalloc_calls_are_exact",
+    "gate_attach::process_stopped_by_job_control_stays_stopped",
+    "heap_reading::lost_blocks_are_found_in_every_arena_and_cached_chunks_are_not",
+    "leak_checks::forked_child_answers_only_for_its_own_blocks",
+    "leak_checks::last_block_that_main_loses_is_found_by_default",
+    "processes::daemon_is_followed_after_the_command_has_ended",
+    "run_exact::demo_is_exact_without_root",
+    "threads::blocks_that_a_worker_drops_are_outlived",
+    "users::user_attaches_to_their_own_process_and_follows_its_fork",
+];
 
 /// The tests whose outcome depends on the kernel, as selectors for [`Suite::select`]. Each trace
 /// takes seconds under emulation.
@@ -28,6 +44,7 @@ pub const KERNEL_TESTS: &[&str] = &[
     "processes",
     "searches",
     "threads",
+    "with_lockdown",
     "glibc_calls_are_exact",
     "glibc_calls_are_exact_through_perf_links",
     "glibc_calls_are_exact_without_return_probes",
@@ -69,6 +86,7 @@ pub const QUICK_TESTS: &[&str] = &[
     "threads::attach_sees_old_and_new_threads",
     "threads::blocks_freed_after_the_join_are_handed_off",
     "threads::gap_while_perf_probes_move_is_marked",
+    "with_lockdown",
 ];
 
 /// System files that the tests run or load. The first two need no shared libraries.
@@ -86,14 +104,13 @@ const SYSTEM_FILES: [&str; 10] = [
 ];
 const TIMEOUT_SECONDS: &str = "2400";
 
-/// Runs the tests that have these full names, on each kernel or on `only` one.
-pub fn run(suite: &Suite, only: Option<&str>, tests: &[String]) -> Result<()> {
+/// Runs the tests that have these full names on each of the kernels.
+pub fn run(suite: &Suite, kernels: &[&str], tests: &[String]) -> Result<()> {
     packages::install(packages::GUESTS)?;
     let scratch = tempfile::tempdir()?;
     let initramfs = pack(suite, tests, scratch.path())?;
-    let kernels = KERNELS.into_iter().filter(|&kernel| only.is_none_or(|only| only == kernel));
-    let kernels =
-        kernels.map(|version| Ok((version, image(version)?))).collect::<Result<Vec<_>>>()?;
+    let kernels = kernels.iter().map(|version| Ok((version, image(version)?)));
+    let kernels = kernels.collect::<Result<Vec<_>>>()?;
     std::thread::scope(|scope| {
         let guests =
             kernels.iter().map(|(version, image)| scope.spawn(|| boot(version, image, &initramfs)));
@@ -104,7 +121,9 @@ pub fn run(suite: &Suite, only: Option<&str>, tests: &[String]) -> Result<()> {
 pub fn image(version: &str) -> Result<PathBuf> {
     let pattern =
         format!(r"^linux-image-{}\.[0-9][-+.0-9deb]*-cloud-amd64$", version.replace('.', r"\."));
-    let boot = packages::unpacked(&format!("linux-{version}"), &[&pattern])?.join("boot");
+    let release = (version == OLD_KERNEL).then_some("bullseye");
+    let boot =
+        packages::unpacked_from(release, &format!("linux-{version}"), &[&pattern])?.join("boot");
     let mut files = fs::read_dir(boot)?.filter_map(|entry| Some(entry.ok()?.path()));
     files
         .find(|path| path.to_string_lossy().contains("vmlinuz"))

@@ -108,6 +108,12 @@ impl KernelTypes {
         Some([id("bpf_preempt_disable")?, id("bpf_preempt_enable")?])
     }
 
+    /// Whether a tracing program may use a map that is not preallocated (Linux 6.1). An older kernel
+    /// logs a warning for that, which panics a machine that has `panic_on_warn`.
+    pub fn has_map_allocator(&self) -> bool {
+        self.find(kind::STRUCT, "bpf_mem_alloc").next().is_some()
+    }
+
     /// How many arguments a tracepoint has.
     pub fn tracepoint_arguments(&self, name: &str) -> Result<usize> {
         let get = |id: u32| self.types.get(id.checked_sub(1)? as usize);

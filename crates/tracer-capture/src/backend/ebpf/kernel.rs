@@ -83,11 +83,12 @@ pub fn check_privilege() -> Result<()> {
     Ok(())
 }
 
-/// In that mode the verifier denies knowing the helper. Its words changed in Linux 6.10.
+/// In that mode the verifier denies the helper, or the older one that aya then puts in its place. Its
+/// words differ between kernels.
 fn is_locked_down(verifier_log: &str) -> bool {
     ["unknown func", "cannot use helper"]
         .iter()
-        .any(|words| verifier_log.contains(&format!("{words} bpf_probe_read_kernel")))
+        .any(|words| verifier_log.contains(&format!("{words} bpf_probe_read")))
 }
 
 /// Explains in one line why the kernel refused `what`. The verifier's log is shown only under `-v`.
@@ -118,6 +119,10 @@ impl Kernel {
     pub fn load(settings: &Settings, plan: &PerfPlan) -> Result<(Self, Rings, PoolSites)> {
         check_privilege()?;
         let types = KernelTypes::read()?;
+        ensure!(
+            types.has_map_allocator(),
+            "eBPF needs Linux 6.1 or later; on this kernel, use the gate without --event and --all"
+        );
         let preempt = types.preempt_functions().filter(|_| !settings.perf_links);
         let stack_ring = settings.buffer.next_power_of_two();
         let event_ring = stack_ring / 2;
