@@ -12,7 +12,7 @@
             block = keep(make);                         \
             CHECK(block);                               \
         }                                               \
-        release;                                        \
+        (release);                                      \
         keep(NULL);                                     \
     }
 
