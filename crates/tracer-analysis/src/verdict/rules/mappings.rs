@@ -171,7 +171,7 @@ pub fn filling_blocks(mappings: &MappingEvidence, heap: &HeapEvidence) -> Option
 }
 
 /// Blames the blocks that are large enough to have taken `rise` more resident bytes.
-fn filled(rise: u64, blocks: &[Row], history: &History) -> Option<Conclusion> {
+pub fn filled(rise: u64, blocks: &[Row], history: &History) -> Option<Conclusion> {
     let was_enlarged = |row: &Row| {
         history.curves.get(&row.stack).is_some_and(|it| it.rising_segments().len() >= MIN_ENLARGED)
     };

@@ -69,7 +69,10 @@ const RULES: [(Needs, Rule); 16] = [
     (Needs::WholeHeap, |it, found| {
         if found.iter().all(|it| it.diagnosis == Diagnosis::LateStep)
             && !it.resident.heap_trace_ended_early
-            && let Some(filling) = mappings::filling_blocks(&it.mappings, &it.heap)
+            && let Some(filling) = mappings::filling_blocks(&it.mappings, &it.heap).or_else(|| {
+                let rise = resident::steady_rise(&it.process, &it.resident)?;
+                mappings::filled(rise, &found.first()?.rows, &it.heap.blocks.history)
+            })
         {
             *found = vec![filling];
         }

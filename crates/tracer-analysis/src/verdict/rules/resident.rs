@@ -27,6 +27,8 @@ const HUGE_PAGES_DIVISOR: u64 = 4;
 
 /// Less is the ordinary rounding of a heap to pages.
 const MIN_FILLED: u64 = 4 << 20;
+/// Growth is steady if each quarter of the window has more than this share of it.
+const STEADY_DIVISOR: u64 = 8;
 
 /// Stacks, page rounding and the allocator's slack explain this much resident growth, and this
 /// share of it.
@@ -80,6 +82,20 @@ pub fn free_in_snapshot(
     });
     let min_bytes = MIN_RETAINED.max(retained.saturating_add(in_use.bytes) / RETAINED_DIVISOR);
     (retained >= min_bytes).then(|| Conclusion::new(diagnosis, retained))
+}
+
+/// The anonymous memory that the process gained in the second half, if it grew in every quarter. This
+/// shows the growth of a vector that is older than the trace, and was replaced only once in it.
+pub fn steady_rise(process: &ProcessEvidence, resident: &ResidentEvidence) -> Option<u64> {
+    let after = |quarters: u64| {
+        let time = process.started.saturating_add(process.duration / 4 * quarters);
+        let reading = resident.anonymous.iter().rfind(|level| level.time <= time);
+        reading.or(resident.anonymous.first()).map_or(0, |level| level.bytes)
+    };
+    let levels = [0, 1, 2, 3, 4].map(after);
+    let min_step = levels[4].checked_sub(levels[0])? / STEADY_DIVISOR;
+    let is_steady = levels.is_sorted_by(|early, late| late.saturating_sub(*early) > min_step);
+    is_steady.then(|| levels[4] - levels[2])
 }
 
 /// If more of the blocks became resident than was allocated, older blocks are being filled. That

@@ -69,6 +69,18 @@ fn buffer_that_two_stacks_extend_in_turn_is_growth() {
 }
 
 #[test]
+fn resident_memory_rises_steadily_only_if_every_quarter_has_its_share() {
+    let process = ProcessEvidence { duration: 4 * SECOND, ..ProcessEvidence::default() };
+    let rise = |levels: [u64; 5]| {
+        let levels = (0..).zip(levels).map(|(at, it)| Level { time: at * SECOND, bytes: it * MIB });
+        let resident = ResidentEvidence { anonymous: levels.collect(), ..Default::default() };
+        resident::steady_rise(&process, &resident)
+    };
+    assert_eq!(rise([50, 59, 68, 77, 86]), Some(18 * MIB));
+    assert_eq!([[50, 50, 50, 51, 86], [50, 70, 80, 85, 86], [9; 5]].map(rise), [None; 3]);
+}
+
+#[test]
 fn sawtooth_is_growth_only_if_its_minima_rise() {
     let grows = |period: u64, ticks: u64, kept: i64| {
         let change = |tick: u64| match tick % period {
