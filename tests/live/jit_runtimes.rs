@@ -24,7 +24,8 @@ fn without_perf_map(traced: Traced) -> Traced {
 #[test]
 fn node_buffers_are_blamed_through_a_perf_map() {
     let dir = TestDir::new();
-    let line = format!("{NODE} --perf-basic-prof node_service.js buffers");
+    // After some seconds V8 would inline the function, and a perf map cannot show that.
+    let line = format!("{NODE} --perf-basic-prof --no-turbo-inlining node_service.js buffers");
     let service = Running::ready_from(&mut dir.command(&format!("{line} 600")));
     for traced in [attach("--duration 4s", service.pid()).wait(), run("", &format!("{line} 3"))] {
         let traced = without_perf_map(traced);

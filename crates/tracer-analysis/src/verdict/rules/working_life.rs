@@ -57,7 +57,9 @@ pub fn freed_rows(
     rows.retain(|row| {
         left.get(&row.stack).is_none_or(|left| left.bytes < held[&row.stack].bytes / LEFT_DIVISOR)
     });
-    let segments = history.combined(&stacks(&rows)).rising_segments().len();
+    let segments = history.combined(&stacks(&rows)).rising_segments();
+    let is_steady =
+        segments.len() >= min_segments || rose_after_slow_start(&segments, history.window);
     // Python's stacks stay the same, so one that has all but stopped growing is a cache that has filled.
     if process.runtime == Some(LanguageRuntime::Python) {
         rows.retain(|row| {
@@ -68,5 +70,25 @@ pub fn freed_rows(
     let curve = history.combined(&stacks(&rows));
     let rise = total(&rows).bytes.saturating_sub(curve.after_quarter(2));
     let per_second = (rise as f64 * 2.0 * SECOND as f64 / history.window as f64) as u64;
-    (rise >= MIN_RISE && segments >= min_segments).then_some((rows, per_second))
+    (rise >= MIN_RISE && is_steady).then_some((rows, per_second))
+}
+
+/// Whether the `rising` segments follow each other to the end, for half of the life and long enough to
+/// be a life of their own.
+fn rose_after_slow_start(rising: &[usize], life: Nanos) -> bool {
+    let to_the_end = rising.iter().rev().zip((0..SEGMENTS).rev()).take_while(|&(&it, at)| it == at);
+    let count = to_the_end.count();
+    count >= SEGMENTS / 2 && life / SEGMENTS as u64 * count as u64 >= MIN_LIFE
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn growth_may_begin_late_but_must_go_on_to_the_end() {
+        let rose = |rising: &[usize], seconds| rose_after_slow_start(rising, seconds * SECOND);
+        assert!(rose(&[0, 3, 4, 5, 6, 7], 4) && rose(&[4, 5, 6, 7], 4));
+        assert!(!rose(&[4, 5, 6, 7], 3) && !rose(&[5, 6, 7], 60) && !rose(&[1, 2, 3, 4, 5, 6], 60));
+    }
 }
