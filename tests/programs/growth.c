@@ -212,11 +212,12 @@ static void never_closes(long files) {
     }
 }
 
-/* A recording has the level of the heap only at its ticks, so the last hundredth comes slowly. */
+/* A recording has the level of the heap only at its ticks, which may be an eighth of the run apart.
+ * So the last hundredth takes longer than that. */
 static void grows_and_tidies_up(long unused) {
     for (size_t at = 0; at < 30000; at++) {
         add_entry(at, 1000);
-        if (at % (at < 29700 ? 100 : 10) == 0) usleep(8000);
+        if (at % (at < 29700 ? 100 : 5) == 0) usleep(8000);
     }
     for (size_t at = 0; at < 30000; at++) free(entries[at]);
 }

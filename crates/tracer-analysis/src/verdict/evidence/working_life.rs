@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use tracer_format::recording::{Fate, Layer};
+use tracer_format::{
+    ids::StackId,
+    recording::{Fate, Layer},
+};
 
 use super::{History, Source};
 use crate::{growth_rate::traced_duration, view::Row};
@@ -12,6 +15,10 @@ pub struct WorkingLife<'a> {
     pub history: History<'a>,
     /// What was live then, without the excluded blocks.
     pub rows: Vec<Row>,
+    /// The bytes that the owners of `rows` have allocated in all, by stack.
+    pub allocated: BTreeMap<StackId, u64>,
+    /// How far the process's anonymous memory rose above its highest level of the first half.
+    pub resident_rise: u64,
 }
 
 impl<'a> WorkingLife<'a> {
@@ -34,7 +41,18 @@ impl<'a> WorkingLife<'a> {
             let amount = totals.sites.get(&owner)?.allocated.part(bytes as u64);
             Some(Row { thread: owner.0, stack: owner.1, amount, layer })
         });
-        let rows = rows.filter(|row| !exclusions.covers(row)).collect();
-        Some(Self { history: History::until(process, layer, end), rows })
+        let rows = Vec::from_iter(rows.filter(|row| !exclusions.covers(row)));
+        let mut allocated = BTreeMap::<_, u64>::new();
+        for row in &rows {
+            let sum = allocated.entry(row.stack).or_default();
+            *sum = sum.saturating_add(totals.sites[&(row.thread, row.stack)].allocated.bytes);
+        }
+        let highest_until = |time| {
+            let readings = process.memory.iter().take_while(|it| it.time <= time);
+            readings.map(|it| it.anonymous).max().unwrap_or(0)
+        };
+        let resident_rise =
+            highest_until(end).saturating_sub(highest_until(process.started.midpoint(end)));
+        Some(Self { history: History::until(process, layer, end), rows, allocated, resident_rise })
     }
 }

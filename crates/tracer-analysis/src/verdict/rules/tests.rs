@@ -11,7 +11,7 @@ use crate::{
     accounting::Accounting,
     verdict::evidence::{
         BlockEvidence, CgroupEvidence, CgroupGrowth, Estimate, History, Level, PageEvidence,
-        PoolEvidence, ProcessEvidence, ResidentEvidence, ThreadExit,
+        PoolEvidence, ProcessEvidence, ResidentEvidence, ThreadExit, WorkingLife,
     },
     view::Row,
 };
@@ -78,6 +78,21 @@ fn resident_memory_rises_steadily_only_if_every_quarter_has_its_share() {
     };
     assert_eq!(rise([50, 59, 68, 77, 86]), Some(18 * MIB));
     assert_eq!([[50, 50, 50, 51, 86], [50, 70, 80, 85, 86], [9; 5]].map(rise), [None; 3]);
+}
+
+#[test]
+fn stack_that_frees_most_of_its_blocks_grew_until_the_exit_only_if_the_process_did() {
+    let held = row(8 * MIB);
+    let step = |at| Step { time: at * SECOND, owner: (held.thread, held.stack), bytes: MIB as i64 };
+    let steps = Vec::from_iter((1..=8).map(step));
+    let has_grown = |allocated, resident_rise| {
+        let (history, allocated) =
+            (History::new(0, 8 * SECOND, &steps), [(held.stack, allocated)].into());
+        let life = WorkingLife { history, rows: vec![held], allocated, resident_rise };
+        working_life::freed_for_exit(&ProcessEvidence::default(), &life, &[]).is_some()
+    };
+    assert!(has_grown(8 * MIB, 0) && has_grown(80 * MIB, 4 * MIB));
+    assert!(!has_grown(80 * MIB, 300 * KIB));
 }
 
 #[test]

@@ -24,6 +24,8 @@ pub const MIN_RISING_SEGMENTS: usize = SEGMENTS - 1;
 const LEFT_DIVISOR: u64 = 2;
 /// A stack that grows steadily gains half of its bytes in the second half, and surely this share.
 const LATE_DIVISOR: u64 = 5;
+/// Stacks that hold less than this share of what they have allocated need the process to have grown too.
+const LOOP_DIVISOR: u64 = 3;
 
 pub fn growing(life: &WorkingLife) -> Option<Growth> {
     Trend::of(&life.history).filter(|_| life.history.window >= MIN_LIFE)?.growing(&life.rows)
@@ -36,6 +38,15 @@ pub fn freed_for_exit(
     left: &[Row],
 ) -> Option<Conclusion> {
     let (rows, per_second) = freed_rows(process, life, left, MIN_RISING_SEGMENTS)?;
+    // A loop that frees its data in each round seems to grow if the ticks fall ever later in its rounds.
+    let allocated =
+        stacks(&rows).iter().fold(0, |sum: u64, it| sum.saturating_add(life.allocated[it]));
+    let rise =
+        total(&rows).bytes.saturating_sub(life.history.combined(&stacks(&rows)).after_quarter(2));
+    let may_be_loop = total(&rows).bytes < allocated / LOOP_DIVISOR;
+    if may_be_loop && life.resident_rise < SIGNIFICANT_BYTES.max(rise / 2) {
+        return None;
+    }
     Conclusion::blaming(Diagnosis::GrewUntilExit { life: life.history.window, per_second }, rows)
 }
 
