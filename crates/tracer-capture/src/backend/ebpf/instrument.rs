@@ -220,8 +220,9 @@ impl Instrumenter {
             })
         };
         let has_failed = next.map(move_to).is_some_and(|moved| moved != Some(true));
-        let has_probes = self.targets.get(&process).is_some_and(|target| !target.hooks.is_empty());
-        if has_probes && self.probes_end_with_thread() && (timing == Timing::Late || has_failed) {
+        // A process that has ended meanwhile is known no longer, and may have had probes.
+        let had_probes = self.targets.get(&process).is_none_or(|target| !target.hooks.is_empty());
+        if had_probes && self.probes_end_with_thread() && (timing == Timing::Late || has_failed) {
             self.outbox.event(process, Kind::WriteOff { all: false });
             self.outbox.caveat(process, Limit::ProbesMoved);
         }
