@@ -25,7 +25,7 @@ mod harm;
 mod harness;
 mod hazards;
 mod heap_reading;
-mod heap_trials;
+mod heap_stress;
 mod hostile;
 mod jit_runtimes;
 mod leak_checks;

@@ -110,7 +110,7 @@ try {
   }
   seen.scripts = await page.locator("script").count();
   if (task === "use") {
-    for (const trial of [zoomAndSearch, range, threads]) await trial();
+    for (const check of [zoomAndSearch, range, threads]) await check();
     const background = () => page.evaluate(() => getComputedStyle(document.body).backgroundColor);
     const light = await background();
     await page.click("#theme");

@@ -91,7 +91,7 @@ pub mod nr {
             GETRLIMIT,
         ],
     };
-    /// The calls that the gate and the mailbox stub make in a process that was attached to.
+    /// The calls that the gate and the request stub make in a process that was attached to.
     pub const OF_ATTACHED: Calls = Calls {
         needed: &[CLOSE, MUNMAP, RT_SIGPROCMASK, GETPID, GETTID, FUTEX, CLOCK_GETTIME],
         may_fail: &[

@@ -36,7 +36,7 @@ pub extern "C" fn injected(socket: i64, stack_top: u64) {
     sys::without_signals(|| connect::after_exec(Socket(Descriptor(socket)), stack_top));
 }
 
-/// For a running process, in the thread that serves the mailbox. Other threads may still be inside the
+/// For a running process, in the thread that serves the request page. Other threads may still be inside the
 /// gate from an earlier trace.
 pub extern "C" fn attached(fd: i64, setup: &Setup, stack_top: u64) -> i64 {
     let started = OWN.lock.hold(|| {

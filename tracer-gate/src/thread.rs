@@ -25,11 +25,11 @@ use super::{
     ring::{Room, Writer},
     walk::Walker,
 };
+use crate::arch::{self, Registers};
 
 /// Where records may be dropped, an allocation leaves this much of a ring to frees. A lost allocation
 /// costs one sample, but after a lost free no block can be trusted to be live.
 const WORDS_FOR_FREES: usize = 384;
-use crate::arch::{self, Registers};
 
 /// A hooked call that is under way, which calls inside it can recognize.
 #[derive(Clone, Copy)]

@@ -1,6 +1,9 @@
 //! The configuration shared by tracer's HTTP clients.
 
-use std::{net::IpAddr, sync::Arc};
+use std::{
+    net::IpAddr,
+    sync::{Arc, LazyLock},
+};
 
 use ureq::{
     Agent,
@@ -13,9 +16,12 @@ use ureq::{
 /// The system's certificate authorities, which may include private ones, and Mozilla's, since a
 /// container image may have none.
 pub fn default_roots() -> RootCerts {
-    let system = rustls_native_certs::load_native_certs().certs;
-    let all = system.iter().chain(webpki_root_certs::TLS_SERVER_ROOT_CERTS);
-    all.map(|der| Certificate::from_der(der).to_owned()).into()
+    static ROOTS: LazyLock<RootCerts> = LazyLock::new(|| {
+        let system = rustls_native_certs::load_native_certs().certs;
+        let all = system.iter().chain(webpki_root_certs::TLS_SERVER_ROOT_CERTS);
+        all.map(|der| Certificate::from_der(der).to_owned()).into()
+    });
+    ROOTS.clone()
 }
 
 /// HTTP error statuses are returned as responses, and requests to this machine bypass any proxy.

@@ -11,14 +11,14 @@
 //! closes again at once. The program never sees a descriptor of ours.
 //!
 //! A process that the tracer has *attached* to may be in a container, out of the socket's reach. It
-//! makes its process file itself, as told through a [`mailbox`], and has a doorbell and rules of its
+//! makes its process file itself, as told through a [`request_page`], and has a doorbell and rules of its
 //! own in that file.
 
 pub mod hook;
-pub mod mailbox;
 pub mod park;
 pub mod python;
 pub mod record;
+pub mod request_page;
 pub mod rule;
 pub mod sampled;
 pub mod sites;
@@ -55,8 +55,8 @@ pub struct Directory {
     /// The start and end of the code that maps the gate into a static program. A copy of it must be
     /// followed directly by its [`MapStubArguments`].
     pub map_stub: [i64; 2],
-    /// The same for the code that serves a [`mailbox`], and its [`mailbox::StubArguments`].
-    pub mailbox_stub: [i64; 2],
+    /// The same for the code that serves a [`request_page`], and its [`request_page::StubArguments`].
+    pub request_stub: [i64; 2],
 }
 
 /// Tells the map stub what to map, and how to resume the thread if the tracer dies meanwhile.

@@ -5,7 +5,7 @@ use std::fs;
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use super::{trial::Trial, workload::Workload};
+use super::{traced_run::TracedRun, workload::Workload};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Outcome {
@@ -21,25 +21,22 @@ pub enum Outcome {
 }
 
 pub struct Judgement {
-    pub trial: Trial,
+    pub run: TracedRun,
     pub outcome: Outcome,
     pub kind: String,
     pub summary: String,
 }
 
 impl Judgement {
-    /// Judges a trial, given the result of making its report.
-    pub fn of(trial: Trial, reported: Result<()>) -> Self {
-        match reported.and_then(|()| first_finding(&trial)) {
-            Ok((kind, summary)) => Self {
-                trial,
-                outcome: outcome(trial.entry.workload, &kind, &summary),
-                kind,
-                summary,
-            },
+    /// Judges a run, given the result of making its report.
+    pub fn of(run: TracedRun, reported: Result<()>) -> Self {
+        match reported.and_then(|()| first_finding(&run)) {
+            Ok((kind, summary)) => {
+                Self { run, outcome: outcome(run.entry.workload, &kind, &summary), kind, summary }
+            }
             Err(error) => {
                 let summary = format!("{error:#}");
-                Self { trial, outcome: Outcome::Failed, kind: "failed".into(), summary }
+                Self { run, outcome: Outcome::Failed, kind: "failed".into(), summary }
             }
         }
     }
@@ -49,8 +46,8 @@ impl Judgement {
     }
 }
 
-fn first_finding(trial: &Trial) -> Result<(String, String)> {
-    let report: Value = serde_json::from_slice(&fs::read(trial.report())?)?;
+fn first_finding(run: &TracedRun) -> Result<(String, String)> {
+    let report: Value = serde_json::from_slice(&fs::read(run.report())?)?;
     let processes = report["processes"].as_array().context("the report has no processes")?;
     let first = processes.iter().find(|it| it["rank"] == 1).context("no process ranks first")?;
     let finding = &first["findings"][0];

@@ -10,7 +10,7 @@ mod programs;
 mod real;
 mod score;
 mod synthetic;
-mod trial;
+mod traced_run;
 mod workload;
 
 use std::{
@@ -27,7 +27,7 @@ pub use self::programs::sources;
 use self::{
     judge::Judgement,
     programs::Programs,
-    trial::{Mode, Trial},
+    traced_run::{Mode, TracedRun},
     workload::{Entry, Part},
 };
 use crate::{packages, shell::build_tracer};
@@ -79,14 +79,14 @@ impl Options {
     }
 
     /// The longer attaches come first, so that the jobs end at about the same time.
-    fn trials(&self, entries: &[Entry]) -> Vec<Trial> {
-        let mut trials = Vec::new();
+    fn runs(&self, entries: &[Entry]) -> Vec<TracedRun> {
+        let mut runs = Vec::new();
         for round in 1..=if self.quick { 1 } else { self.rounds } {
             for mode in [Mode::Attach, Mode::Run] {
-                trials.extend(entries.iter().map(|&entry| Trial { entry, mode, round }));
+                runs.extend(entries.iter().map(|&entry| TracedRun { entry, mode, round }));
             }
         }
-        trials
+        runs
     }
 
     fn tracer(&self) -> Result<PathBuf> {
@@ -108,17 +108,17 @@ pub fn run(options: &Options) -> Result<()> {
         labels::print_table(&entries, &Programs::build(&entries)?, jobs);
         return Ok(());
     }
-    let (tracer, mut trials) = (options.tracer()?, options.trials(&entries));
+    let (tracer, mut runs) = (options.tracer()?, options.runs(&entries));
     let programs = (!options.rejudge).then(|| Programs::build(&entries)).transpose()?;
     if options.rejudge {
-        trials.retain(|it| it.recording().exists());
-        ensure!(!trials.is_empty(), "there are no recordings; run without --rejudge first");
+        runs.retain(|it| it.recording().exists());
+        ensure!(!runs.is_empty(), "there are no recordings; run without --rejudge first");
     }
-    fs::create_dir_all(trial::recordings())?;
-    eprintln!("judging {} runs, {jobs} at a time", trials.len());
-    let judgements = in_parallel(&trials, jobs, |trial| match &programs {
-        Some(programs) => Judgement::of(*trial, trial.record(&tracer, programs)),
-        None => Judgement::of(*trial, trial.rejudge(&tracer)),
+    fs::create_dir_all(traced_run::recordings())?;
+    eprintln!("judging {} runs, {jobs} at a time", runs.len());
+    let judgements = in_parallel(&runs, jobs, |run| match &programs {
+        Some(programs) => Judgement::of(*run, run.record(&tracer, programs)),
+        None => Judgement::of(*run, run.rejudge(&tracer)),
     });
     score::print_table(&judgements);
     if let Some(programs) = programs.filter(|_| options.peers) {

@@ -13,7 +13,7 @@ use super::{
     in_parallel,
     launch::Launch,
     programs::Programs,
-    trial::RUN_TIME,
+    traced_run::RUN_TIME,
     workload::{Entry, Part, Workload},
 };
 use crate::shell::Run;

@@ -2,7 +2,7 @@
 
 use super::{
     judge::{Judgement, Outcome},
-    trial::Mode,
+    traced_run::Mode,
     workload::Part,
 };
 
@@ -20,7 +20,7 @@ struct Tally<'a>(Vec<&'a Judgement>);
 impl<'a> Tally<'a> {
     fn of(all: &'a [Judgement], part: Part, modes: &[Mode]) -> Self {
         let is_included =
-            |it: &&Judgement| it.trial.entry.part == part && modes.contains(&it.trial.mode);
+            |it: &&Judgement| it.run.entry.part == part && modes.contains(&it.run.mode);
         Self(all.iter().filter(is_included).collect())
     }
 
@@ -29,7 +29,7 @@ impl<'a> Tally<'a> {
     }
 
     fn healthy(&self) -> usize {
-        self.0.iter().filter(|it| it.trial.entry.workload.is_healthy()).count()
+        self.0.iter().filter(|it| it.run.entry.workload.is_healthy()).count()
     }
 
     fn growing(&self) -> usize {
@@ -55,16 +55,16 @@ pub fn print_table(all: &[Judgement]) {
 
 /// Prints a line for each workload and mode with a wrong run, and quotes the first such run.
 pub fn print_failures(all: &[Judgement]) {
-    let key = |it: &Judgement| (it.trial.entry.workload.name, it.trial.mode.name());
+    let key = |it: &Judgement| (it.run.entry.workload.name, it.run.mode.name());
     let mut sorted: Vec<_> = all.iter().collect();
-    sorted.sort_by_key(|it| (it.trial.entry.part.name(), key(it), it.trial.round));
+    sorted.sort_by_key(|it| (it.run.entry.part.name(), key(it), it.run.round));
     println!();
     for runs in sorted.chunk_by(|a, b| key(a) == key(b)) {
         let wrong: Vec<_> = runs.iter().filter(|it| !it.is_right()).collect();
-        if let Some(first @ Judgement { trial, kind, summary, .. }) = wrong.first() {
-            let ((name, mode), part) = (key(first), trial.entry.part.name());
+        if let Some(first @ Judgement { run, kind, summary, .. }) = wrong.first() {
+            let ((name, mode), part) = (key(first), run.entry.part.name());
             let count = format!("{} of {}", wrong.len(), runs.len());
-            let recording = trial.recording();
+            let recording = run.recording();
             println!(
                 "- {name} ({mode}, {part}), {count}: `{kind}`. {summary} {}",
                 recording.display()

@@ -14,9 +14,22 @@ use crate::{
     process_table::Process,
 };
 
+/// Why a process is examined.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Cause {
+    /// It may be new, have called `exec` or have mapped a library.
+    NewCode,
+    /// Nothing is known to be missing, as in a periodic look or after the gate has been mapped.
+    Routine,
+}
+
 impl Controller {
     /// Examines a process that may be new, have called `exec` or have mapped a library.
     pub fn examine(&mut self, pid: u32, timing: Timing) {
+        self.examine_for(Cause::NewCode, pid, timing)
+    }
+
+    fn examine_for(&mut self, cause: Cause, pid: u32, timing: Timing) {
         let Some(id) = self.current_process(pid) else { return };
         if timing == Timing::Late && self.table.get(pid).is_some_and(|entry| entry.is_stepped) {
             return;
@@ -35,10 +48,11 @@ impl Controller {
                 || self.backend.current_process(pid) != Some(id)
                 || self.backend.has_lost_its_memory(id);
             // A gate has worked to the end, or goes on if the thread that we looked through has ended.
-            if self.backend.has_gate(id) && is_gone {
+            let has_gate = self.backend.has_gate(id);
+            if has_gate && is_gone && cause == Cause::Routine {
                 return;
             }
-            if self.backend.has_gate(id) && examined.is_some_and(|it| procfs::usage(it).is_none()) {
+            if has_gate && !is_gone && examined.is_some_and(|it| procfs::usage(it).is_none()) {
                 return self.table.schedule(pid, self.outbox.clock.now() + GRACE);
             }
             let limit =
@@ -66,7 +80,7 @@ impl Controller {
     pub(super) fn reexamine(&mut self, id: ProcessId, time: Nanos) {
         let due = self.table.find_mut(id).filter(|entry| entry.examined_at <= time);
         if let Some(process) = due.map(|entry| entry.process).filter(|&it| self.is_current(it)) {
-            self.examine(process.pid, Timing::Late);
+            self.examine_for(Cause::Routine, process.pid, Timing::Late);
         }
     }
 

@@ -37,7 +37,7 @@ pub struct Layout {
     pub code_end: u64,
     pub end: u64,
     pub map_stub: &'static [u8],
-    pub mailbox_stub: &'static [u8],
+    pub request_stub: &'static [u8],
 }
 
 impl Layout {
@@ -64,7 +64,7 @@ impl Layout {
             code_end: elf.end_of_segment(0)?,
             end: at(directory.end)?,
             map_stub: code(directory.map_stub)?,
-            mailbox_stub: code(directory.mailbox_stub)?,
+            request_stub: code(directory.request_stub)?,
         })
     }
 

@@ -128,7 +128,7 @@ global_asm!(
     ".pushsection .tracer_gate, \"aR\"",
     "2: .quad {hook_entry} - 2b, {allocate_entry} - 2b, {free_entry} - 2b, {static_entry} - 2b",
     ".quad {attach_entry} - 2b, 3b - 2b, {own} + {pid} - 2b, _end - 2b",
-    ".quad map_stub - 2b, map_stub_end - 2b, mailbox_stub - 2b, mailbox_stub_end - 2b",
+    ".quad map_stub - 2b, map_stub_end - 2b, request_stub - 2b, request_stub_end - 2b",
     ".popsection",
     ".hidden _end",
     size = const TRAMPOLINE_BYTES,

@@ -7,7 +7,7 @@ use tracer_common::{
     arch::{COUNTDOWN_OFFSET, OWN_MAPPING_FLAGS, PAGE_SIZE},
     shm::{
         MapStubArguments,
-        mailbox::{MAX_NAPS, MAX_WAIT_NANOS, Mailbox, NAP_NANOS, StubArguments, request},
+        request_page::{MAX_NAPS, MAX_WAIT_NANOS, NAP_NANOS, RequestPage, StubArguments, request},
     },
 };
 
@@ -49,19 +49,19 @@ global_asm!(
     sigprocmask = const nr::RT_SIGPROCMASK,
 );
 
-// Serves a mailbox. It is called from the middle of a function, so it preserves every register and the
-// flags. `rbx` holds the mailbox, and `r12` the descriptor to close.
+// Serves a request page. It is called from the middle of a function, so it preserves every register and the
+// flags. `rbx` holds the request page, and `r12` the descriptor to close.
 global_asm!(
     ".pushsection .rodata.stubs, \"a\"",
-    ".globl mailbox_stub, mailbox_stub_end; .hidden mailbox_stub, mailbox_stub_end",
-    "mailbox_stub: pushfq; push rax",
+    ".globl request_stub, request_stub_end; .hidden request_stub, request_stub_end",
+    "request_stub: pushfq; push rax",
     "mov eax, [rip + 9f + {mark}]; cmp fs:[{countdown}], rax; jne 2f; pop rax; popfq; ret",
     "2: mov fs:[{countdown}], rax",
     "push rbx; push rbp; push rcx; push rdx; push rsi; push rdi",
     "push r8; push r9; push r10; push r11; push r12; push r13",
     "mov r13, rsp; and rsp, -16",
     "push {getpid}; pop rax; syscall; cmp eax, [rip + 9f + {pid}]; jne 20f",
-    "mov rbx, [rip + 9f + {mailbox}]; cmp byte ptr [rip + 9f + {is_mapped}], 0; jne 3f",
+    "mov rbx, [rip + 9f + {request_page}]; cmp byte ptr [rip + 9f + {is_mapped}], 0; jne 3f",
     // A thread that has not mapped the page does not touch it, since it may be the program's.
     "mov rdi, rbx; mov esi, {page}; push 3; pop rdx; mov r10d, {flags}; or r8, -1; xor r9d, r9d",
     "push {mmap}; pop rax; syscall; cmp rax, rbx; jne 21f",
@@ -69,7 +69,7 @@ global_asm!(
     "21: lea rdi, [rbx + {is_done}]; mov eax, {max_wait}; call 7f",
     "20: jmp 8f",
     "4: mov [rbx + {own_address}], rbx; or r12, -1",
-    // Waits for a request, which is the mailbox's first word.
+    // Waits for a request, which is the request page's first word.
     "5: mov ebp, {max_naps}",
     "22: cmp byte ptr [rbx], 0; jne 23f",
     "mov rdi, rbx; mov eax, {nap}; call 7f; dec ebp; jnz 22b; jmp 6f",
@@ -87,7 +87,7 @@ global_asm!(
     "mov esi, 129; mov edx, 0x7fffffff; mov eax, {futex}; syscall",
     "8: mov rsp, r13; pop r13; pop r12; pop r11; pop r10; pop r9; pop r8",
     "pop rdi; pop rsi; pop rdx; pop rcx; pop rbp; pop rbx; pop rax; popfq; ret",
-    "9: mailbox_stub_end: .popsection",
+    "9: request_stub_end: .popsection",
     countdown = const COUNTDOWN_OFFSET,
     page = const PAGE_SIZE,
     flags = const OWN_MAPPING_FLAGS | MAP_FIXED_NOREPLACE | MAP_PRIVATE_ANONYMOUS,
@@ -96,16 +96,16 @@ global_asm!(
     max_wait = const MAX_WAIT_NANOS,
     open = const request::OPEN,
     call = const request::CALL,
-    mailbox = const offset_of!(StubArguments, mailbox),
+    request_page = const offset_of!(StubArguments, request_page),
     mark = const offset_of!(StubArguments, mark),
     pid = const offset_of!(StubArguments, pid),
     is_mapped = const offset_of!(StubArguments, is_mapped),
-    is_done = const offset_of!(Mailbox, is_done),
-    is_claimed = const offset_of!(Mailbox, is_claimed),
-    own_address = const offset_of!(Mailbox, own_address),
-    result = const offset_of!(Mailbox, result),
-    target = const offset_of!(Mailbox, target),
-    arguments = const offset_of!(Mailbox, arguments),
+    is_done = const offset_of!(RequestPage, is_done),
+    is_claimed = const offset_of!(RequestPage, is_claimed),
+    own_address = const offset_of!(RequestPage, own_address),
+    result = const offset_of!(RequestPage, result),
+    target = const offset_of!(RequestPage, target),
+    arguments = const offset_of!(RequestPage, arguments),
     getpid = const nr::GETPID,
     mmap = const nr::MMAP,
     close = const nr::CLOSE,

@@ -83,7 +83,8 @@ pub fn unmapped_for_exit(
     // A runtime's heap grows in a few large steps.
     let min_segments =
         if process.runtime.is_some() { 0 } else { working_life::MIN_RISING_SEGMENTS };
-    let (mut rows, per_second) = working_life::freed_rows(process, life, &left, min_segments)?;
+    let working_life::Freed { mut rows, per_second, .. } =
+        working_life::freed_rows(process, life, &left, min_segments)?;
     let purpose_of = |row: &Row| mappings.purposes.get(&row.stack).copied();
     let purpose = purpose_of(rows.iter().max_by_key(|row| row.amount.bytes)?);
     rows.retain(|row| purpose_of(row) == purpose);

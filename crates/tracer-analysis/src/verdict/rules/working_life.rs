@@ -37,12 +37,10 @@ pub fn freed_for_exit(
     life: &WorkingLife,
     left: &[Row],
 ) -> Option<Conclusion> {
-    let (rows, per_second) = freed_rows(process, life, left, MIN_RISING_SEGMENTS)?;
+    let Freed { rows, rise, per_second } = freed_rows(process, life, left, MIN_RISING_SEGMENTS)?;
     // A loop that frees its data in each round seems to grow if the ticks fall ever later in its rounds.
     let allocated =
         stacks(&rows).iter().fold(0, |sum: u64, it| sum.saturating_add(life.allocated[it]));
-    let rise =
-        total(&rows).bytes.saturating_sub(life.history.combined(&stacks(&rows)).after_quarter(2));
     let may_be_loop = total(&rows).bytes < allocated / LOOP_DIVISOR;
     if may_be_loop && life.resident_rise < SIGNIFICANT_BYTES.max(rise / 2) {
         return None;
@@ -50,13 +48,21 @@ pub fn freed_for_exit(
     Conclusion::blaming(Diagnosis::GrewUntilExit { life: life.history.window, per_second }, rows)
 }
 
-/// The rows that rose in `min_segments` or more and are not among those `left`, and their bytes a second.
+/// Memory that grew during a process's life, and was freed before its end.
+pub struct Freed {
+    pub rows: Vec<Row>,
+    /// In the second half of the life.
+    rise: u64,
+    pub per_second: u64,
+}
+
+/// Finds the rows that rose in `min_segments` or more and are not among those `left`.
 pub fn freed_rows(
     process: &ProcessEvidence,
     life: &WorkingLife,
     left: &[Row],
     min_segments: usize,
-) -> Option<(Vec<Row>, u64)> {
+) -> Option<Freed> {
     let (history, Growth { mut rows, rise, .. }) = (&life.history, growing(life)?);
     let rising =
         |row: &Row| history.curves.get(&row.stack).map(Curve::rising_segments).unwrap_or_default();
@@ -81,7 +87,7 @@ pub fn freed_rows(
     let curve = history.combined(&stacks(&rows));
     let rise = total(&rows).bytes.saturating_sub(curve.after_quarter(2));
     let per_second = (rise as f64 * 2.0 * SECOND as f64 / history.window as f64) as u64;
-    (rise >= MIN_RISE && is_steady).then_some((rows, per_second))
+    (rise >= MIN_RISE && is_steady).then_some(Freed { rows, rise, per_second })
 }
 
 /// Whether the `rising` segments follow each other to the end, for half of the life and long enough to

@@ -301,7 +301,7 @@ impl Trampoline {
     }
 }
 
-/// Code that makes a function call the mailbox stub on its way, for as long as there is no gate.
+/// Code that makes a function call the request stub on its way, for as long as there is no gate.
 pub struct Detour {
     pub bytes: Vec<u8>,
     /// To be written at the patch site.

@@ -1,11 +1,11 @@
-//! Lays the mailbox stub, and a detour to it for each function, out in a file's spare bytes.
+//! Lays the request stub, and a detour to it for each function, out in a file's spare bytes.
 //!
 //! A thread may still be in this code long after a trace, so it is never erased. The next trace writes
 //! the same bytes, with other arguments.
 
 use std::{io, ops::Range};
 
-use tracer_common::shm::mailbox::StubArguments;
+use tracer_common::shm::request_page::StubArguments;
 use tracer_linux::{binary::gate::Layout, procfs::Memory};
 
 use super::sites::{Jump, Site};
@@ -34,7 +34,7 @@ impl Cave {
 
     fn new(range: Range<u64>, layout: &Layout) -> Option<Self> {
         let arguments = (range.end / 8 * 8).checked_sub(size_of::<StubArguments>() as u64)?;
-        let stub = arguments.checked_sub(layout.mailbox_stub.len() as u64)?;
+        let stub = arguments.checked_sub(layout.request_stub.len() as u64)?;
         let cave = Self { range, stub, arguments, users: Vec::new() };
         cave.slot(0).map(|_| cave)
     }
@@ -59,7 +59,7 @@ impl Cave {
     /// The arguments of the stub, if this build of tracer has written one here.
     pub fn read_arguments(&self, memory: &Memory, layout: &Layout) -> Option<StubArguments> {
         let has_stub =
-            memory.read(self.stub, layout.mailbox_stub.len()).ok()? == layout.mailbox_stub;
+            memory.read(self.stub, layout.request_stub.len()).ok()? == layout.request_stub;
         memory.get(self.arguments).ok().filter(|_| has_stub)
     }
 
@@ -70,7 +70,7 @@ impl Cave {
         arguments: StubArguments,
     ) -> io::Result<()> {
         memory.set(self.arguments, arguments)?;
-        memory.write(self.stub, layout.mailbox_stub)
+        memory.write(self.stub, layout.request_stub)
     }
 
     /// Finds the site a detour here, if there is room within its reach.

@@ -1,8 +1,8 @@
 //! Puts the gate into running processes and takes it out again, without stopping any thread.
 //!
 //! Each function is changed by replacing a single instruction. At first these lead to a stub, where the
-//! next thread to allocate maps and starts the gate for us (see [`tracer_common::shm::mailbox`]). Then
-//! they lead to trampolines. The *installer* thread watches the mailboxes.
+//! next thread to allocate maps and starts the gate for us (see [`tracer_common::shm::request page`]). Then
+//! they lead to trampolines. The *installer* thread watches the request pagees.
 
 mod cave;
 mod install;
@@ -40,7 +40,7 @@ use crate::{
     recently_ended::RecentlyEnded,
 };
 
-/// How often the mailboxes are looked at: for a while after a process has been armed, and later.
+/// How often the request pagees are looked at: for a while after a process has been armed, and later.
 const EAGER_INTERVAL: Duration = Duration::from_micros(200);
 const EAGER_PERIOD: Duration = Duration::from_millis(20);
 const PATIENT_INTERVAL: Duration = Duration::from_millis(5);
@@ -115,7 +115,7 @@ impl Gates {
     pub fn cover(&mut self, process: Process, read_filters: ReadFilters) -> Result<Coverage> {
         let known = self.target(process.id);
         let (is_first, code) = (known.is_none(), known.as_ref().map(|it| locked(it).code.clone()));
-        // Planning can take long, and a thread may be waiting in the mailbox meanwhile.
+        // Planning can take long, and a thread may be waiting in the request page meanwhile.
         let Examined { code, new, unreadable, lines } =
             self.planner.examine(process.live_thread, code.as_ref())?;
         let target = match known {

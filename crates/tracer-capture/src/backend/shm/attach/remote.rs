@@ -1,4 +1,4 @@
-//! The tracer's side of a mailbox.
+//! The tracer's side of a request page.
 
 use std::{
     fs::File,
@@ -12,7 +12,7 @@ use anyhow::{Context, Result, bail};
 use tracer_common::{
     arch::{OWN_MAPPING_FLAGS, nr},
     shm::{
-        mailbox::{Mailbox, request},
+        request_page::{RequestPage, request},
         socket::Setup,
     },
 };
@@ -48,49 +48,52 @@ pub enum State {
 #[derive(Clone, Copy)]
 pub struct Remote<'a> {
     pub memory: &'a Memory,
-    pub mailbox: u64,
+    pub request_page: u64,
     /// Any live thread of the process.
     pub tid: u32,
 }
 
 impl Remote<'_> {
-    fn read(&self) -> Option<Mailbox> {
-        self.memory.get::<Mailbox>(self.mailbox).ok().filter(|it| it.own_address == self.mailbox)
+    fn read(&self) -> Option<RequestPage> {
+        self.memory
+            .get::<RequestPage>(self.request_page)
+            .ok()
+            .filter(|it| it.own_address == self.request_page)
     }
 
     fn set(&self, offset: usize, value: impl bytemuck::Pod) -> io::Result<u64> {
-        let address = self.mailbox + offset as u64;
+        let address = self.request_page + offset as u64;
         self.memory.set(address, value).map(|()| address)
     }
 
     pub fn state(&self) -> State {
         match self.read() {
             None => State::Unmapped,
-            Some(mailbox) if mailbox.is_claimed == 0 => State::Unclaimed,
-            Some(mailbox) if mailbox.is_done == 0 => State::Served,
+            Some(request_page) if request_page.is_claimed == 0 => State::Unclaimed,
+            Some(request_page) if request_page.is_done == 0 => State::Served,
             Some(_) => State::Done,
         }
     }
 
-    /// Lets another thread claim the mailbox, which no thread may be serving.
+    /// Lets another thread claim the request page, which no thread may be serving.
     pub fn reopen(&self) -> io::Result<()> {
-        self.set(offset_of!(Mailbox, request), 0u64)?;
-        self.set(offset_of!(Mailbox, is_claimed), 0u8).map(drop)
+        self.set(offset_of!(RequestPage, request), 0u64)?;
+        self.set(offset_of!(RequestPage, is_claimed), 0u8).map(drop)
     }
 
     /// Waits until the thread has carried out the last request, and returns its result.
     fn wait(&self) -> Result<i64> {
         let deadline = Instant::now() + TIMEOUT;
         loop {
-            let mailbox = self.read().context("it has exited")?;
-            match mailbox.request {
-                _ if mailbox.is_done != 0 || Instant::now() > deadline => {
+            let request_page = self.read().context("it has exited")?;
+            match request_page.request {
+                _ if request_page.is_done != 0 || Instant::now() > deadline => {
                     bail!(Transient("its threads did not wait for the tracer"))
                 }
                 0 => {
                     return Ok(self
                         .memory
-                        .get(self.mailbox + offset_of!(Mailbox, result) as u64)?);
+                        .get(self.request_page + offset_of!(RequestPage, result) as u64)?);
                 }
                 _ => thread::sleep(POLL_INTERVAL),
             }
@@ -99,9 +102,9 @@ impl Remote<'_> {
 
     fn ask(&self, request: u8, target: u64, arguments: [u64; 6]) -> Result<i64> {
         self.wait()?;
-        self.set(offset_of!(Mailbox, target), target)?;
-        self.set(offset_of!(Mailbox, arguments), arguments)?;
-        self.set(offset_of!(Mailbox, request), request)?;
+        self.set(offset_of!(RequestPage, target), target)?;
+        self.set(offset_of!(RequestPage, arguments), arguments)?;
+        self.set(offset_of!(RequestPage, request), request)?;
         self.wait()
     }
 
@@ -117,7 +120,7 @@ impl Remote<'_> {
 
     /// Has the process make a memfd. Its descriptor there lasts until the next one, or the thread leaves.
     pub fn memfd(&self, name: &str) -> Result<(i64, File)> {
-        let name = self.set(offset_of!(Mailbox, name), padded_name(name))?;
+        let name = self.set(offset_of!(RequestPage, name), padded_name(name))?;
         let flags = u64::from(libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING);
         let fd = self.syscall(request::OPEN, nr::MEMFD_CREATE, [name, flags, 0, 0, 0, 0]);
         let fd = fd.context("it cannot make a file in memory")?;
@@ -143,7 +146,7 @@ impl Remote<'_> {
 
     /// Has the process start its gate by the function at `entry`, with the process file `fd`.
     pub fn start_gate(&self, entry: u64, fd: i64, setup: Setup, stack_top: u64) -> Result<()> {
-        let setup = self.set(offset_of!(Mailbox, setup), setup)?;
+        let setup = self.set(offset_of!(RequestPage, setup), setup)?;
         match self.ask(request::CALL, entry, [fd as u64, setup, stack_top, 0, 0, 0])? {
             0 => Ok(()),
             _ => bail!("it cannot map the memory that it is to share with the tracer"),
@@ -153,7 +156,7 @@ impl Remote<'_> {
     /// Lets the serving thread and those that wait for it go on.
     pub fn dismiss(&self) {
         if self.state() == State::Served && self.wait().is_ok() {
-            drop(self.set(offset_of!(Mailbox, request), request::LEAVE));
+            drop(self.set(offset_of!(RequestPage, request), request::LEAVE));
         }
     }
 }

@@ -19,7 +19,7 @@ pub type Jump = [u8; JUMP_BYTES];
 pub enum Leads {
     /// It is the file's instruction, or a jump that a killed tracer has left.
     Nowhere,
-    /// To the detour at this address, and so to the mailbox stub.
+    /// To the detour at this address, and so to the request stub.
     ToStub(u64),
     ToGate,
 }

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use tracer_common::shm::{
     hook::{TABLE_BYTES, kind},
-    mailbox::{MAX_WAIT_NANOS, StubArguments},
+    request_page::{MAX_WAIT_NANOS, StubArguments},
     socket::Setup,
     stop,
 };
@@ -65,7 +65,7 @@ pub struct Target {
     memory: Memory,
     sites: Vec<Site>,
     caves: Vec<Cave>,
-    mailbox: u64,
+    request_page: u64,
     gate: Option<Installed>,
     /// Present once the gate has started.
     file: Option<Arc<ProcessFile>>,
@@ -105,11 +105,13 @@ impl Target {
             started_for.is_none_or(|pid| pid == 0 || Some(pid) == procfs::inner_pid(process.pid)),
             "it runs in the memory of another process"
         );
-        let is_mapped =
-            |&mailbox: &u64| Remote { memory: &memory, mailbox, tid: 0 }.state() != State::Unmapped;
-        let mut earlier =
-            caves.iter().filter_map(|cave| Some(cave.read_arguments(&memory, layout)?.mailbox));
-        let mailbox = earlier.find(is_mapped).unwrap_or(0);
+        let is_mapped = |&request_page: &u64| {
+            Remote { memory: &memory, request_page, tid: 0 }.state() != State::Unmapped
+        };
+        let mut earlier = caves
+            .iter()
+            .filter_map(|cave| Some(cave.read_arguments(&memory, layout)?.request_page));
+        let request_page = earlier.find(is_mapped).unwrap_or(0);
         Ok(Self {
             code,
             process,
@@ -117,7 +119,7 @@ impl Target {
             memory,
             sites: Vec::new(),
             caves,
-            mailbox,
+            request_page,
             gate,
             file: None,
             armed_at: None,
@@ -128,7 +130,11 @@ impl Target {
     }
 
     fn remote(&self) -> Remote<'_> {
-        Remote { memory: &self.memory, mailbox: self.mailbox, tid: self.process.live_thread }
+        Remote {
+            memory: &self.memory,
+            request_page: self.request_page,
+            tid: self.process.live_thread,
+        }
     }
 
     fn send(&self, change: Change) {
@@ -242,11 +248,11 @@ impl Target {
         let state = self.remote().state();
         match state {
             State::Done => self.remote().reopen()?,
-            State::Unmapped => self.mailbox = self.free_page()?,
+            State::Unmapped => self.request_page = self.free_page()?,
             State::Unclaimed | State::Served => {}
         }
         let arguments = StubArguments {
-            mailbox: self.mailbox,
+            request_page: self.request_page,
             mark: getrandom::u32()? | 1,
             pid: procfs::inner_pid(self.process.pid).context("it has exited")?,
             is_mapped: (state != State::Unmapped).into(),
@@ -288,19 +294,21 @@ impl Target {
     }
 
     /// An address that the program is unlikely to map while the stub waits for a thread. The last one
-    /// is kept if it is still free, since a thread may be about to map its mailbox there.
+    /// is kept if it is still free, since a thread may be about to map its request page there.
     fn free_page(&self) -> Result<u64> {
         const DISTANCE: u64 = 1 << 36;
         let lines = procfs::lines(self.process.live_thread)?;
-        if self.mailbox != 0 && !lines.iter().any(|line| line.range.contains(&self.mailbox)) {
-            return Ok(self.mailbox);
+        if self.request_page != 0
+            && !lines.iter().any(|line| line.range.contains(&self.request_page))
+        {
+            return Ok(self.request_page);
         }
         let free = free_addresses_near(&lines, arch::MAX_USER_ADDRESS, DISTANCE);
         let free = free.into_iter().chain(free_addresses_near(&lines, 0, PAGE_SIZE));
         free.into_iter().next().context("it has no room for the gate")
     }
 
-    /// Installs the gate if a thread has come to the mailbox.
+    /// Installs the gate if a thread has come to the request page.
     pub fn serve(&mut self) -> Result<()> {
         let Some(armed_at) = self.armed_at else { return Ok(()) };
         if self.memory.is_gone() || self.shared.common.is_stopped() {
@@ -346,7 +354,7 @@ impl Target {
     fn install(&mut self) -> Result<()> {
         let Process { id, pid, .. } = self.process;
         let tid = procfs::live_thread(pid, |_| false).context("it has exited")?;
-        let remote = Remote { memory: &self.memory, mailbox: self.mailbox, tid };
+        let remote = Remote { memory: &self.memory, request_page: self.request_page, tid };
         let Shared { settings, layout, common, outbox, .. } = &*self.shared;
         if self.gate.is_none() {
             let last = self.sites.last().context("its allocator has been unloaded")?;
@@ -372,7 +380,7 @@ impl Target {
     }
 
     /// Leads every site to the gate, which must have started. Returns false, with no site changed, if that
-    /// takes another table and no thread is serving the mailbox.
+    /// takes another table and no thread is serving the request page.
     fn redirect(&mut self, served_through: Option<u32>) -> Result<bool> {
         let (Some(gate), Some(file)) = (&mut self.gate, &self.file) else { return Ok(false) };
         let (memory, facts) =
@@ -385,7 +393,7 @@ impl Target {
             let trampoline = match (gate.tables.place(&spec), served_through) {
                 (Some(placed), _) => placed,
                 (None, Some(tid)) => {
-                    gate.add_table(Remote { memory, mailbox: self.mailbox, tid }, &spec)?;
+                    gate.add_table(Remote { memory, request_page: self.request_page, tid }, &spec)?;
                     gate.tables.place(&spec).context("a trampoline cannot be assembled")?
                 }
                 (None, None) => {

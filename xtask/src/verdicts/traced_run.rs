@@ -33,7 +33,7 @@ impl Mode {
 }
 
 #[derive(Clone, Copy)]
-pub struct Trial {
+pub struct TracedRun {
     pub entry: Entry,
     pub mode: Mode,
     pub round: u32,
@@ -43,7 +43,7 @@ pub fn recordings() -> PathBuf {
     target_dir().join("verdicts")
 }
 
-impl Trial {
+impl TracedRun {
     pub fn recording(&self) -> PathBuf {
         let (name, mode) = (self.entry.workload.name, self.mode.name());
         recordings().join(format!("{name}-{mode}-{}.trace", self.round))
