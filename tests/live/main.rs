@@ -12,6 +12,7 @@ mod commands;
 mod containers;
 mod descendants;
 mod diffs;
+mod emulated_cpu;
 mod engines;
 mod entry_points;
 mod events;

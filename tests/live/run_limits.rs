@@ -28,6 +28,12 @@ fn at_random_moments(sent: Signal, line: &str, afterwards: fn(Running, TestDir))
     });
 }
 
+/// The system call in which the gate waits for its socket.
+#[cfg(target_arch = "x86_64")]
+const GATE_POLL: i64 = libc::SYS_poll;
+#[cfg(target_arch = "aarch64")]
+const GATE_POLL: i64 = libc::SYS_ppoll;
+
 #[test]
 fn command_ends_normally_whenever_the_tracer_is_killed() {
     at_random_moments(Signal::SIGKILL, "hazards needs_the_tracer 1", |_, _| {});
@@ -86,7 +92,7 @@ fn seccomp_filter_that_spares_the_gate_costs_nothing() {
 
 #[test]
 fn seccomp_filter_against_the_gate_harms_nothing_and_is_never_called_clean() {
-    let calls = [libc::SYS_socket, libc::SYS_sendmsg, libc::SYS_poll, libc::SYS_gettid];
+    let calls = [libc::SYS_socket, libc::SYS_sendmsg, GATE_POLL, libc::SYS_gettid];
     let lines = calls.into_iter().flat_map(|call| {
         ["dies_at_call", "fails_at_call"].map(|scenario| format!("hazards {scenario} {call}"))
     });

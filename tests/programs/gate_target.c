@@ -29,6 +29,16 @@ static void *allocate(void *unused) {
 /* Keeps values in every register that a system call uses, and in the carry flag. */
 static void *hold_registers(void *unused) {
     while (!stopping) {
+#ifdef __aarch64__
+        register long x0 __asm__("x0") = 10, x1 __asm__("x1") = 1, x5 __asm__("x5") = 5,
+                         x8 __asm__("x8") = 8, x16 __asm__("x16") = 16, x17 __asm__("x17") = 17;
+        long rounds = 1 << 20;
+        __asm__ volatile("cmp xzr, xzr; 1: sub %6, %6, #1; cbnz %6, 1b; adc %6, %6, xzr"
+                         : "+r"(x0), "+r"(x1), "+r"(x5), "+r"(x8), "+r"(x16), "+r"(x17), "+r"(rounds)
+                         :
+                         : "cc");
+        CHECK(rounds == 1 && x0 == 10 && x1 == 1 && x5 == 5 && x8 == 8 && x16 == 16 && x17 == 17);
+#else
         register long r8 __asm__("r8") = 8, r9 __asm__("r9") = 9, r10 __asm__("r10") = 10,
                          r11 __asm__("r11") = 11;
         long rax = 1, rdx = 2, rsi = 3, rdi = 4, rounds = 1 << 20;
@@ -39,6 +49,7 @@ static void *hold_registers(void *unused) {
                          : "cc");
         CHECK(rounds == 1 && rax == 1 && rdx == 2 && rsi == 3 && rdi == 4);
         CHECK(r8 == 8 && r9 == 9 && r10 == 10 && r11 == 11);
+#endif
     }
     return unused;
 }

@@ -28,12 +28,21 @@ static void *zeroed(size_t size) { return memset(keep(malloc(size)), 0, size); }
 FRAME static void scrub(void) {
     char area[8192];
     keep(memset(keep(area), 0, sizeof area));
+#ifdef __aarch64__
+    __asm__ volatile(".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17; mov x\\n, #0; .endr;"
+                     "movi v0.2d, #0; movi v1.2d, #0"
+                     :
+                     :
+                     : "x0", "x1", "x2", "x3", "x4", "x5", "x6", "x7", "x8", "x9", "x10", "x11", "x12",
+                       "x13", "x14", "x15", "x16", "x17", "v0", "v1");
+#else
     __asm__ volatile("xor %%eax, %%eax; xor %%ecx, %%ecx; xor %%edx, %%edx; xor %%esi, %%esi;"
                      "xor %%edi, %%edi; xor %%r8d, %%r8d; xor %%r9d, %%r9d; xor %%r10d, %%r10d;"
                      "xor %%r11d, %%r11d; pxor %%xmm0, %%xmm0; pxor %%xmm1, %%xmm1"
                      :
                      :
                      : "rax", "rcx", "rdx", "rsi", "rdi", "r8", "r9", "r10", "r11", "xmm0", "xmm1");
+#endif
 }
 
 FRAME static void lose(long count) {
@@ -113,31 +122,48 @@ static volatile struct __attribute__((packed)) {
     void *block;
 } packed;
 
+#ifdef __aarch64__
+#define ON_CPU(x86_64, aarch64) aarch64
+#define MOVE_AND_REPEAT(move, call)                                                                \
+    register uintptr_t x9 __asm__("x9") = inverted, x10 __asm__("x10") = (uintptr_t)given;         \
+    __asm__ volatile("mvn x9, x9; " move ", x9; mov x9, #0; 1: mov x8, #" LINE(call) ";"           \
+                     "tbnz x8, #63, 1b; ldp x0, x1, [x10]; ldp x2, x3, [x10, #16]; mov x4, #0;"    \
+                     "svc #0; b 1b"                                                                \
+                     :                                                                             \
+                     : "r"(x9), "r"(x10)                                                           \
+                     : "memory")
+#else
+#define ON_CPU(x86_64, aarch64) x86_64
+#define MOVE_AND_REPEAT(place, call)                                                               \
+    __asm__ volatile("not %%rax; movq %%rax, %%" place "; mov $-1, %%r10; 1: mov $" LINE(call)     \
+                     ", %%eax; test %%eax, %%eax; js 1b; syscall; jmp 1b"                          \
+                     :                                                                             \
+                     : "a"(inverted), "D"(given[0]), "S"(given[1]), "d"(given[2]))
+#endif
+
 /* Puts the only pointer to a block into a register, and then spins or repeats a system call. */
-#define HOLD_IN(place, call, ...)                                                             \
-    long given[3] = {__VA_ARGS__};                                                            \
-    uintptr_t inverted = ~(uintptr_t)zeroed(HELD_SIZE);                                       \
-    scrub();                                                                                  \
-    started++;                                                                                \
-    __asm__ volatile("not %%rax; movq %%rax, %%" place "; mov $-1, %%r10; 1: mov $" LINE(call) \
-                     ", %%eax; test %%eax, %%eax; js 1b; syscall; jmp 1b"                     \
-                     :                                                                        \
-                     : "a"(inverted), "D"(given[0]), "S"(given[1]), "d"(given[2]));           \
+#define HOLD_IN(place, call, ...)                       \
+    long given[4] = {__VA_ARGS__};                      \
+    uintptr_t inverted = ~(uintptr_t)zeroed(HELD_SIZE); \
+    scrub();                                            \
+    started++;                                          \
+    MOVE_AND_REPEAT(place, call);                       \
     return NULL
 
-static void *spinning(void *unused) { HOLD_IN("r13", -1, 0); }
-static void *pausing(void *unused) { HOLD_IN("xmm9", SYS_pause, 0); }
+static void *spinning(void *unused) { HOLD_IN(ON_CPU("r13", "mov x23"), -1, 0); }
+static void *pausing(void *unused) { HOLD_IN(ON_CPU("xmm9", "fmov d19"), ON_CPU(SYS_pause, SYS_ppoll), 0); }
 
 static void *polling(void *unused) {
     struct epoll_event event;
-    HOLD_IN("r14", SYS_epoll_wait, epoll_create1(0), (long)&event, 1);
+    HOLD_IN(ON_CPU("r14", "mov x24"), ON_CPU(SYS_epoll_wait, SYS_epoll_pwait), epoll_create1(0),
+            (long)&event, 1, -1);
 }
 
 static void *writing(void *unused) {
     static char data[MIB];
     int ends[2];
     CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
-    HOLD_IN("rbx", SYS_write, ends[0], (long)data, sizeof data);
+    HOLD_IN(ON_CPU("rbx", "mov x19"), SYS_write, ends[0], (long)data, sizeof data);
 }
 
 static void *with_thread_locals(void *unused) {

@@ -115,10 +115,16 @@ FRAME static void late_allocator(long blocks) {
 
 /* Calls leaf through generated code that keeps a frame pointer, and names it in a perf map. */
 FRAME static void generated(long unused) {
+#ifdef __aarch64__
+    /* Like a compiler's, it has its frame record at the bottom of a larger frame. */
+    static const unsigned code[] = {0xa9bd7bfd, 0x910003fd, 0xd63f0000, 0xa8c37bfd, 0xd65f03c0};
+#else
     static const unsigned char code[] = {0x55, 0x48, 0x89, 0xe5, 0xff, 0xd7, 0x5d, 0xc3};
+#endif
     char text[64];
     void *page = mmap(NULL, 4096, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     memcpy(page, code, sizeof code);
+    __builtin___clear_cache(page, (char *)page + sizeof code);
     CHECK(snprintf(text, sizeof text, "/tmp/perf-%d.map", getpid()) > 0);
     int map = open(text, O_WRONLY | O_TRUNC | (access(text, F_OK) == 0 ? 0 : O_CREAT), 0600);
     int len = snprintf(text, sizeof text, "%lx %zx script:main\n", (unsigned long)page, sizeof code);

@@ -266,11 +266,13 @@ pub struct Stack {
     pub ip: u64,
     pub sp: u64,
     pub fp: u64,
+    /// The link register, where the CPU has one.
+    pub link: u64,
     /// Zero for an allocation, the source index plus one for a perf sample, or [`MID_FUNCTION`].
     /// The tag tells copies apart when a sample interrupts the copy for another event.
     pub tag: u64,
-    /// The stack slot whose return address a return probe may have replaced, and the original
-    /// address.
-    pub return_slot: u64,
+    /// The caller's stack pointer and the original return address of a call, in which a return probe may
+    /// have replaced that address.
+    pub caller_sp: u64,
     pub return_address: u64,
 }

@@ -41,6 +41,12 @@ pub struct Operand {
     pub mask: u64,
 }
 
+impl Operand {
+    pub const fn constant(value: u64) -> Self {
+        Self { register: 0, in_memory: 0, constant: value, mask: u64::MAX }
+    }
+}
+
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct PoolSite {

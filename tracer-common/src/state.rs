@@ -18,6 +18,7 @@ pub struct Config {
     pub mean: u64,
     pub event_ring: u64,
     pub stack_ring: u64,
+    pub page_size: u64,
     /// Every allocation and every free is reported, so no set of sampled blocks is kept.
     pub every_block: u32,
     /// The tracer is the ptracer of its targets.
@@ -119,6 +120,7 @@ pub struct ThreadCounters {
 pub struct Call {
     /// The stack pointer at entry. Zero outside a call.
     pub sp: u64,
+    pub fp: u64,
     pub return_address: u64,
     pub cookie: u64,
     pub pointer: u64,

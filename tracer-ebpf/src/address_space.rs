@@ -9,16 +9,13 @@ use core::hint::black_box;
 
 use aya_ebpf::{macros::raw_tracepoint, programs::RawTracePointContext};
 use tracer_common::{
-    arch::{OWN_CALL_MARK, OWN_MAPPING_FLAGS},
+    arch::{OWN_CALL_MARK, OWN_MAPPING_FLAGS, nr},
     event::{MID_FUNCTION, Region, call, flag, kind},
     state::{Counter, MappingCall, Thread, region_mode},
 };
 
 use crate::{
-    arch::{
-        PAGE_SIZE, SYS_BRK, SYS_EXIT, SYS_MADVISE, SYS_MMAP, SYS_MPROTECT, SYS_MREMAP, SYS_MUNMAP,
-        Syscall, TLB_LOCAL_MM_SHOOTDOWN,
-    },
+    arch::{Syscall, TLB_LOCAL_MM_SHOOTDOWN},
     areas, code_mappings,
     kernel::{Task, now, read},
     lifecycle,
@@ -47,18 +44,17 @@ pub fn mmap_lock_acquire_returned(context: RawTracePointContext) {
         0 => (context.arg::<u64>(1) != 0, context.arg::<u64>(2) != 0),
         _ => (black_box(context.arg::<u64>(2)) != 0, black_box(context.arg::<u64>(3)) != 0),
     };
-    // In a page fault or an interrupt, the saved number is -1.
     let syscall = Syscall::current();
     let call = match syscall.number() {
-        SYS_EXIT => return lifecycle::report_exit_early(),
+        nr::EXIT => return lifecycle::report_exit_early(),
         _ if syscall.argument(5) == OWN_CALL_MARK => return,
-        SYS_MUNMAP if is_write => call::MUNMAP,
-        SYS_MMAP if is_write && is_followed_mmap(syscall) => call::MMAP,
+        nr::MUNMAP if is_write => call::MUNMAP,
+        nr::MMAP if is_write && is_followed_mmap(syscall) => call::MMAP,
         _ if config!(mappings) == 0 => return,
-        SYS_MREMAP if is_write => call::MREMAP,
-        SYS_MPROTECT if is_write && syscall.argument(2) == PROT_READ_WRITE => call::MPROTECT,
-        SYS_BRK if is_write => call::BRK,
-        SYS_MADVISE if is_releasing_advice(syscall) => call::MADVISE,
+        nr::MREMAP if is_write => call::MREMAP,
+        nr::MPROTECT if is_write && syscall.argument(2) == PROT_READ_WRITE => call::MPROTECT,
+        nr::BRK if is_write => call::BRK,
+        nr::MADVISE if is_releasing_advice(syscall) => call::MADVISE,
         _ => return,
     };
     let Some(thread) = threads::current() else { return };
@@ -118,7 +114,7 @@ pub fn tlb_flush(context: RawTracePointContext) {
         return;
     }
     let syscall = Syscall::current();
-    if syscall.number() == SYS_MADVISE
+    if syscall.number() == nr::MADVISE
         && is_releasing_advice(syscall)
         && let Some(thread) = threads::current()
         && thread.mapping_call.call == 0
@@ -185,10 +181,10 @@ fn result_of(thread: &mut Thread, syscall: Syscall, call: u32) -> u64 {
     let (memory, start) = (Task::current().memory(), syscall.argument(0));
     let MappingCall { before, free_range, .. } = thread.mapping_call;
     let is_mapped = |address| areas::find(memory, address).area != 0;
-    let is_aligned = start & (PAGE_SIZE - 1) == 0;
+    let is_aligned = start & (config!(page_size) - 1) == 0;
     // The kernel searches for room only if it cannot use the address that it was given.
     let placed = |hint: u64| {
-        let from = if free_range != 0 { free_range } else { hint & !(PAGE_SIZE - 1) };
+        let from = if free_range != 0 { free_range } else { hint & !(config!(page_size) - 1) };
         areas::first_mapped(memory, from)
     };
     let only_if = |succeeded: bool, result| if succeeded { result } else { FAILED };
@@ -241,8 +237,7 @@ fn report(thread: &mut Thread, syscall: Syscall, call: u32, result: u64) {
         Region { header, process: thread.process, call, arguments, result, began }
     };
     let written = if config!(mappings) != 0 {
-        let start =
-            StackStart { ip: syscall.ip(), sp: syscall.sp(), fp: syscall.fp(), tag: MID_FUNCTION };
+        let start = StackStart::in_kernel(syscall, MID_FUNCTION);
         stack::emit_with(thread, &start, event)
     } else {
         emit_block(&event(0))

@@ -10,6 +10,7 @@ use aya_ebpf::{
     programs::ProbeContext,
 };
 use tracer_common::{
+    arch::PUSHED_BY_CALL,
     event::{Alloc, flag, kind},
     sampler::Mean,
     site::{Cookie, Op},
@@ -17,7 +18,7 @@ use tracer_common::{
 };
 
 use crate::{
-    arch::{PAGE_SIZE, RETURN_ADDRESS_SIZE, Registers},
+    arch::{Entered, Registers, is_call_under_way},
     kernel::{now, read_user},
     maps::{BLOCKS, LATE_FREES, MAX_STRING, STRING_COPY, config, count},
     pool,
@@ -52,12 +53,7 @@ pub fn call_exit(context: ProbeContext) -> u32 {
         count_trap(thread, cookie);
         let registers = Registers::of(&context);
         if Cookie(thread.call.cookie).turn() == cookie.turn() {
-            on_exit(
-                thread,
-                registers.sp(),
-                registers.arguments()[cookie.pointer()],
-                registers.fp(),
-            );
+            on_exit(thread, registers.sp(), registers.arguments()[cookie.pointer()]);
         }
     }
     0
@@ -106,8 +102,8 @@ fn on_return(context: &ProbeContext) {
     {
         thread.counters.returns += 1;
         let registers = Registers::of(context);
-        let entry_sp = registers.sp().wrapping_sub(RETURN_ADDRESS_SIZE);
-        on_exit(thread, entry_sp, registers.result(), registers.fp());
+        let entry_sp = registers.sp().wrapping_sub(PUSHED_BY_CALL);
+        on_exit(thread, entry_sp, registers.result());
     }
 }
 
@@ -124,9 +120,8 @@ fn on_entry(thread: &mut Thread, cookie: Cookie, registers: Registers, may_skip:
         release(thread, pointer, kind::FREE);
         return false;
     }
-    let sp = registers.sp();
     // A call that was pending when the probes came off has returned unseen.
-    if Cookie(thread.call.cookie).turn() == cookie.turn() && is_nested(&thread.call, sp) {
+    if Cookie(thread.call.cookie).turn() == cookie.turn() && is_nested(&thread.call, registers) {
         return false;
     }
     let mut size = arguments[cookie.size()];
@@ -136,16 +131,18 @@ fn on_entry(thread: &mut Thread, cookie: Cookie, registers: Registers, may_skip:
     if cookie.is(Op::CopyString) {
         size = 0;
     }
-    let Decision { sample, enclosing_pool } = decide_sampling(thread, size, sp);
+    let Decision { sample, enclosing_pool } = decide_sampling(thread, size, registers);
     if may_skip && cookie.leaf() && sample.is_none() {
         thread.call.sp = 0;
         count_block(thread, cookie, size);
         return false;
     }
     let released = cookie.replaces() && release(thread, pointer, kind::RELEASE);
+    let Entered { sp, fp, return_address, .. } = registers.entered();
     thread.call = Call {
         sp,
-        return_address: read_user(sp),
+        fp,
+        return_address,
         cookie: cookie.0,
         pointer,
         size,
@@ -167,9 +164,9 @@ struct Decision {
 
 /// Decides whether to sample a block. Every block allocated inside a pool's function is sampled.
 #[inline(always)]
-fn decide_sampling(thread: &mut Thread, size: u64, sp: u64) -> Decision {
+fn decide_sampling(thread: &mut Thread, size: u64, registers: Registers) -> Decision {
     let process = thread.process;
-    match if config!(pools) != 0 { pool::enclosing(thread, sp) } else { 0 } {
+    match if config!(pools) != 0 { pool::enclosing(thread, registers) } else { 0 } {
         0 => Decision {
             sample: thread.sampler.sample(size, || threads::mean_of(process)),
             enclosing_pool: 0,
@@ -186,18 +183,18 @@ fn saturating_product(left: u64, right: u64) -> u64 {
     if too_large { u64::MAX } else { small * large }
 }
 
-/// Whether a call at `sp` is nested in the pending call `outer`. A tail call has the same `sp`.
-///
-/// A call that was left by `longjmp` stays pending. The outer frame must therefore still hold
-/// either its return address or the address of the kernel's uretprobe trampoline, which is
-/// page-aligned.
 #[inline(always)]
-pub fn is_nested(outer: &Call, sp: u64) -> bool {
-    if sp > outer.sp || Cookie(outer.cookie).defers_to_nested_call() {
-        return false;
-    }
-    let word = read_user(outer.sp);
-    word == outer.return_address || (word != 0 && word & (PAGE_SIZE - 1) == 0)
+fn entered(&Call { sp, fp, return_address, .. }: &Call) -> Entered {
+    Entered { sp, fp, return_address, may_have_return_probe: true }
+}
+
+/// Whether a call is nested in the pending call `outer`. A tail call has the same stack pointer, and
+/// a call that was left by `longjmp` stays pending.
+#[inline(always)]
+fn is_nested(outer: &Call, now: Registers) -> bool {
+    now.sp() <= outer.sp
+        && !Cookie(outer.cookie).defers_to_nested_call()
+        && is_call_under_way(entered(outer), now)
 }
 
 #[inline(always)]
@@ -263,7 +260,7 @@ fn confirm_tracked(thread: &Thread, address: u64) {
 
 /// Handles a return. It is ignored unless the pending call was entered with `entry_sp`.
 #[inline(always)]
-fn on_exit(thread: &mut Thread, entry_sp: u64, result: u64, fp: u64) {
+fn on_exit(thread: &mut Thread, entry_sp: u64, result: u64) {
     if entry_sp != thread.call.sp {
         return;
     }
@@ -276,7 +273,7 @@ fn on_exit(thread: &mut Thread, entry_sp: u64, result: u64, fp: u64) {
     if thread.call.released != 0 {
         report_realloc_outcome(thread, cookie.has_freed(address, size));
     }
-    finish(thread, address, fp);
+    finish(thread, address);
 }
 
 /// Gives the pending call the size of the string that it has made, and decides anew whether to sample it.
@@ -297,11 +294,11 @@ fn measure_string(thread: &mut Thread, address: u64) {
 
 /// Completes the pending call. `address` is the block that the call allocated, or zero.
 #[inline(always)]
-fn finish(thread: &mut Thread, address: u64, fp: u64) {
+fn finish(thread: &mut Thread, address: u64) {
     if address != 0 {
         count_block(thread, Cookie(thread.call.cookie), thread.call.size);
         if thread.call.sampled != 0 {
-            report_alloc(thread, address, fp);
+            report_alloc(thread, address);
         }
     }
     if config!(pools) != 0 && thread.call.enclosing_pool != 0 {
@@ -325,7 +322,7 @@ fn report_realloc_outcome(thread: &Thread, freed: bool) {
 }
 
 #[inline(never)]
-fn report_alloc(thread: &mut Thread, address: u64, fp: u64) {
+fn report_alloc(thread: &mut Thread, address: u64) {
     if !has_room() {
         return count(Counter::LostAllocations);
     }
@@ -333,8 +330,7 @@ fn report_alloc(thread: &mut Thread, address: u64, fp: u64) {
         return;
     }
     let (call, started) = (&thread.call, now());
-    let start =
-        StackStart { ip: call.return_address, sp: call.sp + RETURN_ADDRESS_SIZE, fp, tag: 0 };
+    let start = StackStart::caller_of(entered(call));
     let python = without_preemption(|| python::record(thread, 0));
     let event = |flags| {
         let block = block_event(

@@ -5,12 +5,13 @@ use aya_ebpf::{
 };
 use aya_log_ebpf::debug;
 use tracer_common::{
+    arch::nr,
     event::{self, flag, kind},
     state::Counter,
 };
 
 use crate::{
-    arch::{SYS_EXIT, Syscall},
+    arch::Syscall,
     kernel::{Task, read_name},
     maps::{EVENTS, PROCESSES, REGION_MODES, STOPPED, config, count, lookup, next_serial},
     ring::{QUIET, WAKE, emit_lifecycle, has_room, header},
@@ -106,7 +107,7 @@ pub fn sched_waking(context: RawTracePointContext) {
     let task = Task::current();
     if task.is_exiting()
         && Task(context.arg(0)).leader() == task.leader()
-        && Syscall::current().number() == SYS_EXIT
+        && Syscall::current().number() == nr::EXIT
     {
         report_exit(task);
     }
@@ -146,7 +147,7 @@ pub fn sched_process_exit(_: RawTracePointContext) {
     }
     let task = Task::current();
     // This also fires for threads that die with their process, which have not called `exit`.
-    if Syscall::current().number() == SYS_EXIT {
+    if Syscall::current().number() == nr::EXIT {
         threads::ensure_tracked_at_exit(task);
         report_exit(task);
     }

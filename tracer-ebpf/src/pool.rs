@@ -9,7 +9,7 @@ use tracer_common::{
 };
 
 use crate::{
-    arch::{RETURN_ADDRESS_SIZE, Registers},
+    arch::{Entered, Registers, is_call_under_way},
     kernel::{now, read_user},
     maps::{POOL_SITES, count},
     probe::{Probe, block_event, count_trap, current_probe},
@@ -32,18 +32,12 @@ pub fn pool_probe(context: ProbeContext) -> u32 {
     count_trap(thread, cookie);
     let (registers, pool) = (Registers::of(&context), site.pool as usize % MAX_POOLS);
     let (pointer, size) = (value(&site.pointer, registers), value(&site.size, registers));
-    let (sp, fp, call) = (registers.sp(), registers.fp(), &mut thread.pool_calls[pool]);
+    let (sp, call) = (registers.sp(), &mut thread.pool_calls[pool]);
     let (kind, start) = match site.role {
-        role::ENTER | role::ENTER_AND_LEAVE if !encloses(call, sp + 1) => {
+        role::ENTER | role::ENTER_AND_LEAVE if sp == call.sp || !encloses(call, registers) => {
             let left_by_jump = (site.role == role::ENTER_AND_LEAVE).into();
-            *call = PoolCall {
-                sp,
-                fp,
-                return_address: read_user(sp),
-                size,
-                out: pointer,
-                left_by_jump,
-            };
+            let Entered { sp, fp, return_address, .. } = registers.entered();
+            *call = PoolCall { sp, fp, return_address, size, out: pointer, left_by_jump };
             return 0;
         }
         role::TAIL if sp == call.sp => {
@@ -54,15 +48,9 @@ pub fn pool_probe(context: ProbeContext) -> u32 {
             finish(thread, pool, pointer);
             return 0;
         }
-        role::RELEASE => {
-            (kind::GIVE, StackStart { ip: read_user(sp), sp: sp + RETURN_ADDRESS_SIZE, fp, tag: 0 })
-        }
-        role::MARK_TAKEN => {
-            (kind::TAKE, StackStart { ip: registers.ip(), sp, fp, tag: MID_FUNCTION })
-        }
-        role::MARK_RELEASED => {
-            (kind::GIVE, StackStart { ip: registers.ip(), sp, fp, tag: MID_FUNCTION })
-        }
+        role::RELEASE => (kind::GIVE, StackStart::caller_of(registers.entered())),
+        role::MARK_TAKEN => (kind::TAKE, StackStart::at_probe(registers)),
+        role::MARK_RELEASED => (kind::GIVE, StackStart::at_probe(registers)),
         _ => return 0,
     };
     report(thread, &Report { kind, pool, address: pointer, size, start });
@@ -76,18 +64,22 @@ fn value(operand: &Operand, registers: Registers) -> u64 {
     operand.mask & if operand.in_memory != 0 { read_user(sum) } else { sum }
 }
 
-/// Whether `sp` is inside the pending `call`. A call that was left by an exception stays pending,
-/// so this checks that the call's frame still holds its return address.
 #[inline(always)]
-fn encloses(call: &PoolCall, sp: u64) -> bool {
-    sp <= call.sp && read_user(call.sp) == call.return_address
+fn entered(&PoolCall { sp, fp, return_address, .. }: &PoolCall) -> Entered {
+    Entered { sp, fp, return_address, may_have_return_probe: false }
 }
 
-/// The number plus one of a pool whose function the thread is inside at `sp`, or zero if there is
-/// none. A tail call has the same `sp`.
+/// Whether the thread is inside the pending `call`. A call that was left by an exception stays pending.
+#[inline(always)]
+fn encloses(call: &PoolCall, now: Registers) -> bool {
+    now.sp() <= call.sp && is_call_under_way(entered(call), now)
+}
+
+/// The number plus one of a pool whose function the thread is inside, or zero if there is none. A
+/// tail call has the same stack pointer.
 #[inline(never)]
-pub fn enclosing(thread: &Thread, sp: u64) -> u16 {
-    thread.pool_calls.iter().position(|call| encloses(call, sp)).map_or(0, |pool| pool as u16 + 1)
+pub fn enclosing(thread: &Thread, now: Registers) -> u16 {
+    thread.pool_calls.iter().position(|call| encloses(call, now)).map_or(0, |pool| pool as u16 + 1)
 }
 
 /// Handles the return of an allocator call that was made inside a pool's function. If the pool's
@@ -104,10 +96,10 @@ pub fn allocated(thread: &mut Thread, address: u64) {
 
 #[inline(always)]
 fn finish(thread: &mut Thread, pool: usize, result: u64) {
-    let PoolCall { sp, fp, return_address: ip, size, out, .. } = thread.pool_calls[pool];
+    let call @ PoolCall { size, out, .. } = thread.pool_calls[pool];
     thread.pool_calls[pool].sp = 0;
     let address = if out != 0 { read_user(out) } else { result };
-    let start = StackStart { ip, sp: sp + RETURN_ADDRESS_SIZE, fp, tag: 0 };
+    let start = StackStart::caller_of(entered(&call));
     report(thread, &Report { kind: kind::TAKE, pool, address, size, start });
 }
 

@@ -16,7 +16,7 @@ use tracer_common::{
 };
 
 use crate::{
-    arch::{PAGE_SIZE, Syscall},
+    arch::Syscall,
     kernel::Task,
     maps::{EVENTS, GROUP_EVENTS, GROUP_SLOTS, PRESETS, STOPPED, config, count, lookup},
     python,
@@ -114,7 +114,7 @@ pub fn mm_page_alloc(context: RawTracePointContext) {
         && context.arg::<u64>(0) != 0
         && let Some(thread) = threads::state_of(Task::current())
     {
-        thread.largest_page = thread.largest_page.max(PAGE_SIZE << (order & 31));
+        thread.largest_page = thread.largest_page.max(config!(page_size) << (order & 31));
     }
 }
 
@@ -175,7 +175,6 @@ fn sample(
 
 #[inline(never)]
 fn copy_stack(thread: &Thread, source: u32) -> bool {
-    let user = Syscall::current();
-    let start = StackStart { ip: user.ip(), sp: user.sp(), fp: user.fp(), tag: source + 1 };
+    let start = StackStart::in_kernel(Syscall::current(), source + 1);
     stack::copy(thread, &start).map(|stack| stack.submit_if(true)).is_some()
 }

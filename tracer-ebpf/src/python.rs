@@ -1,6 +1,7 @@
 //! Records the Python frames of the current thread.
 
 use tracer_common::{
+    arch::is_thread_of,
     event::{PythonStack, flag, kind},
     python::Memory,
     state::Thread,
@@ -36,7 +37,7 @@ pub fn record(thread: &Thread, tag: u32) -> u16 {
     // SAFETY: an element's memory stays valid while the program runs, even if it is deleted.
     let Some(interpreter) = (unsafe { INTERPRETERS.get(thread.process) }) else { return 0 };
     let pointer: u64 = read(Task::current().0, config!(offsets.task_thread_pointer));
-    let frame = interpreter.find_frame(&User, MAX_THREADS, |id| id == pointer);
+    let frame = interpreter.find_frame(&User, MAX_THREADS, |id| is_thread_of(id, pointer));
     if frame == 0 || !has_room() {
         return 0;
     }

@@ -2,11 +2,13 @@
 
 use aya_ebpf::helpers::generated as helper;
 use tracer_common::{
-    event::{MAX_COPY, Stack, flag},
+    arch::PUSHED_BY_CALL,
+    event::{MAX_COPY, MID_FUNCTION, Stack, flag},
     state::Thread,
 };
 
 use crate::{
+    arch::{Entered, Registers, Syscall},
     maps::{STACKS, config},
     ring::{emit_block, used_bytes, wake_if_filling},
 };
@@ -22,10 +24,28 @@ const CHUNK: u64 = 1024;
 
 /// The registers from which unwinding starts, and the [`Stack::tag`] of the copy.
 pub struct StackStart {
-    pub ip: u64,
-    pub sp: u64,
-    pub fp: u64,
+    ip: u64,
+    sp: u64,
+    fp: u64,
+    link: u64,
     pub tag: u32,
+}
+
+impl StackStart {
+    #[inline(always)]
+    pub fn caller_of(Entered { sp, fp, return_address: ip, .. }: Entered) -> Self {
+        Self { ip, sp: sp + PUSHED_BY_CALL, fp, link: 0, tag: 0 }
+    }
+
+    #[inline(always)]
+    pub fn at_probe(it: Registers) -> Self {
+        Self { ip: it.ip(), sp: it.sp(), fp: it.fp(), link: it.link(), tag: MID_FUNCTION }
+    }
+
+    #[inline(always)]
+    pub fn in_kernel(it: Syscall, tag: u32) -> Self {
+        Self { ip: it.ip(), sp: it.sp(), fp: it.fp(), link: it.link(), tag }
+    }
 }
 
 /// A stack record that has been written but not yet submitted to the reader.
@@ -79,12 +99,24 @@ pub fn copy(thread: &Thread, start: &StackStart) -> Option<Reserved> {
         };
     }
     let record = smallest!(256 512 1024 2048 4096 8192 16384 32768 65536)?;
-    let StackStart { ip, sp, fp, tag } = *start;
-    let (return_slot, return_address) = (thread.call.sp, thread.call.return_address);
+    let StackStart { ip, sp, fp, link, tag } = *start;
+    let (caller_sp, return_address) = (thread.call.sp + PUSHED_BY_CALL, thread.call.return_address);
     let (thread, len, tag) = (thread.serial, len as u32, tag.into());
     // SAFETY: the reservation begins with room for a `Stack`.
     unsafe {
-        record.write(Stack { thread, len, base, top, ip, sp, fp, tag, return_slot, return_address })
+        record.write(Stack {
+            thread,
+            len,
+            base,
+            top,
+            ip,
+            sp,
+            fp,
+            link,
+            tag,
+            caller_sp,
+            return_address,
+        })
     };
     Some(Reserved(record))
 }

@@ -9,7 +9,7 @@ use core::{
 };
 
 use tracer_common::{
-    arch::PAGE_SIZE,
+    arch::{MAX_PAGE_SIZE, MIN_PAGE_SIZE},
     shm::{
         Doorbell, Header, offset, rule, sampled,
         socket::{Setup, option},
@@ -70,10 +70,15 @@ pub struct Own {
     pub stamps_all: AtomicBool,
     /// The oldest and the newest of the threads that have announced their exit.
     pub exited: [AtomicU64; 2],
+    _rest_of_page: [AtomicU64; MAX_PAGE_SIZE.saturating_sub(8192) as usize / 8],
 }
+
+const _: () = assert!((size_of::<Own>() as u64).is_multiple_of(MAX_PAGE_SIZE));
 
 // SAFETY: both consist of integers, for which zero is valid.
 pub static INHERITED: Inherited = unsafe { core::mem::zeroed() };
+/// Its section is aligned to the largest page. The type is not, since a loader need not honour that.
+#[unsafe(link_section = ".bss.own")]
 // SAFETY: as above.
 pub static OWN: Own = unsafe { core::mem::zeroed() };
 
@@ -98,6 +103,11 @@ pub fn setup() -> &'static Setup {
     unsafe { &*INHERITED.setup.get() }
 }
 
+/// It is never zero, so no division by it can panic.
+pub fn page_size() -> u64 {
+    setup().page_size.clamp(MIN_PAGE_SIZE, MAX_PAGE_SIZE)
+}
+
 #[inline(always)]
 pub fn has_option(option: u32) -> bool {
     setup().options & option != 0
@@ -111,7 +121,7 @@ pub fn adopt_trace(setup: Setup, doorbell_fd: i64, rules_fd: i64) -> Option<()> 
         true => (offset::DOORBELL, offset::RULES, rule::OWN_TABLE_BYTES),
         false => (0, 0, rule::SHARED_TABLE_BYTES),
     };
-    remap(&INHERITED.doorbell, doorbell_fd, doorbell_offset, PAGE_SIZE, sys::READ_WRITE)?;
+    remap(&INHERITED.doorbell, doorbell_fd, doorbell_offset, page_size(), sys::READ_WRITE)?;
     remap(&INHERITED.rules, rules_fd, rules_offset, rule_bytes, sys::READ)?;
     INHERITED.rule_words.store(rule_bytes / 8, Relaxed);
     sys::advise(&raw const OWN as u64, size_of::<Own>() as u64, sys::MADV_WIPEONFORK).then_some(())
@@ -132,8 +142,8 @@ pub fn adopt_file(fd: i64, seed: u64) -> Option<&'static Header> {
         let bytes = size_of::<sampled::Set>() as u64;
         remap(&INHERITED.sampled, fd, offset::SAMPLED, bytes, sys::READ_WRITE)?;
     }
-    let spare = remap(&OWN.spare_page, fd, offset::RINGS, PAGE_SIZE, sys::READ_WRITE)?;
-    sys::advise(spare, PAGE_SIZE, sys::MADV_DONTFORK);
+    let spare = remap(&OWN.spare_page, fd, offset::RINGS, page_size(), sys::READ_WRITE)?;
+    sys::advise(spare, page_size(), sys::MADV_DONTFORK);
     OWN.seed.store(seed, Relaxed);
     OWN.pid.store(sys::getpid(), Relaxed);
     OWN.generation.fetch_add(1, Relaxed);
@@ -177,12 +187,12 @@ pub fn rules() -> rule::Table<'static> {
 /// hears of them. The caller must hold [`Own::lock`].
 pub fn map_ring(bytes: u64, prepare: impl FnOnce(u64)) -> Option<u64> {
     let (header, end) = (header()?, OWN.file_used.load(Relaxed) + bytes);
-    if end + PAGE_SIZE > setup().file_bytes {
+    if end + page_size() > setup().file_bytes {
         return None;
     }
     let spare = OWN.spare_page.load(Relaxed);
     // SAFETY: nothing uses the spare page.
-    let address = unsafe { sys::grow_mapping(spare, PAGE_SIZE, bytes + PAGE_SIZE) }?;
+    let address = unsafe { sys::grow_mapping(spare, page_size(), bytes + page_size()) }?;
     OWN.spare_page.store(address + bytes, Relaxed);
     OWN.file_used.store(end, Relaxed);
     OWN.ring_bytes.fetch_add(bytes, Relaxed);

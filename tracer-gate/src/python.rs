@@ -10,7 +10,7 @@ use core::{
 };
 
 use tracer_common::{
-    arch::PAGE_SIZE,
+    arch::MIN_PAGE_SIZE,
     python::{Frame, Interpreter, Memory},
     shm::{
         Header,
@@ -77,7 +77,7 @@ struct Checked<'a>(&'a Shared);
 impl Memory for Checked<'_> {
     #[inline(always)]
     fn word(&self, address: u64) -> u64 {
-        let page = address / PAGE_SIZE;
+        let page = address / MIN_PAGE_SIZE;
         if !self.0.readable.contains(page) && !self.try_page(page) {
             return 0;
         }
@@ -89,9 +89,9 @@ impl Memory for Checked<'_> {
     #[inline(always)]
     fn fields<const N: usize>(&self, object: u64, offsets: [u32; N]) -> [u64; N] {
         const MAX_OFFSET: u32 = 255;
-        let page = object / PAGE_SIZE;
+        let page = object / MIN_PAGE_SIZE;
         if !self.0.readable.contains(page)
-            || object % PAGE_SIZE + u64::from(MAX_OFFSET) + 8 > PAGE_SIZE
+            || object % MIN_PAGE_SIZE + u64::from(MAX_OFFSET) + 8 > MIN_PAGE_SIZE
         {
             return offsets.map(|offset| self.field_slowly(object, offset));
         }
@@ -110,7 +110,7 @@ impl Checked<'_> {
 
     #[cold]
     fn try_page(&self, page: u64) -> bool {
-        let is_readable = sys::is_readable(page * PAGE_SIZE);
+        let is_readable = sys::is_readable(page * MIN_PAGE_SIZE);
         if is_readable {
             self.0.readable.insert(page);
         }
@@ -120,7 +120,7 @@ impl Checked<'_> {
 
 /// For memory that may be about to be unmapped.
 pub fn forget_pages(header: &Header, start: u64, len: u64) {
-    header.python.readable.forget(start / PAGE_SIZE, len.div_ceil(PAGE_SIZE));
+    header.python.readable.forget(start / MIN_PAGE_SIZE, len.div_ceil(MIN_PAGE_SIZE));
 }
 
 /// Writes the records that precede one stack.

@@ -200,7 +200,7 @@ impl Writer {
         if self.is_current() {
             return Some(());
         }
-        if self.open(MIN_RING_BYTES).is_none() {
+        if self.open(MIN_RING_BYTES.max(process::page_size())).is_none() {
             process::stop(stop::NO_MEMORY);
             return None;
         }

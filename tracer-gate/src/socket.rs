@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 use tracer_common::shm::socket::Request;
 
 use super::{process, sys, wait};
-use crate::arch::{nr, syscall};
+use crate::arch::{self, nr, syscall};
 
 const AF_UNIX: u16 = 1;
 const SOCK_SEQPACKET: u64 = 5;
@@ -135,9 +135,7 @@ impl Socket {
 
     fn poll(&self, nanos: u64) {
         const POLLIN: u32 = 1;
-        let mut watched = [self.0.0 as u32, POLLIN];
-        // SAFETY: the call reads and writes one `pollfd`.
-        unsafe { syscall(nr::POLL, [&raw mut watched as u64, 1, nanos / 1_000_000]) };
+        arch::poll(&mut [self.0.0 as u32, POLLIN], nanos);
     }
 
     /// Takes a message that the tracer has sent or is just sending. A new program cannot see the

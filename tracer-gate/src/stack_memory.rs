@@ -2,7 +2,7 @@
 
 use core::cell::Cell;
 
-use tracer_common::arch::PAGE_SIZE;
+use tracer_common::arch::MIN_PAGE_SIZE;
 
 use super::sys;
 
@@ -34,7 +34,7 @@ impl StackMemory {
     /// Begins a walk from `sp`, which the thread is running on.
     #[inline(always)]
     pub fn begin(&self, sp: u64) {
-        self.other_page.set(sp / PAGE_SIZE);
+        self.other_page.set(sp / MIN_PAGE_SIZE);
         if sp < self.low.get() {
             self.extend(sp);
         }
@@ -43,10 +43,10 @@ impl StackMemory {
     /// `sp` is on the thread's own stack if every page between them can be read.
     #[inline(never)]
     fn extend(&self, sp: u64) {
-        let (start, low) = (sp / PAGE_SIZE * PAGE_SIZE, self.low.get());
+        let (start, low) = (sp / MIN_PAGE_SIZE * MIN_PAGE_SIZE, self.low.get());
         if sp >= self.floor.get() && low - sp < MAX_GROWTH {
-            let mut pages =
-                (start / PAGE_SIZE + 1..low.div_ceil(PAGE_SIZE)).map(|it| it * PAGE_SIZE);
+            let mut pages = (start / MIN_PAGE_SIZE + 1..low.div_ceil(MIN_PAGE_SIZE))
+                .map(|it| it * MIN_PAGE_SIZE);
             match pages.find(|&page| !sys::is_readable(page)) {
                 Some(gap) => self.floor.set(gap),
                 None => self.low.set(start),
@@ -69,9 +69,10 @@ impl StackMemory {
 
     #[inline(never)]
     fn try_page(&self, address: u64) -> bool {
-        let is_readable = address / PAGE_SIZE == self.other_page.get() || sys::is_readable(address);
+        let is_readable =
+            address / MIN_PAGE_SIZE == self.other_page.get() || sys::is_readable(address);
         if is_readable {
-            self.other_page.set(address / PAGE_SIZE);
+            self.other_page.set(address / MIN_PAGE_SIZE);
         }
         is_readable
     }
@@ -83,7 +84,7 @@ impl StackMemory {
         }
         let mut end = sp;
         while end.wrapping_sub(sp) < limit && self.read(end).is_some() {
-            end = (end / PAGE_SIZE + 1) * PAGE_SIZE;
+            end = (end / MIN_PAGE_SIZE + 1) * MIN_PAGE_SIZE;
         }
         (end - sp).min(limit)
     }

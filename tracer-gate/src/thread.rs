@@ -74,7 +74,7 @@ pub struct Thread {
     /// The thread has called `exit`, so it ends together with its process.
     pub is_ending_process: Cell<bool>,
     /// The stack pointer and the callee-saved registers at that call.
-    pub roots_at_exit: Cell<[u64; 7]>,
+    pub roots_at_exit: Cell<arch::Roots>,
     /// The address and size of the memory in which an `exec` builds its environment. It is kept,
     /// because a `vfork` child cannot unmap it from its parent after the `exec`.
     pub environment_buffer: Cell<[u64; 2]>,

@@ -9,7 +9,7 @@ use core::sync::atomic::{
 };
 
 use tracer_common::{
-    arch::PAGE_SIZE,
+    arch::{MAX_THREAD_BLOCK_DISTANCE, is_thread_of},
     shm::{Header, record::kind, socket::option, stop},
 };
 
@@ -25,8 +25,6 @@ use crate::arch;
 /// A stack pointer within this distance of the top of the main stack is on that stack. The kernel maps
 /// nothing else there.
 const MAIN_STACK_BYTES: u64 = 128 << 20;
-/// How much of a state is used. A walk uses the frames at both ends.
-const RESIDENT_BYTES: u64 = 2 * PAGE_SIZE;
 
 #[inline(always)]
 fn chain_of(pointer: u64) -> &'static AtomicU64 {
@@ -60,9 +58,11 @@ pub fn current() -> Option<&'static Thread> {
     running(arch::thread_pointer()).or_else(confirmed)
 }
 
-/// The running thread with this thread pointer, which is also its `pthread_t`.
-pub fn with_pointer(pointer: u64) -> Option<&'static Thread> {
-    OWN.lock.hold(|| running(pointer))
+/// The running thread with this `pthread_t`. Its thread pointer is in the same 4 KiB or in the next.
+pub fn with_pthread(pthread: u64) -> Option<&'static Thread> {
+    let is_wanted = |thread: &Thread| is_thread_of(pthread, thread.key.load(Relaxed));
+    let last = pthread.wrapping_add(MAX_THREAD_BLOCK_DISTANCE);
+    OWN.lock.hold(|| search(pthread, is_wanted).or_else(|| search(last, is_wanted)))
 }
 
 fn is_caller(thread: &Thread, tid: u32) -> bool {
@@ -145,7 +145,7 @@ pub fn adopt_earlier(header: &Header) {
     for thread in process::all_threads() {
         thread.key.store(0, Relaxed);
         header.private_mapped.fetch_add(state_bytes(), Relaxed);
-        header.private_resident.fetch_add(RESIDENT_BYTES, Relaxed);
+        header.private_resident.fetch_add(resident_bytes(), Relaxed);
         if sys::is_thread_gone(OWN.pid.load(Relaxed), thread.tid.load(Relaxed)) {
             thread.has_exited.store(true, Relaxed);
             append_exited(thread);
@@ -190,11 +190,16 @@ fn reset(thread: &Thread, pointer: u64, tid: u32) {
 /// The size of the mapping that holds a thread's state.
 pub fn state_bytes() -> u64 {
     ((size_of::<Thread>() + Walker::bytes_for(Walker::wanted_frames())) as u64)
-        .next_multiple_of(PAGE_SIZE)
+        .next_multiple_of(process::page_size())
+}
+
+/// How much of a state is used. A walk uses the frames at both ends.
+fn resident_bytes() -> u64 {
+    state_bytes().min(2 * process::page_size())
 }
 
 fn create() -> Option<&'static Thread> {
-    let Some(address) = process::map_private(state_bytes(), RESIDENT_BYTES) else {
+    let Some(address) = process::map_private(state_bytes(), resident_bytes()) else {
         process::stop(stop::NO_MEMORY);
         return None;
     };

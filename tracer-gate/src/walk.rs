@@ -13,22 +13,24 @@ use core::{
 };
 
 use tracer_common::{
+    arch::{FrameLayout, NEAR_TOP},
     event::MAX_COPY,
     shm::{
         Header, MAX_MODULES,
-        record::{GUESSED, NEAR_TOP, SPARE_FRAMES, StackHead, end},
+        record::{GUESSED, SPARE_FRAMES, StackHead, end},
         rule::Rule,
     },
 };
 
 use super::{process, stack_memory::StackMemory};
-use crate::arch::{self, Registers};
+use crate::arch::{self, Registers, ReturnSlot};
 
 #[derive(Clone, Copy)]
 pub struct Frame {
-    /// The return address, with [`GUESSED`] if that applies. It is stored just below `sp`.
+    /// The return address, with [`GUESSED`] if that applies.
     ip: u64,
     sp: u64,
+    slot: ReturnSlot,
     /// If the frame's caller was found through the frame pointer: its value, and where it was saved.
     /// Most code uses that register for data. It is inverted, so that an inspection of the heap does
     /// not take a stale pointer in it for a root.
@@ -127,6 +129,7 @@ impl Walker {
         }
         self.memory.begin(at.sp);
         let (mut candidates, mut new, mut fp_saved_at) = (self.remembered.get(), 0, 0);
+        let mut follows_guess = false;
         let ended = |end, kept, new, registers| Walk { end, kept, new, registers, copied: 0 };
         loop {
             // SAFETY: the first `candidates` frames were written by earlier walks.
@@ -157,25 +160,30 @@ impl Walker {
                     return Walk { copied, ..ended(end::COPIED, 0, new, at) };
                 }
             };
-            let needs_fp = rule.is_from_frame_pointer();
+            let is_guess = rule == Rule::GUESS;
+            let layout = match follows_guess {
+                _ if is_guess => Some(FrameLayout::GUESSED),
+                true => rule.layout().after_guess(),
+                false => Some(rule.layout()),
+            };
+            let needs_fp = layout.is_some_and(|layout| layout.is_from_frame_pointer);
             let frame = self.new_frame(new);
             let saved = if needs_fp { fp_saved_at } else { UNUSED };
+            let Registers { ip, sp, fp, slot } = at;
             // SAFETY: `new` is less than `max_frames`.
-            unsafe {
-                frame.write(Frame { ip: at.ip, sp: at.sp, inverted_fp: !at.fp, fp_saved_at: saved })
-            };
+            unsafe { frame.write(Frame { ip, sp, slot, inverted_fp: !fp, fp_saved_at: saved }) };
             new += 1;
             if rule == Rule::ROOT {
                 return ended(end::ROOT, 0, new, at);
             }
-            let is_guess = rule == Rule::GUESS;
-            let rule = if is_guess { arch::FRAME_POINTER_RULE } else { rule };
             // A guess may lead outside all files only if it starts in generated code.
-            let caller = self.caller(rule, at, &mut fp_saved_at).filter(|caller| {
-                !is_guess
-                    || !is_in_file
-                    || !matches!(self.place_of(header, caller.ip - 1), Place::NoFile)
-            });
+            let caller = layout
+                .and_then(|layout| self.caller(layout, at, &mut fp_saved_at))
+                .filter(|caller| {
+                    !is_guess
+                        || !is_in_file
+                        || !matches!(self.place_of(header, caller.ip - 1), Place::NoFile)
+                });
             let Some(caller) = caller else {
                 let is_root =
                     is_guess && is_in_file && self.memory.top().wrapping_sub(at.sp) <= NEAR_TOP;
@@ -185,33 +193,45 @@ impl Walker {
                 // SAFETY: the frame was written above.
                 unsafe { (*frame).ip |= GUESSED };
             }
-            at = caller;
+            (at, follows_guess) = (caller, is_guess);
         }
     }
 
     #[inline(always)]
-    fn caller(&self, rule: Rule, at: Registers, fp_saved_at: &mut u64) -> Option<Registers> {
-        let base = if rule.is_from_frame_pointer() { at.fp } else { at.sp };
-        let sp = base.checked_add(rule.frame_bytes()).filter(|_| base >= at.sp)?;
-        let ip = self.memory.read(sp - arch::RETURN_ADDRESS_BYTES)?;
-        let mut fp = at.fp;
-        if rule.saved_at() != 0 {
-            *fp_saved_at = sp.wrapping_sub(rule.saved_at());
+    fn caller(
+        &self,
+        layout: FrameLayout,
+        at: Registers,
+        fp_saved_at: &mut u64,
+    ) -> Option<Registers> {
+        let base = if layout.is_from_frame_pointer { at.fp } else { at.sp };
+        let sp = base.checked_add(layout.bytes).filter(|_| base >= at.sp)?;
+        let slot = sp.wrapping_sub(layout.return_at);
+        let (ip, mut fp) = (arch::code_address(self.memory.read(slot)?), at.fp);
+        if layout.frame_pointer_at != 0 {
+            *fp_saved_at = sp.wrapping_sub(layout.frame_pointer_at);
             fp = self.memory.read(*fp_saved_at)?;
         }
-        (ip != 0 && ip & GUESSED == 0).then_some(Registers { ip, sp, fp })
+        (ip != 0 && ip & GUESSED == 0).then_some(Registers {
+            ip,
+            sp,
+            fp,
+            slot: ReturnSlot::at(slot),
+        })
     }
 
     /// The index of the innermost of the first `count` remembered frames that a walk from `at` would
     /// not come to.
     #[inline(always)]
     fn first_changed(&self, count: usize, at: Registers, fp_saved_at: u64) -> Option<usize> {
-        let slot_of = |frame: &Frame| frame.sp - arch::RETURN_ADDRESS_BYTES;
+        let slot_of = |frame: &Frame| frame.slot.address(frame.sp);
+        // SAFETY: the frame was written by an earlier walk. It may have called another function since.
+        unsafe { (*self.remembered_frame(count - 1)).slot = at.slot };
         // SAFETY: the frame was written by an earlier walk.
         let outermost = unsafe { &*self.remembered_frame(0) };
         // The other frames lie between these two.
-        let is_all_own = self.memory.is_own(slot_of(outermost))
-            && self.memory.is_own(at.sp - arch::RETURN_ADDRESS_BYTES);
+        let is_all_own =
+            self.memory.is_own(slot_of(outermost)) && self.memory.is_own(at.slot.address(at.sp));
         // The compiler does not inline an iterator's `find` here, and this is a hot loop.
         for index in (0..count).rev() {
             // SAFETY: the frame was written by an earlier walk, and nothing else refers to it.
@@ -222,7 +242,7 @@ impl Walker {
                 false => self.memory.read(slot_of(frame)).unwrap_or(0),
             };
             let has_changed = match frame.fp_saved_at {
-                _ if (returns_to ^ frame.ip) << 1 != 0 => true,
+                _ if (arch::code_address(returns_to) ^ frame.ip) << 1 != 0 => true,
                 UNUSED => false,
                 saved_at if saved_at >= at.sp => {
                     self.memory.read(saved_at) != Some(!frame.inverted_fp)
@@ -299,7 +319,7 @@ impl Walker {
     /// `out` must have room for [`Walk::words`], and `walk` must be this walker's last.
     #[inline(always)]
     pub unsafe fn write(&self, walk: &Walk, flags: u64, out: *mut u64) {
-        let &Walk { end, kept, new, registers: Registers { ip, sp, fp }, copied } = walk;
+        let &Walk { end, kept, new, registers: Registers { ip, sp, fp, .. }, copied } = walk;
         // SAFETY: the caller gives the room. `kept + new` is at most `max_frames`, and the walk has
         // found the copied words readable.
         unsafe {

@@ -5,6 +5,7 @@ use std::{fs, process::Command};
 use anyhow::{Result, ensure};
 
 use crate::{
+    arch::Arch,
     ebpf, gate, layers, licences, packages, programs,
     shell::{Run, cargo, workspace},
     suite::{RunOptions, Suite},
@@ -12,11 +13,17 @@ use crate::{
 };
 
 pub fn everything(thorough: bool) -> Result<()> {
+    let lists =
+        vm::GUESTS.iter().map(|it| (it, if thorough { it.tests } else { it.quick_tests }.to_vec()));
+    let guests: Vec<_> = lists.filter(|(_, tests)| !tests.is_empty()).collect();
     // Installing is mostly waiting for downloads, so it runs in parallel with the compiler.
     std::thread::scope(|scope| {
         let others = scope.spawn(|| {
-            packages::install(&[packages::TESTS, packages::LINTERS, packages::GUESTS].join(" "))?;
-            vm::KERNELS.into_iter().try_for_each(|version| vm::image(version).map(drop))?;
+            packages::install(
+                &[packages::TESTS, packages::LINTERS, packages::GUESTS, packages::CROSS_COMPILER]
+                    .join(" "),
+            )?;
+            guests.iter().try_for_each(|(guest, _)| guest.download())?;
             packages::pythons()?;
             packages::newer_allocators()?;
             lint_others()
@@ -29,14 +36,23 @@ pub fn everything(thorough: bool) -> Result<()> {
     })?;
     let suite = Suite::build()?;
     // A stale name in a list of guest tests should fail the check before the long run starts.
-    suite.select(vm::KERNEL_TESTS)?;
-    let without_ebpf = suite.select(vm::TESTS_WITHOUT_EBPF)?;
-    let in_guests = if thorough { vm::KERNEL_TESTS } else { vm::QUICK_TESTS };
-    let in_guests = suite.select(in_guests)?;
+    vm::GUESTS
+        .iter()
+        .try_for_each(|guest| suite.select(&[guest.tests, guest.quick_tests].concat()).map(drop))?;
     suite.run(&suite.names, RunOptions { thorough, include_ignored: false })?;
     verdicts::quick()?;
-    vm::run(&suite, &vm::KERNELS, &in_guests)?;
-    if thorough { vm::run(&suite, &[vm::OLD_KERNEL], &without_ebpf) } else { Ok(()) }
+    in_guests(&suite, guests)
+}
+
+/// Runs the selected tests in each guest.
+pub fn in_guests(suite: &Suite, guests: Vec<(&vm::Guest, Vec<&str>)>) -> Result<()> {
+    let needs_aarch64 = guests.iter().any(|(guest, _)| guest.arch == Arch::Aarch64);
+    let aarch64 = needs_aarch64.then(|| suite.for_aarch64()).transpose()?;
+    let jobs = guests.into_iter().map(|(guest, selectors)| {
+        let suite = aarch64.as_ref().filter(|_| guest.arch == Arch::Aarch64).unwrap_or(suite);
+        Ok(vm::Job { guest, suite, tests: suite.select(&selectors)? })
+    });
+    vm::run(&jobs.collect::<Result<Vec<_>>>()?)
 }
 
 fn unit_tests() -> Result<()> {

@@ -1,5 +1,6 @@
 //! Development tasks. Each installs the packages that it needs, as root or through sudo.
 
+mod arch;
 mod bench;
 mod check;
 mod dist;
@@ -22,7 +23,8 @@ use anyhow::Result;
 use clap::Parser;
 
 use crate::{
-    shell::{Run, build_tracer, on_path},
+    arch::Arch,
+    shell::{Run, on_path},
     suite::{RunOptions, Suite},
 };
 
@@ -40,11 +42,11 @@ enum Task {
     },
     /// Run the formatters' checks and the linters
     Lint,
-    /// Run the live tests in QEMU on Debian's 6.1 and 6.12 kernels
+    /// Run the live tests in QEMU, on older kernels and on aarch64
     Vm {
-        /// Boot only this kernel
-        #[arg(long, value_parser = [vm::OLD_KERNEL, vm::KERNELS[0], vm::KERNELS[1]])]
-        kernel: Option<String>,
+        /// Boot only these guests
+        #[arg(long, value_parser = vm::GUESTS.map(|it| it.name))]
+        guest: Vec<String>,
         /// Run only these live tests or modules of them
         names: Vec<String>,
     },
@@ -75,8 +77,12 @@ enum Task {
         targets: Vec<String>,
     },
     /// Build the static binary that deploy/Containerfile takes
-    Static,
-    /// Make the tarball and the Debian package in target/dist
+    Static {
+        /// For this architecture, and not for this machine's
+        #[arg(long)]
+        arch: Option<Arch>,
+    },
+    /// Make each architecture's tarball, Debian package and container image in target/dist
     Dist {
         /// Then install tracer in each documented way, and trace a leak with each installation
         #[arg(long)]
@@ -84,13 +90,13 @@ enum Task {
     },
     /// Have a real kube-apiserver and Compose check the files in deploy/
     Manifests,
-    /// Rebuild the committed eBPF object
+    /// Rebuild the committed eBPF objects
     BuildEbpf {
         /// Only check that the committed object matches its source
         #[arg(long)]
         check: bool,
     },
-    /// Rebuild the committed library of the gate
+    /// Rebuild the committed libraries of the gate
     BuildGate,
 }
 
@@ -103,14 +109,18 @@ fn main() -> Result<()> {
             suite.run(&suite.select(&names)?, options)
         }
         Task::Lint => check::lint_rust().and_then(|()| check::lint_others()),
-        Task::Vm { kernel, names } => {
-            let suite = Suite::build()?;
-            let tests = match kernel.as_deref() {
-                _ if !names.is_empty() => suite.select(&names),
-                Some(vm::OLD_KERNEL) => suite.select(vm::TESTS_WITHOUT_EBPF),
-                _ => suite.select(vm::KERNEL_TESTS),
+        Task::Vm { guest: wanted, names } => {
+            let guests = vm::GUESTS
+                .iter()
+                .filter(|it| wanted.is_empty() || wanted.iter().any(|name| name == it.name));
+            let selectors = |guest: &vm::Guest| match names.is_empty() {
+                true => guest.tests.to_vec(),
+                false => names.iter().map(String::as_str).collect(),
             };
-            vm::run(&suite, &kernel.as_deref().map_or(vm::KERNELS.into(), |it| vec![it]), &tests?)
+            check::in_guests(
+                &Suite::build()?,
+                guests.map(|guest| (guest, selectors(guest))).collect(),
+            )
         }
         Task::Bench { rounds, baseline: None, parts } => bench::run(rounds, &parts),
         Task::Bench { rounds, baseline: Some(baseline), parts } => {
@@ -119,7 +129,9 @@ fn main() -> Result<()> {
         Task::Verdicts(options) => verdicts::run(&options),
         Task::Soak { processes } => bench::soak::run(processes),
         Task::Fuzz { minutes, targets } => fuzz::run(minutes, &targets),
-        Task::Static => build_tracer().map(|path| println!("{}", path.display())),
+        Task::Static { arch } => {
+            arch.unwrap_or(Arch::HOST).build_tracer().map(|path| println!("{}", path.display()))
+        }
         Task::Dist { check: true } => dist::install_check::run(),
         Task::Dist { check: false } => dist::build().map(drop),
         Task::Manifests => manifests::check(),
@@ -133,6 +145,6 @@ fn demo() -> Result<()> {
     if !on_path("gcc") {
         packages::install(packages::COMPILER)?;
     }
-    let (tracer, demo) = (build_tracer()?, programs::build_plain("demo")?);
+    let (tracer, demo) = (Arch::HOST.build_tracer()?, programs::build_plain("demo")?);
     Command::new(tracer).args(["run", "--no-record", "--"]).arg(demo).run()
 }

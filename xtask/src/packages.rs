@@ -8,7 +8,10 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 
-use crate::shell::{Run, as_root, cache_dir, on_path, workspace};
+use crate::{
+    arch::Arch,
+    shell::{Run, as_root, cache_dir, on_path, workspace},
+};
 
 pub const COMPILER: &str = "gcc libc6-dev";
 pub const TESTS: &str = "gcc g++ libc6-dev binutils xz-utils musl-tools golang-go libjemalloc2 libjemalloc-dev \
@@ -21,7 +24,9 @@ pub const LINTERS: &str = "clang-tidy shellcheck golang-go pyflakes3 tidy";
 pub const CORPUS: &str = "gcc g++ libc6-dev golang-go mawk xz-utils jq bc git perl sqlite3 redis-server postgresql-15 python3 nodejs openjdk-17-jdk-headless";
 pub const CORPUS_PEERS: &str = "valgrind heaptrack";
 pub const DIST: &str = "gcc libc6-dev binutils git";
-pub const GUESTS: &str = "qemu-system-x86 busybox-static cpio";
+pub const CROSS_COMPILER: &str =
+    "gcc-aarch64-linux-gnu g++-aarch64-linux-gnu libc6-dev-arm64-cross";
+pub const GUESTS: &str = "qemu-system-x86 qemu-system-arm busybox-static cpio";
 pub const PEERS: &str = "gcc g++ clang-14 libc6-dev heaptrack bpfcc-tools linux-perf sqlite3 python3 redis-server redis-tools libjemalloc2 util-linux";
 
 pub fn is_installed(package: &str) -> bool {
@@ -56,38 +61,63 @@ pub fn install(packages: &str) -> Result<()> {
     apt("install -y --no-install-recommends").args(missing).run()
 }
 
-/// Unpacks the newest package that matches each pattern into one folder, without installing it.
+/// Unpacks packages into one folder, without installing them. A name that begins with `^` is a pattern, and
+/// stands for the newest package that matches.
 pub fn unpacked(name: &str, patterns: &[&str]) -> Result<PathBuf> {
-    unpacked_from(None, name, patterns)
+    unpacked_from(Archive { release: None, arch: Arch::HOST }, name, patterns)
 }
 
-/// The options with which apt reads another release of Debian, and keeps its lists in `folder`.
-fn options_for(release: &str, folder: &Path) -> Result<Vec<String>> {
-    fs::create_dir_all(folder.join("lists/partial"))?;
-    let source = format!("deb http://deb.debian.org/debian {release} main");
-    fs::write(folder.join("release.list"), source)?;
-    let folder = folder.display();
-    Ok(vec![
-        format!("-oDir::Etc::SourceList={folder}/release.list"),
-        format!("-oDir::State::Lists={folder}/lists"),
-        "-oDir::Etc::SourceParts=/dev/null".into(),
-        format!("-oDir::Cache={folder}"),
-    ])
+/// A part of Debian's archive.
+#[derive(Clone, Copy)]
+pub struct Archive {
+    /// `None` for this machine's own.
+    pub release: Option<&'static str>,
+    pub arch: Arch,
 }
 
-/// Like [`unpacked`], but from `release` instead of this machine's own, if that is given.
-pub fn unpacked_from(release: Option<&str>, name: &str, patterns: &[&str]) -> Result<PathBuf> {
+impl Archive {
+    /// The options with which apt reads it, and keeps its lists in `folder`.
+    fn apt_options(self, folder: &Path) -> Result<Vec<String>> {
+        if self.release.is_none() && self.arch == Arch::HOST {
+            return Ok(Vec::new());
+        }
+        fs::create_dir_all(folder.join("lists/partial"))?;
+        let (path, arch) = (folder.display(), self.arch.debian_name());
+        let mut options = vec![
+            format!("-oAPT::Architecture={arch}"),
+            format!("-oAPT::Architectures::={arch}"),
+            format!("-oDir::State::Lists={path}/lists"),
+            "-oDir::State::status=/dev/null".into(),
+            format!("-oDir::Cache={path}"),
+        ];
+        if let Some(release) = self.release {
+            fs::write(
+                folder.join("release.list"),
+                format!("deb http://deb.debian.org/debian {release} main"),
+            )?;
+            options.push(format!("-oDir::Etc::SourceList={path}/release.list"));
+            options.push("-oDir::Etc::SourceParts=/dev/null".into());
+        }
+        Ok(options)
+    }
+}
+
+/// Like [`unpacked`], but from another release or architecture.
+pub fn unpacked_from(archive: Archive, name: &str, patterns: &[&str]) -> Result<PathBuf> {
     let folder = cache_dir(name)?;
     if folder.exists() {
         return Ok(folder);
     }
     ensure!(on_path("apt-get"), "this task needs Debian 12's packages; run it there");
     let lists = tempfile::tempdir()?;
-    let options = release.map_or(Ok(Vec::new()), |it| options_for(it, lists.path()))?;
+    let options = archive.apt_options(lists.path())?;
     apt("-oAPT::Sandbox::User=root update").args(&options).run()?;
     fs::create_dir_all(cache_dir("")?)?;
     let scratch = tempfile::tempdir_in(cache_dir("")?)?;
-    for pattern in patterns {
+    let newest = |pattern: &&str| {
+        if !pattern.starts_with('^') {
+            return Ok(pattern.to_string());
+        }
         let found = Command::new("apt-cache")
             .args(&options)
             .args(["search", "--names-only", pattern])
@@ -98,15 +128,16 @@ pub fn unpacked_from(release: Option<&str>, name: &str, patterns: &[&str]) -> Re
                 .collect()
         };
         let newest = found.lines().filter_map(|line| line.split(' ').next()).max_by_key(numbers);
-        let package = newest.with_context(|| format!("apt knows no package like {pattern}"))?;
-        eprintln!("downloading {package}");
-        let mut download = Command::new("apt-get");
-        download
-            .args(&options)
-            .args(["-qq", "-o", "APT::Sandbox::User=root", "download", package])
-            .current_dir(&scratch)
-            .run()?;
-    }
+        newest.map(String::from).with_context(|| format!("apt knows no package like {pattern}"))
+    };
+    let packages = patterns.iter().map(newest).collect::<Result<Vec<_>>>()?;
+    eprintln!("downloading {}", packages.join(" "));
+    let mut download = Command::new("apt-get");
+    download
+        .args(&options)
+        .args(["-qq", "-o", "APT::Sandbox::User=root", "download"])
+        .args(packages);
+    download.current_dir(&scratch).run()?;
     let root = scratch.path().join("root");
     for entry in fs::read_dir(&scratch)?.collect::<Result<Vec<_>, _>>()? {
         Command::new("dpkg-deb").arg("--extract").arg(entry.path()).arg(&root).run()?;

@@ -11,8 +11,10 @@ use std::{
 use anyhow::{Context, Result};
 
 use crate::{
+    arch::Arch,
     packages,
     shell::{self, Run, target_dir, workspace},
+    vm,
 };
 
 /// The flags of an ordinary optimised build. `-fno-builtin` keeps every `malloc` call as written.
@@ -83,6 +85,8 @@ const BUILDS: &[(&str, &str, &str, &str)] = &[
     ("gtest_suite", "g++", "gtest_suite.cpp", "-std=c++17 -lgtest -lgtest_main"),
     ("catch2_suite", "g++", "catch2_suite.cpp", "-std=c++17 -O0 -lCatch2WithMain"),
     ("tiny_allocator", "gcc", "tiny_allocator.c", ""),
+    ("demo", "gcc", "demo.c", ""),
+    ("tagged_pointers", "gcc", "tagged_pointers.c", ""),
     ("calls", "gcc", "calls.c", ""),
     ("calls-static", "gcc", "calls.c", "-static"),
     ("calls-musl", "musl-gcc", "calls.c", ""),
@@ -94,6 +98,11 @@ const BUILDS: &[(&str, &str, &str, &str)] = &[
     ("operators", "g++", "operators.cpp", "-std=c++17"),
     ("operators-static", "g++", "operators.cpp", "-std=c++17 -static"),
 ];
+
+/// The sources that the tests in an aarch64 guest need.
+const FOR_AARCH64: &str = "attached.c calls.c demo.c event_load.c gate_target.c growth.c hazard_library.c hazards.c \
+                           heap_shapes.c heap_types.cpp lost.c mapping_calls.c operators.cpp plugin.c pool_class.cpp pools.c \
+                           processes.c sizes.c stacks.c tagged_pointers.c threads.c tiny_allocator.c undisturbed.c";
 
 pub fn sources() -> PathBuf {
     workspace().join("tests/programs")
@@ -142,7 +151,6 @@ pub fn build_all() -> Result<PathBuf> {
     for (output, compiler, source, more) in BUILDS {
         compile(output, compiler, source, more)?;
     }
-    build_plain("demo")?;
     for (output, more) in
         [("rust_app", ""), ("rust_app-jemalloc", "--cfg=jemalloc -L. -lstatic=_rjem_")]
     {
@@ -172,6 +180,43 @@ pub fn build_all() -> Result<PathBuf> {
     let nginx = packages::unpacked("nginx", &["^nginx$"])?.join("usr/sbin/nginx");
     fs::copy(nginx, folder.join("nginx"))?;
     strip_variants(&folder)?;
+    Ok(folder)
+}
+
+/// Builds the programs for an aarch64 guest, with pointer authentication, and returns their folder.
+pub fn build_for_aarch64() -> Result<PathBuf> {
+    packages::install(packages::CROSS_COMPILER)?;
+    let (folder, system) = (target_dir().join("programs-aarch64"), vm::aarch64_system()?);
+    fs::create_dir_all(&folder)?;
+    let specs = fs::read_to_string(system.join("usr/lib/aarch64-linux-musl/musl-gcc.specs"))?;
+    fs::write(
+        folder.join("musl.specs"),
+        specs.replace("/usr/", &format!("{}/usr/", system.display())),
+    )?;
+    let is_wanted = |source, more: &str| {
+        FOR_AARCH64.split_whitespace().any(|it| it == source)
+            && !more.contains("_.a")
+            && !more.contains("-fsanitize")
+    };
+    for &(output, compiler, source, more) in BUILDS.iter().filter(|it| is_wanted(it.2, it.3)) {
+        let compiler = Arch::Aarch64.tool(if compiler == "musl-gcc" {
+            "gcc -specs=musl.specs"
+        } else {
+            compiler
+        });
+        shell::tool(
+            &format!("{compiler} {FLAGS} -mbranch-protection=standard -o {output}"),
+            &folder,
+        )
+        .arg("-idirafter")
+        .arg(system.join("usr/include/aarch64-linux-gnu"))
+        .arg(sources().join(source))
+        .args(more.split_whitespace())
+        .run()?;
+    }
+    for script in ["python_frames.py", "python_service.py"] {
+        fs::copy(sources().join(script), folder.join(script))?;
+    }
     Ok(folder)
 }
 

@@ -62,18 +62,6 @@ pub fn check_compiler(of: &str) -> Result<()> {
     Ok(())
 }
 
-pub const TARGET: &str = "x86_64-unknown-linux-gnu";
-
-/// Builds the release binary, statically linked as it is for an image, and returns its path.
-pub fn build_tracer() -> Result<PathBuf> {
-    // With a target named, the flag is not applied to procedural macros, which cannot be static.
-    let flags = env::var("RUSTFLAGS").unwrap_or_default() + " -C target-feature=+crt-static";
-    cargo(&format!("build --release --locked --package tracer --target {TARGET}"))
-        .env("RUSTFLAGS", flags)
-        .run()?;
-    Ok(target_dir().join(TARGET).join("release/tracer"))
-}
-
 /// A command that runs as root, through sudo if need be.
 pub fn as_root(program: impl AsRef<std::ffi::OsStr>) -> Command {
     if nix::unistd::geteuid().is_root() {

@@ -6,8 +6,9 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use crate::{
+    arch::Arch,
     packages, programs,
-    shell::{Run, as_root, build_tracer, cargo},
+    shell::{Run, as_root, cargo},
 };
 
 /// The executable of the live tests, and the programs that it runs.
@@ -33,13 +34,29 @@ impl Suite {
     pub fn build() -> Result<Self> {
         packages::install(packages::TESTS)?;
         packages::for_the_page()?;
-        let (tracer, programs) = (build_tracer()?, programs::build_all()?);
-        let tests = build_tests()?;
+        let (tracer, programs) = (Arch::HOST.build_tracer()?, programs::build_all()?);
+        let tests =
+            executable_of_tests(&mut cargo("test --locked --package tracer-tests --no-run"))?;
         let listing = Command::new(&tests).args(["--list", "--format=terse"]).read()?;
         let names = listing.lines().filter_map(|line| line.strip_suffix(": test"));
         let names: Vec<_> = names.map(String::from).collect();
         ensure!(!names.is_empty(), "{} lists no tests", tests.display());
         Ok(Self { tests, tracer, programs, names })
+    }
+
+    /// The same tests for an aarch64 guest. Clippy is the compiler, so that the code for aarch64 is linted
+    /// without a second build.
+    pub fn for_aarch64(&self) -> Result<Self> {
+        let mut build = Arch::Aarch64.static_build(
+            "build --package tracer --package tracer-tests --bin tracer --test live",
+        )?;
+        build.env("RUSTC_WORKSPACE_WRAPPER", "clippy-driver").env("CLIPPY_ARGS", "-Dwarnings");
+        Ok(Self {
+            tests: executable_of_tests(&mut build)?,
+            tracer: Arch::Aarch64.tracer(),
+            programs: programs::build_for_aarch64()?,
+            names: self.names.clone(),
+        })
     }
 
     /// The full names of the tests that `selectors` name. See [`select`].
@@ -66,11 +83,8 @@ impl Suite {
     }
 }
 
-fn build_tests() -> Result<PathBuf> {
-    let messages = cargo(
-        "test --locked --package tracer-tests --no-run --message-format=json-render-diagnostics",
-    )
-    .read()?;
+fn executable_of_tests(build: &mut Command) -> Result<PathBuf> {
+    let messages = build.arg("--message-format=json-render-diagnostics").read()?;
     messages
         .lines()
         .filter_map(|line| serde_json::from_str::<Value>(line).ok())

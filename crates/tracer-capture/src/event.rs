@@ -181,6 +181,9 @@ pub struct BlockedThread {
     pub source: u32,
     pub ip: u64,
     pub sp: u64,
+    /// These two are zero if they cannot be read.
+    pub fp: u64,
+    pub link: u64,
     pub stack: Vec<u8>,
 }
 
@@ -302,6 +305,7 @@ pub struct ResidentPages {
 
 /// The registers and stack bytes of one moment. The bytes are the target's secrets: they go no
 /// further than the unwinder, and this type has no `Debug`.
+#[derive(Default)]
 pub struct StackCopy<'a> {
     pub ip: u64,
     /// `ip` is where the thread was stopped, and not a return address.
@@ -309,6 +313,8 @@ pub struct StackCopy<'a> {
     pub replaced: ReplacedReturn,
     pub sp: u64,
     pub fp: u64,
+    /// The link register of a thread that was interrupted, or zero.
+    pub link: u64,
     /// Where the thread's stack begins.
     pub top: u64,
     /// The address of `bytes[0]`.
@@ -321,8 +327,8 @@ pub struct StackCopy<'a> {
 /// A return address that a return probe may have overwritten on the stack.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ReplacedReturn {
-    /// Where on the stack the return address is stored, or 0 if none was overwritten.
-    pub slot: u64,
+    /// The stack pointer of the frame that the call returns to.
+    pub caller_sp: u64,
     /// The original return address.
     pub address: u64,
 }

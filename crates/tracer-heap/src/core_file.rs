@@ -133,13 +133,16 @@ fn read(file: &File, file_len: u64, offset: u64, len: u64) -> Result<Vec<u64>> {
 }
 
 fn program_headers(file: &File, len: u64) -> Result<Vec<ProgramHeader64<LE>>> {
-    const NOT_A_CORE: &str = "it is not a core of an x86-64 process; unpack a compressed one first, as `coredumpctl dump` does";
+    const NOT_A_CORE: &str = "it is not a core of a 64-bit process; unpack a compressed one first, as `coredumpctl dump` does";
     let words =
         read(file, len, 0, size_of::<FileHeader64<LE>>() as u64).ok().context(NOT_A_CORE)?;
     let header = FileHeader64::<LE>::parse(bytemuck::cast_slice::<_, u8>(&words)).ok();
-    let header =
-        header.filter(|it| it.e_type(LE) == elf::ET_CORE && it.e_machine(LE) == ELF_MACHINE);
-    let header = header.context(NOT_A_CORE)?;
+    let header = header.filter(|it| it.e_type(LE) == elf::ET_CORE).context(NOT_A_CORE)?;
+    ensure!(
+        header.e_machine(LE) == ELF_MACHINE,
+        "it is not a core of an {} process; inspect it with the tracer for its own architecture",
+        crate::arch::NAME
+    );
     let count = match header.e_phnum(LE) {
         elf::PN_XNUM => {
             let words =

@@ -8,6 +8,7 @@ use tracer_format::escape;
 
 use crate::{
     Cancelled, HolderKind,
+    arch::THREAD_LOCALS_ARE_ABOVE,
     blocks::Blocks,
     graph::{Edge, Edges, Field, Root, Tier, VariableId},
     image::{Image, RegionKind, Thread, Window},
@@ -94,6 +95,30 @@ struct Stack<'a> {
     thread: Option<&'a Thread>,
 }
 
+/// A thread's block together with its static variables.
+struct ThreadLocals {
+    range: Range<u64>,
+    /// The variables of the executable, which lie next to the block. Those of the libraries follow.
+    of_program: Range<u64>,
+}
+
+impl ThreadLocals {
+    fn of(block: &ThreadBlock, program_bytes: u64, all_bytes: u64) -> Self {
+        let Range { start, end } = block.range;
+        match block.locals_above {
+            Some(first) => Self {
+                range: start..end.max(first + all_bytes),
+                of_program: first..first + program_bytes,
+            },
+            None if THREAD_LOCALS_ARE_ABOVE => Self { range: start..end, of_program: 0..0 },
+            None => Self {
+                range: start.saturating_sub(all_bytes)..end,
+                of_program: start.saturating_sub(program_bytes)..start,
+            },
+        }
+    }
+}
+
 /// Knows what each address outside the heap belongs to.
 pub struct Places<'a> {
     image: &'a Image<'a>,
@@ -101,8 +126,8 @@ pub struct Places<'a> {
     thread_blocks: &'a [ThreadBlock],
     /// Sorted by address.
     stacks: Vec<Stack<'a>>,
-    /// About how far below a thread's block its variables reach.
-    thread_local_bytes: u64,
+    /// Sorted by address.
+    thread_locals: Vec<ThreadLocals>,
 }
 
 /// A root, and the addresses around a pointer for which it stands.
@@ -131,11 +156,14 @@ impl<'a> Places<'a> {
         });
         let mut stacks: Vec<_> = stacks.collect();
         stacks.sort_by_key(|stack| stack.range.end);
-        let sizes = modules
-            .all
-            .iter()
-            .map(|it| it.binary.elf.thread_local_bytes.min(MAX_THREAD_LOCAL_BYTES));
-        Self { image, modules, thread_blocks, stacks, thread_local_bytes: sizes.sum() }
+        let bytes_of = |index: usize| {
+            modules.all[index].binary.elf.thread_local_bytes.min(MAX_THREAD_LOCAL_BYTES)
+        };
+        let (of_program, all) =
+            (modules.program.map_or(0, bytes_of), (0..modules.all.len()).map(bytes_of).sum());
+        let thread_locals =
+            thread_blocks.iter().map(|it| ThreadLocals::of(it, of_program, all)).collect();
+        Self { image, modules, thread_blocks, stacks, thread_locals }
     }
 
     /// The parts of stacks that hold only the words of calls that have returned.
@@ -202,15 +230,13 @@ impl<'a> Places<'a> {
         Place { root, range: address..(address + 1).next_multiple_of(256) }
     }
 
-    /// The executable's variables come directly below a thread's block, and the libraries' below them.
     fn thread_local_at(&self, address: u64, roots: &mut Roots) -> Option<Place> {
-        let index = self.thread_blocks.partition_point(|block| block.range.end <= address);
-        let below = self.thread_blocks.get(index)?.range.start.saturating_sub(address);
+        let index = self.thread_locals.partition_point(|it| it.range.end <= address);
+        let ThreadLocals { range, of_program } = self.thread_locals.get(index)?;
         let mut variable = || {
-            let index = self.modules.program.filter(|_| below > 0)?;
-            let program = &self.modules.all[index];
-            let offset = program.binary.elf.thread_local_bytes.checked_sub(below)?;
-            let symbol = program.thread_local_at(offset)?;
+            let index = self.modules.program.filter(|_| of_program.contains(&address))?;
+            let offset = address - of_program.start;
+            let symbol = self.modules.all[index].thread_local_at(offset)?;
             let root = roots.named(
                 symbol.name(),
                 HolderKind::ThreadLocal,
@@ -221,7 +247,7 @@ impl<'a> Places<'a> {
             Some(Place { root, range: start..start.saturating_add(symbol.variable.size) })
         };
         variable().or_else(|| {
-            let name = (below <= self.thread_local_bytes).then(|| "thread-local storage".into())?;
+            let name = range.contains(&address).then(|| "thread-local storage".into())?;
             Some(Place {
                 root: roots.named(name, HolderKind::ThreadLocal, Tier::Stacks, None),
                 range: address..address + 8,

@@ -15,8 +15,10 @@ use std::{
     },
 };
 
+use tracer_common::arch::MAX_PAGE_SIZE;
+
 use crate::{
-    arch::{self, HUGE_PAGE_SIZE, PAGE_SIZE, PageAligned},
+    arch::{self, huge_page_size, page_size},
     procfs::{self, MapsEntry},
 };
 
@@ -56,7 +58,7 @@ impl Area {
     /// The resident anonymous bytes in the part of this mapping that overlaps `range`.
     pub fn resident_in(&self, range: &Range<u64>) -> u64 {
         let page = |address: u64| {
-            (address.clamp(self.range.start, self.range.end) - self.range.start) / PAGE_SIZE
+            (address.clamp(self.range.start, self.range.end) - self.range.start) / page_size()
         };
         let (first, end) = (page(range.start), page(range.end));
         let words = (first / 64..end.div_ceil(64)).zip(self.pages.iter().skip(first as usize / 64));
@@ -65,7 +67,7 @@ impl Area {
                 |page: u64| u64::MAX.unbounded_shl(page.saturating_sub(index * 64).min(64) as u32);
             u64::from((word & from(first) & !from(end)).count_ones())
         });
-        counts.sum::<u64>() * PAGE_SIZE
+        counts.sum::<u64>() * page_size()
     }
 }
 
@@ -157,7 +159,7 @@ fn classify(before: Option<&MapsEntry>, line: &MapsEntry) -> AreaKind {
         }
         _ if before.is_some_and(|before| before.is_gate()) => AreaKind::Statics,
         _ if before.is_some_and(|before| {
-            !before.allows(b'r') && before.range.end - before.range.start <= 2 * PAGE_SIZE
+            !before.allows(b'r') && before.range.end - before.range.start <= 2 * MAX_PAGE_SIZE
         }) =>
         {
             AreaKind::Stack
@@ -169,9 +171,11 @@ fn classify(before: Option<&MapsEntry>, line: &MapsEntry) -> AreaKind {
 /// The frame number of the kernel's zero page. It backs every page that was read but never written,
 /// and does not count towards RSS. Frame numbers are hidden without `CAP_SYS_ADMIN`.
 static ZERO_FRAME: LazyLock<Option<u64>> = LazyLock::new(|| {
-    static UNWRITTEN: PageAligned<AtomicU8> = PageAligned(AtomicU8::new(0));
-    std::hint::black_box(&UNWRITTEN).0.load(Ordering::Relaxed);
-    let (mut entry, page) = ([0; 8], &raw const UNWRITTEN as u64 / PAGE_SIZE);
+    const BYTES: usize = 2 * MAX_PAGE_SIZE as usize;
+    static UNWRITTEN: [AtomicU8; BYTES] = [const { AtomicU8::new(0) }; _];
+    let middle = std::hint::black_box(&UNWRITTEN[BYTES / 2]);
+    middle.load(Ordering::Relaxed);
+    let (mut entry, page) = ([0; 8], middle.as_ptr() as u64 / page_size());
     File::open("/proc/self/pagemap").ok()?.read_exact_at(&mut entry, page * 8).ok()?;
     Some(u64::from_ne_bytes(entry) & FRAME).filter(|&frame| frame != 0)
 });
@@ -186,8 +190,8 @@ struct Run {
 
 /// Fills in `area.pages`. Huge pages are recognised by their frame numbers.
 fn scan(pagemap: &File, area: &mut Area, totals: &mut PageScan) -> io::Result<()> {
-    const PER_HUGE: u64 = HUGE_PAGE_SIZE / PAGE_SIZE;
-    let (first, end) = (area.range.start / PAGE_SIZE, area.range.end / PAGE_SIZE);
+    let (size, per_huge) = (page_size(), huge_page_size() / page_size());
+    let (first, end) = (area.range.start / size, area.range.end / size);
     let mut buffer = vec![0u64; (end - first).min(ENTRIES_PER_READ) as usize];
     let (mut run, zero) = (Run::default(), *ZERO_FRAME);
     for start in (first..end).step_by(ENTRIES_PER_READ as usize) {
@@ -199,14 +203,14 @@ fn scan(pagemap: &File, area: &mut Area, totals: &mut PageScan) -> io::Result<()
             let word = ((page - first) / 64) as usize;
             area.pages.resize(word + 1, 0);
             area.pages[word] |= 1 << ((page - first) % 64);
-            totals.inherited += u64::from(entry & EXCLUSIVE == 0) * PAGE_SIZE;
+            totals.inherited += u64::from(entry & EXCLUSIVE == 0) * size;
             let frame = entry & FRAME;
-            if (page | frame).is_multiple_of(PER_HUGE) {
+            if (page | frame) & (per_huge - 1) == 0 {
                 run = Run { page, frame, len: 0 };
             }
             if (page, frame) == (run.page + run.len, run.frame + run.len) {
                 run.len += 1;
-                totals.huge += u64::from(run.len == PER_HUGE) * HUGE_PAGE_SIZE;
+                totals.huge += u64::from(run.len == per_huge) * per_huge * size;
             }
         }
     }
@@ -220,7 +224,7 @@ mod tests {
     #[test]
     fn only_touched_pages_are_resident() {
         let mut block = Vec::<u8>::with_capacity(40 << 20);
-        let start = (block.as_ptr() as u64).next_multiple_of(HUGE_PAGE_SIZE);
+        let start = (block.as_ptr() as u64).next_multiple_of(2 << 20);
         let skipped = (start - block.as_ptr() as u64) as usize;
         block.resize(skipped + (6 << 20), 1);
         let page_scan = scan_pages(std::process::id()).unwrap();
@@ -228,8 +232,8 @@ mod tests {
             page_scan.areas.iter().map(|area| area.resident_in(&(start + from..start + to))).sum()
         };
         assert_eq!(
-            [resident(0, 30 << 20), resident(3 * PAGE_SIZE, 70 * PAGE_SIZE)],
-            [6 << 20, 67 * PAGE_SIZE]
+            [resident(0, 30 << 20), resident(3 * page_size(), 70 * page_size())],
+            [6 << 20, 67 * page_size()]
         );
         std::hint::black_box(block);
     }

@@ -70,8 +70,10 @@ impl<'a> Servers<'a> {
         let id: String =
             module.build_id.iter().take(64).map(|byte| format!("{byte:02x}")).collect();
         let path = self.cache.join(&id).join("debuginfo");
-        let cached =
-            || Elf::new(open_regular(&path).ok()?).filter(|elf| elf.build_id == module.build_id);
+        let cached = || {
+            Elf::of_any_machine(open_regular(&path).ok()?)
+                .filter(|elf| elf.build_id == module.build_id)
+        };
         for url in self.urls.clone().into_iter().take_while(|_| cached().is_none()) {
             if let Err(error) =
                 self.download(&format!("{url}/buildid/{id}/debuginfo"), module, &path)
@@ -114,7 +116,8 @@ impl<'a> Servers<'a> {
             );
             (self.on_progress)(format!("fetching the symbols of {name}: {}", size(done)));
         }
-        let is_right = Elf::new(file.reopen()?).is_some_and(|elf| elf.build_id == module.build_id);
+        let is_right =
+            Elf::of_any_machine(file.reopen()?).is_some_and(|elf| elf.build_id == module.build_id);
         ensure!(is_right, "its file for {name} is of another build");
         Ok(file.persist(to).map(drop)?)
     }

@@ -37,7 +37,7 @@ pub struct OfflineSymbolizer<'a> {
 }
 
 fn open(path: &Path) -> Option<Elf> {
-    Elf::new(open_regular(path).ok()?)
+    Elf::of_any_machine(open_regular(path).ok()?)
 }
 
 impl<'a> OfflineSymbolizer<'a> {

@@ -77,14 +77,15 @@ pub struct MapStubArguments {
 /// Where the parts of a process file begin.
 pub mod offset {
     use super::{Header, rule, sampled};
-    use crate::arch::PAGE_SIZE;
+    use crate::arch::MAX_PAGE_SIZE;
 
     /// These two are used only by a process that was attached to.
-    pub const DOORBELL: u64 = size_of::<Header>() as u64;
-    pub const RULES: u64 = DOORBELL + PAGE_SIZE;
+    pub const DOORBELL: u64 = (size_of::<Header>() as u64).next_multiple_of(MAX_PAGE_SIZE);
+    pub const RULES: u64 = DOORBELL + MAX_PAGE_SIZE;
     /// This is used only by a process that is sampled.
     pub const SAMPLED: u64 = RULES + rule::OWN_TABLE_BYTES;
-    pub const RINGS: u64 = SAMPLED + size_of::<sampled::Set>() as u64;
+    pub const RINGS: u64 =
+        SAMPLED + (size_of::<sampled::Set>() as u64).next_multiple_of(MAX_PAGE_SIZE);
 }
 
 /// How many executable mappings the gate is told of. Stacks through others are copied.
@@ -93,7 +94,8 @@ pub const MAX_MODULES: usize = 1024;
 pub const PATCH_WORDS: usize = 6144;
 /// The largest size of a process file. It is sparse, and only the parts in use are mapped.
 pub const MAX_FILE_BYTES: u64 = 1 << 32;
-/// The sizes of a thread's first ring and of its largest, each with its [`Ring`] header.
+/// The sizes of a thread's first ring and of its largest, each with its [`Ring`] header. A ring
+/// takes at least a page.
 pub const MIN_RING_BYTES: u64 = 16 << 10;
 pub const MAX_RING_BYTES: u64 = 1 << 20;
 

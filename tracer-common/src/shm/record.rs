@@ -146,6 +146,3 @@ pub mod end {
 
 /// How many more frames than the depth limit a walk may take, since the gate's own do not count.
 pub const SPARE_FRAMES: usize = 16;
-/// The outermost frames of the loader and of musl have no unwind entry that marks them as
-/// outermost. They lie within this many bytes of the top of the stack.
-pub const NEAR_TOP: u64 = 256;

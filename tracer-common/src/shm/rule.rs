@@ -5,11 +5,11 @@
 
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use crate::arch::{self, FrameLayout};
+
 const OFFSET_BITS: u32 = 29;
 const KEY_BITS: u32 = 42;
 const RULE_BITS: u32 = 64 - KEY_BITS;
-const FRAME_BITS: u32 = 13;
-const SAVED_BITS: u32 = 7;
 
 /// The size of the table that all processes of a command share, and of one for a single process.
 pub const SHARED_TABLE_BYTES: u64 = 1 << 20;
@@ -36,32 +36,16 @@ impl Rule {
     /// The same for code that generated code may call.
     pub const GUESS_GENERATED: Self = Self(7);
 
-    /// The caller's stack pointer is `frame_bytes` above the stack pointer, or above the frame pointer
-    /// if `from_frame_pointer`. The caller's frame pointer is saved `saved_at` bytes below that, or
-    /// is unchanged if `saved_at` is zero. Returns `None` if the numbers do not fit.
-    pub const fn plain(from_frame_pointer: bool, frame_bytes: u64, saved_at: u64) -> Option<Self> {
-        let (frame, saved) = (frame_bytes / 8, saved_at / 8);
-        if !(frame_bytes | saved_at).is_multiple_of(8)
-            || frame >> FRAME_BITS | saved >> SAVED_BITS != 0
-        {
-            return None;
-        }
-        Some(Self(from_frame_pointer as u64 | frame << 2 | saved << (2 + FRAME_BITS)))
+    /// Returns `None` if a rule cannot hold the layout.
+    pub fn plain(layout: FrameLayout) -> Option<Self> {
+        let rule = Self(u64::from(layout.is_from_frame_pointer) | arch::pack_layout(layout)? << 2);
+        (rule.layout() == layout).then_some(rule)
     }
 
+    /// For a rule that [`Self::plain`] has made.
     #[inline(always)]
-    pub fn is_from_frame_pointer(self) -> bool {
-        self.0 & 1 != 0
-    }
-
-    #[inline(always)]
-    pub fn frame_bytes(self) -> u64 {
-        (self.0 >> 2) % (1 << FRAME_BITS) * 8
-    }
-
-    #[inline(always)]
-    pub fn saved_at(self) -> u64 {
-        (self.0 >> (2 + FRAME_BITS)) * 8
+    pub fn layout(self) -> FrameLayout {
+        arch::unpack_layout(self.0 >> 2, self.0 & 1 != 0)
     }
 }
 
@@ -102,16 +86,15 @@ mod tests {
 
     #[test]
     fn rule_keeps_its_numbers_or_is_refused() {
-        let rule = Rule::plain(true, 65_528, 1016).unwrap();
+        let rule = |bytes, return_at, frame_pointer_at| {
+            Rule::plain(FrameLayout { bytes, return_at, frame_pointer_at, ..FrameLayout::GUESSED })
+        };
+        for rule in [rule(16, 8, 16), rule(32_752, 8, 16), rule(32_752, 8, 0)] {
+            assert_eq!(rule.map(|it| it.0 >> RULE_BITS), Some(0));
+        }
         assert_eq!(
-            (rule.is_from_frame_pointer(), rule.frame_bytes(), rule.saved_at()),
-            (true, 65_528, 1016)
-        );
-        assert!(rule.0 >> RULE_BITS == 0);
-        assert_eq!(
-            [(65_536, 0), (12, 0), (16, 1024)]
-                .map(|(frame, saved)| Rule::plain(false, frame, saved)),
-            [None; 3]
+            [rule(65_536, 8, 0), rule(12, 8, 0), rule(4096, 8, 1024), rule(16, 0, 0)],
+            [None; 4]
         );
         assert_eq!([key(0, 1), key(8192, 1), key(1, 1 << 29)], [None; 3]);
     }

@@ -77,6 +77,7 @@ pub struct Setup {
     pub seed: u64,
     /// The size of the process file.
     pub file_bytes: u64,
+    pub page_size: u64,
     /// The most frames that a stack keeps.
     pub depth: u32,
     pub options: u32,

@@ -14,7 +14,7 @@ use crate::{arch::Registers, thread::Mark, threads};
 pub extern "C" fn allocate(first: u64, second: u64, hook: &Info, ip: u64, sp: u64, fp: u64) -> u64 {
     // SAFETY: the tracer has found the function to take at most these arguments.
     let original = unsafe { transmute::<u64, extern "C" fn(u64, u64) -> u64>(hook.original) };
-    let (caller, cookie) = (Registers { ip, sp, fp }, Cookie(hook.cookie.into()));
+    let (caller, cookie) = (Registers::of_call(ip, sp, fp), Cookie(hook.cookie.into()));
     let outermost = threads::current().filter(|it| !it.is_inside(it.allocator_call.get(), caller));
     let Some(thread) = outermost else { return original(first, second) };
     thread.allocator_call.set(Mark::of(caller));

@@ -3,7 +3,7 @@
 use core::sync::atomic::Ordering::Relaxed;
 
 use tracer_common::{
-    arch::PAGE_SIZE,
+    arch::MIN_PAGE_SIZE,
     shm::{
         hook::kind,
         socket::{ExecPlan, method, request},
@@ -65,7 +65,7 @@ pub fn exec(call: &mut Call, kind: u32, arguments: Arguments) -> Option<Next> {
         socket.0.close_at_exec();
     }
     // SAFETY: the function gets the arguments that it was called with.
-    call.result = unsafe { call.forward() };
+    unsafe { call.forward_and_keep_result() };
     socket.send(request::EXEC_FAILED, 0, &[]);
     Some(Next::Return)
 }
@@ -101,7 +101,7 @@ fn preloading(
     matches!(access(sys::AT_FDCWD, path.as_ptr() as u64, READABLE), 0 | NO_PERMISSION)
         .then_some(())?;
     // SAFETY: `exec` needs a valid environment too.
-    let needed = (unsafe { environment.bytes_with_gate() } as u64).next_multiple_of(PAGE_SIZE);
+    let needed = (unsafe { environment.bytes_with_gate() } as u64).next_multiple_of(MIN_PAGE_SIZE);
     let [mut buffer, len] = thread.environment_buffer.get();
     if len < needed {
         // SAFETY: only this function uses the buffer. Unmapping nothing fails harmlessly.

@@ -16,8 +16,6 @@ use crate::{
 
 /// Stands for the status of a call of `exit`, which only begins to end the process.
 pub const BEGINNING: u64 = u64::MAX;
-/// libc's frames between `exit` and `_exit` take less than this.
-const MAX_EXIT_FRAME_BYTES: u64 = 160;
 
 pub extern "C" fn handle(call: &ExitCall) {
     let (Some(thread), Some(header)) = (threads::current(), process::header()) else { return };
@@ -28,7 +26,7 @@ pub extern "C" fn handle(call: &ExitCall) {
     }
     // Those frames lie where `main` had its own, and their unused slots hold its stale pointers.
     let earlier = thread.roots_at_exit.replace([0; _]);
-    if earlier[0].wrapping_sub(roots[0]) <= MAX_EXIT_FRAME_BYTES {
+    if earlier[0].wrapping_sub(roots[0]) <= arch::MAX_EXIT_FRAME_BYTES {
         roots = earlier;
     }
     OWN.request_lock.hold(|| {
@@ -36,8 +34,9 @@ pub extern "C" fn handle(call: &ExitCall) {
             (header.answered.load(Acquire), header.wait_at_exit.load(Relaxed) != 0);
         let can_park = waits && arch::set_signal_handler(park::SIGNAL, park_thread);
         let flags = u8::from(waits) | if can_park { record::flag::CAN_PARK } else { 0 };
-        let [sp, first, second, third, fourth, fifth, sixth] = roots;
-        let words = [call.status, sp, first, second, third, fourth, fifth, sixth];
+        let words: [u64; 1 + size_of::<arch::Roots>() / 8] = core::array::from_fn(|index| {
+            roots.get(index.wrapping_sub(1)).map_or(call.status, |&it| it)
+        });
         if thread.record(record::kind::EXITING, flags, words) && waits {
             wait::wake_tracer();
             wait::for_change(&header.answered, answered);

@@ -215,7 +215,7 @@ extern "C" fn sample<const FUNCTION: usize>(
     let gap = Random::new(OBJECTS.seed.fetch_add(1, Relaxed)).whole_gap(MEAN);
     OBJECTS.countdown.store(gap as i64, Relaxed);
     let address = forward::<FUNCTION>(first, second);
-    record_sample(address, Registers { ip, sp, fp });
+    record_sample(address, Registers::of_call(ip, sp, fp));
     address
 }
 

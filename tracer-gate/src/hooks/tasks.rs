@@ -53,7 +53,7 @@ fn prctl(call: &mut Call, operation: u32, second: u64, third: u64) -> Option<Nex
     match operation {
         SET_NAME if !is_vfork_child() => {
             // SAFETY: the function gets the arguments that it was called with.
-            call.result = unsafe { call.forward() };
+            unsafe { call.forward_and_keep_result() };
             threads::current().into_iter().for_each(threads::record_own_name);
             return Some(Next::Return);
         }
@@ -70,12 +70,12 @@ fn prctl(call: &mut Call, operation: u32, second: u64, third: u64) -> Option<Nex
 
 /// `pthread_setname_np`. A thread that has not started yet reads its own name when it does.
 fn rename(call: &mut Call) -> Option<Next> {
-    let (pointer, text) = (call.argument(0), call.argument(1));
+    let (pthread, text) = (call.argument(0), call.argument(1));
     // SAFETY: the function gets the arguments that it was called with.
-    call.result = unsafe { call.forward() };
+    unsafe { call.forward_and_keep_result() };
     if call.result as i32 == 0
         && let Some(thread) = threads::current()
-        && let Some(renamed) = threads::with_pointer(pointer)
+        && let Some(renamed) = threads::with_pthread(pthread)
     {
         let mut name = [0u8; 16];
         // SAFETY: the call has succeeded, so the text is a string.
@@ -102,7 +102,7 @@ fn fork(call: &mut Call) -> Option<Next> {
     }
     doorbell.forks_begun.fetch_add(1, Relaxed);
     // SAFETY: the function takes no arguments.
-    call.result = unsafe { call.forward() };
+    unsafe { call.forward_and_keep_result() };
     let pid = call.result as i32;
     if pid == 0 {
         threads::current();
@@ -120,7 +120,7 @@ fn fork_inside_record(call: &mut Call, thread: &Thread, header: &Header) {
     let (state, ring) = (&raw const *thread as u64, thread.ring.mapping());
     sys::advise(state, threads::state_bytes(), sys::MADV_DOFORK);
     // SAFETY: the function takes no arguments.
-    call.result = unsafe { call.forward() };
+    unsafe { call.forward_and_keep_result() };
     if call.result as i32 == 0 {
         INHERITED.is_on.store(false, Relaxed);
         process::doorbell().untraced_forks.fetch_add(1, Relaxed);

@@ -133,17 +133,16 @@ pub fn sites(input: &[u8]) {
     let (mut unwinder, process, base) = (Unwinder::new(16), ProcessId(1), 1 << 20);
     unwinder.map(process, 0..input.len() as u64, 0, binary);
     for ip in (0..input.len() as u64).step_by(61) {
-        let (interrupted, replaced) = (ip % 2 == 0, Default::default());
+        let (interrupted, sp, fp) = (ip % 2 == 0, base, base + 64);
         let stack = StackCopy {
             ip,
             interrupted,
-            replaced,
-            sp: base,
-            fp: base + 64,
-            top: 0,
+            sp,
+            fp,
+            link: ip,
             base,
             bytes: input,
-            python: &[],
+            ..Default::default()
         };
         unwinder.unwind(process, Some(&stack), &[]);
     }

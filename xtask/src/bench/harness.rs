@@ -13,10 +13,7 @@ use nix::{
 };
 use tempfile::TempDir;
 
-use crate::{
-    programs,
-    shell::{Run, build_tracer},
-};
+use crate::{arch::Arch, programs, shell::Run};
 
 /// The options for probes that stay on, whatever they cost.
 pub const PROBES: &str = "--engine probe --max-overhead off";
@@ -31,7 +28,7 @@ pub struct Harness {
 impl Harness {
     /// Measures the tracer that is built from this checkout.
     pub fn new() -> Result<Self> {
-        Self::with_tracer(build_tracer()?)
+        Self::with_tracer(Arch::HOST.build_tracer()?)
     }
 
     pub fn with_tracer(tracer: PathBuf) -> Result<Self> {

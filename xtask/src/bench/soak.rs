@@ -11,10 +11,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 
 use super::usage::{megabytes, symbolizer_megabytes};
-use crate::{
-    programs,
-    shell::{Server, build_tracer},
-};
+use crate::{arch::Arch, programs, shell::Server};
 
 const MAX_MEGABYTES: f64 = 150.0;
 const PARTS: usize = 5;
@@ -34,7 +31,7 @@ fn get(address: &str, route: &str) -> Result<String> {
 
 pub fn run(processes: u32) -> Result<()> {
     let (tracer, service, folder) =
-        (build_tracer()?, programs::build_plain("service")?, tempfile::tempdir()?);
+        (Arch::HOST.build_tracer()?, programs::build_plain("service")?, tempfile::tempdir()?);
     let mut host = Command::new(service);
     host.args(["spawns", &processes.to_string()]).stdin(Stdio::piped()).stdout(Stdio::piped());
     let mut host = Server(host.spawn()?);

@@ -25,7 +25,7 @@ struct InstallCheck {
 }
 
 pub fn run() -> Result<()> {
-    packages::install(&[packages::DIST, "man-db"].join(" "))?;
+    packages::install(&[packages::DIST, "man-db podman"].join(" "))?;
     ensure!(
         !packages::is_installed("tracer"),
         "this would replace and remove the installed tracer package; remove it first"
@@ -40,6 +40,7 @@ pub fn run() -> Result<()> {
     let check = InstallCheck { scratch: TempDir::new()?, demo: programs::build_plain("demo")? };
     check.tarball(&archives.tarball)?;
     check.deb(&archives.deb)?;
+    check.image(&archives.image)?;
     check.git()?;
     check.crates(&crates)
 }
@@ -79,6 +80,25 @@ impl InstallCheck {
             self.finds_the_leak("the Debian package", "/usr")
         });
         result.and(as_root("dpkg").args(["--purge", "tracer"]).run())
+    }
+
+    /// The image is loaded into a store of our own, and its binary is run from there.
+    fn image(&self, image: &Path) -> Result<()> {
+        let store = self.scratch.path().join("images");
+        let podman = |arguments: &str| {
+            let mut podman = as_root("podman");
+            podman
+                .arg("--root")
+                .arg(&store)
+                .args(["--storage-driver=vfs"])
+                .args(arguments.split(' '));
+            podman
+        };
+        podman("load --quiet --input").arg(image).run()?;
+        let mounted = podman(&format!("image mount tracer:{VERSION}")).read()?;
+        fs::create_dir(self.scratch.path().join("image"))?;
+        std::os::unix::fs::symlink(mounted.trim(), self.scratch.path().join("image/bin"))?;
+        self.finds_the_leak("the image", "image").and(podman("rmi --all --force").read().map(drop))
     }
 
     fn git(&self) -> Result<()> {

@@ -1,5 +1,7 @@
-//! Packs the static binary and its documents as a tarball and a Debian package.
+//! Packs the static binary and its documents as a tarball and a Debian package, and the binary alone as
+//! a container image.
 
+mod image;
 pub mod install_check;
 mod notices;
 
@@ -12,8 +14,9 @@ use std::{
 use anyhow::Result;
 
 use crate::{
+    arch::Arch,
     packages,
-    shell::{Run, build_tracer, target_dir, tool, workspace},
+    shell::{Run, target_dir, tool, workspace},
 };
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -23,7 +26,6 @@ const DOCUMENTS: &str =
 /// The package conflicts with pvm-dev, which also installs a `/usr/bin/tracer`.
 const CONTROL: &str = "\
 Package: tracer
-Architecture: amd64
 Maintainer: The tracer contributors
 Section: devel
 Priority: optional
@@ -31,31 +33,39 @@ Conflicts: pvm-dev
 Description: memory tracer for the process that keeps growing
  Says where a process's memory went, and names the stacks and threads
  responsible. It works on ordinary optimised programs, running or not yet
- started, through eBPF. It needs Linux 6.1 or later, and root to trace.
+ started.
 ";
 
 pub struct Archives {
     pub tarball: PathBuf,
     pub deb: PathBuf,
+    pub image: PathBuf,
 }
 
+/// Returns the archives for this machine.
 pub fn build() -> Result<Archives> {
     packages::install(packages::DIST)?;
-    let tracer = build_tracer()?;
     let folder = target_dir().join("dist");
     if folder.exists() {
         fs::remove_dir_all(&folder)?;
     }
     fs::create_dir_all(&folder)?;
-    let scratch = tempfile::tempdir()?;
-    let (root, time) = (scratch.path(), source_date()?);
-    stage(&tracer, &root.join("usr"))?;
-    let names = [tarball(root, &time, &folder)?, deb(root, &time, &folder)?];
-    let sums = tool("sha256sum", &folder).args(&names).read()?;
-    fs::write(folder.join("SHA256SUMS"), sums)?;
-    let [tarball, deb] = names.map(|name| folder.join(name));
-    println!("{}\n{}", tarball.display(), deb.display());
-    Ok(Archives { tarball, deb })
+    let (time, mut names) = (source_date()?, Vec::new());
+    // An aarch64 machine builds only for itself.
+    for arch in Arch::ALL.into_iter().filter(|&it| it == Arch::HOST || it == Arch::Aarch64) {
+        let scratch = tempfile::tempdir()?;
+        let root = scratch.path();
+        stage(arch, &root.join("usr"))?;
+        names.extend([tarball(arch, root, &time, &folder)?, deb(arch, root, &time, &folder)?]);
+        names.push(image::write(arch, &root.join("usr/bin"), &time, &folder)?);
+    }
+    fs::write(folder.join("SHA256SUMS"), tool("sha256sum", &folder).args(&names).read()?)?;
+    names.iter().for_each(|name| println!("{}", folder.join(name).display()));
+    Ok(Archives {
+        tarball: folder.join(&names[0]),
+        deb: folder.join(&names[1]),
+        image: folder.join(&names[2]),
+    })
 }
 
 /// The time that every packed file gets, in seconds since 1970.
@@ -65,9 +75,10 @@ fn source_date() -> Result<String> {
 }
 
 /// Lays out the files that both archives contain, relative to a prefix such as `/usr/local`.
-fn stage(tracer: &Path, prefix: &Path) -> Result<()> {
+fn stage(arch: Arch, prefix: &Path) -> Result<()> {
+    let (built, tracer) = (arch.build_tracer()?, &Arch::HOST.build_tracer()?);
     fs::create_dir_all(prefix.join("bin"))?;
-    tool("strip --remove-section=.comment -o bin/tracer", prefix).arg(tracer).run()?;
+    tool(&arch.tool("strip --remove-section=.comment -o bin/tracer"), prefix).arg(built).run()?;
     Command::new(tracer).arg("man").arg(prefix.join("share/man/man1")).run()?;
     tool("gzip --best --no-name --recursive share/man", prefix).run()?;
     for (shell, folder, name) in [
@@ -83,7 +94,7 @@ fn stage(tracer: &Path, prefix: &Path) -> Result<()> {
     fs::create_dir_all(&documents)?;
     let tracked = tool(&format!("git ls-files {DOCUMENTS}"), workspace()).read()?;
     tool("cp --parents -t", workspace()).arg(&documents).args(tracked.lines()).run()?;
-    notices::write(&documents)
+    notices::write(arch, &documents)
 }
 
 /// Makes modes and times independent of the umask and the clock.
@@ -92,8 +103,8 @@ fn normalize_metadata(root: &Path, time: &str) -> Result<()> {
     tool(&format!("find . -exec touch --date=@{time} {{}} +"), root).run()
 }
 
-fn tarball(root: &Path, time: &str, folder: &Path) -> Result<String> {
-    let top = format!("tracer-{VERSION}-x86_64-linux");
+fn tarball(arch: Arch, root: &Path, time: &str, folder: &Path) -> Result<String> {
+    let top = format!("tracer-{VERSION}-{}-linux", arch.name());
     let name = format!("{top}.tar.gz");
     normalize_metadata(root, time)?;
     tool("tar --create --format=gnu --sort=name --owner=root:0 --group=root:0", root)
@@ -104,10 +115,11 @@ fn tarball(root: &Path, time: &str, folder: &Path) -> Result<String> {
     Ok(name)
 }
 
-fn deb(root: &Path, time: &str, folder: &Path) -> Result<String> {
+fn deb(arch: Arch, root: &Path, time: &str, folder: &Path) -> Result<String> {
     // A hyphen would sort a pre-release after its release.
     let version = VERSION.replace('-', "~");
-    let name = format!("tracer_{version}_amd64.deb");
+    let arch = arch.debian_name();
+    let name = format!("tracer_{version}_{arch}.deb");
     tool("mv site-functions vendor-completions", root.join("usr/share/zsh")).run()?;
     let listing = tool("find usr -type f", root).read()?;
     let mut files: Vec<_> = listing.lines().collect();
@@ -116,7 +128,8 @@ fn deb(root: &Path, time: &str, folder: &Path) -> Result<String> {
     let size = files.iter().map(kibibytes).sum::<Result<u64>>()?;
     fs::create_dir(root.join("DEBIAN"))?;
     fs::write(root.join("DEBIAN/md5sums"), tool("md5sum", root).args(&files).read()?)?;
-    let control = format!("{CONTROL}Version: {version}\nInstalled-Size: {size}\n");
+    let control =
+        format!("{CONTROL}Architecture: {arch}\nVersion: {version}\nInstalled-Size: {size}\n");
     fs::write(root.join("DEBIAN/control"), control)?;
     normalize_metadata(root, time)?;
     tool("dpkg-deb --root-owner-group -Zxz --build .", root)

@@ -10,7 +10,10 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use crate::shell::{Run, TARGET, cargo, tool, workspace};
+use crate::{
+    arch::Arch,
+    shell::{Run, cargo, tool, workspace},
+};
 
 const PREAMBLE: &str = "\
 Copyright (c) 2026 The tracer contributors
@@ -30,17 +33,18 @@ The crate inferno is under the CDDL 1.0. Its source is on crates.io.
 On Debian, the LGPL is also in /usr/share/common-licenses/LGPL-2.1.
 ";
 
-pub fn write(folder: &Path) -> Result<()> {
-    let glibc = tool("dpkg-query --show --showformat=${Version} libc6-dev:amd64", folder).read()?;
+pub fn write(arch: Arch, folder: &Path) -> Result<()> {
+    let package = if arch == Arch::HOST { "libc6-dev" } else { "libc6-dev-arm64-cross" };
+    let glibc = tool("dpkg-query --show --showformat=${Version}", folder).arg(package).read()?;
     let mut parts = vec![
-        (format!("glibc, from libc6-dev {glibc}"), read("/usr/share/doc/libc6-dev/copyright")?),
+        (format!("glibc, from {package} {glibc}"), read("/usr/share/doc/libc6-dev/copyright")?),
         ("glibc's licence".into(), read("/usr/share/common-licenses/LGPL-2.1")?),
         (
             "The libraries of the HTML page".into(),
             read(workspace().join("crates/tracer-report/src/html/vendor/LICENSES.txt"))?,
         ),
     ];
-    parts.extend(crates()?);
+    parts.extend(crates(arch)?);
     let (mut notices, rule) = (String::new(), "=".repeat(80));
     for (owners, text) in parts {
         writeln!(notices, "{rule}\n{owners}\n{rule}\n\n{}\n", text.trim_end())?;
@@ -57,16 +61,16 @@ fn read(path: impl AsRef<Path>) -> Result<String> {
 }
 
 /// Each distinct licence text, paired with the list of crates that it covers.
-fn crates() -> Result<BTreeSet<(String, String)>> {
+fn crates(arch: Arch) -> Result<BTreeSet<(String, String)>> {
     // `cargo metadata` alone would also list crates that only the tests and xtask use.
     let linked = cargo(
         "tree --locked --package=tracer --package=tracer-ebpf --package=tracer-gate --all-features \
          --edges=normal,no-proc-macro --prefix=none --target",
     )
-    .arg(TARGET)
+    .arg(arch.target())
     .read()?;
     let metadata = cargo("metadata --locked --all-features --format-version=1 --filter-platform")
-        .arg(TARGET)
+        .arg(arch.target())
         .read()?;
     let metadata: Value = serde_json::from_str(&metadata)?;
     let mut owners = BTreeMap::<_, BTreeSet<_>>::new();

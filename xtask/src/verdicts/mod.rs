@@ -30,7 +30,7 @@ use self::{
     traced_run::{Mode, TracedRun},
     workload::{Entry, Part},
 };
-use crate::{packages, shell::build_tracer};
+use crate::{arch::Arch, packages};
 
 #[derive(Parser)]
 pub struct Options {
@@ -90,7 +90,7 @@ impl Options {
     }
 
     fn tracer(&self) -> Result<PathBuf> {
-        let Some(path) = &self.tracer else { return build_tracer() };
+        let Some(path) = &self.tracer else { return Arch::HOST.build_tracer() };
         path.canonicalize().with_context(|| format!("cannot find {}", path.display()))
     }
 }

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use tracer_common::event::call;
+use tracer_common::{arch::untagged, event::call};
 use tracer_format::{ids::Nanos, recording::Backing};
-use tracer_linux::arch::PAGE_SIZE;
+use tracer_linux::arch::page_size;
 
 use crate::event::RegionEvent;
 
@@ -14,12 +14,13 @@ pub fn pages(start: u64, len: u64) -> Range<u64> {
 }
 
 fn page_up(bytes: u64) -> u64 {
-    bytes.checked_next_multiple_of(PAGE_SIZE).unwrap_or(u64::MAX)
+    bytes.checked_next_multiple_of(page_size()).unwrap_or(u64::MAX)
 }
 
 /// `which` is one of [`call`]. For `brk`, the first argument is the break as it was before.
 pub fn event(which: u32, arguments: [u64; 4], result: u64, began: Nanos) -> RegionEvent {
     let [first, second, third, flags] = arguments;
+    let first = untagged(first);
     let has = |flag: i32| flags & flag as u64 != 0;
     let mapped = |len, backing| RegionEvent::Map(pages(result, len), backing);
     match which {

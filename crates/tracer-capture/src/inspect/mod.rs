@@ -55,7 +55,7 @@ const MIN_BYTES_FOR_DEBUG_INFO: u64 = 16 << 20;
 pub struct ExitingThread {
     pub tid: u32,
     pub stack_pointer: u64,
-    pub registers: [u64; 6],
+    pub registers: [u64; tracer_common::arch::CALLEE_SAVED_REGISTERS],
     /// The gate has installed the handler that [`park`] needs.
     pub can_park_others: bool,
 }

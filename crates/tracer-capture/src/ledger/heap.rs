@@ -106,6 +106,7 @@ impl Heap {
         mut visit: impl FnMut(tracer_heap::Block, Owner, Amount),
     ) {
         let mut visit = |address, block: &Block| {
+            let address = tracer_common::arch::untagged(address);
             visit(tracer_heap::Block { address, size: block.size() }, block.owner, block.amount())
         };
         if removes {

@@ -25,7 +25,7 @@ use crate::{
     Sink,
     event::{
         BlockEvents, BlockedThread, Detail, Event, Fact, Input, Kind, PerfSample, RegionEvent,
-        ReplacedReturn, StackCopy,
+        StackCopy,
     },
     recently_ended::RecentlyEnded,
     unwind::{NewlyInterned, Unwinder, Unwound},
@@ -147,17 +147,17 @@ impl Sink for UnwindStage {
         let (process, root, mappings) = match input {
             Input::Mappings { process, root, mappings } => (process, root, mappings),
             Input::BlockedThread { process, time, mut thread } => {
-                let (BlockedThread { ip, sp, .. }, bytes) = (&thread, &thread.stack[..]);
+                let BlockedThread { ip, sp, fp, link, stack: ref bytes, .. } = thread;
                 let copy = StackCopy {
-                    ip: *ip,
+                    ip,
                     interrupted: true,
-                    replaced: ReplacedReturn::default(),
-                    sp: *sp,
-                    fp: 0,
-                    top: 0,
-                    base: *sp,
+                    sp,
+                    fp,
+                    link,
+                    base: sp,
                     bytes,
                     python: &self.unwinder.python_frames_of(process, thread.pid, thread.tid),
+                    ..StackCopy::default()
                 };
                 let unwound = self.unwinder.unwind(process, Some(&copy), &[]);
                 thread.stack = Vec::new();

@@ -11,7 +11,7 @@ use tracer_linux::binary::{Binary, CodeLocation, Rule};
 
 use super::code_map::{CodeMap, FileOffset};
 use crate::{
-    arch::{self, CfiUnwinder, Frame},
+    arch::{self, Frame},
     event::StackCopy,
 };
 
@@ -34,25 +34,25 @@ pub struct CodePoint {
     pub frame: Option<FrameId>,
     /// `None` where there is no unwind entry.
     pub rule: Option<Rule>,
-    /// `None` for generated code, and for a file offset that is in no segment.
-    pub in_file: Option<FileAddress>,
+    /// False for generated code, and for a file offset that is in no segment.
+    pub is_in_file: bool,
     /// It is generated code, or such code that a runtime has in its own file, as V8 has its builtins.
     pub is_generated: bool,
 }
 
-/// An address in a module's own address space, as its ELF headers and unwind tables use it.
-#[derive(Clone, Copy)]
-pub struct FileAddress {
-    module: usize,
-    address: u64,
-    /// The index of the unwind table that covers it.
-    table: u8,
+impl CodePoint {
+    /// Unwinds a frame that is at this address.
+    pub fn caller(&self, frame: &Frame, stack: &StackCopy) -> Option<Frame> {
+        match self.rule {
+            Some(Rule::Plain(layout)) => frame.caller(layout, stack),
+            Some(Rule::Signal) => frame.before_signal(stack),
+            _ => frame.guessed_caller(stack),
+        }
+    }
 }
 
 pub struct Module {
     pub binary: Arc<Binary>,
-    /// One for each unwind table.
-    unwinders: [Option<CfiUnwinder>; 2],
     /// Keyed by file offset.
     points: FxHashMap<u64, CodePoint>,
     /// The addresses of Python's evaluation loop.
@@ -91,8 +91,8 @@ pub struct CodeIndex {
 impl CodeIndex {
     pub fn module(&mut self, binary: Arc<Binary>) -> usize {
         *self.by_binary.entry(binary.number).or_insert_with(|| {
-            let (unwinders, points, evaluator) = Default::default();
-            self.modules.push(Module { binary, unwinders, points, evaluator });
+            let (points, evaluator) = Default::default();
+            self.modules.push(Module { binary, points, evaluator });
             self.modules.len() - 1
         })
     }
@@ -117,7 +117,7 @@ impl CodeIndex {
         let Some(FileOffset { module, offset }) = found else {
             let frame =
                 Some(self.add_frame(CodeLocation::Generated(process, address), Role::Other));
-            let point = CodePoint { frame, rule: None, in_file: None, is_generated: true };
+            let point = CodePoint { frame, rule: None, is_in_file: false, is_generated: true };
             self.generated.insert((process, address), point);
             return Some(point);
         };
@@ -128,9 +128,7 @@ impl CodeIndex {
         // A signal handler returns to the first byte of this code, which follows no call. The
         // frame's address is one less than a return address, so the code starts at the next byte.
         let signal = after.as_deref() == Some(arch::SIGNAL_RETURN);
-        let mut tables = (0..).zip(&binary.cfi().tables);
-        let covered = tables.find_map(|(index, table)| Some((index, table.at(address?)?.1)));
-        let (table, rule) = (covered.map_or(0, |it| it.0), covered.map(|it| it.1));
+        let rule = address.and_then(|address| Some(binary.cfi().at(address)?.1));
         let rule = if signal { Some(Rule::Signal) } else { rule };
         let frame = CodeLocation::InFile(binary.clone(), offset.wrapping_add(signal.into()));
         let role = address.map_or(Role::Other, |address| self.modules[module].role(address));
@@ -138,7 +136,7 @@ impl CodeIndex {
         let point = CodePoint {
             frame,
             rule,
-            in_file: address.map(|address| FileAddress { module, address, table }),
+            is_in_file: address.is_some(),
             is_generated: address.is_none()
                 || rule.is_none() && binary.language() == Some(Language::JavaScript),
         };
@@ -173,21 +171,5 @@ impl CodeIndex {
             let frame = self.add_frame(CodeLocation::Kernel(address), Role::Other);
             *self.kernel.entry(address).or_insert(frame)
         })
-    }
-
-    /// Unwinds one frame, by the method that suits its address.
-    pub fn caller(&mut self, point: CodePoint, frame: &Frame, stack: &StackCopy) -> Option<Frame> {
-        match (point.rule, point.in_file) {
-            (Some(Rule::Plain { .. }), Some(FileAddress { module, address, table })) => {
-                let Module { binary, unwinders, .. } = &mut self.modules[module];
-                unwinders[usize::from(table)]
-                    .get_or_insert_with(|| {
-                        CfiUnwinder::new(&binary.cfi().tables[usize::from(table)])
-                    })
-                    .caller(frame, address, stack)
-            }
-            (Some(Rule::Signal), _) => arch::interrupted_frame(frame, stack),
-            _ => arch::caller_by_frame_pointer(frame, stack),
-        }
     }
 }

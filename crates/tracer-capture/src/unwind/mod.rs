@@ -15,7 +15,7 @@ use std::{
 };
 
 use rustc_hash::FxHashMap;
-use tracer_common::{python::Interpreter, shm::record::NEAR_TOP};
+use tracer_common::{arch::NEAR_TOP, python::Interpreter};
 use tracer_format::{
     ids::{FrameId, ProcessId, StackId},
     recording::Stacks,
@@ -201,8 +201,7 @@ impl Unwinder {
     /// walk ended.
     fn walk(&mut self, id: ProcessId, stack: &StackCopy) -> StackId {
         let Process { code_map, points, aliases, .. } = self.processes.entry(id).or_default();
-        let mut frame =
-            Frame { ip: stack.ip, sp: stack.sp, fp: stack.fp, interrupted: stack.interrupted };
+        let mut frame = Frame::innermost(stack);
         let mut root = StackId::WHOLE;
         // Prefetch. The stack copy is in another CPU's cache, and each step depends on the previous
         // one, so the cache misses would come one at a time. The frames are usually where the last
@@ -228,12 +227,11 @@ impl Unwinder {
             self.visited.push(Visited { address, sp: frame.sp });
             // A trampoline has no unwind entry. Continue from the instruction that it stands in
             // for.
-            if (point.frame.is_none() || point.in_file.is_none())
+            if (point.frame.is_none() || !point.is_in_file)
                 && let Some((_, alias)) = aliases.range(..=address).next_back()
                 && alias.range.contains(&address)
             {
-                let sp = frame.sp.wrapping_add(alias.pushed);
-                frame = Frame { ip: alias.ip, sp, interrupted: true, ..frame };
+                frame = frame.behind(alias, stack);
                 continue;
             }
             self.frames.extend(point.frame);
@@ -241,12 +239,12 @@ impl Unwinder {
                 break root;
             }
             let guess = matches!(point.rule, None | Some(Rule::Unsupported));
-            let caller = self.code.caller(point, &frame, stack).filter(|caller| {
+            let caller = point.caller(&frame, stack).filter(|caller| {
                 // A guess may lead to an address outside all files only if it starts in generated
                 // code.
                 let plausible =
                     !guess || point.is_generated || code_map.find(caller.address()).is_some();
-                plausible && caller.ip != 0 && (caller.sp > frame.sp || caller.interrupted)
+                plausible && caller.ip != 0
             });
             match caller {
                 Some(caller) => frame = caller,

@@ -210,7 +210,7 @@ impl Unwinder {
         let point = self.point_at(process, address)?;
         let found = self.processes.get(&process)?.code_map.find(address)?;
         let rule = match point.rule {
-            Some(Rule::Plain { for_gate, .. }) => for_gate?,
+            Some(Rule::Plain(layout)) => rule::Rule::plain(layout)?,
             Some(Rule::Root) => rule::Rule::ROOT,
             None if point.is_generated => rule::Rule::GUESS_GENERATED,
             None | Some(Rule::Unsupported) if point.frame.is_some() => rule::Rule::GUESS,

@@ -178,9 +178,9 @@ impl Memory for LiveMemory<'_> {
         let mut pages = self.pages.borrow_mut();
         pages.clear();
         pages.resize(bytes.len() / PAGE_SIZE as usize, Page::default());
-        // The last page below the end of the addresses can never be mapped, and has no entry.
-        let valid =
-            ((ADDRESS_END - PAGE_SIZE).saturating_sub(address) / PAGE_SIZE).min(pages.len() as u64);
+        // The pages near the end of the addresses have no entries. That end differs between kernels.
+        let end = self.layout.regions.last().map_or(0, |region| region.range.end);
+        let valid = (end.saturating_sub(address) / PAGE_SIZE).min(pages.len() as u64);
         if self.process.pagemap.read(address, &mut pages[..valid as usize]).is_err() {
             self.process.is_gone.store(true, Relaxed);
         }

@@ -12,6 +12,7 @@ use std::{
 use tracer_linux::{
     procfs::{self, Interruption},
     sys::{
+        interrupted_call::InterruptedCall,
         process::use_realtime_priority,
         ptrace::{self, Stop},
         saved_registers::SavedRegisters,
@@ -178,7 +179,9 @@ impl Pauser<'_> {
                     None => is_computing,
                 },
                 Some(Interruption::Harmless) if !has_run => wants_registers,
-                Some(Interruption::Harmless | Interruption::RestartsTimeout) => has_run && is_known,
+                Some(Interruption::Harmless | Interruption::RestartsTimeout) => {
+                    has_run && is_known && InterruptedCall::can_be_repeated()
+                }
                 Some(Interruption::CutsShort | Interruption::Unknown) => false,
             }
     }
@@ -186,8 +189,8 @@ impl Pauser<'_> {
 
 enum Tracee {
     Awaited,
-    /// With the signal that the thread was about to receive, or zero.
-    Stopped(i32),
+    /// With the signal that the thread was about to receive or zero, and the call that it is to repeat.
+    Stopped(i32, Option<Box<InterruptedCall>>),
     Gone,
 }
 
@@ -256,7 +259,8 @@ impl Stopper {
 
     fn detach_stopped(&mut self) {
         for (&task, tracee) in &mut self.tasks {
-            if let Tracee::Stopped(signal) = *tracee {
+            if let Tracee::Stopped(signal, ref call) = *tracee {
+                call.iter().for_each(|call| call.fail_for_handler(signal));
                 let _ = ptrace::detach(task, signal);
                 *tracee = Tracee::Gone;
             }
@@ -272,9 +276,8 @@ fn poll(task: u32) -> Tracee {
         Some(Stop::Signal(signal)) => signal,
         Some(_) => 0,
     };
-    // The kernel does not restart calls such as `epoll_wait`, so the program would see `EINTR`.
-    if let Some(registers) = ptrace::registers(task).ok().filter(|it| it.was_interrupted()) {
-        let _ = ptrace::set_registers(task, registers.restarting());
-    }
-    Tracee::Stopped(signal)
+    Tracee::Stopped(
+        signal,
+        InterruptedCall::of(task).inspect(InterruptedCall::repeat).map(Box::new),
+    )
 }

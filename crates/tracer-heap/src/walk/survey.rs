@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::{glibc, musl};
 use crate::{
     Cancelled,
-    arch::{GLIBC_TID_OFFSET, PAGE_SIZE},
+    arch::{self, GLIBC_TID_OFFSET, MAX_ABOVE_THREAD_BLOCK, PAGE_SIZE},
     image::{Image, Window},
     meter::Meter,
     ranges::Ranges,
@@ -13,19 +13,19 @@ use crate::{
 
 /// glibc's and musl's `struct pthread` are both smaller than this.
 const THREAD_BLOCK_BYTES: u64 = 2560;
-/// The thread's block lies no further than this below the end of its stack's mapping.
-const MAX_ABOVE_THREAD_BLOCK: u64 = 2 * PAGE_SIZE;
 const MAX_STACK_BYTES: u64 = 4 << 30;
 /// Each address that holds itself costs a search, and a table of empty lists has many.
 const MAX_SEARCHES_PER_PAGE: usize = 16;
 
-/// The C library's block for a thread. The thread's variables lie directly below it.
+/// The C library's block for a thread.
 pub struct ThreadBlock {
     pub range: Range<u64>,
     /// Where the thread's stack starts. The main thread's stack is elsewhere.
     pub stack_start: Option<u64>,
     /// The thread has ended, and glibc keeps its stack for another.
     pub has_ended: bool,
+    /// Where the thread's variables begin, if they lie above the block.
+    pub locals_above: Option<u64>,
 }
 
 #[derive(Default)]
@@ -63,7 +63,7 @@ pub fn survey(
             } else if musl::is_meta_area(words) {
                 survey.meta_areas.push(page);
             } else {
-                // The ABI has a thread's block begin with its own address. An empty list has that
+                // A thread's block has a word that holds its own address. An empty list has that
                 // address twice.
                 let pairs = (page..).step_by(8).zip(words.windows(2));
                 let own = pairs.filter(|&(address, pair)| pair[0] == address && pair[1] != address);
@@ -76,7 +76,8 @@ pub fn survey(
 }
 
 fn thread_block(window: &mut Window, address: u64) -> Option<ThreadBlock> {
-    let is_glibc = window.word(address + 16) == address;
+    let glibc = arch::glibc_thread_block(window, address);
+    let (is_glibc, address) = (glibc.is_some(), glibc.unwrap_or(address));
     // Both libraries store the start and the size of the stack's mapping side by side.
     let stack = (address..address + THREAD_BLOCK_BYTES).step_by(8).find_map(|field| {
         let start = window.word(field);
@@ -92,9 +93,25 @@ fn thread_block(window: &mut Window, address: u64) -> Option<ThreadBlock> {
     let has_ended = is_glibc && window.word(address + GLIBC_TID_OFFSET) as i32 <= 0;
     let end = stack.as_ref().map_or(address + THREAD_BLOCK_BYTES, |stack| stack.end);
     let stack_start = stack.map(|stack| stack.start);
-    (is_glibc || stack_start.is_some()).then_some(ThreadBlock {
+    (is_glibc || stack_start.is_some()).then(|| ThreadBlock {
         range: address..end,
         stack_start,
         has_ended,
+        locals_above: arch::THREAD_LOCALS_ARE_ABOVE
+            .then(|| first_locals(window, address, is_glibc))
+            .flatten(),
+    })
+}
+
+/// The block ends with a pointer to the table of each file's variables, and the first file's follow
+/// closely. An entry has two words in glibc and one in musl, and the first entry is a count.
+fn first_locals(window: &mut Window, block: u64, is_glibc: bool) -> Option<u64> {
+    let fields =
+        if is_glibc { block + 0x400..block + THREAD_BLOCK_BYTES } else { block + 8..block + 256 };
+    fields.step_by(8).find_map(|field| {
+        let table =
+            Some(window.word(field)).filter(|&it| it >= PAGE_SIZE && it.is_multiple_of(8))?;
+        let first = window.field(table, if is_glibc { 16 } else { 8 });
+        (field + 16..field + 256).contains(&first).then_some(first)
     })
 }

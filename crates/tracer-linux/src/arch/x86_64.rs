@@ -1,10 +1,8 @@
-//! x86-64: page sizes, system calls, registers, DWARF register numbers and hand-written code.
+//! x86-64: system calls, registers, DWARF register numbers and hand-written code.
 
-use std::arch::naked_asm;
+use super::{ProbeTestCode, TrappedSyscall, test_code};
 
-pub const PAGE_SIZE: u64 = 4096;
-/// The size of a transparent huge page.
-pub const HUGE_PAGE_SIZE: u64 = 2 << 20;
+pub static GATE_LIBRARY: &[u8] = include_bytes!("libtracer_gate-x86_64.so");
 pub const ELF_MACHINE: u16 = object::elf::EM_X86_64;
 pub const SECCOMP_ARCH: seccompiler::TargetArch = seccompiler::TargetArch::x86_64;
 
@@ -24,7 +22,12 @@ pub mod saved {
     pub const SYSCALL: usize = 15;
     pub const ARGUMENTS: [usize; 6] = [14, 13, 12, 7, 9, 8];
     pub const STACK_POINTER: usize = 19;
+    pub const FRAME_POINTER: usize = 4;
+    pub const LINK: Option<usize> = None;
 }
+
+/// Whether a system call's first argument is gone from the registers once it has a result.
+pub const RESULT_REPLACES_FIRST_ARGUMENT: bool = false;
 
 /// The calls that newer architectures lack, each with the call that replaces it.
 pub const OLD_WAIT_SYSCALLS: [(i64, i64); 4] = [
@@ -34,46 +37,32 @@ pub const OLD_WAIT_SYSCALLS: [(i64, i64); 4] = [
     (libc::SYS_epoll_wait, libc::SYS_epoll_pwait),
 ];
 
-/// A value that has its page to itself.
-#[repr(align(4096))]
-pub struct PageAligned<T>(pub T);
-
-/// False for the legacy vsyscall page, which `maps` lists but `pagemap` does not cover.
-pub fn is_user_address(address: u64) -> bool {
-    address >> 63 == 0
-}
-
 /// How call frame information describes a stack frame.
 pub mod dwarf {
-    use gimli::{Register, X86_64};
+    use gimli::{Register, Vendor, X86_64};
 
     pub const STACK_POINTER: Register = X86_64::RSP;
     pub const FRAME_POINTER: Register = X86_64::RBP;
     pub const RETURN_ADDRESS: Register = X86_64::RA;
-    pub const ADDRESS_SIZE: u8 = 8;
-    /// The distance from the stack pointer to the canonical frame address on entry to a function,
-    /// when `call` has pushed only the return address.
-    pub const CFA_OFFSET_AT_ENTRY: i64 = 8;
+    pub const VENDOR: Vendor = Vendor::Default;
+    /// Whether a return address that has no rule is still in a register.
+    pub const HAS_LINK_REGISTER: bool = false;
 
-    /// Matches the one expression that linkers write for a PLT:
+    /// The size of the frame at `address`, for the one expression that linkers write for a PLT:
     /// `rsp + 8 + (((rip & 15) >= N) << 3)`.
-    pub fn is_plt_expression(expression: &[u8]) -> bool {
-        matches!(expression, [0x77, 8, 0x80, 0, 0x3f, 0x1a, 0x30..=0x3f, 0x2a, 0x33, 0x24, 0x22])
+    pub fn plt_frame_bytes(expression: &[u8], address: u64) -> Option<u64> {
+        match *expression {
+            [0x77, 8, 0x80, 0, 0x3f, 0x1a, literal @ 0x30..=0x3f, 0x2a, 0x33, 0x24, 0x22] => {
+                Some(if address % 16 >= u64::from(literal - 0x30) { 16 } else { 8 })
+            }
+            _ => None,
+        }
     }
 }
 
 /// The system calls that open or stat a file by path. Older C libraries make the first two.
 pub const PATH_SYSCALLS: &[libc::c_long] =
     &[libc::SYS_open, libc::SYS_stat, libc::SYS_openat, libc::SYS_newfstatat, libc::SYS_statx];
-
-/// One of [`PATH_SYSCALLS`] that seccomp has trapped. `open` and `stat` are presented as the
-/// equivalent `openat` and `newfstatat`.
-pub struct TrappedSyscall<'a> {
-    pub number: i64,
-    pub arguments: [i64; 5],
-    /// The register that the caller will read the return value from.
-    pub result: &'a mut i64,
-}
 
 impl<'a> TrappedSyscall<'a> {
     /// `context` is the third argument of the `SIGSYS` handler.
@@ -107,11 +96,28 @@ pub fn cpu_counter() -> u64 {
     }
 }
 
+/// A saved return address, as an address of code.
+pub fn code_address(saved: u64) -> u64 {
+    saved
+}
+
 /// A stopped tracee's registers.
 #[derive(Clone, Copy)]
-pub struct Registers(pub(crate) libc::user_regs_struct);
+pub struct Registers(libc::user_regs_struct);
 
 impl Registers {
+    /// `read_set` reads another set of the tracee's registers.
+    pub(crate) fn new(
+        general: libc::user_regs_struct,
+        _read_set: impl FnOnce(u32) -> Option<Vec<u64>>,
+    ) -> Self {
+        Self(general)
+    }
+
+    pub(crate) fn for_ptrace(self) -> libc::user_regs_struct {
+        self.0
+    }
+
     /// The number of the system call that the tracee is in or is returning from.
     pub fn syscall(&self) -> i64 {
         self.0.orig_rax as i64
@@ -197,12 +203,9 @@ impl Registers {
         self.0.rax as i64 == -i64::from(libc::ENOSYS)
     }
 
-    /// Whether a system call failed with `EINTR` and can be repeated. `close` cannot: it has closed
-    /// the descriptor even when it reports an interruption.
-    pub fn was_interrupted(&self) -> bool {
-        self.syscall() >= 0
-            && self.syscall() != libc::SYS_close
-            && self.0.rax as i64 == -i64::from(libc::EINTR)
+    /// At a stop for a signal: the system call that has just returned. `peek` reads the tracee's memory.
+    pub(crate) fn returned_syscall(&self, _peek: impl FnOnce(u64) -> Option<u64>) -> Option<i64> {
+        Some(self.syscall()).filter(|&number| number >= 0)
     }
 
     pub fn returning(mut self, result: i64) -> Self {
@@ -210,25 +213,10 @@ impl Registers {
         self
     }
 
-    /// Makes the call start again, unless a signal handler runs.
-    pub fn restarting(self) -> Self {
+    /// Makes that call start again. The kernel lets it fail after all if a signal handler runs.
+    pub(crate) fn restarting(self, _first_argument: u64) -> Self {
         self.returning(-ERESTARTNOHAND)
     }
-}
-
-/// An empty function in our own executable, on which feature detection tests uprobes.
-#[derive(Clone, Copy)]
-pub struct ProbeTestCode(extern "C" fn());
-
-macro_rules! test_code {
-    ($($instruction:literal),*) => {{
-        // SAFETY: each body leaves the stack and every callee-saved register as it found them.
-        #[unsafe(naked)]
-        extern "C" fn test_code() {
-            naked_asm!($($instruction,)* "ret")
-        }
-        Self(test_code)
-    }};
 }
 
 impl ProbeTestCode {
@@ -242,14 +230,6 @@ impl ProbeTestCode {
     ];
     /// A function whose first instruction the kernel has to single-step.
     pub const STEPPED: Self = test_code!("test rdi, rdi");
-
-    pub fn address(self) -> u64 {
-        self.0 as usize as u64
-    }
-
-    pub fn call(self) {
-        (self.0)()
-    }
 }
 
 /// Starts to bring the memory at an address into the CPU's cache.

@@ -13,17 +13,18 @@ use gimli::{
     RegisterRule, UnwindContext, UnwindSection,
 };
 
-use tracer_common::shm;
+use tracer_common::arch::{FrameLayout, PUSHED_BY_CALL};
 
 use super::Elf;
 use crate::arch::dwarf::{
-    ADDRESS_SIZE, CFA_OFFSET_AT_ENTRY, FRAME_POINTER, RETURN_ADDRESS, STACK_POINTER,
-    is_plt_expression,
+    FRAME_POINTER, HAS_LINK_REGISTER, RETURN_ADDRESS, STACK_POINTER, VENDOR, plt_frame_bytes,
 };
+
+const ADDRESS_SIZE: u8 = 8;
 
 type Slice<'a> = EndianSlice<'a, LittleEndian>;
 
-/// These limits bound the work: an FDE is evaluated at each unwind step through its function, and a
+/// These limits bound the work: an FDE is evaluated for each address in its function, and a
 /// CIE is parsed for each FDE.
 const MAX_FDE_LEN: usize = 256 << 10;
 const MAX_CIE_LEN: usize = 256;
@@ -35,9 +36,8 @@ static TABLE_BYTES: AtomicUsize = AtomicUsize::new(0);
 /// How the caller of the code at an address is found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rule {
-    /// From the stack or frame pointer. `bare` means that the return address is on top of the
-    /// stack.
-    Plain { bare: bool, for_gate: Option<shm::rule::Rule> },
+    /// From the stack or frame pointer.
+    Plain(FrameLayout),
     /// There is no caller: this is a thread's first frame.
     Root,
     /// From the context that the kernel saved for a signal handler.
@@ -46,22 +46,34 @@ pub enum Rule {
     Unsupported,
 }
 
+impl Rule {
+    /// Whether the function has something of its own on the stack, if that is known.
+    pub fn has_frame(self) -> Option<bool> {
+        match self {
+            Self::Plain(layout) => {
+                Some(layout.is_from_frame_pointer || layout.bytes != PUSHED_BY_CALL)
+            }
+            _ => None,
+        }
+    }
+}
+
 /// The address and contents of a loaded section.
-pub type Table = (u64, Arc<[u8]>);
+type Table = (u64, Arc<[u8]>);
 
 #[derive(Default)]
 pub struct Cfi {
     /// `.eh_frame`, and then `.debug_frame`, which covers code that was built without unwind tables.
-    pub tables: [FrameTable; 2],
+    tables: [FrameTable; 2],
     _reservation: Reservation,
 }
 
 /// It has either `eh_frame` or `debug_frame`.
 #[derive(Default)]
-pub struct FrameTable {
-    pub eh_frame: Option<Table>,
-    pub eh_frame_hdr: Option<Table>,
-    pub debug_frame: Option<Arc<[u8]>>,
+struct FrameTable {
+    eh_frame: Option<Table>,
+    eh_frame_hdr: Option<Table>,
+    debug_frame: Option<Arc<[u8]>>,
     /// The FDEs in address order. Built only if there is no usable `.eh_frame_hdr`.
     index: Vec<IndexEntry>,
 }
@@ -131,7 +143,7 @@ impl FrameTable {
         if let Some((_, bytes)) = &cfi.eh_frame
             && cfi.eh_frame_hdr.is_none()
         {
-            let index = index(&EhFrame::new(bytes, LittleEndian), &cfi.bases());
+            let index = index(&eh_section(bytes), &cfi.bases());
             cfi = index.map(|index| Self { index, ..cfi }).unwrap_or_default();
         }
         cfi
@@ -149,8 +161,6 @@ impl FrameTable {
                 == self.eh_frame.as_ref().map(|&(address, _)| address)
     }
 
-    /// These must equal framehop's base addresses, so that framehop uses only the FDE that was
-    /// validated here.
     fn bases(&self) -> BaseAddresses {
         let address = |table: &Option<Table>| table.as_ref().map_or(0, |&(address, _)| address);
         BaseAddresses::default()
@@ -166,8 +176,7 @@ impl FrameTable {
             .ok()
     }
 
-    /// As [`Cfi::at`].
-    pub fn at(&self, address: u64) -> Option<(Range<u64>, Rule)> {
+    fn at(&self, address: u64) -> Option<(Range<u64>, Rule)> {
         let bases = self.bases();
         let offset = match self.header() {
             Some(header) => {
@@ -181,19 +190,21 @@ impl FrameTable {
         };
         match &self.debug_frame {
             Some(bytes) => rule(&debug_section(bytes), &bases, offset, address),
-            None => rule(
-                &EhFrame::new(&self.eh_frame.as_ref()?.1, LittleEndian),
-                &bases,
-                offset,
-                address,
-            ),
+            None => rule(&eh_section(&self.eh_frame.as_ref()?.1), &bases, offset, address),
         }
     }
+}
+
+fn eh_section(bytes: &[u8]) -> EhFrame<Slice<'_>> {
+    let mut section = EhFrame::new(bytes, LittleEndian);
+    section.set_vendor(VENDOR);
+    section
 }
 
 fn debug_section(bytes: &[u8]) -> DebugFrame<Slice<'_>> {
     let mut section = DebugFrame::new(bytes, LittleEndian);
     section.set_address_size(ADDRESS_SIZE);
+    section.set_vendor(VENDOR);
     section
 }
 
@@ -206,7 +217,7 @@ fn parse_cie<'a, S: UnwindSection<Slice<'a>>>(
     if cie.entry_len() > MAX_CIE_LEN { Err(gimli::Error::UnsupportedOffset) } else { Ok(cie) }
 }
 
-/// Returns `None` if the section is malformed, in which case framehop cannot use it either.
+/// Returns `None` if the section is malformed.
 fn index<'a, S: UnwindSection<Slice<'a>>>(
     section: &S,
     bases: &BaseAddresses,
@@ -219,8 +230,8 @@ fn index<'a, S: UnwindSection<Slice<'a>>>(
         }
     }
     index.sort_unstable();
-    // Several FDEs can start at one address, as those of discarded functions do. framehop could
-    // pick any of them, so all are marked unusable.
+    // Several FDEs can start at one address, as those of discarded functions do. There is no telling
+    // which one is right, so all are marked unusable.
     for same in
         index.chunk_by_mut(|one, other| one.start == other.start).filter(|same| same.len() > 1)
     {
@@ -239,49 +250,35 @@ fn rule<'a, S: UnwindSection<Slice<'a>>>(
     let (fde, mut context) =
         (fde.filter(|fde| fde.entry_len() <= MAX_FDE_LEN)?, UnwindContext::new());
     let row = fde.unwind_info_for_address(section, bases, &mut context, address).ok()?;
-    // Only simple rules are accepted: framehop can loop forever on an expression with jumps, and
-    // guesses when a rule fails.
-    let is_sane = |offset: &i64| (-(1 << 31)..1 << 31).contains(offset);
-    let is_simple = |register| match row.register(register) {
-        Some(RegisterRule::Offset(offset)) => is_sane(&offset),
+    let distance = |offset: i64| u64::try_from(offset).ok().filter(|&it| it < 1 << 31);
+    let saved_at = |register, may_be_in_register: bool| match row.register(register) {
+        Some(RegisterRule::Offset(offset)) => distance(offset.wrapping_neg()).filter(|&it| it != 0),
         None | Some(RegisterRule::Undefined | RegisterRule::SameValue) => {
-            register != RETURN_ADDRESS
-        }
-        _ => false,
-    };
-    let saved_at = match row.register(FRAME_POINTER) {
-        Some(RegisterRule::Offset(offset)) => offset.wrapping_neg() as u64,
-        _ => 0,
-    };
-    let for_gate = match (row.cfa(), row.register(RETURN_ADDRESS)) {
-        (&CfaRule::RegisterAndOffset { register, offset }, Some(RegisterRule::Offset(at)))
-            if at == -CFA_OFFSET_AT_ENTRY =>
-        {
-            shm::rule::Rule::plain(register == FRAME_POINTER, offset as u64, saved_at)
+            may_be_in_register.then_some(0)
         }
         _ => None,
     };
-    let rule = match (row.register(RETURN_ADDRESS), row.cfa()) {
+    let layout = || {
+        let (base, bytes) = match *row.cfa() {
+            CfaRule::RegisterAndOffset { register, offset } => (register, distance(offset)?),
+            CfaRule::Expression(code) => {
+                (STACK_POINTER, plt_frame_bytes(&code.get(section).ok()?.0, address)?)
+            }
+        };
+        (matches!(base, STACK_POINTER | FRAME_POINTER)
+            && bytes.checked_sub(PUSHED_BY_CALL).is_some())
+        .then_some(FrameLayout {
+            is_from_frame_pointer: base == FRAME_POINTER,
+            bytes,
+            return_at: saved_at(RETURN_ADDRESS, HAS_LINK_REGISTER)?,
+            frame_pointer_at: saved_at(FRAME_POINTER, true)?,
+        })
+    };
+    let rule = match row.register(RETURN_ADDRESS) {
         _ if fde.is_signal_trampoline() => Rule::Signal,
-        (None | Some(RegisterRule::Undefined), _) => Rule::Root,
-        _ if !is_simple(RETURN_ADDRESS) || !is_simple(FRAME_POINTER) => Rule::Unsupported,
-        (
-            _,
-            &CfaRule::RegisterAndOffset { register: STACK_POINTER, offset: CFA_OFFSET_AT_ENTRY },
-        ) => Rule::Plain { bare: true, for_gate },
-        (
-            _,
-            CfaRule::RegisterAndOffset {
-                register: STACK_POINTER | FRAME_POINTER,
-                offset: offset @ CFA_OFFSET_AT_ENTRY..,
-            },
-        ) if is_sane(offset) => Rule::Plain { bare: false, for_gate },
-        (_, CfaRule::Expression(expression))
-            if expression.get(section).is_ok_and(|code| is_plt_expression(&code.0)) =>
-        {
-            Rule::Plain { bare: false, for_gate }
-        }
-        _ => Rule::Unsupported,
+        Some(RegisterRule::Undefined) => Rule::Root,
+        None if !HAS_LINK_REGISTER => Rule::Root,
+        _ => layout().map_or(Rule::Unsupported, Rule::Plain),
     };
     Some((fde.initial_address()..fde.end_address(), rule))
 }

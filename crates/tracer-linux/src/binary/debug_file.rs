@@ -77,8 +77,9 @@ fn first_match(
             && !path.components().any(|part| part == Component::ParentDir);
         let ours = is_packaged.then(|| (open_regular(&path), false));
         let files = ours.into_iter().chain(root.map(|root| (root.open(&path), true)));
-        let mut files = files
-            .filter_map(|(file, is_from_target)| Some((Elf::new(file.ok()?)?, is_from_target)));
+        let mut files = files.filter_map(|(file, is_from_target)| {
+            Some((Elf::of_any_machine(file.ok()?)?, is_from_target))
+        });
         files.find(|(elf, _)| matches(elf)).map(|(elf, is_from_target)| DebugFile {
             elf,
             path,

@@ -20,7 +20,7 @@ use object::{
 use tracer_format::recording::Segment;
 
 use super::headers::Headers;
-use crate::arch::{ELF_MACHINE, PAGE_SIZE};
+use crate::arch::{ELF_MACHINE, page_size};
 
 /// Limits that only a malformed or hostile file exceeds.
 const MAX_READ: u64 = 1 << 30;
@@ -74,6 +74,8 @@ pub struct Elf {
     pub end: u64,
     /// The size of the block of thread-local variables, with the padding that aligns it.
     pub thread_local_bytes: u64,
+    /// The file offsets of the executable segments.
+    code: Vec<Range<u64>>,
     sections: Vec<Section>,
     /// The address and size of `.eh_frame_hdr`, which is known even without section headers.
     pub(super) eh_frame_hdr: Option<(u64, u64)>,
@@ -94,10 +96,19 @@ fn stamp(file: &File) -> Option<Stamp> {
 impl Elf {
     /// Returns `None` unless the file is an ELF file of our architecture.
     pub fn new(file: File) -> Option<Self> {
+        Self::of_machines(file, &[ELF_MACHINE])
+    }
+
+    /// For the symbols of a recording, which may come from the other architecture.
+    pub fn of_any_machine(file: File) -> Option<Self> {
+        Self::of_machines(file, &[elf::EM_X86_64, elf::EM_AARCH64])
+    }
+
+    fn of_machines(file: File, machines: &[u16]) -> Option<Self> {
         let data = &Headers::of(&file);
         let header = FileHeader64::<LE>::parse(data)
             .ok()
-            .filter(|header| header.e_machine(LE) == ELF_MACHINE)?;
+            .filter(|header| machines.contains(&header.e_machine(LE)))?;
         let programs = header.program_headers(LE, data).ok()?;
         let of_type = |kind| programs.iter().filter(move |program| program.p_type(LE) == kind);
         let segments = of_type(elf::PT_LOAD)
@@ -143,6 +154,12 @@ impl Elf {
         let (stamp, build_id) = (stamp(&file), build_id.unwrap_or_default());
         let ends = of_type(elf::PT_LOAD).map(|it| it.p_vaddr(LE).saturating_add(it.p_memsz(LE)));
         let end = ends.max().unwrap_or(0);
+        let code = of_type(elf::PT_LOAD)
+            .take(MAX_SEGMENTS)
+            .filter(|it| it.p_flags(LE) & (elf::PF_X | elf::PF_W) == elf::PF_X);
+        let code = code
+            .map(|it| it.p_offset(LE)..it.p_offset(LE).saturating_add(it.p_filesz(LE)))
+            .collect();
         let thread_local_bytes = of_type(elf::PT_TLS)
             .find_map(|block| block.p_memsz(LE).checked_next_multiple_of(block.p_align(LE).max(1)))
             .unwrap_or(0);
@@ -154,6 +171,7 @@ impl Elf {
             segments,
             end,
             thread_local_bytes,
+            code,
             sections,
             eh_frame_hdr,
         })
@@ -175,17 +193,10 @@ impl Elf {
         self.locate(address).map(|bytes| bytes.start)
     }
 
-    /// The end offset of the last segment that begins in the same page as `offset`.
-    pub fn end_of_segment(&self, offset: u64) -> Option<u64> {
-        let segments =
-            self.segments.iter().filter(|segment| segment.offset / PAGE_SIZE == offset / PAGE_SIZE);
-        segments.filter_map(|segment| segment.offset.checked_add(segment.len)).max()
-    }
-
-    /// The start offset of the first segment that begins in the same page as `offset`.
-    pub fn start_of_segment(&self, offset: u64) -> Option<u64> {
-        let starts = self.segments.iter().map(|segment| segment.offset);
-        starts.filter(|start| start / PAGE_SIZE == offset / PAGE_SIZE).min()
+    /// The file offsets of the read-only code that begins in the same page as `offset`.
+    pub fn code_segment(&self, offset: u64) -> Option<Range<u64>> {
+        let parts = self.code.iter().filter(|it| it.start / page_size() == offset / page_size());
+        parts.cloned().reduce(|all, it| all.start.min(it.start)..all.end.max(it.end))
     }
 
     /// The file offsets from `address` to the end of its segment.

@@ -23,7 +23,7 @@ use tracer_format::{
 };
 
 pub use self::{
-    cfi::{Cfi, FrameTable, Rule},
+    cfi::{Cfi, Rule},
     demangle::demangle,
     elf::{Elf, Function, Slot, Variable},
     python::Python,
@@ -87,14 +87,14 @@ impl Binary {
     /// The `.dwp` file beside the binary.
     pub fn split_package(&self) -> Option<Elf> {
         let root = self.root.as_ref()?;
-        Elf::new(root.open(&root.within(&self.path).with_added_extension("dwp")).ok()?)
+        Elf::of_any_machine(root.open(&root.within(&self.path).with_added_extension("dwp")).ok()?)
     }
 
     /// The `.dwo` file that the compiler has written to `path`, or else one beside the binary.
     pub fn split_unit(&self, path: &Path) -> Option<Elf> {
         let root = self.root.as_ref()?;
         let beside = root.within(&self.path).with_file_name(path.file_name()?);
-        Elf::new(root.open(path).or_else(|_| root.open(&beside)).ok()?)
+        Elf::of_any_machine(root.open(path).or_else(|_| root.open(&beside)).ok()?)
     }
 
     /// Whether this is glibc's dynamic loader.

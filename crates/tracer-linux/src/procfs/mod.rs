@@ -38,10 +38,10 @@ pub use self::{
         root_and_mappings,
     },
     sockets::socket_owner,
-    waits::{Interruption, Switches, Wait, switches, user_ticks, wait_of},
+    waits::{Interruption, Switches, Wait, newer_wait, switches, user_ticks, wait_of},
 };
 pub(crate) use self::{maps::GATE_PREFIX, mounts::mounts, root::RootId};
-use crate::arch::PAGE_SIZE;
+use crate::arch::page_size;
 
 const MAX_COMMAND_LINE: u64 = 4096;
 /// The unit of times in `/proc`, which is `USER_HZ`.
@@ -123,9 +123,9 @@ pub struct Usage {
 pub fn usage(task: u32) -> Option<Usage> {
     let pages = StatM::from_file(format!("/proc/{task}/statm")).ok()?;
     (pages.size > 0).then(|| Usage {
-        resident: pages.resident * PAGE_SIZE,
-        anonymous: pages.resident.saturating_sub(pages.shared) * PAGE_SIZE,
-        data: pages.data * PAGE_SIZE,
+        resident: pages.resident * page_size(),
+        anonymous: pages.resident.saturating_sub(pages.shared) * page_size(),
+        data: pages.data * page_size(),
     })
 }
 
@@ -177,7 +177,7 @@ pub fn read_and_written(pid: u32) -> Option<(u64, u64)> {
 
 /// The pages that a process has got without reading a disk, in bytes. A huge page counts as a small one.
 pub fn faulted(pid: u32) -> Option<u64> {
-    Some(stat(pid)?.minflt.saturating_mul(PAGE_SIZE))
+    Some(stat(pid)?.minflt.saturating_mul(page_size()))
 }
 
 /// The resident bytes that were given up with `MADV_FREE`. While the kernel counts them, which takes

@@ -4,7 +4,7 @@ use std::{fs::File, io, os::unix::fs::FileExt};
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::arch::PAGE_SIZE;
+use crate::arch::{MIN_PAGE_SIZE, page_size};
 
 #[repr(transparent)]
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -40,8 +40,23 @@ impl Pagemap {
         File::open(format!("/proc/{task}/pagemap")).map(Self)
     }
 
-    /// Describes the pages from `address` on. It fails once the process has ended or called `exec`.
+    /// Describes each [`MIN_PAGE_SIZE`] bytes from `address` on, whatever the size of the kernel's pages.
+    /// It fails once the process has ended or called `exec`.
     pub fn read(&self, address: u64, pages: &mut [Page]) -> io::Result<()> {
-        self.0.read_exact_at(bytemuck::cast_slice_mut(pages), address / PAGE_SIZE * 8)
+        let (parts, skipped) = (
+            (page_size() / MIN_PAGE_SIZE) as usize,
+            (address % page_size() / MIN_PAGE_SIZE) as usize,
+        );
+        let count = (skipped + pages.len()).div_ceil(parts).min(pages.len());
+        self.0.read_exact_at(
+            bytemuck::cast_slice_mut(&mut pages[..count]),
+            address / page_size() * 8,
+        )?;
+        if parts > 1 {
+            (0..pages.len())
+                .rev()
+                .for_each(|index| pages[index] = pages[(skipped + index) / parts]);
+        }
+        Ok(())
     }
 }

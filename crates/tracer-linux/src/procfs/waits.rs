@@ -39,14 +39,18 @@ pub fn wait_of(task: u32) -> Option<Wait> {
     Some(Wait { syscall, arguments: arguments.try_into().unwrap_or_default(), stack_pointer })
 }
 
+/// The call that has replaced an older way to wait, or else the same call.
+pub fn newer_wait(syscall: i64) -> i64 {
+    OLD_WAIT_SYSCALLS.iter().find(|&&(old, _)| old == syscall).map_or(syscall, |&(_, newer)| newer)
+}
+
 impl Wait {
     pub fn interruption(&self, task: u32) -> Interruption {
-        let newer = OLD_WAIT_SYSCALLS.iter().find(|&&(old, _)| old == self.syscall);
         let receiving = |flags: u64| match flags & libc::MSG_WAITALL as u64 {
             0 => Interruption::RestartsTimeout,
             _ => Interruption::CutsShort,
         };
-        match newer.map_or(self.syscall, |&(_, newer)| newer) {
+        match newer_wait(self.syscall) {
             libc::SYS_write | libc::SYS_writev | libc::SYS_sendto | libc::SYS_sendmsg
                 if !may_block(task, self.arguments[0] as u32) =>
             {

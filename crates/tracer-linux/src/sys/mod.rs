@@ -2,6 +2,7 @@
 #![expect(unsafe_code)]
 
 pub mod bpf;
+pub mod interrupted_call;
 pub mod kcmp;
 pub mod perf;
 pub mod pidfd;

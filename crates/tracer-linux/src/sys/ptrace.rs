@@ -94,7 +94,9 @@ pub fn block_signals(task: u32, mask: u64) -> io::Result<()> {
 /// The abort handler at which a tracee must resume, if `ip` is inside a restartable sequence
 /// (rseq).
 pub fn abort_address(task: u32, ip: u64) -> Option<u64> {
-    let [area, ..] = request_words(libc::PTRACE_GET_RSEQ_CONFIGURATION, task, [0; 3]).ok()?;
+    // The libc crate has this constant only for some targets.
+    const PTRACE_GET_RSEQ_CONFIGURATION: u32 = 0x420f;
+    let [area, ..] = request_words(PTRACE_GET_RSEQ_CONFIGURATION, task, [0; 3]).ok()?;
     let field = |of: u64, offset| peek(task, of.wrapping_add(offset)).ok().filter(|_| of != 0);
     let sequence = field(area, 8)?;
     (ip.wrapping_sub(field(sequence, 8)?) < field(sequence, 16)?).then(|| field(sequence, 24))?
@@ -114,22 +116,25 @@ pub fn listen(task: u32) -> io::Result<()> {
 }
 
 pub fn registers(task: u32) -> io::Result<Registers> {
-    Ok(Registers(nix::sys::ptrace::getregs(nix::unistd::Pid::from_raw(task as i32))?))
+    let general = nix::sys::ptrace::getregs(nix::unistd::Pid::from_raw(task as i32))?;
+    Ok(Registers::new(general, |set| register_set(task, set)))
+}
+
+/// `set` is the type of the set's note in a core.
+fn register_set(task: u32, set: u32) -> Option<Vec<u64>> {
+    let mut words = vec![0u64; VECTOR_STATE_WORDS];
+    let mut place =
+        libc::iovec { iov_base: words.as_mut_ptr().cast(), iov_len: size_of_val(&words[..]) };
+    // SAFETY: the call writes no more than `iov_len` bytes, and then shortens that field.
+    check(unsafe { libc::ptrace(libc::PTRACE_GETREGSET, task, set as usize, &raw mut place) })
+        .ok()?;
+    words.truncate(place.iov_len.div_ceil(8));
+    Some(words)
 }
 
 /// The words of a tracee's vector registers, in which compilers also keep pointers.
 pub fn vector_registers(task: u32) -> Vec<u64> {
-    let read = |&set: &u32| {
-        let mut words = vec![0u64; VECTOR_STATE_WORDS];
-        let mut place =
-            libc::iovec { iov_base: words.as_mut_ptr().cast(), iov_len: size_of_val(&words[..]) };
-        // SAFETY: the call writes no more than `iov_len` bytes, and then shortens that field.
-        check(unsafe { libc::ptrace(libc::PTRACE_GETREGSET, task, set as usize, &raw mut place) })
-            .ok()?;
-        words.truncate(place.iov_len / 8);
-        Some(words)
-    };
-    VECTOR_REGISTER_SETS.iter().find_map(read).unwrap_or_default()
+    VECTOR_REGISTER_SETS.iter().find_map(|&set| register_set(task, set)).unwrap_or_default()
 }
 
 /// The id of the task that a tracee has just created, or its exit status.
@@ -148,7 +153,7 @@ pub fn peek(task: u32, address: u64) -> io::Result<u64> {
 }
 
 pub fn set_registers(task: u32, registers: Registers) -> io::Result<()> {
-    Ok(nix::sys::ptrace::setregs(nix::unistd::Pid::from_raw(task as i32), registers.0)?)
+    Ok(nix::sys::ptrace::setregs(nix::unistd::Pid::from_raw(task as i32), registers.for_ptrace())?)
 }
 
 /// Selects the tracees and children of the calling thread only.

@@ -27,10 +27,15 @@ impl Saved {
         self.0[saved::STACK_POINTER]
     }
 
+    /// The frame pointer, and the link register or zero.
+    pub fn frame_pointer_and_link(&self) -> [u64; 2] {
+        [self.0[saved::FRAME_POINTER], saved::LINK.map_or(0, |at| self.0[at])]
+    }
+
     /// The system call by which the thread last entered the kernel. The thread may have returned.
     pub fn last_call(&self) -> Wait {
         let (syscall, arguments) =
-            (self.0[saved::SYSCALL] as i64, saved::ARGUMENTS.map(|at| self.0[at]));
+            (i64::from(self.0[saved::SYSCALL] as i32), saved::ARGUMENTS.map(|at| self.0[at]));
         Wait { syscall, arguments, stack_pointer: self.stack_pointer() }
     }
 
@@ -42,7 +47,13 @@ impl Saved {
 /// An iterator over the threads of one process. Before Linux 6.1 it visits every thread.
 pub struct SavedRegisters(OwnedFd);
 
+static PROGRAM: LazyLock<Option<OwnedFd>> = LazyLock::new(load);
+
 impl SavedRegisters {
+    pub fn are_available() -> bool {
+        PROGRAM.is_some()
+    }
+
     pub fn of(pid: u32) -> Option<Self> {
         Self::link([0, pid, 0, 0])
     }
@@ -55,7 +66,6 @@ impl SavedRegisters {
 
     /// `tasks` is `bpf_iter_link_info`: a thread, a process, a pidfd and padding.
     fn link(tasks: [u32; 4]) -> Option<Self> {
-        static PROGRAM: LazyLock<Option<OwnedFd>> = LazyLock::new(load);
         let mut attributes = zeroed_attributes();
         // SAFETY: all zeros is valid for this member of the union.
         let create = unsafe { &mut attributes.link_create };
@@ -75,7 +85,8 @@ impl SavedRegisters {
         let mut bytes = Vec::new();
         File::from(output).read_to_end(&mut bytes)?;
         let threads = bytes.chunks_exact(size_of::<Saved>());
-        Ok(threads.map(|saved| Saved(bytemuck::pod_read_unaligned(saved))).collect())
+        let word = |saved: &[u8], at: usize| bytemuck::pod_read_unaligned(&saved[8 * at..][..8]);
+        Ok(threads.map(|saved| Saved(std::array::from_fn(|at| word(saved, at)))).collect())
     }
 }
 

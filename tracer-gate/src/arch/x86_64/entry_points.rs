@@ -1,16 +1,10 @@
 //! The assembly through which other code enters the gate, and the few functions that
 //! the compiler expects of a libc.
 
-use core::{
-    arch::{asm, global_asm, naked_asm},
-    mem::offset_of,
-};
-
-use tracer_common::shm::hook::{TRAMPOLINE_BYTES, TRAMPOLINES};
+use core::arch::{asm, global_asm, naked_asm};
 
 use crate::{
     hooks::{self, exact, objects},
-    process::{OWN, Own},
     start,
 };
 
@@ -20,7 +14,7 @@ use crate::{
 /// registers that the code does not use. For the same reason the gate uses no vector registers.
 // SAFETY: the code leaves the stack as it was before the trampoline's push.
 #[unsafe(naked)]
-extern "C" fn hook_entry() {
+pub extern "C" fn hook_entry() {
     naked_asm!(
         ".cfi_startproc; .cfi_def_cfa_offset 16",
         // The address of the `Info` moves down, so that the saved frame pointer lies right below the
@@ -49,7 +43,7 @@ extern "C" fn hook_entry() {
 /// A trampoline jumps here, and to [`free_entry`], with the address of its `Info` in `r11`.
 // SAFETY: the code jumps on with the stack unchanged.
 #[unsafe(naked)]
-extern "C" fn allocate_entry() {
+pub extern "C" fn allocate_entry() {
     naked_asm!(
         ".cfi_startproc; mov rdx, r11; mov rcx, [rsp]; lea r8, [rsp + 8]; mov r9, rbp",
         "jmp {allocate}; .cfi_endproc",
@@ -59,7 +53,7 @@ extern "C" fn allocate_entry() {
 
 // SAFETY: the code jumps on with the stack unchanged.
 #[unsafe(naked)]
-extern "C" fn free_entry() {
+pub extern "C" fn free_entry() {
     naked_asm!(".cfi_startproc; mov rcx, r11; jmp {free}; .cfi_endproc", free = sym exact::free)
 }
 
@@ -94,7 +88,7 @@ pub fn object_allocator() -> [u64; 5] {
 /// in `rsi`. The kernel starts a program with its other registers zero, and only `rdx` has a meaning.
 // SAFETY: the code goes on with the stack as the kernel has made it.
 #[unsafe(naked)]
-extern "C" fn static_entry() {
+pub extern "C" fn static_entry() {
     naked_asm!(
         "mov rbx, rsi; mov rsi, rsp",
         "call {injected}",
@@ -107,7 +101,7 @@ extern "C" fn static_entry() {
 /// Only this code needs a relocation, so the rest runs without a loader.
 // SAFETY: the code jumps on with the stack unchanged.
 #[unsafe(naked)]
-extern "C" fn constructor() {
+pub extern "C" fn constructor() {
     naked_asm!(
         ".weak environ",
         "mov rsi, rdx",
@@ -117,30 +111,6 @@ extern "C" fn constructor() {
         preloaded = sym start::preloaded,
     )
 }
-
-#[used]
-#[unsafe(link_section = ".init_array")]
-static CONSTRUCTOR: extern "C" fn() = constructor;
-
-// The table of trampolines, and the `Directory`.
-global_asm!(
-    ".pushsection .text.trampolines, \"ax\"; .balign 4096; 3: .zero {size} * {count}; .popsection",
-    ".pushsection .tracer_gate, \"aR\"",
-    "2: .quad {hook_entry} - 2b, {allocate_entry} - 2b, {free_entry} - 2b, {static_entry} - 2b",
-    ".quad {attach_entry} - 2b, 3b - 2b, {own} + {pid} - 2b, _end - 2b",
-    ".quad map_stub - 2b, map_stub_end - 2b, request_stub - 2b, request_stub_end - 2b",
-    ".popsection",
-    ".hidden _end",
-    size = const TRAMPOLINE_BYTES,
-    count = const TRAMPOLINES,
-    hook_entry = sym hook_entry,
-    allocate_entry = sym allocate_entry,
-    free_entry = sym free_entry,
-    static_entry = sym static_entry,
-    attach_entry = sym start::attached,
-    own = sym OWN,
-    pid = const offset_of!(Own, pid),
-);
 
 // These are hidden, so that the library exports nothing.
 global_asm!(

@@ -2,25 +2,21 @@
 
 use core::arch::naked_asm;
 
-use super::{RETURN_ADDRESS_BYTES, nr, syscall};
+use tracer_common::arch::CALLEE_SAVED_REGISTERS;
+
+use super::{nr, syscall};
 use crate::hooks::exit;
+
+/// libc's frames between `exit` and `_exit` take less than this.
+pub const MAX_EXIT_FRAME_BYTES: u64 = 160;
 
 /// The registers of a call that ends the process, as [`exit_entry`] has pushed them.
 #[repr(C)]
 pub struct ExitCall {
     arguments_and_function: [u64; 3],
     pub status: u64,
-    callee_saved: [u64; 6],
+    pub callee_saved: [u64; CALLEE_SAVED_REGISTERS],
     return_address: u64,
-}
-
-impl ExitCall {
-    /// The caller's stack pointer, and the registers in which it can still have a pointer.
-    pub fn roots(&self) -> [u64; 7] {
-        let [first, second, third, fourth, fifth, sixth] = self.callee_saved;
-        let sp = &raw const self.return_address as u64 + RETURN_ADDRESS_BYTES;
-        [sp, first, second, third, fourth, fifth, sixth]
-    }
 }
 
 /// Is entered in place of the function, with the status in `r10` and the function in `r11`.

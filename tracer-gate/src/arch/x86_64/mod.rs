@@ -1,6 +1,6 @@
 //! The machine-level operations of the gate on x86-64.
 
-mod entry_points;
+pub(super) mod entry_points;
 mod exit;
 mod stubs;
 
@@ -9,17 +9,13 @@ use core::arch::{asm, naked_asm};
 pub use tracer_common::arch::nr;
 use tracer_common::{
     arch::{COUNTDOWN_OFFSET, OWN_CALL_MARK},
-    shm::{hook::Info, rule::Rule},
+    shm::hook::Info,
 };
 
 pub use self::{
     entry_points::object_allocator,
-    exit::{ExitCall, exit_entry, set_signal_handler},
+    exit::{ExitCall, MAX_EXIT_FRAME_BYTES, exit_entry, set_signal_handler},
 };
-
-pub const RETURN_ADDRESS_BYTES: u64 = 8;
-/// What a function that keeps a frame pointer has on the stack.
-pub const FRAME_POINTER_RULE: Rule = Rule::plain(true, 16, 16).unwrap();
 
 /// # Safety
 /// The call must be sound with these arguments.
@@ -37,6 +33,12 @@ pub unsafe fn syscall<const N: usize>(number: u32, arguments: [u64; N]) -> i64 {
         );
     }
     result
+}
+
+/// Waits for the events of one `pollfd`.
+pub fn poll(watched: &mut [u32; 2], nanos: u64) {
+    // SAFETY: the call reads and writes one `pollfd`.
+    unsafe { syscall(nr::POLL, [watched.as_mut_ptr() as u64, 1, nanos / 1_000_000]) };
 }
 
 #[inline(always)]
@@ -93,12 +95,26 @@ pub fn stack_pointer() -> u64 {
     sp
 }
 
-/// The registers of a frame that a walk needs.
+/// A saved return address, as an address of code.
+#[inline(always)]
+pub fn code_address(saved: u64) -> u64 {
+    saved
+}
+
+/// Where a frame's return address is saved. That is always right below its stack pointer.
 #[derive(Clone, Copy)]
-pub struct Registers {
-    pub ip: u64,
-    pub sp: u64,
-    pub fp: u64,
+pub struct ReturnSlot;
+
+impl ReturnSlot {
+    #[inline(always)]
+    pub fn at(_address: u64) -> Self {
+        Self
+    }
+
+    #[inline(always)]
+    pub fn address(self, sp: u64) -> u64 {
+        sp - 8
+    }
 }
 
 /// A hooked call's registers, as the hook's entry point has pushed them on the stack.
@@ -113,9 +129,6 @@ pub struct Call {
 }
 
 impl Call {
-    /// How much of the stack a pool's function is taken to have its arguments in.
-    pub const MAX_STACK_ARGUMENT_BYTES: u64 = 256;
-
     #[inline(always)]
     pub fn argument(&self, index: usize) -> u64 {
         self.arguments[index.min(5)]
@@ -133,37 +146,22 @@ impl Call {
 
     /// The frame that has made the call.
     #[inline(always)]
-    pub fn caller(&self) -> Registers {
-        let sp = &raw const self.return_address as u64 + RETURN_ADDRESS_BYTES;
-        Registers { ip: self.return_address, sp, fp: self.fp }
+    pub fn caller(&self) -> super::Registers {
+        super::Registers::of_call(
+            self.return_address,
+            &raw const self.return_address as u64 + 8,
+            self.fp,
+        )
     }
 
-    /// Calls the unpatched function, and returns its result.
+    /// Calls the unpatched function, and keeps its result of one or two words for the caller.
     ///
     /// # Safety
-    /// The function must take only integer arguments in registers.
-    #[inline(always)]
-    pub unsafe fn forward(&self) -> u64 {
-        type Function = extern "C" fn(u64, u64, u64, u64, u64, u64) -> u64;
-        // SAFETY: the caller guarantees the function's signature.
-        let function = unsafe { core::mem::transmute::<u64, Function>(self.hook.original) };
-        let [first, second, third, fourth, fifth, sixth] = self.arguments;
-        function(first, second, third, fourth, fifth, sixth)
-    }
-
-    /// Like [`Self::forward`], but keeps a result of one or two words for the caller.
-    ///
-    /// # Safety
-    /// The function must take only integer arguments in registers.
+    /// The function must take at most six arguments, all of them integers.
     #[inline(always)]
     pub unsafe fn forward_and_keep_result(&mut self) {
-        #[repr(C)]
-        struct Pair(u64, u64);
-        type Function = extern "C" fn(u64, u64, u64, u64, u64, u64) -> Pair;
         // SAFETY: the caller guarantees the function's signature.
-        let function = unsafe { core::mem::transmute::<u64, Function>(self.hook.original) };
-        let [first, second, third, fourth, fifth, sixth] = self.arguments;
-        Pair(self.result, self.arguments[2]) = function(first, second, third, fourth, fifth, sixth);
+        [self.result, self.arguments[2]] = unsafe { self.forward() };
     }
 
     /// Calls the unpatched function with every register and a copy of its stack arguments, and keeps

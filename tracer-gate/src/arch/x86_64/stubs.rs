@@ -4,7 +4,7 @@
 use core::{arch::global_asm, mem::offset_of};
 
 use tracer_common::{
-    arch::{COUNTDOWN_OFFSET, OWN_MAPPING_FLAGS, PAGE_SIZE},
+    arch::{COUNTDOWN_OFFSET, MIN_PAGE_SIZE, OWN_MAPPING_FLAGS},
     shm::{
         MapStubArguments,
         request_page::{MAX_NAPS, MAX_WAIT_NANOS, NAP_NANOS, RequestPage, StubArguments, request},
@@ -89,7 +89,7 @@ global_asm!(
     "pop rdi; pop rsi; pop rdx; pop rcx; pop rbp; pop rbx; pop rax; popfq; ret",
     "9: request_stub_end: .popsection",
     countdown = const COUNTDOWN_OFFSET,
-    page = const PAGE_SIZE,
+    page = const MIN_PAGE_SIZE,
     flags = const OWN_MAPPING_FLAGS | MAP_FIXED_NOREPLACE | MAP_PRIVATE_ANONYMOUS,
     nap = const NAP_NANOS,
     max_naps = const MAX_NAPS,

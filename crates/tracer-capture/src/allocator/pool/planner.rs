@@ -90,7 +90,7 @@ impl Planner<'_> {
         let operands = [
             pointer.map_or(none, |_| operand::tracked(entry.registers[0])),
             if let Size::Fixed(bytes) = *size {
-                operand::constant(bytes)
+                Operand::constant(bytes)
             } else {
                 operand::tracked(entry.registers[1])
             },
@@ -130,11 +130,11 @@ impl Planner<'_> {
             let text = marker.arguments.get(number).ok_or_else(|| {
                 format!("{name} has no arg{number}; add size=BYTES, or name another")
             })?;
-            operand::argument(text).ok_or_else(|| format!("arg{number} of {name} is at {text}, which cannot be read; pass it in a local variable"))
+            usdt::operand_of(text).ok_or_else(|| format!("arg{number} of {name} is at {text}, which cannot be read; pass it in a local variable"))
         };
         let size = match self.side.size {
             Size::Argument(number) => argument(number)?,
-            Size::Fixed(bytes) => operand::constant(bytes),
+            Size::Fixed(bytes) => Operand::constant(bytes),
         };
         let role = if self.takes { role::MARK_TAKEN } else { role::MARK_RELEASED };
         let probe = self.probe(
@@ -147,7 +147,8 @@ impl Planner<'_> {
             if marker.semaphore == 0 { Some(0) } else { elf.offset_of(marker.semaphore) };
         // The note is untrusted. Unless it points at a no-op, the breakpoint could land inside an
         // instruction.
-        let is_marked = elf.loaded(marker.address, 1) == Some(vec![operand::NO_OPERATION]);
+        let is_marked = elf.loaded(marker.address, operand::NO_OPERATION.len() as u64).as_deref()
+            == Some(operand::NO_OPERATION);
         Ok(probe
             .zip(semaphore)
             .filter(|_| is_marked)

@@ -10,5 +10,8 @@ pub mod unwind;
 /// How many integer arguments a function takes in registers. Further arguments are on the stack.
 pub const ARGUMENT_REGISTERS: usize = 6;
 
-/// The end of the address range that a process gets unless it asks for higher addresses.
-pub const MAX_USER_ADDRESS: u64 = 1 << 47;
+/// Whether the `tlb_flush` tracepoint ever fires.
+pub const HAS_TLB_TRACEPOINT: bool = true;
+
+/// Built from `tracer-ebpf` by `cargo xtask build-ebpf`.
+pub static EBPF_OBJECT: &[u8] = aya::include_bytes_aligned!("tracer.bpf.o");

@@ -11,15 +11,11 @@ const PT_REGS: [&str; 20] = [
 const TRACKED: [u32; 8] = [14, 13, 12, 11, 9, 8, 10, 7];
 
 /// The instruction that `<sys/sdt.h>` places at a USDT marker.
-pub const NO_OPERATION: u8 = 0x90;
-
-pub fn constant(value: u64) -> Operand {
-    Operand { constant: value, mask: u64::MAX, ..Operand::default() }
-}
+pub const NO_OPERATION: &[u8] = &[0x90];
 
 /// The operand for a register as it is numbered in an entry site or an exit site.
 pub fn tracked(register: Register) -> Operand {
-    Operand { register: TRACKED[usize::from(register)] + 1, ..constant(0) }
+    Operand { register: TRACKED[usize::from(register)] + 1, ..Operand::constant(0) }
 }
 
 /// The one-based index in [`PT_REGS`] of a register in AT&T syntax, such as `%r12d`.
@@ -35,25 +31,23 @@ fn pt_regs_index(name: &str) -> Option<u32> {
     PT_REGS.iter().position(|&it| it == stem && !it.is_empty()).map(|at| at as u32 + 1)
 }
 
-/// Parses a USDT argument, such as `8@%rax`, `-4@$16` or `8@-24(%rbp)`. Returns `None` for an
-/// argument that uses a symbol or an index register.
-pub fn argument(text: &str) -> Option<Operand> {
-    let (size, place) = text.split_once('@').unwrap_or(("8", text));
-    let bytes: u32 = size.trim_start_matches('-').parse().ok().filter(|it| (1..=8).contains(it))?;
+/// Parses the place of a USDT argument, such as `%rax`, `$16` or `-24(%rbp)`. Returns `None` for one
+/// that uses a symbol or an index register.
+pub fn place(place: &str) -> Option<Operand> {
     let number = |text: &str| {
         if text.is_empty() { Some(0) } else { text.parse::<i64>().ok().map(|it| it as u64) }
     };
-    let operand = match (
-        place.strip_prefix('$'),
-        place.strip_suffix(')').and_then(|it| it.split_once('(')),
-    ) {
-        (Some(value), _) => constant(number(value)?),
-        (_, Some((offset, base))) => {
-            Operand { register: pt_regs_index(base)?, in_memory: 1, ..constant(number(offset)?) }
-        }
-        _ => Operand { register: pt_regs_index(place)?, ..constant(0) },
-    };
-    Some(Operand { mask: u64::MAX >> (64 - 8 * bytes), ..operand })
+    Some(
+        match (place.strip_prefix('$'), place.strip_suffix(')').and_then(|it| it.split_once('('))) {
+            (Some(value), _) => Operand::constant(number(value)?),
+            (_, Some((offset, base))) => Operand {
+                register: pt_regs_index(base)?,
+                in_memory: 1,
+                ..Operand::constant(number(offset)?)
+            },
+            _ => Operand { register: pt_regs_index(place)?, ..Operand::constant(0) },
+        },
+    )
 }
 
 #[cfg(test)]
@@ -70,18 +64,13 @@ mod tests {
 
     #[test]
     fn registers_constants_and_memory_are_read() {
-        let parts = |text| {
-            argument(text).map(|it| (it.register, it.in_memory, it.constant as i64, it.mask))
-        };
-        assert_eq!(parts("8@%rdi"), Some((15, 0, 0, u64::MAX)));
-        assert_eq!(parts("-4@%r12d"), Some((4, 0, 0, 0xffff_ffff)));
+        let parts = |text| place(text).map(|it| (it.register, it.in_memory, it.constant as i64));
         assert_eq!(
-            [parts("1@%al"), parts("1@%sil")],
-            [Some((11, 0, 0, 0xff)), Some((14, 0, 0, 0xff))]
+            ["%rdi", "%r12d", "%al", "%sil"].map(parts),
+            [15, 4, 11, 14].map(|it| Some((it, 0, 0)))
         );
-        assert_eq!(parts("8@-24(%rbp)"), Some((5, 1, -24, u64::MAX)));
-        assert_eq!(parts("4@$256"), Some((0, 0, 256, 0xffff_ffff)));
-        for text in ["8@size(%rip)", "8@(%rax,%rbx,8)", "8@%xmm0", "1@%ah", "0@%rax", "8@%"] {
+        assert_eq!([parts("-24(%rbp)"), parts("$256")], [Some((5, 1, -24)), Some((0, 0, 256))]);
+        for text in ["size(%rip)", "(%rax,%rbx,8)", "%xmm0", "%ah", "%"] {
             assert_eq!(parts(text), None, "{text}");
         }
     }

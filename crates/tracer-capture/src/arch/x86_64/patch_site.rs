@@ -16,7 +16,11 @@ use anyhow::{Context, Result, ensure};
 use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic};
 use tracer_linux::binary::{Binary, Function};
 
-use super::{prefix::Prefix, probe_site::function_code};
+use super::{
+    prefix::Prefix,
+    trampoline::{PADDING as BREAKPOINT, jump_target},
+};
+use crate::arch::{Needs, function_code};
 
 /// The length of `jmp rel32`.
 pub const JUMP_BYTES: usize = 5;
@@ -42,21 +46,6 @@ pub struct PatchSite {
     pub original: [u8; JUMP_BYTES],
     /// How many of those may change.
     changeable: usize,
-}
-
-/// What the gate needs of a function's first instructions.
-#[derive(Clone, Copy, Default)]
-pub struct Needs {
-    /// Threads may be running the function while it is patched.
-    pub is_running: bool,
-    /// The gate may read arguments that the function itself ignores.
-    pub keeps_arguments: bool,
-    /// A call whose first argument is null need not reach the gate.
-    pub ignores_null: bool,
-    /// An exception may unwind through the function.
-    pub throws: bool,
-    /// The addresses below the file are more likely to be free than those above it.
-    pub prefers_below: bool,
 }
 
 impl PatchSite {
@@ -156,6 +145,17 @@ impl PatchSite {
     pub fn inner_starts(&self) -> impl Iterator<Item = u64> {
         self.displaced.iter().skip(1).map(Instruction::ip)
     }
+}
+
+/// Whether code is the file's, apart from breakpoints.
+pub fn is_unchanged(now: &[u8], before: &[u8]) -> bool {
+    now.iter().zip(before).all(|(&now, &before)| now == before || now == BREAKPOINT)
+}
+
+/// Whether a jump has replaced an instruction of the file.
+pub fn has_new_jump(now: &[u8], before: &[u8]) -> bool {
+    let differs_at = now.iter().zip(before).position(|(now, before)| now != before);
+    differs_at.is_some_and(|at| jump_target(0, &[&now[at..], &[0; 4]].concat()).is_some())
 }
 
 /// The instructions that `jump` overwrites, in a function that ends at `end`. After an

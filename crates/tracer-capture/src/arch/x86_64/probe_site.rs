@@ -3,19 +3,17 @@
 //! The kernel emulates `push`, `jmp`, conditional jumps, `call` and `nop` under a uprobe. It
 //! single-steps any other instruction, which in a virtual machine costs ten times as much.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    ops::Range,
-};
-
 use iced_x86::{
     Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, OpAccess,
     OpKind, Register,
 };
 use tracer_common::site::{self, REGISTERS};
-use tracer_linux::binary::{Binary, Function, Rule, Slot};
 
 use super::ARGUMENT_REGISTERS;
+use crate::arch::{
+    EntrySite,
+    exits::{Flow, Step},
+};
 
 /// The registers that a probe can read: the arguments in order, then two scratch registers. The
 /// eBPF programs number them the same way.
@@ -30,47 +28,9 @@ pub(super) const TRACKED: [Register; REGISTERS] = [
     Register::R10,
 ];
 /// The index of `rax` in [`TRACKED`].
-const RESULT: site::Register = 6;
-const MAX_INSTRUCTION_BYTES: u64 = 15;
-/// No more than this is read of one function, whatever size its symbol claims.
-const MAX_FUNCTION_BYTES: u64 = 1 << 20;
-/// The search for exits gives up on a function that reaches more instructions than this.
-const MAX_INSTRUCTIONS: usize = 100_000;
-
-/// Where to probe the entry of a function.
-#[derive(Debug, PartialEq, Eq)]
-pub struct EntrySite {
-    pub address: u64,
-    /// The register that holds each of the wanted arguments at `address`.
-    pub registers: [site::Register; 3],
-    /// The kernel has to single-step the instruction.
-    pub stepped: bool,
-}
-
-/// The machine code of a function, read from its file.
-pub fn function_code(binary: &Binary, function: Function) -> Option<Vec<u8>> {
-    binary.elf.loaded(function.address, function.size.min(MAX_FUNCTION_BYTES))
-}
-
-/// The addresses of a function, and of the rarely used parts that the compiler has moved elsewhere. A
-/// jump leads to such a part, and not to another function, if the stack has a frame there.
-pub fn function_parts(binary: &Binary, function: Function) -> Vec<Range<u64>> {
-    const MAX_PARTS: usize = 16;
-    let mut parts =
-        Vec::from_iter(Some(function.address..function.address.saturating_add(function.size)));
-    let code = function_code(binary, function).unwrap_or_default();
-    for instruction in Decoder::with_ip(64, &code, function.address, DecoderOptions::NONE) {
-        let target = instruction.near_branch_target();
-        if (instruction.is_jmp_near() || instruction.is_jcc_near())
-            && parts.len() < MAX_PARTS
-            && !parts.iter().any(|part| part.contains(&target))
-            && let Some((part, Rule::Plain { bare: false, .. })) = binary.cfi().at(target)
-        {
-            parts.push(part);
-        }
-    }
-    parts
-}
+pub const RESULT: site::Register = 6;
+/// Enough for an `endbr64` and any instruction.
+pub const MAX_STEP_BYTES: u64 = 19;
 
 /// Mirrors `branch_setup_xol_ops` and `push_setup_xol_ops` in the kernel's
 /// `arch/x86/kernel/uprobes.c`.
@@ -148,122 +108,24 @@ pub fn check_entry_site(code: &[u8]) {
     }
 }
 
-/// An instruction at which a function returns.
-pub struct ExitSite {
-    /// The register that holds the function's result.
-    pub register: site::Register,
-    pub stepped: bool,
-}
-
-#[derive(Default)]
-pub struct ExitSites {
-    /// The instructions that return, by address.
-    pub returns: BTreeMap<u64, ExitSite>,
-    /// The function may also leave by a jump to an unknown target, and return from there
-    /// unobserved.
-    pub escapes: bool,
-    /// The addresses of those jumps that go directly to the PLT stub of a function in another file.
-    pub tails: Vec<u64>,
-}
-
-/// Finds the instructions that return from the function at `entry`, following its tail calls.
-/// Returns `None` if the code cannot be read, is too large, or `out_of_time` returns true.
-///
-/// A breakpoint inside an instruction would corrupt it. So every address returned is either reached
-/// by control flow, or by decoding sequentially from the start of a function.
-pub fn exit_sites(
-    binary: &Binary,
-    entry: u64,
-    out_of_time: impl Fn() -> bool,
-) -> Option<ExitSites> {
-    let (mut exits, mut seen, mut pending) = (ExitSites::default(), BTreeSet::new(), vec![entry]);
-    let mut decoded = BTreeSet::new();
-    while let Some(address) = pending.pop() {
-        if !seen.insert(address) {
-            continue;
-        }
-        if seen.len() + pending.len() > MAX_INSTRUCTIONS || out_of_time() {
-            return None;
-        }
-        let instruction = decode_at(binary, address)?;
-        let next = instruction.next_ip();
-        match instruction.flow_control() {
-            FlowControl::Return => {
-                exits.returns.insert(address, ExitSite { register: RESULT, stepped: true });
+pub fn steps(code: &[u8], address: u64) -> impl Iterator<Item = Step> {
+    Decoder::with_ip(64, code, address, DecoderOptions::NONE).into_iter().map(|it| {
+        let flow = match it.flow_control() {
+            FlowControl::Return => Flow::Return,
+            FlowControl::UnconditionalBranch => Flow::Jump(it.near_branch_target()),
+            FlowControl::ConditionalBranch => Flow::Branch(it.near_branch_target()),
+            FlowControl::IndirectBranch if it.is_ip_rel_memory_operand() => {
+                Flow::JumpThrough(it.ip_rel_memory_address())
             }
-            FlowControl::UnconditionalBranch | FlowControl::IndirectBranch
-                if returns_first_argument(binary, &instruction) =>
-            {
-                exits
-                    .returns
-                    .insert(address, ExitSite { register: 0, stepped: !is_emulated(&instruction) });
-            }
-            FlowControl::UnconditionalBranch => {
-                let foreign =
-                    got_slot_of(binary, &instruction).is_some_and(|it| it.function.is_none());
-                exits.tails.extend(foreign.then_some(address));
-                pending.push(instruction.near_branch_target());
-            }
-            FlowControl::ConditionalBranch => {
-                pending.extend([instruction.near_branch_target(), next])
-            }
-            FlowControl::IndirectBranch if instruction.is_ip_rel_memory_operand() => {
-                let target =
-                    binary.elf.slot(instruction.ip_rel_memory_address()).and_then(|it| it.function);
-                exits.escapes |= target.is_none();
-                pending.extend(target);
-            }
-            // This is usually a `switch`, which can reach any instruction of its function. If the
-            // function has nothing on the stack, it may be a tail call instead.
-            FlowControl::IndirectBranch => match binary.cfi().at(address) {
-                Some((function, rule)) => {
-                    exits.escapes |= matches!(rule, Rule::Plain { bare: true, .. });
-                    if decoded.insert(function.start) {
-                        let len = function.end.checked_sub(function.start)?;
-                        let code =
-                            binary.elf.loaded(function.start, len.min(MAX_FUNCTION_BYTES))?;
-                        let all = Decoder::with_ip(64, &code, function.start, DecoderOptions::NONE);
-                        pending.extend(all.into_iter().map(|it| it.ip()));
-                    }
-                }
-                None => exits.escapes = true,
-            },
-            FlowControl::Exception | FlowControl::Interrupt => {}
-            // A call that is the last instruction of its function never returns.
-            FlowControl::Call | FlowControl::IndirectCall
-                if binary
-                    .cfi()
-                    .at(address)
-                    .is_some_and(|(function, _)| !function.contains(&next)) => {}
-            _ if instruction.code() == Code::Hlt => {}
-            _ => pending.push(next),
-        }
-    }
-    Some(exits)
-}
-
-fn decode_at(binary: &Binary, address: u64) -> Option<Instruction> {
-    let bytes = binary.elf.loaded(address, MAX_INSTRUCTION_BYTES)?;
-    Some(Decoder::with_ip(64, &bytes, address, DecoderOptions::NONE).decode())
-}
-
-/// Whether a jump is a tail call of `memset`, `memcpy` or `memmove`, as at the end of a `calloc`.
-/// Their code is chosen at run time and shared by all callers, so it is not probed. They return
-/// their first argument, so the result is already known at the jump.
-fn returns_first_argument(binary: &Binary, jump: &Instruction) -> bool {
-    let names = got_slot_of(binary, jump).map(|it| it.names).unwrap_or_default();
-    names.iter().any(|it| matches!(&it[..], b"memset" | b"memcpy" | b"memmove"))
-}
-
-/// The GOT slot that a jump goes through, either directly or by way of a PLT stub.
-fn got_slot_of(binary: &Binary, jump: &Instruction) -> Option<Slot> {
-    let stub = || {
-        let first = decode_at(binary, jump.near_branch_target())?;
-        if first.code() == Code::Endbr64 { decode_at(binary, first.next_ip()) } else { Some(first) }
-    };
-    let through = if jump.is_jmp_near_indirect() { Some(*jump) } else { stub() };
-    let slot = through.filter(|it| it.is_jmp_near_indirect() && it.is_ip_rel_memory_operand());
-    binary.elf.slot(slot?.ip_rel_memory_address())
+            FlowControl::IndirectBranch => Flow::JumpAnywhere,
+            FlowControl::Call | FlowControl::IndirectCall => Flow::Call,
+            FlowControl::Exception | FlowControl::Interrupt => Flow::Halt,
+            _ if it.code() == Code::Hlt => Flow::Halt,
+            _ if it.code() == Code::Endbr64 => Flow::LandingPad,
+            _ => Flow::Next,
+        };
+        Step { address: it.ip(), next: it.next_ip(), flow, is_emulated: is_emulated(&it) }
+    })
 }
 
 #[cfg(test)]

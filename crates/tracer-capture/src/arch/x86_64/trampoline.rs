@@ -1,17 +1,13 @@
 //! Assembles the code to which a hooked function jumps.
 //!
-//! A trampoline starts with data: an [`Info`], the gate's entry point, its own address and the tag of
-//! the countdown. The way into the gate follows. Then comes the code to which the function jumps: it
-//! undoes the function's first instructions, and makes a [`Check`]. A call that passes the check goes on
-//! in code that behaves like the unpatched function.
-
-use std::ops::RangeInclusive;
+//! After a trampoline's data comes the way into the gate. Then comes the code to which the function
+//! jumps: it undoes the function's first instructions, and makes a [`Check`]. A call that passes the check
+//! goes on in code that behaves like the unpatched function.
 
 use iced_x86::{Encoder, Instruction};
 use tracer_common::{
     arch::COUNTDOWN_OFFSET,
     shm::{
-        hook::{Info, TRAMPOLINE_BYTES},
         sampled::{FILTER_BYTES, FILTER_OFFSET, GRANULE_BITS},
         sites::{HASH_FACTOR, HASH_SHIFT, SLOTS, WEIGHT_BITS},
     },
@@ -19,19 +15,21 @@ use tracer_common::{
 };
 
 use super::patch_site::{JUMP_BYTES, PatchSite};
-use crate::event::CodeAlias;
+use crate::arch::{
+    Check, Detour, Entry, Trampoline, TrampolineSpec,
+    hook::{Assembler, DATA_BYTES as TO_GATE, GATE_ADDRESS, OWN_ADDRESS, TAG},
+};
 
-const GATE_ADDRESS: usize = size_of::<Info>();
-const OWN_ADDRESS: usize = GATE_ADDRESS + 8;
-const TAG: usize = OWN_ADDRESS + 8;
-const TO_GATE: usize = TAG + 8;
-const ENTRY: usize = 128;
+/// The offset of the code to which the function jumps.
+pub const ENTRY: usize = 128;
 
 /// The distance between candidate addresses for a table of trampolines. It changes each of the upper
 /// bytes of a jump's displacement, so a trampoline that is refused at one may work at the next.
 pub const PLACEMENT_STRIDE: u64 = 0x0602_0000;
 
-pub const BREAKPOINT: u8 = 0xcc;
+const BREAKPOINT: u8 = 0xcc;
+/// Fills the unused bytes.
+pub const PADDING: u8 = BREAKPOINT;
 const NOP: u8 = 0x90;
 const CALL: [u8; 1] = [0xe8];
 const JUMP: [u8; 1] = [0xe9];
@@ -39,57 +37,6 @@ const JO: [u8; 2] = [0x0f, 0x80];
 const JB: [u8; 2] = [0x0f, 0x82];
 const JZ: [u8; 2] = [0x0f, 0x84];
 const JNZ: [u8; 2] = [0x0f, 0x85];
-
-/// The test by which a call of a sampled process can pass without entering the gate. It clobbers `r10`,
-/// `r11` and the flags.
-#[derive(Clone, Copy, Default)]
-pub struct Check {
-    /// The address of the process's [`Set`](tracer_common::shm::sampled::Set).
-    pub set: u64,
-    /// The first argument is in a granule without sampled blocks.
-    pub filter: bool,
-    /// The thread's countdown has this tag, and covers the block's cost. A call with both tests is a
-    /// `realloc`, and does not pass with a null pointer.
-    pub countdown: Option<u32>,
-}
-
-/// What a trampoline does with a call.
-#[derive(Clone, Copy)]
-pub enum Entry {
-    /// It leads to the gate's general entry at this address, unless it passes the check.
-    Gate(u64, Check),
-    /// It leads to one of the gate's entries for an exact trace.
-    Exact(u64),
-    /// It calls the function at this address in the file, which returns null where the hooked one would
-    /// throw. `swapped` exchanges the first two arguments. After a null, the hooked function runs.
-    Substitute { function: u64, swapped: bool },
-}
-
-/// A function to hook, as it is in its file.
-pub struct TrampolineSpec<'a> {
-    /// Its `original` is ignored, and its `function` is an address in the file.
-    pub info: Info,
-    pub site: &'a PatchSite,
-    /// Added to an address in the file, this gives the address in the process.
-    pub bias: u64,
-    pub entry: Entry,
-}
-
-impl TrampolineSpec<'_> {
-    /// The addresses in the process at which the trampoline has to begin, if its jump restricts those.
-    pub fn starts(&self) -> Option<RangeInclusive<u64>> {
-        let start = |target: &u64| target.wrapping_add(self.bias).wrapping_sub(ENTRY as u64);
-        self.site.targets().map(|targets| start(targets.start())..=start(targets.end()))
-    }
-}
-
-pub struct Trampoline {
-    pub address: u64,
-    pub bytes: Vec<u8>,
-    /// To be written at the patch site.
-    pub jump: [u8; JUMP_BYTES],
-    pub aliases: Vec<CodeAlias>,
-}
 
 fn jump(from: u64, to: u64) -> Option<[u8; JUMP_BYTES]> {
     let distance = to.wrapping_sub(from.wrapping_add(JUMP_BYTES as u64)) as i64;
@@ -103,28 +50,7 @@ pub fn jump_target(address: u64, bytes: &[u8]) -> Option<u64> {
     Some(address.wrapping_add(JUMP_BYTES as u64).wrapping_add_signed(distance.into()))
 }
 
-/// Whether one trampoline can be written over the other while threads run it.
-pub fn is_same_trampoline(old: &[u8], new: &[u8]) -> bool {
-    old[..TAG] == new[..TAG] && old[TO_GATE..] == new[TO_GATE..]
-}
-
-/// Builds code for `address`, as if that were in the file whose instructions it copies.
-struct Assembler {
-    address: u64,
-    bias: u64,
-    bytes: Vec<u8>,
-    aliases: Vec<CodeAlias>,
-}
-
 impl Assembler {
-    fn new(address: u64, bias: u64) -> Self {
-        Self { address, bias, bytes: Vec::new(), aliases: Vec::new() }
-    }
-
-    fn in_file(&self, offset: usize) -> u64 {
-        self.address.wrapping_sub(self.bias).wrapping_add(offset as u64)
-    }
-
     fn emit(&mut self, opcode: &[u8], operand: impl bytemuck::Pod) {
         self.bytes.extend(opcode.iter().chain(bytemuck::bytes_of(&operand)));
     }
@@ -148,14 +74,6 @@ impl Assembler {
         Some(())
     }
 
-    /// Tells the unwinder that, in the code since the previous alias, the stack is as it would be at the
-    /// file's address `ip`, with `pushed` more bytes on it.
-    fn alias(&mut self, ip: u64, pushed: u64) {
-        let start = self.aliases.last().map_or(self.address, |last| last.range.end);
-        let range = start..self.address + self.bytes.len() as u64;
-        self.aliases.push(CodeAlias { range, ip: ip.wrapping_add(self.bias), pushed });
-    }
-
     /// Emits copies of a function's instructions, and a jump to the one after them.
     fn resume<'a>(&mut self, copied: impl Iterator<Item = &'a Instruction>) -> Option<()> {
         let mut next = None;
@@ -167,10 +85,6 @@ impl Assembler {
         self.refer(&JUMP, next?)?;
         self.alias(next?, 0);
         Some(())
-    }
-
-    fn pad_to(&mut self, offset: usize) -> Option<()> {
-        (self.bytes.len() <= offset).then(|| self.bytes.resize(offset, BREAKPOINT))
     }
 
     /// Leaves one less than the block's [`cost`](tracer_common::shm::sites::Weight::cost) in `r10`. For
@@ -243,11 +157,6 @@ impl Assembler {
 }
 
 impl Trampoline {
-    /// Its bytes without the padding at their end.
-    pub fn code(&self) -> &[u8] {
-        &self.bytes[..self.aliases.last().map_or(0, |last| last.range.end - self.address) as usize]
-    }
-
     /// Returns `None` if the code does not fit, or if a jump to or from `address` cannot be encoded.
     pub fn assemble(spec: &TrampolineSpec, address: u64) -> Option<Self> {
         let &TrampolineSpec { info, site, bias, entry } = spec;
@@ -271,41 +180,24 @@ impl Trampoline {
         code.bytes.push(NOP);
         site.undo.iter().try_for_each(|&instruction| code.encode(instruction))?;
         code.alias(site.at, 0);
-        let (gate, tag) = match entry {
-            Entry::Gate(gate, Check { filter: false, countdown: None, .. }) => {
-                code.refer_to_own(&JUMP, TO_GATE)?;
-                (gate, None)
+        match entry {
+            Entry::Gate(_, Check { filter: false, countdown: None, .. }) => {
+                code.refer_to_own(&JUMP, TO_GATE)?
             }
-            Entry::Gate(gate, check) => {
-                code.check(check, cookie).map(|()| (gate, check.countdown))?
-            }
-            Entry::Exact(gate) => {
+            Entry::Gate(_, check) => code.check(check, cookie)?,
+            Entry::Exact(_) => {
                 code.refer_to_own(&[0x4c, 0x8d, 0x1d], 0)?; // lea r11
-                code.refer_to_own(&[0xff, 0x25], GATE_ADDRESS)?; // jmp
-                (gate, None)
+                code.refer_to_own(&[0xff, 0x25], GATE_ADDRESS)? // jmp
             }
             Entry::Substitute { function, swapped } => {
-                code.substitute(info.function, function, swapped).map(|()| (0, None))?
+                code.substitute(info.function, function, swapped)?
             }
-        };
+        }
         code.alias(info.function, 0);
-        let original = address + code.bytes.len() as u64;
+        let original = code.bytes.len();
         code.resume(site.prefix.iter().chain(&site.displaced))?;
-        code.pad_to(TRAMPOLINE_BYTES)?;
-
-        let info = Info { original, function: info.function.wrapping_add(bias), ..info };
-        let words = [gate, address, tag.unwrap_or(0).into()];
-        let data = [bytemuck::bytes_of(&info), bytemuck::bytes_of(&words)].concat();
-        code.bytes[..TO_GATE].copy_from_slice(&data);
-        Some(Self { address, bytes: code.bytes, jump, aliases: code.aliases })
+        code.finish(spec, original, jump)
     }
-}
-
-/// Code that makes a function call the request stub on its way, for as long as there is no gate.
-pub struct Detour {
-    pub bytes: Vec<u8>,
-    /// To be written at the patch site.
-    pub jump: [u8; JUMP_BYTES],
 }
 
 impl Detour {

@@ -5,7 +5,7 @@ use std::{fs, os::unix::fs::FileExt};
 
 use tracer_common::event::MAX_COPY;
 use tracer_format::ids::ThreadId;
-use tracer_linux::procfs;
+use tracer_linux::{procfs, sys::saved_registers::SavedRegisters};
 
 use crate::event::BlockedThread;
 
@@ -21,6 +21,8 @@ pub fn read(thread: ThreadId, pid: u32, tid: u32, source: u32) -> Option<Blocked
     let mut stack = vec![0; MAX_COPY as usize];
     let len = fs::File::open(format!("/proc/{tid}/mem")).ok()?.read_at(&mut stack, sp).ok()?;
     stack.truncate(len);
+    let saved = SavedRegisters::of_thread(tid).filter(|saved| saved.stack_pointer() == sp);
+    let [fp, link] = saved.map(|it| it.frame_pointer_and_link()).unwrap_or_default();
     Some(BlockedThread {
         thread,
         pid,
@@ -29,6 +31,8 @@ pub fn read(thread: ThreadId, pid: u32, tid: u32, source: u32) -> Option<Blocked
         source,
         ip,
         sp,
+        fp,
+        link,
         stack,
     })
 }

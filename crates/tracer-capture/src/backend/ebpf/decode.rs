@@ -131,15 +131,16 @@ pub fn untraced_exec(record: &[u8]) -> Option<UntracedExec> {
 }
 
 pub fn stack(record: &[u8]) -> Option<StackCopy<'_>> {
-    let raw::Stack { len, base, top, ip, sp, fp, tag, return_slot, return_address, .. } =
+    let raw::Stack { len, base, top, ip, sp, fp, link, tag, caller_sp, return_address, .. } =
         read(record)?;
     let bytes = record[size_of::<raw::Stack>()..].get(..len as usize)?;
     Some(StackCopy {
         ip,
         interrupted: tag != 0,
-        replaced: ReplacedReturn { slot: return_slot, address: return_address },
+        replaced: ReplacedReturn { caller_sp, address: return_address },
         sp,
         fp,
+        link,
         top,
         base,
         bytes,

@@ -21,13 +21,13 @@ use tracer_common::{
     state::{BlockKey, Config, Counter, Thread, command},
 };
 use tracer_format::recording::Sampling;
-use tracer_linux::{procfs, sys};
+use tracer_linux::{arch::page_size, procfs, sys};
 
 use super::{btf::KernelTypes, perf::PerfPlan, programs::Programs, seccomp::SeccompReader};
-use crate::Settings;
-
-/// Built from `tracer-ebpf` by `cargo xtask build-ebpf`.
-static OBJECT: &[u8] = aya::include_bytes_aligned!("tracer.bpf.o");
+use crate::{
+    Settings,
+    arch::{EBPF_OBJECT, HAS_TLB_TRACEPOINT},
+};
 
 /// A program on a raw tracepoint has the tracepoint's name. Neither `sys_enter` nor `sys_exit` may be
 /// added, since either slows every system call on the machine.
@@ -131,6 +131,7 @@ impl Kernel {
             mean: settings.first_mean().0,
             event_ring: event_ring.into(),
             stack_ring: stack_ring.into(),
+            page_size: page_size(),
             every_block: (settings.sampling == Sampling::All).into(),
             hold: settings.launching.into(),
             preempt_calls: preempt.is_some().into(),
@@ -147,7 +148,7 @@ impl Kernel {
         let wakes_joiner_first = types.tracepoint_arguments("sched_process_exit")? < 2;
         let optional = [
             wakes_joiner_first.then_some("sched_waking"),
-            settings.mappings.then_some("tlb_flush"),
+            (settings.mappings && HAS_TLB_TRACEPOINT).then_some("tlb_flush"),
             plan.off_cpu.map(|_| "sched_switch"),
             plan.faults.then_some("mm_page_alloc"),
         ];
@@ -176,7 +177,7 @@ impl Kernel {
             .map_max_entries("GROUP_EVENTS", slots * GROUP_SIZE as u32)
             .map_max_entries("BLOCKS", watched)
             .map_max_entries("LATE_FREES", settings.max_tracked.div_ceil(4))
-            .load(OBJECT)
+            .load(EBPF_OBJECT)
             .map_err(|error| refusal("the eBPF maps", error))?;
 
         let linked = relocate(&ebpf)?;
@@ -354,7 +355,7 @@ fn relocate(ebpf: &Ebpf) -> Result<aya_obj::Object> {
     };
     let fds: HashMap<&str, RawFd> =
         ebpf.maps().filter_map(|(name, map)| Some((name, fd(map)?))).collect();
-    let mut object = aya_obj::Object::parse(OBJECT)?;
+    let mut object = aya_obj::Object::parse(EBPF_OBJECT)?;
     let definitions = std::mem::take(&mut object.maps);
     let bound = definitions
         .iter()

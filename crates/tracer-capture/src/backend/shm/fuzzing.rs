@@ -21,7 +21,7 @@ use tracer_format::{
     ids::{Nanos, ProcessId},
     recording::Sampling,
 };
-use tracer_linux::{arch::PAGE_SIZE, binary::Binary, sys::shared_memory::Shared};
+use tracer_linux::{arch::MIN_PAGE_SIZE, binary::Binary, sys::shared_memory::Shared};
 
 use super::{
     process_file::ProcessFile,
@@ -309,7 +309,7 @@ impl Command<'_> {
         let calls = [call::MMAP, call::MUNMAP, call::MREMAP, call::BRK, call::MADVISE];
         let which = calls[self.input.below(calls.len())] as u8;
         let [start, len, new_len, result] =
-            [CODE, 0, 0, CODE].map(|base| self.input.word(base, PAGE_SIZE));
+            [CODE, 0, 0, CODE].map(|base| self.input.word(base, MIN_PAGE_SIZE));
         let (flags, age) = (self.input.word(0, 1), self.input.word(0, 1000));
         let began = self.stamper.now().stamp.wrapping_sub(age);
         let body = [start, len, new_len, flags, result, began, self.input.return_address()];
@@ -403,7 +403,7 @@ impl Command<'_> {
                 shared.words()[head.saturating_sub(place)].fetch_xor(value, Relaxed);
             }
             4 => self.ring().shared.head.store(value as u32, Relaxed),
-            5 => self.ring().shared.bytes.store(value.wrapping_mul(PAGE_SIZE), Relaxed),
+            5 => self.ring().shared.bytes.store(value.wrapping_mul(MIN_PAGE_SIZE), Relaxed),
             6 => {
                 let fields = [
                     &header.stopped,

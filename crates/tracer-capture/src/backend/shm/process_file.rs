@@ -22,7 +22,7 @@ use tracer_common::{
 };
 use tracer_format::recording::Sampling;
 use tracer_linux::{
-    arch::PAGE_SIZE,
+    arch::page_size,
     binary::gate::Layout,
     procfs::AddedMemory,
     sys::shared_memory::{Shared, SharedFile, futex_wake},
@@ -63,7 +63,7 @@ impl Drop for ProcessFile {
         if let Some(own) = &self.own {
             self.dismiss();
             own.doorbell.is_closed.store(1, Relaxed);
-            self.file.discard(PAGE_SIZE, offset::DOORBELL - PAGE_SIZE);
+            self.file.discard(page_size(), offset::DOORBELL - page_size());
             self.file.discard(offset::RULES, MAX_FILE_BYTES);
         }
     }
@@ -79,7 +79,7 @@ impl ProcessFile {
         let mut adopted =
             Self::of(SharedFile::adopt(file, setup.file_bytes, &[])?, setup, settings)?;
         adopted.own = Some(OwnParts {
-            doorbell: adopted.file.map(offset::DOORBELL, PAGE_SIZE)?,
+            doorbell: adopted.file.map(offset::DOORBELL, page_size())?,
             rules: adopted.file.map(offset::RULES, rule::OWN_TABLE_BYTES)?,
         });
         Ok(adopted)

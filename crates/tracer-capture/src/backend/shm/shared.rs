@@ -8,6 +8,7 @@ use nix::sys::{
     resource::{Resource, getrlimit},
 };
 use rustc_hash::FxHashMap;
+use tracer_common::arch::CALLEE_SAVED_REGISTERS;
 use tracer_common::shm::{
     Doorbell, MAX_FILE_BYTES, MAX_RING_BYTES, rule,
     socket::{Setup, option},
@@ -17,7 +18,7 @@ use tracer_format::{
     recording::{Fate, Sampling},
 };
 use tracer_linux::{
-    arch::PAGE_SIZE,
+    arch::page_size,
     binary::gate,
     sys::shared_memory::{Shared, SharedFile},
 };
@@ -65,7 +66,7 @@ impl Common {
     pub fn new(settings: &Settings, stamper: Stamper, is_attaching: bool) -> Result<Self> {
         // The limit applies to files in memory too.
         let file_bytes =
-            getrlimit(Resource::RLIMIT_FSIZE)?.0.min(MAX_FILE_BYTES) / PAGE_SIZE * PAGE_SIZE;
+            getrlimit(Resource::RLIMIT_FSIZE)?.0.min(MAX_FILE_BYTES) / page_size() * page_size();
         ensure!(
             file_bytes >= MIN_FILE_BYTES,
             "`ulimit -f` is below 8 MiB; raise it, or use --engine probe"
@@ -81,6 +82,7 @@ impl Common {
         ];
         let setup = Setup {
             file_bytes,
+            page_size: page_size(),
             depth: settings.depth,
             options: options.into_iter().filter_map(|(bit, is_set)| is_set.then_some(bit)).sum(),
             countdown_tag: u64::from(getrandom::u32()? >> 2 | 1) << 1,
@@ -88,10 +90,11 @@ impl Common {
         };
         let library =
             SharedFile::new(gate::memfd_name(), gate::LIBRARY.len() as u64, gate::LIBRARY)?;
-        let doorbell_file = SharedFile::new("tracer-doorbell", PAGE_SIZE, &[])?;
+        let doorbell_file = SharedFile::new("tracer-doorbell", page_size(), &[])?;
         let rules_bytes = rule::SHARED_TABLE_BYTES;
         let rules_file = SharedFile::new("tracer-rules", rules_bytes, &[])?;
-        let (doorbell, rules) = (doorbell_file.map(0, PAGE_SIZE)?, rules_file.map(0, rules_bytes)?);
+        let (doorbell, rules) =
+            (doorbell_file.map(0, page_size())?, rules_file.map(0, rules_bytes)?);
         [&library, &rules_file].into_iter().try_for_each(SharedFile::forbid_writing)?;
         Ok(Self {
             library,
@@ -176,5 +179,5 @@ pub struct Wait {
 
 pub enum WaitReason {
     CodeChanged,
-    Exiting { stack_pointer: u64, registers: [u64; 6], can_park_others: bool },
+    Exiting { stack_pointer: u64, registers: [u64; CALLEE_SAVED_REGISTERS], can_park_others: bool },
 }

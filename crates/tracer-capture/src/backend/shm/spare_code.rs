@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use object::{NativeEndian, elf::FileHeader64, read::elf::FileHeader};
 use tracer_linux::{
-    arch::PAGE_SIZE,
+    arch::page_size,
     binary::Binary,
     procfs::{self, Mapping, Memory},
 };
@@ -14,9 +14,10 @@ use tracer_linux::{
 pub fn of(mapping: &Mapping, binary: &Binary) -> Vec<Range<u64>> {
     let address_of =
         |offset: u64| mapping.range.start.checked_add(offset.checked_sub(mapping.offset)?);
-    let after = binary.elf.end_of_segment(mapping.offset).and_then(address_of);
-    let before = binary.elf.start_of_segment(mapping.offset).and_then(address_of);
-    let after = after.and_then(|end| Some(end..end.checked_next_multiple_of(PAGE_SIZE)?));
+    let segment = binary.elf.code_segment(mapping.offset);
+    let after = segment.as_ref().and_then(|it| address_of(it.end));
+    let before = segment.and_then(|it| address_of(it.start));
+    let after = after.and_then(|end| Some(end..end.checked_next_multiple_of(page_size())?));
     let ranges = after.into_iter().chain(before.map(|start| mapping.range.start..start));
     // The vDSO has more than its segments tell.
     let is_usable = |range: &Range<u64>| range.end <= mapping.range.end && mapping.file.inode != 0;
@@ -31,7 +32,7 @@ pub fn after_vdso(task: u32, memory: &Memory) -> Option<Range<u64>> {
     let sections =
         u64::from(header.e_shnum(NativeEndian)) * u64::from(header.e_shentsize(NativeEndian));
     let end = start.checked_add(header.e_shoff(NativeEndian))?.checked_add(sections)?;
-    Some(end..end.checked_next_multiple_of(PAGE_SIZE)?)
+    Some(end..end.checked_next_multiple_of(page_size())?)
 }
 
 /// A name as a stub passes it to `memfd_create`.

@@ -4,7 +4,7 @@ use std::{ops::RangeInclusive, path::Path};
 
 use anyhow::{Context, Result};
 use tracer_common::shm::hook::{Info, TABLE_BYTES, TRAMPOLINE_BYTES, TRAMPOLINES};
-use tracer_linux::{arch::PAGE_SIZE, procfs::MapsEntry};
+use tracer_linux::{arch::page_size, procfs::MapsEntry};
 
 use crate::arch::{self, MAX_USER_ADDRESS, PLACEMENT_STRIDE, Trampoline, TrampolineSpec};
 
@@ -15,6 +15,8 @@ const MIN_ADDRESS: u64 = 1 << 20;
 const ROOM_TO_GROW: u64 = 1 << 44;
 /// The space left below the stack by a table that can lie nowhere else.
 const STACK_ROOM: u64 = 1 << 30;
+/// The kernel leaves at least twice this between the libraries and the stack.
+const MIN_STACK_GAP: u64 = 64 << 20;
 /// The first slot of the gate's own table lists up to this many others.
 pub const MAX_EXTRA_TABLES: usize = 32;
 /// How many slots of a table are tried for one function. The second differs in two bytes of the jump.
@@ -106,10 +108,11 @@ fn free_addresses_covering(lines: &[MapsEntry], starts: RangeInclusive<u64>) -> 
         (MIN_ADDRESS..MAX_USER_ADDRESS).contains(&address)
             && next.is_some_and(|line| address + TABLE_BYTES + room(line) <= line.range.start)
     };
-    let pages = starts.start().saturating_sub(TABLE_BYTES) / PAGE_SIZE..=starts.end() / PAGE_SIZE;
+    let pages =
+        starts.start().saturating_sub(TABLE_BYTES) / page_size()..=starts.end() / page_size();
     // The highest would have few slots within the range, which other functions may share.
     let (high, low): (Vec<_>, Vec<_>) = pages
-        .map(|page| page * PAGE_SIZE)
+        .map(|page| page * page_size())
         .rev()
         .filter(is_free)
         .partition(|address| address + TABLE_BYTES > *starts.end());
@@ -117,15 +120,23 @@ fn free_addresses_covering(lines: &[MapsEntry], starts: RangeInclusive<u64>) -> 
 }
 
 /// Addresses at which `len` bytes are free, nearest to `near` first. Each lies at the top of a gap, so
-/// that a heap below it can still grow, and far from the stack.
+/// that a heap below it can still grow, and far from the stack. The last resort is directly above the
+/// highest library, since the libraries may lie too close together for a short jump to reach a gap.
 pub fn free_addresses_near(lines: &[MapsEntry], near: u64, len: u64) -> Vec<u64> {
-    let (mut floor, mut starts) = (MIN_ADDRESS, Vec::new());
+    let len = len.next_multiple_of(page_size());
+    let (mut floor, mut starts, mut above_libraries) = (MIN_ADDRESS, Vec::new(), Vec::new());
     for line in lines.iter().filter(|line| line.range.start < MAX_USER_ADDRESS) {
-        let room = if line.path == Path::new("[stack]") { ROOM_TO_GROW } else { 0 };
+        let is_stack = line.path == Path::new("[stack]");
+        let room = if is_stack { ROOM_TO_GROW } else { 0 };
         let below = |nth: u64| line.range.start.checked_sub(room + len + nth * PLACEMENT_STRIDE);
         starts.extend((0..4).filter_map(below).filter(|&start| start >= floor + room));
+        if is_stack
+            && (MIN_STACK_GAP..ROOM_TO_GROW).contains(&line.range.start.saturating_sub(floor + len))
+        {
+            above_libraries.push(floor);
+        }
         floor = floor.max(line.range.end);
     }
     starts.sort_by_key(|start| start.abs_diff(near));
-    starts
+    [starts, above_libraries].concat()
 }

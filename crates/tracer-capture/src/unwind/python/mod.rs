@@ -15,7 +15,7 @@ use tracer_format::{
     ids::{FrameId, ProcessId, StackId},
     recording::{PYTHON_OBJECTS, Symbol},
 };
-use tracer_linux::{arch::PAGE_SIZE, procfs};
+use tracer_linux::{arch::page_size, procfs};
 
 pub use self::process::PythonProcess;
 use self::{arenas::Arenas, code::Code};
@@ -192,11 +192,11 @@ impl Unwinder {
         if python.ids.announced.len() >= MAX_ANNOUNCED {
             python.ids.announced.clear();
         }
-        python.ids.announced.insert(len.div_ceil(PAGE_SIZE), stack);
+        python.ids.announced.insert(len.div_ceil(page_size()), stack);
     }
 
     pub fn take_announced(&mut self, process: ProcessId, len: u64) -> Option<Unwound> {
-        self.python(process)?.ids.announced.remove(&len.div_ceil(PAGE_SIZE))
+        self.python(process)?.ids.announced.remove(&len.div_ceil(page_size()))
     }
 }
 

@@ -12,7 +12,7 @@ use tracer_format::{
     ids::{FrameId, StackId},
     recording::Symbol,
 };
-use tracer_linux::{arch::PAGE_SIZE, procfs::Memory};
+use tracer_linux::{arch::MIN_PAGE_SIZE, procfs::Memory};
 
 use super::{Kind, arenas::Arenas, code::Code};
 use crate::unwind::Unwound;
@@ -52,9 +52,9 @@ struct Outside<'a> {
 impl python::Memory for Outside<'_> {
     fn word(&self, address: u64) -> u64 {
         let (start, bytes) = &mut *self.page.borrow_mut();
-        if *start != address / PAGE_SIZE * PAGE_SIZE {
-            *start = address / PAGE_SIZE * PAGE_SIZE;
-            *bytes = self.memory.read(*start, PAGE_SIZE as usize).unwrap_or_default();
+        if *start != address / MIN_PAGE_SIZE * MIN_PAGE_SIZE {
+            *start = address / MIN_PAGE_SIZE * MIN_PAGE_SIZE;
+            *bytes = self.memory.read(*start, MIN_PAGE_SIZE as usize).unwrap_or_default();
         }
         let word = bytes.get((address - *start) as usize..).and_then(|it| it.first_chunk());
         word.map_or(0, |&word| u64::from_le_bytes(word))

@@ -95,8 +95,7 @@ pub fn is_any_patched(tid: u32, code: &Code, lines: &[MapsEntry]) -> bool {
         let len = (first.end - first.start) as usize;
         let now = memory.read(first.start.wrapping_add(site.file.bias), len).unwrap_or_default();
         let before = site.file.binary.elf.loaded(first.start, len as u64).unwrap_or_default();
-        let differs_at = now.iter().zip(&before).position(|(now, before)| now != before);
-        differs_at.is_some_and(|at| arch::jump_target(0, &[&now[at..], &[0; 4]].concat()).is_some())
+        arch::has_new_jump(&now, &before)
     };
     code.files.iter().flat_map(Site::all_of).filter(Site::is_essential).any(is_patched)
 }

@@ -15,7 +15,7 @@ use tracer_common::shm::{
 };
 use tracer_format::recording::{Halted, Limit};
 use tracer_linux::{
-    arch::PAGE_SIZE,
+    arch::page_size,
     binary::gate::Layout,
     procfs::{self, AddedMemory, MapsEntry, Memory},
 };
@@ -231,7 +231,7 @@ impl Target {
         let now =
             self.memory.read(start.wrapping_add(site.file.bias), len as usize).unwrap_or_default();
         let before = site.file.binary.elf.loaded(start, len).unwrap_or_default();
-        now.iter().zip(&before).all(|(&now, &before)| now == before || now == arch::BREAKPOINT)
+        arch::is_unchanged(&now, &before)
     }
 
     fn describe_code(&mut self) {
@@ -304,7 +304,7 @@ impl Target {
             return Ok(self.request_page);
         }
         let free = free_addresses_near(&lines, arch::MAX_USER_ADDRESS, DISTANCE);
-        let free = free.into_iter().chain(free_addresses_near(&lines, 0, PAGE_SIZE));
+        let free = free.into_iter().chain(free_addresses_near(&lines, 0, page_size()));
         free.into_iter().next().context("it has no room for the gate")
     }
 

@@ -10,7 +10,7 @@ use tracer_common::shm::{
     record::{Head, kind},
 };
 use tracer_linux::{
-    arch::PAGE_SIZE,
+    arch::page_size,
     sys::shared_memory::{Shared, SharedFile, futex_wake},
 };
 
@@ -58,7 +58,7 @@ impl RingReader {
             .map_err(|_| Corrupt)?;
         let bytes = u64::from_ne_bytes(size);
         let is_valid =
-            (MIN_RING_BYTES..=MAX_RING_BYTES).contains(&bytes) && bytes.is_multiple_of(PAGE_SIZE);
+            (MIN_RING_BYTES..=MAX_RING_BYTES).contains(&bytes) && bytes.is_multiple_of(page_size());
         if !is_valid || bytes > end - offset {
             return Err(Corrupt);
         }

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     backend::shm::process_file::ProcessFile,
-    event::{ReplacedReturn, StackCopy},
+    event::StackCopy,
     unwind::{StackPath, Unwound},
 };
 
@@ -128,18 +128,8 @@ impl StackReader<'_> {
             return Ok(stack);
         }
         let ([ip, sp, fp, top], words) = (record.take()?, words_of(&record));
-        let (bytes, replaced) = (bytemuck::cast_slice(&words), ReplacedReturn::default());
-        let copy = StackCopy {
-            ip,
-            interrupted: false,
-            replaced,
-            sp,
-            fp,
-            top,
-            base: sp,
-            bytes,
-            python: &[],
-        };
+        let bytes = bytemuck::cast_slice(&words);
+        let copy = StackCopy { ip, sp, fp, top, base: sp, bytes, ..StackCopy::default() };
         let own = self.attached.and_then(|file| file.own.as_ref());
         let rules = own.map_or(pass.rules, |own| rule::Table::new(own.rules.words()));
         let stack = unwinder.stack_with_copy(self.process, path, &copy, rules);

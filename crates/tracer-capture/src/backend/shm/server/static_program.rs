@@ -6,6 +6,7 @@
 
 use std::{
     fs,
+    ops::Range,
     os::unix::fs::{FileExt, MetadataExt},
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     thread,
@@ -86,9 +87,12 @@ pub fn inject_at_exec(
     let spare = |it| Some(spare_code::of(it, &*library.open(&root, it).ok()??));
     let mut ranges =
         mappings.iter().filter_map(spare).flatten().chain(spare_code::after_vdso(pid, &memory));
-    let room = ranges.find(|range| range.end - range.start >= stub.len() as u64);
-    let address =
-        room.context("its code has no spare bytes for the stub that maps the gate")?.start;
+    let start = |range: Range<u64>| {
+        Some(range.start.next_multiple_of(8)).filter(|it| it + stub.len() as u64 <= range.end)
+    };
+    let address = ranges
+        .find_map(start)
+        .context("its code has no spare bytes for the stub that maps the gate")?;
     let before = memory.read(address, stub.len())?;
     memory.write(address, &stub).context("the kernel does not allow writing to its code")?;
     ptrace::set_registers(pid, saved.at(address))?;

@@ -1,10 +1,9 @@
 //! What depends on x86-64.
 
-pub use tracer_linux::arch::PAGE_SIZE;
+use crate::image::Window;
 
-/// A process gets higher addresses only if it asks for them. Programs keep tags in the other bits.
-pub const ADDRESS_BITS: u32 = 47;
-pub const ADDRESS_END: u64 = 1 << ADDRESS_BITS;
+pub const NAME: &str = "x86-64";
+
 /// A function may use this many bytes below its stack pointer.
 pub const RED_ZONE: u64 = 128;
 /// How many registers keep their values across a call, and are not shown in `/proc/TASK/syscall`.
@@ -12,8 +11,16 @@ pub const CALLEE_SAVED_REGISTERS: u64 = 6;
 /// How many pointers the general and vector registers of a running thread can plausibly hold.
 pub const ALL_REGISTERS: u64 = 48;
 
-/// The place of the thread's id in glibc's `struct pthread`.
-pub const GLIBC_TID_OFFSET: u64 = 0x2d0;
+/// A thread's block lies no further than this below the end of its stack's mapping.
+pub const MAX_ABOVE_THREAD_BLOCK: u64 = 8 << 10;
+/// Whether a thread's variables lie above its block. Otherwise they end where it begins.
+pub const THREAD_LOCALS_ARE_ABOVE: bool = false;
+
+/// The start of glibc's `struct pthread`, if a word that holds its own address is part of one. The ABI
+/// has the block begin with that address, and glibc stores it again.
+pub fn glibc_thread_block(window: &mut Window, address: u64) -> Option<u64> {
+    (window.word(address + 16) == address).then_some(address)
+}
 
 /// The words of a core's `NT_PRSTATUS` note.
 pub mod prstatus {
@@ -23,14 +30,6 @@ pub mod prstatus {
     pub const REGISTERS: Range<usize> = 14..41;
     pub const SYSCALL: usize = 14 + 15;
     pub const STACK_POINTER: usize = 14 + 19;
-}
-
-/// The bytes of a core's `NT_PRPSINFO` note.
-pub mod prpsinfo {
-    use std::ops::Range;
-
-    pub const PID: usize = 24;
-    pub const NAME: Range<usize> = 40..56;
 }
 
 /// `epoll_wait`, `epoll_pwait` and `epoll_pwait2`.
