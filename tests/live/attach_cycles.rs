@@ -34,7 +34,10 @@ fn wakeups(pid: u32) -> BTreeMap<u32, String> {
 
 impl Service {
     fn start() -> Self {
-        let target = Running::ready("attached blocks_and_allocates");
+        Self::of(Running::ready("attached blocks_and_allocates"))
+    }
+
+    fn of(target: Running) -> Self {
         let pid = target.pid();
         eventually("the threads are blocked", || wakeups(pid).len() == BLOCKED_THREADS);
         Self { target, wakeups: wakeups(pid), files: open_files(pid) }
@@ -42,8 +45,12 @@ impl Service {
 
     /// Attaches and detaches, and checks the trace and the process. Returns how long the attach took.
     fn cycle(&mut self) -> Duration {
+        self.cycle_in(TestDir::new())
+    }
+
+    fn cycle_in(&mut self, dir: TestDir) -> Duration {
         let (pid, began) = (self.target.pid(), Instant::now());
-        let attached = attach("", pid);
+        let attached = dir.attach(&format!("-p {pid}"));
         self.target.step();
         let took = began.elapsed();
         let traced = attached.stop(Signal::SIGINT);
@@ -85,6 +92,18 @@ fn cycles_wake_no_blocked_thread_restore_the_code_and_leak_nothing() {
             (size, resident),
             maps(pid)
         );
+    }
+    assert_unharmed(service.target);
+}
+
+#[test]
+#[ignore = "for the aarch64 guests, where it takes ten minutes"]
+fn cycles_without_root_leave_a_busy_process_unharmed() {
+    let dir = TestDir::of_nobody();
+    let mut service =
+        Service::of(Running::ready_from(&mut dir.command("attached blocks_and_allocates")));
+    for _ in 0..50 {
+        service.cycle_in(TestDir::of_nobody());
     }
     assert_unharmed(service.target);
 }

@@ -1,4 +1,7 @@
-//! What only the aarch64 guests have: a performance monitoring unit, and tags in pointers.
+//! What only the aarch64 guests have: a performance monitoring unit, tags in pointers, and its cores.
+
+use nix::sys::signal::Signal;
+use serde_json::Value;
 
 use crate::harness::*;
 
@@ -52,4 +55,22 @@ fn tagged_pointers_are_matched_and_followed_on_both_engines() {
             );
         });
     }
+}
+
+/// The guest has no debugger, so the kernel writes the core.
+#[test]
+#[ignore = "needs a guest, whose kernel writes a core into the process's folder"]
+fn snapshot_finds_the_planted_leaks_in_a_process_and_in_its_core() {
+    let dir = TestDir::new();
+    let script =
+        format!("ulimit -c unlimited; exec {}/heap_shapes in_every_arena", programs().display());
+    let mut target = Running::ready_from(dir.command("sh -c").arg(script));
+    let leaked = |source: &str| {
+        let json = output(&mut dir.tracer(&format!("snapshot {source} --no-record --format json")));
+        number(&serde_json::from_str::<Value>(&json).unwrap()["processes"][0]["leaked"]["blocks"])
+    };
+    assert_eq!(leaked(&format!("-p {}", target.pid())), 201);
+    signal(target.pid(), Signal::SIGABRT);
+    target.child.wait().unwrap();
+    assert_eq!(leaked("--core core"), 201);
 }

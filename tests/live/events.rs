@@ -94,7 +94,7 @@ fn thread_that_is_blocked_through_the_whole_window_is_counted() {
     eventually("the target is blocked", || {
         std::fs::read_to_string(format!("/proc/{}/syscall", target.pid()))
             .unwrap()
-            .starts_with("0 ")
+            .starts_with(&format!("{} ", nix::libc::SYS_read))
     });
     let traced = attach("--sample off --event off-cpu --duration 500ms", target.pid()).wait();
     let window = traced.process()["seconds"].as_f64().unwrap() * 1e6;

@@ -7,20 +7,6 @@ use serde_json::Value;
 
 use crate::harness::*;
 
-const PAGE_TOOLS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/page");
-
-/// Opens a file or URL in Chromium, and returns what the page shows. Fails on any network request
-/// or console error.
-fn browse(source: &Path, task: &str) -> Value {
-    let mut node = command(&format!("node {PAGE_TOOLS}/browse.js {} {task}", source.display()));
-    serde_json::from_str(&output(&mut node)).unwrap()
-}
-
-fn write(traced: &Traced, file: &str, options: &str) -> std::path::PathBuf {
-    traced.report(&format!("-o {file} {options}"));
-    traced.dir.path(file)
-}
-
 fn svg_total(svg: &str) -> u64 {
     svg.split("total_samples=\"").nth(1).unwrap().split('"').next().unwrap().parse().unwrap()
 }
@@ -38,7 +24,7 @@ fn speedscope(path: &Path) -> Value {
 
 /// The total in each format but text and JSON.
 fn totals(traced: &Traced, options: &str, sample_type: &str) -> [u64; 5] {
-    let file = |name| write(traced, name, options);
+    let file = |name| traced.write(name, options);
     let profiles = speedscope(&file("it.speedscope.json"))["profiles"].clone();
     let weights =
         profiles.as_array().unwrap().iter().flat_map(|it| it["weights"].as_array().unwrap());
@@ -84,14 +70,6 @@ fn totals_are_equal_in_every_format() {
 }
 
 #[test]
-fn page_zooms_searches_takes_a_range_and_leads_from_threads_to_stacks() {
-    let traced = run_exact("demo");
-    let seen = browse(&write(&traced, "it.html", ""), "use");
-    let text = seen["text"].as_str().unwrap();
-    assert!(text.contains("Verdict: outlived") && text.contains("malloc("), "{text}");
-}
-
-#[test]
 fn agent_serves_the_same_page() {
     let mut target = Running::ready("service leaks_in_threads 40");
     let agent = agent(&format!("-p {}", target.pid()));
@@ -107,7 +85,7 @@ fn agent_serves_the_same_page() {
 #[test]
 fn page_of_a_hundred_thousand_stacks_and_ten_thousand_threads_is_small_and_whole() {
     let traced = run("--sample all --buffer-size 256M", "stacks crowded 100000");
-    let page = write(&traced, "it.html", "--view outlived --unit blocks");
+    let page = traced.write("it.html", "--view outlived --unit blocks");
     let seen = browse(&page, "");
     assert!(fs::metadata(page).unwrap().len() < 10_000_000);
     assert!(
@@ -127,19 +105,19 @@ fn hostile_names_stay_text() {
     let function = r#" "<script>\x1b[31m\xfe"#;
     let options = "--view outlived --per-thread";
     for (file, scripts) in [("it.html", 3), ("it.svg", 1)] {
-        let seen = browse(&write(&traced, file, options), "");
+        let seen = browse(&traced.write(file, options), "");
         assert!(
             seen["scripts"] == scripts && seen["text"].as_str().unwrap().contains(function),
             "{seen}"
         );
     }
     let frames =
-        speedscope(&write(&traced, "it.speedscope.json", options))["shared"]["frames"].clone();
+        speedscope(&traced.write("it.speedscope.json", options))["shared"]["frames"].clone();
     assert!(
         frames.as_array().unwrap().iter().any(|it| it["name"].as_str().unwrap().contains(function))
     );
     let PprofTop { total, listing } =
-        pprof(&traced.dir, write(&traced, "it.pb.gz", options).to_str().unwrap(), "outlived_space");
+        pprof(&traced.dir, traced.write("it.pb.gz", options).to_str().unwrap(), "outlived_space");
     assert!(total == 123 && !listing.contains('\x1b'), "{listing}");
 }
 
@@ -147,10 +125,11 @@ fn hostile_names_stay_text() {
 fn empty_view_is_a_valid_file_in_every_format() {
     let traced = run("--sample off --no-mappings", "demo");
     assert_eq!(svg_total(&traced.report("--format svg")), 0);
-    browse(&write(&traced, "it.svg", ""), "");
-    speedscope(&write(&traced, "it.speedscope.json", ""));
-    let seen = browse(&write(&traced, "it.html", ""), "");
+    browse(&traced.write("it.svg", ""), "");
+    speedscope(&traced.write("it.speedscope.json", ""));
+    let seen = browse(&traced.write("it.html", ""), "");
     assert!(seen["text"].as_str().unwrap().contains("The heap was not traced"), "{seen}");
+    assert!(traced.report("--format svg").contains("Live at the end: not traced"));
 }
 
 #[test]

@@ -22,7 +22,8 @@ fn demo_is_exact_without_root() {
     let (prose, blocks) = (traced.prose(), amount(&traced.process()["allocated"]).blocks);
     assert!(prose.contains("Verdict: outlived") && !prose.contains('~'), "{prose}");
     assert!(
-        prose.contains(&format!("Trust: exact, 6,{:03} allocations", blocks - 6000)),
+        prose
+            .contains(&format!("All 6,{:03} allocations from glibc were recorded.", blocks - 6000)),
         "{prose}"
     );
     assert_eq!(traced.process()["caveats"], serde_json::json!([]));
@@ -47,6 +48,19 @@ fn stacks(traced: &Traced) -> BTreeMap<String, u64> {
         }
     }
     all
+}
+
+#[test]
+fn demo_is_exact_and_equal_on_both_engines() {
+    let [gated, probed] = ["gate", "probe"].map(|engine| {
+        let traced =
+            run(&format!("--engine {engine} --sample all --buffer-size 64M"), "demo").exact();
+        assert_eq!(traced.process()["engine"], engine);
+        assert_eq!(amount(&traced.process()["outlived"]), (300, 300 * 4096));
+        assert_eq!(traced.view("allocated").of("open_session"), (3000, 3000 * 4096));
+        ["allocated", "live", "outlived"].map(|view| traced.folded(&format!("--view {view}")))
+    });
+    assert_eq!(gated, probed);
 }
 
 /// Runs the commands from one script, as `nobody`, under each engine. Both runs have the same paths and
@@ -186,7 +200,10 @@ fn run_is_exact_up_to_its_limit_and_says_that_it_thinned_beyond() {
     for said in [&prose, &process["caveats"].to_string(), &text(&folded.stderr)] {
         assert!(said.contains("more live blocks than --max-tracked"), "{said}");
     }
-    assert!(!prose.contains("Trust: exact") && !prose.contains("--sample all is exact"), "{prose}");
+    assert!(
+        !prose.contains("were recorded.") && !prose.contains("--sample all is exact"),
+        "{prose}"
+    );
 }
 
 #[test]

@@ -114,6 +114,10 @@ FRAME static void late_allocator(long blocks) {
 }
 
 /* Calls leaf through generated code that keeps a frame pointer, and names it in a perf map. */
+#ifdef __aarch64__
+/* A frame pointer does not tell where its frame ends, so the caller needs one too. */
+__attribute__((optimize("no-omit-frame-pointer")))
+#endif
 FRAME static void generated(long unused) {
 #ifdef __aarch64__
     /* Like a compiler's, it has its frame record at the bottom of a larger frame. */

@@ -16,7 +16,7 @@ use tracer_common::{
 };
 
 use crate::{
-    arch::Syscall,
+    arch::{Syscall, USER_REGISTERS_SIZE},
     kernel::Task,
     maps::{EVENTS, GROUP_EVENTS, GROUP_SLOTS, PRESETS, STOPPED, config, count, lookup},
     python,
@@ -41,8 +41,8 @@ pub fn perf_sample(context: *mut bpf_perf_event_data) -> u32 {
         thread.largest_page = 0;
         return 0;
     }
-    // SAFETY: the pointer is the program's context.
-    let mut value = unsafe { (*context).sample_period };
+    // SAFETY: the pointer is the program's context, in which the period follows the registers.
+    let mut value = unsafe { *context.byte_add(USER_REGISTERS_SIZE).cast::<u64>() };
     if sample_config.has(SampleConfig::FAULT_ENDS) {
         value = core::mem::take(&mut thread.largest_page);
         // The fault allocated nothing: it mapped the zero page or a page that was already in

@@ -39,15 +39,33 @@ pub fn everything(thorough: bool) -> Result<()> {
     vm::GUESTS
         .iter()
         .try_for_each(|guest| suite.select(&[guest.tests, guest.quick_tests].concat()).map(drop))?;
-    suite.run(&suite.names, RunOptions { thorough, include_ignored: false })?;
-    verdicts::quick()?;
-    in_guests(&suite, guests)
+    // The tests often wait, so the compiler for aarch64 takes the time that they leave.
+    let aarch64 = std::thread::scope(|scope| {
+        let build = scope.spawn(|| {
+            lower_priority()?;
+            suite.for_aarch64()
+        });
+        suite.run(&suite.names, RunOptions { thorough, include_ignored: false })?;
+        verdicts::quick()?;
+        build.join().expect("no panic")
+    })?;
+    in_guests(&suite, Some(aarch64), guests)
 }
 
-/// Runs the selected tests in each guest.
-pub fn in_guests(suite: &Suite, guests: Vec<(&vm::Guest, Vec<&str>)>) -> Result<()> {
+/// Applies to the calling thread, and to the commands that it starts.
+fn lower_priority() -> Result<()> {
+    Command::new("chrt").args(["--idle", "--pid", "0", &nix::unistd::gettid().to_string()]).run()
+}
+
+/// Runs the selected tests in each guest. The suite for `aarch64` is built if it is needed and not given.
+pub fn in_guests(
+    suite: &Suite,
+    aarch64: Option<Suite>,
+    guests: Vec<(&vm::Guest, Vec<&str>)>,
+) -> Result<()> {
     let needs_aarch64 = guests.iter().any(|(guest, _)| guest.arch == Arch::Aarch64);
-    let aarch64 = needs_aarch64.then(|| suite.for_aarch64()).transpose()?;
+    let aarch64 =
+        aarch64.map(Ok).or_else(|| needs_aarch64.then(|| suite.for_aarch64())).transpose()?;
     let jobs = guests.into_iter().map(|(guest, selectors)| {
         let suite = aarch64.as_ref().filter(|_| guest.arch == Arch::Aarch64).unwrap_or(suite);
         Ok(vm::Job { guest, suite, tests: suite.select(&selectors)? })

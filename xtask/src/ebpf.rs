@@ -47,7 +47,7 @@ fn compile(arch: Arch) -> Result<Vec<u8>> {
 }
 
 /// aya's bindings are always those of x86-64, so that both objects share the compiled dependencies. The
-/// programs use none that differ.
+/// programs must read no field of `pt_regs` or `bpf_perf_event_data` through them on aarch64.
 fn bpf_cargo(verb: &str, arch: Arch) -> Result<Command> {
     check_compiler("the eBPF object")?;
     let flags = [

@@ -119,6 +119,7 @@ fn main() -> Result<()> {
             };
             check::in_guests(
                 &Suite::build()?,
+                None,
                 guests.map(|guest| (guest, selectors(guest))).collect(),
             )
         }

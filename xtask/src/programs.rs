@@ -41,6 +41,8 @@ const BUILDS: &[(&str, &str, &str, &str)] = &[
     ("heap_shapes", "gcc", "heap_shapes.c", ""),
     ("heap_shapes-fixed", "gcc", "heap_shapes.c", "-no-pie -static"),
     ("heap_shapes-musl", "musl-gcc", "heap_shapes.c", ""),
+    ("long_names", "g++", "long_names.cpp", "-std=c++17"),
+    ("page_cases", "gcc", "page_cases.c", ""),
     ("heap_types", "g++", "heap_types.cpp", "-std=c++17"),
     ("libstub.so", "gcc", "jemalloc_stub.c", "-shared -fPIC -Wl,-soname,libjemalloc.so.2"),
     ("pools", "gcc", "pools.c", ""),
@@ -189,10 +191,11 @@ pub fn build_for_aarch64() -> Result<PathBuf> {
     let (folder, system) = (target_dir().join("programs-aarch64"), vm::aarch64_system()?);
     fs::create_dir_all(&folder)?;
     let specs = fs::read_to_string(system.join("usr/lib/aarch64-linux-musl/musl-gcc.specs"))?;
-    fs::write(
-        folder.join("musl.specs"),
-        specs.replace("/usr/", &format!("{}/usr/", system.display())),
-    )?;
+    let (specs, root) =
+        (specs.replace("-L/usr/", "-L/lib/aarch64-linux-musl -L/usr/"), system.display());
+    let specs =
+        specs.replace("/usr/", &format!("{root}/usr/")).replace("-L/lib", &format!("-L{root}/lib"));
+    fs::write(folder.join("musl.specs"), specs)?;
     let is_wanted = |source, more: &str| {
         FOR_AARCH64.split_whitespace().any(|it| it == source)
             && !more.contains("_.a")
@@ -200,7 +203,7 @@ pub fn build_for_aarch64() -> Result<PathBuf> {
     };
     for &(output, compiler, source, more) in BUILDS.iter().filter(|it| is_wanted(it.2, it.3)) {
         let compiler = Arch::Aarch64.tool(if compiler == "musl-gcc" {
-            "gcc -specs=musl.specs"
+            "gcc -specs=musl.specs -mno-outline-atomics"
         } else {
             compiler
         });

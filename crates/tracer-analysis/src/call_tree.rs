@@ -1,6 +1,6 @@
 //! Call trees of the stacks of perf events.
 
-use std::{cmp::Reverse, collections::BTreeMap};
+use std::{borrow::Cow, cmp::Reverse, collections::BTreeMap};
 
 use crate::event_view::Line;
 
@@ -20,7 +20,7 @@ pub struct Node<'a> {
     pub own: u64,
     /// The part that was spent off the CPU.
     pub waiting: u64,
-    children: BTreeMap<&'a str, Node<'a>>,
+    children: BTreeMap<Cow<'a, str>, Node<'a>>,
 }
 
 impl<'a> Node<'a> {
@@ -28,13 +28,13 @@ impl<'a> Node<'a> {
     pub fn add(&mut self, label: Option<&'a str>, line: &Line<'a>, direction: Direction) {
         let last = line.places.len().saturating_sub(1);
         let mut path: Vec<_> =
-            line.places.iter().enumerate().map(|(at, it)| (it.name.as_str(), at == last)).collect();
+            line.places.iter().enumerate().map(|(at, it)| (it.short_name(), at == last)).collect();
         if direction == Direction::BottomUp {
             path.reverse();
         }
         let mut node = self;
         node.count(line, false);
-        for (name, innermost) in label.map(|label| (label, false)).into_iter().chain(path) {
+        for (name, innermost) in label.map(|label| (label.into(), false)).into_iter().chain(path) {
             node = node.children.entry(name).or_default();
             node.count(line, innermost);
         }
@@ -47,8 +47,9 @@ impl<'a> Node<'a> {
     }
 
     /// The largest first.
-    pub fn children(&self) -> Vec<(&'a str, &Self)> {
-        let mut children: Vec<_> = self.children.iter().map(|(&name, node)| (name, node)).collect();
+    pub fn children(&self) -> Vec<(&str, &Self)> {
+        let mut children: Vec<_> =
+            self.children.iter().map(|(name, node)| (&**name, node)).collect();
         children.sort_by_key(|(_, child)| Reverse(child.total));
         children
     }

@@ -84,6 +84,28 @@ impl<'a> EventView<'a> {
         Self::all(model).into_iter().find(|view| view.name == name)
     }
 
+    /// What the view measures, in plain words.
+    pub fn title(&self) -> String {
+        match self.sources[0].source {
+            _ if self.sources.len() > 1 => "Time on a CPU and waiting".into(),
+            Source { measure: Measure::Cpu, .. } => "Time on a CPU".into(),
+            Source { measure: Measure::OffCpu, .. } => "Time spent waiting".into(),
+            Source { measure: Measure::Faults, .. } => "Memory brought in by page faults".into(),
+            Source { measure: Measure::Branches, .. } => "Branches taken".into(),
+            Source { measure: Measure::Count, name, .. } => format!("Number of {name} events"),
+        }
+    }
+
+    /// Whether its values come from samples. Waits, faults and tracepoints are recorded one by one. A
+    /// recording does not have the period of another event, so that counts as sampled.
+    pub fn is_estimated(&self) -> bool {
+        self.sources.iter().any(|IndexedSource { source, .. }| match source.measure {
+            Measure::Cpu | Measure::Branches => true,
+            Measure::OffCpu | Measure::Faults => false,
+            Measure::Count => !source.name.contains(':'),
+        })
+    }
+
     pub fn is_time(&self) -> bool {
         matches!(self.sources[0].source.measure, Measure::Cpu | Measure::OffCpu)
     }

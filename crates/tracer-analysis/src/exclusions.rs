@@ -1,10 +1,12 @@
 //! The live blocks that are excluded from leaks: the runtime's own, and the suppressed ones.
 
+use std::sync::LazyLock;
+
 use rustc_hash::{FxHashMap, FxHashSet};
 use tracer_format::{
     amount::Amount,
     ids::StackId,
-    model::{BlockGroup, Model, Process},
+    model::{BlockGroup, Model, Place, Process},
     recording::Layer,
 };
 
@@ -13,6 +15,9 @@ use crate::{
     suppress::Suppression,
     view::{Row, View, live_in},
 };
+
+/// The first frame, in a graph, of the blocks that no verdict counts.
+pub const SET_ASIDE_MARKER: &str = "[set aside: the runtime keeps these on purpose]";
 
 /// A runtime keeps little for itself. More than this from one stack is attributed to the program.
 const MAX_RUNTIME_BYTES: u64 = 256 << 10;
@@ -102,12 +107,23 @@ impl Exclusions {
         self.suppressed.get(&row.stack).copied()
     }
 
-    fn belongs_to_runtime(&self, row: &Row) -> bool {
+    pub fn belongs_to_runtime(&self, row: &Row) -> bool {
         row.layer == Layer::Heap && self.runtime_owned.contains_key(&row.stack)
     }
 
     pub(crate) fn covers(&self, row: &Row) -> bool {
         self.suppression(row).is_some() || self.belongs_to_runtime(row)
+    }
+
+    /// A row's stack for a graph. In a view of possible leaks, the runtime's own blocks go under a marker.
+    pub fn drawn_places<'a>(&self, model: &'a Model, view: View, row: &Row) -> Vec<&'a Place> {
+        static SET_ASIDE: LazyLock<Place> = LazyLock::new(|| Place::marker(SET_ASIDE_MARKER));
+        let mut places = row.places(model);
+        places.splice(
+            ..0,
+            (view.shows_leaks() && self.belongs_to_runtime(row)).then_some(&*SET_ASIDE),
+        );
+        places
     }
 
     /// The rows of a view, without the suppressed ones if it is a view of possible leaks.

@@ -164,6 +164,13 @@ pub fn in_program(place: &Place) -> bool {
     !in_runtime(place) && !place.name.starts_with('[') && place.name != "_start"
 }
 
+/// Whether the frame is of a kind that only leads to the program's code, at the start of a stack.
+pub fn is_start_up(place: &Place) -> bool {
+    let is_interpreter =
+        place.language().is_none() && !place.module.is_empty() && is_native_runtime(place);
+    !in_program(place) || is_interpreter || function_path(&place.name).starts_with("tokio::")
+}
+
 /// The index of the innermost frame outside the allocator, the standard library and any interpreter,
 /// else the leaf's.
 pub fn innermost_program_frame(places: &[&Place]) -> usize {

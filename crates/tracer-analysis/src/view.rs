@@ -10,7 +10,11 @@ use tracer_format::{
     recording::{Backing, Layer},
 };
 
-use crate::mapping_owner::MappingOwner;
+use crate::{
+    coverage::BlindSpot,
+    describe::{describe_blind_spot, why_not_inspected},
+    mapping_owner::MappingOwner,
+};
 
 pub const BACKINGS: [Backing; 3] = [Backing::Anonymous, Backing::File, Backing::Shared];
 
@@ -197,6 +201,51 @@ impl View {
         matches!(self, Self::Leaked | Self::Reachable | Self::Retained)
     }
 
+    /// Why the trace has not seen the view's blocks, as a sentence. Its figures are then unknown, and not zero.
+    pub fn why_unknown(
+        self,
+        model: &Model,
+        process: &Process,
+        pool: Option<u32>,
+    ) -> Option<String> {
+        let process = process.unfiltered();
+        if self.rows(model, process, pool).next().is_some() {
+            return None;
+        }
+        let has_none = |layer| process.layer_totals(layer).sites.is_empty();
+        match self {
+            _ if self.needs_inspection() || model.snapshot.is_some() => {
+                let doubt =
+                    |it: &Inspection| it.summary.doubt_about_leaks().map(|it| it.to_string());
+                match &process.inspection {
+                    None => Some(format!(
+                        "The heap was not inspected: {}.",
+                        why_not_inspected(model, process)
+                    )),
+                    Some(it) => doubt(it)
+                        .filter(|_| self != Self::Reachable)
+                        .map(|it| format!("No leak can be proved: {it}.")),
+                }
+            }
+            Self::Stranded if process.pools.is_empty() => {
+                Some("No pool was traced; add --pool ALLOC:FREE.".into())
+            }
+            Self::Mapped | Self::Released => Self::Mapped
+                .layers(process, None)
+                .into_iter()
+                .all(has_none)
+                .then(|| "No mapping was traced.".into()),
+            _ if !has_none(layer_of(pool)) => None,
+            _ if let Some(pool) = pool => (!process.pools.contains(&pool))
+                .then(|| "The pool was not traced in this process.".into()),
+            _ => {
+                let blind_spot =
+                    BlindSpot::of(model, process).filter(|it| *it != BlindSpot::NoAllocations)?;
+                Some(format!("{}.", describe_blind_spot(&blind_spot)))
+            }
+        }
+    }
+
     /// The sampling mean of the view's amounts. Only the heap is sampled.
     pub fn mean(self, process: &Process, pool: Option<u32>) -> f64 {
         let is_of_samples = self != Self::Retained && self.layers(process, pool) == [Layer::Heap];
@@ -230,11 +279,8 @@ impl View {
                     Self::Outlived | Self::Stranded if !model.is_outlived(process, thread) => {
                         return None;
                     }
-                    Self::Live
-                    | Self::Outlived
-                    | Self::Stranded
-                    | Self::Mapped
-                    | Self::Released => site.live(),
+                    Self::Outlived | Self::Stranded => site.left_behind(),
+                    Self::Live | Self::Mapped | Self::Released => site.live(),
                     Self::Allocated => site.allocated,
                     Self::Freed => site.freed,
                     Self::Peak => layer_totals.at_peak(site).as_highest_of(layer_totals.samples),

@@ -45,6 +45,11 @@ impl Amount {
         }
     }
 
+    /// The bytes that are certain and the variance of the rest, from which [`Self::interval`] follows.
+    pub fn seen_and_variance(self) -> (u64, f64) {
+        (self.seen, self.variance)
+    }
+
     pub fn is_empty(self) -> bool {
         self.blocks == 0 && self.bytes == 0
     }

@@ -12,6 +12,7 @@ pub mod amount;
 pub mod escape;
 pub mod ids;
 pub mod model;
+pub mod names;
 pub mod recording;
 pub mod spelling;
 pub mod units;

@@ -1,11 +1,12 @@
 //! Folded stacks, `root;...;leaf VALUE`, for flame graph tools.
 
 use std::{
+    borrow::Cow,
     collections::BTreeMap,
     io::{self, Write},
 };
 
-use tracer_format::model::Model;
+use tracer_format::model::{Model, Place};
 
 use super::{
     Options,
@@ -13,10 +14,12 @@ use super::{
 };
 
 pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Result<()> {
-    lines(model, options).iter().try_for_each(|line| writeln!(out, "{line}"))
+    lines(model, options, |place| place.name.as_str().into())
+        .iter()
+        .try_for_each(|line| writeln!(out, "{line}"))
 }
 
-pub fn lines(model: &Model, options: &Options) -> Vec<String> {
+pub fn lines(model: &Model, options: &Options, name_of: fn(&Place) -> Cow<str>) -> Vec<String> {
     let weights = Weights::new(model, options);
     let several = model.processes().nth(1).is_some();
     let mut lines: BTreeMap<String, u64> = BTreeMap::new();
@@ -26,7 +29,8 @@ pub fn lines(model: &Model, options: &Options) -> Vec<String> {
                 several.then(|| process.label()),
                 options.per_thread.then(|| model.thread(thread).label()),
             ];
-            let names = labels.iter().flatten().chain(places.iter().map(|place| &place.name));
+            let names =
+                labels.into_iter().flatten().map(Cow::Owned).chain(places.into_iter().map(name_of));
             let sum = lines.entry(stack(names)).or_default();
             *sum = sum.saturating_add(value);
         }

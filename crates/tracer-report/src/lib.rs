@@ -32,16 +32,16 @@ pub use self::{
 
 /// Writes the report in the format that `options` selects.
 pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Result<()> {
-    let model = &*options.filter.apply(model);
-    match options.format {
-        Format::Text => text::write(model, options, out),
-        Format::Json => json::write(model, options, out),
-        Format::Folded => folded::write(model, options, out),
-        Format::Html => html::write(model, options, out),
-        Format::Svg => svg::write(model, options, out),
-        Format::Pprof => pprof::write(model, options, out),
-        Format::Speedscope => speedscope::write(model, options, out),
-    }
+    let write = match options.format {
+        Format::Html => return html::write(model, options, out),
+        Format::Text => text::write,
+        Format::Json => json::write,
+        Format::Folded => folded::write,
+        Format::Svg => svg::write,
+        Format::Pprof => pprof::write,
+        Format::Speedscope => speedscope::write,
+    };
+    write(&options.filter.apply(model), options, out)
 }
 
 impl Options {

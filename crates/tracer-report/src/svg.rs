@@ -1,6 +1,9 @@
 //! An interactive flame graph, drawn by inferno.
 
-use std::io::{self, Write};
+use std::{
+    borrow::Cow,
+    io::{self, Write},
+};
 
 use inferno::flamegraph::{
     self,
@@ -10,7 +13,7 @@ use rustc_hash::FxHashSet;
 use tracer_format::{
     amount::about,
     escape,
-    model::Model,
+    model::{Model, Place},
     units::{count, duration, size},
 };
 
@@ -20,7 +23,7 @@ use super::{Options, folded, weights::Weights};
 const MAX_DRAWN: u128 = i64::MAX as u128 / 150;
 
 pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Result<()> {
-    let (lines, weights) = (folded::lines(model, options), Weights::new(model, options));
+    let (lines, weights) = (folded::lines(model, options, label), Weights::new(model, options));
     let (unit, sampled) = (weights.unit(), weights.is_estimated());
     let values = lines.iter().filter_map(|line| line.rsplit(' ').next()?.parse().ok());
     let total = values.fold(0, u64::saturating_add);
@@ -30,8 +33,12 @@ pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Resul
         "blocks" => format!("{} blocks", count(total)),
         _ => count(total),
     };
-    let meaning = if weights.shows_blocks() { options.view.heading() } else { weights.view() };
-    let title = format!("{meaning}: {}{total}", about(sampled));
+    let total = if weights.is_unknown() {
+        "not traced".into()
+    } else {
+        format!("{}{total}", about(sampled))
+    };
+    let title = format!("{}: {total}", weights.title());
     let mut notes = match &model.processes().collect::<Vec<_>>()[..] {
         [process] => vec![process.label()],
         all => vec![format!("{} processes", all.len())],
@@ -41,6 +48,15 @@ pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Resul
     notes.extend(sampled.then(|| "estimated from samples".into()));
     notes.extend(model.is_truncated().then(|| "the recording is cut short".into()));
     draw(&lines, title, notes.join(" · "), unit, out)
+}
+
+/// A frame shows the start of its label, and the whole label on hover. So the full name follows a short
+/// one that leaves something out.
+fn label(place: &Place) -> Cow<'_, str> {
+    match place.short_name() {
+        short if short.contains('…') => format!("{short} = {}", place.name).into(),
+        short => short,
+    }
 }
 
 /// Lines with two values give a differential graph.

@@ -7,7 +7,7 @@ use tracer_format::{
     model::{Model, Place, Process},
 };
 
-use super::Options;
+use super::{Format, Options};
 
 /// The value of one stack in one thread.
 pub struct WeightedStack<'a> {
@@ -35,7 +35,19 @@ impl<'a> Weights<'a> {
 
     pub fn is_estimated(&self) -> bool {
         let is_sampled = |process| self.options.view.mean(process, self.pool) > 0.0;
-        self.shows_blocks() && self.model.processes().any(is_sampled)
+        self.event_view
+            .as_ref()
+            .map_or_else(|| self.model.processes().any(is_sampled), EventView::is_estimated)
+    }
+
+    pub fn title(&self) -> String {
+        self.event_view.as_ref().map_or(self.options.view.heading().into(), EventView::title)
+    }
+
+    /// Whether no process has figures in the view, because they were not traced.
+    pub fn is_unknown(&self) -> bool {
+        let is_unknown = |it| self.options.view.why_unknown(self.model, it, self.pool).is_some();
+        self.shows_blocks() && self.model.processes().all(is_unknown)
     }
 
     /// The view's name, as it is typed after `--view`.
@@ -64,7 +76,10 @@ impl<'a> Weights<'a> {
         let rows = exclusions.unsuppressed(options.view, model, process, pool);
         rows.map(|row| WeightedStack {
             thread: row.thread,
-            places: row.places(model),
+            places: match options.format {
+                Format::Svg => exclusions.drawn_places(model, options.view, &row),
+                _ => row.places(model),
+            },
             value: options.unit.of(row.amount),
         })
         .collect()

@@ -33,9 +33,10 @@ pub fn changed_bytes(pid: u32) -> Vec<(String, usize)> {
         }
         let fields: Vec<_> = line.split([' ', '-']).filter(|field| !field.is_empty()).collect();
         let [start, end, offset] = [0, 1, 4].map(|at| u64::from_str_radix(fields[at], 16).unwrap());
-        let mut now = vec![0; (end - start) as usize];
-        memory.read_exact_at(&mut now, start).unwrap();
         let bytes = fs::read(path).unwrap();
+        // A mapping can reach past the end of its file, where it cannot be read.
+        let mut now = vec![0; (end - start).min(bytes.len() as u64 - offset) as usize];
+        memory.read_exact_at(&mut now, start).unwrap();
         let file = object::File::parse(&*bytes).unwrap();
         let differences =
             file.sections().filter(|it| it.kind() == SectionKind::Text).map(|section| {

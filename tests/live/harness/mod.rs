@@ -1,6 +1,7 @@
 //! Starts test programs and the tracer, and reads the tracer's reports.
 
 mod agent;
+mod browser;
 mod cgroup;
 mod engine;
 mod inspect;
@@ -23,8 +24,8 @@ use nix::{
 };
 
 pub use self::{
-    agent::*, cgroup::Cgroup, engine::*, inspect::*, process::*, pyroscope::*, redis::Redis,
-    report::*, tracer::*,
+    agent::*, browser::*, cgroup::Cgroup, engine::*, inspect::*, process::*, pyroscope::*,
+    redis::Redis, report::*, tracer::*,
 };
 
 /// How long a test waits for something that must happen.

@@ -18,6 +18,9 @@ pub struct Saved {
     syscall: u32,
 }
 
+/// The size of `user_pt_regs`, with which a perf event's context starts.
+pub const USER_REGISTERS_SIZE: usize = offset_of!(Saved, first_argument);
+
 const FP: usize = 29;
 const LR: usize = 30;
 /// How many frames an allocator has, at most, between its entry and a nested call.
@@ -58,9 +61,11 @@ impl Registers<'_> {
         self.0.x[0]
     }
 
+    /// The verifier allows only constant offsets into the context, so this read must not be merged with
+    /// that of the link register.
     #[inline(always)]
     pub fn ip(self) -> u64 {
-        self.0.pc
+        core::hint::black_box(self.0.pc)
     }
 
     #[inline(always)]

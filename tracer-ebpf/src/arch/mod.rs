@@ -7,7 +7,7 @@ mod native;
 use aya_ebpf::{helpers::generated as helper, programs::ProbeContext};
 use tracer_common::arch::{MIN_PAGE_SIZE, nr};
 
-pub use self::native::is_call_under_way;
+pub use self::native::{USER_REGISTERS_SIZE, is_call_under_way};
 use crate::kernel::{read, read_user};
 
 /// The reason that `tlb_flush` gives when a thread flushes its own process's entries.

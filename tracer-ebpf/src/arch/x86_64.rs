@@ -8,6 +8,9 @@ use tracer_common::site::REGISTERS;
 use super::{Entered, Registers, Syscall};
 use crate::kernel::read_user;
 
+/// The size of the registers with which a perf event's context starts.
+pub const USER_REGISTERS_SIZE: usize = size_of::<Saved>();
+
 /// Whether the thread is still in a call that it has entered, and has not left it by `longjmp` or an
 /// exception. The stack then still holds the call's return address.
 #[inline(always)]

@@ -48,6 +48,8 @@ pub struct Top {
     parents: Vec<Parent>,
     opened: Option<OpenStack>,
     typing: bool,
+    /// The keys are listed in place of the table.
+    shows_keys: bool,
     paused: bool,
     /// Shown until the next key.
     pub message: String,
@@ -71,6 +73,7 @@ impl Top {
 
     pub fn press(&mut self, key: KeyEvent) -> Option<Action> {
         self.message.clear();
+        let showed_keys = std::mem::take(&mut self.shows_keys);
         match key.code {
             KeyCode::Char(letter) if key.modifiers.contains(KeyModifiers::CONTROL) => {
                 return match letter {
@@ -79,6 +82,7 @@ impl Top {
                     _ => None,
                 };
             }
+            _ if showed_keys => {}
             KeyCode::Char(letter) if self.typing => self.scope.filter.push(letter),
             KeyCode::Backspace if self.typing => drop(self.scope.filter.pop()),
             KeyCode::Enter if self.typing => self.typing = false,
@@ -88,6 +92,7 @@ impl Top {
                 (self.typing, self.scope.filter) = (false, String::new())
             }
             KeyCode::Char('q') => return Some(Action::Quit),
+            KeyCode::Char('?') => self.shows_keys = true,
             KeyCode::Char('w') => return Some(Action::Save),
             KeyCode::Char('/') => (self.typing, self.opened) = (true, None),
             KeyCode::Char('p' | ' ') => self.paused ^= true,

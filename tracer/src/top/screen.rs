@@ -11,6 +11,7 @@ use tracer_format::{
     amount::about,
     escape,
     ids::SECOND,
+    names::fit,
     units::{counted, duration, signed_size, size},
 };
 
@@ -23,7 +24,7 @@ use super::{
 /// Taller bars would touch the row above.
 const BARS: [char; 6] = ['▁', '▂', '▃', '▄', '▅', '▆'];
 const FIGURE_WIDTH: u16 = 10;
-const KEYS: [(&str, &str); 8] = [
+const KEYS: [(&str, &str); 9] = [
     ("Tab", "view"),
     ("Enter", "open"),
     ("Esc", "back"),
@@ -31,12 +32,27 @@ const KEYS: [(&str, &str); 8] = [
     ("/", "filter"),
     ("p", "pause"),
     ("w", "save"),
+    ("?", "keys"),
     ("q", "quit"),
+];
+const ALL_KEYS: [(&str, &str); 11] = [
+    ("Tab", "Switch between processes, threads and stacks"),
+    ("Enter, Right, l", "Open the row. A stack opens with its full names"),
+    ("Esc, Left, h", "Go back, or clear the filter"),
+    ("Up, Down, k, j", "Move by a row"),
+    ("PgUp, PgDn, Home, End", "Move further"),
+    ("s", "Sort by live bytes, growth or allocation rate"),
+    ("/", "Filter by a name, or by any frame of a stack"),
+    ("p, Space", "Pause the screen, while the trace goes on"),
+    ("w", "Save the recording"),
+    ("q, Ctrl-C", "Quit"),
+    ("any key", "Close this list"),
 ];
 
 pub fn draw(top: &Top, frame: &mut Frame, coloured: bool) {
     let tint = |colour| if coloured { Style::new().fg(colour) } else { Style::new() };
-    let detail = if frame.area().height >= 16 && top.opened.is_none() { 5 } else { 0 };
+    let detail =
+        if frame.area().height >= 16 && top.opened.is_none() && !top.shows_keys { 5 } else { 0 };
     let heights = [
         Constraint::Length(1),
         Constraint::Length(1),
@@ -48,10 +64,19 @@ pub fn draw(top: &Top, frame: &mut Frame, coloured: bool) {
     frame.render_widget(headline(top, tint(Color::Yellow)), title);
     frame.render_widget(breadcrumbs(top, tint(Color::Cyan)), tabs);
     match top.opened {
+        _ if top.shows_keys => {
+            let line = |(key, meaning): (&str, &'static str)| {
+                Line::from(vec![
+                    Span::styled(format!(" {key:<23}"), tint(Color::Cyan).bold()),
+                    meaning.into(),
+                ])
+            };
+            frame.render_widget(Paragraph::new(Vec::from(ALL_KEYS.map(line))), body);
+        }
         Some(OpenStack { stack, scrolled }) => {
             let stack = &top.snapshot.stacks[stack];
             let lines =
-                stack.frames.iter().enumerate().skip(scrolled).take(body.height.into()).map(
+                stack.full_frames.iter().enumerate().skip(scrolled).take(body.height.into()).map(
                     |(at, text)| {
                         Line::styled(
                             format!(" {at:>3}  {text}"),
@@ -59,7 +84,10 @@ pub fn draw(top: &Top, frame: &mut Frame, coloured: bool) {
                         )
                     },
                 );
-            frame.render_widget(Paragraph::new(lines.collect::<Vec<_>>()), body);
+            frame.render_widget(
+                Paragraph::new(lines.collect::<Vec<_>>()).wrap(Wrap { trim: false }),
+                body,
+            );
         }
         None => table(top, frame, body, &tint),
     }
@@ -132,6 +160,9 @@ fn table(top: &Top, frame: &mut Frame, area: Rect, tint: &dyn Fn(Color) -> Style
         70..110 => 10,
         _ => HISTORY_SECONDS,
     };
+    // The others are the mark of the selected row, and a space between two columns.
+    let name_width = usize::from(area.width)
+        .saturating_sub(3 * usize::from(FIGURE_WIDTH) + sparkline_width + 2 + 4);
     let right = |text: String| Cell::from(Line::from(text).right_aligned());
     let titles = ["live", "growth/s", "alloc/s"].into_iter().enumerate();
     let titles = titles.map(|(at, title)| {
@@ -147,15 +178,19 @@ fn table(top: &Top, frame: &mut Frame, area: Rect, tint: &dyn Fn(Color) -> Style
         (top.selected_index(), usize::from(area.height.saturating_sub(1)).max(1));
     let first = selected_index / visible * visible;
     let rows = top.rows.iter().skip(first).take(visible).map(|row| {
-        let about = about(row.estimated);
+        let (about, name) = (about(row.estimated), fit(&row.name, name_width).into_owned());
+        let callers = callers(top, row, name_width.saturating_sub(name.chars().count()));
         let growth = if row.growth as i64 == 0 {
             "-".into()
         } else {
             format!("{about}{}", signed_size(row.growth as i128))
         };
         TableRow::new([
-            Cell::from(Line::from(vec![row.name.clone().into(), callers(top, row).dim()])),
-            right(format!("{about}{}", size(row.live_history[0].max(0) as u64))),
+            Cell::from(Line::from(vec![name.into(), callers.dim()])),
+            right(match top.snapshot.processes[&row.process].is_traced {
+                true => format!("{about}{}", size(row.live_history[0].max(0) as u64)),
+                false => "not traced".into(),
+            }),
             right(growth).style(if row.growth >= 1.0 { tint(Color::Red) } else { Style::new() }),
             right(if row.rate < 1.0 {
                 "-".into()
@@ -182,11 +217,14 @@ fn table(top: &Top, frame: &mut Frame, area: Rect, tint: &dyn Fn(Color) -> Style
     );
 }
 
-/// The first few callers, which distinguish stacks that allocate in the same function.
-fn callers(top: &Top, row: &Row) -> String {
+/// As many callers as fit. They distinguish stacks that allocate in the same function.
+fn callers(top: &Top, row: &Row, mut width: usize) -> String {
     let RowKey::Stack(at) = row.key else { return String::new() };
     let stack = &top.snapshot.stacks[at];
-    stack.frames.iter().skip(stack.head + 1).take(4).flat_map(|frame| [" < ", frame]).collect()
+    let callers = stack.frames.iter().skip(stack.head + 1).map(|frame| format!(" < {frame}"));
+    callers
+        .take_while(|it| width.checked_sub(it.chars().count()).map(|left| width = left).is_some())
+        .collect()
 }
 
 /// The scale runs from zero to the row's maximum, so that a steady value looks flat.

@@ -39,6 +39,8 @@ pub struct ProcessSummary {
     pub label: String,
     /// The verdict and caveats, shown below the table.
     pub details: String,
+    /// Its heap is traced, so its figures are known.
+    pub is_traced: bool,
     pub sampled: bool,
     pub ended: bool,
 }
@@ -47,6 +49,8 @@ pub struct ProcessSummary {
 pub struct Stack {
     /// From the innermost outwards.
     pub frames: Vec<Arc<str>>,
+    /// The same with their full names.
+    pub full_frames: Vec<Arc<str>>,
     /// The index of the innermost frame that belongs to the program.
     pub head: usize,
 }
@@ -160,9 +164,12 @@ impl Snapshotter {
             return known;
         }
         let places = model.stacks.places(id);
-        let frames = places.iter().rev().map(|place| self.frame(place)).collect();
+        let frames = places.iter().rev().map(|place| self.frame(place.located())).collect();
+        let full = |place: &&Place| place.located().replacen(&*place.short_name(), &place.name, 1);
+        let full_frames = places.iter().rev().map(|place| self.frame(full(place))).collect();
         let stack = Arc::new(Stack {
             frames,
+            full_frames,
             head: places
                 .len()
                 .saturating_sub(tracer_analysis::innermost_program_frame(&places) + 1),
@@ -174,8 +181,7 @@ impl Snapshotter {
         *self.by_id.entry(id).or_insert(number)
     }
 
-    fn frame(&mut self, place: &Place) -> Arc<str> {
-        let text = place.located();
+    fn frame(&mut self, text: String) -> Arc<str> {
         self.frames.get(&text[..]).cloned().unwrap_or_else(|| {
             let text: Arc<str> = text.into();
             self.frames.insert(text.clone());
@@ -202,5 +208,6 @@ fn summarize(model: &Model, process: &Process, assessment: Option<Assessment>) -
     let container = process.container_label().map(|name| format!(" in {name}")).unwrap_or_default();
     let (sampled, ended) = (process.is_sampled(), process.ended.is_some());
     let label = format!("{}{container}{}", process.label(), if ended { ", ended" } else { "" });
-    ProcessSummary { label, details: sentences.join(" "), sampled, ended }
+    let is_traced = tracer_analysis::View::Live.why_unknown(model, process, None).is_none();
+    ProcessSummary { label, details: sentences.join(" "), is_traced, sampled, ended }
 }

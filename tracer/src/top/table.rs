@@ -114,7 +114,11 @@ pub fn rows(snapshot: &Snapshot, scope: &Scope, order: Order) -> Vec<Row> {
             RowKey::Stack(at) => snapshot.stacks[at].frames[snapshot.stacks[at].head].to_string(),
         };
         let in_stack = match row.key {
-            RowKey::Stack(at) => snapshot.stacks[at].frames.iter().any(|frame| matches(frame)),
+            RowKey::Stack(at) => snapshot.stacks[at]
+                .full_frames
+                .iter()
+                .chain(&snapshot.stacks[at].frames)
+                .any(|frame| matches(frame)),
             _ => false,
         };
         (in_stack || matches(&row.name)).then_some(row)

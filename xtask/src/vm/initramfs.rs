@@ -34,7 +34,8 @@ const SYSTEM_FILES: [&str; 10] = [
 const RUNTIME_PACKAGES: &str = "libc6 libgcc-s1 libstdc++6";
 const OTHER_PACKAGES: &str = "busybox-static dash coreutils util-linux libselinux1 libpcre2-8-0 libacl1 libattr1 libgmp10 \
                               musl musl-dev systemtap-sdt-dev libjemalloc2 libmimalloc2.0 libtcmalloc-minimal4 \
-                              python3-minimal python3.11-minimal libpython3.11-minimal libpython3.11-stdlib libexpat1 zlib1g";
+                              python3-minimal python3.11-minimal libpython3.11-minimal libpython3.11-stdlib libexpat1 zlib1g \
+                              libffi8 libcap-ng0";
 
 fn unpack(release: Option<&'static str>, name: &str, packages: &[&str]) -> Result<PathBuf> {
     let packages: Vec<_> = packages.iter().flat_map(|it| it.split_whitespace()).collect();

@@ -70,7 +70,47 @@ pub const QUICK_TESTS: &[&str] = &[
 ];
 
 /// The tests whose outcome depends on the CPU.
-pub const AARCH64_TESTS: &[&str] = &["emulated_cpu"];
+pub const AARCH64_TESTS: &[&str] = &[
+    "emulated_cpu::cycles_land_in_the_functions_that_spend_them",
+    "tagged_pointers_are_matched_and_followed_on_both_engines",
+    "snapshot_finds_the_planted_leaks_in_a_process_and_in_its_core",
+    "demo_is_exact_and_equal_on_both_engines",
+    "cycles_without_root_leave_a_busy_process_unharmed",
+    "cycles_wake_no_blocked_thread_restore_the_code_and_leak_nothing",
+    "glibc_calls_are_exact",
+    "glibc_calls_are_exact_without_return_probes",
+    "static_musl_calls_are_exact",
+    "each_new_and_delete_counts_once_under_its_caller",
+    "deep_stack_without_frame_pointers_is_whole",
+    "signal_frame_is_crossed_unless_the_handler_has_its_own_stack",
+    "generated_code_is_named_from_its_perf_map",
+    "exceptions_jumps_and_stack_switches_work_as_untraced",
+    "ignored_signal_does_not_interrupt_a_wait",
+    "result_of_each_mapping_call_is_known_without_a_system_call_tracepoint",
+    "engines::probes::pool_has_threads_and_pairs_of_its_own",
+    "events::cpu_time_is_split_as_it_was_spent",
+    "events::thread_that_is_blocked_through_the_whole_window_is_counted",
+    "gate_attach::bad_alloc_passes_through_each_allocators_new",
+    "gate_attach::code_that_a_killed_tracer_left_is_restored_by_the_next_on_either_engine",
+    "gate_attach::forked_child_is_traced_and_restored_too",
+    "gate_attach::saved_pointers_and_later_libraries_are_seen_on_each_allocator",
+    "hazards::every_way_to_exec_without_an_environment_is_followed",
+    "hazards::fibers_keep_their_own_stacks",
+    "leak_checks::last_block_that_main_loses_is_found_by_default",
+    "leak_checks::leaks_are_found_with_every_allocator",
+    "run_undisturbed::blocking_transfers_are_not_cut_short",
+];
 
 /// The subset of [`AARCH64_TESTS`] that runs without `--thorough`.
-pub const QUICK_AARCH64_TESTS: &[&str] = &["emulated_cpu"];
+pub const QUICK_AARCH64_TESTS: &[&str] = &[
+    "emulated_cpu::cycles_land_in_the_functions_that_spend_them",
+    "tagged_pointers_are_matched_and_followed_on_both_engines",
+    "snapshot_finds_the_planted_leaks_in_a_process_and_in_its_core",
+    "demo_is_exact_and_equal_on_both_engines",
+    "gate_attach::forked_child_is_traced_and_restored_too",
+    "stacks::deep_stack_without_frame_pointers_is_whole",
+];
+
+/// QEMU counts instructions only in a mode in which it also derives the time from them.
+pub const TESTS_THAT_COUNT_INSTRUCTIONS: &[&str] =
+    &["instructions_are_sampled_alone_and_counted_in_a_group"];

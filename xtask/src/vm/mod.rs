@@ -31,6 +31,7 @@ pub struct Guest {
     release: Option<&'static str>,
     /// Its libraries are Debian 13's, which use pointer authentication and branch target identification.
     has_protected_libraries: bool,
+    counts_instructions: bool,
     pub tests: &'static [&'static str],
     /// Those that run without `--thorough`.
     pub quick_tests: &'static [&'static str],
@@ -43,6 +44,7 @@ const X86_64: Guest = Guest {
     flavour: "cloud-amd64",
     release: None,
     has_protected_libraries: false,
+    counts_instructions: false,
     tests: lists::KERNEL_TESTS,
     quick_tests: lists::QUICK_TESTS,
 };
@@ -56,7 +58,7 @@ const AARCH64: Guest = Guest {
     ..X86_64
 };
 
-pub const GUESTS: [Guest; 5] = [
+pub const GUESTS: [Guest; 6] = [
     X86_64,
     Guest { name: "6.12", version: "6.12", ..X86_64 },
     AARCH64,
@@ -65,6 +67,13 @@ pub const GUESTS: [Guest; 5] = [
         version: "6.12",
         flavour: "arm64-16k",
         has_protected_libraries: true,
+        ..AARCH64
+    },
+    Guest {
+        name: "aarch64-counting",
+        counts_instructions: true,
+        tests: lists::TESTS_THAT_COUNT_INSTRUCTIONS,
+        quick_tests: &[],
         ..AARCH64
     },
     // This is too old for tracer's eBPF programs.
@@ -136,6 +145,7 @@ impl Guest {
         let mut guest = Command::new("timeout")
             .args(["--foreground", TIMEOUT_SECONDS, &format!("qemu-system-{}", self.arch.name())])
             .args(machine.split(' '))
+            .args(self.counts_instructions.then_some(["-icount", "shift=2"]).into_iter().flatten())
             // With a host thread for each CPU, QEMU can run stale code while the kernel patches its own.
             .args("-accel tcg,thread=single -smp 2 -m 2G -nic none -display none -serial stdio -no-reboot".split(' '))
             .args(["-append", &format!("console={console} quiet loglevel=3 panic=-1 mitigations=off")])

@@ -72,6 +72,7 @@ impl<'a> Finding<'a> {
             is_snapshot: evidence.process.is_snapshot,
             was_not_inspected: process.not_inspected.is_some(),
             sampled: process.is_sampled(),
+            mean: process.mean,
             heap_window: model.heap_window(process),
             recording_continues: model.ends_at_until,
             runtime: evidence.process.runtime,

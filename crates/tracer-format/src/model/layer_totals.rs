@@ -17,6 +17,8 @@ pub struct SiteTotals {
     pub temporary: Amount,
     pub cross_thread: Amount,
     pub handed_off: Amount,
+    /// What of the live blocks the recording shows to be freed after `--until`.
+    pub(super) freed_later: Amount,
     /// What was live at peak number `peak`. If the layer has peaked since, the site has not changed
     /// since that peak, so its live amount applies.
     at_peak: Amount,
@@ -26,6 +28,11 @@ pub struct SiteTotals {
 impl SiteTotals {
     pub fn live(&self) -> Amount {
         self.allocated - self.freed
+    }
+
+    /// For a thread that has exited: what no other thread has freed by the end of the recording.
+    pub fn left_behind(&self) -> Amount {
+        self.live() - self.freed_later
     }
 }
 
@@ -127,6 +134,7 @@ impl LayerTotals {
             sum.temporary += site.temporary;
             sum.cross_thread += site.cross_thread;
             sum.handed_off += site.handed_off;
+            sum.freed_later += site.freed_later.at_most(site.live());
             sum.at_peak += self.at_peak(site);
             part.live_bytes = part.live_bytes.saturating_add(site.live().bytes);
         }

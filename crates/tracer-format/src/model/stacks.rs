@@ -1,6 +1,9 @@
 //! The tree of stacks, and the names of their frames.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    borrow::Cow,
+    collections::{BTreeMap, BTreeSet},
+};
 
 use anyhow::{Context, Result, ensure};
 use rustc_hash::FxHashMap;
@@ -8,6 +11,7 @@ use rustc_hash::FxHashMap;
 use crate::{
     escape,
     ids::{FrameId, ModuleId, StackId},
+    names,
     recording::{self, Frame, Language, LateFrame, Module, Symbol},
 };
 
@@ -50,11 +54,20 @@ impl Place {
         !self.name.strip_prefix(&self.module).is_some_and(|rest| rest.starts_with("+0x"))
     }
 
-    /// The name, followed by the file and line if they are known.
+    /// The name for people. A marker may be the name of a type.
+    pub fn short_name(&self) -> Cow<'_, str> {
+        match self.language() {
+            Some(_) => self.name.as_str().into(),
+            None if self.module.is_empty() => names::of_type(&self.name),
+            None => names::function(&self.name),
+        }
+    }
+
+    /// The short name, followed by the file and line if they are known.
     pub fn located(&self) -> String {
         match self.line {
-            0 => self.name.clone(),
-            line => format!("{} ({}:{line})", self.name, self.file_name()),
+            0 => self.short_name().into(),
+            line => format!("{} ({}:{line})", self.short_name(), self.file_name()),
         }
     }
 

@@ -2,12 +2,13 @@
 //!
 //! A recording does not say which block was freed. After the start of the range, a free is
 //! therefore attributed to the newest blocks of its thread and stack, and to earlier blocks only
-//! when no newer block is left. The live amount is thus a lower bound.
+//! when no newer block is left. The live amount is thus a lower bound. A free by another thread counts
+//! as such however old its block is.
 
 use anyhow::Result;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::Model;
+use super::{Model, Owner};
 use crate::{
     amount::Amount,
     ids::{Nanos, ProcessId, ThreadId},
@@ -25,6 +26,8 @@ pub struct TimeRange {
     /// What each thread had allocated when the range began.
     counted_before: FxHashMap<ThreadId, Amount>,
     peak_bytes: FxHashMap<(ProcessId, Layer), u64>,
+    /// What the threads that exited within the range have gained and lost after it.
+    later: FxHashMap<(ProcessId, Layer, Owner), (Amount, Amount)>,
 }
 
 /// Returns `None` for a record without a timestamp.
@@ -70,10 +73,8 @@ impl TimeRange {
             | Record::LateFrame(_)
             | Record::Stacks(_)
             | Record::SummaryEnd(_) => model.apply(record),
-            Record::Tick(tick) | Record::LayerTick(LayerTick { tick, .. }) if late => {
-                self.outlasting.insert(tick.process);
-                Ok(())
-            }
+            Record::Tick(tick) if late => self.late_tick(Layer::Heap, tick, model),
+            Record::LayerTick(it) if late => self.late_tick(it.layer, it.tick, model),
             Record::ProcessEnd(end) if self.outlasting.contains(&end.id) => Ok(()),
             // These records can be written a tick after the fact that they describe.
             Record::Probed(_)
@@ -112,7 +113,7 @@ impl TimeRange {
 
     fn tick(&mut self, layer: Layer, mut tick: Tick, model: &mut Model) -> Result<()> {
         let layer_totals = model.process_at(tick.process, 0)?.layer_totals(layer);
-        let (mut live, mut freed) = (layer_totals.live_bytes, FxHashMap::default());
+        let mut live = layer_totals.live_bytes;
         for Change { thread, stack, allocated, freed: gone, temporary, withdrawn } in
             &mut tick.changes
         {
@@ -123,25 +124,42 @@ impl TimeRange {
                 .unwrap_or_default();
             // Thinning withdraws and re-adds blocks from before the range too, so only the net
             // change counts.
-            (*allocated, *withdrawn) = (*allocated - *withdrawn, Amount::default());
-            *gone = gone.at_most(before + *allocated);
+            (*allocated, *withdrawn) =
+                (*allocated - *withdrawn, (*withdrawn - *allocated).at_most(before));
+            *gone = gone.at_most(before + *allocated - *withdrawn);
             *temporary = temporary.at_most(*gone);
-            live = live.saturating_add(allocated.bytes).saturating_sub(gone.bytes);
-            freed.insert((*thread, *stack), *gone);
+            live = live.saturating_add(allocated.bytes).saturating_sub((*gone + *withdrawn).bytes);
         }
-        for transfer in &mut tick.transfers {
-            let left = freed.entry((transfer.thread, transfer.stack)).or_default();
-            transfer.amount = transfer.amount.at_most(*left);
-            *left -= transfer.amount;
-        }
-        tick.transfers.retain(|transfer| !transfer.amount.is_empty());
         let peak_bytes = self.peak_bytes.entry((tick.process, layer)).or_default();
         tick.peak = (live > *peak_bytes).then(|| Peak { time: tick.time, since: Vec::new() });
         *peak_bytes = live.max(*peak_bytes);
         model.tick(layer, tick)
     }
 
+    /// Blocks that are freed after the range were handed off, and have not outlived their thread.
+    fn late_tick(&mut self, layer: Layer, tick: Tick, model: &Model) -> Result<()> {
+        self.outlasting.insert(tick.process);
+        let has_exited = |it: &Change| model.threads.get(&it.thread).is_some_and(|it| it.exited());
+        for change in tick.changes.into_iter().filter(has_exited) {
+            let sums =
+                self.later.entry((tick.process, layer, (change.thread, change.stack))).or_default();
+            *sums = (sums.0 + change.allocated, sums.1 + change.freed + change.withdrawn);
+        }
+        Ok(())
+    }
+
     pub(super) fn finish(self, model: &mut Model) {
+        for ((process, layer, owner), (gained, lost)) in self.later {
+            let sites = model
+                .processes
+                .get_mut(&process)
+                .filter(|it| !it.layer_totals(layer).sites.is_empty());
+            if let Some(site) =
+                sites.and_then(|it| it.layer_totals_mut(layer).sites.get_mut(&owner))
+            {
+                site.freed_later = lost - gained;
+            }
+        }
         if let Some(until) = self.until.filter(|&until| until < self.now) {
             (model.now, model.complete, model.ends_at_until) = (until, true, true);
         }

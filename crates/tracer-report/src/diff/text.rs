@@ -8,11 +8,12 @@ use tracer_analysis::{
 };
 use tracer_format::{
     amount::about,
+    names::{fit, function, of_type},
     units::{count, counted, size},
 };
 
 use super::Diff;
-use crate::text::layout::{WIDTH, paragraph, shorten, table};
+use crate::text::layout::{WIDTH, paragraph, table};
 
 const CALLERS: usize = 2;
 const NAME_WIDTH: usize = WIDTH - 42;
@@ -32,7 +33,7 @@ pub fn write(diff: &Diff, out: &mut dyn Write) -> io::Result<()> {
     };
     let row = |name: String, change: Change| {
         let by = if change.is_real(unit) { diff.format_value(change.by(unit)) } else { "-".into() };
-        vec![shorten(&name, NAME_WIDTH), figure(change.sides[0]), figure(change.sides[1]), by]
+        vec![fit(&name, NAME_WIDTH).into(), figure(change.sides[0]), figure(change.sides[1]), by]
     };
     let mut rows = vec![
         ["", "before", "after", "change"].map(String::from).into(),
@@ -49,7 +50,15 @@ pub fn write(diff: &Diff, out: &mut dyn Write) -> io::Result<()> {
                     rows.extend([vec![], vec![format!("{noun} that {verb}")]]);
                 }
                 let shown = all.iter().take(top);
-                rows.extend(shown.map(|it| row(format!("  {}", it.path.join(" > ")), it.change)));
+                rows.extend(shown.map(|it| {
+                    row(
+                        format!(
+                            "  {}",
+                            Vec::from_iter(it.path.iter().map(|it| of_type(it))).join(" > ")
+                        ),
+                        it.change,
+                    )
+                }));
                 rows.extend(more(all.len(), top));
             }
         }
@@ -67,12 +76,12 @@ pub fn write(diff: &Diff, out: &mut dyn Write) -> io::Result<()> {
     {
         rows.extend([vec![], vec![title.into()]]);
         for FunctionChange { stack, change, .. } in functions.iter().take(top) {
-            let mut names = stack.iter().rev().copied();
+            let mut names = stack.iter().rev().copied().map(function);
             rows.push(row(format!("  {}", names.next().unwrap_or_default()), *change));
             let callers: Vec<_> =
                 names.take(CALLERS).take_while(|it| !it.starts_with(['_', '['])).collect();
             rows.extend((!callers.is_empty()).then(|| {
-                vec![shorten(&format!("    called from {}", callers.join(" < ")), NAME_WIDTH)]
+                vec![fit(&format!("    called from {}", callers.join(" < ")), NAME_WIDTH).into()]
             }));
         }
         rows.extend(more(functions.len(), top));

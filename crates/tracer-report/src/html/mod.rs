@@ -3,13 +3,19 @@
 //! All text from a target is embedded as gzipped JSON in base64, and the page's script inserts it
 //! only as text nodes. The text report is embedded too, for browsers without scripts.
 
+mod buckets;
 mod data;
+mod stack_tree;
+mod tables;
 
 use std::io::{self, Write};
 
 use base64::{prelude::BASE64_STANDARD, write::EncoderWriter};
 use flate2::{Compression, write::GzEncoder};
-use tracer_format::{escape::markup, model::Model};
+use tracer_format::{
+    escape::markup,
+    model::{Filter, Model},
+};
 
 use super::{Options, text};
 
@@ -21,9 +27,11 @@ const LIBRARIES: [&str; 3] = [
     include_str!("vendor/d3-flamegraph.min.js"),
 ];
 /// The scripts share one scope, and each uses only the scripts before it.
-const SCRIPTS: [&str; 7] = [
+const SCRIPTS: [&str; 9] = [
     include_str!("data.js"),
     include_str!("helpers.js"),
+    include_str!("link.js"),
+    include_str!("summary.js"),
     include_str!("tree.js"),
     include_str!("flame.js"),
     include_str!("timeline.js"),
@@ -31,6 +39,7 @@ const SCRIPTS: [&str; 7] = [
     include_str!("page.js"),
 ];
 
+/// Takes the model as it is before the filter.
 pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Result<()> {
     // The template marks each placeholder as `@@name@@`, so the odd parts are names.
     for (index, part) in PAGE.split("@@").enumerate() {
@@ -42,7 +51,7 @@ pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Resul
             "licences" => out.write_all(markup(include_str!("vendor/LICENSES.txt")).as_bytes())?,
             "text" => {
                 let mut report = Vec::new();
-                text::write(model, options, &mut report)?;
+                text::write(&options.filter.apply(model), options, &mut report)?;
                 out.write_all(markup(&String::from_utf8_lossy(&report)).as_bytes())?
             }
             _ => {
@@ -50,7 +59,8 @@ pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Resul
                     EncoderWriter::new(&mut *out, &BASE64_STANDARD),
                     Compression::new(4),
                 );
-                packed.write_all(&serde_json::to_vec(&data::Page::of(model, options))?)?;
+                let model = Filter { group_threads: false, ..options.filter.clone() }.apply(model);
+                packed.write_all(&serde_json::to_vec(&data::Page::of(&model, options))?)?;
                 packed.finish()?.finish()?;
             }
         }

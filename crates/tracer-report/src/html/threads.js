@@ -2,58 +2,80 @@
 
 const MAX_IN_MATRIX = 10;
 
-/** Each thread's total in a view. @param {Choice} choice @param {string} view */
-function byThread({ subject, range }, view) {
-  const sums = new Float64Array(subject.threads.length);
-  const table = subject.views.find((it) => it.name === view);
-  if (table) eachRow(table, "bytes", range, (thread, _, bytes) => (sums[thread] += bytes));
-  return sums;
+/** Each thread's total in a view, and the part of it that is set aside. @param {Choice} choice @param {Stacks} stacks @param {string} view */
+function byThread(choice, stacks, view) {
+  const [all, aside] = [0, 0].map(() => new Float64Array(choice.subject.threads.length));
+  const table = tableNamed(choice.subject, view);
+  if (table) eachRow(choice, table, "bytes", (thread, node, bytes) => ((all[thread] += bytes), (aside[thread] += stacks.setAside[node] * bytes)));
+  return { view, table, all, aside };
 }
 
-/** @param {ProcessData} subject @param {number} bytes */
-function heapSize(subject, bytes) {
-  return (subject.views.some((it) => it.estimated) ? "~" : "") + size(bytes);
-}
-
-/** Draws the lanes, starting with the threads that hold the most memory. @param {Page} page @param {Choice} choice @param {number} most @param {(threads: Threads) => void} pick */
-function drawLanes({ since, until }, choice, most, pick) {
+/** Each lane's figure, and the view behind it. Those that left the most come first. @param {Page} page @param {Choice} choice @param {Stacks} stacks */
+function laneFigures({ groups_threads }, choice, stacks) {
   const { subject, range } = choice;
-  const [live, outlived, stranded] = ["live", "outlived", "stranded"].map((view) => byThread(choice, view));
-  const left = (/** @type {number} */ thread) => Math.max(outlived[thread], stranded[thread]);
-  const ran = (/** @type {Lane} */ { from, to, is_thread }) => is_thread && (!range || (from <= range[1] && to >= range[0]));
-  const threads = [...subject.threads.keys()].filter((thread) => ran(subject.threads[thread]));
-  threads.sort((a, b) => left(b) - left(a) || live[b] - live[a] || a - b);
-  const lanes = threads.slice(0, most).map((thread) => {
-    const { label, from, to, exited } = subject.threads[thread];
+  const views = ["outlived", "stranded", "live", "allocated"].map((view) => byThread(choice, stacks, view));
+  const ran = (/** @type {Lane} */ { from, to }) => !range || (from <= range[1] && to >= range[0]);
+  const shown = [...subject.threads.keys()].filter((it) => subject.threads[it].is_shown && (ran(subject.threads[it]) || views[2].all[it] > 0));
+  const hasExited = (/** @type {Lane} */ { exited, to }) => exited && (!range || to <= range[1]);
+  const lanes = groupsOf(subject, shown, (it) => (groups_threads ? `${it.group} ${hasExited(it)}` : String(it.id))).map((threads) => {
+    const members = [...threads.members];
+    const sum = (/** @type {Float64Array} */ column) => members.reduce((all, thread) => all + column[thread], 0);
+    const [outlived, stranded, live, allocated] = views.map(({ view, table, all, aside }) => ({ view, table, bytes: sum(all), aside: sum(aside) }));
+    const left = stranded.bytes > outlived.bytes ? stranded : outlived;
+    const isLeak = left.bytes > left.aside;
+    return { threads, figure: isLeak ? left : live, isLeak, hasAllocated: allocated.bytes > 0, exited: hasExited(subject.threads[members[0]]) };
+  });
+  return lanes.sort((a, b) => Number(b.isLeak) - Number(a.isLeak) || b.figure.bytes - a.figure.bytes);
+}
+
+/** @param {Choice} choice @param {ReturnType<typeof laneFigures>[number]} lane */
+function laneText({ subject, range }, { figure: { view, table, bytes, aside }, exited }) {
+  if (!table || table.unknown) return "not traced";
+  if (bytes === 0) return `${exited ? "left" : "holds"} ${subject.nothing}${range ? " from this range" : ""}`;
+  const amount = formatValue(table, "bytes", bytes);
+  if (view !== "live") return view === "stranded" ? `stranded ${amount}` : `left ${amount} behind`;
+  return aside === bytes ? `${amount} set aside` : exited && range ? `handed off ${amount}` : `${range ? "gained" : "holds"} ${amount}`;
+}
+
+/** @param {Page} page @param {Choice} choice @param {Stacks} stacks @param {number} most @param {(threads: Threads, view: string) => void} pick */
+function drawLanes(page, choice, stacks, most, pick) {
+  const [{ since, until }, { subject, range }, all] = [page, choice, laneFigures(page, choice, stacks)];
+  const lanes = all.slice(0, most).map((lane) => {
+    const { threads, figure, isLeak, hasAllocated, exited } = lane;
+    const members = [...threads.members].map((it) => subject.threads[it]);
+    const [from, to] = [members.reduce((first, it) => Math.min(first, it.from), until), members.reduce((last, it) => Math.max(last, it.to), since)];
     const life = make("span", { className: "life" });
     life.style.left = percent(Math.max(from - since, 0), until - since);
     life.style.width = percent(to - Math.max(from, since), until - since);
-    const holds = live[thread] > 0 ? `${range ? "gained" : "holds"} ${heapSize(subject, live[thread])}` : exited ? "left nothing" : "";
-    const amount = stranded[thread] > outlived[thread] ? `stranded ${size(stranded[thread])}` : `left ${heapSize(subject, left(thread))} behind`;
+    // A lane without a figure leads to whatever else its threads have.
+    const other = hasAllocated ? tableNamed(subject, "allocated") : subject.views.find(({ has_blocks, rows }) => !has_blocks && rows.some((it, at) => at % 4 === 0 && threads.members.has(it)));
+    const view = figure.bytes > 0 ? figure.view : other?.name;
     return make(
       "button",
       {
         type: "button",
-        className: `lane ${exited ? "exited" : ""} ${left(thread) > 0 ? "left" : ""}`,
-        title: `${label}, from ${duration(from)} to ${exited ? `its exit at ${duration(to)}` : "the end"}`,
-        ariaPressed: String(choice.threads?.members.has(thread) ?? false),
-        onclick: () => pick(singleThread(subject, thread)),
+        className: `lane ${exited ? "exited" : ""} ${isLeak ? "left" : ""}`,
+        value: String(figure.bytes),
+        title: `${threads.label}, from ${duration(from)} to ${members[0].exited ? `its exit at ${duration(to)}` : "the end"}`,
+        ariaPressed: String(areSame(choice.threads, threads)),
+        disabled: !view,
+        onclick: () => view && pick(threads, view),
       },
-      make("span", {}, label),
+      make("span", {}, threads.label),
       make("span", { className: "track" }, life),
-      make("span", {}, left(thread) > 0 ? amount : holds),
+      make("span", {}, laneText(choice, lane)),
     );
   });
   part("lanes").replaceChildren(...lanes);
-  part("more").hidden = threads.length <= most;
-  const exited = threads.filter((thread) => subject.threads[thread].exited).length;
-  part("lanes-note").textContent =
-    `${counted(threads.length, "thread")}${range ? " ran in the range" : ""}, ${exited.toLocaleString("en")} exited. Choose one to see its stacks.`;
+  part("more").hidden = all.length <= most;
+  const count = (/** @type {typeof all} */ some) => some.reduce((sum, it) => sum + it.threads.members.size, 0);
+  const exited = count(all.filter((it) => it.exited)).toLocaleString("en");
+  part("lanes-note").textContent = `${counted(count(all), "thread")}${range ? " ran in the range" : ""}, ${exited} exited. Choose one to see its stacks.`;
 }
 
 /** The busiest threads, or their groups if they are many, and one entry for all others. @param {ProcessData} subject @param {Map<number, number>} bytes */
 function matrixAxis(subject, bytes) {
-  const all = bytes.size > MAX_IN_MATRIX ? groupsOf(subject, bytes.keys()) : [...bytes.keys()].map((it) => singleThread(subject, it));
+  const all = bytes.size > MAX_IN_MATRIX ? groupsOf(subject, bytes.keys()) : [...bytes.keys()].map((it) => threadsOf(subject, [it]));
   const sums = new Map(all.map((it) => [it, [...it.members].reduce((sum, thread) => sum + (bytes.get(thread) ?? 0), 0)]));
   all.sort((a, b) => (sums.get(b) ?? 0) - (sums.get(a) ?? 0));
   const others = all.splice(MAX_IN_MATRIX).flatMap((it) => [...it.members]);
@@ -64,6 +86,7 @@ function matrixAxis(subject, bytes) {
 /** @param {Choice} choice @param {(threads: Threads, freers: Threads) => void} pick */
 function drawMatrix(choice, pick) {
   const { subject, range } = choice;
+  const live = tableOf({ ...choice, view: "live" });
   /** @type {Map<number, number>[]} */
   const [given, freed] = [new Map(), new Map()];
   eachCrossThreadFree(subject, range, (thread, _, bytes, freer) => {
@@ -77,9 +100,9 @@ function drawMatrix(choice, pick) {
   /** @type {(row: Threads, column: Threads, bytes: number) => HTMLElement} */
   const cell = (row, column, bytes) => {
     if (bytes === 0) return make("td", {});
-    const ariaPressed = String(choice.threads?.label === row.label && choice.freers?.label === column.label);
+    const ariaPressed = String(areSame(choice.threads, row) && areSame(choice.freers, column));
     const title = `Allocated by ${row.label}, freed by ${column.label}`;
-    const button = make("button", { type: "button", title, ariaPressed, onclick: () => pick(row, column) }, heapSize(subject, bytes));
+    const button = make("button", { type: "button", value: String(bytes), title, ariaPressed, onclick: () => pick(row, column) }, formatValue(live, "bytes", bytes));
     button.style.setProperty("--heat", `${12 + (38 * bytes) / most}%`);
     return make("td", {}, button);
   };
@@ -88,5 +111,6 @@ function drawMatrix(choice, pick) {
     make("tr", {}, make("th", { scope: "row" }, row.label), ...columns.all.map((column, place) => cell(row, column, sums[at][place]))),
   );
   part("matrix").replaceChildren(...(body.length ? [make("table", {}, head, ...body)] : []));
-  part("matrix-note").textContent = body.length ? "Choose a cell to see its stacks." : `None was seen${range ? " in the range" : ""}.`;
+  const none = live.unknown ? `Not known. ${live.unknown}` : `Other threads freed ${subject.nothing}${range ? " in this range" : ""}.`;
+  part("matrix-note").textContent = body.length ? "Choose a cell to see its stacks." : none;
 }

@@ -147,11 +147,15 @@ impl HeapSection<'_> {
         };
         let ranked = tracer_analysis::rank_stacks(self.model, rows.into_iter(), unit, per_thread);
         if ranked.is_empty() {
-            let nothing = match view == View::Stranded && self.process.pools.is_empty() {
-                true => "not known, since no pool was traced; add --pool ALLOC:FREE",
-                false => "nothing of the program's",
+            let nothing = match view.why_unknown(self.model, self.process, self.pool()) {
+                Some(reason) => format!("not known. {reason}"),
+                None if self.options.filter.describe().is_some() => {
+                    "nothing that matches the filter.".into()
+                }
+                None if self.mean(view) > 0.0 => "no sampled block of the program's.".into(),
+                None => "nothing of the program's.".into(),
             };
-            return writeln!(out, "{}: {nothing}.\n", view.heading());
+            return paragraph(out, &format!("{}: {nothing}\n", view.heading()));
         }
         writeln!(out, "{heading}, by {} stack", view.stack_kind())?;
         // When the verdict chose the view, hide small stacks such as the loader's mappings.

@@ -6,10 +6,11 @@ use tracer_analysis::{Assessment, View};
 use tracer_format::{
     amount::Amount,
     model::{Holder, Inspection, Model, Process},
+    names::{self, fit},
     units::{count, counted, size},
 };
 
-use super::layout::{WIDTH, paragraph, shorten, table};
+use super::layout::{WIDTH, paragraph, table};
 use crate::Options;
 
 /// A holder with less than this share of the reachable bytes is left out of the tree.
@@ -23,6 +24,10 @@ const MAX_ROOTS_IN_A_LINE: usize = 2;
 pub struct InspectionSection<'a> {
     pub inspection: &'a Inspection,
     pub options: &'a Options,
+}
+
+fn type_name(name: &str, max_width: usize) -> String {
+    fit(&names::type_within(name, max_width), max_width).into()
 }
 
 fn in_blocks(amount: Amount) -> String {
@@ -46,7 +51,8 @@ pub fn summary(process: &Process, assessment: &Assessment, out: &mut dyn Write) 
         text += &format!(", and {} is reachable", size(reachable.bytes));
     }
     let roots = inspection.roots().into_iter().take(MAX_ROOTS_IN_A_LINE);
-    let roots = roots.map(|it| format!("{} is held by {}", size(it.retained.bytes), it.name));
+    let roots = roots
+        .map(|it| format!("{} is held by {}", size(it.retained.bytes), names::of_type(&it.name)));
     let roots = roots.collect::<Vec<_>>().join(", ");
     let roots = if roots.is_empty() { roots } else { format!(": {roots} (--view retained)") };
     let is_shown = assessment.verdict().view == Some(View::Leaked);
@@ -118,7 +124,7 @@ impl InspectionSection<'_> {
             let Amount { blocks, bytes, .. } = holder.retained;
             let indent = "  ".repeat(depth.min(NAME_WIDTH / 4));
             rows.push(vec![
-                format!("{indent}{}", shorten(&holder.name, NAME_WIDTH - indent.len())),
+                format!("{indent}{}", type_name(&holder.name, NAME_WIDTH - indent.len())),
                 count(blocks),
                 size(bytes),
                 format!("{:.0}%", bytes as f64 * 100.0 / all.bytes.max(1) as f64),
@@ -161,7 +167,7 @@ impl InspectionSection<'_> {
         let or_dash = |bytes| if bytes == 0 { "-".into() } else { size(bytes) };
         let mut rows = vec![["Types", "blocks", "bytes", "leaked"].map(String::from).to_vec()];
         rows.extend(types[..shown].iter().map(|it| {
-            let name = format!("  {}", shorten(&it.name, NAME_WIDTH - 2));
+            let name = format!("  {}", type_name(&it.name, NAME_WIDTH - 2));
             vec![name, count(it.all.blocks), or_dash(it.all.bytes), or_dash(it.leaked.bytes)]
         }));
         table(out, &rows)?;
@@ -172,12 +178,15 @@ impl InspectionSection<'_> {
     }
 }
 
-/// The clauses of the "Trust:" line that are about the inspection.
+/// The clauses about the inspection, for the end of a report.
 pub fn trust_clauses(model: &Model, process: &Process) -> Vec<String> {
     let Some(Inspection { summary, .. }) = &process.inspection else { return Vec::new() };
     let mut clauses = Vec::new();
     if let (Some(_), Some(allocator), Some(_)) = (model.snapshot, summary.allocator, summary.free) {
-        clauses.push(format!("blocks and their usable sizes are from {}'s heap", allocator.name()));
+        clauses.push(format!(
+            "the blocks and their usable sizes are from {}'s heap",
+            allocator.name()
+        ));
         clauses.push("any word that points into a block keeps it, so a few leaks may hide".into());
     }
     clauses.extend(summary.doubts.iter().map(|doubt| doubt.text.clone()));

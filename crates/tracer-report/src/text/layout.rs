@@ -19,7 +19,20 @@ pub fn paragraph(out: &mut dyn Write, text: &str) -> io::Result<()> {
         if !line.is_empty() {
             line.push(' ');
         }
-        line.push_str(&shorten(word, WIDTH - 2));
+        line.push_str(word);
+    }
+    writeln!(out, "{line}")
+}
+
+/// Writes items after a label, and goes on in a further line wherever the next item does not fit.
+pub fn list(out: &mut dyn Write, label: &str, separator: &str, items: &[String]) -> io::Result<()> {
+    let Some((first, others)) = items.split_first() else { return Ok(()) };
+    let mut line = format!("    {label} {first}");
+    for item in others {
+        if width(&line) + width(separator) + 2 + width(item) > WIDTH {
+            writeln!(out, "{}", std::mem::replace(&mut line, "     ".into()))?;
+        }
+        line += &format!(" {separator} {item}");
     }
     writeln!(out, "{line}")
 }
@@ -38,17 +51,6 @@ pub fn table(out: &mut dyn Write, rows: &[Vec<String>]) -> io::Result<()> {
         writeln!(out, "{}", cells.collect::<String>().trim_end())?;
     }
     Ok(())
-}
-
-/// Replaces the middle of a text with `...` if the text is wider than `max_width`.
-pub fn shorten(text: &str, max_width: usize) -> String {
-    let letters: Vec<char> = text.chars().collect();
-    if letters.len() <= max_width {
-        return text.to_owned();
-    }
-    let tail = max_width.saturating_sub(3) / 3;
-    let start: String = letters[..max_width.saturating_sub(3 + tail)].iter().collect();
-    format!("{start}...{}", letters[letters.len() - tail..].iter().collect::<String>())
 }
 
 #[cfg(test)]

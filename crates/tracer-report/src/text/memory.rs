@@ -5,11 +5,12 @@ use std::io::{self, Write};
 use tracer_analysis::{Accounting, Assessment, Kind, View};
 use tracer_format::{
     model::{Model, Process},
+    names::fit,
     recording::{CgroupMemory, Layer, Origin},
     units::{duration, size},
 };
 
-use super::layout::{paragraph, shorten, table};
+use super::layout::{paragraph, table};
 
 /// Resident memory is not shown for an ended process whose peak was below this.
 const MIN_SHOWN: u64 = 8 << 20;
@@ -87,7 +88,7 @@ fn pools(model: &Model, process: &Process, out: &mut dyn Write) -> io::Result<()
         let total = |view: View| view.total(model, process, Some(pool)).bytes;
         let unused = process.layer_totals(Layer::Cached(pool)).live_bytes;
         let figures = [total(View::Allocated), total(View::Live), unused, total(View::Stranded)];
-        [format!("  {}", shorten(&model.pools[pool as usize], 44))]
+        [format!("  {}", fit(&model.pools[pool as usize], 44))]
             .into_iter()
             .chain(figures.map(size))
             .collect()

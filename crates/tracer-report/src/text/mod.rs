@@ -18,6 +18,7 @@ use tracer_analysis::{Assessed, Assessment, EventView, View};
 use tracer_format::{
     amount::about,
     model::{Model, Process},
+    names::fit,
     recording::Origin,
     units::{count, duration, size},
 };
@@ -190,8 +191,11 @@ fn others(model: &Model, brief: &[(&Process, &Assessment)], out: &mut dyn Write)
     let mut rows = vec![titles[..columns].to_vec()];
     rows.extend(brief.iter().take(MAX_BRIEF_REPORTS).map(|(process, assessment)| {
         let live = size(View::Live.total(model, process, None).bytes);
-        let live = format!("{}{live}", about(process.is_sampled()));
-        let container = layout::shorten(&process.container_label().unwrap_or("-".into()), 32);
+        let live = match View::Live.why_unknown(model, process, None) {
+            Some(_) => "not traced".into(),
+            None => format!("{}{live}", about(process.is_sampled())),
+        };
+        let container = fit(&process.container_label().unwrap_or("-".into()), 32).into();
         let verdict = assessment.verdict().kind.name().into();
         [format!("  {}", process.label()), live, verdict, container][..columns].to_vec()
     }));

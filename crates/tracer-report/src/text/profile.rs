@@ -4,11 +4,13 @@ use std::io::{self, Write};
 
 use tracer_analysis::{Direction, EventView, Node};
 use tracer_format::{
+    amount::about,
     model::{Model, Process},
+    names::fit,
     units::{count, duration, size},
 };
 
-use super::layout::{WIDTH, paragraph, shorten};
+use super::layout::{WIDTH, paragraph};
 use crate::Options;
 
 /// A node with less than this share of the whole is left out.
@@ -25,12 +27,13 @@ pub struct EventSection<'a> {
 
 impl EventSection<'_> {
     fn format_value(&self, value: u64) -> String {
-        match value {
-            0 => "-".into(),
+        let figure = match value {
+            0 => return "-".into(),
             _ if self.event_view.is_time() => duration(value.saturating_mul(1000)),
             _ if self.event_view.is_bytes() => size(value),
             _ => count(value),
-        }
+        };
+        format!("{}{figure}", about(self.event_view.is_estimated()))
     }
 
     /// With `brief`, only the largest innermost functions are listed.
@@ -52,7 +55,7 @@ impl EventSection<'_> {
             root.add(label.as_deref(), line, direction);
         }
         if root.total == 0 {
-            return writeln!(out, "{}: no sample.\n", event_view.name);
+            return writeln!(out, "{}: none was recorded.\n", event_view.title());
         }
         let how = match direction {
             _ if brief => {
@@ -66,7 +69,7 @@ impl EventSection<'_> {
         };
         paragraph(
             out,
-            &format!("{}: {} in all, {how}", event_view.name, self.format_value(root.total)),
+            &format!("{}: {} in all, {how}", event_view.title(), self.format_value(root.total)),
         )?;
         if brief {
             for (name, node) in root.children().into_iter().take(options.top) {
@@ -74,7 +77,7 @@ impl EventSection<'_> {
                     out,
                     "{} {}",
                     self.figures(node, root.total, false),
-                    shorten(name, WIDTH - 20)
+                    fit(name, WIDTH - 20)
                 )?;
             }
         } else {
@@ -103,7 +106,8 @@ impl EventSection<'_> {
             text += &format!(" {:>10}", self.format_value(node.own));
         }
         if all && self.event_view.is_time() {
-            text += &format!(" {:>10}", self.format_value(node.waiting));
+            // Waits are measured, and not sampled.
+            text += &format!(" {:>10}", self.format_value(node.waiting).trim_start_matches('~'));
         }
         text + " "
     }
@@ -120,7 +124,7 @@ impl EventSection<'_> {
                 self.figures(node, root.total, true),
                 " ".repeat(depth.min(MAX_INDENT))
             );
-            writeln!(out, "{start}{}", shorten(name, WIDTH.saturating_sub(start.len())))?;
+            writeln!(out, "{start}{}", fit(name, WIDTH.saturating_sub(start.len())))?;
             pending
                 .extend(node.children().into_iter().filter(shown).rev().map(|it| (depth + 1, it)));
         }

@@ -3,11 +3,11 @@
 use std::io::{self, Write};
 
 use tracer_analysis::{headline_frame, in_runtime, innermost_program_frame, is_native_runtime};
-use tracer_format::model::Place;
+use tracer_format::{model::Place, names::fit};
 
-use super::layout::{WIDTH, shorten};
+use super::layout::{WIDTH, list};
 
-const MAX_CALLERS: usize = 2;
+const MAX_CALLERS: usize = 6;
 
 /// Writes the program's innermost function and its nearest callers.
 pub fn describe_stack(
@@ -26,7 +26,7 @@ pub fn describe_stack(
         writeln!(out, "{number:>2}. {name}{marker}")?;
     }
     if let Some(line) = source {
-        writeln!(out, "    | {}", shorten(&line, WIDTH - 6))?;
+        writeln!(out, "    | {}", fit(&line, WIDTH - 6))?;
     }
     let is_native = places.iter().all(|it| it.language().is_none());
     let is_shown = |it: &&Place| {
@@ -38,31 +38,30 @@ pub fn describe_stack(
     // Of the libraries' frames inside the headline, the first and the last say the most.
     let inner = places.iter().copied().take(innermost_program_frame(places) + 1).skip(head + 1);
     let mut inner = Vec::from_iter(inner.filter(is_shown));
-    let mut separator = " > ";
+    let mut separator = ">";
     if let [first, _, .., last] = inner[..] {
-        (inner, separator) = (vec![first, last], " > ... > ");
+        (inner, separator) = (vec![first, last], "> ... >");
     }
-    list("calling", &inner, separator, out)?;
-    let callers = places.iter().copied().take(head).rev().filter(is_shown);
-    list("called from", &Vec::from_iter(callers.take(MAX_CALLERS)), " < ", out)
+    let locate = |place: &&Place| locate(place, WIDTH - 16);
+    list(out, "calling", separator, &Vec::from_iter(inner.iter().map(locate)))?;
+    let callers = Vec::from_iter(places.iter().copied().take(head).rev().filter(is_shown));
+    let mut shown = Vec::from_iter(callers.iter().take(MAX_CALLERS).map(locate));
+    shown.extend(
+        (callers.len() > MAX_CALLERS).then(|| format!("{} more", callers.len() - MAX_CALLERS)),
+    );
+    list(out, "called from", "<", &shown)
 }
 
-fn list(label: &str, places: &[&Place], separator: &str, out: &mut dyn Write) -> io::Result<()> {
-    if places.is_empty() {
-        return Ok(());
-    }
-    let max_width = (WIDTH - 16) / places.len() - 3;
-    let places: Vec<_> = places.iter().map(|place| locate(place, max_width)).collect();
-    writeln!(out, "    {label} {}", places.join(separator))
-}
-
-/// A function and its file and line, in at most `max_width` columns.
+/// A function and its file and line, in at most `max_width` columns unless one word is longer.
 fn locate(place: &Place, max_width: usize) -> String {
-    let file = shorten(place.file_name(), max_width / 2);
+    let file = fit(place.file_name(), max_width / 2);
     let source = match place.line {
         _ if file.is_empty() => String::new(),
         0 => format!(" ({file})"),
         line => format!(" ({file}:{line})"),
     };
-    shorten(&place.name, max_width.saturating_sub(source.chars().count())) + &source
+    format!(
+        "{}{source}",
+        fit(&place.short_name(), max_width.saturating_sub(source.chars().count()))
+    )
 }

@@ -1,4 +1,4 @@
-//! The "Trust:" line, which says how complete and exact the figures are.
+//! The last paragraph of a report, which says how complete and exact the figures are.
 
 use std::io::{self, Write};
 
@@ -13,14 +13,27 @@ use super::{MIN_ALARM_BYTES, inspection, layout::paragraph};
 
 pub fn write(model: &Model, process: &Process, out: &mut dyn Write) -> io::Result<()> {
     let several = model.processes().nth(1).is_some();
-    match clauses(model, process, several).join("; ") {
+    match sentences(model, process, several).join(" ") {
         nothing if nothing.is_empty() => Ok(()),
-        clauses => paragraph(out, &format!("Trust: {clauses}.")),
+        sentences => paragraph(out, &sentences),
     }
 }
 
-/// The clauses of the line. `several` says whether the report covers other processes too.
-pub fn clauses(model: &Model, process: &Process, several: bool) -> Vec<String> {
+/// `several` says whether the report covers other processes too.
+pub fn sentences(model: &Model, process: &Process, several: bool) -> Vec<String> {
+    // Any other first word may be the name of a file or a function.
+    const ORDINARY_WORDS: &str =
+        "a all an any about blocks after figures following it its no not only some the there this";
+    let sentence = |mut clause: String| {
+        if ORDINARY_WORDS.split(' ').any(|word| clause.split(' ').next() == Some(word)) {
+            clause[..1].make_ascii_uppercase();
+        }
+        clause + "."
+    };
+    clauses(model, process, several).into_iter().map(sentence).collect()
+}
+
+fn clauses(model: &Model, process: &Process, several: bool) -> Vec<String> {
     let of_inspection = inspection::trust_clauses(model, process);
     if model.snapshot.is_some() {
         return of_inspection;
@@ -34,19 +47,20 @@ pub fn clauses(model: &Model, process: &Process, several: bool) -> Vec<String> {
     }
     clauses.extend(tracer_analysis::describe_caveats(model, process));
     clauses.extend(of_inspection);
-    clauses.push(losses(model).unwrap_or("nothing lost".into()));
+    clauses.extend(losses(model).map(|losses| format!("the trace is incomplete: {losses}")));
     let flaws = [
-        (model.losses.truncated_stacks, "stack", "truncated"),
-        (model.losses.guessed_stacks, "stack", "unwound partly by frame pointers"),
-        (model.stacks.unresolved_frames, "frame", "without symbols"),
+        (model.losses.truncated_stacks, "stack", ["is", "are"], "truncated"),
+        (model.losses.guessed_stacks, "stack", ["was", "were"], "unwound partly by frame pointers"),
+        (model.stacks.unresolved_frames, "frame", ["has", "have"], "no symbol"),
     ];
     let scope = if several { " in all processes" } else { "" };
     let flaws = flaws.into_iter().filter(|&(number, ..)| number > 0);
-    clauses.extend(
-        flaws.map(|(number, noun, flaw)| format!("{} {flaw}{scope}", counted(number, noun))),
-    );
-    if let Some(engine) = &process.engine {
-        clauses.push(format!("{} engine ({})", process.engine_name(), engine.reason));
+    clauses.extend(flaws.map(|(number, noun, verbs, flaw)| {
+        format!("{}{scope} {} {flaw}", counted(number, noun), verbs[usize::from(number > 1)])
+    }));
+    if let Some(engine) = process.engine.as_ref().filter(|_| !process.probed.is_empty()) {
+        let name = if process.engine_name() == "gate" { "the gate" } else { "probes" };
+        clauses.push(format!("it was traced with {name}, because {}", engine.reason));
     }
     if process.longest_stop > 0 {
         clauses.push(format!(
@@ -66,29 +80,32 @@ pub fn clauses(model: &Model, process: &Process, several: bool) -> Vec<String> {
 }
 
 fn coverage(model: &Model, process: &Process) -> String {
-    let calls = model.counted(process);
     let allocators: Vec<_> = process.allocators().map(|it| it.name()).collect();
-    let calls = counted(calls.blocks, "allocation");
-    let about = if process.counts_calls() { "" } else { "about " };
-    let calls = format!("{about}{calls} from {}", allocators.join(" and "));
+    let calls = model.counted(process).blocks;
+    let (about, were) = (
+        if process.counts_calls() { "" } else { "about " },
+        if calls == 1 { "was" } else { "were" },
+    );
+    let calls =
+        format!("{about}{} from {}", counted(calls, "allocation"), allocators.join(" and "));
     if model.start.sampling == Sampling::Off || process.probed.is_empty() {
         "the heap was not traced".into()
     } else if allocators.is_empty() {
         let probed: Vec<_> = process.probed.iter().map(|it| it.name()).collect();
         format!("no call to {} was seen", probed.join(" or "))
     } else if process.is_sampled() && model.start.sampling == Sampling::All {
-        format!("~ marks estimates from {calls}")
+        format!("figures with ~ are estimated from a part of {calls}")
     } else if process.is_sampled() {
         let up_to = if model.start.sampling == Sampling::Auto { "up to " } else { "" };
         format!(
-            "~ marks estimates from {calls}, sampled {up_to}{} apart (--sample all is exact), and a \
-             sampled peak runs high",
+            "figures with ~ are estimated from samples of {calls}, taken {up_to}{} apart. A sampled peak \
+             tends to be too high. --sample all is exact",
             size(process.mean.ceil() as u64)
         )
     } else if tracer_analysis::is_exact(model, process) {
-        format!("exact, {calls}")
+        format!("all {calls} {were} recorded")
     } else {
-        format!("unsampled but not complete, {calls}")
+        format!("{calls} {were} recorded without sampling, but others may be missing")
     }
 }
 

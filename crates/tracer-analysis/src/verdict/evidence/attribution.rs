@@ -41,7 +41,7 @@ pub struct Attribution<'a> {
     /// The largest stack of the line that holds the most, in the function that does, from root to leaf.
     pub stack: Vec<&'a Place>,
     /// The program's innermost function in that stack that is no wrapper, and the same with its file and line.
-    pub function: &'a str,
+    pub function: std::borrow::Cow<'a, str>,
     pub site: String,
     /// Absent if that function is native.
     pub language: Option<Language>,
@@ -112,7 +112,7 @@ impl<'a> Attribution<'a> {
                 Layer::Taken(pool) | Layer::Cached(pool) => Some(&model.pools[pool as usize]),
                 _ => None,
             },
-            function: &place.name,
+            function: place.short_name(),
             site: place.located(),
             function_bytes,
             likely_origin: (top.threads[0] == ThreadId::UNKNOWN)

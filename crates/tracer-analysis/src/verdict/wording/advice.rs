@@ -1,6 +1,6 @@
 //! The sentence that says what to do about a conclusion.
 
-use tracer_format::{amount::about, ids::SECOND, recording::Allocator, units::size};
+use tracer_format::{amount::about, ids::SECOND, names, recording::Allocator, units::size};
 
 use super::Context;
 use crate::{
@@ -35,7 +35,7 @@ pub fn next_step(diagnosis: &Diagnosis, from: &Attribution, context: &Context) -
                 && held.bytes > from.amount.bytes / 2
                 && !held.may_be_stale =>
         {
-            format!("Bound how many of the blocks from {site} are kept by {}.", held.root)
+            format!("Bound how many of the blocks from {site} are kept by {}.", names::of_type(held.root))
         }
         Diagnosis::BlocksGrowing | Diagnosis::UnfreedAtExit
             if context.proved.lost_bytes > from.amount.bytes / 2 =>
@@ -53,7 +53,7 @@ pub fn next_step(diagnosis: &Diagnosis, from: &Attribution, context: &Context) -
             "Trace it while it leaks, or from its start with `tracer run`, to see the stacks.".into()
         }
         Diagnosis::Retained { holder, .. } => format!(
-            "If that is too much, bound what is kept by {holder}. `tracer diff` of two snapshots shows what grows."
+            "If that is too much, bound what is kept by {}. `tracer diff` of two snapshots shows what grows.", names::of_type(holder)
         ),
         Diagnosis::BlocksGrowing | Diagnosis::UnfreedAtExit => {
             format!("Find out why the blocks from {site} are not freed, or bound what keeps them.")

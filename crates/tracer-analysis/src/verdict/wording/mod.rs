@@ -6,6 +6,7 @@ mod languages;
 use tracer_format::{
     amount::{Amount, about},
     ids::Nanos,
+    names,
     recording::Allocator,
     units::{count, counted, duration, size},
 };
@@ -34,6 +35,8 @@ pub struct Context<'a> {
     pub was_not_inspected: bool,
     /// The process's heap was sampled.
     pub sampled: bool,
+    /// The largest sampling mean that was in force.
+    pub mean: f64,
     pub heap_window: Nanos,
     /// The report ends at `--until`, before the end of the recording.
     pub recording_continues: bool,
@@ -60,7 +63,8 @@ pub fn sentences(conclusion: &Conclusion, from: &Attribution, context: &Context)
         summary += &proof(&context.proved, from.amount.bytes, context.sampled);
     }
     if let Some(origin) = from.likely_origin {
-        summary += &format!(" In the trace, blocks of that size came from {}.", origin.name);
+        summary +=
+            &format!(" In the trace, blocks of that size came from {}.", origin.short_name());
     }
     if let Diagnosis::NoGrowth(no_growth) = &conclusion.diagnosis {
         summary += &match no_growth.sensitivity {
@@ -88,20 +92,23 @@ fn proof(
         (_, None) if lost_bytes >= all_bytes => " All of it is unreachable.".into(),
         (_, None) => format!(" Of that, {} is unreachable.", bytes(lost_bytes)),
         (0, Some(held)) if held.bytes == held_bytes && held_bytes >= all_bytes => {
-            format!(" It is held by {}.", held.root)
+            format!(" It is held by {}.", names::of_type(held.root))
         }
-        (0, Some(held)) => format!(" Of that, {} is held by {}.", bytes(held.bytes), held.root),
+        (0, Some(held)) => {
+            format!(" Of that, {} is held by {}.", bytes(held.bytes), names::of_type(held.root))
+        }
         (_, Some(held)) => format!(
             " Of that, {} is unreachable, and {} is held by {}.",
             bytes(lost_bytes),
             bytes(held.bytes),
-            held.root
+            names::of_type(held.root)
         ),
     }
 }
 
 fn summary(conclusion: &Conclusion, from: &Attribution, context: &Context) -> String {
-    let (held, share, rate) = (blocks(from.amount, from.sampled), share(from), rate(from));
+    let (held, share, rate) =
+        (blocks(from.amount, from.sampled.then_some(context.mean)), share(from), rate(from));
     let (bytes, window) = (size(from.amount.bytes), duration(context.heap_window));
     // A recording has the bytes of each moment, but the number of blocks only for its end.
     let estimate = format!("{}{bytes}", about(from.sampled));
@@ -134,7 +141,7 @@ fn summary(conclusion: &Conclusion, from: &Attribution, context: &Context) -> St
             size(conclusion.bytes),
             holder
                 .as_ref()
-                .map(|it| format!(". Most of the heap is held by {it}"))
+                .map(|it| format!(". Most of the heap is held by {}", names::of_type(it)))
                 .unwrap_or_default()
         ),
         Diagnosis::GrewUntilExit { life, per_second } => format!(
@@ -176,17 +183,18 @@ fn summary(conclusion: &Conclusion, from: &Attribution, context: &Context) -> St
         },
         Diagnosis::LeakedUntraced => format!(
             "Nothing points to {} any more{}, {} of it in {}.",
-            blocks(from.amount, false),
+            blocks(from.amount, None),
             if context.is_snapshot { "" } else { ", apart from the traced blocks" },
             percentage(from.function_bytes, from.amount.bytes),
             from.function
         ),
         Diagnosis::Retained { in_use, holder, held } => format!(
-            "Of the {} in use, {} is reachable, and {} ({}) is held by {holder}.",
+            "Of the {} in use, {} is reachable, and {} ({}) is held by {}.",
             size(*in_use),
             percentage(conclusion.bytes, *in_use),
             size(*held),
-            percentage(*held, *in_use)
+            percentage(*held, *in_use),
+            names::of_type(holder)
         ),
         Diagnosis::AllLeaksSuppressed => "Every lost block is suppressed.".into(),
         Diagnosis::NotInspected { reason } => format!("Its blocks are not known: {reason}."),
@@ -278,7 +286,7 @@ fn summary(conclusion: &Conclusion, from: &Attribution, context: &Context) -> St
 }
 
 fn no_growth_summary(no_growth: &NoGrowth, context: &Context) -> String {
-    let held = blocks(no_growth.live, context.sampled);
+    let held = blocks(no_growth.live, context.sampled.then_some(context.mean));
     let mut summary = match no_growth.reason {
         NoGrowthReason::AllSuppressed => {
             "Every block that the program still holds is suppressed".into()
@@ -338,10 +346,16 @@ fn retention_summary(retention: &Retention, retained: u64, context: &Context) ->
     summary + "."
 }
 
-/// The size and the number of some blocks.
-fn blocks(amount: Amount, sampled: bool) -> String {
-    let about = about(sampled);
-    format!("{about}{} in {about}{}", size(amount.bytes), counted(amount.blocks, "block"))
+/// The size and the number of some blocks. An estimate, which has a sampling `mean`, comes with its
+/// interval unless that is within a tenth of it.
+fn blocks(amount: Amount, mean: Option<f64>) -> String {
+    let (about, margin) = (about(mean.is_some()), amount.bytes / 10);
+    let interval = mean.map(|mean| amount.interval(mean));
+    let wide =
+        interval.filter(|&(low, high)| amount.bytes - low > margin || high - amount.bytes > margin);
+    let interval =
+        wide.map(|(low, high)| format!(" ({} to {})", size(low), size(high))).unwrap_or_default();
+    format!("{about}{}{interval} in {about}{}", size(amount.bytes), counted(amount.blocks, "block"))
 }
 
 /// As in "80% from parse".
