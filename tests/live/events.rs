@@ -184,6 +184,17 @@ fn group_gives_each_members_value() {
 }
 
 #[test]
+fn group_counts_in_later_threads_and_children() {
+    let traced = sample(
+        "--event {task-clock,page-faults,cs,migrations} --period 1000000",
+        "event_load split 20",
+    );
+    let stacks = traced.folded("--view event:task-clock");
+    assert!(sum_under(&stacks, "split_in_thread;sixty") > 0, "{stacks:#?}");
+    assert_eq!(traced.json["trust"]["lost_samples"], 0);
+}
+
+#[test]
 fn threads_too_short_for_a_sample_still_count() {
     let traced = sample("--event cpu", "event_load short_threads 50");
     assert!(

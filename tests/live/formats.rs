@@ -86,7 +86,7 @@ fn text_report_fits_a_screen_and_leads_with_the_programs_own_frames() {
     }
     let report = run_exact("operators container").report("");
     assert!(
-        report.contains(" 1. shop::fill_basket() (operators.cpp:")
+        report.contains(" 1. shop::fill_basket (operators.cpp:")
             && report.contains("Set aside: 71.0 KiB in 1 block"),
         "{report}"
     );

@@ -18,6 +18,11 @@ fn page_zooms_searches_takes_a_range_and_leads_from_threads_to_stacks() {
         "{seen}"
     );
     let filtered = browse(&traced.write("it.html", "--function open_session"), "");
+    let text = traced.report("--thread reader").replace("\n ", "");
+    assert!(
+        text.contains("1.17 MiB in 300 blocks is leaked") && text.contains("All 6,0"),
+        "{text}"
+    );
     for words in ["left nothing that matches", "Other threads freed nothing that matches"] {
         assert!(text_of(&filtered).contains(words), "{filtered}");
     }
@@ -41,6 +46,7 @@ fn lines_are_told_apart_and_a_range_blames_the_right_threads() {
     let threads = json["processes"][0]["threads"].as_array().unwrap();
     let giver = threads.iter().find(|it| it["name"] == "giver").unwrap();
     assert_eq!(["live", "outlived"].map(|view| number(&giver[view]["bytes"])), [70_000, 0]);
+    assert_eq!(json["processes"][0]["findings"][0]["bytes"], 500_016);
 }
 
 #[test]
@@ -84,8 +90,8 @@ fn graph_of_a_runtime_opens_on_the_programs_frames() {
 
 #[test]
 fn proof_shows_leaked_beside_reachable_and_a_tree_of_holders() {
-    let traced = run("--inspect always", "long_names");
+    let traced = run("", "demo");
     let seen = browse(&traced.write("it.html", ""), "proof");
-    assert_eq!(seen["leaked"], 500 * 5000);
+    assert_eq!(seen["leaked"], 300 * 4096);
     assert!(number(&seen["reachable"]) > 0 && number(&seen["holders"]) > 0, "{seen}");
 }

@@ -130,7 +130,7 @@ fn heap_that_was_not_traced_is_never_shown_as_zero() {
         assert_eq!(figures["totals"]["live"]["text"], "not known");
         assert!(
             !list(&figures["lanes"]).is_empty()
-                && list(&figures["lanes"]).iter().all(|it| it["text"] == "not traced"),
+                && list(&figures["lanes"]).iter().all(|it| it["text"] == "heap not traced"),
             "{figures}"
         );
     }

@@ -5,9 +5,10 @@ use std::{
     io::{BufRead, BufReader, Read, Write},
     net::TcpListener,
     sync::{Arc, mpsc},
-    time::SystemTime,
+    time::{Duration, SystemTime},
 };
 
+use nix::time::{ClockId, clock_settime};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 
 use crate::harness::*;
@@ -206,4 +207,28 @@ fn fifty_thousand_stacks_are_scraped_whole_and_pushed_within_the_limits() {
     assert!(PprofHead::of(&agent.bytes("/debug/pprof/heap?seconds=1")).duration_nanos > 0);
     agent.stop();
     assert_eq!(totals(&agent.dir, &scraped), [BYTES; 2]);
+}
+
+#[test]
+#[ignore = "it sets the machine's clock, so it runs only in a QEMU guest"]
+fn agent_that_is_two_hours_old_is_still_accepted() {
+    assert!(is_emulated(), "run this only in a guest");
+    let mut target = Running::ready("service leaks_from_many_stacks 500");
+    let (port, requests) = server(&["200 OK"], None);
+    let push = format!("--push http://127.0.0.1:{port} --push-interval 1s");
+    let agent = agent(&format!("-p {} --no-cpu --sample all {push}", target.pid()));
+    // Right after a push, none is under way.
+    requests.try_iter().for_each(drop);
+    requests.recv_timeout(PATIENCE).unwrap();
+    let later = SystemTime::now() + Duration::from_secs(2 * 3600);
+    clock_settime(
+        ClockId::CLOCK_REALTIME,
+        later.duration_since(SystemTime::UNIX_EPOCH).unwrap().into(),
+    )
+    .unwrap();
+    target.resume();
+    target.expect("ready");
+    while PprofHead::of(&requests.recv_timeout(PATIENCE).unwrap().1).samples.len() < 500 {}
+    assert_eq!(pyroscope_refusal(&agent.bytes("/debug/pprof/heap")), None);
+    assert_eq!(agent.metric("tracer_push_failures_total"), 0.0);
 }

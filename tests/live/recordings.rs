@@ -12,6 +12,24 @@ const FORMAT_1: &[u8] = include_bytes!("../recordings/format-1.trace");
 const FORMAT_1_LAYERS: &[u8] = include_bytes!("../recordings/format-1-layers.trace");
 const HEADER: usize = 12;
 
+/// Each architecture runs this, and so reads the other one's recording of the demo.
+#[test]
+fn recording_of_either_architecture_is_reported() {
+    let dir = TestDir::new();
+    for recording in [
+        &include_bytes!("../recordings/aarch64.trace")[..],
+        include_bytes!("../recordings/golden/outlived.trace"),
+    ] {
+        fs::write(dir.path("kept"), recording).unwrap();
+        let report = output(&mut dir.tracer("report kept"));
+        assert!(
+            report.contains("1.17 MiB in 300 blocks outlived")
+                && report.contains("open_session (demo.c:15)"),
+            "{report}"
+        );
+    }
+}
+
 /// Stored recordings in format 1 must still give the stacks that they gave when they were made.
 #[test]
 fn kept_recordings_still_open_whole() {

@@ -150,7 +150,12 @@ fn report_names_the_engine_and_why_it_was_taken() {
         let [engine, why] =
             ["engine", "engine_reason"].map(|key| traced.process()[key].as_str().unwrap());
         assert!(engine == wanted && why.contains(reason), "{line} {options}: {engine}, {why}");
-        assert!(traced.prose().contains(&format!("{engine} engine ({why})")), "{}", traced.prose());
+        let name = if engine == "gate" { "the gate" } else { "probes" };
+        assert!(
+            traced.prose().contains(&format!("traced with {name}, because {why}.")),
+            "{}",
+            traced.prose()
+        );
     }
 }
 

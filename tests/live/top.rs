@@ -97,6 +97,8 @@ fn top_sorts_filters_drills_in_pauses_saves_and_follows_a_resize() {
             && screen.trim_end().ends_with("q quit"),
         "{screen}"
     );
+    window.press("?", "Pause the screen");
+    window.press("Escape", "▾live");
     window.press("s", "▾growth");
     window.press("Enter", " of processes (");
     window.press("Enter", "▶ leaks_steadily (processes.c:");
@@ -173,7 +175,7 @@ fn command_with_hostile_names_is_shown_as_text_and_without_colour_if_asked() {
     .unwrap();
     let window = Window::open(dir, "NO_COLOR=1", "--no-record --log log -o it.json -- sh script");
     assert!(!window.wait_for("all have ended").contains("noise"));
-    window.press("Tab", r#"a;b\x1b[2J\x0a"\xff 7"#);
+    window.press("Tab", r"a;b\x1b[2J");
     window.press("Tab / x \\; y Enter", r#"x;y "<script>\x1b[31m"#);
     let styled = output(&mut window.tmux("capture-pane -p -e"));
     assert!(

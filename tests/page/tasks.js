@@ -158,15 +158,15 @@ export function tasksOn(page) {
       assert.notEqual(await background(), light);
     },
 
-    // The report has page_cases.c and then the demo, and opens on the first.
+    // The report has page_cases.c and then the demo, and opens on the demo.
     async links() {
       const steps = [
-        async () => page.selectOption("#process", await page.locator("#process option", { hasText: "demo" }).getAttribute("value")),
+        async () => page.selectOption("#process", await page.locator("#process option", { hasText: "page_cases" }).getAttribute("value")),
         () => page.selectOption("#view", "allocated"),
         () => page.selectOption("#unit", "blocks"),
-        () => page.selectOption("#thread", { index: 1 }),
+        async () => page.selectOption("#thread", await page.locator("#thread option", { hasText: "leaker" }).getAttribute("value")),
         async () => typeRange(0.1, (await times())[1]),
-        () => page.locator("#search").pressSequentially("open_s"),
+        () => page.locator("#search").pressSequentially("rare_leaf"),
         () => page.keyboard.press("Enter"),
       ];
       const pictures = [await picture()];

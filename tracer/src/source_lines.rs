@@ -50,6 +50,9 @@ pub fn lines(model: &Model, path: &str) -> Option<impl Iterator<Item = String> +
     let lines = unchanged.then(|| BufReader::new(file.take(MAX_FILE_SIZE)).split(b'\n'))?;
     Some(lines.map_while(Result::ok).map(|mut line| {
         line.iter_mut().filter(|byte| **byte == b'\t').for_each(|tab| *tab = b' ');
-        escape::bytes(line.trim_ascii()).chars().take(MAX_LINE_LENGTH).collect()
+        let line = escape::bytes(line.trim_ascii());
+        line.char_indices()
+            .nth(MAX_LINE_LENGTH)
+            .map_or_else(|| line.to_string(), |(end, _)| format!("{}…", &line[..end]))
     }))
 }

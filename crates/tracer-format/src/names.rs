@@ -31,7 +31,9 @@ fn pieces(name: &str) -> Option<Vec<&str>> {
     let (mut pieces, mut closers, mut start, mut at) = (Vec::new(), Vec::new(), 0, 0);
     while let Some(letter) = name[at..].chars().next() {
         let rest = &name[at..];
-        let unpaired = operator_len(rest).or(rest.starts_with("->").then_some(2));
+        // Rust's older mangling has `.>` for an arrow.
+        let unpaired =
+            operator_len(rest).or((rest.starts_with("->") || rest.starts_with(".>")).then_some(2));
         match "<({[".find(letter) {
             _ if unpaired.is_some() => {}
             Some(kind) if closers.len() < MAX_NESTING => closers.push(b">)}]"[kind] as char),
@@ -209,6 +211,7 @@ mod tests {
                 "app::wire::<impl serde::Serialize for app::Order>::serialize",
                 "app::Order::serialize",
             ),
+            ("<app::Job<fn(u8) .> app::Done> as app::Run>::run", "app::Job<…>::run"),
             ("<app::Cache<u8>>::insert", "app::Cache<u8>::insert"),
         ] {
             assert_eq!(function(name), short);

@@ -47,7 +47,8 @@ pub fn write(model: &Model, options: &Options, out: &mut dyn Write) -> io::Resul
     notes.extend((!options.suppressions.is_empty()).then(|| "without what is suppressed".into()));
     notes.extend(sampled.then(|| "estimated from samples".into()));
     notes.extend(model.is_truncated().then(|| "the recording is cut short".into()));
-    draw(&lines, title, notes.join(" · "), unit, out)
+    let unit = format!("{unit}{}", if sampled { ", estimated" } else { "" });
+    draw(&lines, title, notes.join(" · "), &unit, out)
 }
 
 /// A frame shows the start of its label, and the whole label on hover. So the full name follows a short

@@ -24,13 +24,12 @@ use super::{
 /// Taller bars would touch the row above.
 const BARS: [char; 6] = ['▁', '▂', '▃', '▄', '▅', '▆'];
 const FIGURE_WIDTH: u16 = 10;
-const KEYS: [(&str, &str); 9] = [
+const KEYS: [(&str, &str); 8] = [
     ("Tab", "view"),
     ("Enter", "open"),
     ("Esc", "back"),
     ("s", "sort"),
     ("/", "filter"),
-    ("p", "pause"),
     ("w", "save"),
     ("?", "keys"),
     ("q", "quit"),

@@ -24,6 +24,7 @@ pub const KERNEL_TESTS: &[&str] = &[
     "processes",
     "searches",
     "threads",
+    "agent_that_is_two_hours_old_is_still_accepted",
     "with_lockdown",
     "glibc_calls_are_exact",
     "glibc_calls_are_exact_through_perf_links",
@@ -66,6 +67,7 @@ pub const QUICK_TESTS: &[&str] = &[
     "threads::attach_sees_old_and_new_threads",
     "threads::blocks_freed_after_the_join_are_handed_off",
     "threads::gap_while_perf_probes_move_is_marked",
+    "agent_that_is_two_hours_old_is_still_accepted",
     "with_lockdown",
 ];
 
@@ -75,6 +77,7 @@ pub const AARCH64_TESTS: &[&str] = &[
     "tagged_pointers_are_matched_and_followed_on_both_engines",
     "snapshot_finds_the_planted_leaks_in_a_process_and_in_its_core",
     "demo_is_exact_and_equal_on_both_engines",
+    "recording_of_either_architecture_is_reported",
     "cycles_without_root_leave_a_busy_process_unharmed",
     "cycles_wake_no_blocked_thread_restore_the_code_and_leak_nothing",
     "glibc_calls_are_exact",
@@ -107,6 +110,7 @@ pub const QUICK_AARCH64_TESTS: &[&str] = &[
     "tagged_pointers_are_matched_and_followed_on_both_engines",
     "snapshot_finds_the_planted_leaks_in_a_process_and_in_its_core",
     "demo_is_exact_and_equal_on_both_engines",
+    "recording_of_either_architecture_is_reported",
     "gate_attach::forked_child_is_traced_and_restored_too",
     "stacks::deep_stack_without_frame_pointers_is_whole",
 ];

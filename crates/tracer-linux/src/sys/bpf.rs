@@ -11,7 +11,9 @@ use std::{
     path::Path,
 };
 
-use aya_obj::generated::{bpf_attach_type, bpf_attr, bpf_cmd, bpf_insn, bpf_prog_type};
+use aya_obj::generated::{
+    bpf_attach_type, bpf_attr, bpf_cmd, bpf_insn, bpf_map_type, bpf_prog_type,
+};
 use tracer_common::state::BlockKey;
 
 use super::{check, new_descriptor};
@@ -214,6 +216,16 @@ pub fn next_late_free(map: BorrowedFd, after: Option<&BlockKey>) -> Option<Block
     // SAFETY: both keys have the map's key type.
     unsafe { map_command(bpf_cmd::BPF_MAP_GET_NEXT_KEY, map, after, &mut next) }.ok()?;
     Some(next)
+}
+
+pub fn create_event_array(len: u32) -> io::Result<OwnedFd> {
+    let mut attributes = zeroed_attributes();
+    // SAFETY: all zeros is valid for this member of the union.
+    let create = unsafe { &mut attributes.__bindgen_anon_1 };
+    create.map_type = bpf_map_type::BPF_MAP_TYPE_PERF_EVENT_ARRAY as u32;
+    (create.key_size, create.value_size, create.max_entries) = (4, 4, len);
+    // SAFETY: the attributes hold no pointer, and the descriptor is new.
+    unsafe { new_descriptor(bpf(bpf_cmd::BPF_MAP_CREATE, &mut attributes)) }
 }
 
 /// Stores a perf event in a perf event array.

@@ -7,10 +7,11 @@
  * @typedef {{ name: string, full_name: string, blocks: number, bytes: number, leaked: number, parent: number | null }} HeapPart
  * @typedef {{ name: string, title: string, unit: string, has_blocks: boolean, estimated: boolean, mean: number, unknown: string | null,
  *   rows: number[], spread: number[], changes: number[] | null, of_exited: boolean }} Table
+ * @typedef {{ leaked: number[], reachable: number[], doubt: string | null, types: HeapPart[], more_types: number, holders: HeapPart[] }} Contents
  * @typedef {[number, number]} Span A time range in milliseconds, which excludes its start and includes its end.
  * @typedef {{ id: number, label: string, heading: string, trust: string[], findings: Finding[], view: string, nothing: string,
  *   resident: [number, number][], heap: [number, number][], heap_label: string, heap_ended: number | null, threads: Lane[], buckets: Span[],
- *   views: Table[], crossings: number[], inspection: { types: HeapPart[], more_types: number, holders: HeapPart[] } | null }} ProcessData
+ *   views: Table[], crossings: number[], inspection: Contents | null }} ProcessData
  * @typedef {{ started: number, since: number, until: number, summarized: number, is_snapshot: boolean, groups_threads: boolean,
  *   notes: string[], unit: string, stacks: { frames: Frame[], nodes: number[] }, processes: ProcessData[] }} Page
  * @typedef {{ label: string, members: Set<number> }} Threads

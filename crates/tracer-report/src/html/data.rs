@@ -64,6 +64,11 @@ struct ProcessData<'a> {
 /// What an inspection found in a heap.
 #[derive(Serialize)]
 struct Contents<'a> {
+    /// The bytes and the blocks.
+    leaked: [u64; 2],
+    reachable: [u64; 2],
+    /// Why no leak can be proved.
+    doubt: Option<String>,
     types: Vec<HeapPart<'a>>,
     more_types: usize,
     /// A parent comes before its children.
@@ -157,11 +162,7 @@ impl<'a> Shared<'a, '_> {
         let mut views = Vec::from(View::ALL.map(|it| tables.of_blocks(it)));
         views.extend(self.event_views.iter().map(|it| tables.of_events(it)));
         let view = self.asked.unwrap_or(assessment.verdict().view.unwrap_or(View::Live).name());
-        let leaked = process.inspection.as_ref().map(|_| View::Leaked.name());
-        views.retain(|it| {
-            !it.rows.is_empty()
-                || [Some(view), Some(View::Live.name()), leaked].contains(&Some(&it.name))
-        });
+        views.retain(|it| !it.rows.is_empty() || it.name == view || it.name == View::Live.name());
         let crossings = tables.crossings();
         let lanes =
             tables.lanes.iter().map(|&id| model.thread(id)).enumerate().map(|(index, it)| Lane {
@@ -192,7 +193,12 @@ impl<'a> Shared<'a, '_> {
             buckets: tables.buckets,
             views,
             crossings,
-            inspection: process.inspection.as_ref().filter(|_| pool.is_none()).map(contents),
+            inspection: process
+                .unfiltered()
+                .inspection
+                .as_ref()
+                .filter(|_| pool.is_none())
+                .map(contents),
         }
     }
 
@@ -258,7 +264,11 @@ fn contents(inspection: &Inspection) -> Contents<'_> {
     let (types, holders) = (inspection.types.iter().enumerate(), inspection.holders.iter());
     let types = types.filter(|(rank, it)| *rank < MAX_TYPES || !it.leaked.is_empty());
     let types = Vec::from_iter(types.map(|(_, it)| part(&it.name, it.all, it.leaked.bytes, None)));
+    let summary = &inspection.summary;
     Contents {
+        leaked: [summary.leaked.bytes, summary.leaked.blocks],
+        reachable: [summary.reachable.bytes, summary.reachable.blocks],
+        doubt: summary.doubt_about_leaks().map(|it| it.to_string()),
         more_types: inspection.types.len() - types.len(),
         types,
         holders: holders.map(|it| part(&it.name, it.retained, 0, it.parent)).collect(),

@@ -95,7 +95,8 @@ class Flame {
     for (const frame of holder.querySelectorAll("g")) {
       const width = frame.getAttribute("width") ?? "0";
       frame.querySelector("rect")?.setAttribute("width", width);
-      frame.querySelector("div")?.replaceChildren(...this.label(drawnIn(frame), Number(width) - LABEL_MARGINS));
+      // The library's animation would go on to overwrite the text of its own element.
+      frame.querySelector("div")?.replaceWith(make("div", { className: "d3-flame-graph-label" }, ...this.label(drawnIn(frame), Number(width) - LABEL_MARGINS)));
     }
     holder.firstElementChild?.setAttribute("height", String(chart.height() - 2 * FRAME_HEIGHT));
     for (let at = this.cursor; !zoomed.parent && at && this.isStartUp(at.branch); at = at.children[0]) row++;
@@ -113,7 +114,7 @@ class Flame {
   /** A function keeps its colour in every view. What is set aside has none. @param {Drawn} drawn */
   colour({ name, branch }) {
     if (branch.parent && this.wanted?.(branch.frame)) return "#c9a2ff";
-    if (this.wanted || !branch.parent || name.startsWith("[") || pathTo(branch)[0].frame.is_set_aside) return "#c8cdd6";
+    if (this.wanted || !branch.parent || /^\[.*\]$/.test(name) || pathTo(branch)[0].frame.is_set_aside) return "#c8cdd6";
     const hash = hashOf(name);
     return name.endsWith("_[k]") ? `hsl(${195 + (hash % 20)} 60% 74%)` : `hsl(${14 + (hash % 34)} 88% ${68 + (hash % 9)}%)`;
   }

@@ -163,7 +163,7 @@ class Dashboard {
   drawThreads() {
     if (this.page.is_snapshot) return;
     drawLanes(this.page, this.choice, this.stacks, this.lanes, (threads, view) => this.lead({ view, threads }));
-    drawMatrix(this.choice, (threads, freers) => this.lead({ view: CROSS_THREAD, threads, freers }));
+    drawMatrix(this.page, this.choice, (threads, freers) => this.lead({ view: CROSS_THREAD, threads, freers }));
   }
 }
 

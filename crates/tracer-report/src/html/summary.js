@@ -29,23 +29,23 @@ function drawProof(subject, pick) {
   const { inspection } = subject;
   part("proof").hidden = !inspection;
   if (!inspection) return;
-  const figures = ["leaked", "reachable"].flatMap((view) => tableNamed(subject, view) ?? []).map((table) => {
-    const [bytes, blocks] = [2, 3].map((column) => table.rows.reduce((sum, value, at) => sum + (at % 4 === column ? value : 0), 0));
-    const figure = table.unknown ? "not known" : bytes ? formatValue(table, "bytes", bytes) : subject.nothing.replace("no traced block", "nothing");
-    return make(
+  /** @type {(view: string, title: string, amount: number[], doubt: string | null) => HTMLElement} */
+  const figure = (view, title, [bytes, blocks], doubt) =>
+    make(
       "button",
-      { type: "button", id: table.name, value: String(bytes), disabled: bytes === 0, onclick: () => pick(table.name) },
-      make("span", { className: "quiet" }, table.title),
-      make("strong", {}, figure),
-      make("span", { className: "quiet" }, table.unknown ?? (bytes ? `in ${formatValue(table, "blocks", blocks)}` : "")),
+      { type: "button", id: view, value: String(bytes), disabled: !tableNamed(subject, view)?.rows.length, onclick: () => pick(view) },
+      make("span", { className: "quiet" }, title),
+      make("strong", {}, bytes ? size(bytes) : doubt ? "not known" : "nothing"),
+      make("span", { className: "quiet" }, bytes ? `in ${counted(blocks, "block")}` : (doubt ?? "")),
     );
-  });
+  const { leaked, reachable, doubt } = inspection;
+  const figures = [figure("leaked", "Leaked", leaked, doubt), figure("reachable", "Still reachable", reachable, doubt)];
   part("reach").replaceChildren(...figures);
   drawHolders(inspection.holders);
   const head = make("tr", {}, ...["type", "blocks", "bytes", "leaked"].map((title) => make("th", { scope: "col" }, title)));
   const rows = inspection.types.map(({ name, full_name, blocks, bytes, leaked }) => {
     const cells = [blocks.toLocaleString("en"), bytes ? size(bytes) : "", leaked ? size(leaked) : ""];
-    return make("tr", {}, make("th", { scope: "row", title: full_name }, name), ...cells.map((figure) => make("td", {}, figure)));
+    return make("tr", {}, make("th", { scope: "row", title: full_name }, name), ...cells.map((text) => make("td", {}, text)));
   });
   const more = inspection.more_types ? [make("tr", {}, make("td", { className: "quiet" }, `and ${counted(inspection.more_types, "smaller type")}`))] : [];
   part("types").replaceChildren(head, ...rows, ...more);

@@ -56,7 +56,12 @@ class Timeline {
       const isChanged = ["from", "to"].some((id) => field(id).value !== field(id).defaultValue);
       if (isChanged && !part("times").contains(/** @type {Node | null} */ (relatedTarget))) typed();
     });
-    part("times").addEventListener("keydown", (event) => event.key === "Enter" && typed());
+    part("times").addEventListener("keydown", ({ key, target }) => {
+      const needsEnd = target === part("from") && field("from").valueAsNumber >= field("to").valueAsNumber;
+      if (key !== "Enter") return;
+      if (needsEnd) part("to").focus();
+      else typed();
+    });
   }
 
   /** @param {ProcessData} subject */

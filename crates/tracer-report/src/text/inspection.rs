@@ -36,7 +36,7 @@ fn in_blocks(amount: Amount) -> String {
 
 /// One paragraph for the report of a trace, or nothing if no inspection was due.
 pub fn summary(process: &Process, assessment: &Assessment, out: &mut dyn Write) -> io::Result<()> {
-    let Some(inspection) = &process.inspection else {
+    let Some(inspection) = &process.unfiltered().inspection else {
         let Some(reason) = &process.not_inspected else { return Ok(()) };
         return paragraph(out, &format!("The heap was not inspected: {reason}."));
     };

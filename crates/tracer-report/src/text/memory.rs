@@ -4,6 +4,7 @@ use std::io::{self, Write};
 
 use tracer_analysis::{Accounting, Assessment, Kind, View};
 use tracer_format::{
+    amount::about,
     model::{Model, Process},
     names::fit,
     recording::{CgroupMemory, Layer, Origin},
@@ -39,7 +40,15 @@ pub fn write(
         if peak.saturating_sub(last.resident) > last.resident / 20 {
             text += &format!(", with a peak of {}", size(peak));
         }
-        paragraph(out, &(text + &assessment.accounting.map(breakdown).unwrap_or_default() + "."))?;
+        paragraph(
+            out,
+            &(text
+                + &assessment
+                    .accounting
+                    .map(|it| breakdown(it, process.is_sampled()))
+                    .unwrap_or_default()
+                + "."),
+        )?;
     }
     let outside = assessment.findings.iter().any(|it| it.kind == Kind::OutsideProcess);
     let left = tracer_analysis::time_left(process)
@@ -56,14 +65,14 @@ pub fn write(
 
 /// Breaks down the change in resident memory. Parts under 2% of the largest part, or under 64 KiB,
 /// are omitted.
-fn breakdown(accounting: Accounting) -> String {
+fn breakdown(accounting: Accounting, is_sampled: bool) -> String {
     let mut parts = accounting.parts();
     parts.sort_by_key(|part| std::cmp::Reverse(part.bytes.abs()));
     let min_bytes = (parts[0].bytes.abs() / 50).max(64 << 10);
-    let parts = parts
-        .iter()
-        .filter(|part| part.bytes.abs() >= min_bytes)
-        .map(|part| format!("{} {}", part.label, change(part.bytes)));
+    let parts = parts.iter().filter(|part| part.bytes.abs() >= min_bytes).map(|part| {
+        let is_estimated = is_sampled && ["live_heap", "allocator"].contains(&part.key);
+        format!("{} {}{}", part.label, about(is_estimated), change(part.bytes))
+    });
     match parts.collect::<Vec<_>>().join(", ") {
         nothing if nothing.is_empty() => nothing,
         parts => format!(". The change is {parts}"),

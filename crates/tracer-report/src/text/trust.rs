@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use tracer_analysis::{Assessment, Kind};
+use tracer_analysis::{Assessment, Kind, View};
 use tracer_format::{
     model::{Model, Process},
     recording::{Origin, Sampling},
@@ -30,7 +30,7 @@ pub fn sentences(model: &Model, process: &Process, several: bool) -> Vec<String>
         }
         clause + "."
     };
-    clauses(model, process, several).into_iter().map(sentence).collect()
+    clauses(model, process.unfiltered(), several).into_iter().map(sentence).collect()
 }
 
 fn clauses(model: &Model, process: &Process, several: bool) -> Vec<String> {
@@ -40,7 +40,8 @@ fn clauses(model: &Model, process: &Process, several: bool) -> Vec<String> {
     }
     let mut clauses = vec![coverage(model, process)];
     if process.origin != Origin::Executed && !process.heap.sites.is_empty() {
-        clauses.push("blocks from before the trace are not counted".into());
+        let start = if model.since > 0 { "--since" } else { "the trace" };
+        clauses.push(format!("blocks from before {start} are not counted"));
     }
     if model.since > 0 {
         clauses.push("after --since a free counts for the newest blocks of its stack, so live is the least that it can be".into());
@@ -81,9 +82,13 @@ fn clauses(model: &Model, process: &Process, several: bool) -> Vec<String> {
 
 fn coverage(model: &Model, process: &Process) -> String {
     let allocators: Vec<_> = process.allocators().map(|it| it.name()).collect();
-    let calls = model.counted(process).blocks;
+    // The counters are read less often than the ticks are written.
+    let is_part = model.since > 0 || model.ends_at_until;
+    let calls =
+        if is_part { View::Allocated.total(model, process, None) } else { model.counted(process) }
+            .blocks;
     let (about, were) = (
-        if process.counts_calls() { "" } else { "about " },
+        if process.counts_calls() && !(is_part && process.is_sampled()) { "" } else { "about " },
         if calls == 1 { "was" } else { "were" },
     );
     let calls =

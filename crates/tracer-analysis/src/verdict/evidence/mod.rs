@@ -33,7 +33,7 @@ use crate::{
     coverage::{BlindSpot, DataGap},
     exclusions::Exclusions,
     languages::LanguageRuntime,
-    view::{Row, live_in},
+    view::Row,
 };
 
 pub struct Evidence<'a> {
@@ -174,9 +174,16 @@ struct Source<'a, 'b> {
 }
 
 impl<'a> Source<'a, '_> {
-    /// What is live in a layer, without the excluded blocks.
+    /// What is live in a layer, without the excluded blocks and those that are known to be freed later.
     fn live(&self, layer: Layer) -> Vec<Row> {
-        live_in(self.process, layer).filter(|row| !self.exclusions.covers(row)).collect()
+        let sites = self.process.layer_totals(layer).sites.iter();
+        let rows = sites.map(|(&(thread, stack), site)| Row {
+            thread,
+            stack,
+            amount: site.left_behind(),
+            layer,
+        });
+        rows.filter(|row| !row.amount.is_empty() && !self.exclusions.covers(row)).collect()
     }
 
     fn history(&self, layer: Layer) -> History<'a> {

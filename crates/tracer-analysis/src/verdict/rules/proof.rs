@@ -162,7 +162,7 @@ pub fn of_snapshot(proof: &ProofEvidence, resident: &ResidentEvidence) -> Vec<Co
     let mut found =
         Vec::from_iter(Conclusion::blaming(Diagnosis::LeakedUntraced, proof.lost_untraced.clone()));
     if let Some(root) = proof.largest_root
-        && proof.reachable.bytes >= total(&proof.lost_untraced).bytes
+        && root.bytes >= total(&proof.lost_untraced).bytes
     {
         let diagnosis = Diagnosis::Retained {
             in_use: in_use.bytes,

@@ -69,7 +69,7 @@ pub struct Kernel {
     late_frees: MapData,
     presets: maps::HashMap<MapData, u32, u64>,
     group_slots: maps::HashMap<MapData, u32, u32>,
-    group_events: MapData,
+    group_events: OwnedFd,
     holds: maps::HashMap<MapData, u32, u32>,
     counters: maps::Array<MapData, u64>,
 }
@@ -174,13 +174,15 @@ impl Kernel {
             .map_max_entries("MEANS", settings.max_threads)
             .map_max_entries("PRESETS", plan.off_cpu.map_or(1, |_| settings.max_threads))
             .map_max_entries("GROUP_SLOTS", slots)
-            .map_max_entries("GROUP_EVENTS", slots * GROUP_SIZE as u32)
             .map_max_entries("BLOCKS", watched)
             .map_max_entries("LATE_FREES", settings.max_tracked.div_ceil(4))
             .load(EBPF_OBJECT)
             .map_err(|error| refusal("the eBPF maps", error))?;
 
-        let linked = relocate(&ebpf)?;
+        // aya would cut this kind of map down to one entry for each CPU.
+        let group_events = sys::bpf::create_event_array(slots * GROUP_SIZE as u32)
+            .map_err(|error| refusal("the eBPF maps", error))?;
+        let linked = relocate(&ebpf, group_events.as_raw_fd())?;
         let log = verbose.then(|| EbpfLogger::init(&mut ebpf)).transpose()?;
         let mut take =
             |name| ebpf.take_map(name).with_context(|| format!("the eBPF object lacks {name}"));
@@ -188,9 +190,6 @@ impl Kernel {
             Rings { events: take("EVENTS")?.try_into()?, stacks: take("STACKS")?.try_into()?, log };
         let Map::HashMap(late_frees) = take("LATE_FREES")? else {
             anyhow::bail!("LATE_FREES is no hash map")
-        };
-        let Map::PerfEventArray(group_events) = take("GROUP_EVENTS")? else {
-            anyhow::bail!("GROUP_EVENTS is no array of events")
         };
         let pool_sites = take("POOL_SITES")?.try_into()?;
         let mut kernel = Self {
@@ -264,7 +263,7 @@ impl Kernel {
         members: impl Iterator<Item = (u32, &'a OwnedFd)>,
     ) -> io::Result<()> {
         for (index, event) in members {
-            sys::bpf::set_event(self.group_events.fd().as_fd(), index, event.as_fd())?;
+            sys::bpf::set_event(self.group_events.as_fd(), index, event.as_fd())?;
         }
         self.group_slots.insert(tid, slot, 0).map_err(io::Error::other)
     }
@@ -346,15 +345,18 @@ impl Kernel {
 }
 
 /// A second copy of the object's code, bound to the same maps, for the links that aya cannot make.
-fn relocate(ebpf: &Ebpf) -> Result<aya_obj::Object> {
+fn relocate(ebpf: &Ebpf, group_events: RawFd) -> Result<aya_obj::Object> {
     let fd = |map: &Map| match map {
-        Map::Array(data) | Map::HashMap(data) | Map::RingBuf(data) | Map::PerfEventArray(data) => {
+        Map::Array(data) | Map::HashMap(data) | Map::RingBuf(data) => {
             Some(data.fd().as_fd().as_raw_fd())
         }
         _ => None,
     };
-    let fds: HashMap<&str, RawFd> =
-        ebpf.maps().filter_map(|(name, map)| Some((name, fd(map)?))).collect();
+    let fds: HashMap<&str, RawFd> = ebpf
+        .maps()
+        .filter_map(|(name, map)| Some((name, fd(map)?)))
+        .chain([("GROUP_EVENTS", group_events)])
+        .collect();
     let mut object = aya_obj::Object::parse(EBPF_OBJECT)?;
     let definitions = std::mem::take(&mut object.maps);
     let bound = definitions
