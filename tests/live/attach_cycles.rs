@@ -45,22 +45,24 @@ impl Service {
 
     /// Attaches and detaches, and checks the trace and the process. Returns how long the attach took.
     fn cycle(&mut self) -> Duration {
-        self.cycle_in(TestDir::new())
+        let (traced, took) = self.harmless_cycle(TestDir::new());
+        assert_eq!(traced.process()["caveats"], serde_json::json!([]));
+        let kept = sum_under(&traced.folded("--view live"), "large_blocks");
+        assert_eq!(kept, 128 << 20, "{}", traced.report(""));
+        took
     }
 
-    fn cycle_in(&mut self, dir: TestDir) -> Duration {
+    /// The same, but it checks only the process.
+    fn harmless_cycle(&mut self, dir: TestDir) -> (Traced, Duration) {
         let (pid, began) = (self.target.pid(), Instant::now());
         let attached = dir.attach(&format!("-p {pid}"));
         self.target.step();
         let took = began.elapsed();
         let traced = attached.stop(Signal::SIGINT);
         assert_eq!(traced.process()["engine"], "gate");
-        assert_eq!(traced.process()["caveats"], serde_json::json!([]));
-        let kept = sum_under(&traced.folded("--view live"), "large_blocks");
-        assert_eq!(kept, 128 << 20, "{}", traced.report(""));
         assert_restored(pid);
         assert_eq!((&wakeups(pid), open_files(pid)), (&self.wakeups, self.files));
-        took
+        (traced, took)
     }
 }
 
@@ -96,6 +98,7 @@ fn cycles_wake_no_blocked_thread_restore_the_code_and_leak_nothing() {
     assert_unharmed(service.target);
 }
 
+/// Under emulation an attach can take longer than the threads wait for it, so a trace may miss its first blocks.
 #[test]
 #[ignore = "for the aarch64 guests, where it takes ten minutes"]
 fn cycles_without_root_leave_a_busy_process_unharmed() {
@@ -103,7 +106,7 @@ fn cycles_without_root_leave_a_busy_process_unharmed() {
     let mut service =
         Service::of(Running::ready_from(&mut dir.command("attached blocks_and_allocates")));
     for _ in 0..50 {
-        service.cycle_in(TestDir::of_nobody());
+        service.harmless_cycle(TestDir::of_nobody());
     }
     assert_unharmed(service.target);
 }

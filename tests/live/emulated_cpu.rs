@@ -62,15 +62,19 @@ fn tagged_pointers_are_matched_and_followed_on_both_engines() {
 #[ignore = "needs a guest, whose kernel writes a core into the process's folder"]
 fn snapshot_finds_the_planted_leaks_in_a_process_and_in_its_core() {
     let dir = TestDir::new();
-    let script =
-        format!("ulimit -c unlimited; exec {}/heap_shapes in_every_arena", programs().display());
+    let script = format!("ulimit -c unlimited; exec {}/heap_types idle 8000", programs().display());
     let mut target = Running::ready_from(dir.command("sh -c").arg(script));
+    eventually("the target waits", || status(target.pid(), "State").starts_with('S'));
     let leaked = |source: &str| {
         let json = output(&mut dir.tracer(&format!("snapshot {source} --no-record --format json")));
-        number(&serde_json::from_str::<Value>(&json).unwrap()["processes"][0]["leaked"]["blocks"])
+        let json: Value = serde_json::from_str(&json).unwrap();
+        let types = json["processes"][0]["types"].as_array().unwrap();
+        ["shop::Receipt", "shop::Note", "shop::Account"].map(|name| {
+            number(&types.iter().find(|it| it["name"] == name).unwrap()["leaked"]["blocks"])
+        })
     };
-    assert_eq!(leaked(&format!("-p {}", target.pid())), 201);
+    assert_eq!(leaked(&format!("-p {}", target.pid())), [1000, 1000, 0]);
     signal(target.pid(), Signal::SIGABRT);
     target.child.wait().unwrap();
-    assert_eq!(leaked("--core core"), 201);
+    assert_eq!(leaked("--core core"), [1000, 1000, 0]);
 }

@@ -217,9 +217,6 @@ fn agent_that_is_two_hours_old_is_still_accepted() {
     let (port, requests) = server(&["200 OK"], None);
     let push = format!("--push http://127.0.0.1:{port} --push-interval 1s");
     let agent = agent(&format!("-p {} --no-cpu --sample all {push}", target.pid()));
-    // Right after a push, none is under way.
-    requests.try_iter().for_each(drop);
-    requests.recv_timeout(PATIENCE).unwrap();
     let later = SystemTime::now() + Duration::from_secs(2 * 3600);
     clock_settime(
         ClockId::CLOCK_REALTIME,

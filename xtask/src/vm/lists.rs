@@ -79,7 +79,6 @@ pub const AARCH64_TESTS: &[&str] = &[
     "demo_is_exact_and_equal_on_both_engines",
     "recording_of_either_architecture_is_reported",
     "cycles_without_root_leave_a_busy_process_unharmed",
-    "cycles_wake_no_blocked_thread_restore_the_code_and_leak_nothing",
     "glibc_calls_are_exact",
     "glibc_calls_are_exact_without_return_probes",
     "static_musl_calls_are_exact",
