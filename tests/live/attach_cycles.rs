@@ -86,7 +86,7 @@ fn cycles_wake_no_blocked_thread_restore_the_code_and_leak_nothing() {
     };
     // The second cycle is the first that finds the gate mapped.
     let (_, (size, resident)) = (cycle(), cycle());
-    for round in 2..if is_thorough() { 500 } else { scaled(25).max(3) } {
+    for round in 2..if is_thorough() { 500 } else { scaled(10).max(3) } {
         let now = cycle();
         assert!(
             now.0 <= size && now.1 <= resident + 256,

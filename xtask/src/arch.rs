@@ -44,8 +44,8 @@ impl Arch {
         if self == Self::HOST { name.into() } else { format!("{}-linux-gnu-{name}", self.name()) }
     }
 
-    /// A cargo command that makes static release binaries.
-    pub fn static_build(self, arguments: &str) -> Result<Command> {
+    /// A cargo command that makes static binaries.
+    pub fn static_build(self, profile: &str, arguments: &str) -> Result<Command> {
         let mut command = cargo(arguments);
         // With a target named, the flag is not applied to procedural macros, which cannot be static.
         let mut flags =
@@ -57,18 +57,20 @@ impl Arch {
             command.env("CARGO_BUILD_BUILD_DIR", target_dir().join("cross"));
             flags += &format!(" -C linker={}", self.tool("gcc"));
         }
-        command.args(["--release", "--locked", "--target", &self.target()]).env("RUSTFLAGS", flags);
+        command
+            .args(["--profile", profile, "--locked", "--target", &self.target()])
+            .env("RUSTFLAGS", flags);
         Ok(command)
     }
 
-    pub fn tracer(self) -> PathBuf {
-        target_dir().join(self.target()).join("release/tracer")
+    pub fn tracer(self, profile: &str) -> PathBuf {
+        target_dir().join(self.target()).join(profile).join("tracer")
     }
 
     /// Builds the release binary, statically linked as it is for an image, and returns its path.
     pub fn build_tracer(self) -> Result<PathBuf> {
-        self.static_build("build --package tracer")?.run()?;
-        Ok(self.tracer())
+        self.static_build("release", "build --package tracer")?.run()?;
+        Ok(self.tracer("release"))
     }
 }
 

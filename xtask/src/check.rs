@@ -12,6 +12,20 @@ use crate::{
     verdicts, vm,
 };
 
+/// Live tests that take long. They run only with `--thorough`.
+const SLOW_TESTS: &[&str] = &[
+    "attach_cycles::repeated_attaches_to_busy_threads_restore_the_code_and_leak_nothing",
+    "engines::probes::address_reused_at_once_by_another_thread_is_no_leak",
+    "engines::probes::interval_holds_the_truth_in_nine_of_ten_runs",
+    "engines::probes::sample_counts_meet_their_expectation_at_every_rate_and_pattern",
+    "graphics::page_of_a_hundred_thousand_stacks_and_ten_thousand_threads_is_small_and_whole",
+    "guard::leak_of_a_process_too_busy_for_probes_is_found_and_turnover_is_not_accused",
+    "hostile::binaries_beyond_the_limit_are_named_as_missed",
+    "hostile::symbolizer_that_hangs_is_abandoned",
+    "hostile::tables_of_a_terabyte_are_not_read",
+    "real_programs::sqlite_agrees_with_valgrind_and_its_stacks_are_whole",
+];
+
 pub fn everything(thorough: bool) -> Result<()> {
     let lists =
         vm::GUESTS.iter().map(|it| (it, if thorough { it.tests } else { it.quick_tests }.to_vec()));
@@ -39,13 +53,19 @@ pub fn everything(thorough: bool) -> Result<()> {
     vm::GUESTS
         .iter()
         .try_for_each(|guest| suite.select(&[guest.tests, guest.quick_tests].concat()).map(drop))?;
+    let slow = suite.select(SLOW_TESTS)?;
+    let (skipped, names): (Vec<_>, Vec<_>) =
+        suite.names.iter().cloned().partition(|it| !thorough && slow.contains(it));
+    skipped
+        .iter()
+        .for_each(|name| println!("test {name} ... skipped, since it is slow; --thorough runs it"));
     // The tests often wait, so the compiler for aarch64 takes the time that they leave.
     let aarch64 = std::thread::scope(|scope| {
         let build = scope.spawn(|| {
             lower_priority()?;
-            suite.for_aarch64()
+            suite.for_aarch64(if thorough { "release" } else { "guest" })
         });
-        suite.run(&suite.names, RunOptions { thorough, include_ignored: false })?;
+        suite.run(&names, RunOptions { thorough, include_ignored: false })?;
         verdicts::quick()?;
         build.join().expect("no panic")
     })?;
@@ -64,8 +84,10 @@ pub fn in_guests(
     guests: Vec<(&vm::Guest, Vec<&str>)>,
 ) -> Result<()> {
     let needs_aarch64 = guests.iter().any(|(guest, _)| guest.arch == Arch::Aarch64);
-    let aarch64 =
-        aarch64.map(Ok).or_else(|| needs_aarch64.then(|| suite.for_aarch64())).transpose()?;
+    let aarch64 = aarch64
+        .map(Ok)
+        .or_else(|| needs_aarch64.then(|| suite.for_aarch64("release")))
+        .transpose()?;
     let jobs = guests.into_iter().map(|(guest, selectors)| {
         let suite = aarch64.as_ref().filter(|_| guest.arch == Arch::Aarch64).unwrap_or(suite);
         Ok(vm::Job { guest, suite, tests: suite.select(&selectors)? })

@@ -46,14 +46,15 @@ impl Suite {
 
     /// The same tests for an aarch64 guest. Clippy is the compiler, so that the code for aarch64 is linted
     /// without a second build.
-    pub fn for_aarch64(&self) -> Result<Self> {
+    pub fn for_aarch64(&self, profile: &str) -> Result<Self> {
         let mut build = Arch::Aarch64.static_build(
+            profile,
             "build --package tracer --package tracer-tests --bin tracer --test live",
         )?;
         build.env("RUSTC_WORKSPACE_WRAPPER", "clippy-driver").env("CLIPPY_ARGS", "-Dwarnings");
         Ok(Self {
             tests: executable_of_tests(&mut build)?,
-            tracer: Arch::Aarch64.tracer(),
+            tracer: Arch::Aarch64.tracer(profile),
             programs: programs::build_for_aarch64()?,
             names: self.names.clone(),
         })

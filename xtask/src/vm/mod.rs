@@ -54,19 +54,20 @@ const AARCH64: Guest = Guest {
     arch: Arch::Aarch64,
     flavour: "cloud-arm64",
     tests: lists::AARCH64_TESTS,
-    quick_tests: lists::QUICK_AARCH64_TESTS,
+    quick_tests: &[],
     ..X86_64
 };
 
 pub const GUESTS: [Guest; 6] = [
     X86_64,
-    Guest { name: "6.12", version: "6.12", ..X86_64 },
+    Guest { name: "6.12", version: "6.12", quick_tests: &[], ..X86_64 },
     AARCH64,
     Guest {
         name: "aarch64-16k",
         version: "6.12",
         flavour: "arm64-16k",
         has_protected_libraries: true,
+        quick_tests: lists::QUICK_AARCH64_TESTS,
         ..AARCH64
     },
     Guest {

@@ -6,6 +6,9 @@ use tracer_linux::arch::{MIN_PAGE_SIZE, code_address};
 use super::native::unwind::{SAVED_BY_TRAMPOLINE, SIGNAL_FRAME};
 use crate::event::{CodeAlias, StackCopy};
 
+/// Two addresses that are further apart are taken to be in different functions.
+const MAX_FUNCTION_BYTES: u64 = 64 << 10;
+
 /// The registers that unwinding needs.
 #[derive(Clone, Copy, Default)]
 pub struct Frame {
@@ -66,10 +69,21 @@ impl Frame {
     }
 
     /// Finds the caller by assuming that the frame keeps a frame pointer. If the function merely leaves
-    /// its caller's frame pointer unchanged, one frame is skipped, and that cannot be detected here.
+    /// its caller's frame pointer unchanged, one frame is skipped unless a link register shows that.
     pub fn guessed_caller(&self, stack: &StackCopy) -> Option<Self> {
-        let caller =
-            self.caller(FrameLayout::GUESSED, stack).filter(|_| self.fp.is_multiple_of(8))?;
+        let caller = self.caller(FrameLayout::GUESSED, stack).filter(|_| self.fp.is_multiple_of(8));
+        // A function that has made a call has its own address in the link register. One that has saved
+        // the register has the same address in its frame. Any other is a leaf, as most of the vDSO is.
+        let link = code_address(self.link);
+        let is_leaf = self.interrupted
+            && link != 0
+            && link.abs_diff(self.ip) > MAX_FUNCTION_BYTES
+            && caller.is_none_or(|it| it.ip != link);
+        let caller = if is_leaf {
+            Self { ip: link, sp: self.sp, fp: self.fp, ..Self::default() }
+        } else {
+            caller?
+        };
         Some(Self { follows_guess: true, ..caller })
     }
 
