@@ -57,24 +57,39 @@ fn tagged_pointers_are_matched_and_followed_on_both_engines() {
     }
 }
 
+fn start_leaking(dir: &TestDir) -> Running {
+    let script = format!("ulimit -c unlimited; exec {}/heap_types idle 8000", programs().display());
+    let target = Running::ready_from(dir.command("sh -c").arg(script));
+    eventually("the target waits", || status(target.pid(), "State").starts_with('S'));
+    target
+}
+
+#[track_caller]
+fn assert_planted_leaks(dir: &TestDir, source: &str) {
+    let json = output(&mut dir.tracer(&format!("snapshot {source} --no-record --format json")));
+    let json: Value = serde_json::from_str(&json).unwrap();
+    let types = json["processes"][0]["types"].as_array().unwrap();
+    let leaked =
+        |name| number(&types.iter().find(|it| it["name"] == name).unwrap()["leaked"]["blocks"]);
+    assert_eq!(["shop::Receipt", "shop::Note", "shop::Account"].map(leaked), [1000, 1000, 0]);
+}
+
+/// It needs the release build. An emulated, unoptimized one cannot prove every leak of a live process.
+#[test]
+#[ignore = "for the aarch64 guests"]
+fn snapshot_finds_the_planted_leaks_in_a_process() {
+    let dir = TestDir::new();
+    let target = start_leaking(&dir);
+    assert_planted_leaks(&dir, &format!("-p {}", target.pid()));
+}
+
 /// The guest has no debugger, so the kernel writes the core.
 #[test]
 #[ignore = "needs a guest, whose kernel writes a core into the process's folder"]
-fn snapshot_finds_the_planted_leaks_in_a_process_and_in_its_core() {
+fn snapshot_finds_the_planted_leaks_in_a_core() {
     let dir = TestDir::new();
-    let script = format!("ulimit -c unlimited; exec {}/heap_types idle 8000", programs().display());
-    let mut target = Running::ready_from(dir.command("sh -c").arg(script));
-    eventually("the target waits", || status(target.pid(), "State").starts_with('S'));
-    let leaked = |source: &str| {
-        let json = output(&mut dir.tracer(&format!("snapshot {source} --no-record --format json")));
-        let json: Value = serde_json::from_str(&json).unwrap();
-        let types = json["processes"][0]["types"].as_array().unwrap();
-        ["shop::Receipt", "shop::Note", "shop::Account"].map(|name| {
-            number(&types.iter().find(|it| it["name"] == name).unwrap()["leaked"]["blocks"])
-        })
-    };
-    assert_eq!(leaked(&format!("-p {}", target.pid())), [1000, 1000, 0]);
+    let mut target = start_leaking(&dir);
     signal(target.pid(), Signal::SIGABRT);
     target.child.wait().unwrap();
-    assert_eq!(leaked("--core core"), [1000, 1000, 0]);
+    assert_planted_leaks(&dir, "--core core");
 }

@@ -75,7 +75,8 @@ pub const QUICK_TESTS: &[&str] = &[
 pub const AARCH64_TESTS: &[&str] = &[
     "emulated_cpu::cycles_land_in_the_functions_that_spend_them",
     "tagged_pointers_are_matched_and_followed_on_both_engines",
-    "snapshot_finds_the_planted_leaks_in_a_process_and_in_its_core",
+    "snapshot_finds_the_planted_leaks_in_a_process",
+    "snapshot_finds_the_planted_leaks_in_a_core",
     "demo_is_exact_and_equal_on_both_engines",
     "recording_of_either_architecture_is_reported",
     "cycles_without_root_leave_a_busy_process_unharmed",
@@ -107,10 +108,9 @@ pub const AARCH64_TESTS: &[&str] = &[
 pub const QUICK_AARCH64_TESTS: &[&str] = &[
     "emulated_cpu::cycles_land_in_the_functions_that_spend_them",
     "tagged_pointers_are_matched_and_followed_on_both_engines",
-    "snapshot_finds_the_planted_leaks_in_a_process_and_in_its_core",
+    "snapshot_finds_the_planted_leaks_in_a_core",
     "demo_is_exact_and_equal_on_both_engines",
     "recording_of_either_architecture_is_reported",
-    "gate_attach::forked_child_is_traced_and_restored_too",
     "stacks::deep_stack_without_frame_pointers_is_whole",
 ];
 
